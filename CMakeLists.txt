@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_fmha LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+# Found without importing jaxlib, which would need its dependencies in working order.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util; print(importlib.util.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB HOST_SOURCES CONFIGURE_DEPENDS cpp/ffi/*.cc cpp/plan/*.cc cpp/runtime/*.cc)
+nanobind_add_module(_extension STABLE_ABI NB_STATIC ${HOST_SOURCES})
+target_include_directories(_extension PRIVATE cpp)
+target_include_directories(_extension SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_compile_options(_extension PRIVATE -Wall -Wextra)
+target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
+
+install(TARGETS _extension LIBRARY DESTINATION jax_fmha)
+# The kernels ship as source, for NVRTC to compile on first use.
+install(DIRECTORY cpp/core cpp/ptx cpp/tile cpp/attention DESTINATION jax_fmha/_kernels)

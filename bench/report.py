@@ -1,0 +1,56 @@
+"""A race as text."""
+
+import collections
+from collections.abc import Sequence
+
+from bench.cases import Pass
+from bench.reference import TOLERANCE
+from bench.rows import Row, summarize
+from bench.table import print_table
+
+
+def _speed(row: Row, name: str) -> str:
+    if name in row.skipped:
+        return "-"
+    entry = row.entries[name]
+    return f"{entry.tflops:.0f}" + (" WRONG" if entry.wrong_results else "")
+
+
+def _ratio(row: Row) -> str:
+    return "-" if row.ratio is None else f"{row.ratio:.3f}"
+
+
+def one_line(row: Row) -> str:
+    speeds = "  ".join(f"{name} {_speed(row, name)}" for name in row.entries)
+    return f"{row.case} {row.pass_}: {speeds}  ratio {_ratio(row)}"
+
+
+def _print_notes(rows: Sequence[Row]) -> None:
+    skips = collections.Counter(skip for row in rows for skip in row.skipped.items())
+    for (name, reason), count in skips.items():
+        print(f"skipped {name} in {count} of {len(rows)} rows: {reason}")
+    for row in rows:
+        for name, entry in row.entries.items():
+            if errors := ", ".join(f"{result} {error:.2g}" for result, error in entry.wrong_results.items()):
+                print(
+                    f"WRONG: {name} in {row.case} {row.pass_}: relative error of {errors} (limit {TOLERANCE})"
+                )
+
+
+def print_race(rows: Sequence[Row], contenders: Sequence[str]) -> None:
+    for pass_ in Pass:
+        cells = [
+            [row.case, *(_speed(row, name) for name in contenders), _ratio(row)]
+            for row in rows
+            if row.pass_ is pass_
+        ]
+        if cells:
+            print_table([f"{pass_}, TFLOP/s", *contenders, "ratio"], cells)
+    print()
+    _print_notes(rows)
+    for name, ratios in summarize(rows).items():
+        print(
+            f"{name}, ours over the fastest peer in {ratios['cases']} cases: "
+            f"geometric mean {ratios['geometric_mean']:.3f}, minimum {ratios['minimum']:.3f}",
+            flush=True,
+        )

@@ -1,0 +1,12 @@
+"""The suites. To add one, write a module here and name it in `SUITES`.
+
+A suite has `CASES`, each with a `name`, and `run(cases, settings)`, which returns whether jax_fmha's results
+were right.
+"""
+
+SUITES = {
+    "dense": "speed of plain and causal attention, forward and training",
+    "startup": "time of a kernel's first call, cold and from the disk cache",
+    "memory": "temporary memory of training at long lengths",
+    "model": "step time and loss of the example transformer",
+}

@@ -1,0 +1,43 @@
+"""PyTorch's FlashAttention-2, on the same memory as the JAX contenders."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench.cases import Case, Inputs, Pass
+from bench.programs import Runner
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchProgram:
+    case: Case
+    pass_: Pass
+
+    def bind(self, inputs: Inputs) -> Runner:
+        training = self.pass_ is Pass.TRAINING
+        # PyTorch wants heads before length. These are views, and its kernel reads them in place.
+        *operands, d_output = (torch.from_dlpack(x).transpose(1, 2) for x in jax.block_until_ready(inputs))
+        operands = [x.detach().requires_grad_(training) for x in operands]
+        options = {"is_causal": self.case.causal, "enable_gqa": self.case.key_heads != self.case.query_heads}
+
+        def call() -> tuple[torch.Tensor, ...]:
+            output = torch.nn.functional.scaled_dot_product_attention(*operands, **options)
+            return (output, *torch.autograd.grad(output, operands, d_output)) if training else (output,)
+
+        def results() -> list[Array]:
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                tensors = [x.detach().transpose(1, 2).contiguous() for x in call()]
+            torch.cuda.synchronize()
+            return [jnp.from_dlpack(x) for x in tensors]
+
+        def repeat(calls: int) -> None:
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                for _ in range(calls):
+                    call()
+            torch.cuda.synchronize()
+
+        return Runner(results, repeat)

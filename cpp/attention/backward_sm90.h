@@ -1,0 +1,294 @@
+// The backward kernel for Hopper; docs/backward-kernel.md explains its passes and its schedule.
+#pragma once
+
+#include "attention/mask.h"
+#include "attention/query_sums.h"
+#include "attention/statistics.h"
+#include "core/backward.h"
+#include "tile/product.h"
+#include "tile/roles.h"
+#include "tile/store.h"
+#include "tile/work_queue.h"
+
+namespace fmha {
+
+// Scores always have the held side as their rows. So the weights and the score gradients are left operands
+// straight from registers, and the held side's gradients stay in registers for the whole walk.
+template <BackwardConfig kConfig>
+class BackwardSm90 {
+  static constexpr DType kType = kConfig.dtype;
+  static constexpr int kConsumers = BackwardConfig::kConsumers, kHeldRows = BackwardConfig::kHeldRows;
+  static constexpr int kBlockRows = kConfig.block_rows;
+  static constexpr bool kHoldsKeys = kConfig.holds_keys(), kSumsQueries = kConfig.sums_queries();
+  static constexpr bool kNeedsScoreGradient = kConfig.needs_score_gradient();
+  static constexpr bool kGivesScoreSide = kConfig.gives_held_score_gradient(),
+                        kGivesValues = kConfig.value_gradient;
+
+  using HeldScoreTile = SharedTile<kType, kHeldRows, kConfig.head_dim>;
+  using HeldValueTile = SharedTile<kType, kHeldRows, kConfig.value_dim>;
+  using WalkedScoreTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
+  using WalkedValueTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
+  using Block = Accumulator<kBlockRows>;
+
+  struct Storage {
+    HeldScoreTile held_scores[kConfig.held_score_stages];
+    WalkedScoreTile walked_scores[kConfig.walked_score_stages];
+    WalkedValueTile walked_values[kConfig.walked_value_stages];
+    // Parts that only some passes have; `shared_bytes` counts the same ones.
+    char optional[kNeedsScoreGradient * sizeof(HeldValueTile) +
+                  kSumsQueries * sizeof(typename QuerySums<kConfig>::Storage) + 16];
+    ColumnStatistics<kBlockRows> statistics[kConfig.walked_score_stages];
+    RingBarriers<kConfig.held_score_stages> held_score_barriers;
+    RingBarriers<1> held_value_barriers;
+    RingBarriers<kConfig.walked_score_stages> walked_score_barriers;
+    RingBarriers<kConfig.walked_value_stages> walked_value_barriers;
+    typename QuerySums<kConfig>::Barriers query_sum_barriers;
+    WorkQueue::Storage queue;
+
+    FMHA_DEVICE auto& held_values() { return reinterpret_cast<HeldValueTile(&)[1]>(optional); }
+    FMHA_DEVICE auto& query_sums() {
+      return *reinterpret_cast<typename QuerySums<kConfig>::Storage*>(optional +
+                                                                      kSumsQueries * sizeof(HeldValueTile));
+    }
+  };
+  static_assert(sizeof(Storage) <= kConfig.shared_bytes());
+
+  struct Gradients {
+    Accumulator<HeldScoreTile::kColumns> score_side;
+    Accumulator<HeldValueTile::kColumns> values;
+  };
+
+ public:
+  using Params = BackwardParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    BackwardSm90 self(params, ptx::dynamic_shared<Storage>());
+    run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+                          [&](int warp) { self.consume(warp); });
+  }
+
+ private:
+  FMHA_DEVICE BackwardSm90(const Params& params, Storage& shared)
+      : params_(params),
+        shared_(shared),
+        queue_(shared.queue),
+        held_scores_(shared.held_scores, shared.held_score_barriers),
+        held_values_(shared.held_values(), shared.held_value_barriers),
+        walked_scores_(shared.walked_scores, shared.walked_score_barriers),
+        walked_values_(shared.walked_values, shared.walked_value_barriers) {}
+
+  FMHA_DEVICE void init() {
+    constexpr int kWarps = kConsumers * kWarpgroupWarps;
+    shared_.held_score_barriers.init(kWarps);
+    shared_.held_value_barriers.init(kWarps);
+    shared_.walked_score_barriers.init(kWarps);
+    shared_.walked_value_barriers.init(kWarps);
+    shared_.query_sum_barriers.init();
+    shared_.queue.barriers.init(kWarps);
+  }
+
+  FMHA_DEVICE int parts() const { return kConfig.in_parts ? params_.parts : 1; }
+  FMHA_DEVICE int members() const { return kHoldsKeys ? params_.group : 1; }
+  FMHA_DEVICE int held_head(Work work) const { return floor_div(work.head, parts()); }
+  FMHA_DEVICE int first_walked_head(Work work) const {
+    return kHoldsKeys ? held_head(work) * params_.group : floor_div(work.head, params_.group);
+  }
+  FMHA_DEVICE Walk walk_of(Work work) const {
+    const Span seen = params_.band.seen_by_any({work.tile * kHeldRows, (work.tile + 1) * kHeldRows});
+    return Walk::share(blocks_touching(seen, kBlockRows), members(), work.head - held_head(work) * parts(),
+                       parts());
+  }
+
+  FMHA_DEVICE void produce() {
+    queue_.produce(params_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+      Walk walk = walk_of(work);
+      if (walk.steps_left <= 1) draw_next();
+      if (walk.steps_left == 0) return;
+      const int held_row = work.tile * kHeldRows, first_head = first_walked_head(work);
+      // The held tiles' slots come free late, so the first step's tiles go before them.
+      HeldScoreTile::prefetch(params_.held_score, work.batch, held_row, held_head(work));
+      if constexpr (kNeedsScoreGradient)
+        HeldValueTile::prefetch(params_.held_value, work.batch, held_row, held_head(work));
+      load_walked(work.batch, walk.block * kBlockRows, first_head + walk.member);
+      if constexpr (kNeedsScoreGradient)
+        held_values_.load(params_.held_value, work.batch, held_row, held_head(work));
+      held_scores_.load(params_.held_score, work.batch, held_row, held_head(work));
+#pragma unroll 1
+      for (walk.advance(members()); walk.steps_left > 0; walk.advance(members())) {
+        if (walk.steps_left == 1) draw_next();
+        load_walked(work.batch, walk.block * kBlockRows, first_head + walk.member);
+      }
+    });
+  }
+
+  FMHA_DEVICE void load_walked(int batch, int row, int head) {
+    auto& statistics = shared_.statistics[walked_scores_.stage()];
+    walked_scores_.fill([&](WalkedScoreTile& tile, ptx::Barrier& full) {
+      full.arrive_expecting(sizeof(tile) + kHoldsKeys * sizeof(statistics));
+      tile.load(params_.walked_score, batch, row, head, full);
+      if constexpr (kHoldsKeys) statistics.load(params_.scratch.statistics_of(batch, head), row, full);
+    });
+    walked_values_.load(params_.walked_value, batch, row, head);
+  }
+
+  FMHA_DEVICE void consume(int warp) {
+    const Turns<kConsumers> turns(floor_div(warp, kWarpgroupWarps));
+    QuerySums<kConfig> query_sums(shared_.query_sums(), shared_.query_sum_barriers, warp);
+    for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
+      const int first_row = work.tile * kHeldRows + warp * fragment::kWarpRows;
+      const WarpMask<kBlockRows> mask(params_.band, {first_row, first_row + fragment::kWarpRows});
+      const int first_head = first_walked_head(work);
+      RowStatistics row_statistics;
+      if constexpr (!kHoldsKeys)
+        row_statistics.load(params_.scratch.statistics_of(work.batch, work.head), first_row);
+      Gradients gradients{};
+
+      Walk walk = walk_of(work);
+      if (walk.steps_left > 0) {
+        held_scores_.wait();
+        if constexpr (kNeedsScoreGradient) held_values_.wait();
+      }
+#pragma unroll 1
+      for (; walk.steps_left > 0; walk.advance(members())) {
+        typename QuerySums<kConfig>::Share share;
+        if constexpr (kHoldsKeys) {
+          step(warp, turns, walk, mask, shared_.statistics[walked_scores_.stage()], gradients, query_sums,
+               share);
+        } else {
+          step(warp, turns, walk, mask, row_statistics, gradients, query_sums, share);
+        }
+        if constexpr (kSumsQueries)
+          query_sums.add_to(params_.scratch, work.batch, first_head + walk.member, walk.block, share);
+      }
+
+      if constexpr (kGivesValues)
+        write<kConfig.value_dim>(params_.value_gradient, work, first_row, gradients.values, 1.f);
+      if constexpr (kGivesScoreSide) {
+        write<kConfig.head_dim>(params_.held_score_gradient, work, first_row, gradients.score_side,
+                                params_.scale);
+      }
+    }
+    if constexpr (kSumsQueries) drain_outboxes();
+  }
+
+  template <class Statistics>
+  FMHA_DEVICE void step(int warp, const Turns<kConsumers>& turns, Walk walk, const WarpMask<kBlockRows>& mask,
+                        const Statistics& statistics, Gradients& gradients, QuerySums<kConfig>& query_sums,
+                        typename QuerySums<kConfig>::Share& share) {
+    constexpr int kRows = fragment::kWarpgroupRows;
+    const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
+    const bool last = walk.steps_left == 1;
+    const auto held_scores = held_scores_.current().view();
+    Block weights, score_gradients;
+    Packed<kType, kBlockRows> packed_weights, packed_score_gradients;
+
+    // First turn: the scores, and the gradient of the weights.
+    const auto walked_scores = walked_scores_.wait().view();
+    const auto walked_values = walked_values_.current().view();
+    turns.take();
+    start_product(weights, held_scores.template rows<kRows>(own_row), walked_scores.transposed());
+    if constexpr (kNeedsScoreGradient) {
+      walked_values_.wait();
+      start_product(score_gradients, held_values_.current().view().template rows<kRows>(own_row),
+                    walked_values.transposed());
+    }
+    turns.pass();
+
+#ifdef X_E1
+    const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
+#endif
+    finish_product<kNeedsScoreGradient>(weights);
+#ifndef X_E1
+    const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
+#endif
+    if (!kSumsQueries && last) held_scores_.release();
+    const float scale = params_.scale * kLog2E;
+    weights.for_each(
+        [&](float& x, int half, int slot) { x = ptx::exp2(fmaf(x, scale, -log_sum_exp(half, slot))); });
+#ifdef X_E3
+    const auto delta = statistics.read(statistics::kDelta);
+#endif
+    if (mask.hides_some_of(walk.block)) mask.fill_hidden(weights, walk.block, 0);
+
+    if constexpr (kNeedsScoreGradient) {
+      finish_product<0>(score_gradients);
+#ifndef X_E3
+      const auto delta = statistics.read(statistics::kDelta);
+#endif
+      if (last) held_values_.release();
+      if constexpr (!kGivesValues) walked_values_.release();
+      score_gradients.for_each(
+          [&](float& x, int half, int slot) { x = weights.at(half, slot) * (x - delta(half, slot)); });
+      packed_score_gradients.assign(score_gradients);
+      pin(packed_score_gradients);
+    } else {
+      ptx::sync_warp();  // Every lane has read its statistics.
+      walked_scores_.release();
+      walked_values_.wait();
+    }
+    if constexpr (kGivesValues) packed_weights.assign(weights), pin(packed_weights);
+#ifdef X_E2
+    const bool late = X_E2 == 2 || warp < 4;
+#else
+    const bool late = false;
+#endif
+    if constexpr (kSumsQueries) {
+      query_sums.write(packed_score_gradients);
+      if (!late) query_sums.publish();
+    }
+
+    // Second turn: the gradients.
+    turns.take();
+    if constexpr (kGivesValues) start_product(gradients.values, packed_weights, walked_values, true);
+    if constexpr (kGivesScoreSide)
+      start_product(gradients.score_side, packed_score_gradients, walked_scores, true);
+    if constexpr (!kSumsQueries) turns.pass();
+#if X_E2 == 2
+    if constexpr (kSumsQueries) turns.pass();
+#endif
+    if (kSumsQueries && late) query_sums.publish();
+    if constexpr (kGivesValues) {
+      finish_product<kGivesScoreSide>(gradients.values);
+      walked_values_.release();
+    }
+    // Only now, so that the share can have the registers that the weights had.
+#if X_E2 == 2
+    if constexpr (kSumsQueries) query_sums.start(share, held_scores);
+#elif defined(X_E4)
+    if constexpr (kSumsQueries) turns.pass(), query_sums.start(share, held_scores);
+#else
+    if constexpr (kSumsQueries) query_sums.start(share, held_scores), turns.pass();
+#endif
+    if constexpr (kGivesScoreSide) {
+      finish_product<kSumsQueries>(gradients.score_side);
+      walked_scores_.release();
+    }
+    if constexpr (kSumsQueries) {
+      finish_product<0>(share);
+      if (last) held_scores_.release();
+    }
+  }
+
+  template <int kDim, int kColumns>
+  FMHA_DEVICE void write(void* array, Work work, int first_row, const Accumulator<kColumns>& gradient,
+                         float scale) const {
+    const Extents extents{params_.band.rows, params_.schedule.heads};
+    if constexpr (kConfig.in_parts) {
+      store(GlobalRows<float, kDim>(static_cast<float*>(array), extents, work.batch, first_row, work.head),
+            gradient, scale);
+    } else {
+      store<kType>(GlobalRows<u16, kDim>(static_cast<u16*>(array), extents, work.batch, first_row, work.head),
+                   gradient, {scale, scale});
+    }
+  }
+
+  const Params& params_;
+  Storage& shared_;
+  WorkQueue queue_;
+  Ring<HeldScoreTile, kConfig.held_score_stages> held_scores_;
+  Ring<HeldValueTile, 1> held_values_;
+  Ring<WalkedScoreTile, kConfig.walked_score_stages> walked_scores_;
+  Ring<WalkedValueTile, kConfig.walked_value_stages> walked_values_;
+};
+
+}  // namespace fmha

@@ -1,0 +1,205 @@
+// The forward kernel for Hopper; docs/forward-kernel.md explains its schedule.
+#pragma once
+
+#include "attention/softmax.h"
+#include "core/forward.h"
+#include "tile/outbox.h"
+#include "tile/product.h"
+#include "tile/roles.h"
+#include "tile/store.h"
+#include "tile/work_queue.h"
+
+namespace fmha {
+
+template <ForwardConfig kConfig>
+class ForwardSm90 {
+  static constexpr DType kType = kConfig.dtype;
+  static constexpr int kConsumers = kConfig.consumers, kBlockKeys = kConfig.block_keys;
+  static constexpr int kTileQueries = kConfig.tile_queries();
+
+  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.head_dim>;
+  using KeyTile = SharedTile<kType, kBlockKeys, kConfig.head_dim>;
+  using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
+  using QueryRing = Ring<QueryTile, kConfig.query_stages>;
+  using Softmax = OnlineSoftmax<kType, kBlockKeys>;
+  using Output = Accumulator<ValueTile::kColumns>;
+
+  // Each consumer has its own ring of queries, so that its next tile need not wait for the other consumers.
+  struct Storage {
+    QueryTile queries[kConsumers][kConfig.query_stages];
+    KeyTile keys[kConfig.key_stages];
+    ValueTile values[kConfig.value_stages];
+    RowOutbox<kType, kConfig.outbox_columns> outboxes[kConsumers * kWarpgroupWarps];
+    RingBarriers<kConfig.query_stages> query_barriers[kConsumers];
+    RingBarriers<kConfig.key_stages> key_barriers;
+    RingBarriers<kConfig.value_stages> value_barriers;
+    WorkQueue::Storage queue;
+  };
+  static_assert(sizeof(Storage) == kConfig.shared_bytes());
+
+ public:
+  using Params = ForwardParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    ForwardSm90 self(params, ptx::dynamic_shared<Storage>());
+    run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+                          [&](int warp) { self.consume(warp); });
+  }
+
+ private:
+  FMHA_DEVICE ForwardSm90(const Params& params, Storage& shared)
+      : params_(params),
+        shared_(shared),
+        queue_(shared.queue),
+        keys_(shared.keys, shared.key_barriers),
+        values_(shared.values, shared.value_barriers) {}
+
+  FMHA_DEVICE void init() {
+    constexpr int kWarps = kConsumers * kWarpgroupWarps;
+    for (auto& barriers : shared_.query_barriers) barriers.init(kWarpgroupWarps);
+    shared_.key_barriers.init(kWarps);
+    shared_.value_barriers.init(kWarps);
+    shared_.queue.barriers.init(kWarps);
+  }
+
+  // Never empty: a tile that sees no key takes one block, all masked, and so writes its zeros.
+  FMHA_DEVICE Span blocks_of(Work work) const {
+    const Span queries{work.tile * kTileQueries, (work.tile + 1) * kTileQueries};
+    const Span blocks = blocks_touching(params_.band.seen_by_any(queries), kBlockKeys);
+    return {blocks.begin, greatest(blocks.end, blocks.begin + 1)};
+  }
+
+  FMHA_DEVICE QueryRing queries_of(int consumer, Cursor<kConfig.query_stages> at = {}) {
+    return {shared_.queries[consumer], shared_.query_barriers[consumer], at};
+  }
+
+  // Blocks go from last to first: the last is the one that a mask cuts, and the first one taken has to look
+  // for a maximum anyway, so one slow block does both.
+  FMHA_DEVICE void produce() {
+    Cursor<kConfig.query_stages> query_cursor;
+    queue_.produce(params_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+      const Span blocks = blocks_of(work);
+      const int key_head = floor_div(work.head, params_.group);
+      const auto first_query = [&](int consumer) {
+        return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
+      };
+      if constexpr (kConfig.query_stages == 1 && !kConfig.queries_in_registers) {
+#pragma unroll
+        for (int i = 0; i < kConsumers; ++i)
+          QueryTile::prefetch(params_.query, work.batch, first_query(i), work.head);
+      }
+#pragma unroll 1
+      for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+        if (block == blocks.begin) draw_next();
+        keys_.load(params_.key, work.batch, block * kBlockKeys, key_head);
+        if (block == blocks.end - 1) {
+#pragma unroll
+          for (int i = 0; i < kConsumers; ++i) {
+            queries_of(i, query_cursor).load(params_.query, work.batch, first_query(i), work.head);
+          }
+          query_cursor.advance();
+        }
+        values_.load(params_.value, work.batch, block * kBlockKeys, key_head);
+      }
+    });
+  }
+
+  // In each turn a consumer starts two products: this block's weights times its values, and the next block's
+  // scores. The next block may be the next tile's first, so the tensor cores do not drain between tiles.
+  FMHA_DEVICE void consume(int warp) {
+    const int consumer = floor_div(warp, kWarpgroupWarps);
+    const Turns<kConsumers> turns(consumer);
+    QueryRing queries = queries_of(consumer);
+    Packed<kType, QueryTile::kColumns> query_registers;
+    typename Softmax::Products products;
+    typename Softmax::Weights weights;
+    Output output;
+
+    const auto take_queries = [&] {
+      const QueryTile& tile = queries.wait();
+      if constexpr (kConfig.queries_in_registers) {
+        tile.read(query_registers, (warp & 3) * fragment::kWarpRows);
+        pin(query_registers);
+      }
+    };
+    const auto start_scores = [&] {
+      if constexpr (kConfig.queries_in_registers) {
+        start_product(products, query_registers, keys_.current().view().transposed());
+      } else {
+        start_product(products, queries.current().view(), keys_.current().view().transposed());
+      }
+    };
+    const auto start_turn = [&](bool add_to_output) {
+      const auto values = values_.wait().view();
+      turns.take();
+      start_product(output, weights, values, add_to_output);
+      start_scores();
+      turns.pass();
+      finish_product<1>(output);
+      values_.release();
+    };
+
+    Work work = queue_.receive();
+    take_queries();
+    keys_.wait();
+    start_scores();
+    finish_product<0>(products);
+
+    while (work.exists()) {
+      const Span blocks = blocks_of(work);
+      const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
+      const WarpMask<kBlockKeys> mask(params_.band,
+                                      {first_row, least(first_row + fragment::kWarpRows, params_.band.rows)});
+      Softmax softmax(params_.scale, mask);
+      const auto release_score_operands = [&](int block) {
+        keys_.release();
+        if (block == (kConfig.queries_in_registers ? blocks.end - 1 : blocks.begin)) queries.release();
+      };
+
+      release_score_operands(blocks.end - 1);
+      softmax.add_first(products, blocks.end - 1, weights);
+#pragma unroll 1
+      for (int block = blocks.end - 2; block >= blocks.begin; --block) {
+        keys_.wait();
+        start_turn(block != blocks.end - 2);
+        finish_product<0>(products);
+        release_score_operands(block);
+        softmax.add(products, block, weights, output);
+      }
+
+      // After the last tile the scores are of stale data, and unused: ptxas serialises conditional products.
+      const Work next = queue_.receive();
+      if (next.exists()) take_queries(), keys_.wait();
+      start_turn(blocks.size() > 1);
+      write_rows(warp, work, first_row, softmax, output);
+      finish_product<0>(products);
+      work = next;
+    }
+    drain_outboxes();
+  }
+
+  FMHA_DEVICE void write_rows(int warp, Work work, int first_row, const Softmax& softmax,
+                              const Output& output) const {
+    const Extents extents{params_.band.rows, params_.schedule.heads};
+    const GlobalRows<float, 1> residual(params_.residual, extents, work.batch, first_row, work.head);
+    float normaliser[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto row = softmax.finish(half);
+      normaliser[half] = row.normaliser;
+      if (residual.has(half) && ptx::lane() % 4 == 0) *residual.row(half) = row.log_sum_exp;
+    }
+#ifdef X_NO_STORE
+    if (output.x[0] != 1234.5f) return;
+#endif
+    shared_.outboxes[warp].store(params_.output, work.batch, first_row, work.head, output, normaliser);
+  }
+
+  const Params& params_;
+  Storage& shared_;
+  WorkQueue queue_;
+  Ring<KeyTile, kConfig.key_stages> keys_;
+  Ring<ValueTile, kConfig.value_stages> values_;
+};
+
+}  // namespace fmha

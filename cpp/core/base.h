@@ -1,0 +1,45 @@
+// Integer types and arithmetic for code that NVRTC compiles without any standard header.
+#pragma once
+
+#ifdef __CUDACC__
+#define FMHA_CONSTEXPR __host__ __device__ __forceinline__ constexpr
+#define FMHA_DEVICE __device__ __forceinline__
+#else
+#define FMHA_CONSTEXPR constexpr
+#endif
+
+namespace fmha {
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum class DType { kFloat16, kBFloat16 };
+
+constexpr int kWarpSize = 32;
+constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
+
+constexpr float kLog2E = 1.44269504088896340736f;
+constexpr float kLn2 = 0.69314718055994530942f;
+
+FMHA_CONSTEXPR int least(int a, int b) { return a < b ? a : b; }
+FMHA_CONSTEXPR int greatest(int a, int b) { return a > b ? a : b; }
+FMHA_CONSTEXPR int clamp(int x, int low, int high) { return least(greatest(x, low), high); }
+
+// For x >= 0. Unsigned division by a constant needs no sign correction.
+FMHA_CONSTEXPR int floor_div(int x, int by) { return int(u32(x) / u32(by)); }
+FMHA_CONSTEXPR int ceil_div(int x, int by) { return floor_div(x + by - 1, by); }
+FMHA_CONSTEXPR int round_up(int x, int to) { return ceil_div(x, to) * to; }
+
+// The integers from `begin` up to but excluding `end`; empty when end <= begin.
+struct Span {
+  int begin, end;
+
+  FMHA_CONSTEXPR int size() const { return greatest(end - begin, 0); }
+  FMHA_CONSTEXPR bool empty() const { return end <= begin; }
+  FMHA_CONSTEXPR bool contains(int x) const { return begin <= x && x < end; }
+};
+
+}  // namespace fmha

@@ -1,0 +1,15 @@
+// What planning needs to know of a GPU.
+#pragma once
+
+#include "core/base.h"
+
+namespace fmha {
+
+struct Device {
+  int compute_capability;  // Major * 10 + minor.
+  int multiprocessors;
+  int shared_bytes_per_block;
+  int l2_bytes;
+};
+
+}  // namespace fmha

@@ -1,0 +1,77 @@
+// The Python extension: handlers to register, and the planner and the compiler, which work without a GPU.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "ffi/attention.h"
+#include "plan/backward.h"
+#include "plan/forward.h"
+
+namespace fmha {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using Path = std::filesystem::path;
+
+nb::dict stages(Handlers handlers) {
+  nb::dict result;
+  result["initialize"] = nb::capsule(reinterpret_cast<void*>(handlers.initialize));
+  result["execute"] = nb::capsule(reinterpret_cast<void*>(handlers.execute));
+  return result;
+}
+
+void bind_planner(nb::module_& m) {
+  nb::enum_<DType>(m, "DType").value("float16", DType::kFloat16).value("bfloat16", DType::kBFloat16);
+  nb::class_<Device>(m, "Device")
+      .def(nb::init<int, int, int, int>(), "compute_capability"_a, "multiprocessors"_a,
+           "shared_bytes_per_block"_a, "l2_bytes"_a);
+  nb::class_<AttentionProblem>(m, "AttentionProblem")
+      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool>(), "dtype"_a, "batches"_a,
+           "queries"_a, "keys"_a, "query_heads"_a, "key_heads"_a, "head_dim"_a, "value_dim"_a, "causal"_a,
+           "reproducible"_a)
+      .def("check_supported", [](const AttentionProblem& problem) { check_supported(problem); });
+  nb::class_<KernelPlan>(m, "KernelPlan")
+      .def_ro("name", &KernelPlan::name)
+      .def_ro("source", &KernelPlan::source)
+      .def_ro("architecture", &KernelPlan::architecture)
+      .def_ro("blocks", &KernelPlan::blocks)
+      .def_ro("shared_bytes", &KernelPlan::shared_bytes);
+  nb::class_<BackwardBuffers>(m, "BackwardBuffers")
+      .def_ro("parts", &BackwardBuffers::parts)
+      .def_ro("scratch_bytes", &BackwardBuffers::scratch_bytes);
+  m.attr("FORWARD_SCRATCH_BYTES") = kForwardScratchBytes;
+  m.def("backward_buffers", &backward_buffers);
+  m.def("forward_kernel", [](const AttentionProblem& problem, const Device& device) {
+    return plan_forward(problem, device).kernel;
+  });
+  m.def("backward_kernels", [](const AttentionProblem& problem, const Device& device) {
+    return plan_backward(problem, device).kernels();
+  });
+}
+
+void bind_compiler(nb::module_& m) {
+  nb::class_<runtime::CompilerPaths>(m, "CompilerPaths")
+      .def(nb::init<Path, Path, Path>(), "nvrtc"_a, "headers"_a, "cache"_a);
+  nb::class_<runtime::Binary>(m, "Binary")
+      .def_prop_ro(
+          "cubin",
+          [](const runtime::Binary& binary) { return nb::bytes(binary.cubin.data(), binary.cubin.size()); })
+      .def_ro("log", &runtime::Binary::log);
+  nb::class_<runtime::Compiler>(m, "Compiler")
+      .def(nb::init<const runtime::CompilerPaths&>())
+      .def("compile", &runtime::Compiler::compile, "source"_a, "architecture"_a,
+           nb::call_guard<nb::gil_scoped_release>());
+  m.def("set_compiler_paths", &runtime::set_compiler_paths);
+}
+
+}  // namespace
+}  // namespace fmha
+
+NB_MODULE(_extension, m) {
+  fmha::bind_planner(m);
+  fmha::bind_compiler(m);
+  m.def("attention_forward_handlers", [] { return fmha::stages(fmha::attention_forward_handlers()); });
+  m.def("attention_backward_handlers", [] { return fmha::stages(fmha::attention_backward_handlers()); });
+}

@@ -1,0 +1,22 @@
+#include "plan/schedule.h"
+
+#include <algorithm>
+
+namespace fmha {
+
+SchedulePlan plan_schedule(const TileGrid& grid, const Device& device) {
+  const bool uneven = grid.longest != TileGrid::Longest::kAllEqual;
+  Schedule schedule{grid.tiles, grid.heads, grid.batches, 1, 1, grid.longest == TileGrid::Longest::kLast};
+  if (uneven) {
+    // Data that every multiprocessor reads is held in both halves of L2, and streams need room too.
+    const i64 fit = std::max<i64>(device.l2_bytes / 3 / grid.walked_bytes, 1) * grid.sharing_heads;
+    schedule.section = int(std::min<i64>(fit, grid.heads * grid.batches));
+    // Tiles average half the longest, so two waves of them outlast it; the third leaves short ones to fill
+    // gaps.
+    schedule.closing_section = std::max(schedule.section, ceil_div(3 * device.multiprocessors, grid.tiles));
+  }
+  const int blocks = std::min(schedule.size(), device.multiprocessors);
+  return {schedule, blocks, uneven && schedule.size() > blocks};
+}
+
+}  // namespace fmha

@@ -1,0 +1,43 @@
+// Barriers among some of a block's threads.
+#pragma once
+
+#include "ptx/memory.h"
+
+namespace fmha::ptx {
+
+// An mbarrier in shared memory. A phase ends when its arrivals, and the bytes they announced, have all come.
+class Barrier {
+ public:
+  FMHA_DEVICE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  FMHA_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  FMHA_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+  // Waits for the end of the phase with this parity. A new barrier counts as having ended an odd one.
+  FMHA_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+        "retry;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  FMHA_DEVICE u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+// The hardware's numbered barriers; `sync_block` uses number 0.
+FMHA_DEVICE void named_sync(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+FMHA_DEVICE void named_arrive(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+}  // namespace fmha::ptx

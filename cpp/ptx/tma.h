@@ -1,0 +1,55 @@
+// Asynchronous copies by the tensor memory accelerator. One thread issues each.
+#pragma once
+
+#include "core/tensor.h"
+#include "ptx/barrier.h"
+
+namespace fmha::ptx {
+
+// Coordinates in a [batch, row, head, column] array.
+struct BoxOrigin {
+  int batch, row, head, column;
+};
+
+// Cells outside the array arrive as zeros, and count towards the barrier's bytes.
+FMHA_DEVICE void load_box(void* to, const TensorMap& map, BoxOrigin at, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
+      "%6}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(done.address()), "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch)
+      : "memory");
+}
+
+FMHA_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch));
+}
+
+FMHA_DEVICE void load_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+FMHA_DEVICE void store_box(const TensorMap& map, BoxOrigin at, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+      "r"(shared_address(from)), "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch)
+      : "memory");
+}
+
+// Adds floats in shared memory to floats in global memory, each atomically.
+FMHA_DEVICE void add_to_global(float* to, const void* from, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+}
+
+FMHA_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's committed stores and additions have read their shared memory.
+FMHA_DEVICE void wait_for_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+}  // namespace fmha::ptx

@@ -1,0 +1,40 @@
+#include "runtime/compiler.h"
+
+namespace fmha::runtime {
+namespace {
+
+const std::filesystem::path& installed(const std::filesystem::path& nvrtc) {
+  if (nvrtc.empty()) {
+    throw std::runtime_error(
+        "NVRTC, which compiles the CUDA kernels, is not installed; install jax_fmha with its cuda13 or "
+        "cuda12 extra");
+  }
+  return nvrtc;
+}
+
+}  // namespace
+
+Compiler::Compiler(const CompilerPaths& paths) : nvrtc_(installed(paths.nvrtc)), disk_(paths.cache) {
+  for (const auto& file : std::filesystem::recursive_directory_iterator(paths.headers)) {
+    if (file.is_regular_file()) headers_[file.path().lexically_relative(paths.headers)] = read_file(file);
+  }
+  environment_.add(nvrtc_.identity());
+  for (const auto& [name, text] : headers_) environment_.add(name).add(text);
+}
+
+const Binary& Compiler::compile(const std::string& source, const std::string& architecture) {
+  return binaries_.get({source, architecture}, [&] {
+    // Without -default-device, NVRTC takes generic lambdas for host code.
+    const std::vector<std::string> flags{"-arch=" + architecture, "-std=c++20", "-default-device",
+                                         "--ptxas-options=-v"};
+    Digest digest = environment_;
+    for (const std::string& flag : flags) digest.add(flag);
+    const std::string key = digest.add(source).hex();
+    if (std::optional<std::string> cubin = disk_.get(key)) return Binary{std::move(*cubin), ""};
+    Binary binary = nvrtc_.compile(source, headers_, flags);
+    disk_.put(key, binary.cubin);
+    return binary;
+  });
+}
+
+}  // namespace fmha::runtime

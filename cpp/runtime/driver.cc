@@ -1,0 +1,110 @@
+#include "runtime/driver.h"
+
+#include <stdexcept>
+
+#include "core/swizzle.h"
+#include "runtime/library.h"
+
+namespace fmha::runtime {
+namespace {
+
+// Values from the driver's stable ABI (cuda.h), which a build therefore does not need.
+enum DeviceAttribute {
+  kMultiprocessorCount = 16,
+  kL2CacheSize = 38,
+  kComputeCapabilityMajor = 75,
+  kComputeCapabilityMinor = 76,
+  kMaxSharedMemoryPerBlockOptin = 97,
+};
+constexpr int kMaxDynamicSharedSizeBytes = 8;
+constexpr int kTensorMapUint16 = 1, kInterleaveNone = 0, kSwizzle128B = 3, kL2Promotion128B = 2,
+              kFillZeros = 0;
+
+const Library& driver() {
+  static const Library library("libcuda.so.1");
+  return library;
+}
+
+// A driver function whose failure throws.
+template <class... Arguments>
+class Call {
+ public:
+  explicit Call(const char* name) : name_(name), function_(driver().function<int(Arguments...)>(name)) {}
+
+  void operator()(Arguments... arguments) const {
+    const int status = function_(arguments...);
+    if (status == 0) return;
+    const char* text = "unknown error";
+    driver().function<int(int, const char**)>("cuGetErrorString")(status, &text);
+    throw std::runtime_error(std::string(name_) +
+                             " failed: " + (text ? text : "error " + std::to_string(status)));
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Arguments...);
+};
+
+}  // namespace
+
+u64 current_context_id() {
+  static const Call<void*, u64*> get_id("cuCtxGetId");
+  u64 id;
+  get_id(nullptr, &id);
+  return id;
+}
+
+Device current_device() {
+  static const Call<int*> get_device("cuCtxGetDevice");
+  static const Call<int*, int, int> get_attribute("cuDeviceGetAttribute");
+  int device;
+  get_device(&device);
+  const auto attribute = [device](DeviceAttribute which) {
+    int value;
+    get_attribute(&value, which, device);
+    return value;
+  };
+  return {.compute_capability = attribute(kComputeCapabilityMajor) * 10 + attribute(kComputeCapabilityMinor),
+          .multiprocessors = attribute(kMultiprocessorCount),
+          .shared_bytes_per_block = attribute(kMaxSharedMemoryPerBlockOptin),
+          .l2_bytes = attribute(kL2CacheSize)};
+}
+
+Function load_function(const std::string& cubin, const std::string& name, int shared_bytes) {
+  static const Call<void**, const void*> load_module("cuModuleLoadData");
+  static const Call<Function*, void*, const char*> get_function("cuModuleGetFunction");
+  static const Call<Function, int, int> set_attribute("cuFuncSetAttribute");
+  void* module;
+  Function function;
+  load_module(&module, cubin.data());
+  get_function(&function, module, name.c_str());
+  set_attribute(function, kMaxDynamicSharedSizeBytes, shared_bytes);
+  return function;
+}
+
+void launch(Function function, int blocks, int threads, int shared_bytes, Stream stream, const void* params) {
+  static const Call<Function, u32, u32, u32, u32, u32, u32, u32, Stream, const void**, void**> launch_kernel(
+      "cuLaunchKernel");
+  launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, &params, nullptr);
+}
+
+void clear_word(u32* word, Stream stream) {
+  static const Call<u32*, u32, size_t, Stream> set_words("cuMemsetD32Async");
+  set_words(word, 0, 1, stream);
+}
+
+TensorMap make_tensor_map(const void* data, ArrayShape shape, int box_rows) {
+  static const Call<TensorMap*, int, u32, const void*, const i64*, const i64*, const int*, const int*, int,
+                    int, int, int>
+      encode("cuTensorMapEncodeTiled");
+  const i64 head_bytes = shape.columns * sizeof(u16), row_bytes = shape.heads * head_bytes;
+  const i64 sizes[] = {shape.columns, shape.heads, shape.rows, shape.batches};
+  const i64 strides[] = {head_bytes, row_bytes, shape.rows * row_bytes};
+  const int box[] = {swizzle::kSlabColumns, 1, box_rows, 1}, steps[] = {1, 1, 1, 1};
+  TensorMap map;
+  encode(&map, kTensorMapUint16, 4, data, sizes, strides, box, steps, kInterleaveNone, kSwizzle128B,
+         kL2Promotion128B, kFillZeros);
+  return map;
+}
+
+}  // namespace fmha::runtime

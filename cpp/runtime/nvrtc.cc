@@ -1,0 +1,51 @@
+#include "runtime/nvrtc.h"
+
+#include <memory>
+
+namespace fmha::runtime {
+
+template <class... Arguments>
+void Nvrtc::call(const char* name, Arguments... arguments) const {
+  if (const int status = library_.function<int(Arguments...)>(name)(arguments...)) {
+    throw std::runtime_error(
+        std::string(name) + " failed: " + library_.function<const char*(int)>("nvrtcGetErrorString")(status));
+  }
+}
+
+Nvrtc::Nvrtc(const std::filesystem::path& library) : library_(library) {
+  int major, minor;
+  call("nvrtcVersion", &major, &minor);
+  const std::string version = std::to_string(major) + "." + std::to_string(minor);
+  // The version has no patch number, so the file's size stands in for one.
+  identity_ = "nvrtc " + version + " " + std::to_string(std::filesystem::file_size(library));
+  // NVRTC opens this by bare name, and some of its wheels give the loader no way to find it.
+  dlopen((library.parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_NOW);
+}
+
+Binary Nvrtc::compile(const std::string& source, const Headers& headers,
+                      const std::vector<std::string>& flags) const {
+  std::vector<const char*> names, contents, options;
+  for (const auto& [name, text] : headers) names.push_back(name.c_str()), contents.push_back(text.c_str());
+  for (const std::string& flag : flags) options.push_back(flag.c_str());
+
+  void* program;
+  call("nvrtcCreateProgram", &program, source.c_str(), "kernel.cu", int(names.size()), contents.data(),
+       names.data());
+  const std::unique_ptr<void*, int (*)(void**)> owner(&program,
+                                                      library_.function<int(void**)>("nvrtcDestroyProgram"));
+  const auto fetch = [&](const char* size_function, const char* data_function) {
+    size_t size;
+    call(size_function, program, &size);
+    std::string data(size, '\0');
+    call(data_function, program, data.data());
+    return data;
+  };
+
+  const int status = library_.function<int(void*, int, const char**)>("nvrtcCompileProgram")(
+      program, options.size(), options.data());
+  const std::string log = fetch("nvrtcGetProgramLogSize", "nvrtcGetProgramLog").c_str();
+  if (status != 0) throw std::runtime_error(identity_ + " could not compile\n" + source + log);
+  return {fetch("nvrtcGetCUBINSize", "nvrtcGetCUBIN"), log};
+}
+
+}  // namespace fmha::runtime

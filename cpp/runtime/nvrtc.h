@@ -1,0 +1,40 @@
+// Compiles CUDA C++ to machine code. It needs no GPU and no driver.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/library.h"
+
+namespace fmha::runtime {
+
+// Contents by include path.
+using Headers = std::map<std::string, std::string>;
+
+struct Binary {
+  std::string cubin;
+  std::string log;  // With ptxas's report of registers and spills.
+};
+
+class Nvrtc {
+ public:
+  explicit Nvrtc(const std::filesystem::path& library);
+
+  // Tells releases of the compiler apart.
+  const std::string& identity() const { return identity_; }
+
+  // Thread-safe. Throws std::runtime_error with the compiler's messages.
+  Binary compile(const std::string& source, const Headers& headers,
+                 const std::vector<std::string>& flags) const;
+
+ private:
+  template <class... Arguments>
+  void call(const char* name, Arguments... arguments) const;
+
+  Library library_;
+  std::string identity_;
+};
+
+}  // namespace fmha::runtime

@@ -1,0 +1,65 @@
+// Writing a warp's registers to global memory by way of shared memory, so that the warp need not wait for
+// them.
+#pragma once
+
+#include "tile/shared.h"
+
+namespace fmha {
+
+// Waits until the warp's outboxes are free again. A block must not end before that.
+FMHA_DEVICE void drain_outboxes() {
+  ptx::wait_for_sources();
+  ptx::sync_warp();
+}
+
+// Calls `write()` in all lanes once the outbox is free, then `send()` in one.
+template <class Write, class Send>
+FMHA_DEVICE void post(Write write, Send send) {
+  drain_outboxes();
+  write();
+  ptx::fence_async_proxy();
+  ptx::sync_warp();
+  if (ptx::elect_one()) send(), ptx::commit_stores();
+}
+
+// Stores 16 rows, rounded to kType, kColumns at a time.
+template <DType kType, int kColumns>
+struct RowOutbox {
+  SharedTile<kType, fragment::kWarpRows, kColumns> tile;
+
+  // Each row is first multiplied by its factor. The map's box is 16 rows of one slab.
+  template <int kFirst = 0, int kAllColumns>
+  FMHA_DEVICE void store(const TensorMap& map, int batch, int row, int head,
+                         const Accumulator<kAllColumns>& from, const float (&factors)[2]) {
+    constexpr int kCount = least(kColumns, kAllColumns - kFirst);
+    post(
+        [&] {
+          tile.template write<kCount>(
+              [&](int i) { return from.template pair<kType>(kFirst / 4 + i, factors); });
+        },
+        [&] { tile.template store<kCount>(map, {batch, row, head, kFirst}); });
+    if constexpr (kFirst + kCount < kAllColumns) store<kFirst + kCount>(map, batch, row, head, from, factors);
+  }
+};
+
+// Adds an accumulator, in register order, to floats in global memory.
+template <int kColumns>
+struct SumOutbox {
+  ptx::Vector<float, 4> runs[kColumns / 8][kWarpSize];
+
+  FMHA_DEVICE void add_to(float* sums, const Accumulator<kColumns>& from) {
+#ifdef X_NO_ADD
+    if (from.x[0] != 1234.5f) return;
+#endif
+    post(
+        [&] {
+#pragma unroll
+          for (int i = 0; i < kColumns / 8; ++i) {
+            runs[i][ptx::lane()] = {from.x[4 * i], from.x[4 * i + 1], from.x[4 * i + 2], from.x[4 * i + 3]};
+          }
+        },
+        [&] { ptx::add_to_global(sums, runs, sizeof(runs)); });
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,60 @@
+// Asynchronous matrix products by a warpgroup, with 64 rows of result.
+#pragma once
+
+#include "ptx/wgmma.h"
+#include "tile/registers.h"
+#include "tile/shared.h"
+
+namespace fmha {
+
+template <class Registers>
+FMHA_DEVICE void pin(Registers& tile) {
+#pragma unroll
+  for (int i = 0; i < Registers::kSize; ++i) ptx::pin(tile.x[i]);
+}
+
+// Describes the `step`th 16 values along the summed axis, which runs down the stored rows or across them.
+template <bool kSumsRows, int kTileRows>
+FMHA_DEVICE u64 step_descriptor(u32 address_over_16, int step) {
+  const int offset = swizzle::offset(kTileRows, kSumsRows ? 16 * step : 0, kSumsRows ? 0 : 16 * step);
+  return ptx::matrix_descriptor(address_over_16 + offset / 16, kTileRows * swizzle::kRowBytes);
+}
+
+template <int kWidth, bool kSumsRowsOfB, DType kType, int kDepth>
+FMHA_DEVICE void product_step(float* result, const Packed<kType, kDepth>& a, u64 b, int step, bool add) {
+  ptx::Wgmma<kWidth>::template run<kType, kSumsRowsOfB>(result, a.x + 4 * step, b, add);
+}
+
+template <int kWidth, bool kSumsRowsOfB, DType kType, int kRows, int kColumns, int kTileRows,
+          bool kTransposed>
+FMHA_DEVICE void product_step(float* result, SharedView<kType, kRows, kColumns, kTileRows, kTransposed> a,
+                              u64 b, int step, bool add) {
+  static_assert((kTransposed ? kColumns : kRows) == fragment::kWarpgroupRows);
+  const u64 descriptor = step_descriptor<kTransposed, kTileRows>(a.address_over_16, step);
+  ptx::Wgmma<kWidth>::template run<kType, kTransposed, kSumsRowsOfB>(result, descriptor, b, add);
+}
+
+// Starts result = a @ b, or result += a @ b. Until `finish_product`, the result and both operands are in use.
+template <int kWidth, class Left, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
+FMHA_DEVICE void start_product(Accumulator<kWidth>& result, const Left& a,
+                               SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b,
+                               bool add = false) {
+  static_assert((kTransposed ? kRows : kColumns) == kWidth);
+  constexpr int kDepth = kTransposed ? kColumns : kRows;
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    const u64 descriptor = step_descriptor<!kTransposed, kTileRows>(b.address_over_16, step);
+    product_step<kWidth, !kTransposed>(result.x, a, descriptor, step, add || step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// Waits for all products but the last `kStillRunning` to start; `results` are those that this completes.
+template <int kStillRunning, class... Results>
+FMHA_DEVICE void finish_product(Results&... results) {
+  ptx::wgmma_wait<kStillRunning>();
+  (pin(results), ...);
+}
+
+}  // namespace fmha

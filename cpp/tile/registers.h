@@ -1,0 +1,67 @@
+// Matrices in registers: 16 rows for each warp, laid out as core/fragment.h says.
+#pragma once
+
+#include "core/fragment.h"
+#include "ptx/math.h"
+#include "ptx/thread.h"
+
+namespace fmha {
+
+template <int kColumns>
+struct Accumulator {
+  static_assert(kColumns % 16 == 0);
+  static constexpr int kSize = kColumns / 2;
+  float x[kSize];
+
+  FMHA_DEVICE float at(int half, int slot) const { return x[fragment::element(half, slot)]; }
+
+  // Calls `f(value, half, slot)` for each of this lane's values.
+  template <class F>
+  FMHA_DEVICE void for_each(F f) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) f(x[i], fragment::half_of(i), fragment::slot_of(i));
+  }
+
+  FMHA_DEVICE void scale_rows(const float (&factors)[2]) {
+    for_each([&](float& value, int half, int) { value *= factors[half]; });
+  }
+
+  // Register i of the Packed form, with each row times its factor.
+  template <DType kType>
+  FMHA_DEVICE u32 pair(int i, const float (&factors)[2]) const {
+    return ptx::pack<kType>(x[2 * i] * factors[i % 2], x[2 * i + 1] * factors[i % 2]);
+  }
+};
+
+// 16-bit values in pairs, ready to be the left operand of a product.
+template <DType kType, int kColumns>
+struct Packed {
+  static constexpr int kSize = kColumns / 4;
+  u32 x[kSize];
+
+  // Sets each value to `f(source's value, half)`.
+  template <class F>
+  FMHA_DEVICE void assign(const Accumulator<kColumns>& source, F f) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const float low = f(source.x[2 * i], i % 2), high = f(source.x[2 * i + 1], i % 2);
+      x[i] = ptx::pack<kType>(low, high);
+    }
+  }
+
+  FMHA_DEVICE void assign(const Accumulator<kColumns>& source) {
+    assign(source, [](float value, int) { return value; });
+  }
+};
+
+// Four adjacent lanes share a row; these combine their partial results, and each lane gets the total.
+FMHA_DEVICE float row_max(float x) {
+  x = fmaxf(x, ptx::exchange(x, 1));
+  return fmaxf(x, ptx::exchange(x, 2));
+}
+FMHA_DEVICE float row_sum(float x) {
+  x += ptx::exchange(x, 1);
+  return x + ptx::exchange(x, 2);
+}
+
+}  // namespace fmha

@@ -1,0 +1,102 @@
+// Matrices of 16-bit values in shared memory, and copies to and from them.
+#pragma once
+
+#include "core/swizzle.h"
+#include "ptx/tma.h"
+#include "tile/registers.h"
+
+namespace fmha {
+
+// A kRows x kColumns window on a tile of kTileRows rows, as an operand of a product.
+template <DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed = false>
+struct SharedView {
+  u32 address_over_16;
+
+  // `first` is a multiple of 8.
+  template <int kCount>
+  FMHA_DEVICE SharedView<kType, kCount, kColumns, kTileRows> rows(int first) const {
+    return {address_over_16 + first * (swizzle::kRowBytes / 16)};
+  }
+  FMHA_DEVICE SharedView<kType, kRows, swizzle::kSlabColumns, kTileRows> slab(int index) const {
+    return {address_over_16 + index * (kTileRows * swizzle::kRowBytes / 16)};
+  }
+  FMHA_DEVICE SharedView<kType, kRows, kColumns, kTileRows, !kTransposed> transposed() const {
+    return {address_over_16};
+  }
+};
+
+// Columns are padded with zeros to a multiple of 16, the step of a product.
+template <DType kType, int kRows, int kDataColumns>
+struct alignas(swizzle::kPeriodBytes) SharedTile {
+  static constexpr int kColumns = round_up(kDataColumns, 16);
+  static constexpr int kBytes = swizzle::tile_bytes(kRows, kColumns);
+  char bytes[kBytes];
+
+  FMHA_DEVICE SharedView<kType, kRows, kColumns, kRows> view() const {
+    // A descriptor has 14 bits for this; the address's higher bits name the block within its cluster.
+    return {ptx::shared_address(bytes) / 16 & 0x3fff};
+  }
+
+  // Starts a copy of kRows rows of one head. The map's box is kRows x one slab.
+  FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Barrier& done) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
+      ptx::load_box(bytes + swizzle::offset(kRows, 0, column), map, {batch, row, head, column}, done);
+    }
+  }
+
+  // Brings what `load` would read as far as L2.
+  static FMHA_DEVICE void prefetch(const TensorMap& map, int batch, int row, int head) {
+    if (!ptx::elect_one()) return;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
+      ptx::prefetch_box(map, {batch, row, head, column});
+    }
+  }
+
+  // Starts a copy of the first kCount columns to global memory. Cells outside the array are dropped.
+  template <int kCount>
+  FMHA_DEVICE void store(const TensorMap& map, ptx::BoxOrigin at) const {
+#pragma unroll
+    for (int column = 0; column < kCount; column += swizzle::kSlabColumns) {
+      ptx::store_box(map, {at.batch, at.row, at.head, at.column + column},
+                     bytes + swizzle::offset(kRows, 0, column));
+    }
+  }
+
+  // Writes the first kCount columns of 16 rows, where `pair(i)` gives register i of their Packed form.
+  template <int kCount, class Pair>
+  FMHA_DEVICE void write(Pair pair) {
+#pragma unroll
+    for (int i = 0; i < kCount / 16; ++i) {
+      const u32 pairs[] = {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)};
+      ptx::store_matrices(bytes + own_offset(0, 16 * i), pairs);
+    }
+  }
+
+  // Reads the warp's 16 rows, from `first_row` on.
+  FMHA_DEVICE void read(Packed<kType, kColumns>& to, int first_row) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 16; ++i) {
+      ptx::load_matrices(to.x + 4 * i, bytes + own_offset(first_row, 16 * i));
+    }
+  }
+
+  // Writes the warp's 16 rows as 16 columns, from `first_column` on.
+  FMHA_DEVICE void write_transposed(const Packed<kType, kRows>& from, int first_column) {
+    const int row = ptx::lane() % 8 + ptx::lane() / 16 * 8, column = first_column + ptx::lane() / 8 % 2 * 8;
+    char* first = bytes + swizzle::offset(kRows, row, column);
+#pragma unroll
+    for (int i = 0; i < kRows / 16; ++i) {
+      ptx::store_matrices_transposed(first + 16 * i * swizzle::kRowBytes, from.x + 4 * i);
+    }
+  }
+
+ private:
+  // The address that this lane gives when a warp moves the 16 x 16 square with this corner.
+  static FMHA_DEVICE int own_offset(int row, int column) {
+    return swizzle::offset(kRows, row + ptx::lane() % 16, column + ptx::lane() / 16 * 8);
+  }
+};
+
+}  // namespace fmha

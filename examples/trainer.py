@@ -1,0 +1,71 @@
+"""Trains the transformer, and samples from it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+from examples.transformer import ATTENTION_FNS, ModelConfig, Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    model: ModelConfig
+    batch: int
+    context: int
+    steps: int
+    learning_rate: float
+
+
+class Trainer:
+    """A model with its optimizer. Equal seeds give equal first weights, whichever attention is used."""
+
+    def __init__(self, recipe: Recipe, attention: str, seed: int) -> None:
+        model = Transformer(recipe.model, ATTENTION_FNS[attention], nnx.Rngs(seed))
+        # Split once, so that a step does not pay for walking the module graph.
+        self._graph, self._parameters = nnx.split(model)
+        peak, warmup = recipe.learning_rate, recipe.steps // 10 + 1
+        schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, warmup, recipe.steps + 1, peak / 10)
+        self._optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
+        self._moments = jax.jit(self._optimizer.init)(self._parameters)
+        self._jitted_update = jax.jit(self._update, donate_argnums=(0, 1))
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self._parameters))
+
+    def step(self, batch: np.ndarray | Array) -> Array:
+        """Learns from `[batch, context + 1]` bytes, and returns the loss in nats a byte without waiting."""
+        self._parameters, self._moments, loss = self._jitted_update(self._parameters, self._moments, batch)
+        return loss
+
+    def sample(self, prompt: np.ndarray, length: int, seed: int, temperature: float = 0.7) -> bytes:
+        """Continues `prompt` to `length` bytes."""
+
+        @jax.jit
+        def extend(parameters: Any, tokens: Array, position: int) -> Array:
+            # One shape serves every position: attention is causal, so the unwritten bytes change nothing.
+            logits = nnx.merge(self._graph, parameters)(tokens[None])[0, position - 1]
+            key = jax.random.fold_in(jax.random.key(seed), position)
+            return tokens.at[position].set(
+                jax.random.categorical(key, logits / temperature).astype(jnp.uint8)
+            )
+
+        tokens = jnp.asarray(np.pad(prompt, (0, length - len(prompt))))
+        for position in range(len(prompt), length):
+            tokens = extend(self._parameters, tokens, position)
+        return np.asarray(tokens).tobytes()
+
+    def _loss(self, parameters: Any, batch: Array) -> Array:
+        logits = nnx.merge(self._graph, parameters)(batch[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:].astype(jnp.int32)).mean()
+
+    def _update(self, parameters: Any, moments: Any, batch: Array) -> tuple[Any, Any, Array]:
+        loss, gradients = jax.value_and_grad(self._loss)(parameters, batch)
+        updates, moments = self._optimizer.update(gradients, moments, parameters)
+        return optax.apply_updates(parameters, updates), moments, loss

@@ -1,0 +1,1 @@
+"""Attention: the public function, its primitives, and their two back ends."""

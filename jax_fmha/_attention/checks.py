@@ -1,0 +1,88 @@
+"""Checks of `attention`'s arguments. Each error names the argument, what came and what is allowed."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+DTYPES = ("float16", "bfloat16", "float32")
+
+
+def operand(name: str, x: Any) -> Array:
+    if not isinstance(x, jax.Array | np.ndarray) and not hasattr(x, "__jax_array__"):
+        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
+    x = jnp.asarray(x)
+    if x.dtype.name not in DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16 or float32, but got {x.dtype}")
+    if x.ndim < 3:
+        raise ValueError(f"{name} must have shape [..., length, heads, head_dim], but got {x.shape}")
+    if 0 in x.shape[-2:]:
+        raise ValueError(
+            f"{name} must have at least one head, and a head dim of 1 or more, but got shape {x.shape}"
+        )
+    return x
+
+
+def operands_agree(query: Array, key: Array, value: Array) -> None:
+    for name, x in (("key", key), ("value", value)):
+        if x.dtype != query.dtype:
+            raise TypeError(f"{name} must have query's dtype, {query.dtype}, but got {x.dtype}")
+        if x.shape[:-3] != query.shape[:-3]:
+            raise ValueError(
+                f"{name} must have query's batch dims, {query.shape[:-3]}, but got {x.shape[:-3]}"
+            )
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key must have query's head dim, {query.shape[-1]}, but got {key.shape[-1]}")
+    if value.shape[-3:-1] != key.shape[-3:-1]:
+        raise ValueError(
+            f"value must have key's length and heads, {key.shape[-3:-1]}, but got {value.shape[-3:-1]}"
+        )
+    if query.shape[-2] % key.shape[-2]:
+        raise ValueError(
+            f"query's heads must be a multiple of key's, {key.shape[-2]}, but got {query.shape[-2]}"
+        )
+
+
+def _concrete_scalar(name: str, x: Any, kinds: str, allowed: str) -> Any:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{name} must be {allowed} that is known when tracing, but got a traced value")
+    array = np.asarray(x)
+    kind = "f" if array.dtype == jnp.bfloat16 else array.dtype.kind
+    if array.ndim or kind not in kinds:
+        raise TypeError(f"{name} must be {allowed}, but got {x!r}")
+    return array.item()
+
+
+def flag(name: str, x: Any) -> bool:
+    return bool(_concrete_scalar(name, x, "biu", "a bool"))
+
+
+def finite_number(name: str, x: Any) -> float:
+    number = float(_concrete_scalar(name, x, "fiu", "a number"))
+    if not math.isfinite(number) or abs(number) > float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, but got {number}")
+    return number
+
+
+def implementation(x: Any) -> None:
+    if x not in (None, "cuda", "xla"):
+        raise ValueError(f'implementation must be None, "cuda" or "xla", but got {x!r}')
+
+
+def precision(x: Any) -> jax.lax.PrecisionLike:
+    """What `jnp.dot` would use here and now: lowering may happen outside `jax.default_matmul_precision`."""
+    operand = jax.ShapeDtypeStruct((1,), jnp.float32)
+    try:
+        (product,) = jax.make_jaxpr(lambda a: jax.lax.dot(a, a, precision=x))(operand).eqns
+    except ValueError as error:
+        raise ValueError(f"precision must be one that jnp.dot takes, but got {x!r}") from error
+    return product.params["precision"] or jax.lax.Precision.DEFAULT
+
+
+def not_built(**given: bool) -> None:
+    """Refuses the options that were given, rather than ignore them."""
+    if names := [name for name, is_given in given.items() if is_given]:
+        raise NotImplementedError(f"jax_fmha.attention does not support {', '.join(names)} yet")

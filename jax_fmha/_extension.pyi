@@ -1,0 +1,61 @@
+import enum
+import os
+from typing import Any
+
+FORWARD_SCRATCH_BYTES: int
+
+class DType(enum.Enum):
+    float16 = 0
+    bfloat16 = 1
+
+class Device:
+    def __init__(
+        self, compute_capability: int, multiprocessors: int, shared_bytes_per_block: int, l2_bytes: int
+    ) -> None: ...
+
+class AttentionProblem:
+    def __init__(
+        self,
+        dtype: DType,
+        batches: int,
+        queries: int,
+        keys: int,
+        query_heads: int,
+        key_heads: int,
+        head_dim: int,
+        value_dim: int,
+        causal: bool,
+        reproducible: bool,
+    ) -> None: ...
+    def check_supported(self) -> None: ...
+
+class KernelPlan:
+    name: str
+    source: str
+    architecture: str
+    blocks: int
+    shared_bytes: int
+
+class BackwardBuffers:
+    parts: int
+    scratch_bytes: int
+
+class CompilerPaths:
+    def __init__(
+        self, nvrtc: str | os.PathLike[str], headers: str | os.PathLike[str], cache: str | os.PathLike[str]
+    ) -> None: ...
+
+class Binary:
+    cubin: bytes
+    log: str
+
+class Compiler:
+    def __init__(self, paths: CompilerPaths, /) -> None: ...
+    def compile(self, source: str, architecture: str) -> Binary: ...
+
+def backward_buffers(problem: AttentionProblem, /) -> BackwardBuffers: ...
+def forward_kernel(problem: AttentionProblem, device: Device, /) -> KernelPlan: ...
+def backward_kernels(problem: AttentionProblem, device: Device, /) -> list[KernelPlan]: ...
+def set_compiler_paths(paths: CompilerPaths, /) -> None: ...
+def attention_forward_handlers() -> dict[str, Any]: ...
+def attention_backward_handlers() -> dict[str, Any]: ...

@@ -1,0 +1,116 @@
+"""`attention` in the form that Flax's attention layers call."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_fmha._attention import checks
+from jax_fmha._attention.api import attention
+
+_LAYER_OWNS_DROPOUT = "set dropout on the layer, which knows when it is training"
+_UNUSABLE_OPTIONS = {
+    "return_residual": "a Flax layer takes only the output",
+    "mask": "pass it when you call the layer",
+    "precision": "set it on the layer",
+    "dropout_rate": _LAYER_OWNS_DROPOUT,
+    "dropout_rng": _LAYER_OWNS_DROPOUT,
+    "broadcast_dropout": _LAYER_OWNS_DROPOUT,
+}
+_USABLE_OPTIONS = inspect.signature(attention).parameters.keys() - {
+    "query",
+    "key",
+    "value",
+    *_UNUSABLE_OPTIONS,
+}
+
+
+def _check_names(options: dict[str, Any]) -> None:
+    for name in options:
+        if name in _UNUSABLE_OPTIONS:
+            raise TypeError(f"make_attention_fn cannot fix {name}: {_UNUSABLE_OPTIONS[name]}")
+        if name not in _USABLE_OPTIONS:
+            allowed = ", ".join(sorted(_USABLE_OPTIONS))
+            raise TypeError(f"make_attention_fn got the unknown option {name!r}; it takes {allowed}")
+
+
+def _refuse_unfusable(module: object, **einsums: object) -> None:
+    if module is not None:
+        raise ValueError(
+            "sow_weights=True needs the attention weights, which fused attention never stores; "
+            "use Flax's own attention_fn to inspect them"
+        )
+    for name, einsum in einsums.items():
+        if einsum is not None:
+            raise ValueError(f"{name} must be None: fused attention computes its own products")
+
+
+def make_attention_fn(**options: Any) -> Callable[..., Array]:
+    """Makes an `attention_fn` for `linen.MultiHeadDotProductAttention` or `nnx.MultiHeadAttention`.
+
+    Args:
+        **options: arguments of `jax_fmha.attention` to fix for every call, such as `is_causal=True`. The
+            mask, dropout and precision come from the layer.
+
+    Raises:
+        TypeError: for an option that is unknown or that a layer cannot use.
+    """
+    _check_names(options)
+    checks.implementation(options.get("implementation"))
+    always_causal = checks.flag("is_causal", options.pop("is_causal", False))
+    fixed_bias = options.pop("bias", None)
+
+    # linen drops each keyword that this signature does not name, so `**kwargs` would lose the mask.
+    def attention_fn(
+        query: Array,
+        key: Array,
+        value: Array,
+        bias: Array | None = None,
+        mask: Array | None = None,
+        *,
+        broadcast_dropout: bool = True,
+        dropout_rng: Array | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: DTypeLike | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        module: object = None,
+        is_causal: bool = False,
+        force_fp32_for_softmax: bool = False,  # Always met: the softmax is float32 either way.
+        qk_attn_weights_einsum: Callable[..., Array] | None = None,
+        attn_weights_value_einsum: Callable[..., Array] | None = None,
+    ) -> Array:
+        """`jax_fmha.attention` with the arguments of Flax's `dot_product_attention`."""
+        _refuse_unfusable(
+            module,
+            qk_attn_weights_einsum=qk_attn_weights_einsum,
+            attn_weights_value_einsum=attn_weights_value_einsum,
+        )
+        if bias is not None and fixed_bias is not None:
+            raise ValueError("bias was given both to make_attention_fn and to this call; give it once")
+        if dtype is None:
+            with jax.numpy_dtype_promotion("standard"):
+                dtype = jnp.result_type(query, key, value)
+        return attention(
+            jnp.asarray(query, dtype),
+            jnp.asarray(key, dtype),
+            jnp.asarray(value, dtype),
+            bias=fixed_bias if bias is None else bias,
+            mask=None if mask is None else jnp.asarray(mask, bool),  # Flax's masks are float32.
+            # nnx passes is_causal=False unless told otherwise, which must not undo a fixed True.
+            is_causal=checks.flag("is_causal", is_causal) or always_causal,
+            dropout_rate=0.0 if deterministic else dropout_rate,
+            dropout_rng=None if deterministic else dropout_rng,
+            broadcast_dropout=broadcast_dropout,
+            precision=precision,
+            **options,
+        )
+
+    return attention_fn
+
+
+attention_fn = make_attention_fn()

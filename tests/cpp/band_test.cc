@@ -1,0 +1,63 @@
+// Every small band, span of rows and block width, against the dense mask.
+#include "core/band.h"
+
+#include <initializer_list>
+
+#include "check.h"
+
+using namespace fmha;
+
+template <class Visible>
+void check_against(Band band, Visible inside) {
+  const auto visible = [&](int row, int column) {
+    return row < band.rows && column >= 0 && column < band.columns && inside(row, column);
+  };
+  for (int first = 0; first < band.rows + 3; ++first) {
+    for (int column = -2; column < band.columns + 3; ++column) {
+      CHECK(band.seen_by(first).contains(column) == visible(first, column));
+    }
+    for (int end = first + 1; end < band.rows + 4; ++end) {
+      for (int width = 1; width <= 4; ++width) {
+        const Span touched = blocks_touching(band.seen_by_any({first, end}), width);
+        const Span full = blocks_within(band.seen_by_all({first, end}), width);
+        for (int block = 0; block * width < band.columns + 2 * width; ++block) {
+          int count = 0;
+          for (int row = first; row < end; ++row) {
+            for (int i = 0; i < width; ++i) count += visible(row, block * width + i);
+          }
+          CHECK(touched.contains(block) == (count > 0));
+          CHECK(full.contains(block) == (count == (end - first) * width));
+        }
+      }
+    }
+  }
+}
+
+template <class Visible>
+void check_both_ways(Band band, Visible inside) {
+  check_against(band, inside);
+  check_against(band.transposed(), [&](int row, int column) { return inside(column, row); });
+}
+
+int main() {
+  for (int rows = 1; rows <= 8; ++rows) {
+    for (int columns = 1; columns <= 8; ++columns) {
+      check_both_ways(Band::dense(rows, columns), [](int, int) { return true; });
+      check_both_ways(Band::causal(rows, columns), [](int query, int key) { return key <= query; });
+      for (int low = -rows; low <= columns; ++low) {
+        for (int high = low; high <= columns; ++high) {
+          check_both_ways({rows, columns, low, high},
+                          [=](int i, int j) { return i + low <= j && j <= i + high; });
+        }
+      }
+    }
+  }
+  // The sanitizer watches for overflow at the longest length.
+  const Band longest = Band::dense(kMaxLength, kMaxLength);
+  for (const Band band : {longest, longest.transposed()}) {
+    CHECK(blocks_touching(band.seen_by_any({kMaxLength - 1, kMaxLength + 255}), 64).size() ==
+          kMaxLength / 64);
+    CHECK(band.seen_by(kMaxLength - 1).size() == kMaxLength);
+  }
+  report();
+}

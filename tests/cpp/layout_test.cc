@@ -1,0 +1,80 @@
+// Register, shared-memory and scratch layouts each give every cell its own place.
+#include <set>
+
+#include "check.h"
+#include "core/backward_scratch.h"
+#include "core/fragment.h"
+#include "core/swizzle.h"
+
+using namespace fmha;
+
+void check_fragment(int columns) {
+  std::set<std::pair<int, int>> seen;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int element = 0; element < columns / 2; ++element) {
+      const int half = fragment::half_of(element), slot = fragment::slot_of(element);
+      const int row = fragment::row(lane, half), column = fragment::column(lane, slot);
+      CHECK(fragment::element(half, slot) == element);
+      CHECK(row < fragment::kWarpRows && column < columns && seen.insert({row, column}).second);
+    }
+  }
+}
+
+void check_slot_bits() {
+  constexpr int kColumns = 240;
+  for (int lane = 0; lane < 8; ++lane)
+    for (int begin = -10; begin < kColumns + 30; ++begin)
+      for (int end = -10; end < kColumns + 30; ++end) {
+        const Span span{begin, end};
+        u64 expected = 0;
+        for (int slot = 0; slot < kColumns / 4; ++slot)
+          expected |= u64(span.contains(fragment::column(lane, slot))) << slot;
+        CHECK((fragment::slots_in(span, lane) & ((1ull << kColumns / 4) - 1)) == expected);
+      }
+}
+
+// The hardware's rule: bits 4 to 6 of an address are flipped by bits 7 to 9.
+void check_swizzle(int rows, int columns) {
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      const int plain = (column / 64 * rows + row) * 128 + column % 64 * 2;
+      CHECK(swizzle::offset(rows, row, column) == (plain ^ (plain >> 3 & 0x70)));
+      CHECK(swizzle::offset(rows, row, column) < swizzle::tile_bytes(rows, columns));
+    }
+  }
+}
+
+void check_statistics() {
+  std::set<int> seen;
+  for (const auto kind : {statistics::kLogSumExp, statistics::kDelta}) {
+    for (int query = 0; query < 128; ++query) {
+      const int offset = statistics::offset(kind, query);
+      CHECK(offset / statistics::kPerQuery / 16 == query / 16 && seen.insert(offset).second);
+    }
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      const int first = statistics::offset(kind, fragment::column(lane, 0));
+      CHECK(first % 4 == 0);
+      for (int slot = 0; slot < 4; ++slot)
+        CHECK(statistics::offset(kind, fragment::column(lane, slot)) == first + slot);
+    }
+  }
+}
+
+void check_query_sums(QuerySumLayout layout) {
+  i64 next = 0;
+  for (int chunk = 0; chunk < 3; ++chunk)
+    for (int dim = 0; dim < layout.dims; dim += 16)
+      for (int query = 0; query < layout.chunk_queries; query += 8, next += 128)
+        CHECK(layout.offset(chunk, query, dim) == next);
+}
+
+int main() {
+  for (int size = 16; size <= 256; size += 16) {
+    check_fragment(size);
+    for (const int columns : {16, 64, 80, 256}) check_swizzle(size, columns);
+    for (const int dims : {64, 128}) check_query_sums({size, dims});
+  }
+  check_slot_bits();
+  check_statistics();
+  report();
+}

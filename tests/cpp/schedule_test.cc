@@ -1,0 +1,50 @@
+// Every small schedule gives each tile once, and the parts of every small walk give each step once.
+#include "core/schedule.h"
+
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "check.h"
+
+using namespace fmha;
+
+void check_schedule(const Schedule& schedule) {
+  std::set<std::tuple<int, int, int>> seen;
+  std::vector<int> taken(schedule.heads * schedule.batches);
+  for (int index = 0; index < schedule.size(); ++index) {
+    const Work work = schedule.at(index);
+    CHECK(Span{0, schedule.tiles}.contains(work.tile));
+    CHECK(Span{0, schedule.heads}.contains(work.head) && Span{0, schedule.batches}.contains(work.batch));
+    CHECK(seen.insert({work.tile, work.head, work.batch}).second);
+    const int rank = taken[work.batch * schedule.heads + work.head]++;
+    CHECK(work.tile == (schedule.last_tile_first ? schedule.tiles - 1 - rank : rank));
+  }
+  CHECK(!schedule.at(schedule.size()).exists() && !schedule.at(schedule.size() + 131).exists());
+}
+
+void check_walk(Span blocks, int members, int parts) {
+  std::set<std::pair<int, int>> seen;
+  for (int part = 0; part < parts; ++part) {
+    for (Walk walk = Walk::share(blocks, members, part, parts); walk.steps_left > 0; walk.advance(members)) {
+      CHECK(blocks.contains(walk.block) && Span{0, members}.contains(walk.member));
+      CHECK(seen.insert({walk.block, walk.member}).second);
+    }
+  }
+  CHECK(int(seen.size()) == blocks.size() * members);
+}
+
+int main() {
+  for (int tiles = 1; tiles <= 5; ++tiles)
+    for (int heads = 1; heads <= 4; ++heads)
+      for (int batches = 1; batches <= 4; ++batches)
+        for (int section = 1; section <= 17; ++section)
+          for (int closing = 1; closing <= 17; ++closing)
+            for (const bool last_first : {false, true})
+              check_schedule({tiles, heads, batches, section, closing, last_first});
+  for (int begin = 0; begin <= 3; ++begin)
+    for (int end = 0; end <= 9; ++end)
+      for (int members = 1; members <= 5; ++members)
+        for (int parts = 1; parts <= 12; ++parts) check_walk({begin, end}, members, parts);
+  report();
+}

@@ -1,0 +1,86 @@
+"""Bad arguments get an error that names the cause, and no option is ignored."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fmha
+
+
+def call(query=(2, 8, 4, 64), key=(2, 9, 2, 64), value=(2, 9, 2, 64), **options):
+    arrays = [jnp.ones(x, jnp.bfloat16) if isinstance(x, tuple) else x for x in (query, key, value)]
+    return jax_fmha.attention(*arrays, **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"query": [[1.0]]}, TypeError, "query must be an array, but got list"),
+        ({"value": None}, TypeError, "value must be an array"),
+        ({"query": np.ones((2, 8, 4, 64), np.int32)}, TypeError, "query must be float16, .* but got int32"),
+        (
+            {"key": np.ones((2, 9, 2, 64), np.float16)},
+            TypeError,
+            "key must have query's dtype, bfloat16, but got float16",
+        ),
+        ({"query": (8, 64)}, ValueError, r"query must have shape .* but got \(8, 64\)"),
+        ({"key": (2, 9, 0, 64)}, ValueError, "key must have at least one head"),
+        ({"key": (3, 9, 2, 64)}, ValueError, r"key must have query's batch dims, \(2,\), but got \(3,\)"),
+        ({"key": (2, 9, 2, 32)}, ValueError, "key must have query's head dim, 64, but got 32"),
+        (
+            {"value": (2, 7, 2, 64)},
+            ValueError,
+            r"value must have key's length and heads, \(9, 2\), but got \(7, 2\)",
+        ),
+        ({"query": (2, 8, 3, 64)}, ValueError, "query's heads must be a multiple of key's, 2, but got 3"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"scale": 1e39}, ValueError, "scale must be finite"),
+        ({"scale": "0.5"}, TypeError, "scale must be a number"),
+        ({"scale": np.ones(4)}, TypeError, "scale must be a number"),
+        ({"is_causal": "no"}, TypeError, "is_causal must be a bool"),
+        ({"precision": "best"}, ValueError, "precision must be"),
+        ({"implementation": "cudnn"}, ValueError, "implementation must be .* but got 'cudnn'"),
+    ],
+)
+def test_bad_argument(arguments, error, message):
+    with pytest.raises(error, match=message):
+        call(**arguments)
+
+
+@pytest.mark.parametrize("name", ["scale", "is_causal"])
+def test_static_option_cannot_be_traced(name):
+    with pytest.raises(TypeError, match=f"{name} must be .* known when tracing"):
+        jax.jit(lambda x: call(**{name: x}))(1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bias", "mask", "query_seq_lengths", "key_value_seq_lengths", "local_window_size", "query_offset",
+        "segment_ids", "softcap", "alibi_slopes", "sinks", "dropout_rate", "score_mod", "mask_mod",
+    ],
+)  # fmt: skip
+def test_option_that_is_not_built_raises(name):
+    with pytest.raises(NotImplementedError, match=name):
+        call(**{name: 0.5})
+
+
+@pytest.mark.parametrize("scale", [2, np.float32(2), jnp.bfloat16(2)])
+def test_scale_may_be_any_concrete_number(scale):
+    _, residual = call(scale=scale, return_residual=True)
+    np.testing.assert_allclose(residual, 2 * 64 + np.log(9), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 8, 9), (2, 0, 9), (2, 8, 0), (0, 0, 0)])
+def test_empty_arrays(batch, queries, keys):
+    operands = [jnp.ones((batch, length, 2, 64), jnp.bfloat16) for length in (queries, keys, keys)]
+    (output, residual), pull_back = jax.vjp(
+        lambda *x: jax_fmha.attention(*x, return_residual=True), *operands
+    )
+    np.testing.assert_array_equal(output, np.zeros((batch, queries, 2, 64), jnp.bfloat16), strict=True)
+    np.testing.assert_array_equal(residual, np.full((batch, queries, 2), -np.inf, np.float32), strict=True)
+    for gradient, operand in zip(
+        pull_back((jnp.ones_like(output), jnp.ones_like(residual))), operands, strict=True
+    ):
+        np.testing.assert_array_equal(gradient, np.zeros_like(operand), strict=True)

@@ -1,0 +1,193 @@
+"""The benchmark's logic, on tiny cases. Nothing here depends on a measured time."""
+
+import dataclasses
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench import cli, contenders, reference, timing
+from bench.cases import Case, Pass
+from bench.programs import JaxProgram, Skip
+from bench.rows import Entry, Row, summarize
+from bench.settings import Settings
+from bench.suites import dense, memory, model, startup
+from examples.trainer import Recipe
+from examples.transformer import ModelConfig
+
+TINY = Case(batch=2, length=48, query_heads=4, key_heads=2, head_dim=64, causal=True)
+ON_GPU = jax.default_backend() == "gpu"
+PNG = b"\x89PNG"
+
+
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "BURST_SECONDS", 0.001)
+    monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    return Settings(out=tmp_path / "results", peers=(), rounds=1, jobs=2)
+
+
+def saved(settings, suite):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads((settings.out / f"{suite}.json").read_text(), parse_constant=refuse)
+
+
+def with_wrong_key_gradient(case, pass_):
+    def attend(query, key, value):
+        key = 1.5 * key.astype(jnp.float32) - jax.lax.stop_gradient(0.5 * key.astype(jnp.float32))
+        return jax.nn.dot_product_attention(query, key.astype(query.dtype), value, is_causal=case.causal)
+
+    return JaxProgram(attend, case, pass_)
+
+
+def test_flops_count_visible_pairs():
+    assert TINY.flops(Pass.FORWARD) == 2 * (2 * np.tri(48).sum()) * 4 * (64 + 64)
+    assert dataclasses.replace(TINY, causal=False).flops(Pass.FORWARD) == 2 * (2 * 48 * 48) * 4 * (64 + 64)
+    assert TINY.flops(Pass.TRAINING) == 3.5 * TINY.flops(Pass.FORWARD)
+
+
+def test_dense_cases_are_distinct_and_equal_in_tokens():
+    assert len({case.name for case in dense.CASES}) == 19
+    assert {case.batch * case.length for case in dense.CASES} == {16_384}
+
+
+def test_reference_in_chunks_passes_right_results_and_no_others(monkeypatch):
+    monkeypatch.setattr(reference, "_CHUNK_ROWS", 20)
+    checker, inputs = reference.Reference(TINY), TINY.inputs()
+    results = contenders.xla(TINY, Pass.TRAINING).bind(inputs).results()
+    causal, unmasked = checker.expected(inputs, causal=True), checker.expected(inputs, causal=False)
+    assert max(checker.errors(results, causal).values()) < reference.TOLERANCE / 2
+    assert min(checker.errors(results, unmasked).values()) > reference.TOLERANCE
+
+    output = results[0]
+    assert checker.errors([output.at[-1, -1, -1].set(0)], causal)["output"] > reference.TOLERANCE
+    assert checker.errors([output.at[0, 0, -1, 0].set(jnp.nan)], causal)["output"] == np.inf
+
+
+def test_contenders_take_turns(monkeypatch):
+    monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    monkeypatch.setattr(timing, "BURST_SECONDS", 0)
+    turns = []
+    timing.median_seconds({name: lambda calls, name=name: turns.append(name) for name in "abc"}, rounds=3)
+    assert "".join(turns).endswith("abc" + "bca" + "cab")
+
+
+def test_summary_counts_a_wrong_peer_as_fastest():
+    def row(**seconds):
+        errors = {"wrong": {"output": float("nan")}}
+        return Row(
+            "case", Pass.FORWARD, {n: Entry(s, 1 / s, errors.get(n, {})) for n, s in seconds.items()}, {}
+        )
+
+    rows = [row(ours=2.0, right=8.0, wrong=1.0), row(ours=1.0, right=8.0), row(ours=1.0)]
+    assert rows[0].entries["wrong"].wrong_results
+    assert [r.fastest_peer for r in rows] == ["wrong", "right", None]
+    assert summarize(rows) == {"forward": {"geometric_mean": pytest.approx(2), "minimum": 0.5, "cases": 2}}
+
+
+def test_dense_reports_wrong_missing_and_refusing_peers(settings, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "flash_attn3_jax", None)
+    monkeypatch.setitem(contenders.PEERS, "faulty", lambda: with_wrong_key_gradient)
+    monkeypatch.setattr(contenders, "_memory_limit", lambda: 1000)
+    assert dense.run([TINY], dataclasses.replace(settings, peers=("fa3", "faulty", "xla")))
+
+    printed = capsys.readouterr().out
+    assert "skipped fa3 in 2 of 2 rows: not installed" in printed
+    assert "skipped xla in 2 of 2 rows: its scores need" in printed
+    assert f"WRONG: faulty in {TINY.name} training: relative error of d_key 0.5 " in printed
+    assert "geometric mean" in printed
+
+    record = saved(settings, "dense")
+    assert record["device"] == jax.devices()[0].device_kind
+    assert record["packages"]["jax"] == jax.__version__
+    forward, training = record["rows"]
+    assert [row["contenders"]["ours"]["correct"] for row in (forward, training)] == [True, True]
+    assert [row["contenders"]["faulty"]["correct"] for row in (forward, training)] == [True, False]
+    assert list(training["contenders"]["ours"]["errors"]) == ["output", "d_query", "d_key", "d_value"]
+    assert training["fastest_peer"] == "faulty"
+    assert set(training["skipped"]) == {"fa3", "xla"}
+    assert (settings.out / "dense.png").read_bytes().startswith(PNG)
+
+
+def test_our_wrong_result_fails_the_command(settings, monkeypatch, capsys):
+    monkeypatch.setattr(contenders, "ours", lambda *heat: JaxProgram(lambda q, k, v: q * jnp.nan, *heat))
+    monkeypatch.setattr(dense, "CASES", [TINY])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert cli.main(["dense", "--peers", "--passes", "forward", "--out", str(settings.out)]) == 1
+    assert "FAILED" in capsys.readouterr().err
+    assert saved(settings, "dense")["rows"][0]["contenders"]["ours"]["errors"] == {"output": "Infinity"}
+
+
+def test_run_cut_short_keeps_its_rows(settings, monkeypatch):
+    def interrupted(*_):
+        yield Row("first", Pass.FORWARD, {"ours": Entry(1.0, 1.0, {"output": 0.0})}, {})
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(dense, "race", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        dense.run([TINY], settings)
+    assert [row["case"] for row in saved(settings, "dense")["rows"]] == ["first"]
+    assert (settings.out / "dense.png").read_bytes().startswith(PNG)
+
+
+def test_memory_suite(settings, monkeypatch, capsys):
+    def refuse(case, pass_):
+        raise Skip("not this shape")
+
+    monkeypatch.setattr(contenders, "cudnn", refuse)
+    assert memory.run([TINY], dataclasses.replace(settings, peers=("cudnn",)))
+    ours = saved(settings, "memory")["rows"][0]["contenders"]["ours"]
+    assert ours["finite"]
+    assert ours["temp_bytes"] > 0
+    assert f"skipped cudnn in {TINY.name}: not this shape" in capsys.readouterr().out
+
+
+def test_startup_suite_counts_compiled_kernels(settings, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    assert startup.run([TINY], settings)
+    rows = saved(settings, "startup")["rows"]
+    assert [row["pass"] for row in rows] == ["forward", "backward"]
+    assert [row["cold"]["kernels"] > 0 for row in rows] == [ON_GPU, ON_GPU]
+    assert [row["cached"]["kernels"] for row in rows] == [0, 0]
+
+
+def test_model_suite_compares_losses(settings):
+    config = ModelConfig(layers=1, heads=1, head_dim=64, dtype="bfloat16" if ON_GPU else "float32")
+    case = model.ModelCase("tiny", Recipe(config, batch=4, context=32, steps=3, learning_rate=1e-3))
+    assert model.run([case], dataclasses.replace(settings, peers=("xla", "fa3")))
+    entries = saved(settings, "model")["rows"][0]["contenders"]
+    assert list(entries) == ["ours", "xla"]
+    gap = np.abs(np.subtract(entries["ours"]["losses"], entries["xla"]["losses"])).max()
+    assert entries["ours"]["largest_gap_to_xla"] == gap < 0.05
+    assert (settings.out / "model-tiny.png").read_bytes().startswith(PNG)
+
+
+def test_command_says_that_it_needs_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    assert cli.main([]) == 2
+    assert "need an NVIDIA GPU" in capsys.readouterr().err
+
+
+def test_filter_selects_cases(capsys):
+    assert cli.main(["dense", "--list", "--cases", "H64-T1024"]) == 0
+    assert capsys.readouterr().out.split()[1::2] == ["H64-T1024-B16-N32-full", "H64-T1024-B16-N32-causal"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sparse"], "must be among dense"),
+        (["--cases", "H65"], "no case matches"),
+        (["--cases", "("], "not a regular expression"),
+        (["--rounds", "0"], "1 or more"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments)
+    assert message in capsys.readouterr().err

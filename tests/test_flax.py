@@ -1,0 +1,189 @@
+"""The Flax adapters against Flax's own attention. bfloat16 and head dim 64, so a GPU runs the kernels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+from jax_fmha.flax import _attention as adapter
+from jax_fmha.flax import attention_fn, make_attention_fn
+
+BATCH, LENGTH, HEADS, HEAD_DIM = 2, 37, 2, 64
+WIDTH = HEADS * HEAD_DIM
+
+
+def normal(seed, *shape, dtype=np.float32):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape).astype(dtype))
+
+
+def operands(dtype=jnp.bfloat16):
+    return [normal(seed, BATCH, LENGTH, HEADS, HEAD_DIM, dtype=dtype) for seed in range(3)]
+
+
+def linen_layer(call_options=None, **options):
+    """A layer as `(apply, parameters)`. No biases: the key's has a zero gradient, so no relative error."""
+    layer = linen.MultiHeadDotProductAttention(HEADS, use_bias=False, **options)
+    shapes = dict.fromkeys(("query", "key", "value"), (WIDTH, HEADS, HEAD_DIM))
+    shapes["out"] = (HEADS, HEAD_DIM, WIDTH)
+    parameters = {
+        name: {"kernel": normal(seed, *shape) * WIDTH**-0.5}
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    return lambda p, *inputs: layer.apply({"params": p}, *inputs, **(call_options or {})), parameters
+
+
+def nnx_layer(call_options=None, **options):
+    layer = nnx.MultiHeadAttention(HEADS, WIDTH, use_bias=False, decode=False, rngs=nnx.Rngs(0), **options)
+    graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+    return lambda p, *inputs: nnx.merge(graph, p, rest, copy=True)(
+        *inputs, **(call_options or {})
+    ), parameters
+
+
+both_layers = pytest.mark.parametrize("make_layer", [linen_layer, nnx_layer])
+
+
+def call(layer):
+    apply, parameters = layer
+    return jax.jit(apply)(parameters, normal(10, BATCH, LENGTH, WIDTH))
+
+
+def output_and_gradients(layer, key_length):
+    apply, parameters = layer
+
+    @jax.jit
+    def run(*arguments):
+        output, pull_back = jax.vjp(lambda *a: apply(*a).astype(jnp.float32), *arguments)
+        return output, pull_back(normal(12, *output.shape))
+
+    return jax.tree.leaves(
+        run(parameters, normal(10, BATCH, LENGTH, WIDTH), normal(11, BATCH, key_length, WIDTH))
+    )
+
+
+def assert_layers_agree(ours, theirs, key_length=LENGTH, tolerance=0.02):
+    results, expected = output_and_gradients(ours, key_length), output_and_gradients(theirs, key_length)
+    assert len(results) == 7  # The output, and the gradients of four kernels and two inputs.
+    for result, reference in zip(jax.device_get(results), jax.device_get(expected), strict=True):
+        assert np.linalg.norm(result - reference) < tolerance * np.linalg.norm(reference)
+
+
+def causal_mask():
+    return linen.make_causal_mask(np.ones((BATCH, LENGTH)))
+
+
+@pytest.fixture
+def received(monkeypatch):
+    """The keywords with which the adapter calls `attention`."""
+    keywords = {}
+
+    def spy(query, key, value, **options):
+        keywords.update(options)
+        return query
+
+    monkeypatch.setattr(adapter, "attention", spy)
+    return keywords
+
+
+@both_layers
+def test_cross_attention_matches_flax(make_layer):
+    assert_layers_agree(
+        make_layer(attention_fn=attention_fn, dtype=jnp.bfloat16), make_layer(), key_length=50
+    )
+
+
+@both_layers
+def test_fixed_is_causal_matches_flax_with_a_causal_mask(make_layer):
+    ours = make_layer(attention_fn=make_attention_fn(is_causal=True), dtype=jnp.bfloat16)
+    assert_layers_agree(ours, make_layer({"mask": causal_mask()}))
+
+
+def test_nnx_is_causal_with_grouped_heads_matches_flax():
+    ours = nnx_layer({"is_causal": True}, attention_fn=attention_fn, num_kv_heads=1, dtype=jnp.bfloat16)
+    assert_layers_agree(ours, nnx_layer({"mask": causal_mask()}, num_kv_heads=1))
+
+
+def test_float32_at_highest_precision_matches_flax_closely():
+    ours = linen_layer(attention_fn=make_attention_fn(implementation="xla"), precision="highest")
+    assert_layers_agree(ours, linen_layer(precision="highest"), tolerance=1e-5)
+
+
+@both_layers
+def test_deterministic_turns_dropout_off(make_layer):
+    options = {"attention_fn": attention_fn, "dtype": jnp.bfloat16}
+    without, disabled = make_layer(**options), make_layer(dropout_rate=0.5, deterministic=True, **options)
+    np.testing.assert_array_equal(call(disabled), call(without))
+
+
+@both_layers
+def test_mask_dropout_and_precision_reach_attention(make_layer, received):
+    rng = {"dropout_rng": jax.random.key(0)} if make_layer is linen_layer else {}
+    apply, parameters = make_layer(
+        {"mask": causal_mask(), **rng},
+        attention_fn=make_attention_fn(scale=0.5),
+        dropout_rate=0.25,
+        deterministic=False,
+        broadcast_dropout=False,
+        precision="highest",
+    )
+    apply(parameters, normal(10, BATCH, LENGTH, WIDTH))
+    assert received["mask"].dtype == bool
+    np.testing.assert_array_equal(received["mask"][0, 0], np.tri(LENGTH, dtype=bool))
+    assert received["dropout_rng"] is not None
+    names = ("dropout_rate", "broadcast_dropout", "precision", "scale")
+    assert [received[name] for name in names] == [0.25, False, "highest", 0.5]
+
+
+def test_bias_comes_from_the_call_or_the_options_but_not_both(received):
+    fixed, given = normal(0, HEADS, LENGTH, LENGTH), normal(1, HEADS, LENGTH, LENGTH)
+    attention_fn(*operands(), given)
+    assert received["bias"] is given
+    make_attention_fn(bias=fixed)(*operands())
+    assert received["bias"] is fixed
+    with pytest.raises(ValueError, match="give it once"):
+        make_attention_fn(bias=fixed)(*operands(), given)
+
+
+def test_dtype_casts_the_operands():
+    output = attention_fn(*operands(np.float32), dtype=jnp.bfloat16)
+    assert output.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(
+        output, attention_fn(*(x.astype(jnp.bfloat16) for x in operands(np.float32)))
+    )
+
+
+def test_mixed_dtypes_are_promoted_as_flax_does():
+    query, key, value = operands()
+    portable = make_attention_fn(implementation="xla")
+    assert jax.eval_shape(portable, query, key.astype(jnp.float32), value).dtype == jnp.float32
+
+
+@both_layers
+def test_sown_weights_are_refused(make_layer):
+    with pytest.raises(ValueError, match="sow_weights"):
+        call(make_layer({"sow_weights": True}, attention_fn=attention_fn))
+
+
+@pytest.mark.parametrize("name", ["qk_attn_weights_einsum", "attn_weights_value_einsum"])
+def test_custom_einsums_are_refused(name):
+    with pytest.raises(ValueError, match=name):
+        call(linen_layer(attention_fn=attention_fn, **{f"{name}_cls": lambda: jnp.einsum}))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"causal": True}, TypeError, "unknown option 'causal'.*is_causal"),
+        ({"query": None}, TypeError, "unknown option 'query'"),
+        ({"return_residual": True}, TypeError, "return_residual"),
+        ({"mask": True}, TypeError, "when you call the layer"),
+        ({"dropout_rate": 0.1}, TypeError, "on the layer"),
+        ({"precision": "highest"}, TypeError, "on the layer"),
+        ({"is_causal": "yes"}, TypeError, "is_causal"),
+        ({"implementation": "cudnn"}, ValueError, "implementation"),
+    ],
+)
+def test_bad_options_fail_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        make_attention_fn(**options)
