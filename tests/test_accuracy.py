@@ -34,7 +34,7 @@ def implementation(request):
     return request.param
 
 
-@pytest.mark.parametrize("case", grid(), ids=str)
+@pytest.mark.parametrize("case", list(grid()), ids=str)
 def test_grid(case, implementation):
     assert not check(case, implementation)
 
@@ -88,7 +88,8 @@ def test_zero_scale_gives_the_running_mean(implementation):
     ],
 )
 def test_scores_far_from_those_seen_so_far(offsets, dtype, implementation):
-    case = Case(300, 700, dtype=dtype, scale=0.125)
+    # One key can hold a head's largest error, and the largest of only a few such errors is mostly chance.
+    case = Case(150, 700, dtype=dtype, scale=0.125, heads=(12, 12))
     inputs = case.inputs()
     inputs[0][..., 0] = 8
     inputs[1][..., 0] = offsets[:, None]

@@ -27,7 +27,7 @@ def covering_set():
             found.setdefault(
                 kernel.source, pytest.param(kernel, id=f"{kernel.name}-{dtype}-{head_dim}-{len(found)}")
             )
-    return found.values()
+    return list(found.values())
 
 
 @pytest.mark.parametrize("kernel", covering_set())

@@ -34,7 +34,8 @@ class BackwardSm90 {
     HeldScoreTile held_scores[kConfig.held_score_stages];
     WalkedScoreTile walked_scores[kConfig.walked_score_stages];
     WalkedValueTile walked_values[kConfig.walked_value_stages];
-    // Parts that only some passes have; `shared_bytes` counts the same ones.
+    // The held values and the query sums, in the passes that have them. As members they would take a swizzle
+    // period each even when absent. The 16 bytes more are because an array cannot be empty.
     char optional[kNeedsScoreGradient * sizeof(HeldValueTile) +
                   kSumsQueries * sizeof(typename QuerySums<kConfig>::Storage) + 16];
     ColumnStatistics<kBlockRows> statistics[kConfig.walked_score_stages];
@@ -194,27 +195,17 @@ class BackwardSm90 {
     }
     turns.pass();
 
-#ifdef X_E1
-    const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
-#endif
     finish_product<kNeedsScoreGradient>(weights);
-#ifndef X_E1
     const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
-#endif
     if (!kSumsQueries && last) held_scores_.release();
     const float scale = params_.scale * kLog2E;
     weights.for_each(
         [&](float& x, int half, int slot) { x = ptx::exp2(fmaf(x, scale, -log_sum_exp(half, slot))); });
-#ifdef X_E3
-    const auto delta = statistics.read(statistics::kDelta);
-#endif
     if (mask.hides_some_of(walk.block)) mask.fill_hidden(weights, walk.block, 0);
 
     if constexpr (kNeedsScoreGradient) {
       finish_product<0>(score_gradients);
-#ifndef X_E3
       const auto delta = statistics.read(statistics::kDelta);
-#endif
       if (last) held_values_.release();
       if constexpr (!kGivesValues) walked_values_.release();
       score_gradients.for_each(
@@ -227,15 +218,7 @@ class BackwardSm90 {
       walked_values_.wait();
     }
     if constexpr (kGivesValues) packed_weights.assign(weights), pin(packed_weights);
-#ifdef X_E2
-    const bool late = X_E2 == 2 || warp < 4;
-#else
-    const bool late = false;
-#endif
-    if constexpr (kSumsQueries) {
-      query_sums.write(packed_score_gradients);
-      if (!late) query_sums.publish();
-    }
+    if constexpr (kSumsQueries) query_sums.publish(packed_score_gradients);
 
     // Second turn: the gradients.
     turns.take();
@@ -243,22 +226,12 @@ class BackwardSm90 {
     if constexpr (kGivesScoreSide)
       start_product(gradients.score_side, packed_score_gradients, walked_scores, true);
     if constexpr (!kSumsQueries) turns.pass();
-#if X_E2 == 2
-    if constexpr (kSumsQueries) turns.pass();
-#endif
-    if (kSumsQueries && late) query_sums.publish();
     if constexpr (kGivesValues) {
       finish_product<kGivesScoreSide>(gradients.values);
       walked_values_.release();
     }
     // Only now, so that the share can have the registers that the weights had.
-#if X_E2 == 2
-    if constexpr (kSumsQueries) query_sums.start(share, held_scores);
-#elif defined(X_E4)
-    if constexpr (kSumsQueries) turns.pass(), query_sums.start(share, held_scores);
-#else
     if constexpr (kSumsQueries) query_sums.start(share, held_scores), turns.pass();
-#endif
     if constexpr (kGivesScoreSide) {
       finish_product<kSumsQueries>(gradients.score_side);
       walked_scores_.release();

@@ -189,9 +189,6 @@ class ForwardSm90 {
       normaliser[half] = row.normaliser;
       if (residual.has(half) && ptx::lane() % 4 == 0) *residual.row(half) = row.log_sum_exp;
     }
-#ifdef X_NO_STORE
-    if (output.x[0] != 1234.5f) return;
-#endif
     shared_.outboxes[warp].store(params_.output, work.batch, first_row, work.head, output, normaliser);
   }
 

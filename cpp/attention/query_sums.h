@@ -40,11 +40,8 @@ class QuerySums {
   FMHA_DEVICE QuerySums(Storage& storage, Barriers& barriers, int warp)
       : storage_(storage), barriers_(barriers), warp_(warp) {}
 
-  FMHA_DEVICE void write(const Packed<kConfig.dtype, kConfig.block_rows>& score_gradients) {
+  FMHA_DEVICE void publish(const Packed<kConfig.dtype, kConfig.block_rows>& score_gradients) {
     storage_.score_gradients[at_.stage()].write_transposed(score_gradients, warp_ * fragment::kWarpRows);
-  }
-
-  FMHA_DEVICE void publish() {
     ptx::fence_async_proxy();
     ptx::sync_warp();
     arrive_as_warp(barriers_.published[at_.stage()]);

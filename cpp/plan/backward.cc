@@ -29,6 +29,7 @@ std::vector<BackwardConfig> choose_passes(const AttentionProblem& problem, int p
                           .held_score_stages = wide ? 1 : 2,
                           .walked_score_stages = 2,
                           .walked_value_stages = 2};
+    if (!query && config.block_rows == 128) config.block_rows = 112;  // 128 would spill.
     if (wide && config.needs_score_gradient()) config.walked_value_stages = 1;
     if (wide && !config.needs_score_gradient()) config.block_rows = 80;
     return config;

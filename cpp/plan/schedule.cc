@@ -11,9 +11,11 @@ SchedulePlan plan_schedule(const TileGrid& grid, const Device& device) {
     // Data that every multiprocessor reads is held in both halves of L2, and streams need room too.
     const i64 fit = std::max<i64>(device.l2_bytes / 3 / grid.walked_bytes, 1) * grid.sharing_heads;
     schedule.section = int(std::min<i64>(fit, grid.heads * grid.batches));
-    // Tiles average half the longest, so two waves of them outlast it; the third leaves short ones to fill
-    // gaps.
-    schedule.closing_section = std::max(schedule.section, ceil_div(3 * device.multiprocessors, grid.tiles));
+    // Tiles average half the longest, so two waves of them outlast it, and a third leaves short ones to fill
+    // gaps. But overflowing L2 costs more than a ragged end, unless one wave overflows it anyway.
+    const int widest = std::max(2 * schedule.section, device.multiprocessors / grid.tiles);
+    schedule.closing_section =
+        clamp(ceil_div(3 * device.multiprocessors, grid.tiles), schedule.section, widest);
   }
   const int blocks = std::min(schedule.size(), device.multiprocessors);
   return {schedule, blocks, uneven && schedule.size() > blocks};

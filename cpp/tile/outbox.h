@@ -48,9 +48,6 @@ struct SumOutbox {
   ptx::Vector<float, 4> runs[kColumns / 8][kWarpSize];
 
   FMHA_DEVICE void add_to(float* sums, const Accumulator<kColumns>& from) {
-#ifdef X_NO_ADD
-    if (from.x[0] != 1234.5f) return;
-#endif
     post(
         [&] {
 #pragma unroll

@@ -35,15 +35,10 @@ class Turns {
   FMHA_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
     if (consumer == kConsumers - 1) pass();
   }
-#ifdef X_NO_TURNS
-  FMHA_DEVICE void take() const {}
-  FMHA_DEVICE void pass() const {}
-#else
   FMHA_DEVICE void take() const { ptx::named_sync(1 + consumer_, 2 * kWarpgroupSize); }
   FMHA_DEVICE void pass() const {
     ptx::named_arrive(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, 2 * kWarpgroupSize);
   }
-#endif
 
  private:
   int consumer_;
