@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-DTYPE = jnp.bfloat16
+_USUAL_DTYPE = "bfloat16"
 
 Inputs = tuple[Array, ...]  # Query, key, value, and the output's cotangent.
 
@@ -19,10 +19,10 @@ class Pass(enum.StrEnum):
     TRAINING = "training"  # Forward and backward, with all three gradients.
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _noise(seed: int, size: int) -> Array:
+@functools.partial(jax.jit, static_argnames=("size", "dtype"))
+def _noise(seed: int, size: int, dtype: str) -> Array:
     # Drawn in float32: a bfloat16 draw has few distinct values, and a GPU's speed depends on the bits.
-    return jax.random.normal(jax.random.key(seed), (size,), jnp.float32).astype(DTYPE)
+    return jax.random.normal(jax.random.key(seed), (size,), jnp.float32).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,24 +33,45 @@ class Case:
     key_heads: int
     head_dim: int
     causal: bool
+    value_dim: int | None = None  # None means the head dim.
+    dtype: str = _USUAL_DTYPE  # By name, so that a case can be written as JSON.
+    label: str = ""
+    fused_yardstick: bool = False  # Peers that store the scores are shown, but the ratio leaves them out.
+
+    @property
+    def output_dim(self) -> int:
+        return self.value_dim or self.head_dim
 
     @property
     def name(self) -> str:
-        grouped = f"-K{self.key_heads}" if self.key_heads != self.query_heads else ""
-        mask = "causal" if self.causal else "full"
-        return f"H{self.head_dim}-T{self.length}-B{self.batch}-N{self.query_heads}{grouped}-{mask}"
+        parts = (
+            self.label,
+            self.dtype if self.dtype != _USUAL_DTYPE else "",
+            f"H{self.head_dim}",
+            f"Hv{self.output_dim}" if self.output_dim != self.head_dim else "",
+            f"T{self.length}-B{self.batch}-N{self.query_heads}",
+            f"K{self.key_heads}" if self.key_heads != self.query_heads else "",
+            "causal" if self.causal else "full",
+        )
+        return "-".join(filter(None, parts))
 
     def flops(self, pass_: Pass) -> float:
         """Two products forward and five more backward, over the visible pairs only."""
         pairs = self.length * (self.length + 1) // 2 if self.causal else self.length**2
-        forward = 2 * self.batch * pairs * self.query_heads * 2 * self.head_dim
+        forward = 2 * self.batch * pairs * self.query_heads * (self.head_dim + self.output_dim)
         return forward * (3.5 if pass_ is Pass.TRAINING else 1.0)
 
     def input_types(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         heads = (self.query_heads, self.key_heads, self.key_heads, self.query_heads)
-        return tuple(jax.ShapeDtypeStruct((self.batch, self.length, n, self.head_dim), DTYPE) for n in heads)
+        dims = (self.head_dim, self.head_dim, self.output_dim, self.output_dim)
+        return tuple(
+            jax.ShapeDtypeStruct((self.batch, self.length, n, dim), jnp.dtype(self.dtype))
+            for n, dim in zip(heads, dims, strict=True)
+        )
 
     def inputs(self) -> Inputs:
         # Drawn flat, so that cases of one size share a compiled generator.
-        shapes = [x.shape for x in self.input_types()]
-        return tuple(_noise(seed, math.prod(shape)).reshape(shape) for seed, shape in enumerate(shapes))
+        return tuple(
+            _noise(seed, math.prod(x.shape), self.dtype).reshape(x.shape)
+            for seed, x in enumerate(self.input_types())
+        )

@@ -46,7 +46,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("suites", nargs="*", type=_suite, metavar="SUITE", help="default: all")
     add("--cases", type=_pattern, default="", metavar="REGEX", help="only cases whose name holds a match")
     add("--list", action="store_true", help="print the cases' names and stop")
-    add("--peers", nargs="*", choices=PEERS, default=defaults.peers, help="default: all")
+    add("--peers", nargs="*", choices=PEERS, default=defaults.peers, help="only these of a suite's peers")
     add("--passes", nargs="+", type=Pass, choices=list(Pass), default=defaults.passes, help="default: both")
     add("--rounds", type=_positive, default=defaults.rounds, help="timings a median (default: %(default)s)")
     add("--jobs", type=_positive, default=defaults.jobs, help="compiling threads (default: %(default)s)")

@@ -9,7 +9,7 @@ from jax import Array
 
 from bench import timing
 from bench.cases import Case, Inputs, Pass
-from bench.contenders import OURS
+from bench.contenders import OURS, UNFUSED_PEERS
 from bench.programs import Prepare, Program, reason_for
 from bench.progress import progress
 from bench.reference import Reference
@@ -70,7 +70,8 @@ def _run_heat(
         name: Entry(seconds, case.flops(pass_) / seconds / 1e12, errors[name])
         for name, seconds in timing.median_seconds(repeats, rounds).items()
     }
-    return Row(case.name, pass_, entries, skipped)
+    unranked = tuple(name for name in entries if case.fused_yardstick and name in UNFUSED_PEERS)
+    return Row(case.name, pass_, entries, skipped, unranked)
 
 
 def race(cases: Sequence[Case], contenders: Mapping[str, Prepare], settings: Settings) -> Iterator[Row]:

@@ -44,7 +44,7 @@ def _expected(inputs: Inputs, causal: Array) -> tuple[Array, ...]:
 
     def attend(query: Array, key: Array, value: Array) -> Array:
         chunks = jax.lax.map(lambda start: chunk(query, key, value, start), jnp.arange(0, length, rows))
-        return jnp.moveaxis(chunks, 0, 1).reshape(query.shape)
+        return jnp.moveaxis(chunks, 0, 1).reshape(d_output.shape)
 
     output, pull_back = jax.vjp(attend, query, key, value)
     return output, *pull_back(d_output)
@@ -65,8 +65,8 @@ class Reference:
         types = case.input_types()
         lowered = jax.jit(_expected).lower(types, jax.ShapeDtypeStruct((), bool))
         self._expected = lowered.compile(_QUICK_COMPILE)
-        # Each result has the shape of the query or of the key.
-        pairs = {x.shape: (x, slices) for x, slices in zip(types[:2], lowered.out_info[1:3], strict=True)}
+        result_types = (types[3], *types[:3])  # The output is like its cotangent, a gradient like its input.
+        pairs = {x.shape: (x, slices) for x, slices in zip(result_types, lowered.out_info, strict=True)}
         self._error = {shape: jax.jit(_error).lower(*pair).compile() for shape, pair in pairs.items()}
 
     def expected(self, inputs: Inputs, causal: bool) -> Sequence[Array]:

@@ -13,7 +13,8 @@ def _speed(row: Row, name: str) -> str:
     if name in row.skipped:
         return "-"
     entry = row.entries[name]
-    return f"{entry.tflops:.0f}" + (" WRONG" if entry.wrong_results else "")
+    speed = f"({entry.tflops:.0f})" if name in row.unranked else f"{entry.tflops:.0f}"
+    return speed + (" WRONG" if entry.wrong_results else "")
 
 
 def _ratio(row: Row) -> str:
@@ -26,6 +27,8 @@ def one_line(row: Row) -> str:
 
 
 def _print_notes(rows: Sequence[Row]) -> None:
+    for case, names in {row.case: row.unranked for row in rows if row.unranked}.items():
+        print(f"{case}: the ratio is to the fastest fused peer, and leaves out ({', '.join(names)})")
     skips = collections.Counter(skip for row in rows for skip in row.skipped.items())
     for (name, reason), count in skips.items():
         print(f"skipped {name} in {count} of {len(rows)} rows: {reason}")

@@ -27,11 +27,12 @@ class Row:
     pass_: Pass
     entries: dict[str, Entry]
     skipped: dict[str, str]  # Each peer that did not run, and why.
+    unranked: tuple[str, ...] = ()  # Peers that are shown, but that the ratio leaves out.
 
     @property
     def fastest_peer(self) -> str | None:
         """A peer with a wrong result counts too: leaving it out could only flatter us."""
-        peers = [name for name in self.entries if name != OURS]
+        peers = [name for name in self.entries if name not in (OURS, *self.unranked)]
         return min(peers, key=lambda name: self.entries[name].seconds, default=None)
 
     @property
@@ -49,6 +50,7 @@ class Row:
             "pass": self.pass_,
             "contenders": entries,
             "skipped": self.skipped,
+            "unranked": self.unranked,
             "fastest_peer": self.fastest_peer,
             "ratio": self.ratio,
         }

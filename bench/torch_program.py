@@ -1,4 +1,4 @@
-"""PyTorch's FlashAttention-2, on the same memory as the JAX contenders."""
+"""One of PyTorch's fused kernels, on the same memory as the JAX contenders."""
 
 import dataclasses
 
@@ -14,6 +14,7 @@ from bench.programs import Runner
 
 @dataclasses.dataclass(frozen=True)
 class TorchProgram:
+    backend: SDPBackend
     case: Case
     pass_: Pass
 
@@ -29,13 +30,14 @@ class TorchProgram:
             return (output, *torch.autograd.grad(output, operands, d_output)) if training else (output,)
 
         def results() -> list[Array]:
-            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            with sdpa_kernel(self.backend):
                 tensors = [x.detach().transpose(1, 2).contiguous() for x in call()]
             torch.cuda.synchronize()
-            return [jnp.from_dlpack(x) for x in tensors]
+            # Passed flat: an axis of size 1 can have any stride, which JAX would take for another layout.
+            return jax.block_until_ready([jnp.from_dlpack(x.flatten()).reshape(*x.shape) for x in tensors])
 
         def repeat(calls: int) -> None:
-            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            with sdpa_kernel(self.backend):
                 for _ in range(calls):
                     call()
             torch.cuda.synchronize()

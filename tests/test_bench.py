@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bench import cli, contenders, reference, timing
+import jax_fmha
+from bench import cli, contenders, race_suite, reference, timing
 from bench.cases import Case, Pass
 from bench.programs import JaxProgram, Skip
 from bench.rows import Entry, Row, summarize
 from bench.settings import Settings
-from bench.suites import dense, memory, model, startup
+from bench.suites import dense, memory, model, shapes, startup, warp
 from examples.trainer import Recipe
 from examples.transformer import ModelConfig
 
 TINY = Case(batch=2, length=48, query_heads=4, key_heads=2, head_dim=64, causal=True)
+LATENT = dataclasses.replace(TINY, head_dim=96, value_dim=64)
 ON_GPU = jax.default_backend() == "gpu"
 PNG = b"\x89PNG"
 
@@ -48,12 +50,23 @@ def with_wrong_key_gradient(case, pass_):
 def test_flops_count_visible_pairs():
     assert TINY.flops(Pass.FORWARD) == 2 * (2 * np.tri(48).sum()) * 4 * (64 + 64)
     assert dataclasses.replace(TINY, causal=False).flops(Pass.FORWARD) == 2 * (2 * 48 * 48) * 4 * (64 + 64)
+    assert LATENT.flops(Pass.FORWARD) == 2 * (2 * np.tri(48).sum()) * 4 * (96 + 64)
     assert TINY.flops(Pass.TRAINING) == 3.5 * TINY.flops(Pass.FORWARD)
 
 
 def test_dense_cases_are_distinct_and_equal_in_tokens():
     assert len({case.name for case in dense.CASES}) == 19
     assert {case.batch * case.length for case in dense.CASES} == {16_384}
+
+
+def test_names_show_what_is_unusual():
+    assert [case.name for case in shapes.CASES] == [
+        "latent-H192-Hv128-T8192-B1-N32-causal",
+        "ViT-H64-T197-B256-N12-full",
+        "DiT-H72-T1024-B32-N16-full",
+        "float32-H64-T2048-B8-N16-full",
+        "wide-H512-T4096-B4-N1-full",
+    ]
 
 
 def test_reference_in_chunks_passes_right_results_and_no_others(monkeypatch):
@@ -67,6 +80,41 @@ def test_reference_in_chunks_passes_right_results_and_no_others(monkeypatch):
     output = results[0]
     assert checker.errors([output.at[-1, -1, -1].set(0)], causal)["output"] > reference.TOLERANCE
     assert checker.errors([output.at[0, 0, -1, 0].set(jnp.nan)], causal)["output"] == np.inf
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        LATENT,
+        dataclasses.replace(TINY, value_dim=96),
+        Case(batch=1, length=197, query_heads=1, key_heads=1, head_dim=512, causal=False, dtype="float32"),
+    ],
+    ids=lambda case: case.name,
+)
+def test_reference_agrees_with_xla_at_other_shapes(case):
+    checker, inputs = reference.Reference(case), case.inputs()
+    results = contenders.xla(case, Pass.TRAINING).bind(inputs).results()
+    assert results[0].shape == (case.batch, case.length, case.query_heads, case.output_dim)
+    assert {x.dtype.name for x in results} == {case.dtype}
+    errors = checker.errors(results, checker.expected(inputs, case.causal))
+    assert tuple(errors) == reference.RESULT_NAMES
+    assert max(errors.values()) < reference.TOLERANCE / 2
+
+
+@pytest.mark.parametrize(
+    ("peer", "changes", "reason"),
+    [
+        ("cudnn", {"dtype": "float32"}, "does not take float32"),
+        ("fa2", {"dtype": "float32"}, "does not take float32"),
+        ("fa2", {"value_dim": 32}, "one head dim"),
+        ("fa2", {"head_dim": 512}, "256 at most"),
+        ("efficient", {}, "grouped"),
+    ],
+)
+def test_peers_say_what_they_refuse(peer, changes, reason, monkeypatch):
+    monkeypatch.setattr(contenders, "_load_torch", lambda backend: None)
+    with pytest.raises(Skip, match=reason):
+        contenders.PEERS[peer]()(dataclasses.replace(TINY, **changes), Pass.FORWARD)
 
 
 def test_contenders_take_turns(monkeypatch):
@@ -93,8 +141,9 @@ def test_summary_counts_a_wrong_peer_as_fastest():
 def test_dense_reports_wrong_missing_and_refusing_peers(settings, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "flash_attn3_jax", None)
     monkeypatch.setitem(contenders.PEERS, "faulty", lambda: with_wrong_key_gradient)
+    monkeypatch.setattr(dense, "PEERS", (*dense.PEERS, "faulty"))
     monkeypatch.setattr(contenders, "_memory_limit", lambda: 1000)
-    assert dense.run([TINY], dataclasses.replace(settings, peers=("fa3", "faulty", "xla")))
+    assert dense.run([TINY], dataclasses.replace(settings, peers=("fa3", "faulty", "xla", "efficient")))
 
     printed = capsys.readouterr().out
     assert "skipped fa3 in 2 of 2 rows: not installed" in printed
@@ -114,6 +163,50 @@ def test_dense_reports_wrong_missing_and_refusing_peers(settings, monkeypatch, c
     assert (settings.out / "dense.png").read_bytes().startswith(PNG)
 
 
+def test_warp_suite_forces_its_kernels_and_races_fa2_alone(settings, monkeypatch, capsys):
+    asked = set()
+
+    def attention(*operands, is_causal, implementation):
+        asked.add(implementation)
+        return jax.nn.dot_product_attention(*operands, is_causal=is_causal)
+
+    monkeypatch.setattr(jax_fmha, "attention", attention)
+    monkeypatch.setitem(contenders.PEERS, "fa2", lambda: contenders.xla)
+    assert warp.run([TINY], dataclasses.replace(settings, peers=Settings().peers))
+    assert asked == {"cuda:warp"}
+    for row in saved(settings, "warp")["rows"]:
+        assert (list(row["contenders"]), row["skipped"]) == (["ours", "fa2"], {})
+    assert capsys.readouterr().out.count("geometric mean") == 2
+
+
+def test_fused_yardstick_shows_xla_but_leaves_it_out(settings, monkeypatch, capsys):
+    seconds = {"ours": 2.0, "xla": 1.0, "efficient": 6.0}
+    monkeypatch.setattr(timing, "median_seconds", lambda repeats, rounds: seconds)
+    monkeypatch.setattr(contenders, "ours", contenders.xla)
+    monkeypatch.setitem(contenders.PEERS, "efficient", lambda: contenders.xla)
+    wide = dataclasses.replace(TINY, label="wide", fused_yardstick=True)
+    settings = dataclasses.replace(settings, peers=("xla", "efficient"), passes=(Pass.FORWARD,))
+    assert shapes.run([TINY, wide], settings)
+
+    rows = saved(settings, "shapes")["rows"]
+    outcomes = [(row["fastest_peer"], row["ratio"], row["unranked"]) for row in rows]
+    assert outcomes == [("xla", 0.5, []), ("efficient", 3.0, ["xla"])]
+    printed = capsys.readouterr().out
+    assert printed.count("(0)") == 1
+    assert f"{wide.name}: the ratio is to the fastest fused peer" in printed
+    assert (settings.out / "shapes.png").read_bytes().startswith(PNG)
+
+
+def test_cudnn_runs_or_is_skipped_with_another_value_dim(settings, monkeypatch):
+    monkeypatch.setattr(contenders, "ours", contenders.xla)
+    assert shapes.run([LATENT], dataclasses.replace(settings, peers=("cudnn",), passes=(Pass.FORWARD,)))
+    (row,) = saved(settings, "shapes")["rows"]
+    if "cudnn" in row["contenders"]:
+        assert row["contenders"]["cudnn"]["correct"]
+    else:
+        assert "cudnn" in row["skipped"]["cudnn"].lower()
+
+
 def test_our_wrong_result_fails_the_command(settings, monkeypatch, capsys):
     monkeypatch.setattr(contenders, "ours", lambda *heat: JaxProgram(lambda q, k, v: q * jnp.nan, *heat))
     monkeypatch.setattr(dense, "CASES", [TINY])
@@ -128,7 +221,7 @@ def test_run_cut_short_keeps_its_rows(settings, monkeypatch):
         yield Row("first", Pass.FORWARD, {"ours": Entry(1.0, 1.0, {"output": 0.0})}, {})
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(dense, "race", interrupted)
+    monkeypatch.setattr(race_suite, "race", interrupted)
     with pytest.raises(KeyboardInterrupt):
         dense.run([TINY], settings)
     assert [row["case"] for row in saved(settings, "dense")["rows"]] == ["first"]

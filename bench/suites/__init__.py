@@ -1,11 +1,13 @@
 """The suites. To add one, write a module here and name it in `SUITES`.
 
 A suite has `CASES`, each with a `name`, and `run(cases, settings)`, which returns whether jax_fmha's results
-were right.
+were right. One that races attention cases leaves the work to `bench.race_suite`.
 """
 
 SUITES = {
     "dense": "speed of plain and causal attention, forward and training",
+    "warp": "the dense cases with the mma.sync kernels, against FlashAttention-2",
+    "shapes": "speed at the head dims, lengths and types of real models",
     "startup": "time of a kernel's first call, cold and from the disk cache",
     "memory": "temporary memory of training at long lengths",
     "model": "step time and loss of the example transformer",

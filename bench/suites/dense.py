@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-from bench import contenders, report
+from bench import contenders
 from bench.cases import Case
-from bench.plot import plot_race
-from bench.progress import progress
-from bench.race import race
-from bench.record import Record
-from bench.rows import Row, summarize
+from bench.race_suite import run_race
 from bench.settings import Settings
 
+PEERS = ("cudnn", "fa2", "xla", "fa3")
 TOKENS = 16_384
 WIDTH = 2048
 
@@ -23,16 +20,4 @@ CASES = [
 
 
 def run(cases: Sequence[Case], settings: Settings) -> bool:
-    record, field = Record("dense", settings), contenders.load(settings.peers)
-    rows: list[Row] = []
-    try:
-        for row in race(cases, field, settings):
-            rows.append(row)
-            record.add(row.to_json(), summary=summarize(rows))
-            progress(f"{len(rows)}/{len(cases) * len(settings.passes)} {report.one_line(row)}")
-    finally:
-        if rows:
-            report.print_race(rows, list(field))
-            plot_race(rows, record.path.with_suffix(".png"))
-            progress(f"wrote {record.path} and its plot")
-    return not any(row.entries[contenders.OURS].wrong_results for row in rows)
+    return run_race("dense", cases, contenders.ours, PEERS, settings)

@@ -1,0 +1,18 @@
+"""The dense cases with our mma.sync kernels forced, against the peer that uses the same instructions."""
+
+import functools
+from collections.abc import Sequence
+
+from bench import contenders
+from bench.cases import Case
+from bench.race_suite import run_race
+from bench.settings import Settings
+from bench.suites import dense
+
+PEERS = ("fa2",)
+CASES = dense.CASES
+
+
+def run(cases: Sequence[Case], settings: Settings) -> bool:
+    ours = functools.partial(contenders.ours, implementation="cuda:warp")
+    return run_race("warp", cases, ours, PEERS, settings)
