@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/python -m examples.train_transformer $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-install: .venv/installed
 	$(BIN)/python -m pytest -m install

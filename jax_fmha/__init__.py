@@ -2,5 +2,6 @@
 
 from jax_fmha import flax
 from jax_fmha._attention.api import attention
+from jax_fmha._attention.explain import Explanation, explain
 
-__all__ = ["attention", "flax"]
+__all__ = ["Explanation", "attention", "explain", "flax"]

@@ -2,13 +2,17 @@ import enum
 import os
 from typing import Any
 
+FORCIBLE_NAMES: list[str]
 FORWARD_SCRATCH_BYTES: int
 
 class DType(enum.Enum):
     float16 = 0
     bfloat16 = 1
+    float32 = 2
 
 class Device:
+    compute_capability: int
+    shared_bytes_per_block: int
     def __init__(
         self, compute_capability: int, multiprocessors: int, shared_bytes_per_block: int, l2_bytes: int
     ) -> None: ...
@@ -26,14 +30,22 @@ class AttentionProblem:
         value_dim: int,
         causal: bool,
         reproducible: bool,
+        full_precision: bool,
+        forced: str,
     ) -> None: ...
     def check_supported(self) -> None: ...
+
+class Choice:
+    family: str
+    atom: str
+    reason: str
 
 class KernelPlan:
     name: str
     source: str
     architecture: str
     blocks: int
+    threads: int
     shared_bytes: int
 
 class BackwardBuffers:
@@ -53,6 +65,9 @@ class Compiler:
     def __init__(self, paths: CompilerPaths, /) -> None: ...
     def compile(self, source: str, architecture: str) -> Binary: ...
 
+def described_devices() -> dict[str, Device]: ...
+def describe_device(device: int, /) -> Device: ...
+def dispatch(problem: AttentionProblem, device: Device, /) -> Choice: ...
 def backward_buffers(problem: AttentionProblem, /) -> BackwardBuffers: ...
 def forward_kernel(problem: AttentionProblem, device: Device, /) -> KernelPlan: ...
 def backward_kernels(problem: AttentionProblem, device: Device, /) -> list[KernelPlan]: ...

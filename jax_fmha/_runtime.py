@@ -22,10 +22,10 @@ def cache_directory() -> Path:
 
 
 def nvrtc_library() -> str:
-    """NVRTC's path, or "" where it is not installed: only compiling a kernel then fails."""
+    """NVRTC's path, or "" where none loads: only compiling a kernel then fails."""
     try:
         return pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
-    except pathfinder.DynamicLibNotFoundError:
+    except RuntimeError:
         return ""
 
 

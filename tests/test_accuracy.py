@@ -5,7 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support.accuracy import Case, check, run
+from tests.support.accuracy import check
+from tests.support.backends import FORCED, OnStandIn, UnderJax
+from tests.support.case import Case
 from tests.support.dense import dense_attention
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
@@ -29,22 +31,18 @@ def grid():
         )
 
 
-@pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])
-def implementation(request):
-    return request.param
-
-
 @pytest.mark.parametrize("case", list(grid()), ids=str)
-def test_grid(case, implementation):
-    assert not check(case, implementation)
+def test_grid(case, backend):
+    assert not check(case, backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["sm90", "warp"])
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_more_tiles_than_multiprocessors(head_dim, is_causal, implementation):
-    assert not check(
-        Case(300, 290, head_dim, is_causal=is_causal, heads=(16, 8), batch=(3, 4)), implementation
-    )
+def test_more_tiles_than_multiprocessors(head_dim, is_causal, family):
+    case = Case(300, 290, head_dim, is_causal=is_causal, heads=(16, 8), batch=(3, 4))
+    assert not check(case, UnderJax(f"cuda:{family}"))
 
 
 @pytest.mark.parametrize(
@@ -59,20 +57,20 @@ def test_more_tiles_than_multiprocessors(head_dim, is_causal, implementation):
     ],
     ids=str,
 )
-def test_long_walks_and_reproducible(case, implementation):
-    assert not check(case, implementation)
+def test_long_walks_and_reproducible(case, backend):
+    assert not check(case, backend)
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, -0.1, 1.0])
-def test_scale_comes_before_the_mask(scale, implementation):
-    assert not check(Case(300, 300, is_causal=True, scale=scale), implementation)
+def test_scale_comes_before_the_mask(scale, backend):
+    assert not check(Case(300, 300, is_causal=True, scale=scale), backend)
 
 
-def test_zero_scale_gives_the_running_mean(implementation):
-    case = Case(200, 200, dtype="float16", is_causal=True, scale=0.0)
-    inputs = case.inputs()
+def test_zero_scale_gives_the_running_mean(backend):
+    case, backend = backend.fit(Case(200, 200, dtype="float16", is_causal=True, scale=0.0))
+    inputs = [x.astype(np.float16).astype(x.dtype) for x in case.inputs()]  # Exact in TF32 too.
     mean = np.cumsum(inputs[2].astype(np.float64), axis=1) / np.arange(1, 201)[:, None, None]
-    np.testing.assert_allclose(run(case, inputs, implementation)["output"], mean, rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(backend.run(case, inputs)["output"], mean, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -87,31 +85,91 @@ def test_zero_scale_gives_the_running_mean(implementation):
         pytest.param(np.full(700, -150.0), id="all-low"),
     ],
 )
-def test_scores_far_from_those_seen_so_far(offsets, dtype, implementation):
+def test_scores_far_from_those_seen_so_far(offsets, dtype, backend):
     # One key can hold a head's largest error, and the largest of only a few such errors is mostly chance.
-    case = Case(150, 700, dtype=dtype, scale=0.125, heads=(12, 12))
+    case = Case(150, 700, 16, dtype, scale=0.125, heads=(12, 12))
+
+    def add_offsets(inputs):
+        inputs[0][..., 0] = 8
+        inputs[1][..., 0] = offsets[:, None]
+
+    assert not check(case, backend, add_offsets)
+
+
+@pytest.mark.parametrize("size", [30.0, 1000.0, 10000.0])
+def test_large_scores_keep_their_weights(size, backend):
+    """Each query has one key that is far the best, so every weight is 0 or 1."""
+    case, backend = backend.fit(Case(300, 300, 128, "float16", heads=(1, 1), batch=()))
+    query, key, value, d_output, d_residual = case.inputs()
+    query = key = (key.astype(np.float32) * size).astype(key.dtype)
+    value, d_output = (x.astype(np.float16).astype(x.dtype) for x in (value, d_output))  # Exact in TF32 too.
+    results = backend.run(case, [query, key, value, d_output, d_residual])
+    np.testing.assert_array_equal(results["output"], value)
+    np.testing.assert_array_equal(results["d_value"], d_output)
+
+
+@pytest.mark.parametrize("size", [1000.0, 29952.0])
+def test_equal_large_scores_get_equal_weights(size, backend):
+    case, backend = backend.fit(Case(16, 384, 128, "float16", heads=(1, 1), batch=()))
     inputs = case.inputs()
-    inputs[0][..., 0] = 8
-    inputs[1][..., 0] = offsets[:, None]
-    assert not check(case, implementation, inputs)
+    inputs[0][...] = inputs[1][...] = size
+    mean = np.broadcast_to(inputs[2].astype(np.float64).mean(0), (16, 1, 128))
+    np.testing.assert_allclose(backend.run(case, inputs)["output"], mean, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("operand", range(3), ids=["query", "key", "value"])
-def test_nan_reaches_what_it_reaches_in_the_formula(operand, implementation):
-    case = Case(300, 400)
+def test_nan_reaches_what_it_reaches_in_the_formula(operand, backend):
+    def add_nan(inputs):
+        inputs[operand][1, 77, 0, 5] = np.nan
+
+    assert not check(Case(300, 400), backend, add_nan)
+
+
+@pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
+def test_nan_reaches_every_row_that_sees_it(operand, backend):
+    """The dense formula also gives it to the rows that do not, as 0 * NaN. We skip most of those."""
+    case, backend = backend.fit(Case(400, 400, is_causal=True, heads=(2, 2), batch=()))
     inputs = case.inputs()
-    inputs[operand][1, 77, 0, 5] = np.nan
-    assert not check(case, implementation, inputs)
+    inputs[operand][333, 0, 5] = np.nan
+    output = backend.run(case, inputs)["output"].astype(np.float32)
+    assert np.isnan(output[333:, 0, 5]).all() and np.isfinite(output[:, 1]).all()
 
 
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
-def test_residual_has_float32_accuracy(head_dim, implementation):
-    case = Case(300, 500, head_dim, is_causal=True)
-    inputs = case.inputs()
+def test_residual_has_float32_accuracy(head_dim, backend):
+    case, backend = backend.fit(Case(300, 500, head_dim, is_causal=True))
+    inputs = [x.astype(np.float16).astype(x.dtype) for x in case.inputs()]  # Exact in TF32 too.
     exact = dense_attention(*inputs, scale=head_dim**-0.5, is_causal=True, dtype=np.float64)
-    np.testing.assert_allclose(
-        run(case, inputs, implementation)["residual"], exact["residual"], atol=1e-5, rtol=0
-    )
+    np.testing.assert_allclose(backend.run(case, inputs)["residual"], exact["residual"], atol=1e-5, rtol=0)
+
+
+ODD_DIMS = [
+    Case(192, 192, 16),
+    Case(113, 203, 1, is_causal=True, heads=(4, 2)),
+    Case(270, 300, 20, value_dim=7, residual_gradient=True),
+    Case(150, 170, 100, "float16", is_causal=True),
+    Case(192, 192, 257, "float16", is_causal=True, batch=()),
+    Case(140, 75, 33, value_dim=600, heads=(2, 1), batch=()),
+    Case(70, 140, 1030, value_dim=2, batch=()),
+    Case(290, 300, 72, is_causal=True, batch=()),
+    Case(260, 260, 192, value_dim=128, is_causal=True, batch=()),
+]
+
+
+@pytest.mark.parametrize("case", ODD_DIMS, ids=str)
+def test_odd_head_dims(case, backend):
+    assert not check(case, backend)
+
+
+@pytest.mark.parametrize("forced", FORCED)
+@pytest.mark.parametrize("case", [ODD_DIMS[2], ODD_DIMS[4]], ids=str)
+def test_every_atom_on_the_standin(case, forced, standin):
+    assert not check(case, OnStandIn(standin, forced))
+
+
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(65536, 3), (3, 65536)])
+def test_widest_head(head_dim, value_dim, backend):
+    assert not check(Case(5, 9, head_dim, heads=(1, 1), batch=(), value_dim=value_dim), backend)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +177,33 @@ def test_residual_has_float32_accuracy(head_dim, implementation):
     [
         Case(113, 203, 20, "float32", value_dim=7, residual_gradient=True),
         Case(700, 1100, 1, "float32", is_causal=True, heads=(4, 2)),
-        Case(192, 192, 257, "float16", is_causal=True),
+        Case(300, 300, 64, "float32", is_causal=True, precision="default"),
     ],
     ids=str,
 )
-def test_portable_path_takes_float32_and_any_head_dim(case):
-    assert not check(case, "xla")
+def test_float32(case, backend):
+    assert not check(case, backend)
+
+
+SM90_DIMS = [
+    (8, 8),
+    (40, 40),
+    (80, 80),
+    (96, 96),
+    (160, 160),
+    (192, 192),
+    (248, 248),
+    (256, 64),
+    (64, 256),
+    (128, 24),
+    (24, 128),
+    (112, 200),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [(197, 197), (400, 530)], ids=str)
+@pytest.mark.parametrize(("head_dim", "value_dim"), SM90_DIMS)
+def test_sm90_takes_multiples_of_8(head_dim, value_dim, lengths):
+    case = Case(*lengths, head_dim, is_causal=head_dim % 16 == 0, heads=(4, 2), value_dim=value_dim)
+    assert not check(case, UnderJax("cuda:sm90"))

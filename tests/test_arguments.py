@@ -48,7 +48,7 @@ def test_bad_argument(arguments, error, message):
         call(**arguments)
 
 
-@pytest.mark.parametrize("name", ["scale", "is_causal"])
+@pytest.mark.parametrize("name", ["reproducible", "is_causal"])
 def test_static_option_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} must be .* known when tracing"):
         jax.jit(lambda x: call(**{name: x}))(1)
@@ -70,6 +70,16 @@ def test_option_that_is_not_built_raises(name):
 def test_scale_may_be_any_concrete_number(scale):
     _, residual = call(scale=scale, return_residual=True)
     np.testing.assert_allclose(residual, 2 * 64 + np.log(9), rtol=1e-6)
+
+
+def test_scale_may_be_traced():
+    def residual(scale):
+        return call(scale=scale, return_residual=True)[1].mean()
+
+    np.testing.assert_allclose(jax.jit(lambda: residual(1 / jnp.sqrt(64)))(), 8 + np.log(9), rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(residual)(0.125), 64, rtol=1e-2)
+    with pytest.raises(TypeError, match=r"scale must be a number, but got float32\[4\]"):
+        jax.jit(residual)(np.ones(4))
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 8, 9), (2, 0, 9), (2, 8, 0), (0, 0, 0)])

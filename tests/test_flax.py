@@ -187,3 +187,9 @@ def test_custom_einsums_are_refused(name):
 def test_bad_options_fail_at_once(options, error, message):
     with pytest.raises(error, match=message):
         make_attention_fn(**options)
+
+
+def test_equal_options_give_one_function():
+    make = make_attention_fn
+    assert make(is_causal=True, scale=0.5) is make(scale=0.5, is_causal=True)
+    assert make(is_causal=True) is not make(is_causal=False)

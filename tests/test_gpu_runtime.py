@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from tests.support.accuracy import Case
+from tests.support.case import Case
 from tests.support.dense import dense_attention
 
 pytestmark = pytest.mark.gpu
+
+BOTH_FAMILIES = pytest.mark.parametrize("implementation", ["cuda", "cuda:warp"])
 
 
 def both_passes(query, key, value, d_output, **options):
@@ -52,24 +54,25 @@ def test_threads_compile_and_run_at_once():
         assert_same_bits(got, step(*inputs))
 
 
+@BOTH_FAMILIES
 @pytest.mark.parametrize("reproducible", [False, True])
-def test_repeats_give_equal_bits(reproducible):
+def test_repeats_give_equal_bits(reproducible, implementation):
     inputs = jax.device_put(MANY_TILES.inputs()[:4])
-    step = jax.jit(functools.partial(STEP, reproducible=reproducible))
+    step = jax.jit(functools.partial(STEP, reproducible=reproducible, implementation=implementation))
     first = step(*inputs)
-    compared = (
-        range(4) if reproducible else (0, 2, 3)
-    )  # Only the query's gradient is summed in no fixed order.
+    # Only the query's gradient is summed in no fixed order.
+    compared = range(4) if reproducible else (0, 2, 3)
     for _ in range(100):
         again = step(*inputs)
         assert all(jnp.array_equal(again[i], first[i]) for i in compared)
 
 
-def test_late_rows_of_a_long_sequence():
+@BOTH_FAMILIES
+def test_late_rows_of_a_long_sequence(implementation):
     length, late = 131072, 4
     inputs = Case(length, length, heads=(1, 1), batch=()).inputs()
     inputs[3][:-late] = 0
-    got = jax.jit(functools.partial(both_passes, is_causal=True))(*inputs[:4])
+    got = jax.jit(functools.partial(both_passes, is_causal=True, implementation=implementation))(*inputs[:4])
     # The last rows alone see nearly all keys: one small dense problem each.
     want = [np.zeros((length, 1, 64)) for _ in got]
     for row in range(length - late, length):
@@ -84,6 +87,7 @@ def test_late_rows_of_a_long_sequence():
         assert np.linalg.norm(np.asarray(a, np.float64)[rows] - b[rows]) < 6e-3 * np.linalg.norm(b[rows])
 
 
+@BOTH_FAMILIES
 @pytest.mark.parametrize(
     ("copies", "case"),
     [
@@ -92,10 +96,12 @@ def test_late_rows_of_a_long_sequence():
         pytest.param(1030, Case(1024, 272, 128, heads=(16, 1), batch=(1,)), id="over-2^31-elements"),
     ],
 )
-def test_last_of_many_copies_equals_the_first(copies, case):
+def test_last_of_many_copies_equals_the_first(copies, case, implementation):
     @jax.jit
     def first_and_last(*inputs):
-        results = both_passes(*(jnp.broadcast_to(x, (copies, *x.shape[1:])) for x in inputs))
+        results = both_passes(
+            *(jnp.broadcast_to(x, (copies, *x.shape[1:])) for x in inputs), implementation=implementation
+        )
         return [(x[0], x[-1]) for x in results]
 
     inputs = case.inputs()

@@ -17,8 +17,7 @@ from jax_fmha import _extension, _runtime
 
 x = jnp.ones((1, 8, 2, 64), jnp.bfloat16)
 assert (jax.grad(lambda v: jax_fmha.attention(x, x, v).astype("float32").sum())(x) == 1).all()
-problem = _extension.AttentionProblem(_extension.DType.bfloat16, 1, 8, 8, 2, 2, 64, 64, False, False)
-kernel = _extension.forward_kernel(problem, _extension.Device(90, 132, 232448, 50 << 20))
+(kernel,) = jax_fmha.explain(x, x, x, device="sm_90").forward
 with tempfile.TemporaryDirectory() as cache:
     paths = _extension.CompilerPaths(_runtime.nvrtc_library(), _runtime.KERNEL_SOURCES, cache)
     assert _extension.Compiler(paths).compile(kernel.source, kernel.architecture).cubin

@@ -1,4 +1,4 @@
-"""Every kernel that the planner can choose compiles cleanly. This needs no GPU."""
+"""A covering set of the kernels that the planner can choose compiles cleanly. This needs no GPU."""
 
 import itertools
 import re
@@ -10,35 +10,83 @@ import pytest
 from jax_fmha import _runtime
 from tests.support import plans
 
+ONE_KEY_HEAD = {"batches": 1, "key_heads": 1}  # Its walks are split into parts.
 
-def covering_set():
-    shapes = [
-        {},
-        {"reproducible": True},
-        {"queries": 100, "keys": 100},
-        {"batches": 1, "key_heads": 1},
-        {"batches": 1, "key_heads": 1, "reproducible": True},
-    ]
+
+def distinct(requests):
+    """The kernels of each (device, dtype, head dim, other fields), as test parameters."""
     found = {}
-    for dtype, head_dim, causal, shape in itertools.product(
-        ("float16", "bfloat16"), (64, 128, 256), (False, True), shapes
-    ):
-        for kernel in plans.kernels(plans.problem(dtype, head_dim, causal=causal, **shape)):
-            found.setdefault(
-                kernel.source, pytest.param(kernel, id=f"{kernel.name}-{dtype}-{head_dim}-{len(found)}")
-            )
+    for device, dtype, head_dim, fields in requests:
+        for kernel in plans.kernels(plans.problem(dtype, head_dim, **fields), plans.DEVICES[device]):
+            name = f"{device}-{kernel.name.removeprefix('attention_')}-{dtype}-{head_dim}-{len(found)}"
+            found.setdefault((device, kernel.source), pytest.param(kernel, id=name))
     return list(found.values())
 
 
-@pytest.mark.parametrize("kernel", covering_set())
-def test_no_spill_and_no_serialised_wgmma(kernel, tmp_path):
-    log = plans.compiler(tmp_path).compile(kernel.source, kernel.architecture).log
-    assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", log), log
-    assert not re.search(r"warning|Potential Performance Loss|\(C75\d\d\)", log), log
+def sm90_requests():
+    for head_dim, fields in itertools.product((64, 128, 256), ({}, {"reproducible": True}, ONE_KEY_HEAD)):
+        yield "sm_90", "bfloat16", head_dim, fields
+    for head_dim in (8, 64, 72, 96, 128, 160):
+        yield "sm_90", "float16", head_dim, {}
+    yield "sm_90", "bfloat16", 64, {"queries": 197, "keys": 197}
+    for head_dim, value_dim in ((192, 128), (256, 64), (24, 200)):
+        yield "sm_90", "bfloat16", head_dim, {"value_dim": value_dim}
+
+
+def warp_requests():
+    """Each device with each of its atoms, on a common head dim and on an odd, wide one."""
+    others = [("float32", 64, {}), ("float32", 33, {"full_precision": True}), ("bfloat16", 20, ONE_KEY_HEAD)]
+    for i, (device, facts) in enumerate(plans.DEVICES.items()):
+        main = [
+            ("float16", (64, 128, 256)[i % 3], {}),
+            ("float16", (300, 257, 1000)[i % 3], {"value_dim": 72}),
+        ]
+        for dtype, head_dim, fields in main + (others if facts.compute_capability >= 80 else [others[i % 3]]):
+            yield device, dtype, head_dim, fields | {"forced": "warp"}
+
+
+def compile_log(kernel, cache, oldest=False):
+    # Only CUDA 12 still has the targets before Turing.
+    oldest |= int(re.search(r"\d+", kernel.architecture)[0]) < 75
+    compiler = plans.compiler(cache, nvrtc=plans.oldest_nvrtc() if oldest else None)
+    log = compiler.compile(kernel.source, kernel.architecture).log
+    assert not re.search(r"warning(?!: Architectures prior)|Potential Performance Loss|\(C75\d\d\)", log), log
+    return log
+
+
+def local_bytes(log):
+    return int(re.search(r"(\d+) bytes stack frame", log)[1])
+
+
+@pytest.mark.parametrize("kernel", distinct(sm90_requests()))
+def test_sm90_has_no_spill_and_no_serialised_wgmma(kernel, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path)) == 0
+
+
+@pytest.mark.parametrize("kernel", distinct(("sm_90", "bfloat16", dim, {}) for dim in (64, 128, 256)))
+def test_sm90_with_the_oldest_compiler(kernel, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path, oldest=True)) == 0
+
+
+@pytest.mark.parametrize("kernel", distinct(warp_requests()))
+def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
+    # ptxas fills all 255 registers with early loads, and may then park a few scalars. A tile is far more.
+    assert local_bytes(compile_log(kernel, tmp_path)) <= 64
+
+
+def test_target_that_the_compiler_lacks_is_named(tmp_path):
+    with pytest.raises(
+        RuntimeError, match="cannot compile for sm_35; GPUs before sm_75 need the cuda12 extra"
+    ):
+        plans.compiler(tmp_path).compile("", "sm_35")
+    with pytest.raises(RuntimeError, match="cannot compile for sm_990; install a newer NVRTC"):
+        plans.compiler(tmp_path).compile("", "sm_990")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("kernel", plans.kernels(plans.problem()), ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize(
+    "kernel", distinct(("sm_90", "bfloat16", 128, {"forced": name}) for name in ("sm90", "warp"))
+)
 def test_headers_are_valid_for_nvcc_too(kernel, tmp_path):
     (tmp_path / "kernel.cu").write_text(kernel.source)
     target = f"-gencode=arch={kernel.architecture.replace('sm', 'compute')},code={kernel.architecture}"

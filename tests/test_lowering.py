@@ -34,11 +34,16 @@ def test_forward_is_one_call_and_nothing_else():
     assert "causal = true" in text and "scale = 2.500000e-01 : f32" in text
 
 
-def test_training_is_one_call_for_each_pass():
-    text = lowered(training(reproducible=True), operands())
+@pytest.mark.parametrize("head_dim", [20, 72, 128, 512])
+def test_training_is_one_call_for_each_pass_with_no_padded_copy(head_dim):
+    text = lowered(training(reproducible=True), operands(head_dim=head_dim))
     assert kernel_calls(text) == ["forward", "backward"]
     assert "reproducible = true" in text
     assert not re.search(r"stablehlo\.(transpose|dot_general|while|pad)", text)
+
+
+def test_forced_atom_is_in_the_program():
+    assert lowered(training(implementation="cuda:fma"), operands()).count('forced = "fma"') == 2
 
 
 def test_vmap_is_still_one_call_for_each_pass():
@@ -57,8 +62,7 @@ def test_portable_path_is_plain_hlo(platform, implementation):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (operands(dtype=jnp.float32), TypeError, "float16 and bfloat16, but query is float32"),
-        (operands(head_dim=96), ValueError, "head dims 64, 128 and 256.*got 96"),
+        (operands(head_dim=65537), ValueError, "head dims up to 65536, but got 65537"),
         (operands(length=2**29 + 1, batch=()), ValueError, "lengths up to 536870912"),
         (operands(batch=(2**20, 2**10)), ValueError, r"batch \* heads"),
     ],

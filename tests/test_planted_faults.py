@@ -9,8 +9,11 @@ import pytest
 
 from jax_fmha import _runtime
 from jax_fmha._attention.blocks import Grid
-from tests.support.accuracy import Case, check
+from tests.support.accuracy import check
+from tests.support.backends import OnStandIn, UnderJax
+from tests.support.case import Case
 from tests.support.paths import ROOT
+from tests.support.standin import StandIn
 
 CASE = Case(1024, 1024, is_causal=True, heads=(1, 1), batch=())
 
@@ -27,26 +30,19 @@ CASE = Case(1024, 1024, is_causal=True, heads=(1, 1), batch=())
     ],
 )
 def test_portable_path(fault, monkeypatch):
-    assert not check(CASE, "xla")
+    assert not check(CASE, UnderJax("xla"))
     visible = Grid.visible
     monkeypatch.setattr(Grid, "visible", lambda grid, *where: fault(visible(grid, *where), *where))
-    assert set(check(CASE, "xla")) >= {"output", "residual", "d_query"}
+    assert set(check(CASE, UnderJax("xla"))) >= {"output", "residual", "d_query"}
 
 
-WITH_OTHER_KERNELS = """
-import sys
-from jax_fmha import _extension, _runtime
-from tests.test_planted_faults import CASE, check
-_extension.set_compiler_paths(_extension.CompilerPaths(_runtime.nvrtc_library(), *sys.argv[1:]))
-print(*check(CASE, "cuda"))
-"""
-
-KERNEL_FAULTS = {
+# The header, its text, the faulty text, and a result that must show it.
+FAULTS = {
     "mask-off-by-one": ("core/band.h", "some.begin + high + 1)", "some.begin + high + 2)", "output"),
     "dropped-forward-tile": (
-        "attention/forward_sm90.h",
+        "core/forward.h",
         "return {blocks.begin, greatest(",
-        "return {blocks.begin + (blocks.end * kBlockKeys == 1024), greatest(",
+        "return {blocks.begin + (queries.end >= band.rows), greatest(",
         "output",
     ),
     "dropped-backward-tile": (
@@ -56,19 +52,43 @@ KERNEL_FAULTS = {
         "d_key",
     ),
 }
+# A GPU shows these only now and then.
+RACES = {
+    "no-barrier-between-stages": ("tile/staged.h", "ptx::sync_block();", "", "output"),
+    "no-barrier-before-query-sums": ("attention/query_sums_warp.h", "ptx::sync_block();", "", "d_query"),
+}
 
 
-@pytest.mark.parametrize("fault", KERNEL_FAULTS)
-def test_kernel_faults_still_apply(fault):
-    header, original, *_ = KERNEL_FAULTS[fault]
-    assert (_runtime.KERNEL_SOURCES / header).read_text().count(original) == 1
+def plant(fault, folder):
+    header, original, faulty, noticed_in = fault
+    sources = shutil.copytree(_runtime.KERNEL_SOURCES, folder / "kernels")
+    text = (sources / header).read_text()
+    assert text.count(original) == 1
+    (sources / header).write_text(text.replace(original, faulty))
+    return sources, noticed_in
+
+
+@pytest.mark.parametrize("name", FAULTS | RACES)
+def test_standin(name, standin, tmp_path):
+    sources, noticed_in = plant((FAULTS | RACES)[name], tmp_path)
+    backend = OnStandIn(StandIn(standin.program_folder, tmp_path, sources), "warp")
+    assert noticed_in in check(Case(384, 384, 16, is_causal=True, heads=(1, 1), batch=()), backend)
+
+
+WITH_OTHER_KERNELS = """
+import sys
+from jax_fmha import _extension, _runtime
+from tests.test_planted_faults import CASE, UnderJax, check
+_extension.set_compiler_paths(_extension.CompilerPaths(_runtime.nvrtc_library(), *sys.argv[1:]))
+for implementation in ("cuda:sm90", "cuda:warp"):
+    print(*check(CASE, UnderJax(implementation)))
+"""
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fault", KERNEL_FAULTS)
-def test_kernels(fault, tmp_path):
-    header, original, faulty, noticed_in = KERNEL_FAULTS[fault]
-    sources = shutil.copytree(_runtime.KERNEL_SOURCES, tmp_path / "kernels")
-    (sources / header).write_text((sources / header).read_text().replace(original, faulty))
+@pytest.mark.parametrize("name", FAULTS)
+def test_kernels(name, tmp_path):
+    sources, noticed_in = plant(FAULTS[name], tmp_path)
     command = [sys.executable, "-c", WITH_OTHER_KERNELS, sources, tmp_path / "cache"]
-    assert noticed_in in subprocess.check_output(command, cwd=ROOT, text=True, timeout=120).split()
+    found = subprocess.check_output(command, cwd=ROOT, text=True, timeout=120).splitlines()
+    assert [noticed_in in line.split() for line in found] == [True, True]

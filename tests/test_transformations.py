@@ -16,7 +16,8 @@ def dense(query, key, value):
     query, key, value = (x.astype(jnp.float32) for x in (query, key, value))
     key, value = (jnp.repeat(x, query.shape[-2] // x.shape[-2], axis=-2) for x in (key, value))
     scores = jnp.einsum("...tnh,...snh->...tns", query, key, precision="highest") * query.shape[-1] ** -0.5
-    scores = jnp.where(jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)[:, None], scores, -jnp.inf)
+    visible = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)[:, None]
+    scores = jnp.where(jnp.broadcast_to(visible, scores.shape), scores, -jnp.inf)
     output = jnp.einsum("...tns,...snh->...tnh", jax.nn.softmax(scores), value, precision="highest")
     return output.astype(jnp.float16), jax.nn.logsumexp(scores, axis=-1)
 
@@ -50,6 +51,7 @@ TRANSFORMATIONS = {
     "checkpoint": lambda f, *x: jax.jit(gradient(jax.checkpoint(f)))(*x),
     "scan": lambda f, *x: jax.jit(gradient(scanned(f)))(*x),
     "grad-of-grad": lambda f, *x: jax.jit(gradient(gradient(f)))(*x),
+    "no-jit-grad-of-grad": lambda f, *x: jax.disable_jit(f is ours)(gradient(gradient(f)))(*x),
     "jvp-of-grad": lambda f, *x: jax.jit(lambda *y: jax.jvp(gradient(f), y, tuple(z[::-1] for z in y)))(*x),
     "grad-of-jvp": lambda f, *x: jax.jit(gradient(lambda *y: jax.jvp(f, y, tuple(z[::-1] for z in y))[1]))(
         *x

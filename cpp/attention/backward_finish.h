@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/backward.h"
+#include "core/swizzle.h"
 #include "tile/store.h"
 
 namespace fmha {
@@ -23,19 +24,24 @@ struct BackwardFinish {
     if (batch >= params.batches) return;
 
     const float* sums = params.scratch.query_sums_of(batch, head, kLayout.dims);
-    ptx::Vector<float, 4> runs[kDims / 16][2];
+    float runs[kDims / 16][2][4];
 #pragma unroll
     for (int i = 0; i < kDims / 8; ++i) {
       const i64 offset =
           kLayout.offset(chunk, query - chunk * kLayout.chunk_queries + i % 2 * 8, first_dim + i / 2 * 16);
-      runs[i / 2][i % 2] = reinterpret_cast<const ptx::Vector<float, 4>*>(sums + offset)[ptx::lane()];
+
+#pragma unroll
+      for (int j = 0; j < 4; j += kLayout.run) {
+        read_floats<DType::kFloat32, kLayout.run>(runs[i / 2][i % 2] + j,
+                                                  sums + offset + kLayout.position(ptx::lane(), j));
+      }
     }
 
     const Extents extents{params.queries, params.scratch.heads};
     const GlobalRows<u16, kConfig.head_dim> rows(params.query_gradient, extents, batch, query, head);
     store_pairs<kDims>(rows, first_dim, [&](int i) {
       // Register i is for the (i / 2)th 8 dims and the (i % 2)th 8 queries.
-      const float* pair = runs[i / 4][i % 2].x + i / 2 % 2 * 2;
+      const float* pair = runs[i / 4][i % 2] + i / 2 % 2 * 2;
       return ptx::transpose_8x8(ptx::pack<kConfig.dtype>(pair[0] * params.scale, pair[1] * params.scale));
     });
   }

@@ -1,8 +1,8 @@
-// The kernel before the backward passes: fills the statistics, and clears the counters and the query sums.
+// The kernel before the backward passes: fills the statistics, and clears the query sums.
 #pragma once
 
 #include "core/backward.h"
-#include "tile/store.h"
+#include "tile/registers.h"
 
 namespace fmha {
 
@@ -11,8 +11,8 @@ template <PrepareConfig kConfig>
 class BackwardPrepare {
   static constexpr int kThreads = PrepareConfig::kThreads, kQueries = PrepareConfig::kQueries;
   static constexpr int kLanesPerQuery = kThreads / kQueries;
-  using Run = ptx::Vector<u32, 4>;
-  static constexpr int kRunValues = sizeof(Run) / sizeof(u16);
+  using Value = Element<kConfig.dtype>;
+  static constexpr int kRun = access_bytes(kConfig.value_dim * sizeof(Value)) / sizeof(Value);
 
  public:
   using Params = PrepareParams;
@@ -30,36 +30,40 @@ class BackwardPrepare {
 
     const float log_sum_exp = real && leader ? params.residual[row] : -ptx::infinity();
     float delta = real && leader && params.residual_gradient ? -params.residual_gradient[row] : 0;
-    if (real)
-      delta += partial_dot(params.output + row * kConfig.value_dim,
-                           params.output_gradient + row * kConfig.value_dim);
+    if (real) {
+      delta += partial_dot(static_cast<const Value*>(params.output) + row * kConfig.value_dim,
+                           static_cast<const Value*>(params.output_gradient) + row * kConfig.value_dim);
+    }
 #pragma unroll
     for (int distance = 1; distance < kLanesPerQuery; distance *= 2) delta += ptx::exchange(delta, distance);
 
     if (leader) {
       // For padding and for a query that saw no key, +inf makes every weight zero.
       const bool blind = log_sum_exp == -ptx::infinity();
+      const float stored = statistics::stored_form(log_sum_exp);
+      if (!blind && statistics::is_large(stored)) scratch.header->has_large_scores = true;
       float* of_head = scratch.statistics_of(batch, head);
-      of_head[statistics::offset(statistics::kLogSumExp, query)] =
-          blind ? ptx::infinity() : log_sum_exp * kLog2E;
+      of_head[statistics::offset(statistics::kLogSumExp, query)] = blind ? ptx::infinity() : stored;
       of_head[statistics::offset(statistics::kDelta, query)] = blind ? 0 : delta;
     }
     clear(scratch.query_sums_of(batch, head, kConfig.sum_dims) + i64(first_query) * kConfig.sum_dims);
-    if (index == 0 && ptx::thread_index() < BackwardScratch::kCounters)
-      scratch.counters[ptx::thread_index()] = 0;
   }
 
  private:
-  static FMHA_DEVICE float partial_dot(const u16* a, const u16* b) {
+  static FMHA_DEVICE float partial_dot(const Value* output, const Value* gradient) {
     float sum = 0;
+#pragma unroll 4
+    for (int first = 0; first < kConfig.value_dim; first += kLanesPerQuery * kRun) {
+      const int column = first + ptx::thread_index() % kLanesPerQuery * kRun;
+      if (kConfig.value_dim % (kLanesPerQuery * kRun) != 0 && column >= kConfig.value_dim) break;
+      float x[kRun], y[kRun];
+      read_floats<kConfig.dtype, kRun>(x, output + column);
+      read_floats<kConfig.dtype, kRun>(y, gradient + column);
 #pragma unroll
-    for (int first = 0; first < kConfig.value_dim; first += kLanesPerQuery * kRunValues) {
-      const int column = first + ptx::thread_index() % kLanesPerQuery * kRunValues;
-      if (first + kLanesPerQuery * kRunValues > kConfig.value_dim && column >= kConfig.value_dim) break;
-      const Run x = *reinterpret_cast<const Run*>(a + column), y = *reinterpret_cast<const Run*>(b + column);
-#pragma unroll
-      for (int i = 0; i < kRunValues; ++i) {
-        sum += ptx::unpack<kConfig.dtype>(x.x[i / 2], i % 2) * ptx::unpack<kConfig.dtype>(y.x[i / 2], i % 2);
+      for (int i = 0; i < kRun; ++i) {
+        // Delta must cancel against the passes' own products, so it sees the gradient as they do.
+        if constexpr (kConfig.tf32) y[i] = ptx::from_bits(ptx::round_to_tf32(y[i]));
+        sum += x[i] * y[i];
       }
     }
     return sum;
@@ -68,7 +72,7 @@ class BackwardPrepare {
   static FMHA_DEVICE void clear(float* sums) {
 #pragma unroll
     for (int first = 0; first < kQueries * kConfig.sum_dims / 4; first += kThreads) {
-      reinterpret_cast<ptx::Vector<float, 4>*>(sums)[first + ptx::thread_index()] = {};
+      reinterpret_cast<Vector<float, 4>*>(sums)[first + ptx::thread_index()] = {};
     }
   }
 };

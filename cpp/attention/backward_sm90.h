@@ -1,28 +1,28 @@
 // The backward kernel for Hopper; docs/backward-kernel.md explains its passes and its schedule.
 #pragma once
 
-#include "attention/mask.h"
-#include "attention/query_sums.h"
+#include "attention/query_sums_sm90.h"
+#include "attention/softmax_gradient.h"
 #include "attention/statistics.h"
-#include "core/backward.h"
+#include "core/sm90_kernels.h"
 #include "tile/product.h"
 #include "tile/roles.h"
-#include "tile/store.h"
 #include "tile/work_queue.h"
 
 namespace fmha {
 
 // Scores always have the held side as their rows. So the weights and the score gradients are left operands
 // straight from registers, and the held side's gradients stay in registers for the whole walk.
-template <BackwardConfig kConfig>
+template <Sm90BackwardConfig kConfig>
 class BackwardSm90 {
   static constexpr DType kType = kConfig.dtype;
-  static constexpr int kConsumers = BackwardConfig::kConsumers, kHeldRows = BackwardConfig::kHeldRows;
+  static constexpr Pass kPass = kConfig.pass;
+  static constexpr int kConsumers = Sm90BackwardConfig::kConsumers, kHeldRows = Sm90BackwardConfig::kHeldRows;
   static constexpr int kBlockRows = kConfig.block_rows;
-  static constexpr bool kHoldsKeys = kConfig.holds_keys(), kSumsQueries = kConfig.sums_queries();
-  static constexpr bool kNeedsScoreGradient = kConfig.needs_score_gradient();
-  static constexpr bool kGivesScoreSide = kConfig.gives_held_score_gradient(),
-                        kGivesValues = kConfig.value_gradient;
+  static constexpr bool kHoldsKeys = kPass.holds_keys(), kSumsQueries = kPass.sums_queries();
+  static constexpr bool kNeedsScoreGradient = kPass.needs_score_gradient();
+  static constexpr bool kGivesScoreSide = kPass.gives_held_score_gradient(),
+                        kGivesValues = kPass.value_gradient;
 
   using HeldScoreTile = SharedTile<kType, kHeldRows, kConfig.head_dim>;
   using HeldValueTile = SharedTile<kType, kHeldRows, kConfig.value_dim>;
@@ -60,10 +60,10 @@ class BackwardSm90 {
   };
 
  public:
-  using Params = BackwardParams;
+  using Params = Sm90BackwardParams;
 
   static FMHA_DEVICE void run(const Params& params) {
-    BackwardSm90 self(params, ptx::dynamic_shared<Storage>());
+    BackwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
                           [&](int warp) { self.consume(warp); });
   }
@@ -71,6 +71,8 @@ class BackwardSm90 {
  private:
   FMHA_DEVICE BackwardSm90(const Params& params, Storage& shared)
       : params_(params),
+        job_(params.job),
+        weight_recovery_(job_),
         shared_(shared),
         queue_(shared.queue),
         held_scores_(shared.held_scores, shared.held_score_barriers),
@@ -88,32 +90,24 @@ class BackwardSm90 {
     shared_.queue.barriers.init(kWarps);
   }
 
-  FMHA_DEVICE int parts() const { return kConfig.in_parts ? params_.parts : 1; }
-  FMHA_DEVICE int members() const { return kHoldsKeys ? params_.group : 1; }
-  FMHA_DEVICE int held_head(Work work) const { return floor_div(work.head, parts()); }
-  FMHA_DEVICE int first_walked_head(Work work) const {
-    return kHoldsKeys ? held_head(work) * params_.group : floor_div(work.head, params_.group);
-  }
-  FMHA_DEVICE Walk walk_of(Work work) const {
-    const Span seen = params_.band.seen_by_any({work.tile * kHeldRows, (work.tile + 1) * kHeldRows});
-    return Walk::share(blocks_touching(seen, kBlockRows), members(), work.head - held_head(work) * parts(),
-                       parts());
-  }
+  FMHA_DEVICE int members() const { return job_.members(kPass); }
+  FMHA_DEVICE Walk walk_of(Work work) const { return job_.walk_of(kPass, work, kHeldRows, kBlockRows); }
 
   FMHA_DEVICE void produce() {
-    queue_.produce(params_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+    queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
       Walk walk = walk_of(work);
       if (walk.steps_left <= 1) draw_next();
       if (walk.steps_left == 0) return;
-      const int held_row = work.tile * kHeldRows, first_head = first_walked_head(work);
+      const int held_row = work.tile * kHeldRows, held_head = job_.held_head(kPass, work);
+      const int first_head = job_.first_walked_head(kPass, work);
       // The held tiles' slots come free late, so the first step's tiles go before them.
-      HeldScoreTile::prefetch(params_.held_score, work.batch, held_row, held_head(work));
+      HeldScoreTile::prefetch(params_.held_score, work.batch, held_row, held_head);
       if constexpr (kNeedsScoreGradient)
-        HeldValueTile::prefetch(params_.held_value, work.batch, held_row, held_head(work));
+        HeldValueTile::prefetch(params_.held_value, work.batch, held_row, held_head);
       load_walked(work.batch, walk.block * kBlockRows, first_head + walk.member);
       if constexpr (kNeedsScoreGradient)
-        held_values_.load(params_.held_value, work.batch, held_row, held_head(work));
-      held_scores_.load(params_.held_score, work.batch, held_row, held_head(work));
+        held_values_.load(params_.held_value, work.batch, held_row, held_head);
+      held_scores_.load(params_.held_score, work.batch, held_row, held_head);
 #pragma unroll 1
       for (walk.advance(members()); walk.steps_left > 0; walk.advance(members())) {
         if (walk.steps_left == 1) draw_next();
@@ -127,7 +121,10 @@ class BackwardSm90 {
     walked_scores_.fill([&](WalkedScoreTile& tile, ptx::Barrier& full) {
       full.arrive_expecting(sizeof(tile) + kHoldsKeys * sizeof(statistics));
       tile.load(params_.walked_score, batch, row, head, full);
-      if constexpr (kHoldsKeys) statistics.load(params_.scratch.statistics_of(batch, head), row, full);
+      if constexpr (kHoldsKeys) {
+        ptx::load_bytes(&statistics, statistics.source(job_.scratch.statistics_of(batch, head), row),
+                        sizeof(statistics), full);
+      }
     });
     walked_values_.load(params_.walked_value, batch, row, head);
   }
@@ -137,11 +134,11 @@ class BackwardSm90 {
     QuerySums<kConfig> query_sums(shared_.query_sums(), shared_.query_sum_barriers, warp);
     for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
       const int first_row = work.tile * kHeldRows + warp * fragment::kWarpRows;
-      const WarpMask<kBlockRows> mask(params_.band, {first_row, first_row + fragment::kWarpRows});
-      const int first_head = first_walked_head(work);
+      const WarpMask<kBlockRows> mask(job_.band, {first_row, first_row + fragment::kWarpRows});
+      const int first_head = job_.first_walked_head(kPass, work);
       RowStatistics row_statistics;
       if constexpr (!kHoldsKeys)
-        row_statistics.load(params_.scratch.statistics_of(work.batch, work.head), first_row);
+        row_statistics.load(job_.scratch.statistics_of(work.batch, work.head), first_row);
       Gradients gradients{};
 
       Walk walk = walk_of(work);
@@ -159,14 +156,16 @@ class BackwardSm90 {
           step(warp, turns, walk, mask, row_statistics, gradients, query_sums, share);
         }
         if constexpr (kSumsQueries)
-          query_sums.add_to(params_.scratch, work.batch, first_head + walk.member, walk.block, share);
+          query_sums.add_to(job_.scratch, work.batch, first_head + walk.member, walk.block, share);
       }
 
-      if constexpr (kGivesValues)
-        write<kConfig.value_dim>(params_.value_gradient, work, first_row, gradients.values, 1.f);
+      if constexpr (kGivesValues) {
+        store_gradient<kType, kPass, kConfig.value_dim>(job_.value_gradient, job_, work, first_row, 0,
+                                                        gradients.values, 1);
+      }
       if constexpr (kGivesScoreSide) {
-        write<kConfig.head_dim>(params_.held_score_gradient, work, first_row, gradients.score_side,
-                                params_.scale);
+        store_gradient<kType, kPass, kConfig.head_dim>(job_.held_score_gradient, job_, work, first_row, 0,
+                                                       gradients.score_side, job_.scale);
       }
     }
     if constexpr (kSumsQueries) drain_outboxes();
@@ -198,18 +197,14 @@ class BackwardSm90 {
     finish_product<kNeedsScoreGradient>(weights);
     const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
     if (!kSumsQueries && last) held_scores_.release();
-    const float scale = params_.scale * kLog2E;
-    weights.for_each(
-        [&](float& x, int half, int slot) { x = ptx::exp2(fmaf(x, scale, -log_sum_exp(half, slot))); });
-    if (mask.hides_some_of(walk.block)) mask.fill_hidden(weights, walk.block, 0);
+    weight_recovery_.apply(weights, log_sum_exp, mask, walk.block);
 
     if constexpr (kNeedsScoreGradient) {
       finish_product<0>(score_gradients);
       const auto delta = statistics.read(statistics::kDelta);
       if (last) held_values_.release();
       if constexpr (!kGivesValues) walked_values_.release();
-      score_gradients.for_each(
-          [&](float& x, int half, int slot) { x = weights.at(half, slot) * (x - delta(half, slot)); });
+      pull_back_softmax(score_gradients, weights, delta);
       packed_score_gradients.assign(score_gradients);
       pin(packed_score_gradients);
     } else {
@@ -242,20 +237,9 @@ class BackwardSm90 {
     }
   }
 
-  template <int kDim, int kColumns>
-  FMHA_DEVICE void write(void* array, Work work, int first_row, const Accumulator<kColumns>& gradient,
-                         float scale) const {
-    const Extents extents{params_.band.rows, params_.schedule.heads};
-    if constexpr (kConfig.in_parts) {
-      store(GlobalRows<float, kDim>(static_cast<float*>(array), extents, work.batch, first_row, work.head),
-            gradient, scale);
-    } else {
-      store<kType>(GlobalRows<u16, kDim>(static_cast<u16*>(array), extents, work.batch, first_row, work.head),
-                   gradient, {scale, scale});
-    }
-  }
-
   const Params& params_;
+  const BackwardJob& job_;
+  WeightRecovery<kType> weight_recovery_;
   Storage& shared_;
   WorkQueue queue_;
   Ring<HeldScoreTile, kConfig.held_score_stages> held_scores_;

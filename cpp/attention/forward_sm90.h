@@ -2,16 +2,15 @@
 #pragma once
 
 #include "attention/softmax.h"
-#include "core/forward.h"
+#include "core/sm90_kernels.h"
 #include "tile/outbox.h"
 #include "tile/product.h"
 #include "tile/roles.h"
-#include "tile/store.h"
 #include "tile/work_queue.h"
 
 namespace fmha {
 
-template <ForwardConfig kConfig>
+template <Sm90ForwardConfig kConfig>
 class ForwardSm90 {
   static constexpr DType kType = kConfig.dtype;
   static constexpr int kConsumers = kConfig.consumers, kBlockKeys = kConfig.block_keys;
@@ -38,10 +37,10 @@ class ForwardSm90 {
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
 
  public:
-  using Params = ForwardParams;
+  using Params = Sm90ForwardParams;
 
   static FMHA_DEVICE void run(const Params& params) {
-    ForwardSm90 self(params, ptx::dynamic_shared<Storage>());
+    ForwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
                           [&](int warp) { self.consume(warp); });
   }
@@ -49,6 +48,7 @@ class ForwardSm90 {
  private:
   FMHA_DEVICE ForwardSm90(const Params& params, Storage& shared)
       : params_(params),
+        job_(params.job),
         shared_(shared),
         queue_(shared.queue),
         keys_(shared.keys, shared.key_barriers),
@@ -62,12 +62,7 @@ class ForwardSm90 {
     shared_.queue.barriers.init(kWarps);
   }
 
-  // Never empty: a tile that sees no key takes one block, all masked, and so writes its zeros.
-  FMHA_DEVICE Span blocks_of(Work work) const {
-    const Span queries{work.tile * kTileQueries, (work.tile + 1) * kTileQueries};
-    const Span blocks = blocks_touching(params_.band.seen_by_any(queries), kBlockKeys);
-    return {blocks.begin, greatest(blocks.end, blocks.begin + 1)};
-  }
+  FMHA_DEVICE Span blocks_of(Work work) const { return job_.blocks_of(work, kTileQueries, kBlockKeys); }
 
   FMHA_DEVICE QueryRing queries_of(int consumer, Cursor<kConfig.query_stages> at = {}) {
     return {shared_.queries[consumer], shared_.query_barriers[consumer], at};
@@ -77,9 +72,9 @@ class ForwardSm90 {
   // for a maximum anyway, so one slow block does both.
   FMHA_DEVICE void produce() {
     Cursor<kConfig.query_stages> query_cursor;
-    queue_.produce(params_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+    queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
       const Span blocks = blocks_of(work);
-      const int key_head = floor_div(work.head, params_.group);
+      const int key_head = job_.key_head(work);
       const auto first_query = [&](int consumer) {
         return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
       };
@@ -113,7 +108,7 @@ class ForwardSm90 {
     Packed<kType, QueryTile::kColumns> query_registers;
     typename Softmax::Products products;
     typename Softmax::Weights weights;
-    Output output;
+    Output output{};  // Left unset, it makes NVRTC 12.8 serialise the products.
 
     const auto take_queries = [&] {
       const QueryTile& tile = queries.wait();
@@ -148,9 +143,7 @@ class ForwardSm90 {
     while (work.exists()) {
       const Span blocks = blocks_of(work);
       const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
-      const WarpMask<kBlockKeys> mask(params_.band,
-                                      {first_row, least(first_row + fragment::kWarpRows, params_.band.rows)});
-      Softmax softmax(params_.scale, mask);
+      Softmax softmax(job_.scale, job_.band, first_row);
       const auto release_score_operands = [&](int block) {
         keys_.release();
         if (block == (kConfig.queries_in_registers ? blocks.end - 1 : blocks.begin)) queries.release();
@@ -180,19 +173,13 @@ class ForwardSm90 {
 
   FMHA_DEVICE void write_rows(int warp, Work work, int first_row, const Softmax& softmax,
                               const Output& output) const {
-    const Extents extents{params_.band.rows, params_.schedule.heads};
-    const GlobalRows<float, 1> residual(params_.residual, extents, work.batch, first_row, work.head);
-    float normaliser[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto row = softmax.finish(half);
-      normaliser[half] = row.normaliser;
-      if (residual.has(half) && ptx::lane() % 4 == 0) *residual.row(half) = row.log_sum_exp;
-    }
-    shared_.outboxes[warp].store(params_.output, work.batch, first_row, work.head, output, normaliser);
+    float normalisers[2];
+    softmax.finish(normalisers, {job_.residual, job_.query_extents(), work.batch, first_row, work.head});
+    shared_.outboxes[warp].store(params_.output, work.batch, first_row, work.head, output, normalisers);
   }
 
   const Params& params_;
+  const ForwardJob& job_;
   Storage& shared_;
   WorkQueue queue_;
   Ring<KeyTile, kConfig.key_stages> keys_;

@@ -2,20 +2,41 @@
 #pragma once
 
 #include "attention/mask.h"
+#include "attention/score.h"
+#include "tile/global.h"
 #include "tile/registers.h"
 
 namespace fmha {
 
+// The sum of a row's weights, over one lane's columns.
+template <bool kTf32>
+struct WeightSum {
+  float exact = -0.f;  // Adding to -0 is free: the compiler drops it.
+  // A float32 output would show it if it were divided by the sum of other weights than the product used.
+  float as_used = -0.f;
+
+  // Returns the weight for the product to use.
+  FMHA_DEVICE float add(float weight) {
+    exact += weight;
+    if constexpr (kTf32) weight = ptx::from_bits(ptx::round_to_tf32(weight));
+    as_used += weight;
+    return weight;
+  }
+  FMHA_DEVICE void add(WeightSum other) { exact += other.exact, as_used += other.as_used; }
+  FMHA_DEVICE void scale(float factor) { exact *= factor, as_used *= factor; }
+};
+
 // Weights are 2^(score - base), with scores in base 2. Any base gives the same softmax as long as nothing
 // overflows, so a row's base is its maximum as of some earlier block, and most blocks look for no maximum.
-template <DType kType, int kColumns>
+template <DType kType, int kColumns, bool kTf32 = false>
 class OnlineSoftmax {
  public:
   using Products = Accumulator<kColumns>;
   using Weights = Packed<kType, kColumns>;
 
-  FMHA_DEVICE OnlineSoftmax(float scale, const WarpMask<kColumns>& mask)
-      : scale_(scale * kLog2E), mask_(mask) {}
+  // For the 16 rows from `first_row` on. Those past the last are thrown away, and so need no mask.
+  FMHA_DEVICE OnlineSoftmax(float scale, const Band& band, int first_row)
+      : scale_(scale * kLog2E), mask_(band, {first_row, least(first_row + fragment::kWarpRows, band.rows)}) {}
 
   FMHA_DEVICE void add_first(Products& products, int block, Weights& weights) {
     float shrink[2];
@@ -25,37 +46,38 @@ class OnlineSoftmax {
   // `output` is the weighted sum of the earlier blocks' values, which must follow when the base moves.
   template <class Output>
   FMHA_DEVICE void add(Products& products, int block, Weights& weights, Output& output) {
-    if (!mask_.hides_some_of(block) && try_old_base(products, weights)) return;
+    if (base_is_plain_ && !mask_.hides_some_of(block) && try_old_base(products, weights)) return;
     float shrink[2];
     add_at_new_base(products, block, weights, shrink);
     output.scale_rows(shrink);
   }
 
-  struct Row {
-    float normaliser, log_sum_exp;
-  };
-
-  // A row that saw no key gets 0 and -inf.
-  FMHA_DEVICE Row finish(int half) const {
-    const float total = row_sum(sum_[half]);
-    return {total == 0 ? 0 : ptx::reciprocal(total), (base_[half] + ptx::log2(total)) * kLn2};
+  // Gives the factors that normalise the output, and stores each row's log-sum-exp. A row that saw no key
+  // gets 0 and -inf.
+  FMHA_DEVICE void finish(float (&normalisers)[2], GlobalRows<float, 1> residual) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = row_sum(sum_[half].exact), used = kTf32 ? row_sum(sum_[half].as_used) : total;
+      normalisers[half] = total == 0 ? 0 : ptx::reciprocal(used);
+      const float log_sum_exp = (base_[half] + ptx::log2(total)) * kLn2;
+      if (residual.has(half) && ptx::lane() % 4 == 0) *residual.row(half) = log_sum_exp;
+    }
   }
 
  private:
-  // Weights are positive, so a lane's sum bounds each of them; this keeps them inside float16's range.
-  static constexpr float kLargestSum = 32768;
+  // Weights are positive, so a lane's sum bounds each of them. float16 would allow more, but a key that
+  // outweighs all others should set the base: its weight is then 1, which rounds exactly.
+  static constexpr float kLargestSum = 256;
   // Finite, so that a row with nothing visible yet computes no inf - inf.
   static constexpr float kLowestBase = -3.402823466e38f;
 
   FMHA_DEVICE bool try_old_base(const Products& products, Weights& weights) {
-    float sum[2] = {-0.f, -0.f};  // Adding to -0 is free: the compiler drops it.
+    WeightSum<kTf32> sum[2];
     weights.assign(products, [&](float product, int half) {
-      const float weight = ptx::exp2(fmaf(product, scale_, -base_[half]));
-      sum[half] += weight;
-      return weight;
+      return sum[half].add(ptx::exp2(score_above<kType>(base_[half], product, scale_)));
     });
-    if (ptx::any_lane(fmaxf(sum[0], sum[1]) > kLargestSum)) return false;
-    sum_[0] += sum[0], sum_[1] += sum[1];
+    if (ptx::any_lane(fmaxf(sum[0].exact, sum[1].exact) > kLargestSum)) return false;
+    sum_[0].add(sum[0]), sum_[1].add(sum[1]);
     return true;
   }
 
@@ -70,20 +92,20 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       const float base = row_max(fmaxf(top[half][0], top[half][1]));
       shrink[half] = ptx::exp2(base_[half] - base);
-      sum_[half] *= shrink[half];
+      sum_[half].scale(shrink[half]);
       base_[half] = base;
     }
-    weights.assign(scores, [&](float score, int half) {
-      const float weight = ptx::exp2(score - base_[half]);
-      sum_[half] += weight;
-      return weight;
-    });
+    base_is_plain_ = !ptx::any_lane(fmaxf(fabsf(base_[0]), fabsf(base_[1])) > kLargestPlainScore);
+    weights.assign(scores,
+                   [&](float score, int half) { return sum_[half].add(ptx::exp2(score - base_[half])); });
   }
 
   float scale_;
-  const WarpMask<kColumns>& mask_;
+  WarpMask<kColumns> mask_;
   float base_[2] = {kLowestBase, kLowestBase};
-  float sum_[2] = {};  // Over this lane's columns only.
+  // The two ways round scores differently, so a large base must stay with the one that found it.
+  bool base_is_plain_ = false;
+  WeightSum<kTf32> sum_[2];
 };
 
 }  // namespace fmha

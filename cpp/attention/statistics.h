@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/backward_scratch.h"
-#include "tile/shared.h"
+#include "tile/registers.h"
 
 namespace fmha {
 
@@ -12,18 +12,18 @@ template <int kColumns>
 struct alignas(16) ColumnStatistics {
   float values[kColumns * statistics::kPerQuery];
 
-  FMHA_DEVICE void load(const float* of_head, int first_query, ptx::Barrier& done) {
-    ptx::load_bytes(values, of_head + first_query * statistics::kPerQuery, sizeof(values), done);
+  // What to copy into `values`.
+  static FMHA_DEVICE const float* source(const float* of_head, int first_query) {
+    return of_head + first_query * statistics::kPerQuery;
   }
 
   FMHA_DEVICE auto read(statistics::Kind kind) const {
     const float* first = values + statistics::offset(kind, fragment::column(ptx::lane(), 0));
-    ptx::Vector<float, 4> own[kColumns / 16];
-#pragma unroll
-    for (int i = 0; i < kColumns / 16; ++i) {
-      own[i] = *reinterpret_cast<const ptx::Vector<float, 4>*>(first + 16 * i * statistics::kPerQuery);
-    }
-    return [own](int, int slot) { return own[slot / 4].x[slot % 4]; };
+    return [first](int, int slot) {
+      const auto four =
+          *reinterpret_cast<const Vector<float, 4>*>(first + slot / 4 * 16 * statistics::kPerQuery);
+      return four.x[slot % 4];
+    };
   }
 };
 

@@ -1,80 +1,69 @@
-// What the host and the backward kernels agree on.
+// The backward computation's kernels, as far as both families share them.
 #pragma once
 
 #include "core/backward_scratch.h"
 #include "core/band.h"
-#include "core/fragment.h"
 #include "core/schedule.h"
-#include "core/sm90_block.h"
-#include "core/swizzle.h"
 #include "core/tensor.h"
 
 namespace fmha {
 
-// One pass of the backward kernel; fixed when it is compiled.
+// What one launch of a backward kernel gives.
 //
 // A pass holds a tile of keys and walks over the queries or, if it gives the queries' gradient alone, the
 // reverse. Each side has a "score" operand (key, query) and a "value" operand (value, output gradient).
-struct BackwardConfig {
-  static constexpr int kConsumers = 2;
-  static constexpr int kHeldRows = kConsumers * fragment::kWarpgroupRows;
-
-  DType dtype;
-  int head_dim, value_dim;
+struct Pass {
   bool query_gradient, key_gradient, value_gradient;
   bool in_parts;  // Several blocks share a tile's walk, and each writes its part of the sum as float32.
-  int block_rows;
-  int held_score_stages, walked_score_stages, walked_value_stages;
 
   FMHA_CONSTEXPR bool holds_keys() const { return key_gradient || value_gradient; }
   FMHA_CONSTEXPR bool needs_score_gradient() const { return query_gradient || key_gradient; }
   FMHA_CONSTEXPR bool gives_held_score_gradient() const { return key_gradient || !holds_keys(); }
   // Whether each step adds its share of the queries' gradient to float32 sums in global memory.
   FMHA_CONSTEXPR bool sums_queries() const { return query_gradient && holds_keys(); }
-
-  // The consumers split that share by slabs of the head dim or, if there is only one, by queries.
-  FMHA_CONSTEXPR QuerySumLayout query_sums() const {
-    const int slabs = swizzle::slabs(head_dim);
-    return {.chunk_queries = block_rows * slabs / kConsumers, .dims = slabs * swizzle::kSlabColumns};
-  }
-
-  FMHA_CONSTEXPR int shared_bytes() const {
-    int bytes = held_score_stages * swizzle::tile_bytes(kHeldRows, head_dim) +
-                walked_score_stages * swizzle::tile_bytes(block_rows, head_dim) +
-                walked_value_stages * swizzle::tile_bytes(block_rows, value_dim) +
-                walked_score_stages * block_rows * statistics::kBytesPerQuery + sm90::kControlBytes;
-    if (needs_score_gradient()) bytes += swizzle::tile_bytes(kHeldRows, value_dim);
-    if (sums_queries()) {
-      bytes += 2 * swizzle::tile_bytes(block_rows, kHeldRows) + block_rows * query_sums().dims * 4;
-    }
-    return round_up(bytes, swizzle::kPeriodBytes);
-  }
 };
 
-struct BackwardParams {
-  TensorMap held_score, held_value, walked_score, walked_value;
+// What a pass is told, besides where its operands are.
+struct BackwardJob {
   void* held_score_gradient;
   void* value_gradient;
   BackwardScratch scratch;
-  u32* tickets;       // A counter that starts at zero, or null to deal the tiles out in rotation.
   Schedule schedule;  // Its heads are the held side's, times `parts`.
   Band band;          // Its rows are the held side's.
   int group;          // Query heads for each key head.
   int parts;
   float scale;
+
+  FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
+
+  // How many of the walked side's heads a tile visits.
+  FMHA_CONSTEXPR int members(Pass pass) const { return pass.holds_keys() ? group : 1; }
+  FMHA_CONSTEXPR int held_head(Pass pass, Work work) const { return floor_div(work.head, parts_of(pass)); }
+  FMHA_CONSTEXPR int first_walked_head(Pass pass, Work work) const {
+    return pass.holds_keys() ? held_head(pass, work) * group : floor_div(work.head, group);
+  }
+  FMHA_CONSTEXPR Walk walk_of(Pass pass, Work work, int held_rows, int block_rows) const {
+    const Span seen = band.seen_by_any({work.tile * held_rows, (work.tile + 1) * held_rows});
+    const int part = work.head - held_head(pass, work) * parts_of(pass);
+    return Walk::share(blocks_touching(seen, block_rows), members(pass), part, parts_of(pass));
+  }
+
+ private:
+  FMHA_CONSTEXPR int parts_of(Pass pass) const { return pass.in_parts ? parts : 1; }
 };
 
-// The kernel before the passes: it fills the statistics and clears the counters and the sums.
+// The kernel before the passes: it fills the statistics and clears the sums.
 struct PrepareConfig {
   static constexpr int kThreads = 256, kQueries = 32;
 
   DType dtype;
+  bool tf32;  // The passes round their operands to TF32.
   int value_dim;
   int sum_dims;  // Zero when no pass sums the queries' gradient.
 };
 
 struct PrepareParams {
-  const u16 *output, *output_gradient;
+  const void *output, *output_gradient;
   const float* residual;
   const float* residual_gradient;  // Null for zeros.
   BackwardScratch scratch;

@@ -16,23 +16,41 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
   return query / 16 * 32 + kind * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
+// A large log-sum-exp would not survive the change of base, so it is doubled instead, which is exact.
+FMHA_CONSTEXPR bool is_large(float stored) {
+  return stored > kLargestPlainScore || stored < -kLargestPlainScore;
+}
+FMHA_CONSTEXPR float stored_form(float log_sum_exp) {
+  return log_sum_exp * (is_large(log_sum_exp * kLog2E) ? 2 : kLog2E);
+}
+FMHA_CONSTEXPR float natural_form(float stored) { return stored * (is_large(stored) ? 0.5f : kLn2); }
+
 }  // namespace statistics
 
 // One head's float32 sums of the queries' gradient. They are transposed and in register order, so that a
 // warp adds its 16 dims x `chunk_queries` queries with one contiguous copy.
 struct QuerySumLayout {
   int chunk_queries, dims;
+  int run;  // How many of its floats a lane adds at once: 4, or 1 where there is no wider atomic addition.
 
-  // Where the 128 floats for 8 queries of a chunk and 16 dims start; lane i has floats 4i to 4i + 3.
+  // Where a lane's float i of 4 is, among the 128 that `offset` finds.
+  FMHA_CONSTEXPR int position(int lane, int i) const { return (i / run * kWarpSize + lane) * run + i % run; }
+
+  // Where the 128 floats for 8 queries of a chunk and 16 dims start.
   FMHA_CONSTEXPR i64 offset(int chunk, int query, int dim) const {
     return (i64(chunk) * dims + dim) * chunk_queries + query * 16;
   }
 };
 
 struct BackwardScratch {
-  static constexpr int kCounters = 64;  // One for each pass, and enough more to align what follows.
+  // Zero when the first kernel starts.
+  struct Header {
+    u32 tickets[3];  // A counter for each pass.
+    u32 has_large_scores;
+    u32 padding[60];  // Aligns what follows to 256 bytes.
+  };
 
-  u32* counters;
+  Header* header;
   float* all_statistics;
   float* all_query_sums;
   int heads, padded_queries;

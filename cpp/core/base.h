@@ -15,7 +15,20 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum class DType { kFloat16, kBFloat16 };
+enum class DType { kFloat16, kBFloat16, kFloat32 };
+
+FMHA_CONSTEXPR int bytes_of(DType type) { return type == DType::kFloat32 ? 4 : 2; }
+
+template <DType kType>
+struct ElementOf {
+  using Type = u16;
+};
+template <>
+struct ElementOf<DType::kFloat32> {
+  using Type = float;
+};
+template <DType kType>
+using Element = typename ElementOf<kType>::Type;
 
 constexpr int kWarpSize = 32;
 constexpr int kWarpgroupWarps = 4;
@@ -23,6 +36,9 @@ constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 
 constexpr float kLog2E = 1.44269504088896340736f;
 constexpr float kLn2 = 0.69314718055994530942f;
+
+// Scores in base 2 up to this size may be rounded in different ways: their weights then differ by about 1e-4.
+constexpr float kLargestPlainScore = 1024;
 
 FMHA_CONSTEXPR int least(int a, int b) { return a < b ? a : b; }
 FMHA_CONSTEXPR int greatest(int a, int b) { return a > b ? a : b; }
@@ -32,6 +48,9 @@ FMHA_CONSTEXPR int clamp(int x, int low, int high) { return least(greatest(x, lo
 FMHA_CONSTEXPR int floor_div(int x, int by) { return int(u32(x) / u32(by)); }
 FMHA_CONSTEXPR int ceil_div(int x, int by) { return floor_div(x + by - 1, by); }
 FMHA_CONSTEXPR int round_up(int x, int to) { return ceil_div(x, to) * to; }
+
+// The widest access that is aligned in every row of a dense array whose rows have this many bytes.
+FMHA_CONSTEXPR int access_bytes(int row_bytes) { return least(row_bytes & -row_bytes, 16); }
 
 // The integers from `begin` up to but excluding `end`; empty when end <= begin.
 struct Span {

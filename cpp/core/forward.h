@@ -1,44 +1,28 @@
-// What the host and the forward kernel agree on.
+// What a forward kernel of either family is told, besides where its operands are.
 #pragma once
 
 #include "core/band.h"
-#include "core/fragment.h"
 #include "core/schedule.h"
-#include "core/sm90_block.h"
-#include "core/swizzle.h"
 #include "core/tensor.h"
 
 namespace fmha {
 
-// Fixed when the kernel is compiled.
-struct ForwardConfig {
-  DType dtype;
-  int head_dim, value_dim;
-  int consumers;  // Each takes 64 of the tile's queries.
-  int block_keys;
-  int query_stages, key_stages, value_stages;
-  bool queries_in_registers;
-  int outbox_columns;  // How much of its output a warp can send at once.
-
-  FMHA_CONSTEXPR int tile_queries() const { return consumers * fragment::kWarpgroupRows; }
-
-  FMHA_CONSTEXPR int shared_bytes() const {
-    return round_up(query_stages * swizzle::tile_bytes(tile_queries(), head_dim) +
-                        key_stages * swizzle::tile_bytes(block_keys, head_dim) +
-                        value_stages * swizzle::tile_bytes(block_keys, value_dim) +
-                        swizzle::tile_bytes(tile_queries(), outbox_columns) + sm90::kControlBytes,
-                    swizzle::kPeriodBytes);
-  }
-};
-
-struct ForwardParams {
-  TensorMap query, key, value, output;
+struct ForwardJob {
   float* residual;
-  u32* tickets;  // A counter that starts at zero, or null to deal the tiles out in rotation.
   Schedule schedule;
   Band band;
   int group;  // Query heads for each key head.
   float scale;
+
+  FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, schedule.heads}; }
+  FMHA_CONSTEXPR int key_head(Work work) const { return floor_div(work.head, group); }
+
+  // Never empty: a tile that sees no key takes one block, all masked, and so writes its zeros.
+  FMHA_CONSTEXPR Span blocks_of(Work work, int tile_queries, int block_keys) const {
+    const Span queries{work.tile * tile_queries, (work.tile + 1) * tile_queries};
+    const Span blocks = blocks_touching(band.seen_by_any(queries), block_keys);
+    return {blocks.begin, greatest(blocks.end, blocks.begin + 1)};
+  }
 };
 
 }  // namespace fmha

@@ -1,7 +1,23 @@
 #include "ffi/attention.h"
 
-#include "plan/backward.h"
-#include "plan/forward.h"
+#include "ffi/attention_launch.h"
+#include "ffi/launch.h"
+
+namespace fmha {
+
+// The attributes of both calls.
+struct AttentionOptions {
+  float scale;
+  bool causal, reproducible, full_precision;
+  std::string_view forced;
+};
+
+}  // namespace fmha
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(fmha::AttentionOptions, StructMember<float>("scale"),
+                                      StructMember<bool>("causal"), StructMember<bool>("reproducible"),
+                                      StructMember<bool>("full_precision"),
+                                      StructMember<std::string_view>("forced"));
 
 namespace fmha {
 namespace {
@@ -23,10 +39,11 @@ runtime::ArrayShape shape_of(const Buffer& buffer) {
 DType dtype_of(const Buffer& buffer) {
   if (buffer.element_type() == ffi::F16) return DType::kFloat16;
   if (buffer.element_type() == ffi::BF16) return DType::kBFloat16;
-  throw std::invalid_argument("the CUDA kernels take float16 and bfloat16");
+  if (buffer.element_type() == ffi::F32) return DType::kFloat32;
+  throw std::invalid_argument("the CUDA kernels take float16, bfloat16 and float32");
 }
 
-AttentionProblem problem_of(const Buffer& query, const Buffer& value, bool causal, bool reproducible) {
+AttentionProblem problem_of(const Buffer& query, const Buffer& value, const AttentionOptions& options) {
   const runtime::ArrayShape q = shape_of(query), v = shape_of(value);
   return {.dtype = dtype_of(query),
           .batches = q.batches,
@@ -36,36 +53,24 @@ AttentionProblem problem_of(const Buffer& query, const Buffer& value, bool causa
           .key_heads = v.heads,
           .head_dim = q.columns,
           .value_dim = v.columns,
-          .causal = causal,
-          .reproducible = reproducible};
-}
-
-TensorMap tensor_map(const Buffer& buffer, int box_rows) {
-  return runtime::make_tensor_map(aligned_data(buffer), shape_of(buffer), box_rows);
+          .causal = options.causal,
+          .reproducible = options.reproducible,
+          .full_precision = options.full_precision,
+          .forced = std::string(options.forced)};
 }
 
 template <bool kExecute>
 ffi::Error forward(runtime::Stream stream, Buffer query, Buffer key, Buffer value, ffi::RemainingArgs,
-                   Result output, ffi::Result<Floats> residual, Result scratch, float scale, bool causal) {
+                   Result output, ffi::Result<Floats> residual, Result scratch, AttentionOptions options) {
   return guarded([&] {
-    const AttentionProblem problem = problem_of(query, value, causal, false);
+    const AttentionProblem problem = problem_of(query, value, options);
     const ForwardPlan plan = plan_forward(problem, runtime::current_device());
-    if constexpr (!kExecute) return void(load(plan.kernel));
+    if constexpr (!kExecute) return void(load(plan.scheduled.kernel));
 
     require_bytes(*scratch, kForwardScratchBytes, "scratch");
-    u32* tickets = plan.order.draws_tickets ? aligned_data<u32>(*scratch) : nullptr;
-    if (tickets) runtime::clear_word(tickets, stream);
-    launch(plan.kernel, stream,
-           ForwardParams{.query = tensor_map(query, fragment::kWarpgroupRows),
-                         .key = tensor_map(key, plan.config.block_keys),
-                         .value = tensor_map(value, plan.config.block_keys),
-                         .output = tensor_map(*output, fragment::kWarpRows),
-                         .residual = residual->typed_data(),
-                         .tickets = tickets,
-                         .schedule = plan.order.schedule,
-                         .band = problem.band(),
-                         .group = problem.group(),
-                         .scale = scale});
+    const ForwardArrays arrays{aligned_data(query),   aligned_data(key),      aligned_data(value),
+                               aligned_data(*output), residual->typed_data(), aligned_data(*scratch)};
+    launch_forward(problem, plan, arrays, options.scale, stream);
   });
 }
 
@@ -73,66 +78,34 @@ ffi::Error forward(runtime::Stream stream, Buffer query, Buffer key, Buffer valu
 template <bool kExecute>
 ffi::Error backward(runtime::Stream stream, Buffer query, Buffer key, Buffer value, Buffer output,
                     Floats residual, Buffer output_gradient, Floats residual_gradient, ffi::RemainingArgs,
-                    Result query_gradient, Result key_gradient, Result value_gradient, Result scratch_buffer,
-                    float scale, bool causal, bool reproducible) {
+                    Result query_gradient, Result key_gradient, Result value_gradient, Result scratch,
+                    AttentionOptions options) {
   return guarded([&] {
-    const AttentionProblem problem = problem_of(query, value, causal, reproducible);
+    const AttentionProblem problem = problem_of(query, value, options);
     const BackwardPlan plan = plan_backward(problem, runtime::current_device());
     if constexpr (!kExecute) {
       for (const KernelPlan& kernel : plan.kernels()) load(kernel);
       return;
     }
 
-    const BackwardBuffers& buffers = plan.buffers;
-    const i64 growth = buffers.parts > 1 ? buffers.parts * sizeof(float) / sizeof(u16) : 1;
+    const int parts = plan.buffers.parts;
+    const i64 growth = parts > 1 ? parts * sizeof(float) / bytes_of(problem.dtype) : 1;
     require_bytes(*key_gradient, key.size_bytes() * growth, "the key's gradient");
     require_bytes(*value_gradient, value.size_bytes() * growth, "the value's gradient");
-    require_bytes(*scratch_buffer, buffers.scratch_bytes, "scratch");
-    char* memory = aligned_data<char>(*scratch_buffer);
-    const BackwardScratch scratch{
-        .counters = reinterpret_cast<u32*>(memory),
-        .all_statistics = reinterpret_cast<float*>(memory + buffers.statistics_offset),
-        .all_query_sums = reinterpret_cast<float*>(memory + buffers.query_sums_offset),
-        .heads = int(problem.query_heads),
-        .padded_queries = buffers.padded_queries};
-
-    launch(plan.prepare, stream,
-           PrepareParams{.output = aligned_data<u16>(output),
-                         .output_gradient = aligned_data<u16>(output_gradient),
-                         .residual = residual.typed_data(),
-                         .residual_gradient =
-                             residual_gradient.element_count() ? residual_gradient.typed_data() : nullptr,
-                         .scratch = scratch,
-                         .queries = int(problem.queries)});
-
-    u32* counter = scratch.counters;
-    for (const BackwardPass& pass : plan.passes) {
-      const bool keys = pass.config.holds_keys();
-      launch(
-          pass.kernel, stream,
-          BackwardParams{.held_score = tensor_map(keys ? key : query, BackwardConfig::kHeldRows),
-                         .held_value = tensor_map(keys ? value : output_gradient, BackwardConfig::kHeldRows),
-                         .walked_score = tensor_map(keys ? query : key, pass.config.block_rows),
-                         .walked_value = tensor_map(keys ? output_gradient : value, pass.config.block_rows),
-                         .held_score_gradient = aligned_data(keys ? *key_gradient : *query_gradient),
-                         .value_gradient = aligned_data(*value_gradient),
-                         .scratch = scratch,
-                         .tickets = pass.order.draws_tickets ? counter++ : nullptr,
-                         .schedule = pass.order.schedule,
-                         .band = keys ? problem.band().transposed() : problem.band(),
-                         .group = problem.group(),
-                         .parts = buffers.parts,
-                         .scale = scale});
-    }
-
-    if (plan.finish) {
-      launch(*plan.finish, stream,
-             FinishParams{.query_gradient = aligned_data<u16>(*query_gradient),
-                          .scratch = scratch,
-                          .queries = int(problem.queries),
-                          .batches = int(problem.batches),
-                          .scale = scale});
-    }
+    require_bytes(*scratch, plan.buffers.scratch_bytes, "scratch");
+    const BackwardArrays arrays{
+        .query = aligned_data(query),
+        .key = aligned_data(key),
+        .value = aligned_data(value),
+        .output = aligned_data(output),
+        .residual = residual.typed_data(),
+        .output_gradient = aligned_data(output_gradient),
+        .residual_gradient = residual_gradient.element_count() ? residual_gradient.typed_data() : nullptr,
+        .query_gradient = aligned_data(*query_gradient),
+        .key_gradient = aligned_data(*key_gradient),
+        .value_gradient = aligned_data(*value_gradient),
+        .scratch = aligned_data(*scratch)};
+    launch_backward(problem, plan, arrays, options.scale, stream);
   });
 }
 
@@ -154,8 +127,7 @@ auto bind_forward() {
       .template Ret<Buffer>()
       .template Ret<Floats>()
       .template Ret<Buffer>()
-      .template Attr<float>("scale")
-      .template Attr<bool>("causal");
+      .template Attrs<AttentionOptions>();
 }
 
 template <ffi::ExecutionStage kStage>
@@ -170,9 +142,7 @@ auto bind_backward() {
       .template Ret<Buffer>()
       .template Ret<Buffer>()
       .template Ret<Buffer>()
-      .template Attr<float>("scale")
-      .template Attr<bool>("causal")
-      .template Attr<bool>("reproducible");
+      .template Attrs<AttentionOptions>();
 }
 
 constexpr auto kInitialize = ffi::ExecutionStage::kInitialize, kExecute = ffi::ExecutionStage::kExecute;

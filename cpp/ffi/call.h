@@ -1,12 +1,11 @@
-// What every handler does: check buffers, load and launch planned kernels, and report errors to XLA.
+// What every handler does: check buffers, and report errors to XLA.
 #pragma once
 
 #include <cstdint>
 #include <stdexcept>
 #include <string>
 
-#include "plan/kernel.h"
-#include "runtime/kernels.h"
+#include "core/base.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace fmha {
@@ -38,22 +37,15 @@ inline void require_bytes(const ffi::AnyBuffer& buffer, i64 bytes, const char* n
   }
 }
 
-// An operand can be a slice of a larger buffer, and TMA and vector accesses need 16-byte alignment.
-template <class T = void>
-T* aligned_data(const ffi::AnyBuffer& buffer) {
-  if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 != 0) {
-    throw std::invalid_argument("a buffer is not aligned to 16 bytes");
+// An operand can be a slice of a larger buffer. Kernels use the widest accesses that the length of a row
+// allows.
+inline void* aligned_data(const ffi::AnyBuffer& buffer) {
+  const int alignment =
+      access_bytes(int(buffer.dimensions().back() % 16 + 16) * ffi::ByteWidth(buffer.element_type()));
+  if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment != 0) {
+    throw std::invalid_argument("a buffer is not aligned to " + std::to_string(alignment) + " bytes");
   }
-  return static_cast<T*>(buffer.untyped_data());
-}
-
-inline runtime::Function load(const KernelPlan& kernel) {
-  return runtime::get_kernel(kernel.source, kernel.architecture, kernel.name, kernel.shared_bytes);
-}
-
-template <class Params>
-void launch(const KernelPlan& kernel, runtime::Stream stream, const Params& params) {
-  runtime::launch(load(kernel), kernel.blocks, kernel.threads, kernel.shared_bytes, stream, &params);
+  return buffer.untyped_data();
 }
 
 }  // namespace fmha

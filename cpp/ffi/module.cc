@@ -1,12 +1,15 @@
 // The Python extension: handlers to register, and the planner and the compiler, which work without a GPU.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "ffi/attention.h"
 #include "plan/backward.h"
+#include "plan/devices.h"
 #include "plan/forward.h"
+#include "runtime/kernels.h"
 
 namespace fmha {
 namespace {
@@ -23,28 +26,42 @@ nb::dict stages(Handlers handlers) {
 }
 
 void bind_planner(nb::module_& m) {
-  nb::enum_<DType>(m, "DType").value("float16", DType::kFloat16).value("bfloat16", DType::kBFloat16);
+  nb::enum_<DType>(m, "DType")
+      .value("float16", DType::kFloat16)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float32", DType::kFloat32);
   nb::class_<Device>(m, "Device")
       .def(nb::init<int, int, int, int>(), "compute_capability"_a, "multiprocessors"_a,
-           "shared_bytes_per_block"_a, "l2_bytes"_a);
+           "shared_bytes_per_block"_a, "l2_bytes"_a)
+      .def_ro("compute_capability", &Device::compute_capability)
+      .def_ro("shared_bytes_per_block", &Device::shared_bytes_per_block);
   nb::class_<AttentionProblem>(m, "AttentionProblem")
-      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool>(), "dtype"_a, "batches"_a,
-           "queries"_a, "keys"_a, "query_heads"_a, "key_heads"_a, "head_dim"_a, "value_dim"_a, "causal"_a,
-           "reproducible"_a)
+      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string>(), "dtype"_a,
+           "batches"_a, "queries"_a, "keys"_a, "query_heads"_a, "key_heads"_a, "head_dim"_a, "value_dim"_a,
+           "causal"_a, "reproducible"_a, "full_precision"_a, "forced"_a)
       .def("check_supported", [](const AttentionProblem& problem) { check_supported(problem); });
+  nb::class_<Choice>(m, "Choice")
+      .def_prop_ro("family", &Choice::family_name)
+      .def_prop_ro("atom", &Choice::atom_name)
+      .def_ro("reason", &Choice::reason);
   nb::class_<KernelPlan>(m, "KernelPlan")
       .def_ro("name", &KernelPlan::name)
       .def_ro("source", &KernelPlan::source)
       .def_ro("architecture", &KernelPlan::architecture)
       .def_ro("blocks", &KernelPlan::blocks)
+      .def_ro("threads", &KernelPlan::threads)
       .def_ro("shared_bytes", &KernelPlan::shared_bytes);
   nb::class_<BackwardBuffers>(m, "BackwardBuffers")
       .def_ro("parts", &BackwardBuffers::parts)
       .def_ro("scratch_bytes", &BackwardBuffers::scratch_bytes);
   m.attr("FORWARD_SCRATCH_BYTES") = kForwardScratchBytes;
+  m.attr("FORCIBLE_NAMES") = forcible_names();
+  m.def("described_devices", &described_devices, nb::rv_policy::copy);
+  m.def("describe_device", &runtime::describe_device);
+  m.def("dispatch", &dispatch);
   m.def("backward_buffers", &backward_buffers);
   m.def("forward_kernel", [](const AttentionProblem& problem, const Device& device) {
-    return plan_forward(problem, device).kernel;
+    return plan_forward(problem, device).scheduled.kernel;
   });
   m.def("backward_kernels", [](const AttentionProblem& problem, const Device& device) {
     return plan_backward(problem, device).kernels();

@@ -4,31 +4,28 @@
 #include <optional>
 #include <vector>
 
-#include "core/backward.h"
-#include "plan/kernel.h"
-#include "plan/problem.h"
+#include "plan/dispatch.h"
 #include "plan/schedule.h"
 
 namespace fmha {
 
 // The buffers that a backward call needs. XLA fixes them before the device is known, so they depend on the
-// problem alone.
+// problem alone, and have room for any device's plan.
 struct BackwardBuffers {
-  // Above 1, the key and value gradients are float32 with this many parts for each head, for the caller to
-  // add.
-  int parts;
-  int padded_queries;
+  int parts;  // Above 1, the key and value gradients are float32, with this many parts a head for the caller
+              // to add.
   i64 statistics_offset, query_sums_offset, scratch_bytes;
 };
 
 struct BackwardPass {
-  BackwardConfig config;
-  SchedulePlan order;
-  KernelPlan kernel;
+  Pass pass;
+  ScheduledKernel scheduled;
 };
 
 struct BackwardPlan {
+  Family family;
   BackwardBuffers buffers;
+  int padded_queries;
   KernelPlan prepare;
   std::vector<BackwardPass> passes;
   std::optional<KernelPlan> finish;

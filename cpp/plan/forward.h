@@ -1,9 +1,7 @@
 // Problem and device in, forward kernel out.
 #pragma once
 
-#include "core/forward.h"
-#include "plan/kernel.h"
-#include "plan/problem.h"
+#include "plan/dispatch.h"
 #include "plan/schedule.h"
 
 namespace fmha {
@@ -11,9 +9,8 @@ namespace fmha {
 constexpr i64 kForwardScratchBytes = sizeof(u32);  // The ticket counter.
 
 struct ForwardPlan {
-  ForwardConfig config;
-  SchedulePlan order;
-  KernelPlan kernel;
+  Family family;
+  ScheduledKernel scheduled;
 };
 
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device);

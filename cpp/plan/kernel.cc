@@ -6,7 +6,22 @@
 namespace fmha {
 
 ConfigText& ConfigText::set(std::string_view field, DType value) {
-  return add(field, value == DType::kFloat16 ? "DType::kFloat16" : "DType::kBFloat16");
+  constexpr const char* kNames[] = {"DType::kFloat16", "DType::kBFloat16", "DType::kFloat32"};
+  return add(field, kNames[int(value)]);
+}
+
+ConfigText& ConfigText::set(std::string_view field, Atom value) {
+  constexpr const char* kNames[] = {"Atom::kAmpere", "Atom::kTuring", "Atom::kVolta", "Atom::kTf32",
+                                    "Atom::kFma"};
+  return add(field, kNames[int(value)]);
+}
+
+ConfigText& ConfigText::set(std::string_view field, const Pass& value) {
+  return set(field, ConfigText("Pass")
+                        .set("query_gradient", value.query_gradient)
+                        .set("key_gradient", value.key_gradient)
+                        .set("value_gradient", value.value_gradient)
+                        .set("in_parts", value.in_parts));
 }
 
 ConfigText& ConfigText::add(std::string_view field, const std::string& value) {
@@ -14,25 +29,28 @@ ConfigText& ConfigText::add(std::string_view field, const std::string& value) {
   return *this;
 }
 
-KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, const Device& device, i64 blocks,
+KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, const Target& target, i64 blocks,
                        int threads, int shared_bytes) {
   const std::string entry(kernel.entry);
-  if (shared_bytes > device.shared_bytes_per_block) {
+  if (shared_bytes > target.shared_bytes) {
     throw std::invalid_argument(entry + " needs " + std::to_string(shared_bytes) +
                                 " bytes of shared memory, and this GPU has " +
-                                std::to_string(device.shared_bytes_per_block));
+                                std::to_string(target.shared_bytes));
   }
   if (blocks > std::numeric_limits<int>::max()) {
     throw std::invalid_argument(entry + " needs " + std::to_string(blocks) +
                                 " blocks, more than a grid holds");
   }
-  std::string source = "#include \"" + std::string(kernel.header) + "\"\nusing namespace fmha;\n";
+  std::string source = "#define FMHA_INSTRUCTION_SET " + std::to_string(target.instruction_set) + "\n";
+  source += "#include \"" + std::string(kernel.header) + "\"\nusing namespace fmha;\n";
   source += "using Kernel = " + std::string(kernel.name) + "<" + config.str() + ">;\n";
+  // TMA reads its tensor maps in place, which takes this qualifier; the oldest targets lack it.
+  const std::string in_place = target.instruction_set >= 90 ? "__grid_constant__ " : "";
   source += "extern \"C\" __global__ __launch_bounds__(" + std::to_string(threads) + ", 1) void " + entry +
-            "(const __grid_constant__ Kernel::Params params) { Kernel::run(params); }\n";
+            "(const " + in_place + "Kernel::Params params) { Kernel::run(params); }\n";
   // wgmma and setmaxnreg exist only in the architecture-specific target.
-  const std::string suffix = device.compute_capability == 90 ? "a" : "";
-  return {entry,       source,  "sm_" + std::to_string(device.compute_capability) + suffix,
+  const std::string suffix = target.compute_capability == 90 ? "a" : "";
+  return {entry,       source,  "sm_" + std::to_string(target.compute_capability) + suffix,
           int(blocks), threads, shared_bytes};
 }
 

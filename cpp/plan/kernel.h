@@ -4,9 +4,17 @@
 #include <string>
 #include <string_view>
 
-#include "core/device.h"
+#include "core/backward.h"
+#include "core/warp_tiling.h"
 
 namespace fmha {
+
+// What a kernel is compiled for, and what of that GPU it may use.
+struct Target {
+  int compute_capability;
+  int instruction_set;  // As in ptx/target.h.
+  int shared_bytes;
+};
 
 struct KernelPlan {
   std::string name;    // Of the entry point.
@@ -23,6 +31,8 @@ class ConfigText {
   ConfigText& set(std::string_view field, int value) { return add(field, std::to_string(value)); }
   ConfigText& set(std::string_view field, bool value) { return add(field, value ? "true" : "false"); }
   ConfigText& set(std::string_view field, DType value);
+  ConfigText& set(std::string_view field, Atom value);
+  ConfigText& set(std::string_view field, const Pass& value);
   ConfigText& set(std::string_view field, const ConfigText& value) { return add(field, value.str()); }
 
   std::string str() const { return text_ + "}"; }
@@ -38,8 +48,23 @@ struct KernelClass {
   std::string_view entry, header, name;
 };
 
-// Throws std::invalid_argument if the launch does not fit the device.
-KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, const Device& device, i64 blocks,
+// A family's kernel for a problem: it holds a tile of one side's rows, and walks over blocks of the other's.
+struct TiledKernel {
+  KernelClass kernel;
+  ConfigText config;
+  int held_rows, block_rows;
+  int slices;  // Blocks for each tile, or zero for a persistent kernel.
+  int threads, shared_bytes;
+};
+
+struct TiledPass {
+  Pass pass;
+  QuerySumLayout sums;  // If the pass has any.
+  TiledKernel tiled;
+};
+
+// Throws std::invalid_argument if the launch does not fit the target.
+KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, const Target& target, i64 blocks,
                        int threads, int shared_bytes);
 
 }  // namespace fmha

@@ -4,7 +4,8 @@
 
 namespace fmha {
 
-SchedulePlan plan_schedule(const TileGrid& grid, const Device& device) {
+ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,
+                                const Target& target) {
   const bool uneven = grid.longest != TileGrid::Longest::kAllEqual;
   Schedule schedule{grid.tiles, grid.heads, grid.batches, 1, 1, grid.longest == TileGrid::Longest::kLast};
   if (uneven) {
@@ -17,8 +18,10 @@ SchedulePlan plan_schedule(const TileGrid& grid, const Device& device) {
     schedule.closing_section =
         clamp(ceil_div(3 * device.multiprocessors, grid.tiles), schedule.section, widest);
   }
-  const int blocks = std::min(schedule.size(), device.multiprocessors);
-  return {schedule, blocks, uneven && schedule.size() > blocks};
+  const i64 blocks =
+      tiled.slices ? i64(schedule.size()) * tiled.slices : std::min(schedule.size(), device.multiprocessors);
+  return {instantiate(tiled.kernel, tiled.config, target, blocks, tiled.threads, tiled.shared_bytes),
+          tiled.held_rows, tiled.block_rows, schedule, uneven && schedule.size() > blocks};
 }
 
 }  // namespace fmha

@@ -1,8 +1,9 @@
-// Chooses the order of a persistent kernel's tiles.
+// Chooses the order of a kernel's tiles.
 #pragma once
 
 #include "core/device.h"
 #include "core/schedule.h"
+#include "plan/kernel.h"
 
 namespace fmha {
 
@@ -13,12 +14,14 @@ struct TileGrid {
   i64 walked_bytes;   // ...which has this size.
 };
 
-struct SchedulePlan {
+struct ScheduledKernel {
+  KernelPlan kernel;
+  int held_rows, block_rows;
   Schedule schedule;
-  int blocks;
   bool draws_tickets;  // Equal tiles are dealt out in rotation, which needs no counter.
 };
 
-SchedulePlan plan_schedule(const TileGrid& grid, const Device& device);
+ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,
+                                const Target& target);
 
 }  // namespace fmha

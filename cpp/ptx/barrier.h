@@ -1,7 +1,7 @@
 // Barriers among some of a block's threads.
 #pragma once
 
-#include "ptx/memory.h"
+#include "ptx/hopper.h"
 
 namespace fmha::ptx {
 

@@ -1,55 +1,67 @@
-// Loads and stores that threads make themselves.
+// Loads, stores and copies that threads make themselves.
 #pragma once
 
+#include "core/vector.h"
 #include "ptx/thread.h"
 
 namespace fmha::ptx {
 
-// Moves as one access.
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Vector {
-  T x[kCount];
-};
-
-template <class Storage>
-FMHA_DEVICE Storage& dynamic_shared() {
+FMHA_DEVICE char* dynamic_shared() {
   extern __shared__ __align__(1024) char dynamic_shared_bytes[];
-  return *reinterpret_cast<Storage*>(dynamic_shared_bytes);
+  return dynamic_shared_bytes;
 }
 
 FMHA_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// A warp adds one to the counter, and its lane 0 gets the old value. With a branch instead of the predicate,
-// ptxas stops treating the calling loop as uniform.
-FMHA_DEVICE u32 fetch_and_increment(u32* counter) {
-  u32 old = 0;
-  asm volatile(
-      "{.reg .pred p; setp.eq.u32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xffffffff;}"
-      : "+r"(old)
-      : "l"(counter), "r"(lane()));
-  return old;
+#define FMHA_LDMATRIX(options)                                                       \
+  asm volatile(                                                                      \
+      "{.reg .u32 at; add.u32 at, %4, %5; "                                          \
+      "ldmatrix.sync.aligned.m8n8.x4" options ".shared.b16 {%0, %1, %2, %3}, [at];}" \
+      : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])               \
+      : "r"(shared_address(row)), "r"(distance)                                      \
+      : "memory")
+
+// Four 8 x 8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the addresses of matrix i's rows, each
+// `distance` bytes after `row`. Added here, a constant distance becomes part of the instruction; added by the
+// caller, each sum is hoisted out of the main loop into a register of its own.
+template <bool kTransposed = false>
+FMHA_DEVICE void load_matrices(u32* pairs, const void* row, int distance = 0) {
+  if constexpr (kTransposed) {
+    FMHA_LDMATRIX(".trans");
+  } else {
+    FMHA_LDMATRIX("");
+  }
 }
 
-// Four 8 x 8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the addresses of matrix i's rows.
-FMHA_DEVICE void load_matrices(u32* pairs, const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(shared_address(row))
-               : "memory");
-}
-FMHA_DEVICE void store_matrices(void* row, const u32* pairs) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
-}
-FMHA_DEVICE void store_matrices_transposed(void* row, const u32* pairs) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-      : "memory");
+// Starts a copy of 4, 8 or 16 bytes from global to shared memory. Unless `inside`, it reads nothing and
+// writes zeros.
+template <int kBytes>
+FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
+  const int read = inside ? kBytes : 0;
+  if constexpr (kBytes == 16) {  // Only this size can bypass L1.
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(read)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+                 "n"(kBytes), "r"(read)
+                 : "memory");
+  }
 }
 
-// Orders this thread's shared-memory accesses before later ones by TMA or wgmma.
-FMHA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Waits for the copies that this thread has started.
+FMHA_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Adds one float or, from sm_90 on, four to global memory, each atomically.
+template <int kCount>
+FMHA_DEVICE void add_atomically(float* to, const float* x) {
+  if constexpr (kCount == 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]),
+                 "f"(x[3]));
+  } else {
+    static_assert(kCount == 1);
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x[0]));
+  }
+}
 
 }  // namespace fmha::ptx

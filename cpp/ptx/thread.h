@@ -18,30 +18,18 @@ template <class T>
 FMHA_DEVICE T exchange(T x, int lane_xor) {
   return __shfl_xor_sync(~0u, x, lane_xor);
 }
+template <class T>
+FMHA_DEVICE T from_lane(T x, int source) {
+  return __shfl_sync(~0u, x, source);
+}
 FMHA_DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 FMHA_DEVICE void sync_warp() { __syncwarp(); }
 FMHA_DEVICE void sync_block() { __syncthreads(); }
-
-// True in one lane of a converged warp, and always the same one.
-FMHA_DEVICE bool elect_one() {
-  u32 elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
-  return elected;
-}
 
 // Transposes an 8 x 8 matrix of 16-bit values, of which each lane holds a pair.
 FMHA_DEVICE u32 transpose_8x8(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
-}
-
-template <int kRegisters>
-FMHA_DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-template <int kRegisters>
-FMHA_DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 }  // namespace fmha::ptx

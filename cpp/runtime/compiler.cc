@@ -6,7 +6,8 @@ namespace {
 const std::filesystem::path& installed(const std::filesystem::path& nvrtc) {
   if (nvrtc.empty()) {
     throw std::runtime_error(
-        "NVRTC, which compiles the CUDA kernels, is not installed; install jax_fmha with its cuda13 or "
+        "NVRTC, which compiles the CUDA kernels, is not installed or does not load; install jax_fmha with "
+        "its cuda13 or "
         "cuda12 extra");
   }
   return nvrtc;
@@ -31,6 +32,7 @@ const Binary& Compiler::compile(const std::string& source, const std::string& ar
     for (const std::string& flag : flags) digest.add(flag);
     const std::string key = digest.add(source).hex();
     if (std::optional<std::string> cubin = disk_.get(key)) return Binary{std::move(*cubin), ""};
+    nvrtc_.check_target(architecture);
     Binary binary = nvrtc_.compile(source, headers_, flags);
     disk_.put(key, binary.cubin);
     return binary;

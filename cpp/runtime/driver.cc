@@ -56,9 +56,13 @@ u64 current_context_id() {
 
 Device current_device() {
   static const Call<int*> get_device("cuCtxGetDevice");
-  static const Call<int*, int, int> get_attribute("cuDeviceGetAttribute");
   int device;
   get_device(&device);
+  return describe_device(device);
+}
+
+Device describe_device(int device) {
+  static const Call<int*, int, int> get_attribute("cuDeviceGetAttribute");
   const auto attribute = [device](DeviceAttribute which) {
     int value;
     get_attribute(&value, which, device);
@@ -88,9 +92,9 @@ void launch(Function function, int blocks, int threads, int shared_bytes, Stream
   launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, &params, nullptr);
 }
 
-void clear_word(u32* word, Stream stream) {
-  static const Call<u32*, u32, size_t, Stream> set_words("cuMemsetD32Async");
-  set_words(word, 0, 1, stream);
+void clear_words(void* first, size_t count, Stream stream) {
+  static const Call<void*, u32, size_t, Stream> set_words("cuMemsetD32Async");
+  set_words(first, 0, count, stream);
 }
 
 TensorMap make_tensor_map(const void* data, ArrayShape shape, int box_rows) {

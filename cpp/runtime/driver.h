@@ -15,21 +15,23 @@ using Function = struct OpaqueFunction*;
 // Unique for the life of the process, unlike a context's address.
 u64 current_context_id();
 Device current_device();
+// By the driver's number for it; this needs no context.
+Device describe_device(int device);
 
 // The module stays loaded as long as its context lives.
 Function load_function(const std::string& cubin, const std::string& name, int shared_bytes);
 
 // These two only add to the stream, so a CUDA graph can capture them. `params` is the kernel's one argument.
 void launch(Function function, int blocks, int threads, int shared_bytes, Stream stream, const void* params);
-void clear_word(u32* word, Stream stream);
+void clear_words(void* first, size_t count, Stream stream);
 
-// A dense [batches, rows, heads, columns] array of 16-bit values.
+// A dense [batches, rows, heads, columns] array.
 struct ArrayShape {
   i64 batches, rows, heads, columns;
 };
 
-// Describes such an array for copies of `box_rows` rows of one slab of one head, laid out as core/swizzle.h
-// says.
+// Describes such an array of 16-bit values for copies of `box_rows` rows of one slab of one head, laid out as
+// core/swizzle.h says.
 TensorMap make_tensor_map(const void* data, ArrayShape shape, int box_rows);
 
 }  // namespace fmha::runtime

@@ -1,5 +1,6 @@
 #include "runtime/nvrtc.h"
 
+#include <algorithm>
 #include <memory>
 
 namespace fmha::runtime {
@@ -20,6 +21,19 @@ Nvrtc::Nvrtc(const std::filesystem::path& library) : library_(library) {
   identity_ = "nvrtc " + version + " " + std::to_string(std::filesystem::file_size(library));
   // NVRTC opens this by bare name, and some of its wheels give the loader no way to find it.
   dlopen((library.parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_NOW);
+}
+
+void Nvrtc::check_target(const std::string& architecture) const {
+  int count;
+  call("nvrtcGetNumSupportedArchs", &count);
+  std::vector<int> known(count);
+  call("nvrtcGetSupportedArchs", known.data());
+  const int wanted = std::stoi(architecture.substr(std::size("sm")));
+  if (std::ranges::count(known, wanted)) return;
+  throw std::runtime_error(identity_ + " cannot compile for " + architecture +
+                           (wanted < known.front()
+                                ? "; GPUs before sm_75 need the cuda12 extra, with no NVRTC 13 beside it"
+                                : "; install a newer NVRTC"));
 }
 
 Binary Nvrtc::compile(const std::string& source, const Headers& headers,

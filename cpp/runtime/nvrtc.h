@@ -25,6 +25,9 @@ class Nvrtc {
   // Tells releases of the compiler apart.
   const std::string& identity() const { return identity_; }
 
+  // Throws std::runtime_error if this release has no such target, and says what to install.
+  void check_target(const std::string& architecture) const;
+
   // Thread-safe. Throws std::runtime_error with the compiler's messages.
   Binary compile(const std::string& source, const Headers& headers,
                  const std::vector<std::string>& flags) const;

@@ -45,7 +45,7 @@ struct RowOutbox {
 // Adds an accumulator, in register order, to floats in global memory.
 template <int kColumns>
 struct SumOutbox {
-  ptx::Vector<float, 4> runs[kColumns / 8][kWarpSize];
+  Vector<float, 4> runs[kColumns / 8][kWarpSize];
 
   FMHA_DEVICE void add_to(float* sums, const Accumulator<kColumns>& from) {
     post(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/fragment.h"
+#include "core/vector.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 
@@ -53,6 +54,38 @@ struct Packed {
     assign(source, [](float value, int) { return value; });
   }
 };
+
+// Float32 values need no packing.
+template <int kColumns>
+struct Packed<DType::kFloat32, kColumns> {
+  float x[kColumns / 2];
+
+  template <class F>
+  FMHA_DEVICE void assign(const Accumulator<kColumns>& source, F f) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) x[i] = f(source.x[i], fragment::half_of(i));
+  }
+
+  FMHA_DEVICE void assign(const Accumulator<kColumns>& source) {
+    assign(source, [](float value, int) { return value; });
+  }
+};
+
+// Reads kCount adjacent values, 16 bytes at most, with one access.
+template <DType kType, int kCount>
+FMHA_DEVICE void read_floats(float* to, const void* from) {
+  if constexpr (kType == DType::kFloat32) {
+    const auto run = *static_cast<const Vector<float, kCount>*>(from);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) to[i] = run.x[i];
+  } else if constexpr (kCount == 1) {
+    to[0] = ptx::unpack<kType>(*static_cast<const u16*>(from), 0);
+  } else {
+    const auto run = *static_cast<const Vector<u32, kCount / 2>*>(from);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) to[i] = ptx::unpack<kType>(run.x[i / 2], i % 2);
+  }
+}
 
 // Four adjacent lanes share a row; these combine their partial results, and each lane gets the total.
 FMHA_DEVICE float row_max(float x) {

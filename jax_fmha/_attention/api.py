@@ -19,7 +19,7 @@ def attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
@@ -45,15 +45,18 @@ def attention(
         query: `[..., T, N, H]`; float16, bfloat16 or float32.
         key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`.
         value: `[..., S, K, Hv]`.
-        scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work.
+        scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work. A traced
+            value is multiplied into the query, which rounds that once more.
         is_causal: query `i` sees keys `j <= i`.
         return_residual: also return each row's log-sum-exp: `[..., T, N]`, float32, differentiable.
-        precision: for float32 inputs, as `jnp.dot` reads it.
+        precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
         reproducible: make gradients equal bit for bit from run to run. The output always is.
         implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"`
             forces one. On CUDA, a call that the kernels do not take raises rather than falls back.
+            `"cuda:NAME"` also forces a family (`sm90`, `warp`) or one of the warp family's atoms (`ampere`,
+            `tf32`, `turing`, `volta`, `fma`).
 
-    The other options are not built yet.
+    The other options are not built yet. `explain` says which kernels a call would run.
 
     Returns:
         The output, `[..., T, N, Hv]` in the inputs' dtype, or `(output, residual)`. A row that sees no key
@@ -86,6 +89,8 @@ def attention(
     )
     checks.operands_agree(query, key, value)
     checks.implementation(implementation)
+    if isinstance(scale, jax.core.Tracer):
+        query, scale = (query.astype("float32") * checks.traced_scale(scale)).astype(query.dtype), 1.0
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
         causal=checks.flag("is_causal", is_causal),
@@ -93,7 +98,7 @@ def attention(
         reproducible=checks.flag("reproducible", reproducible),
         implementation=implementation,
     )
-    if implementation == "cuda" and query.size and key.size:
+    if options.needs_cuda and query.size and key.size:
         cuda.problem_of(query, value, options)  # Refuses now what lowering would refuse later.
     output, residual = forward_p.bind(query, key, value, options=options)
     return (output, residual) if checks.flag("return_residual", return_residual) else output

@@ -30,7 +30,7 @@ class Axis:
         return -(-self.length // self.count)
 
     def positions(self, block: Array) -> Array:
-        return block * self.size + jnp.arange(self.size, dtype=block.dtype)
+        return jnp.asarray(block, jnp.int32) * self.size + jnp.arange(self.size, dtype=jnp.int32)
 
     def split(self, x: Array) -> Array:
         """[..., length, dim] -> [count, ..., size, dim], padded with zeros."""
@@ -88,11 +88,13 @@ class Grid:
 
     def visible(self, rows: Array, columns: Array) -> Array:
         """Which keys (columns) each query (row) sees, by position."""
-        inside = (rows[:, None] < self.queries.length) & (columns < self.keys.length)
-        return inside & (columns <= rows[:, None]) if self.options.causal else inside
+        rows, columns = rows[:, None], columns[None, :]
+        inside = (rows < self.queries.length) & (columns < self.keys.length)
+        return inside & (columns <= rows) if self.options.causal else inside
 
     def scores(self, query: Array, key: Array, visible: Array) -> Array:
-        return jnp.where(visible, self.pairs(query, key) * self.options.scale, -jnp.inf)
+        scores = self.pairs(query, key) * self.options.scale
+        return jnp.where(jnp.broadcast_to(visible, scores.shape), scores, -jnp.inf)
 
     def scan_queries(
         self,

@@ -1,12 +1,15 @@
 """Checks of `attention`'s arguments. Each error names the argument, what came and what is allowed."""
 
 import math
+import typing
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jax_fmha._attention.options import Implementation, Options
 
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -24,6 +27,13 @@ def operand(name: str, x: Any) -> Array:
             f"{name} must have at least one head, and a head dim of 1 or more, but got shape {x.shape}"
         )
     return x
+
+
+def operand_type(name: str, x: Any) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of an operand, which may be given as no more than these."""
+    if not hasattr(x, "shape") or not hasattr(x, "dtype"):
+        raise TypeError(f"{name} must be an array or a ShapeDtypeStruct, but got {type(x).__name__}")
+    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
 
 
 def operands_agree(query: Array, key: Array, value: Array) -> None:
@@ -44,6 +54,12 @@ def operands_agree(query: Array, key: Array, value: Array) -> None:
         raise ValueError(
             f"query's heads must be a multiple of key's, {key.shape[-2]}, but got {query.shape[-2]}"
         )
+
+
+def traced_scale(x: Array) -> Array:
+    if x.ndim or not jnp.isdtype(x.dtype, ("real floating", "integral")):
+        raise TypeError(f"scale must be a number, but got {x.dtype}{list(x.shape)}")
+    return x.astype(jnp.float32)
 
 
 def _concrete_scalar(name: str, x: Any, kinds: str, allowed: str) -> Any:
@@ -68,8 +84,17 @@ def finite_number(name: str, x: Any) -> float:
 
 
 def implementation(x: Any) -> None:
-    if x not in (None, "cuda", "xla"):
-        raise ValueError(f'implementation must be None, "cuda" or "xla", but got {x!r}')
+    if x is not None and x not in typing.get_args(Implementation):
+        raise ValueError(
+            f"implementation must be None or one of {typing.get_args(Implementation)}, but got {x!r}"
+        )
+
+
+def may_leave_cuda(options: Options) -> None:
+    if options.needs_cuda:
+        raise ValueError(
+            f'implementation="{options.implementation}" needs a CUDA device, but got another platform'
+        )
 
 
 def precision(x: Any) -> jax.lax.PrecisionLike:

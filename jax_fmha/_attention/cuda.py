@@ -1,26 +1,47 @@
 """Calls to the CUDA kernels; cpp/ffi/attention.cc receives them."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_fmha import _extension, _runtime
 from jax_fmha._attention.options import Options
+
+Shaped = Array | jax.ShapeDtypeStruct
 
 # Takes the place of an optional operand.
 _ABSENT = np.empty(0, np.float32)
 
 
-def problem_of(query: Array, value: Array, options: Options) -> _extension.AttentionProblem:
+_ALLOW_TF32 = (
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.TF32_TF32_F32,
+)
+
+
+def _choices(options: Options) -> dict[str, Any]:
+    """The options that the choice of kernels depends on."""
+    precisions = options.precision if isinstance(options.precision, tuple) else (options.precision,)
+    return {
+        "causal": options.causal,
+        "reproducible": options.reproducible,
+        "full_precision": not all(precision in _ALLOW_TF32 for precision in precisions),
+        "forced": options.forced,
+    }
+
+
+def _attributes(options: Options) -> dict[str, Any]:
+    return {"scale": np.float32(options.scale), **_choices(options)}
+
+
+def problem_of(query: Shaped, value: Shaped, options: Options) -> _extension.AttentionProblem:
     """The call as the planner sees it. Raises if the kernels do not take it."""
-    if query.dtype.name not in _extension.DType.__members__:
-        raise TypeError(
-            f"the CUDA kernels take float16 and bfloat16, but query is {query.dtype}; "
-            'cast the inputs or pass implementation="xla"'
-        )
     *batch, queries, query_heads, head_dim = query.shape
     keys, key_heads, value_dim = value.shape[-3:]
     problem = _extension.AttentionProblem(
@@ -32,8 +53,7 @@ def problem_of(query: Array, value: Array, options: Options) -> _extension.Atten
         key_heads=key_heads,
         head_dim=head_dim,
         value_dim=value_dim,
-        causal=options.causal,
-        reproducible=options.reproducible,
+        **_choices(options),
     )
     problem.check_supported()
     return problem
@@ -51,7 +71,7 @@ def forward(query: Array, key: Array, value: Array, *, options: Options) -> tupl
         _scratch(_extension.FORWARD_SCRATCH_BYTES),
     )
     call = jax.ffi.ffi_call(_runtime.ATTENTION_FORWARD, results)
-    output, residual, _ = call(query, key, value, scale=np.float32(options.scale), causal=options.causal)
+    output, residual, _ = call(query, key, value, **_attributes(options))
     return output, residual
 
 
@@ -91,8 +111,6 @@ def backward(
         residual,
         d_output,
         _ABSENT if d_residual is None else d_residual,
-        scale=np.float32(options.scale),
-        causal=options.causal,
-        reproducible=options.reproducible,
+        **_attributes(options),
     )
     return d_query, added(d_key), added(d_value)

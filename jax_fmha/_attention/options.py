@@ -5,7 +5,17 @@ from typing import Literal
 
 import jax
 
-Implementation = Literal["cuda", "xla"]
+Implementation = Literal[
+    "cuda",
+    "xla",
+    "cuda:sm90",
+    "cuda:warp",
+    "cuda:ampere",
+    "cuda:tf32",
+    "cuda:turing",
+    "cuda:volta",
+    "cuda:fma",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,3 +27,12 @@ class Options:
     precision: jax.lax.PrecisionLike
     reproducible: bool
     implementation: Implementation | None
+
+    @property
+    def needs_cuda(self) -> bool:
+        return self.implementation not in (None, "xla")
+
+    @property
+    def forced(self) -> str:
+        """The family or the atom that `implementation` names, or ""."""
+        return (self.implementation or "").partition(":")[2]

@@ -31,7 +31,7 @@ def forward(query: Array, key: Array, value: Array, *, options: Options) -> tupl
             total = total * shrink + weights.sum(-1, keepdims=True)
             return new_top, total, output * shrink + grid.sum_over_keys(weights, values[block])
 
-        start = (_zeros(q, 1) - jnp.inf, _zeros(q, 1), _zeros(q, value.shape[-1]))
+        start: Arrays = (_zeros(q, 1) - jnp.inf, _zeros(q, 1), _zeros(q, value.shape[-1]))
         top, total, output = grid.fold_keys(key_block, start, rows)
         total = jnp.where(total == 0, 1, total)
         return None, ((output / total).astype(query.dtype), top + jnp.log(total))
@@ -65,7 +65,8 @@ def tangent(
             mixed = grid.sum_over_keys(moved, values[block]) + grid.sum_over_keys(weights, d_values[block])
             return carry[0] + mixed, carry[1] + moved.sum(-1, keepdims=True)
 
-        mixed, d_log_sum_exp = grid.fold_keys(key_block, (_zeros(q, value.shape[-1]), _zeros(q, 1)), rows)
+        start: Arrays = (_zeros(q, value.shape[-1]), _zeros(q, 1))
+        mixed, d_log_sum_exp = grid.fold_keys(key_block, start, rows)
         return None, ((mixed - d_log_sum_exp * out.astype(jnp.float32)).astype(query.dtype), d_log_sum_exp)
 
     blocks = tuple(map(grid.split_queries, (query, d_query, output, residual[..., None])))
@@ -108,7 +109,7 @@ def backward(
         return (d_keys, d_values), ((d_q * options.scale).astype(query.dtype),)
 
     blocks = tuple(map(grid.split_queries, (query, d_output, residual[..., None], delta[..., None])))
-    start = (_zeros(keys, key.shape[-1]), _zeros(values, value.shape[-1]))
+    start: Arrays = (_zeros(keys, key.shape[-1]), _zeros(values, value.shape[-1]))
     (d_keys, d_values), (d_queries,) = grid.scan_queries(query_block, start, blocks)
     return (
         grid.join_queries(d_queries),

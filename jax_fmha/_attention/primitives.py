@@ -18,7 +18,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_fmha._attention import cuda, portable
+from jax_fmha._attention import checks, cuda, portable
 from jax_fmha._attention.options import Options
 
 PRIMALS = 5
@@ -80,10 +80,7 @@ def _define(
         )
 
     def elsewhere(*operands: Array, options: Options) -> Sequence[Array]:
-        if options.implementation == "cuda":
-            raise ValueError(
-                'implementation="cuda" needs a CUDA device, but this call is being compiled for another platform'
-            )
+        checks.may_leave_cuda(options)
         return _lower(primitive, plain, *operands, options=options)
 
     mlir.register_lowering(primitive, mlir.lower_fun(elsewhere))

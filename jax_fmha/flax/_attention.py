@@ -1,5 +1,6 @@
 """`attention` in the form that Flax's attention layers call."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,12 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     """
     _check_names(options)
     checks.implementation(options.get("implementation"))
+    # Flax compares functions by identity, so equal options must give the same one, or jit traces anew.
+    plain = all(isinstance(value, int | float | str | None) for value in options.values())
+    return (_shared_attention_fn if plain else _new_attention_fn)(**dict(sorted(options.items())))
+
+
+def _new_attention_fn(**options: Any) -> Callable[..., Array]:
     always_causal = checks.flag("is_causal", options.pop("is_causal", False))
     fixed_bias = options.pop("bias", None)
 
@@ -112,5 +119,7 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 
     return attention_fn
 
+
+_shared_attention_fn = functools.cache(_new_attention_fn)
 
 attention_fn = make_attention_fn()

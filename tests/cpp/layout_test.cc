@@ -61,6 +61,12 @@ void check_statistics() {
 }
 
 void check_query_sums(QuerySumLayout layout) {
+  std::set<int> positions;
+  for (int lane = 0; lane < kWarpSize; ++lane)
+    for (int i = 0; i < 4; ++i) {
+      const int position = layout.position(lane, i);
+      CHECK(position < 128 && position % layout.run == i % layout.run && positions.insert(position).second);
+    }
   i64 next = 0;
   for (int chunk = 0; chunk < 3; ++chunk)
     for (int dim = 0; dim < layout.dims; dim += 16)
@@ -72,7 +78,7 @@ int main() {
   for (int size = 16; size <= 256; size += 16) {
     check_fragment(size);
     for (const int columns : {16, 64, 80, 256}) check_swizzle(size, columns);
-    for (const int dims : {64, 128}) check_query_sums({size, dims});
+    for (const int dims : {64, 128}) check_query_sums({size, dims, 1}), check_query_sums({size, dims, 4});
   }
   check_slot_bits();
   check_statistics();

@@ -1,15 +1,16 @@
 """Described devices and problems, for using the planner without a GPU."""
 
+import importlib.metadata
+
 from jax_fmha import _extension, _runtime
 
-H100 = _extension.Device(
-    compute_capability=90, multiprocessors=132, shared_bytes_per_block=232448, l2_bytes=50 << 20
-)
+DEVICES = _extension.described_devices()
+H100 = DEVICES["sm_90"]
 
 
 def problem(dtype="bfloat16", head_dim=128, **changes):
     sizes = {"batches": 4, "queries": 4096, "keys": 4096, "query_heads": 16, "key_heads": 16}
-    flags = {"causal": False, "reproducible": False}
+    flags = {"causal": False, "reproducible": False, "full_precision": False, "forced": ""}
     dims = {"head_dim": head_dim, "value_dim": head_dim}
     return _extension.AttentionProblem(dtype=_extension.DType[dtype], **(sizes | flags | dims | changes))
 
@@ -18,5 +19,11 @@ def kernels(problem, device=H100):
     return [_extension.forward_kernel(problem, device), *_extension.backward_kernels(problem, device)]
 
 
-def compiler(cache, headers=_runtime.KERNEL_SOURCES):
-    return _extension.Compiler(_extension.CompilerPaths(_runtime.nvrtc_library(), headers, cache))
+def oldest_nvrtc():
+    """The oldest release that we allow. The dev extra installs it beside any other."""
+    files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
+    return next(file.locate() for file in files if file.name == "libnvrtc.so.12")
+
+
+def compiler(cache, headers=_runtime.KERNEL_SOURCES, nvrtc=None):
+    return _extension.Compiler(_extension.CompilerPaths(nvrtc or _runtime.nvrtc_library(), headers, cache))

@@ -1,7 +1,7 @@
 // One backward step's share of the queries' gradient, added to float32 sums in global memory.
 #pragma once
 
-#include "core/backward.h"
+#include "core/sm90_kernels.h"
 #include "tile/outbox.h"
 #include "tile/product.h"
 #include "tile/ring.h"
@@ -10,10 +10,10 @@ namespace fmha {
 
 // The product sums over both consumers' keys, so their score gradients meet in shared memory. It is computed
 // transposed, dQ' = K' @ dS', which lets a block have any multiple of 16 queries.
-template <BackwardConfig kConfig>
+template <Sm90BackwardConfig kConfig>
 class QuerySums {
-  static constexpr int kWarps = BackwardConfig::kConsumers * kWarpgroupWarps;
-  static constexpr int kQueries = kConfig.sums_queries() ? kConfig.query_sums().chunk_queries : 16;
+  static constexpr int kWarps = Sm90BackwardConfig::kConsumers * kWarpgroupWarps;
+  static constexpr int kQueries = kConfig.pass.sums_queries() ? kConfig.query_sums().chunk_queries : 16;
   static constexpr int kDims = kConfig.query_sums().dims;
   static constexpr bool kSplitsDims = kDims > swizzle::kSlabColumns;
 
@@ -25,7 +25,7 @@ class QuerySums {
   using Share = Accumulator<kQueries>;
 
   struct Storage {
-    SharedTile<kConfig.dtype, kConfig.block_rows, BackwardConfig::kHeldRows> score_gradients[kBuffers];
+    SharedTile<kConfig.dtype, kConfig.block_rows, Sm90BackwardConfig::kHeldRows> score_gradients[kBuffers];
     SumOutbox<kQueries> outboxes[kWarps];
   };
 
@@ -58,8 +58,8 @@ class QuerySums {
 
   FMHA_DEVICE void add_to(const BackwardScratch& scratch, int batch, int head, int block,
                           const Share& share) {
-    constexpr QuerySumLayout kLayout{kQueries, kDims};
-    const int chunk = kSplitsDims ? block : block * BackwardConfig::kConsumers + consumer();
+    constexpr QuerySumLayout kLayout = kConfig.query_sums();
+    const int chunk = kSplitsDims ? block : block * Sm90BackwardConfig::kConsumers + consumer();
     const int dim = (kSplitsDims ? warp_ : warp_ - consumer() * kWarpgroupWarps) * fragment::kWarpRows;
     storage_.outboxes[warp_].add_to(scratch.query_sums_of(batch, head, kDims) + kLayout.offset(chunk, 0, dim),
                                     share);

@@ -1,0 +1,212 @@
+// The backward kernel for any GPU and any head dim; docs/warp-kernels.md explains it.
+#pragma once
+
+#include "attention/query_sums_warp.h"
+#include "attention/softmax_gradient.h"
+#include "attention/statistics.h"
+#include "core/warp_kernels.h"
+#include "tile/dot_products.h"
+
+namespace fmha {
+
+// A block takes one tile of held rows and one slice of their gradients' columns. Scores have the held side as
+// their rows, so the weights and the score gradients are left operands straight from registers.
+template <WarpBackwardConfig kConfig>
+class BackwardWarp {
+  static constexpr WarpTiling kTiling = kConfig.tiling;
+  static constexpr DType kType = kTiling.dtype;
+  static constexpr Pass kPass = kConfig.pass;
+  static constexpr int kThreads = kTiling.threads(), kTiles = kTiling.row_tiles, kSlices = kConfig.slices();
+  static constexpr int kHeldRows = kTiling.held_rows(), kWarpRows = kTiling.warp_rows(),
+                       kBlockRows = kTiling.block_rows;
+  static constexpr int kScoreColumns = kConfig.score_columns(), kValueColumns = kConfig.value_columns();
+  static constexpr int kValuesOffset = kConfig.walked_values_offset(),
+                       kStatisticsOffset = kConfig.statistics_offset();
+  static constexpr bool kWhole = kConfig.whole(), kHoldsKeys = kPass.holds_keys();
+  static constexpr bool kNeedsScoreGradient = kPass.needs_score_gradient(),
+                        kSumsQueries = kPass.sums_queries();
+  static constexpr bool kGivesScoreSide = kPass.gives_held_score_gradient(),
+                        kGivesValues = kPass.value_gradient;
+
+  using Scores = DotProducts<kTiling, kConfig.scores>;
+  using WeightGradients = DotProducts<kTiling, kConfig.values>;
+  using WalkedTile = StagedTile<kType, kBlockRows>;
+  using Statistics = ColumnStatistics<kBlockRows>;
+
+ public:
+  using Params = WarpBackwardParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    BackwardWarp(params, params.job.schedule.at(floor_div(ptx::block_index(), kSlices))).walk();
+  }
+
+ private:
+  template <int kOffset>
+  static FMHA_DEVICE char* shared() {
+    return ptx::dynamic_shared() + kOffset;
+  }
+
+  FMHA_DEVICE BackwardWarp(const Params& params, Work work)
+      : params_(params),
+        job_(params.job),
+        weight_recovery_(job_),
+        work_(work),
+        warp_(ptx::warp_index()),
+        first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
+        first_head_(job_.first_walked_head(kPass, work)),
+        scores_(shared<0>(), held<Scores>(params.held_score)),
+        weight_gradients_(shared<kConfig.resident_values_offset()>(),
+                          held<WeightGradients>(params.held_value)),
+        stages_(shared<kConfig.stages_offset()>()) {}
+
+  template <class Products>
+  FMHA_DEVICE typename Products::Rows held(const void* array) const {
+    return {array, params_.held_extents, work_.batch, work_.tile * kHeldRows, job_.held_head(kPass, work_)};
+  }
+  FMHA_DEVICE typename Scores::Rows walked_scores(Walk at) const {
+    return {params_.walked_score, params_.walked_extents, work_.batch, at.block * kBlockRows,
+            first_head_ + at.member};
+  }
+  FMHA_DEVICE typename WeightGradients::Rows walked_values(Walk at) const {
+    return {params_.walked_value, params_.walked_extents, work_.batch, at.block * kBlockRows,
+            first_head_ + at.member};
+  }
+  FMHA_DEVICE int first_row(int tile) const {
+    return work_.tile * kHeldRows + warp_ * kWarpRows + tile * fragment::kWarpRows;
+  }
+
+  FMHA_DEVICE void load_first_stage(char* stage, Walk at) const {
+    if constexpr (kWhole) {
+      load_last_stage(stage, at);
+    } else {
+      scores_.load(stage, walked_scores(at));
+    }
+  }
+
+  FMHA_DEVICE void load_last_stage(char* stage, Walk at) const {
+    if constexpr (kScoreColumns > 0) {
+      WalkedTile{stage}.template load<kThreads, kScoreColumns>(walked_scores(at), first_column_);
+    }
+    if constexpr (kValueColumns > 0) {
+      WalkedTile{stage + kValuesOffset}.template load<kThreads, kValueColumns>(walked_values(at),
+                                                                               first_column_);
+    }
+    if constexpr (kHoldsKeys) {
+      const float* source = Statistics::source(
+          job_.scratch.statistics_of(work_.batch, first_head_ + at.member), at.block * kBlockRows);
+      // A float each, so that whole warps take part or not.
+#pragma unroll
+      for (int first = 0; first < kBlockRows * statistics::kPerQuery; first += kThreads) {
+        const int own = first + ptx::thread_index();
+        if (first + warp_ * kWarpSize < kBlockRows * statistics::kPerQuery) {
+          stage_bytes<sizeof(float)>(stage + kStatisticsOffset + own * sizeof(float), source + own, true);
+        }
+      }
+    }
+  }
+
+  FMHA_DEVICE void walk() {
+    Walk at = job_.walk_of(kPass, work_, kHeldRows, kBlockRows);
+    if (at.steps_left > 0) {
+      scores_.load_resident();
+      if constexpr (kNeedsScoreGradient) weight_gradients_.load_resident();
+      load_first_stage(stages_.filling(), at);
+    }
+    if constexpr (!kHoldsKeys) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        row_statistics_[tile].load(job_.scratch.statistics_of(work_.batch, work_.head), first_row(tile));
+      }
+    }
+    const auto masks = per_tile<kTiles>([&](int tile) {
+      return WarpMask<kBlockRows>(job_.band, {first_row(tile), first_row(tile) + fragment::kWarpRows});
+    });
+
+#pragma unroll 1
+    while (at.steps_left > 0) {
+      Walk next = at;
+      next.advance(job_.members(kPass));
+      step(at, next, masks.of);
+      at = next;
+    }
+
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if constexpr (kGivesValues) {
+        store_gradient<kType, kPass, kConfig.values.dim>(job_.value_gradient, job_, work_, first_row(tile),
+                                                         first_column_, value_gradient_[tile], 1);
+      }
+      if constexpr (kGivesScoreSide) {
+        store_gradient<kType, kPass, kConfig.scores.dim>(job_.held_score_gradient, job_, work_,
+                                                         first_row(tile), first_column_,
+                                                         score_side_gradient_[tile], job_.scale);
+      }
+    }
+  }
+
+  FMHA_DEVICE void step(Walk at, Walk next, const WarpMask<kBlockRows> (&masks)[kTiles]) {
+    typename Scores::Result weights = {}, gradients = {};
+    if constexpr (!kWhole) add_chunked_products(weights, gradients, at);
+    char* stage = stages_.advance([&](char* free) {
+      if (next.steps_left > 0) load_first_stage(free, next);
+    });
+    const auto statistic = [&](int tile, statistics::Kind kind) {
+      if constexpr (kHoldsKeys) {
+        return reinterpret_cast<const Statistics*>(stage + kStatisticsOffset)->read(kind);
+      } else {
+        return row_statistics_[tile].read(kind);
+      }
+    };
+
+    if constexpr (kWhole) scores_.add(weights, warp_, stage);
+    if constexpr (kWhole && kNeedsScoreGradient)
+      weight_gradients_.add(gradients, warp_, stage + kValuesOffset);
+    Packed<kType, kBlockRows> packed_weights[kTiles], score_gradients[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      weight_recovery_.apply(weights[tile], statistic(tile, statistics::kLogSumExp), masks[tile], at.block);
+      if constexpr (kGivesValues) packed_weights[tile].assign(weights[tile]);
+      if constexpr (kNeedsScoreGradient) {
+        pull_back_softmax(gradients[tile], weights[tile], statistic(tile, statistics::kDelta));
+        score_gradients[tile].assign(gradients[tile]);
+      }
+    }
+
+    const WarpQuerySums<kConfig> query_sums(shared<kConfig.score_gradients_offset()>(), warp_);
+    if constexpr (kSumsQueries) query_sums.write(score_gradients);
+    if constexpr (kGivesValues)
+      add_product<kTiling.atom>(value_gradient_, packed_weights, WalkedTile{stage + kValuesOffset});
+    if constexpr (kGivesScoreSide)
+      add_product<kTiling.atom>(score_side_gradient_, score_gradients, WalkedTile{stage});
+    if constexpr (kSumsQueries) {
+      query_sums.add_to(job_.scratch, work_.batch, first_head_ + at.member, at.block, scores_.resident());
+    }
+  }
+
+  FMHA_DEVICE void add_chunked_products(typename Scores::Result& scores,
+                                        typename Scores::Result& weight_gradients, Walk at) {
+    const auto load_last = [&](char* stage) { load_last_stage(stage, at); };
+    if constexpr (kNeedsScoreGradient) {
+      scores_.add_all(scores, warp_, stages_, walked_scores(at),
+                      [&](char* stage) { weight_gradients_.load(stage, walked_values(at)); });
+      weight_gradients_.add_all(weight_gradients, warp_, stages_, walked_values(at), load_last);
+    } else {
+      scores_.add_all(scores, warp_, stages_, walked_scores(at), load_last);
+    }
+  }
+
+  const Params& params_;
+  const BackwardJob& job_;
+  WeightRecovery<kType> weight_recovery_;
+  Work work_;
+  int warp_, first_column_, first_head_;
+  Scores scores_;
+  WeightGradients weight_gradients_;
+  Stages<kConfig.stage_bytes()> stages_;
+  RowStatistics row_statistics_[kTiles];
+  // An accumulator cannot be empty; one that the pass does not give is never touched, and costs nothing.
+  Accumulator<greatest(kScoreColumns, 16)> score_side_gradient_[kTiles] = {};
+  Accumulator<greatest(kValueColumns, 16)> value_gradient_[kTiles] = {};
+};
+
+}  // namespace fmha

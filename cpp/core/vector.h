@@ -1,0 +1,11 @@
+// Values that move as one access.
+#pragma once
+
+namespace fmha {
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T x[kCount];
+};
+
+}  // namespace fmha

@@ -1,0 +1,117 @@
+#include "ffi/attention_launch.h"
+
+#include "core/sm90_kernels.h"
+#include "core/warp_kernels.h"
+#include "ffi/launch.h"
+
+namespace fmha {
+namespace {
+
+// The queries' side or the keys', with its two operands: those of the head dim and of the value dim.
+struct Side {
+  const AttentionProblem& problem;
+  Extents extents;
+  const void *score, *value;
+
+  TensorMap score_map(int box_rows) const { return map(score, problem.head_dim, box_rows); }
+  TensorMap value_map(int box_rows) const { return map(value, problem.value_dim, box_rows); }
+
+  TensorMap map(const void* data, i64 columns, int box_rows) const {
+    return runtime::make_tensor_map(data, {problem.batches, extents.rows, extents.heads, columns}, box_rows);
+  }
+};
+
+Side query_side(const AttentionProblem& problem, const void* query, const void* output) {
+  return {problem, {int(problem.queries), int(problem.query_heads)}, query, output};
+}
+
+Side key_side(const AttentionProblem& problem, const void* key, const void* value) {
+  return {problem, {int(problem.keys), int(problem.key_heads)}, key, value};
+}
+
+}  // namespace
+
+void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, const ForwardArrays& arrays,
+                    float scale, runtime::Stream stream) {
+  const ScheduledKernel& scheduled = plan.scheduled;
+  const Side queries = query_side(problem, arrays.query, arrays.output),
+             keys = key_side(problem, arrays.key, arrays.value);
+  const ForwardJob job{.residual = arrays.residual,
+                       .schedule = scheduled.schedule,
+                       .band = problem.band(),
+                       .group = problem.group(),
+                       .scale = scale};
+  if (plan.family == Family::kWarp) {
+    return launch(
+        scheduled.kernel, stream,
+        WarpForwardParams{arrays.query, arrays.key, arrays.value, arrays.output, keys.extents, job});
+  }
+  u32* tickets = scheduled.draws_tickets ? static_cast<u32*>(arrays.scratch) : nullptr;
+  if (tickets) runtime::clear_words(tickets, 1, stream);
+  launch(scheduled.kernel, stream,
+         Sm90ForwardParams{.query = queries.score_map(fragment::kWarpgroupRows),
+                           .key = keys.score_map(scheduled.block_rows),
+                           .value = keys.value_map(scheduled.block_rows),
+                           .output = queries.value_map(fragment::kWarpRows),
+                           .tickets = tickets,
+                           .job = job});
+}
+
+void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, const BackwardArrays& arrays,
+                     float scale, runtime::Stream stream) {
+  char* memory = static_cast<char*>(arrays.scratch);
+  const BackwardScratch scratch{
+      .header = reinterpret_cast<BackwardScratch::Header*>(memory),
+      .all_statistics = reinterpret_cast<float*>(memory + plan.buffers.statistics_offset),
+      .all_query_sums = reinterpret_cast<float*>(memory + plan.buffers.query_sums_offset),
+      .heads = int(problem.query_heads),
+      .padded_queries = plan.padded_queries};
+  runtime::clear_words(scratch.header, sizeof(*scratch.header) / sizeof(u32), stream);
+  launch(plan.prepare, stream,
+         PrepareParams{.output = arrays.output,
+                       .output_gradient = arrays.output_gradient,
+                       .residual = arrays.residual,
+                       .residual_gradient = arrays.residual_gradient,
+                       .scratch = scratch,
+                       .queries = int(problem.queries)});
+
+  const Side queries = query_side(problem, arrays.query, arrays.output_gradient),
+             keys = key_side(problem, arrays.key, arrays.value);
+  u32* tickets = scratch.header->tickets;
+  for (const auto& [pass, scheduled] : plan.passes) {
+    const Side &held = pass.holds_keys() ? keys : queries, &walked = pass.holds_keys() ? queries : keys;
+    const BackwardJob job{
+        .held_score_gradient = pass.holds_keys() ? arrays.key_gradient : arrays.query_gradient,
+        .value_gradient = arrays.value_gradient,
+        .scratch = scratch,
+        .schedule = scheduled.schedule,
+        .band = pass.holds_keys() ? problem.band().transposed() : problem.band(),
+        .group = problem.group(),
+        .parts = plan.buffers.parts,
+        .scale = scale};
+    if (plan.family == Family::kWarp) {
+      launch(scheduled.kernel, stream,
+             WarpBackwardParams{held.score, held.value, walked.score, walked.value, held.extents,
+                                walked.extents, job});
+    } else {
+      launch(scheduled.kernel, stream,
+             Sm90BackwardParams{.held_score = held.score_map(scheduled.held_rows),
+                                .held_value = held.value_map(scheduled.held_rows),
+                                .walked_score = walked.score_map(scheduled.block_rows),
+                                .walked_value = walked.value_map(scheduled.block_rows),
+                                .tickets = scheduled.draws_tickets ? tickets++ : nullptr,
+                                .job = job});
+    }
+  }
+
+  if (plan.finish) {
+    launch(*plan.finish, stream,
+           FinishParams{.query_gradient = static_cast<u16*>(arrays.query_gradient),
+                        .scratch = scratch,
+                        .queries = int(problem.queries),
+                        .batches = int(problem.batches),
+                        .scale = scale});
+  }
+}
+
+}  // namespace fmha

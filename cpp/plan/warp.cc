@@ -1,0 +1,164 @@
+#include "plan/warp.h"
+
+#include "core/warp_kernels.h"
+
+// Each choice lists its candidates, best first, and takes the first that fits.
+
+namespace fmha {
+namespace {
+
+constexpr int kWidest = 256;  // Columns of a chunk or a slice.
+
+bool loads_16_bit_matrices(Atom atom) { return atom == Atom::kAmpere || atom == Atom::kTuring; }
+
+// The registers that an atom's own operands leave for accumulators.
+int accumulator_budget(Atom atom) {
+  return loads_16_bit_matrices(atom) ? 192 : atom == Atom::kFma ? 96 : 160;
+}
+
+// For a kernel with these columns of results, and one or two blocks of scores, in registers.
+std::vector<WarpTiling> tilings(DType dtype, Atom atom, int result_columns, int score_blocks) {
+  // The long steps of the FMA atom gain nothing from large blocks, and take long to compile.
+  const int most_rows = atom == Atom::kFma ? 32 : loads_16_bit_matrices(atom) ? 128 : 64;
+  std::vector<WarpTiling> found;
+  for (const int row_tiles : {2, 1}) {
+    for (int rows = most_rows; rows * bytes_of(dtype) >= 64; rows /= 2) {
+      if (row_tiles * (result_columns + score_blocks * rows) / 2 > accumulator_budget(atom)) continue;
+      // Short steps cost more in barriers than sharing the loads saves.
+      if (row_tiles == 2 && rows < most_rows && score_blocks * rows * bytes_of(dtype) < 128) continue;
+      found.push_back({dtype, atom, row_tiles == 2 || atom == Atom::kFma ? 4 : 8, row_tiles, rows});
+    }
+  }
+  return found;
+}
+
+// Four warps cannot keep tensor cores busy, so two such blocks must fit. The driver takes 1 KiB for each.
+bool fits(WarpTiling tiling, int shared_bytes, const Target& target) {
+  const bool in_pairs = tiling.warps == 4 && tiling.atom != Atom::kFma;
+  return (in_pairs ? 2 * shared_bytes + 1024 : shared_bytes) <= target.shared_bytes;
+}
+
+// The width of equal pieces of `dim`, none wider than `most`.
+int piece(int dim, int most, DType dtype) {
+  if (dim <= most) return round_up(dim, 16);
+  return round_up(ceil_div(dim, ceil_div(dim, most)), swizzle::kRowBytes / bytes_of(dtype));
+}
+
+std::vector<int> widths(DType dtype) {
+  std::vector<int> found;
+  for (int most = kWidest; most * bytes_of(dtype) >= swizzle::kRowBytes; most /= 2) found.push_back(most);
+  return found;
+}
+
+WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice) {
+  const int head_dim = problem.head_dim, value_dim = problem.value_dim;
+  for (const int slice_width : widths(problem.dtype)) {
+    const int slice = piece(value_dim, slice_width, problem.dtype);
+    for (const bool resident : {true, false}) {
+      for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, slice, 1)) {
+        for (const int chunk_width : widths(problem.dtype)) {
+          const WarpForwardConfig config{
+              tiling, {head_dim, piece(head_dim, chunk_width, problem.dtype), resident}, value_dim, slice};
+          if (fits(tiling, config.shared_bytes(), choice.target)) return config;
+        }
+      }
+    }
+  }
+  throw std::invalid_argument("no forward kernel fits this GPU's shared memory");
+}
+
+std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& problem, Pass pass,
+                                                    const Choice& choice) {
+  if (greatest(problem.head_dim, problem.value_dim) > kWidest) return std::nullopt;
+  if (pass.sums_queries() && !loads_16_bit_matrices(choice.atom)) return std::nullopt;
+  const Chunking scores{int(problem.head_dim), round_up(problem.head_dim, 16), true};
+  const Chunking values{int(problem.value_dim), round_up(problem.value_dim, 16), true};
+  const int columns = pass.gives_held_score_gradient() * scores.chunk + pass.value_gradient * values.chunk;
+  for (const WarpTiling tiling :
+       tilings(problem.dtype, choice.atom, columns, 1 + pass.needs_score_gradient())) {
+    const WarpBackwardConfig config{tiling, pass, scores,
+                                    values, 0,    choice.target.instruction_set >= 90 ? 4 : 1};
+    if (fits(tiling, config.shared_bytes(), choice.target)) return config;
+  }
+  return std::nullopt;
+}
+
+std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& problem, Pass pass,
+                                                     const Choice& choice) {
+  if (pass.query_gradient + pass.key_gradient + pass.value_gradient > 1) return std::nullopt;
+  const int head_dim = problem.head_dim, value_dim = problem.value_dim;
+  // The addresses of more operands, and a loop within the loop, take as many registers as this many columns.
+  constexpr int kOverhead = 64;
+  for (const int slice_width : widths(problem.dtype)) {
+    const int slice = piece(pass.value_gradient ? value_dim : head_dim, slice_width, problem.dtype);
+    for (const int residents : {2, 1, 0}) {
+      for (const WarpTiling tiling :
+           tilings(problem.dtype, choice.atom, slice + kOverhead, 1 + pass.needs_score_gradient())) {
+        for (const int chunk_width : widths(problem.dtype)) {
+          const Chunking scores{head_dim, piece(head_dim, chunk_width, problem.dtype), residents >= 1};
+          const Chunking values{value_dim, piece(value_dim, chunk_width, problem.dtype), residents == 2};
+          const WarpBackwardConfig config{tiling, pass, scores, values, slice, 1};
+          if (fits(tiling, config.shared_bytes(), choice.target)) return config;
+        }
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+ConfigText text(WarpTiling tiling) {
+  return ConfigText("WarpTiling")
+      .set("dtype", tiling.dtype)
+      .set("atom", tiling.atom)
+      .set("warps", tiling.warps)
+      .set("row_tiles", tiling.row_tiles)
+      .set("block_rows", tiling.block_rows);
+}
+
+ConfigText text(Chunking chunking) {
+  return ConfigText("Chunking")
+      .set("dim", chunking.dim)
+      .set("chunk", chunking.chunk)
+      .set("resident", chunking.resident);
+}
+
+template <class Config>
+TiledKernel tiled(KernelClass kernel, const Config& config, const ConfigText& text) {
+  const WarpTiling tiling = config.tiling;
+  return {kernel,
+          text,
+          tiling.held_rows(),
+          tiling.block_rows,
+          config.slices(),
+          tiling.threads(),
+          config.shared_bytes()};
+}
+
+}  // namespace
+
+TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice) {
+  const WarpForwardConfig config = choose_forward(problem, choice);
+  return tiled({"attention_forward_warp", "attention/forward_warp.h", "ForwardWarp"}, config,
+               ConfigText("WarpForwardConfig")
+                   .set("tiling", text(config.tiling))
+                   .set("scores", text(config.scores))
+                   .set("value_dim", config.value_dim)
+                   .set("slice", config.slice));
+}
+
+std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice) {
+  std::optional<WarpBackwardConfig> config = choose_whole_pass(problem, pass, choice);
+  if (!config) config = choose_sliced_pass(problem, pass, choice);
+  if (!config) return std::nullopt;
+  return TiledPass{pass, config->query_sums(),
+                   tiled({"attention_backward_warp", "attention/backward_warp.h", "BackwardWarp"}, *config,
+                         ConfigText("WarpBackwardConfig")
+                             .set("tiling", text(config->tiling))
+                             .set("pass", pass)
+                             .set("scores", text(config->scores))
+                             .set("values", text(config->values))
+                             .set("slice", config->slice)
+                             .set("sum_run", config->sum_run))};
+}
+
+}  // namespace fmha

@@ -1,0 +1,14 @@
+// Chooses the warp family's tiles.
+#pragma once
+
+#include "plan/dispatch.h"
+#include "plan/passes.h"
+
+namespace fmha {
+
+TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice);
+
+// Empty if the pass does not fit the registers or the shared memory.
+std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice);
+
+}  // namespace fmha

@@ -1,0 +1,261 @@
+// The ways a warp can multiply 16 rows x kDepth by kDepth x 16 columns, all into the layout of
+// core/fragment.h.
+//
+// `left` reads the left operand from a tile's window or from registers, `right` reads the right one from a
+// window, and `multiply` adds their product to 8 sums a lane. Around a run of products the sums pass through
+// `rearrange`, which is its own inverse.
+#pragma once
+
+#include "ptx/mma.h"
+#include "tile/registers.h"
+#include "tile/staged.h"
+
+namespace fmha {
+
+template <Atom kAtom, DType kType>
+struct MatrixAtom;
+
+// Loads 16 rows x 32 bytes as four matrices, which go down first or across first.
+template <bool kDownFirst, bool kTransposing, class Tile>
+FMHA_DEVICE Vector<u32, 4> load_quarters(Tile tile) {
+  const int lane = ptx::lane(), first = lane / 8 % 2, second = lane / 16;
+  Vector<u32, 4> quarters;
+  ptx::load_matrices<kTransposing>(quarters.x,
+                                   tile.own(lane % 8 + 8 * (kDownFirst ? first : second),
+                                            (kDownFirst ? second : first) * 16 / Tile::kValueBytes),
+                                   tile.distance);
+  return quarters;
+}
+
+// Ampere's m16n8k16, or two of Turing's m16n8k8, which take the same registers.
+template <Atom kAtom, DType kType>
+  requires(kAtom == Atom::kAmpere || kAtom == Atom::kTuring)
+struct MatrixAtom<kAtom, kType> {
+  static constexpr int kDepth = 16;
+  using Operand = Vector<u32, 4>;
+
+  template <int kRows, bool kTransposed>
+  static FMHA_DEVICE Operand left(StagedTile<kType, kRows, kTransposed> tile) {
+    return load_quarters<!kTransposed, kTransposed>(tile);
+  }
+  template <int kColumns>
+  static FMHA_DEVICE Operand left(const Packed<kType, kColumns>& registers, int first) {
+    const u32* x = registers.x + first / 4;
+    return {x[0], x[1], x[2], x[3]};
+  }
+  template <int kRows, bool kTransposed>
+  static FMHA_DEVICE Operand right(StagedTile<kType, kRows, kTransposed> tile) {
+    return load_quarters<!kTransposed, !kTransposed>(tile);
+  }
+
+  static FMHA_DEVICE void multiply(float* sums, const Operand& a, const Operand& b) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (kAtom == Atom::kAmpere) {
+        ptx::mma_16x8x16<kType>(sums + 4 * i, a.x, b.x + 2 * i);
+      } else {
+        static_assert(kType == DType::kFloat16);
+        ptx::mma_16x8x8_f16(sums, a.x + 2 * i, b.x + i);
+        ptx::mma_16x8x8_f16(sums + 4, a.x + 2 * i, b.x + 2 + i);
+      }
+    }
+  }
+  static FMHA_DEVICE float rearrange(float sum) { return sum; }
+};
+
+// The instruction wants depths t and t + 4 from a lane whose registers hold columns 2t and 2t + 1. The order
+// of a sum is free, so such an operand is "paired" with one that takes its depths in the same order.
+template <>
+struct MatrixAtom<Atom::kTf32, DType::kFloat32> {
+  static constexpr int kDepth = 8;
+  template <bool kPaired>
+  struct Operand {
+    u32 x[4];
+  };
+
+  template <int kRows>
+  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat32, kRows> tile) {
+    return rounded(load_quarters<true, false>(tile));
+  }
+  template <int kColumns>
+  static FMHA_DEVICE Operand<true> left(const Packed<DType::kFloat32, kColumns>& registers, int first) {
+    const float* x = registers.x + first / 2;
+    return {ptx::round_to_tf32(x[0]), ptx::round_to_tf32(x[2]), ptx::round_to_tf32(x[1]),
+            ptx::round_to_tf32(x[3])};
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<false> right(StagedTile<DType::kFloat32, kRows, true> tile) {
+    return rounded(load_quarters<false, false>(tile));
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<true> right(StagedTile<DType::kFloat32, kRows> tile) {
+    Operand<true> b;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const char* cell = tile.from(0, i / 2 * 8).cell(ptx::lane() % 4 * 2 + i % 2, ptx::lane() / 4);
+      b.x[i] = ptx::round_to_tf32(*reinterpret_cast<const float*>(cell));
+    }
+    return b;
+  }
+
+  template <bool kPaired>
+  static FMHA_DEVICE void multiply(float* sums, const Operand<kPaired>& a, const Operand<kPaired>& b) {
+    ptx::mma_16x8x8_tf32(sums, a.x, b.x);
+    ptx::mma_16x8x8_tf32(sums + 4, a.x, b.x + 2);
+  }
+  static FMHA_DEVICE float rearrange(float sum) { return sum; }
+
+ private:
+  static FMHA_DEVICE Operand<false> rounded(Vector<u32, 4> bits) {
+    Operand<false> operand;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) operand.x[i] = ptx::round_to_tf32(ptx::from_bits(bits.x[i]));
+    return operand;
+  }
+};
+
+// Volta's m8n8k4 is four separate 8 x 8 products, here the quarters of a 16 x 16 one. Rows and columns are
+// dealt to them so that the sums land in the usual layout, but for a swap of bits 0 and 2 of the lane's
+// number.
+template <>
+struct MatrixAtom<Atom::kVolta, DType::kFloat16> {
+  static constexpr int kDepth = 16;
+  template <bool kRowsOfB>
+  struct Operand {
+    u32 x[8];
+  };
+
+  template <int kRows>
+  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat16, kRows> tile) {
+    return read_row(tile, own_row());
+  }
+  template <int kColumns>
+  static FMHA_DEVICE Operand<false> left(const Packed<DType::kFloat16, kColumns>& registers, int first) {
+    Operand<false> a;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32* halves = registers.x + first / 4 + i / 4 * 2;
+      const int holder = own_row() % 8 * 4 + i % 4;
+      const u32 upper = ptx::from_lane(halves[0], holder), lower = ptx::from_lane(halves[1], holder);
+      a.x[i] = own_row() < 8 ? upper : lower;
+    }
+    return a;
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<false> right(StagedTile<DType::kFloat16, kRows, true> tile) {
+    return read_row(tile, bit(0) + 2 * bit(2) + 4 * bit(1) + 8 * bit(4));
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<true> right(StagedTile<DType::kFloat16, kRows> tile) {
+    Operand<true> b;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const char* cell =
+          tile.from(i / 4 * 8, 0).cell(i / 2 % 2 * 4 + ptx::lane() % 4, 2 * bit(2) + i % 2 * 4 + 8 * bit(4));
+      b.x[i] = *reinterpret_cast<const u32*>(cell);
+    }
+    return b;
+  }
+
+  template <bool kRowsOfB>
+  static FMHA_DEVICE void multiply(float* sums, const Operand<false>& a, const Operand<kRowsOfB>& b) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) ptx::mma_8x8x4_f16<kRowsOfB>(sums, a.x + i, b.x + i);
+  }
+  static FMHA_DEVICE float rearrange(float sum) {
+    return ptx::from_lane(sum, (ptx::lane() & ~5) + bit(2) + 4 * bit(0));
+  }
+
+ private:
+  static FMHA_DEVICE int bit(int which) { return ptx::lane() >> which & 1; }
+  static FMHA_DEVICE int own_row() { return bit(0) + 2 * bit(3) + 4 * bit(4) + 8 * bit(1); }
+
+  template <class Tile>
+  static FMHA_DEVICE Operand<false> read_row(Tile tile, int row) {
+    const auto a = *reinterpret_cast<const Vector<u32, 4>*>(tile.cell(row, 0));
+    const auto b = *reinterpret_cast<const Vector<u32, 4>*>(tile.from(0, 8).cell(row, 0));
+    return {a.x[0], a.x[1], a.x[2], a.x[3], b.x[0], b.x[1], b.x[2], b.x[3]};
+  }
+};
+
+// No tensor cores: each lane works out its own 2 rows x 4 columns in float32.
+template <DType kType>
+struct MatrixAtom<Atom::kFma, kType> {
+  static constexpr int kDepth = 8;
+  template <int kLines>
+  struct Operand {
+    float x[kLines][kDepth];
+  };
+
+  template <int kRows>
+  static FMHA_DEVICE Operand<2> left(StagedTile<kType, kRows> tile) {
+    Operand<2> a;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) read_row(a.x[half], tile.from(8 * half, 0), ptx::lane() / 4);
+    return a;
+  }
+  template <int kColumns>
+  static FMHA_DEVICE Operand<2> left(const Packed<kType, kColumns>& registers, int first) {
+    Operand<2> a;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int depth = 0; depth < kDepth; depth += 2) {
+        const int holder = ptx::lane() / 4 * 4 + depth / 2, element = fragment::element(half, first / 4);
+        if constexpr (kType == DType::kFloat32) {
+          a.x[half][depth] = ptx::from_lane(registers.x[element], holder);
+          a.x[half][depth + 1] = ptx::from_lane(registers.x[element + 1], holder);
+        } else {
+          const u32 pair = ptx::from_lane(registers.x[element / 2], holder);
+          a.x[half][depth] = ptx::unpack<kType>(pair, 0), a.x[half][depth + 1] = ptx::unpack<kType>(pair, 1);
+        }
+      }
+    }
+    return a;
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<4> right(StagedTile<kType, kRows, true> tile) {
+    Operand<4> b;
+#pragma unroll
+    for (int slot = 0; slot < 4; ++slot)
+      read_row(b.x[slot], tile.from(slot / 2 * 8, 0), fragment::column(ptx::lane(), slot % 2));
+    return b;
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<4> right(StagedTile<kType, kRows> tile) {
+    Operand<4> b;
+#pragma unroll
+    for (int slot = 0; slot < 4; slot += 2) {
+#pragma unroll
+      for (int depth = 0; depth < kDepth; ++depth) {
+        float pair[2];
+        read_floats<kType, 2>(pair, tile.from(0, 4 * slot).cell(depth, fragment::column(ptx::lane(), 0)));
+        b.x[slot][depth] = pair[0], b.x[slot + 1][depth] = pair[1];
+      }
+    }
+    return b;
+  }
+
+  // Summing each 8 products apart keeps the error of a long sum near that of a blocked matrix product.
+  static FMHA_DEVICE void multiply(float* sums, const Operand<2>& a, const Operand<4>& b) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float *row = a.x[fragment::half_of(i)], *column = b.x[fragment::slot_of(i)];
+      float sum = row[0] * column[0];
+#pragma unroll
+      for (int depth = 1; depth < kDepth; ++depth) sum = fmaf(row[depth], column[depth], sum);
+      sums[i] += sum;
+    }
+  }
+  static FMHA_DEVICE float rearrange(float sum) { return sum; }
+
+ private:
+  template <class Tile>
+  static FMHA_DEVICE void read_row(float* to, Tile tile, int row) {
+    constexpr int kRun = 16 / bytes_of(kType);
+#pragma unroll
+    for (int i = 0; i < kDepth; i += kRun) read_floats<kType, kRun>(to + i, tile.from(0, i).cell(row, 0));
+  }
+};
+
+}  // namespace fmha

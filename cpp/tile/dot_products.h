@@ -1,0 +1,62 @@
+// The dot products of a block's held rows with a block of walked rows, for rows of any width.
+#pragma once
+
+#include "tile/warp_product.h"
+
+namespace fmha {
+
+// A stage holds one chunk of the walked rows and then, unless they are resident, the same of the held rows.
+template <WarpTiling kTiling, Chunking kChunking>
+class DotProducts {
+  static constexpr int kThreads = kTiling.threads(), kChunk = kChunking.chunk, kChunks = kChunking.chunks();
+
+ public:
+  using Rows = GlobalRows<const Element<kTiling.dtype>, kChunking.dim>;
+  using HeldTile = StagedTile<kTiling.dtype, kTiling.held_rows()>;
+  using WalkedTile = StagedTile<kTiling.dtype, kTiling.block_rows>;
+  using Result = Accumulator<kTiling.block_rows>[kTiling.row_tiles];
+
+  FMHA_DEVICE DotProducts(char* resident, Rows held) : resident_{resident}, held_(held) {}
+
+  FMHA_DEVICE HeldTile resident() const { return resident_; }
+
+  FMHA_DEVICE void load_resident() const {
+    if constexpr (kChunking.resident) resident_.template load<kThreads, kChunks * kChunk>(held_, 0);
+  }
+
+  FMHA_DEVICE void load(char* stage, Rows walked, int chunk = 0) const {
+    WalkedTile{stage}.template load<kThreads, kChunk>(walked, chunk * kChunk);
+    if constexpr (!kChunking.resident)
+      held_in(stage, chunk).template load<kThreads, kChunk>(held_, chunk * kChunk);
+  }
+
+  // Adds the warp's products over one chunk.
+  FMHA_DEVICE void add(Result& result, int warp, char* stage, int chunk = 0) const {
+    add_product<kTiling.atom, kChunk>(result,
+                                      held_in(stage, chunk).from(warp * kTiling.warp_rows(), 0).rebased(),
+                                      WalkedTile{stage}.transposed());
+  }
+
+  // Adds them over all chunks, of which the first is on its way. `load_next(stage)` starts what follows the
+  // last.
+  template <class Stages, class LoadNext>
+  FMHA_DEVICE void add_all(Result& result, int warp, Stages& stages, Rows walked, LoadNext load_next) const {
+#pragma unroll 1
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      char* stage = stages.advance(
+          [&](char* next) { chunk + 1 < kChunks ? load(next, walked, chunk + 1) : load_next(next); });
+      add(result, warp, stage, chunk);
+    }
+  }
+
+ private:
+  FMHA_DEVICE HeldTile held_in(char* stage, int chunk) const {
+    constexpr int kWalkedBytes = kTiling.block_bytes(kChunk);
+    return kChunking.resident ? resident_.from(0, chunk * kChunk) : HeldTile{stage + kWalkedBytes};
+  }
+
+  HeldTile resident_;
+  Rows held_;
+};
+
+}  // namespace fmha

@@ -1,0 +1,79 @@
+// Matrix products by one warp, with one or more tiles of 16 rows, on any atom.
+#pragma once
+
+#include "tile/atoms.h"
+
+namespace fmha {
+
+// The window whose corner is at these coordinates of the operand, which may be a transposed tile.
+template <DType kType, int kRows, bool kTransposed>
+FMHA_DEVICE auto operand_from(StagedTile<kType, kRows, kTransposed> tile, int row, int column) {
+  return kTransposed ? tile.from(column, row) : tile.from(row, column);
+}
+
+// result += left @ b, where `left(tile, depth)` gives the atom's left operand.
+template <class Multiplier, int kDepth, int kUnrolled, int kTiles, int kWidth, class Left, class Right>
+FMHA_DEVICE void add_product_of(Accumulator<kWidth> (&result)[kTiles], Left left, Right b) {
+  const auto rearrange = [&] {
+#pragma unroll
+    for (auto& tile : result) tile.for_each([](float& sum, int, int) { sum = Multiplier::rearrange(sum); });
+  };
+  rearrange();
+#pragma unroll kUnrolled
+  for (int depth = 0; depth < kDepth; depth += Multiplier::kDepth) {
+    decltype(left(0, 0)) a[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) a[tile] = left(tile, depth);
+#pragma unroll
+    for (int column = 0; column < kWidth; column += 16) {
+      const auto right = Multiplier::right(operand_from(b, depth, column));
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile)
+        Multiplier::multiply(result[tile].x + column / 2, a[tile], right);
+    }
+  }
+  rearrange();
+}
+
+// result += a @ b, with `a` in shared memory.
+template <Atom kAtom, int kDepth, int kTiles, int kWidth, DType kType, int kRows, bool kTransposed,
+          class Right>
+FMHA_DEVICE void add_product(Accumulator<kWidth> (&result)[kTiles], StagedTile<kType, kRows, kTransposed> a,
+                             Right b) {
+  using Multiplier = MatrixAtom<kAtom, kType>;
+  // A step of the other atoms is long enough to fill the pipelines alone.
+  constexpr int kUnrolled = kAtom == Atom::kFma || kAtom == Atom::kVolta ? 1 : kDepth;
+  add_product_of<Multiplier, kDepth, kUnrolled>(
+      result,
+      [&](int tile, int depth) {
+        return Multiplier::left(operand_from(a, tile * fragment::kWarpRows, depth));
+      },
+      b);
+}
+
+// result += a @ b, with `a` in registers.
+template <Atom kAtom, int kTiles, int kWidth, DType kType, int kDepth, class Right>
+FMHA_DEVICE void add_product(Accumulator<kWidth> (&result)[kTiles], const Packed<kType, kDepth> (&a)[kTiles],
+                             Right b) {
+  using Multiplier = MatrixAtom<kAtom, kType>;
+  add_product_of<Multiplier, kDepth, kDepth>(
+      result, [&](int tile, int depth) { return Multiplier::left(a[tile], depth); }, b);
+}
+
+// One object for each of a warp's tiles of rows, made by `make(tile)`.
+template <class T, int kTiles>
+struct PerTile {
+  T of[kTiles];
+};
+template <int kTiles, class Make>
+FMHA_DEVICE auto per_tile(Make make) {
+  static_assert(kTiles <= 2);
+  using Result = PerTile<decltype(make(0)), kTiles>;
+  if constexpr (kTiles == 1) {
+    return Result{{make(0)}};
+  } else {
+    return Result{{make(0), make(1)}};
+  }
+}
+
+}  // namespace fmha

@@ -1,0 +1,92 @@
+"""Says which kernels a call to `attention` would run, and why."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jax_fmha import _extension
+from jax_fmha._attention import checks, cuda
+from jax_fmha._attention.api import attention
+from jax_fmha._attention.primitives import forward_p
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One launch. `source` is what NVRTC compiles; it holds the tile sizes."""
+
+    name: str
+    architecture: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    source: str = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        launch = f"{self.blocks} blocks of {self.threads} threads, {self.shared_bytes / 1024:.0f} KiB shared"
+        return f"{self.name} for {self.architecture}: {launch}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """What `explain` found. Print it for a summary."""
+
+    family: str  # "sm90", "warp", or "xla" for plain JAX.
+    atom: str | None  # The instruction that multiplies.
+    reason: str
+    forward: tuple[Kernel, ...] = ()
+    backward: tuple[Kernel, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"{self.family}{f' ({self.atom})' if self.atom else ''}: {self.reason}"]
+        lines += [f"  forward   {kernel}" for kernel in self.forward]
+        lines += [f"  backward  {kernel}" for kernel in self.backward]
+        return "\n".join(lines)
+
+
+def _describe(device: Any) -> _extension.Device | None:
+    """None for a device that is not an NVIDIA GPU."""
+    described = _extension.described_devices()
+    if isinstance(device, str) and device in described:
+        return described[device]
+    if not isinstance(device, jax.Device):
+        names = ", ".join(sorted(described, key=lambda name: described[name].compute_capability))
+        raise ValueError(f"device must be a jax.Device or one of {names}, but got {device!r}")
+    is_cuda = "cuda" in device.client.platform_version
+    return _extension.describe_device(device.local_hardware_id) if is_cuda else None
+
+
+def _kernel(plan: _extension.KernelPlan) -> Kernel:
+    return Kernel(*(getattr(plan, field.name) for field in dataclasses.fields(Kernel)))
+
+
+def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
+    """Says which kernels `attention` would run with these arguments, and why. Nothing is compiled or run.
+
+    Args:
+        query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
+        *args, **kwargs: the other arguments of `attention`.
+        device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
+            By default, the first device of JAX's default back end.
+
+    Raises:
+        Whatever `attention` would raise on that device.
+    """
+    gpu = _describe(jax.local_devices()[0] if device is None else device)
+    operands = [checks.operand_type(*named) for named in (("query", query), ("key", key), ("value", value))]
+    program = jax.make_jaxpr(lambda *arrays: attention(*arrays, *args, **kwargs))(*operands)
+    (options,) = (equation.params["options"] for equation in program.eqns if equation.primitive is forward_p)
+
+    if gpu is None:
+        checks.may_leave_cuda(options)
+        return Explanation("xla", None, "the device is not an NVIDIA GPU")
+    if options.implementation == "xla":
+        return Explanation("xla", None, 'implementation="xla" forces plain JAX')
+    if not all(operand.size for operand in operands):
+        return Explanation("xla", None, "an array is empty, so the results are constants")
+    problem = cuda.problem_of(operands[0], operands[2], options)
+    choice = _extension.dispatch(problem, gpu)
+    forward, backward = _extension.forward_kernel(problem, gpu), _extension.backward_kernels(problem, gpu)
+    return Explanation(
+        choice.family, choice.atom, choice.reason, (_kernel(forward),), tuple(map(_kernel, backward))
+    )

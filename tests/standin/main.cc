@@ -1,0 +1,70 @@
+// Makes one call on the stand-in. tests/support/standin.py writes the command to standard input: its name,
+// the files that hold its arrays, and then its own fields. The files are rewritten with the arrays' final
+// contents.
+#include <fstream>
+#include <iomanip>
+#include <iostream>
+
+#include "ffi/attention_launch.h"
+#include "ffi/launch.h"
+#include "plan/devices.h"
+
+using namespace fmha;
+
+namespace {
+
+template <class T>
+T next() {
+  T field;
+  std::cin >> field;
+  return field;
+}
+
+std::string next_text() {
+  std::string text;
+  std::cin >> std::quoted(text);
+  return text;
+}
+
+// Each has an allocation of just its size, so that AddressSanitizer sees an access past either end.
+struct Array {
+  std::string path = next_text();
+  std::vector<char> bytes = std::vector<char>(std::filesystem::file_size(path));
+
+  Array() { std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size()); }
+  ~Array() { std::ofstream(path, std::ios::binary).write(bytes.data(), bytes.size()); }
+
+  template <class T>
+  operator T*() {
+    return reinterpret_cast<T*>(bytes.data());
+  }
+};
+
+AttentionProblem next_problem() {
+  return {DType(next<int>()), next<i64>(), next<i64>(),  next<i64>(),  next<i64>(),  next<i64>(),
+          next<i64>(),        next<i64>(), next<bool>(), next<bool>(), next<bool>(), next_text()};
+}
+
+}  // namespace
+
+int main() {
+  std::cin.exceptions(std::ios::failbit);
+  const std::string command = next_text();
+  std::vector<Array> a(next<int>());
+  if (command == "kernel") {  // Its parameters are two pointers.
+    const KernelPlan kernel{next_text(), next_text(), "", next<int>(), next<int>(), next<int>()};
+    void* const params[] = {a[0], a[1]};
+    launch(kernel, nullptr, params);
+    return 0;
+  }
+  const Device& device = described_devices().at(next_text());
+  const AttentionProblem problem = next_problem();
+  const float scale = next<float>();
+  if (command == "forward") {
+    launch_forward(problem, plan_forward(problem, device), {a[0], a[1], a[2], a[3], a[4], a[5]}, scale,
+                   nullptr);
+  } else {
+    const BackwardArrays arrays{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]};
+    launch_backward(problem, plan_backward(problem, device), arrays, scale, nullptr);
+  }
+}

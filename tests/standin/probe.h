@@ -1,0 +1,132 @@
+// A kernel that uses each primitive of the warp family once, so that the stand-in can be compared with a GPU.
+#pragma once
+
+#include "ptx/math.h"
+#include "ptx/memory.h"
+#include "ptx/mma.h"
+
+namespace fmha {
+
+// tests/test_standin.py reads the names of the results from the comments that end in a colon.
+class Probe {
+ public:
+  static constexpr int kThreads = 64, kWords = 8;
+  struct alignas(16) Words {
+    u32 x[kWords];
+  };
+
+  // For each block and thread. The operands of products are small integers, so that any order of sum is
+  // exact.
+  struct Input {
+    Words bits, float16, bfloat16, float32;
+    float special[kWords];
+  };
+
+  struct Params {
+    const Input* inputs;
+    Words* results;  // [result][block][thread], zero at first.
+  };
+
+  static FMHA_DEVICE void run(const Params& params) {
+    const int thread = ptx::block_index() * kThreads + ptx::thread_index();
+    Probe probe(params.inputs[thread], params.results + thread);
+    probe.threads();
+    probe.math();
+    probe.memory();
+    probe.products();
+  }
+
+ private:
+  FMHA_DEVICE Probe(const Input& input, Words* result) : in_(input), result_(result) {}
+
+  template <class T = u32>
+  FMHA_DEVICE T* next() {
+    T* words = reinterpret_cast<T*>(result_);
+    result_ += ptx::block_count() * kThreads;
+    return words;
+  }
+
+  template <class F>
+  FMHA_DEVICE void each_special(F f) {
+    auto* out = next<decltype(f(0))>();
+    for (int i = 0; i < kWords; ++i) out[i] = f(i);
+  }
+
+  FMHA_DEVICE void threads() {
+    const u32* bits = in_.bits.x;
+    u32* out = next();  // place:
+    out[0] = ptx::lane(), out[1] = ptx::warp_index(), out[2] = ptx::uniform(bits[0]);
+    out = next();  // exchanges:
+    out[0] = ptx::exchange(bits[0], 5), out[1] = ptx::from_lane(bits[0], bits[1] % 32);
+    out[2] = ptx::any_lane(bits[0] % 64 == 0), out[3] = ptx::transpose_8x8(bits[0]);
+  }
+
+  FMHA_DEVICE void math() {
+    const float* x = in_.special;
+    each_special([&](int i) { return ptx::exp2(x[i]); });                          // approximate exp2:
+    each_special([&](int i) { return ptx::log2(x[i]); });                          // approximate log2:
+    each_special([&](int i) { return ptx::reciprocal(x[i]); });                    // approximate reciprocal:
+    each_special([&](int i) { return ptx::rounded_product(x[i], 0.1f) - x[i]; });  // float product:
+    each_special(
+        [&](int i) { return i ? ptx::from_bits(in_.bits.x[i]) : ptx::infinity(); });   // float from bits:
+    each_special([&](int i) { return ptx::round_to_tf32(x[i]); });                     // float to tf32:
+    each_special([&](int i) { return ptx::pack<DType::kFloat16>(x[i], x[i ^ 1]); });   // pack float16:
+    each_special([&](int i) { return ptx::pack<DType::kBFloat16>(x[i], x[i ^ 1]); });  // pack bfloat16:
+    each_special(
+        [&](int i) { return ptx::unpack<DType::kFloat16>(in_.bits.x[i], i % 2); });  // float from float16:
+    each_special(
+        [&](int i) { return ptx::unpack<DType::kBFloat16>(in_.bits.x[i], i % 2); });  // float from bfloat16:
+  }
+
+  FMHA_DEVICE void memory() {
+    Words* shared = reinterpret_cast<Words*>(ptx::dynamic_shared());
+    const int thread = ptx::thread_index();
+    const u32* bits = in_.bits.x;
+    shared[thread] = in_.float32;
+    ptx::sync_warp();
+    *next<Words>() = shared[thread ^ 1];  // within a warp:
+    ptx::sync_warp();
+
+    u32* own = shared[thread].x;
+    ptx::start_copy<16>(own, bits, bits[0] % 4), ptx::start_copy<8>(own + 4, bits + 2, bits[1] % 4);
+    ptx::start_copy<4>(own + 6, bits + 7, bits[2] % 4);
+    ptx::finish_copies();
+    ptx::sync_block();
+    *next<Words>() = shared[kThreads - 1 - thread];  // copies:
+
+    u32* out = next();  // matrices:
+    ptx::load_matrices(out, shared + bits[3] % kThreads);
+    ptx::load_matrices<true>(out + 4, shared + bits[4] % kThreads, 16);
+
+    float* sums = reinterpret_cast<float*>(next<Words>() - thread % 4);  // atomic sums:
+    const float* terms = reinterpret_cast<const float*>(in_.float32.x);
+    ptx::add_atomically<4>(sums, terms), ptx::add_atomically<1>(sums + 4, terms + 4);
+  }
+
+  FMHA_DEVICE void products() {
+    const auto product = [&](auto instruction, const Words& operands) {
+      float d[kWords];
+      for (int i = 0; i < kWords; ++i) d[i] = ptx::from_bits(in_.float32.x[i]);
+      instruction(d, operands.x, operands.x + 4);
+      each_special([&](int i) { return d[i]; });
+    };
+    Words blurred = in_.float32;  // With noise in the bits that TF32 ignores.
+    for (int i = 0; i < kWords; ++i) blurred.x[i] |= in_.bits.x[i] & 0x1fff;
+    using D = float*;
+    using R = const u32*;
+    product([](D d, R a, R b) { ptx::mma_16x8x16<DType::kFloat16>(d, a, b); },
+            in_.float16);  // float m16n8k16 f16:
+    product([](D d, R a, R b) { ptx::mma_16x8x16<DType::kBFloat16>(d, a, b); },
+            in_.bfloat16);                                                      // float m16n8k16 bf16:
+    product([](D d, R a, R b) { ptx::mma_16x8x8_tf32(d, a, b); }, blurred);     // float m16n8k8 tf32:
+    product([](D d, R a, R b) { ptx::mma_16x8x8_f16(d, a, b); }, in_.float16);  // float m16n8k8 f16:
+    product([](D d, R a, R b) { ptx::mma_8x8x4_f16<false>(d, a, b); },
+            in_.float16);  // float m8n8k4 by columns:
+    product([](D d, R a, R b) { ptx::mma_8x8x4_f16<true>(d, a, b); }, in_.float16);  // float m8n8k4 by rows:
+  }
+
+  const Input& in_;
+  Words* result_;
+};
+
+}  // namespace fmha

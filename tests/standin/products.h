@@ -1,0 +1,12 @@
+// A warp's matrix products, with operands spread over the lanes as the PTX manual says.
+#pragma once
+
+#include "core/base.h"
+
+namespace standin {
+
+// Float32 means TF32.
+void product_16x8(float* d, const fmha::u32* a, const fmha::u32* b, int depth, fmha::DType type);
+void product_8x8x4(float* d, const fmha::u32* a, const fmha::u32* b, bool rows_of_b);
+
+}  // namespace standin

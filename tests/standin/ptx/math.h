@@ -1,0 +1,34 @@
+// Stands in for cpp/ptx/math.h.
+#pragma once
+
+#include "numbers.h"
+#include "ptx/target.h"
+
+namespace fmha::ptx {
+
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
+FMHA_DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+FMHA_DEVICE float infinity() { return __builtin_inff(); }
+FMHA_DEVICE float exp2(float x) { return flushed(exp2f(x)); }
+FMHA_DEVICE float log2(float x) { return log2f(flushed(x)); }
+FMHA_DEVICE float reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+FMHA_DEVICE float rounded_product(float a, float b) {
+  const volatile float product = a * b;
+  return product;
+}
+
+FMHA_DEVICE u32 round_to_tf32(float x) { return standin::round_to_tf32(x); }
+
+template <DType kType>
+FMHA_DEVICE u32 pack(float low, float high) {
+  return standin::narrow(low, kType) | u32(standin::narrow(high, kType)) << 16;
+}
+
+template <DType kType>
+FMHA_DEVICE float unpack(u32 pair, int which) {
+  return standin::widen(pair >> 16 * which, kType);
+}
+
+}  // namespace fmha::ptx

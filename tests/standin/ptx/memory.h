@@ -1,0 +1,38 @@
+// Stands in for cpp/ptx/memory.h. Accesses go through `Vector`, so that the sanitizer checks their alignment.
+#pragma once
+
+#include "core/vector.h"
+#include "ptx/thread.h"
+
+namespace fmha::ptx {
+
+FMHA_DEVICE char* dynamic_shared() { return standin::place.shared; }
+
+template <bool kTransposed = false>
+FMHA_DEVICE void load_matrices(u32* pairs, const void* row, int distance = 0) {
+  const auto* rows =
+      gather(*reinterpret_cast<const Vector<u16, 8>*>(static_cast<const char*>(row) + distance), "ldmatrix");
+  const int own_row = lane() / 4, own_column = lane() % 4 * 2;
+  for (int matrix = 0; matrix < 4; ++matrix, rows += 8) {
+    const auto at = [&](int column) -> u32 {
+      return kTransposed ? rows[column].x[own_row] : rows[own_row].x[column];
+    };
+    pairs[matrix] = at(own_column) | at(own_column + 1) << 16;
+  }
+}
+
+template <int kBytes>
+FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
+  using Run = Vector<u32, kBytes / 4>;
+  *static_cast<Run*>(to) = inside ? *static_cast<const Run*>(from) : Run{};
+  standin::start_copy(to, to, kBytes);
+}
+
+FMHA_DEVICE void finish_copies() { standin::finish_copies(); }
+
+template <int kCount>
+FMHA_DEVICE void add_atomically(float* to, const float* x) {
+  for (int i = 0; i < kCount; ++i) reinterpret_cast<Vector<float, kCount>*>(to)->x[i] += x[i];
+}
+
+}  // namespace fmha::ptx

@@ -1,0 +1,51 @@
+// Stands in for cpp/ptx/thread.h.
+#pragma once
+
+#include "core/base.h"
+#include "fibers.h"
+
+namespace fmha::ptx {
+
+FMHA_DEVICE int thread_index() { return standin::place.thread; }
+FMHA_DEVICE int block_index() { return standin::place.block; }
+FMHA_DEVICE int block_count() { return standin::place.blocks; }
+FMHA_DEVICE int lane() { return thread_index() % kWarpSize; }
+
+template <class T>
+const T* gather(T x, const char* instruction) {
+  static_assert(sizeof(T) * kWarpSize <= standin::kMailboxBytes);
+  T* all = static_cast<T*>(standin::mailbox());
+  all[lane()] = x;
+  standin::meet_warp(instruction);
+  return all;
+}
+
+template <class T>
+FMHA_DEVICE T from_lane(T x, int source) {
+  return gather(x, "shfl")[source % kWarpSize];
+}
+template <class T>
+FMHA_DEVICE T exchange(T x, int lane_xor) {
+  return from_lane(x, lane() ^ lane_xor);
+}
+FMHA_DEVICE int uniform(int x) { return from_lane(x, 0); }
+FMHA_DEVICE int warp_index() { return uniform(thread_index() / kWarpSize); }
+
+FMHA_DEVICE bool any_lane(bool condition) {
+  const bool* all = gather(condition, "vote");
+  for (int i = 0; i < kWarpSize; ++i) condition |= all[i];
+  return condition;
+}
+FMHA_DEVICE void sync_warp() { standin::meet_warp("bar.warp.sync"); }
+FMHA_DEVICE void sync_block() { standin::meet_block(); }
+
+// Lane i holds columns 2 * (i % 4) and the next of row i / 4.
+FMHA_DEVICE u32 transpose_8x8(u32 pair) {
+  const u32* all = gather(pair, "movmatrix");
+  const auto at = [all](int row, int column) {
+    return all[row * 4 + column / 2] >> column % 2 * 16 & 0xffff;
+  };
+  return at(lane() % 4 * 2, lane() / 4) | at(lane() % 4 * 2 + 1, lane() / 4) << 16;
+}
+
+}  // namespace fmha::ptx

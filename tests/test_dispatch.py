@@ -1,0 +1,166 @@
+"""Which kernels a problem gets on each GPU, and that they fit it. This needs no GPU."""
+
+import itertools
+import random
+import typing
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fmha
+from jax_fmha import _extension
+from jax_fmha._attention.options import Implementation
+from tests.support import plans
+
+
+def explain(device, dtype="bfloat16", head_dim=64, value_dim=None, length=512, **options):
+    query, key, value = (
+        jax.ShapeDtypeStruct((2, length, 4, dim), dtype)
+        for dim in (head_dim, head_dim, value_dim or head_dim)
+    )
+    return jax_fmha.explain(query, key, value, device=device, **options)
+
+
+@pytest.mark.parametrize(
+    ("devices", "float16", "bfloat16", "float32"),
+    [
+        (("sm_50", "sm_52", "sm_60", "sm_61"), "fma", "fma", "fma"),
+        (("sm_70",), "volta", "fma", "fma"),
+        (("sm_75",), "turing", "fma", "fma"),
+        (("sm_80", "sm_86", "sm_89", "sm_100", "sm_120"), "ampere", "ampere", "tf32"),
+        (("sm_90",), "wgmma", "wgmma", "tf32"),
+    ],
+)
+def test_each_gpu_gets_its_fastest_atom(devices, float16, bfloat16, float32):
+    for device in devices:
+        found = [explain(device, dtype).atom for dtype in ("float16", "bfloat16", "float32")]
+        assert found == [float16, bfloat16, float32]
+        assert explain(device, "float32", precision="highest").atom == "fma"
+
+
+@pytest.mark.parametrize(
+    ("precision", "atom"),
+    [
+        ("default", "tf32"), ("high", "tf32"), ("tensorfloat32", "tf32"), ("TF32_TF32_F32", "tf32"),
+        ("highest", "fma"), ("float32", "fma"), ("F32_F32_F32", "fma"), ("TF32_TF32_F32_X3", "fma"),
+    ],
+)  # fmt: skip
+def test_precision_is_read_as_jnp_dot_reads_it(precision, atom):
+    assert explain("sm_90", "float32", precision=precision).atom == atom
+    with jax.default_matmul_precision(precision):
+        assert explain("sm_90", "float32").atom == atom
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "family", "reason"),
+    [
+        *((dim, dim, "sm90", "Hopper") for dim in (8, 72, 80, 96, 160, 256)),
+        (192, 128, "sm90", "Hopper"),
+        (100, 100, "warp", "multiples of 8 up to 256, not 100"),
+        (64, 264, "warp", "multiples of 8 up to 256, not 264"),
+    ],
+)
+def test_family_on_hopper(head_dim, value_dim, family, reason):
+    explanation = explain("sm_90", head_dim=head_dim, value_dim=value_dim)
+    assert explanation.family == family and reason in explanation.reason
+    assert explanation.forward[0].name == f"attention_forward_{family}"
+    assert reason in str(explanation) and f"attention_backward_{family} for sm_90a" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("atom", "like"),
+    [("ampere", "sm_86"), ("tf32", "sm_86"), ("turing", "sm_75"), ("volta", "sm_70"), ("fma", "sm_50")],
+)
+def test_forced_atom_runs_the_weakest_gpus_kernels(atom, like):
+    def configs(explanation):
+        return [kernel.source.splitlines()[-2] for kernel in explanation.forward + explanation.backward]
+
+    dtype = "float32" if atom == "tf32" else "float16"
+    for head_dim in (64, 128, 300):
+        forced = explain("sm_90", dtype, head_dim, implementation=f"cuda:{atom}")
+        assert (forced.family, forced.atom) == ("warp", atom)
+        assert configs(forced) == configs(explain(like, dtype, head_dim))
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "message"),
+    [
+        ("sm_80", {"implementation": "cuda:sm90"}, "need compute capability 9.0, not 8.0"),
+        ("sm_90", {"implementation": "cuda:sm90", "head_dim": 20}, "multiples of 8 up to 256, not 20"),
+        ("sm_75", {"implementation": "cuda:ampere"}, "needs compute capability 8.0, and this GPU has 7.5"),
+        ("sm_90", {"implementation": "cuda:volta"}, "takes only float16"),
+        (
+            "sm_90",
+            {"implementation": "cuda:tf32", "dtype": "float32", "precision": "highest"},
+            "takes only float32 below",
+        ),
+        ("sm_90", {"head_dim": 65537}, "head dims up to 65536, but got 65537"),
+        ("h100", {}, "device must be a jax.Device or one of sm_50, "),
+    ],
+)
+def test_refusals(device, options, message):
+    with pytest.raises(ValueError, match=message):
+        explain(device, **options)
+
+
+def test_gpu_before_maxwell_is_refused():
+    with pytest.raises(ValueError, match=r"5\.0 or later, and this GPU has 3\.7"):
+        plans.kernels(plans.problem(), _extension.Device(37, 13, 48 << 10, 1 << 20))
+
+
+def test_plain_jax_is_explained_too():
+    cpu = jax.devices("cpu")[0]
+    assert str(explain(cpu)) == "xla: the device is not an NVIDIA GPU"
+    assert explain("sm_90", implementation="xla").family == "xla"
+    assert "empty" in explain("sm_90", length=0).reason
+    with pytest.raises(ValueError, match="needs a CUDA device"):
+        explain(cpu, implementation="cuda:warp")
+
+
+def test_explain_takes_what_attention_takes():
+    x = np.ones((8, 2, 64), np.float32)
+    assert jax_fmha.explain(x, jnp.asarray(x), x, None, None, is_causal=True, device="sm_80").atom == "tf32"
+    with pytest.raises(NotImplementedError, match="bias"):
+        jax_fmha.explain(x, x, x, x)
+    with pytest.raises(TypeError, match="key must be an array"):
+        jax_fmha.explain(x, "x", x)
+
+
+@pytest.mark.gpu
+def test_default_device_is_the_real_gpu():
+    capability = jax.devices()[0].compute_capability.replace(".", "")
+    assert explain(None).forward[0].architecture.rstrip("a") == f"sm_{capability}"
+
+
+def test_python_and_the_planner_know_the_same_names():
+    forced = {name.partition(":")[2] for name in typing.get_args(Implementation)}
+    assert forced == {"", *_extension.FORCIBLE_NAMES}
+
+
+def legal_problems():
+    rng = random.Random(0)
+
+    def size(most_bits):
+        return rng.randint(1, 2 ** rng.randint(0, most_bits))
+
+    equal = [(dim, dim) for dim in (*range(1, 300), 511, 512, 513, 1024, 4097, 65535, 65536)]
+    aligned = itertools.product(range(8, 257, 8), repeat=2)
+    for head_dim, value_dim in (*equal, *aligned, *((size(16), size(16)) for _ in range(500))):
+        key_heads = size(3)
+        for dtype in ("float16", "bfloat16", "float32"):
+            yield plans.problem(
+                dtype, head_dim, value_dim=value_dim, batches=size(3), queries=size(14), keys=size(14),
+                key_heads=key_heads, query_heads=key_heads * size(3), causal=rng.random() < 0.5,
+                reproducible=rng.random() < 0.3, full_precision=rng.random() < 0.5,
+            )  # fmt: skip
+
+
+@pytest.mark.parametrize("name", plans.DEVICES)
+def test_every_legal_problem_gets_a_plan_that_fits(name):
+    device = plans.DEVICES[name]
+    for problem in legal_problems():
+        for kernel in plans.kernels(problem, device):
+            assert kernel.shared_bytes <= device.shared_bytes_per_block
+            assert kernel.blocks > 0 and 0 < kernel.threads <= 1024
