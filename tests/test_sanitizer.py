@@ -28,7 +28,9 @@ cases = [
 ]
 odd = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
 chosen = {"sm90": cases, "warp": cases + odd}.get(sys.argv[1], cases[:1] + odd)
-assert not any(check(case, UnderJax("cuda:" + sys.argv[1])) for case in chosen)
+for case in chosen:
+    print(case, flush=True)
+    assert not check(case, UnderJax("cuda:" + sys.argv[1]))
 """
 
 
