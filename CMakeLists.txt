@@ -6,6 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 # Found without importing jaxlib, which would need its dependencies in working order.
 execute_process(
@@ -18,7 +19,7 @@ nanobind_add_module(_extension STABLE_ABI NB_STATIC ${HOST_SOURCES})
 target_include_directories(_extension PRIVATE cpp)
 target_include_directories(_extension SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_compile_options(_extension PRIVATE -Wall -Wextra)
-target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _extension LIBRARY DESTINATION jax_fmha)
 # The kernels ship as source, for NVRTC to compile on first use.

@@ -22,6 +22,7 @@ def measure_in_new_process(case: Case, cache: Path) -> dict[str, Any]:
     """For "forward" and "backward": the first call's extra `seconds`, and the `kernels` that it compiled."""
     # With -P and this path, the child imports the very packages that this process did.
     environment = {**os.environ, _CACHE_VARIABLE: str(cache), "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["CUDA_CACHE_DISABLE"] = "1"  # Or NVRTC's own cache would flatter a cold start.
     command = [sys.executable, "-P", "-m", __name__, json.dumps(dataclasses.asdict(case))]
     child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(child.stdout.splitlines()[-1])

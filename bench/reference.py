@@ -4,6 +4,7 @@ Two slices are checked, the first and the last (batch, key head), each with all 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ RESULT_NAMES = ("output", "d_query", "d_key", "d_value")
 TOLERANCE = 0.015
 _CHUNK_ROWS = 1024
 # The reference runs once for a case, so tuning its products would cost more than it saves.
-_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_QUICK_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def _end_slices(x: Array, heads: int) -> Array:

@@ -78,8 +78,14 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     def __init__(self, config: ModelConfig, attention_fn: Callable[..., Array], rngs: nnx.Rngs) -> None:
         width, dtype = config.width, config.dtype
-        self.embed = nnx.Embed(
-            VOCABULARY, width, embedding_init=nnx.initializers.normal(1.0), dtype=dtype, rngs=rngs
+        # A product with one-hot rows: a lookup's gradient is a scatter, which is slow onto so few rows.
+        self.embed = nnx.Linear(
+            VOCABULARY,
+            width,
+            use_bias=False,
+            kernel_init=nnx.initializers.normal(1.0),
+            dtype=dtype,
+            rngs=rngs,
         )
         self.blocks = nnx.Sequential(*(Block(config, attention_fn, rngs) for _ in range(config.layers)))
         self.norm = nnx.RMSNorm(width, dtype=dtype, rngs=rngs)
@@ -87,5 +93,5 @@ class Transformer(nnx.Module):
 
     def __call__(self, tokens: Array) -> Array:
         """The logits of each position's next byte: `[..., length]` to float32 `[..., length, 256]`."""
-        x = self.blocks(self.embed(tokens.astype(jnp.int32)))
+        x = self.blocks(self.embed(jax.nn.one_hot(tokens.astype(jnp.int32), VOCABULARY)))
         return self.unembed(self.norm(x)).astype(jnp.float32)

@@ -4,6 +4,7 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Each core already has a test process.
+os.environ.setdefault("CUDA_CACHE_DISABLE", "1")  # NVRTC's own cache would skip ptxas, whose report we read.
 
 import jax
 import pytest

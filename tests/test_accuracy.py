@@ -167,6 +167,10 @@ def test_every_atom_on_the_standin(case, forced, standin):
     assert not check(case, OnStandIn(standin, forced))
 
 
+def test_query_sums_beside_a_pass_for_the_values(standin):
+    assert not check(Case(257, 259, 176, heads=(1, 1), batch=()), OnStandIn(standin, "warp"))
+
+
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(65536, 3), (3, 65536)])
 def test_widest_head(head_dim, value_dim, backend):
     assert not check(Case(5, 9, head_dim, heads=(1, 1), batch=(), value_dim=value_dim), backend)

@@ -44,6 +44,7 @@ def test_each_gpu_gets_its_fastest_atom(devices, float16, bfloat16, float32):
     ("precision", "atom"),
     [
         ("default", "tf32"), ("high", "tf32"), ("tensorfloat32", "tf32"), ("TF32_TF32_F32", "tf32"),
+        ("BF16_BF16_F32", "tf32"),
         ("highest", "fma"), ("float32", "fma"), ("F32_F32_F32", "fma"), ("TF32_TF32_F32_X3", "fma"),
     ],
 )  # fmt: skip
@@ -66,7 +67,7 @@ def test_family_on_hopper(head_dim, value_dim, family, reason):
     explanation = explain("sm_90", head_dim=head_dim, value_dim=value_dim)
     assert explanation.family == family and reason in explanation.reason
     assert explanation.forward[0].name == f"attention_forward_{family}"
-    assert reason in str(explanation) and f"attention_backward_{family} for sm_90a" in str(explanation)
+    assert reason in str(explanation) and f"attention_backward_{family}_dq" in str(explanation)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,9 @@ def test_gpu_before_maxwell_is_refused():
 def test_plain_jax_is_explained_too():
     cpu = jax.devices("cpu")[0]
     assert str(explain(cpu)) == "xla: the device is not an NVIDIA GPU"
-    assert explain("sm_90", implementation="xla").family == "xla"
+    with jax.default_device("cpu"):
+        assert explain(None).family == "xla"
+    assert explain("sm_90a", implementation="xla").family == "xla"
     assert "empty" in explain("sm_90", length=0).reason
     with pytest.raises(ValueError, match="needs a CUDA device"):
         explain(cpu, implementation="cuda:warp")
@@ -132,6 +135,16 @@ def test_explain_takes_what_attention_takes():
 def test_default_device_is_the_real_gpu():
     capability = jax.devices()[0].compute_capability.replace(".", "")
     assert explain(None).forward[0].architecture.rstrip("a") == f"sm_{capability}"
+
+
+@pytest.mark.gpu
+def test_default_device_follows_the_arrays_and_the_context():
+    cpu = jax.devices("cpu")[0]
+    x = jnp.ones((8, 2, 64))
+    assert jax_fmha.explain(x, x, x).family == "warp"
+    assert jax_fmha.explain(*jax.device_put((x, x, x), cpu)).family == "xla"
+    with jax.default_device(cpu):
+        assert explain(None).family == "xla"
 
 
 def test_python_and_the_planner_know_the_same_names():
@@ -161,6 +174,6 @@ def legal_problems():
 def test_every_legal_problem_gets_a_plan_that_fits(name):
     device = plans.DEVICES[name]
     for problem in legal_problems():
-        for kernel in plans.kernels(problem, device):
+        for kernel in plans.kernels(problem, device):  # The planner itself checks the scratch memory.
             assert kernel.shared_bytes <= device.shared_bytes_per_block
             assert kernel.blocks > 0 and 0 < kernel.threads <= 1024

@@ -83,10 +83,7 @@ ffi::Error backward(runtime::Stream stream, Buffer query, Buffer key, Buffer val
   return guarded([&] {
     const AttentionProblem problem = problem_of(query, value, options);
     const BackwardPlan plan = plan_backward(problem, runtime::current_device());
-    if constexpr (!kExecute) {
-      for (const KernelPlan& kernel : plan.kernels()) load(kernel);
-      return;
-    }
+    if constexpr (!kExecute) return load_all(plan.kernels());
 
     const int parts = plan.buffers.parts;
     const i64 growth = parts > 1 ? parts * sizeof(float) / bytes_of(problem.dtype) : 1;

@@ -25,6 +25,17 @@ bool may_sum_queries(const AttentionProblem& problem) {
          problem.dtype != DType::kFloat32 && std::max(problem.head_dim, problem.value_dim) <= 256;
 }
 
+// Blocks are multiples of 16 rows, so the last one starts at such a multiple below the end.
+int most_padded_queries(const AttentionProblem& problem) {
+  return round_up(round_up(problem.queries, 16) - 16 + kMostBackwardRows, PrepareConfig::kQueries);
+}
+
+// Tells the passes apart in a profile.
+std::string gradient_names(Pass pass) {
+  return std::string(pass.query_gradient ? "_dq" : "") + (pass.key_gradient ? "_dk" : "") +
+         (pass.value_gradient ? "_dv" : "");
+}
+
 TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int held_rows, int parts) {
   using Longest = TileGrid::Longest;
   const i64 row_bytes = problem.key_and_value_bytes() + pass.sums_queries() * problem.head_dim * 4;
@@ -46,19 +57,18 @@ TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int held_rows, in
 
 KernelPlan plan_prepare(const AttentionProblem& problem, const Choice& choice, int padded_queries,
                         int sum_dims) {
-  constexpr KernelClass kKernel{"attention_backward_prepare", "attention/backward_prepare.h",
-                                "BackwardPrepare"};
+  const KernelClass kernel{"attention_backward_prepare", "attention/backward_prepare.h", "BackwardPrepare"};
   const ConfigText config = ConfigText("PrepareConfig")
                                 .set("dtype", problem.dtype)
                                 .set("tf32", choice.family == Family::kWarp && choice.atom == Atom::kTf32)
                                 .set("value_dim", int(problem.value_dim))
                                 .set("sum_dims", sum_dims);
   const i64 blocks = problem.batches * problem.query_heads * (padded_queries / PrepareConfig::kQueries);
-  return instantiate(kKernel, config, choice.target, blocks, PrepareConfig::kThreads, 0);
+  return instantiate(kernel, config, choice.target, blocks, PrepareConfig::kThreads, 0);
 }
 
 KernelPlan plan_finish(const AttentionProblem& problem, QuerySumLayout sums, const Target& target) {
-  constexpr KernelClass kKernel{"attention_backward_finish", "attention/backward_finish.h", "BackwardFinish"};
+  const KernelClass kernel{"attention_backward_finish", "attention/backward_finish.h", "BackwardFinish"};
   const ConfigText layout = ConfigText("QuerySumLayout")
                                 .set("chunk_queries", sums.chunk_queries)
                                 .set("dims", sums.dims)
@@ -70,7 +80,7 @@ KernelPlan plan_finish(const AttentionProblem& problem, QuerySumLayout sums, con
   const i64 warps = problem.batches * problem.query_heads * ceil_div(problem.queries, fragment::kWarpRows) *
                     swizzle::slabs(sums.dims);
   constexpr int kWarps = FinishConfig::kThreads / kWarpSize;
-  return instantiate(kKernel, config, target, (warps + kWarps - 1) / kWarps, FinishConfig::kThreads, 0);
+  return instantiate(kernel, config, target, (warps + kWarps - 1) / kWarps, FinishConfig::kThreads, 0);
 }
 
 }  // namespace
@@ -84,10 +94,7 @@ std::vector<KernelPlan> BackwardPlan::kernels() const {
 
 BackwardBuffers backward_buffers(const AttentionProblem& problem) {
   check_supported(problem);
-  // Blocks are multiples of 16 rows, so the last one starts at such a multiple below the end.
-  const int most_padded =
-      round_up(round_up(problem.queries, 16) - 16 + kMostBackwardRows, PrepareConfig::kQueries);
-  const i64 rows = problem.batches * problem.query_heads * most_padded;
+  const i64 rows = problem.batches * problem.query_heads * most_padded_queries(problem);
   const i64 statistics_offset = sizeof(BackwardScratch::Header);
   const i64 query_sums_offset = statistics_offset + rows * statistics::kBytesPerQuery;
   const i64 sum_dims = may_sum_queries(problem) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
@@ -100,16 +107,19 @@ BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device
   BackwardPlan plan{choice.family, backward_buffers(problem), 0, {}, {}, {}};
   const PassOptions options{may_sum_queries(problem), plan.buffers.parts > 1};
   int sum_dims = 0;
-  for (const auto& [pass, sums, tiled] : options.first_that_fits([&](Pass pass) {
+  for (auto& [pass, sums, tiled] : options.first_that_fits([&](Pass pass) {
          return choice.family == Family::kSm90 ? sm90_backward(problem, pass, choice.target)
                                                : warp_backward(problem, pass, choice);
        })) {
+    tiled.kernel.entry += gradient_names(pass);
     const TileGrid grid = tile_grid(problem, pass, tiled.held_rows, plan.buffers.parts);
     plan.passes.push_back({pass, schedule_kernel(tiled, grid, device, choice.target)});
     const int padded = round_up(problem.queries, pass.holds_keys() ? tiled.block_rows : tiled.held_rows);
     plan.padded_queries = std::max(plan.padded_queries, round_up(padded, PrepareConfig::kQueries));
     if (pass.sums_queries()) plan.finish = plan_finish(problem, sums, choice.target), sum_dims = sums.dims;
   }
+  if (plan.padded_queries > most_padded_queries(problem))
+    throw std::logic_error("the tiles outgrow the scratch memory");
   plan.prepare = plan_prepare(problem, choice, plan.padded_queries, sum_dims);
   return plan;
 }

@@ -31,7 +31,7 @@ ConfigText& ConfigText::add(std::string_view field, const std::string& value) {
 
 KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, const Target& target, i64 blocks,
                        int threads, int shared_bytes) {
-  const std::string entry(kernel.entry);
+  const std::string& entry = kernel.entry;
   if (shared_bytes > target.shared_bytes) {
     throw std::invalid_argument(entry + " needs " + std::to_string(shared_bytes) +
                                 " bytes of shared memory, and this GPU has " +
@@ -42,8 +42,8 @@ KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, cons
                                 " blocks, more than a grid holds");
   }
   std::string source = "#define FMHA_INSTRUCTION_SET " + std::to_string(target.instruction_set) + "\n";
-  source += "#include \"" + std::string(kernel.header) + "\"\nusing namespace fmha;\n";
-  source += "using Kernel = " + std::string(kernel.name) + "<" + config.str() + ">;\n";
+  source += "#include \"" + kernel.header + "\"\nusing namespace fmha;\n";
+  source += "using Kernel = " + kernel.name + "<" + config.str() + ">;\n";
   // TMA reads its tensor maps in place, which takes this qualifier; the oldest targets lack it.
   const std::string in_place = target.instruction_set >= 90 ? "__grid_constant__ " : "";
   source += "extern \"C\" __global__ __launch_bounds__(" + std::to_string(threads) + ", 1) void " + entry +

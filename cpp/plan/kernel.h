@@ -45,7 +45,7 @@ class ConfigText {
 
 // A kernel class has `Params` and a static `run(params)`, and takes its config as its template argument.
 struct KernelClass {
-  std::string_view entry, header, name;
+  std::string entry, header, name;
 };
 
 // A family's kernel for a problem: it holds a tile of one side's rows, and walks over blocks of the other's.

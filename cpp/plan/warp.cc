@@ -70,7 +70,8 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
 std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& problem, Pass pass,
                                                     const Choice& choice) {
   if (greatest(problem.head_dim, problem.value_dim) > kWidest) return std::nullopt;
-  if (pass.sums_queries() && !loads_16_bit_matrices(choice.atom)) return std::nullopt;
+  // Only this atom has both the transposing loads and the shared memory for it.
+  if (pass.sums_queries() && choice.atom != Atom::kAmpere) return std::nullopt;
   const Chunking scores{int(problem.head_dim), round_up(problem.head_dim, 16), true};
   const Chunking values{int(problem.value_dim), round_up(problem.value_dim, 16), true};
   const int columns = pass.gives_held_score_gradient() * scores.chunk + pass.value_gradient * values.chunk;

@@ -1,6 +1,7 @@
 // The process's loaded kernels, for each device.
 #pragma once
 
+#include <future>
 #include <string>
 
 #include "runtime/compiler.h"
@@ -14,5 +15,9 @@ void set_compiler_paths(CompilerPaths paths);
 // The kernel in the current context, compiled and loaded on first use. Thread-safe.
 Function get_kernel(const std::string& source, const std::string& architecture, const std::string& name,
                     int shared_bytes);
+
+// Starts to compile the kernel on another thread, unless that was done before. The future waits when it is
+// destroyed, and keeps a failure to itself: `get_kernel` tries again and reports it.
+std::future<void> compile_ahead(const std::string& source, const std::string& architecture);
 
 }  // namespace fmha::runtime

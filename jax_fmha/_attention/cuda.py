@@ -17,11 +17,16 @@ Shaped = Array | jax.ShapeDtypeStruct
 _ABSENT = np.empty(0, np.float32)
 
 
+# The precisions that ask for no more than TF32 gives.
 _ALLOW_TF32 = (
     lax.Precision.DEFAULT,
     lax.Precision.HIGH,
     lax.DotAlgorithmPreset.DEFAULT,
     lax.DotAlgorithmPreset.TF32_TF32_F32,
+    lax.DotAlgorithmPreset.F16_F16_F16,
+    lax.DotAlgorithmPreset.F16_F16_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_BF16,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
 )
 
 

@@ -44,11 +44,18 @@ class Explanation:
         return "\n".join(lines)
 
 
+def _device_for(query: Any) -> Any:
+    if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer) and query.committed:
+        return next(iter(query.devices()))
+    default = jax.default_device.value  # A device, a platform or None.
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
 def _describe(device: Any) -> _extension.Device | None:
     """None for a device that is not an NVIDIA GPU."""
     described = _extension.described_devices()
-    if isinstance(device, str) and device in described:
-        return described[device]
+    if isinstance(device, str) and device.removesuffix("a") in described:
+        return described[device.removesuffix("a")]
     if not isinstance(device, jax.Device):
         names = ", ".join(sorted(described, key=lambda name: described[name].compute_capability))
         raise ValueError(f"device must be a jax.Device or one of {names}, but got {device!r}")
@@ -67,12 +74,12 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
         *args, **kwargs: the other arguments of `attention`.
         device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
-            By default, the first device of JAX's default back end.
+            By default, the one that the query is committed to, or else JAX's default device.
 
     Raises:
-        Whatever `attention` would raise on that device.
+        What `attention` would raise, and ValueError for a forced kernel that the device cannot run.
     """
-    gpu = _describe(jax.local_devices()[0] if device is None else device)
+    gpu = _describe(_device_for(query) if device is None else device)
     operands = [checks.operand_type(*named) for named in (("query", query), ("key", key), ("value", value))]
     program = jax.make_jaxpr(lambda *arrays: attention(*arrays, *args, **kwargs))(*operands)
     (options,) = (equation.params["options"] for equation in program.eqns if equation.primitive is forward_p)

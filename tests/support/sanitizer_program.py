@@ -1,0 +1,44 @@
+"""Runs both passes of several problems on one forced family or atom, for compute-sanitizer to watch."""
+
+import functools
+import sys
+
+import jax
+import numpy as np
+
+import jax_fmha
+from tests.support.backends import adapted
+from tests.support.case import Case
+
+# One pass and several, tails, parts, odd dims and slices.
+ALIGNED = [
+    Case(300, 270, 64, is_causal=True, heads=(8, 1), batch=(1,)),
+    Case(270, 300, 128, batch=(1,)),
+    Case(113, 203, 72, value_dim=200, is_causal=True, batch=(1,)),
+    Case(260, 260, 256, batch=(1,)),
+]
+ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
+
+
+def program(forced):
+    """One function for all the problems, and its inputs."""
+    chosen = {"sm90": ALIGNED, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
+    cases = [adapted(case, forced) for case in chosen]
+
+    def both_passes(case, inputs):
+        attend = functools.partial(
+            jax_fmha.attention, is_causal=case.is_causal, implementation=f"cuda:{forced}"
+        )
+        output, pull_back = jax.vjp(attend, *inputs[:3])
+        return output, *pull_back(inputs[3])
+
+    return jax.jit(lambda inputs: list(map(both_passes, cases, inputs))), [
+        case.inputs()[:4] for case in cases
+    ]
+
+
+if __name__ == "__main__":
+    function, inputs = program(sys.argv[1])
+    on_device = jax.block_until_ready(jax.device_put(inputs))
+    results = jax.block_until_ready(function(on_device))
+    assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in jax.tree.leaves(results))
