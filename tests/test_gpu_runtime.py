@@ -87,7 +87,6 @@ def test_late_rows_of_a_long_sequence(implementation):
         assert np.linalg.norm(np.asarray(a, np.float64)[rows] - b[rows]) < 6e-3 * np.linalg.norm(b[rows])
 
 
-@BOTH_FAMILIES
 @pytest.mark.parametrize(
     ("copies", "case"),
     [
@@ -96,9 +95,9 @@ def test_late_rows_of_a_long_sequence(implementation):
         pytest.param(1030, Case(1024, 272, 128, heads=(16, 1), batch=(1,)), id="over-2^31-elements"),
     ],
 )
-def test_last_of_many_copies_equals_the_first(copies, case, implementation):
-    @jax.jit
-    def first_and_last(*inputs):
+def test_last_of_many_copies_equals_the_first(copies, case):
+    @functools.partial(jax.jit, static_argnums=0)
+    def first_and_last(implementation, *inputs):
         results = both_passes(
             *(jnp.broadcast_to(x, (copies, *x.shape[1:])) for x in inputs), implementation=implementation
         )
@@ -106,10 +105,9 @@ def test_last_of_many_copies_equals_the_first(copies, case, implementation):
 
     inputs = case.inputs()
     exact = dense_attention(*inputs, scale=case.head_dim**-0.5, is_causal=False, dtype=np.float64)
-    for pair, name in zip(
-        first_and_last(*inputs[:4]), ("output", "d_query", "d_key", "d_value"), strict=True
-    ):
-        for got in pair:
-            assert np.linalg.norm(np.asarray(got, np.float64) - exact[name][0]) < 6e-3 * np.linalg.norm(
-                exact[name]
-            )
+    # In one test, so that two processes never need this much memory at once.
+    for implementation in ("cuda", "cuda:warp"):
+        results = first_and_last(implementation, *inputs[:4])
+        for pair, name in zip(results, ("output", "d_query", "d_key", "d_value"), strict=True):
+            errors = [np.linalg.norm(np.asarray(got, np.float64) - exact[name][0]) for got in pair]
+            assert np.max(errors) < 6e-3 * np.linalg.norm(exact[name]), (implementation, name)
