@@ -16,6 +16,8 @@ execute_process(
 
 file(GLOB HOST_SOURCES CONFIGURE_DEPENDS cpp/ffi/*.cc cpp/plan/*.cc cpp/runtime/*.cc)
 nanobind_add_module(_extension STABLE_ABI NB_STATIC ${HOST_SOURCES})
+# Reading the standard headers once for several files shortens the build.
+set_target_properties(_extension PROPERTIES UNITY_BUILD ON)
 target_include_directories(_extension PRIVATE cpp)
 target_include_directories(_extension SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_compile_options(_extension PRIVATE -Wall -Wextra)

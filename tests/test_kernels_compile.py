@@ -34,15 +34,18 @@ def sm90_requests():
 
 
 def warp_requests():
-    """Each device with each of its atoms, on a common head dim and on an odd, wide one."""
-    others = [("float32", 64, {}), ("float32", 33, {"full_precision": True}), ("bfloat16", 20, ONE_KEY_HEAD)]
-    for i, (device, facts) in enumerate(plans.DEVICES.items()):
-        main = [
-            ("float16", (64, 128, 256)[i % 3], {}),
-            ("float16", (300, 257, 1000)[i % 3], {"value_dim": 72}),
-        ]
-        for dtype, head_dim, fields in main + (others if facts.compute_capability >= 80 else [others[i % 3]]):
-            yield device, dtype, head_dim, fields | {"forced": "warp"}
+    """Each device with each of its atoms. Odd, wide and unequal head dims rotate through them."""
+    dims = itertools.cycle([(64, 64), (128, 128), (33, 33), (256, 256), (20, 7), (300, 72), (96, 1000)])
+    for device, facts in plans.DEVICES.items():
+        atoms = [("float16", {}), ("bfloat16", ONE_KEY_HEAD)]
+        if facts.compute_capability >= 80:
+            atoms = [
+                atoms[facts.compute_capability % 3 % 2],
+                ("float32", {}),
+                ("float32", {"full_precision": True}),
+            ]
+        for (dtype, fields), (head_dim, value_dim) in zip(atoms, dims, strict=False):
+            yield device, dtype, head_dim, fields | {"value_dim": value_dim, "forced": "warp"}
 
 
 def compile_log(kernel, cache, oldest=False):

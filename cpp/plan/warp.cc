@@ -59,6 +59,7 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
         for (const int chunk_width : widths(problem.dtype)) {
           const WarpForwardConfig config{
               tiling, {head_dim, piece(head_dim, chunk_width, problem.dtype), resident}, value_dim, slice};
+          if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(tiling, config.shared_bytes(), choice.target)) return config;
         }
       }
