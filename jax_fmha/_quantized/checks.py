@@ -1,0 +1,67 @@
+"""Checks of a quantized weight's parts. Each error names the argument, what came and what is allowed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_fmha._quantized.formats import BITS_OF_TABLE_SIZE, FORMATS
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32")
+
+
+def array(name: str, x: Any) -> Array:
+    if not isinstance(x, jax.Array | np.ndarray | np.generic) and not hasattr(x, "__jax_array__"):
+        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
+    return jnp.asarray(x)
+
+
+def float_array(name: str, x: Any) -> Array:
+    x = array(name, x)
+    if x.dtype.name not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16 or float32, but got {x.dtype}")
+    return x
+
+
+def float_dtype(name: str, x: Any) -> np.dtype:
+    try:
+        dtype = jnp.dtype(x)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a float dtype, but got {x!r}") from error
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{name} must be a float dtype, but got {dtype}")
+    return dtype
+
+
+def integer(name: str, x: Any, least: int) -> int:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{name} must be an int that is known when tracing, but got a traced value")
+    if np.ndim(x) or np.asarray(x).dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an int, but got {x!r}")
+    if x < least:
+        raise ValueError(f"{name} must be at least {least}, but got {x}")
+    return int(x)
+
+
+def format_name(x: str) -> str:
+    if x not in FORMATS:
+        raise ValueError(
+            f"format must be one of {', '.join(FORMATS)}, or a table of 256 or 16 values, but got {x!r}"
+        )
+    return x
+
+
+def table(name: str, x: Any) -> Array:
+    """A table in float32. The values of a traced one cannot be checked."""
+    traced = isinstance(x, jax.core.Tracer)
+    values = x if traced else np.asarray(x)
+    if not (jnp.issubdtype(values.dtype, jnp.floating) or jnp.issubdtype(values.dtype, jnp.integer)):
+        raise TypeError(f"{name} must be a table of 256 or 16 real numbers, but got {x!r}")
+    if values.ndim != 1 or values.size not in BITS_OF_TABLE_SIZE:
+        raise ValueError(f"{name} must be a table of 256 or 16 values, but got shape {values.shape}")
+    values = values.astype(np.float32)
+    if not traced and not (np.isfinite(values).all() and values.any()):
+        raise ValueError(f"{name} must hold finite values that are not all zero, but got {values}")
+    return jnp.asarray(values)

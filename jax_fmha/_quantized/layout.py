@@ -1,0 +1,87 @@
+"""Where a weight's codes and scales lie in its arrays. The kernels read exactly this."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+MIN_BLOCK_SIZE = 16
+_ROW_ALIGNMENT = 16
+# Padding a narrower weight would add too many bits a value, so the product pads it when it runs.
+_PADDED_FROM_OUTPUTS = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Inputs run down each array and outputs across.
+
+    Value `(k, n)` takes row `(k + n * skew % block_size) // block_size` of the scales. `skew` is 0 except
+    for imported blocks that run on from one output into the next.
+    """
+
+    inputs: int
+    outputs: int
+    bits: int
+    block_size: int
+    skew: int = 0
+
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8):
+            raise ValueError(f"bits must be 4 or 8, but got {self.bits}")
+        if self.block_size < MIN_BLOCK_SIZE and (self.skew or self.block_size != max(self.inputs, 1)):
+            raise ValueError(
+                f"block_size must be at least {MIN_BLOCK_SIZE} or cover all {self.inputs} inputs, "
+                f"but got {self.block_size}"
+            )
+        if self.skew not in (0, self.inputs % self.block_size):
+            raise ValueError(f"skew must be 0 or {self.inputs % self.block_size}, but got {self.skew}")
+        if self.block_size * self.skew >= 2**31:
+            raise ValueError(
+                f"block_size * (inputs % block_size) must be under 2**31 where blocks straddle outputs, "
+                f"but got block_size {self.block_size} with {self.inputs} inputs"
+            )
+
+    @classmethod
+    def blocked(cls, inputs: int, outputs: int, bits: int, block_size: int | None) -> "Layout":
+        """Blocks that start anew at each output. None is one block for each output."""
+        whole = max(inputs, 1)
+        return cls(inputs, outputs, bits, whole if block_size is None else min(block_size, whole))
+
+    @property
+    def rows(self) -> int:
+        """The rows of the codes."""
+        return -(-self.inputs * self.bits // 8)
+
+    @property
+    def blocks(self) -> int:
+        """The rows of the scales and offsets."""
+        largest_shift = self.block_size - math.gcd(self.skew, self.block_size)
+        return -(-(self.inputs + largest_shift) // self.block_size)
+
+    @property
+    def width(self) -> int:
+        """The columns of the codes, scales and offsets: the outputs, then zeros."""
+        padding = -self.outputs % _ROW_ALIGNMENT if self.outputs >= _PADDED_FROM_OUTPUTS else 0
+        return self.outputs + padding
+
+
+def pack(codes: Array, bits: int) -> Array:
+    """Codes `[..., inputs, columns]` as bytes. Of two 4-bit codes, the first takes the high nibble."""
+    if bits == 8:
+        return codes
+    *stack, inputs, columns = codes.shape
+    even = jnp.pad(codes, [*[(0, 0)] * len(stack), (0, inputs % 2), (0, 0)])
+    pairs = even.reshape(*stack, (inputs + 1) // 2, 2, columns)
+    return pairs[..., 0, :] << 4 | pairs[..., 1, :]
+
+
+def unpack(packed: Array, bits: int, inputs: int) -> Array:
+    """The inverse of `pack`."""
+    if bits == 8:
+        return packed
+    *stack, rows, columns = packed.shape
+    shifts = (1 - jnp.arange(2, dtype=np.uint8)).reshape(*[1] * len(stack), 1, 2, 1) * 4
+    pairs = packed[..., None, :] >> shifts & 15
+    return pairs.reshape(*stack, 2 * rows, columns)[..., :inputs, :]

@@ -1,0 +1,112 @@
+"""`QuantizedWeight`, the pytree that holds a quantized weight."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_fmha._quantized import checks, flat_blocks
+from jax_fmha._quantized.formats import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
+from jax_fmha._quantized.layout import Layout
+
+ARRAY_FIELDS = ("codes", "scales", "offsets", "table")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A weight `[..., in, out]` as codes and block scales. Make one with `jax_fmha.quantize`.
+
+    The arrays may all have the same leading dims, for a stack of weights.
+
+    Attributes:
+        codes: uint8 `[..., layout.rows, layout.width]`.
+        scales: float16, bfloat16 or float32 `[..., layout.blocks, layout.width]`.
+        offsets: like `scales` for "uint8" and "uint4", else None.
+        table: float32 `[..., 256]` or `[..., 16]`, or None for the integer formats.
+        layout: the sizes, which are static.
+        format: the format's name, or "table" for a table of the user's own.
+        dtype: that of the weight that was quantized, and `dequantize`'s default.
+    """
+
+    codes: Array
+    scales: Array
+    offsets: Array | None
+    table: Array | None
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    format: str = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(*stack dims, in, out)`."""
+        return (*self.codes.shape[:-2], self.layout.inputs, self.layout.outputs)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all its arrays."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    @classmethod
+    def from_flat_blocks(
+        cls, codes: ArrayLike, scales: ArrayLike, table: ArrayLike, *, shape: Sequence[int], block_size: int
+    ) -> "QuantizedWeight":
+        """Imports bitsandbytes' layout: flat value `i` is `table[code[i]] * scales[i // block_size]`.
+
+        Args:
+            codes: uint8, of any shape. With a table of 16, each byte holds two codes, high nibble first.
+            scales: one for each block of the flattened weight. Blocks may straddle its rows.
+            table: 256 or 16 values.
+            shape: `(out, in)`. The result has the transposed shape, as Flax stores a kernel.
+            block_size: 16 or more, or a multiple of `in`.
+        """
+        table = checks.table("table", table)
+        bits = BITS_OF_TABLE_SIZE[table.size]
+        codes, scales, layout = flat_blocks.rearrange(codes, scales, bits, shape, block_size)
+        return cls(codes, scales, None, table, layout, OWN_TABLE, np.dtype(np.float32))
+
+    def check(self) -> None:
+        """Raises ValueError or TypeError if the arrays disagree with the layout and the format."""
+        layout, named = self.layout, FORMATS.get(self.format)
+        if named is None and self.format != OWN_TABLE:
+            allowed = ", ".join([*FORMATS, OWN_TABLE])
+            raise ValueError(f"weight.format must be one of {allowed}, but got {self.format!r}")
+        if named and named.bits != layout.bits:
+            raise ValueError(f"weight.layout must have {named.bits} bits for {self.format}, but got {layout}")
+        self._check_array("codes", (layout.rows, layout.width), ("uint8",))
+        self._check_array("scales", (layout.blocks, layout.width), checks.FLOAT_DTYPES)
+        if named and named.has_offsets:
+            self._check_array("offsets", (layout.blocks, layout.width), (self.scales.dtype.name,))
+        else:
+            self._check_absent("offsets")
+        if named and named.table is None:
+            self._check_absent("table")
+        else:
+            self._check_array("table", (2**layout.bits,), ("float32",))
+
+    def _check_array(self, name: str, own_shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
+        x = getattr(self, name)
+        if not hasattr(x, "shape") or not hasattr(x, "dtype"):
+            raise TypeError(f"weight.{name} must be an array for {self.format}, but got {type(x).__name__}")
+        if x.dtype.name not in dtypes:
+            raise TypeError(f"weight.{name} must be {' or '.join(dtypes)}, but got {x.dtype}")
+        if x.shape != (shape := (*self.shape[:-2], *own_shape)):
+            raise ValueError(f"weight.{name} must have shape {shape} for {self.layout}, but got {x.shape}")
+
+    def _check_absent(self, name: str) -> None:
+        if (x := getattr(self, name)) is not None:
+            raise ValueError(f"weight.{name} must be None for {self.format}, but got {type(x).__name__}")
+
+
+def checked_weight(name: str, x: Any) -> QuantizedWeight:
+    if not isinstance(x, QuantizedWeight):
+        raise TypeError(
+            f"{name} must be a QuantizedWeight, such as jax_fmha.quantize gives, but got {type(x).__name__}"
+        )
+    x.check()
+    return x
