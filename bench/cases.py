@@ -20,7 +20,7 @@ class Pass(enum.StrEnum):
 
 
 @functools.partial(jax.jit, static_argnames=("size", "dtype"))
-def _noise(seed: int, size: int, dtype: str) -> Array:
+def noise(seed: int, size: int, dtype: str) -> Array:
     # Drawn in float32: a bfloat16 draw has few distinct values, and a GPU's speed depends on the bits.
     return jax.random.normal(jax.random.key(seed), (size,), jnp.float32).astype(dtype)
 
@@ -72,6 +72,6 @@ class Case:
     def inputs(self) -> Inputs:
         # Drawn flat, so that cases of one size share a compiled generator.
         return tuple(
-            _noise(seed, math.prod(x.shape), self.dtype).reshape(x.shape)
+            noise(seed, math.prod(x.shape), self.dtype).reshape(x.shape)
             for seed, x in enumerate(self.input_types())
         )

@@ -10,8 +10,7 @@ from pathlib import Path
 import jax
 
 from bench.cases import Pass
-from bench.contenders import PEERS
-from bench.settings import Settings
+from bench.settings import PEER_NAMES, Settings
 from bench.suites import SUITES
 
 
@@ -46,7 +45,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("suites", nargs="*", type=_suite, metavar="SUITE", help="default: all")
     add("--cases", type=_pattern, default="", metavar="REGEX", help="only cases whose name holds a match")
     add("--list", action="store_true", help="print the cases' names and stop")
-    add("--peers", nargs="*", choices=PEERS, default=defaults.peers, help="only these of a suite's peers")
+    add("--peers", nargs="*", choices=PEER_NAMES, default=PEER_NAMES, help="only these of a suite's peers")
     add("--passes", nargs="+", type=Pass, choices=list(Pass), default=defaults.passes, help="default: both")
     add("--rounds", type=_positive, default=defaults.rounds, help="timings a median (default: %(default)s)")
     add("--jobs", type=_positive, default=defaults.jobs, help="compiling threads (default: %(default)s)")
@@ -55,7 +54,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 if jax_fmha gave a wrong result, 2 if nothing could be run."""
+    """Returns the exit status: 1 if jax_fmha gave a wrong result or none, 2 if nothing could be run."""
     parser = _make_parser()
     args = parser.parse_args(argv)
     # Imported on demand, because only some suites need Flax.
@@ -81,5 +80,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         if cases[name] and not suite.run(cases[name], settings):
             failed.append(name)
     if failed:
-        print(f"FAILED: jax_fmha gave a wrong result in {', '.join(failed)}", file=sys.stderr)
+        print(f"FAILED: jax_fmha gave a wrong result, or none, in {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from matplotlib.axes import Axes
@@ -13,33 +14,50 @@ from bench.rows import Row
 _WRONG_HATCH = "xxxx"
 
 
-def _draw_bars(axes: Axes, rows: Sequence[Row], colors: Mapping[str, str]) -> None:
-    height = 0.8 / len(colors)
-    for position, row in enumerate(rows):
+class Bar(NamedTuple):
+    length: float
+    wrong: bool
+
+
+Panel = Mapping[str, Mapping[str, Bar]]  # By case, then by contender.
+
+
+def _draw_bars(axes: Axes, panel: Panel, colors: Mapping[str, str]) -> None:
+    for position, bars in enumerate(panel.values()):
         for slot, (name, color) in enumerate(colors.items()):
-            if entry := row.entries.get(name):
-                hatch = _WRONG_HATCH if entry.wrong_results else None
+            if bar := bars.get(name):
+                height, hatch = 0.8 / len(colors), _WRONG_HATCH if bar.wrong else None
                 axes.barh(
-                    position - 0.4 + (slot + 0.5) * height, entry.tflops, height, color=color, hatch=hatch
+                    position - 0.4 + (slot + 0.5) * height, bar.length, height, color=color, hatch=hatch
                 )
-    axes.set_yticks(range(len(rows)), [row.case for row in rows])
-    axes.set(title=rows[0].pass_, xlabel="TFLOP/s", ylim=(len(rows) - 0.5, -0.5), axisbelow=True)
+    axes.set_yticks(range(len(panel)), list(panel))
+    axes.set(ylim=(len(panel) - 0.5, -0.5), axisbelow=True)
     axes.grid(axis="x", alpha=0.3)
 
 
-def plot_race(rows: Sequence[Row], path: Path) -> None:
-    passes = dict.fromkeys(row.pass_ for row in rows)
-    names = dict.fromkeys(name for row in rows for name in row.entries)
+def plot_bars(panels: Mapping[str, Panel], unit: str, path: Path) -> None:
+    """Draws the panels side by side, under their titles."""
+    groups = [bars for panel in panels.values() for bars in panel.values()]
+    names = dict.fromkeys(name for bars in groups for name in bars)
     colors = {name: f"C{index}" for index, name in enumerate(names)}
-    figure = Figure(figsize=(7 * len(passes), 2 + 0.45 * len(rows) / len(passes)), layout="constrained")
-    for index, pass_ in enumerate(passes, start=1):
-        _draw_bars(figure.add_subplot(1, len(passes), index), [r for r in rows if r.pass_ is pass_], colors)
+    figure = Figure(figsize=(7 * len(panels), 2 + 0.45 * len(groups) / len(panels)), layout="constrained")
+    for index, (title, panel) in enumerate(panels.items(), start=1):
+        _draw_bars(figure.add_subplot(1, len(panels), index, title=title, xlabel=unit), panel, colors)
     legend = [Patch(color=color, label=name) for name, color in colors.items()]
-    if any(entry.wrong_results for row in rows for entry in row.entries.values()):
+    if any(bar.wrong for bars in groups for bar in bars.values()):
         legend.append(Patch(facecolor="white", edgecolor="black", hatch=_WRONG_HATCH, label="wrong result"))
-    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend))
+    if legend:
+        figure.legend(handles=legend, loc="outside lower center", ncols=len(legend))
     figure.suptitle(jax.devices()[0].device_kind)
     figure.savefig(path, dpi=120)
+
+
+def plot_race(rows: Sequence[Row], path: Path) -> None:
+    panels: dict[str, dict[str, dict[str, Bar]]] = {row.pass_: {} for row in rows}
+    for row in rows:
+        bars = {name: Bar(entry.tflops, bool(entry.wrong_results)) for name, entry in row.entries.items()}
+        panels[row.pass_][row.case] = bars
+    plot_bars(panels, "TFLOP/s", path)
 
 
 def plot_losses(losses: Mapping[str, Sequence[float]], path: Path) -> None:

@@ -1,6 +1,7 @@
 """What a contender makes of a case: a program, which runs once it is given inputs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -27,6 +28,15 @@ class Runner:
 Prepare = Callable[[Case, Pass], Program]
 
 
+def jax_runner(call: Callable[[], Sequence[Array]]) -> Runner:
+    def repeat(calls: int) -> None:
+        for _ in range(calls - 1):
+            call()
+        jax.block_until_ready(call())
+
+    return Runner(lambda: jax.block_until_ready(call()), repeat)
+
+
 class JaxProgram:
     """One jitted function, compiled ahead of time."""
 
@@ -42,14 +52,7 @@ class JaxProgram:
         self.compiled = jitted.lower(*case.input_types()[: self._arity]).compile()
 
     def bind(self, inputs: Inputs) -> Runner:
-        compiled, arguments = self.compiled, inputs[: self._arity]
-
-        def repeat(calls: int) -> None:
-            for _ in range(calls - 1):
-                compiled(*arguments)
-            jax.block_until_ready(compiled(*arguments))
-
-        return Runner(lambda: jax.block_until_ready(compiled(*arguments)), repeat)
+        return jax_runner(functools.partial(self.compiled, *inputs[: self._arity]))
 
 
 def reason_for(error: Exception) -> str:

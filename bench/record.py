@@ -10,7 +10,7 @@ import jax
 
 from bench.settings import Settings
 
-_PACKAGES = re.compile(r"jax|flax|optax|torch$|flash.attn|nvidia.(cudnn|cuda.nvrtc)")
+_PACKAGES = re.compile(r"jax|flax|optax|torch$|flash.attn|bitsandbytes|nvidia.(cudnn|cuda.nvrtc)")
 
 
 def _environment() -> dict[str, Any]:

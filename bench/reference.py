@@ -17,7 +17,7 @@ RESULT_NAMES = ("output", "d_query", "d_key", "d_value")
 TOLERANCE = 0.015
 _CHUNK_ROWS = 1024
 # The reference runs once for a case, so tuning its products would cost more than it saves.
-_QUICK_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+QUICK_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def _end_slices(x: Array, heads: int) -> Array:
@@ -65,7 +65,7 @@ class Reference:
     def __init__(self, case: Case) -> None:
         types = case.input_types()
         lowered = jax.jit(_expected).lower(types, jax.ShapeDtypeStruct((), bool))
-        self._expected = lowered.compile(_QUICK_COMPILE)
+        self._expected = lowered.compile(QUICK_COMPILE)
         result_types = (types[3], *types[:3])  # The output is like its cotangent, a gradient like its input.
         pairs = {x.shape: (x, slices) for x, slices in zip(result_types, lowered.out_info, strict=True)}
         self._error = {shape: jax.jit(_error).lower(*pair).compile() for shape, pair in pairs.items()}

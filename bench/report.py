@@ -1,7 +1,7 @@
 """A race as text."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bench.cases import Pass
 from bench.reference import TOLERANCE
@@ -26,12 +26,17 @@ def one_line(row: Row) -> str:
     return f"{row.case} {row.pass_}: {speeds}  ratio {_ratio(row)}"
 
 
+def print_skips(rows: Sequence[Mapping[str, str]]) -> None:
+    """Each row maps the contenders that did not run to their reasons."""
+    skips = collections.Counter(skip for row in rows for skip in row.items())
+    for (name, reason), count in skips.items():
+        print(f"skipped {name} in {count} of {len(rows)} rows: {reason}")
+
+
 def _print_notes(rows: Sequence[Row]) -> None:
     for case, names in {row.case: row.unranked for row in rows if row.unranked}.items():
         print(f"{case}: the ratio is to the fastest fused peer, and leaves out ({', '.join(names)})")
-    skips = collections.Counter(skip for row in rows for skip in row.skipped.items())
-    for (name, reason), count in skips.items():
-        print(f"skipped {name} in {count} of {len(rows)} rows: {reason}")
+    print_skips([row.skipped for row in rows])
     for row in rows:
         for name, entry in row.entries.items():
             if errors := ", ".join(f"{result} {error:.2g}" for result, error in entry.wrong_results.items()):

@@ -4,14 +4,17 @@ import dataclasses
 import os
 from pathlib import Path
 
+from bench import contenders
 from bench.cases import Pass
-from bench.contenders import PEERS
+from bench.quantized import contenders as quantized_contenders
+
+PEER_NAMES = tuple({**contenders.PEERS, **quantized_contenders.PEERS})
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     out: Path = Path("bench-results")
-    peers: tuple[str, ...] = tuple(PEERS)
+    peers: tuple[str, ...] = PEER_NAMES
     passes: tuple[Pass, ...] = tuple(Pass)
     rounds: int = 5
     jobs: int = min(16, os.cpu_count() or 1)

@@ -26,14 +26,16 @@ def _calls_in_a_burst(repeat: Repeat) -> int:
     return calls
 
 
-def median_seconds(contenders: Mapping[str, Repeat], rounds: int) -> dict[str, float]:
+def median_seconds(
+    contenders: Mapping[str, Repeat], rounds: int, rest: float | None = None
+) -> dict[str, float]:
     """Each contender's time for one call. All must have run before, so that nothing compiles here."""
     calls = {name: _calls_in_a_burst(repeat) for name, repeat in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
     for _ in range(rounds):
         for name in order:
-            time.sleep(REST_SECONDS)
+            time.sleep(REST_SECONDS if rest is None else rest)
             samples[name].append(seconds_a_call(contenders[name], calls[name]))
         order = order[1:] + order[:1]  # Nobody always goes first.
     return {name: statistics.median(seconds) for name, seconds in samples.items()}

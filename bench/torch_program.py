@@ -1,6 +1,7 @@
 """One of PyTorch's fused kernels, on the same memory as the JAX contenders."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.cases import Case, Inputs, Pass
 from bench.programs import Runner
+
+
+def to_jax(tensors: Sequence[torch.Tensor]) -> list[Array]:
+    """The tensors must be contiguous."""
+    torch.cuda.synchronize()
+    # Passed flat: an axis of size 1 can have any stride, which JAX would take for another layout.
+    return jax.block_until_ready([jnp.from_dlpack(x.flatten()).reshape(*x.shape) for x in tensors])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +40,7 @@ class TorchProgram:
         def results() -> list[Array]:
             with sdpa_kernel(self.backend):
                 tensors = [x.detach().transpose(1, 2).contiguous() for x in call()]
-            torch.cuda.synchronize()
-            # Passed flat: an axis of size 1 can have any stride, which JAX would take for another layout.
-            return jax.block_until_ready([jnp.from_dlpack(x.flatten()).reshape(*x.shape) for x in tensors])
+            return to_jax(tensors)
 
         def repeat(calls: int) -> None:
             with sdpa_kernel(self.backend):

@@ -1,0 +1,1 @@
+"""The race of quantized products, which `bench.suites.quantized` runs."""
