@@ -23,7 +23,7 @@ def _rearrange(codes: Array, scales: Array, first_blocks: Array, layout: Layout)
     flat = unpack(codes.reshape(codes.size, 1), layout.bits, layout.inputs * layout.outputs)
     codes = pack(flat.reshape(layout.outputs, layout.inputs).T, layout.bits)
     blocks = jnp.arange(layout.blocks, dtype=np.int32)[:, None] + first_blocks[None, :]
-    scales = jnp.take(scales.ravel().astype(np.float32), blocks, mode="clip")
+    scales = scales.ravel().astype(np.float32).at[blocks].get(mode="clip")
     padding = (0, 0), (0, layout.width - layout.outputs)
     return jnp.pad(codes, padding), jnp.pad(scales, padding)
 

@@ -22,9 +22,12 @@ class Format:
 
 def _dynamic8() -> np.ndarray:
     """bitsandbytes' dynamic type: seven decades, each with twice the entries of the one below."""
-    decades = []
+    tenth, decades = np.float32(0.1), []
     for exponent in range(7):
-        edges = np.linspace(0.1, 1, 2**exponent + 1)
+        parts = 2**exponent
+        i, step = np.arange(parts + 1), float((1 - tenth) / parts)
+        # Float32 steps from the nearer end round as torch.linspace does, so the table has the same bits.
+        edges = np.where(i < (parts + 1) // 2, tenth + step * i, 1 - step * (parts - i)).astype(np.float32)
         decades.append((edges[:-1] + edges[1:]) / 2 * 10.0 ** (exponent - 6))
     positive = np.concatenate(decades)
     return np.concatenate([-positive[::-1], [0], positive, [1]]).astype(np.float32)

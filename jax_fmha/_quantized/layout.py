@@ -5,7 +5,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 MIN_BLOCK_SIZE = 16
 _ROW_ALIGNMENT = 16
@@ -82,6 +82,7 @@ def unpack(packed: Array, bits: int, inputs: int) -> Array:
     if bits == 8:
         return packed
     *stack, rows, columns = packed.shape
-    shifts = (1 - jnp.arange(2, dtype=np.uint8)).reshape(*[1] * len(stack), 1, 2, 1) * 4
-    pairs = packed[..., None, :] >> shifts & 15
+    # At full size, since XLA:GPU would launch a kernel of its own for two shifts that are then broadcast.
+    is_low = lax.broadcasted_iota(np.uint8, (*stack, rows, 2, columns), len(stack) + 1)
+    pairs = packed[..., None, :] >> (4 - 4 * is_low) & 15
     return pairs.reshape(*stack, 2 * rows, columns)[..., :inputs, :]

@@ -64,9 +64,7 @@ def _encode_with_table(values: Array, table: Array, layout: Layout, scale_dtype:
     scales = _quotient(jnp.maximum(jnp.abs(low), jnp.abs(high)), peak).astype(scale_dtype)
     order = jnp.argsort(table)
     halves = table[order] / 2
-    ranks = jnp.searchsorted(
-        halves[:-1] + halves[1:], _in_steps(values, scales, layout), method="scan_unrolled"
-    )
+    ranks = jnp.searchsorted(halves[:-1] + halves[1:], _in_steps(values, scales, layout))
     return _Encoded(order.astype(np.uint8)[ranks], scales)
 
 
@@ -93,6 +91,7 @@ def _encode_with_offsets(values: Array, layout: Layout, weight_dtype: np.dtype) 
     return _Encoded(jnp.where(overflows, codes - 1, codes).astype(np.uint8), scales, offsets)
 
 
+@functools.partial(jax.jit, static_argnames=("layout", "format"))
 def _encode(slab: Array, table: Array | None, layout: Layout, format: str) -> _Encoded:
     values = slab.astype(np.float32)
     if table is not None:
@@ -114,14 +113,16 @@ def _quantize(weight: Array, table: Array | None, layout: Layout, format: str) -
 
     def encode_slab(index: Array, stored: _Encoded) -> _Encoded:
         first = jnp.minimum(index * columns, layout.outputs - columns)  # The last slab may overlap.
-        slab = encode(lax.dynamic_slice_in_dim(weight, first, columns, axis=-1))
+        # Without the barrier, XLA:CPU of JAX 0.10 widens a whole bfloat16 weight ahead of the loop.
+        source, first = lax.optimization_barrier((weight, first))
+        slab = encode(lax.dynamic_slice_in_dim(source, first, columns, axis=-1))
         return jax.tree.map(
             lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, first, -1), stored, slab
         )
 
     stored = jax.tree.map(
         lambda x: jnp.zeros_like(weight, x.dtype, (*x.shape[:-1], layout.width)),
-        jax.eval_shape(encode, weight),
+        jax.eval_shape(encode, weight[..., :columns]),
     )
     if weight.size:
         stored = lax.fori_loop(0, -(-layout.outputs // columns), encode_slab, stored)

@@ -70,37 +70,37 @@ class QuantizedWeight:
         codes, scales, layout = flat_blocks.rearrange(codes, scales, bits, shape, block_size)
         return cls(codes, scales, None, table, layout, OWN_TABLE, np.dtype(np.float32))
 
-    def check(self) -> None:
-        """Raises ValueError or TypeError if the arrays disagree with the layout and the format."""
+    def check(self, name: str = "weight") -> None:
+        """Raises ValueError or TypeError if the arrays do not fit the layout. The error calls it `name`."""
         layout, named = self.layout, FORMATS.get(self.format)
         if named is None and self.format != OWN_TABLE:
             allowed = ", ".join([*FORMATS, OWN_TABLE])
-            raise ValueError(f"weight.format must be one of {allowed}, but got {self.format!r}")
+            raise ValueError(f"{name}.format must be one of {allowed}, but got {self.format!r}")
         if named and named.bits != layout.bits:
-            raise ValueError(f"weight.layout must have {named.bits} bits for {self.format}, but got {layout}")
-        self._check_array("codes", (layout.rows, layout.width), ("uint8",))
-        self._check_array("scales", (layout.blocks, layout.width), checks.FLOAT_DTYPES)
+            raise ValueError(f"{name}.layout must have {named.bits} bits for {self.format}, but got {layout}")
+        per_block = (layout.blocks, layout.width)
+        self._check_array(f"{name}.codes", self.codes, (layout.rows, layout.width), ("uint8",))
+        self._check_array(f"{name}.scales", self.scales, per_block, checks.FLOAT_DTYPES)
         if named and named.has_offsets:
-            self._check_array("offsets", (layout.blocks, layout.width), (self.scales.dtype.name,))
+            self._check_array(f"{name}.offsets", self.offsets, per_block, (self.scales.dtype.name,))
         else:
-            self._check_absent("offsets")
+            self._check_absent(f"{name}.offsets", self.offsets)
         if named and named.table is None:
-            self._check_absent("table")
+            self._check_absent(f"{name}.table", self.table)
         else:
-            self._check_array("table", (2**layout.bits,), ("float32",))
+            self._check_array(f"{name}.table", self.table, (2**layout.bits,), ("float32",))
 
-    def _check_array(self, name: str, own_shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
-        x = getattr(self, name)
+    def _check_array(self, name: str, x: Any, own_shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         if not hasattr(x, "shape") or not hasattr(x, "dtype"):
-            raise TypeError(f"weight.{name} must be an array for {self.format}, but got {type(x).__name__}")
+            raise TypeError(f"{name} must be an array for {self.format}, but got {type(x).__name__}")
         if x.dtype.name not in dtypes:
-            raise TypeError(f"weight.{name} must be {' or '.join(dtypes)}, but got {x.dtype}")
+            raise TypeError(f"{name} must be {' or '.join(dtypes)}, but got {x.dtype}")
         if x.shape != (shape := (*self.shape[:-2], *own_shape)):
-            raise ValueError(f"weight.{name} must have shape {shape} for {self.layout}, but got {x.shape}")
+            raise ValueError(f"{name} must have shape {shape} for {self.layout}, but got {x.shape}")
 
-    def _check_absent(self, name: str) -> None:
-        if (x := getattr(self, name)) is not None:
-            raise ValueError(f"weight.{name} must be None for {self.format}, but got {type(x).__name__}")
+    def _check_absent(self, name: str, x: Any) -> None:
+        if x is not None:
+            raise ValueError(f"{name} must be None for {self.format}, but got {type(x).__name__}")
 
 
 def checked_weight(name: str, x: Any) -> QuantizedWeight:
@@ -108,5 +108,5 @@ def checked_weight(name: str, x: Any) -> QuantizedWeight:
         raise TypeError(
             f"{name} must be a QuantizedWeight, such as jax_fmha.quantize gives, but got {type(x).__name__}"
         )
-    x.check()
+    x.check(name)
     return x
