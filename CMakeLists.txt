@@ -25,4 +25,4 @@ target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _extension LIBRARY DESTINATION jax_fmha)
 # The kernels ship as source, for NVRTC to compile on first use.
-install(DIRECTORY cpp/core cpp/ptx cpp/tile cpp/attention DESTINATION jax_fmha/_kernels)
+install(DIRECTORY cpp/core cpp/ptx cpp/tile cpp/attention cpp/gemm DESTINATION jax_fmha/_kernels)

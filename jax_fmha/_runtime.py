@@ -10,6 +10,7 @@ from jax_fmha import _extension
 
 ATTENTION_FORWARD = "jax_fmha_attention_forward"
 ATTENTION_BACKWARD = "jax_fmha_attention_backward"
+QUANTIZED_PRODUCT = "jax_fmha_quantized_product"
 
 KERNEL_SOURCES = Path(_extension.__file__).with_name("_kernels")
 
@@ -33,3 +34,4 @@ def nvrtc_library() -> str:
 _extension.set_compiler_paths(_extension.CompilerPaths(nvrtc_library(), KERNEL_SOURCES, cache_directory()))
 jax.ffi.register_ffi_target(ATTENTION_FORWARD, _extension.attention_forward_handlers(), platform="CUDA")
 jax.ffi.register_ffi_target(ATTENTION_BACKWARD, _extension.attention_backward_handlers(), platform="CUDA")
+jax.ffi.register_ffi_target(QUANTIZED_PRODUCT, _extension.quantized_product_handlers(), platform="CUDA")

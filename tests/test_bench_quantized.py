@@ -20,7 +20,7 @@ from bench.suites import quantized
 
 _, NF4, INT8 = quantized.FORMATS
 TINY = Product(Shape(inputs=128, outputs=24), rows=3)
-SHORT = Plan(length=2, laps=3)
+SHORT = Plan(weights=2, length=4, laps=3)
 
 
 @pytest.fixture
@@ -56,14 +56,14 @@ def test_cases_are_distinct_and_can_be_listed(capsys):
 def test_chains_overflow_l2_and_fill_a_graph(bits):
     for product in {case.product for case in quantized.CASES}:
         plan = plan_chain(product, bits, bits)
-        assert plan.length * product.shape.inputs * product.shape.outputs * bits / 8 >= 4 * chain.L2_BYTES
-        assert 8 <= plan.length < 128
+        assert plan.weights * product.shape.inputs * product.shape.outputs * bits / 8 >= 4 * chain.L2_BYTES
+        assert 8 <= plan.weights <= plan.length < 1024
         assert plan.laps >= 1
 
 
 def test_chain_keeps_every_product_in_its_loop():
     weight_type = jax.ShapeDtypeStruct((128, 24), jnp.float16)
-    program = JaxChain(jnp.dot, weight_type, TINY, Plan(length=3, laps=5), {})
+    program = JaxChain(jnp.dot, weight_type, TINY, Plan(weights=3, length=3, laps=5), {})
     xs, weights = [TINY.x(i) for i in range(3)], [TINY.shape.weight(i) for i in range(3)]
     runner = program.bind(xs, weights)
     runner.repeat(2)

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from jax_fmha import _runtime
+from jax_fmha import _extension, _runtime
 from tests.support import plans
 
 ONE_KEY_HEAD = {"batches": 1, "key_heads": 1}  # Its walks are split into parts.
@@ -77,6 +77,34 @@ def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
 
+INTEGERS = {"has_table": False, "scale_dtype": "float32"}
+PRODUCTS = [
+    {},
+    {"bits": 8, "tokens": 32, "results": 28672, "dtype": "bfloat16"},
+    {"bits": 8, "tokens": 256, "results": 14336, "block_size": 0} | INTEGERS,
+    {"tokens": 128, "results": 14336, "transposed": True, "has_offsets": True} | INTEGERS,
+    {"tokens": 64, "results": 28672, "block_size": 48, "skew": 5, "dtype": "bfloat16"},
+]
+
+
+def product_kernels():
+    """All of them for Hopper, and for each other device one in rotation."""
+    others = [name for name in plans.DEVICES if name != "sm_90"]
+    for device, fields in [
+        *(("sm_90", fields) for fields in PRODUCTS),
+        *zip(others, itertools.cycle(PRODUCTS)),
+    ]:
+        for kernel in _extension.product_kernels(plans.product(**fields), plans.DEVICES[device]):
+            yield pytest.param(kernel, id=f"{device}-{kernel.name}-{PRODUCTS.index(fields)}")
+
+
+@pytest.mark.parametrize("kernel", list(product_kernels()))
+def test_product_keeps_its_tiles_in_registers(kernel, tmp_path):
+    is_sm90 = kernel.name.endswith("sm90")
+    for oldest in {False, is_sm90}:
+        assert local_bytes(compile_log(kernel, tmp_path, oldest)) <= (0 if is_sm90 else 64)
+
+
 def test_target_that_the_compiler_lacks_is_named(tmp_path):
     with pytest.raises(
         RuntimeError, match="cannot compile for sm_35; GPUs before sm_75 need the cuda12 extra"
@@ -88,7 +116,11 @@ def test_target_that_the_compiler_lacks_is_named(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize(
-    "kernel", distinct(("sm_90", "bfloat16", 128, {"forced": name}) for name in ("sm90", "warp"))
+    "kernel",
+    [
+        *distinct(("sm_90", "bfloat16", 128, {"forced": name}) for name in ("sm90", "warp")),
+        *(_extension.product_kernels(plans.product(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
+    ],
 )
 def test_headers_are_valid_for_nvcc_too(kernel, tmp_path):
     (tmp_path / "kernel.cu").write_text(kernel.source)

@@ -11,11 +11,12 @@ MAY_INCLUDE = {
     "ptx": {"core"},
     "tile": {"ptx", "core"},
     "attention": {"tile", "core"},
+    "gemm": {"tile", "core"},
     "plan": {"core"},
     "runtime": {"core"},
     "ffi": {"plan", "runtime", "core", "xla"},
 }
-COMPILED_BY_NVRTC = {"core", "ptx", "tile", "attention"}
+COMPILED_BY_NVRTC = {"core", "ptx", "tile", "attention", "gemm"}
 FILES = sorted(str(path.relative_to(CPP)) for path in CPP.rglob("*") if path.is_file())
 
 

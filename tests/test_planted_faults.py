@@ -1,4 +1,4 @@
-"""The accuracy rule notices the faults that attention kernels really have."""
+"""The accuracy rule notices the faults that such kernels really have."""
 
 import shutil
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 
 from jax_fmha import _runtime
 from jax_fmha._attention.blocks import Grid
+from tests.support import products
 from tests.support.accuracy import check
 from tests.support.backends import OnStandIn, UnderJax
 from tests.support.case import Case
@@ -73,6 +74,24 @@ def test_standin(name, standin, tmp_path):
     sources, noticed_in = plant((FAULTS | RACES)[name], tmp_path)
     backend = OnStandIn(StandIn(standin.program_folder, tmp_path, sources), "warp")
     assert noticed_in in check(Case(384, 384, 16, is_causal=True, heads=(1, 1), batch=()), backend)
+
+
+PRODUCT_FAULTS = {
+    "scale-of-the-block-before": ("core/weight_format.h", "+ phase) /", "+ phase / 2) /", "y"),
+    "no-barrier-before-the-sums": (
+        "gemm/product_warp.h",
+        "sums[i]);\n    ptx::sync_block();",
+        "sums[i]);",
+        "y",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCT_FAULTS)
+def test_product_on_the_standin(name, standin, tmp_path):
+    sources, noticed_in = plant(PRODUCT_FAULTS[name], tmp_path)
+    backend = products.OnStandIn(StandIn(standin.program_folder, tmp_path, sources), "warp")
+    assert noticed_in in products.violations(backend, *products.Product(9, 100, 37, "flat8").operands())
 
 
 WITH_OTHER_KERNELS = """

@@ -25,7 +25,7 @@ def test_no_error(tool, forced):
         "--tool",
         tool,
         "--kernel-name",
-        "kns=attention_",
+        "regex=attention_|quantized_",
         "--report-api-errors",
         "no",
         "--error-exitcode",

@@ -30,7 +30,7 @@ class _GraphChain:
         self.multiply(*operands[0])  # cuBLAS cannot start up during a capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            outputs = [self.multiply(x, weight) for x, weight in operands]
+            outputs = [self.multiply(*operands[i % len(operands)]) for i in range(self.plan.length)]
 
         def repeat(calls: int) -> None:
             for _ in range(calls * self.plan.laps):

@@ -1,10 +1,11 @@
-"""The program that is timed: a chain of products, each with its own operands, gone through several times.
+"""The program that is timed: laps of a chain of products, whose weights together overflow L2.
 
 The host spends longer on a product's arguments and result than the GPU spends on a small product, however
 long the chain is. So the program loops over its chain, and the host pays once for all the laps.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -19,8 +20,8 @@ from bench.quantized.cases import DTYPE, Product
 L2_BYTES = 50 * 2**20
 _L2_OVERFLOWS = 4
 _FEWEST_PRODUCTS = 8  # XLA makes no CUDA graph of a few kernels.
-_LAP_SECONDS = 300e-6  # Hides the gap between two graphs, and the kernel that counts the laps.
-_CALL_SECONDS = 4e-3
+_LAP_SECONDS = 1.5e-3  # Hides the gap between two graphs, and the kernel that counts the laps: about 15 us.
+_CALL_SECONDS = 10e-3
 
 # An H100's best, so that a chain is never shorter than planned.
 _BYTES_A_SECOND = 3e12
@@ -36,6 +37,7 @@ Multiply = Callable[[Array, Weight], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    weights: int  # The chain goes round these, and as many activations.
     length: int
     laps: int
 
@@ -47,8 +49,9 @@ def plan_chain(product: Product, stored_bits: int, moved_bits: int) -> Plan:
         values * moved_bits / 8 / _BYTES_A_SECOND, product.flops / _FLOPS_A_SECOND
     )
     to_overflow = _L2_OVERFLOWS * L2_BYTES / (values * stored_bits / 8)
-    length = math.ceil(max(_FEWEST_PRODUCTS, to_overflow, _LAP_SECONDS / seconds))
-    return Plan(length, laps=math.ceil(_CALL_SECONDS / (length * seconds)))
+    weights = math.ceil(max(_FEWEST_PRODUCTS, to_overflow))
+    length = weights * math.ceil(_LAP_SECONDS / (weights * seconds))
+    return Plan(weights, length, laps=math.ceil(_CALL_SECONDS / (length * seconds)))
 
 
 class Chain(Protocol):
@@ -71,10 +74,10 @@ def run_laps(
 ) -> list[Array]:
     """`results` only lends its memory. A barrier is no kernel, but XLA moves and merges nothing across it."""
 
-    def lap(index: Array, _: list[Array]) -> list[Array]:
+    def lap(index: Array, results: list[Array]) -> list[Array]:
         # The first product waits for the lap's index, so none is the same in every lap as far as XLA knows.
         done = [index]
-        for x, weight in zip(xs, weights, strict=True):
+        for _, (x, weight) in zip(results, itertools.cycle(zip(xs, weights, strict=True))):
             done[-1], x, weight = jax.lax.optimization_barrier((done[-1], x, weight))
             done.append(multiply(x, weight))
         return done[1:]
@@ -98,7 +101,7 @@ class JaxChain:
         result = jax.ShapeDtypeStruct((product.rows, product.shape.outputs), jnp.dtype(DTYPE))
         # Donated results keep their addresses, so XLA never has to record its graph again.
         jitted = jax.jit(run_laps, static_argnums=(0, 1), donate_argnames="results", keep_unused=True)
-        types = ([operand] * plan.length for operand in (x, weight_type, result))
+        types = [x] * plan.weights, [weight_type] * plan.weights, [result] * plan.length
         self.compiled = jitted.lower(jax.jit(multiply), plan.laps, *types).compile({**options, **_IN_ORDER})
 
     @property
@@ -108,7 +111,7 @@ class JaxChain:
 
     def bind(self, xs: Sequence[Array], weights: Sequence[Weight]) -> Runner:
         operands = list(xs), list(weights)
-        results = [unwritten_result(self._product) for _ in xs]
+        results = [unwritten_result(self._product) for _ in range(self.plan.length)]
 
         def call() -> list[Array]:
             nonlocal results

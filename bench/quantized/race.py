@@ -133,7 +133,7 @@ def _check_and_time(heat: _Heat, weights: _Weights, rounds: int) -> dict[str, En
     for label, chain in heat.chains.items():
         encoding = heat.contenders[label].encoding
         try:
-            operands = weights.first(chain.plan.length, encoding)
+            operands = weights.first(chain.plan.weights, encoding)
             runner = chain.bind([x(index) for index in range(len(operands))], operands)
             results = runner.results()
             errors[label] = max(

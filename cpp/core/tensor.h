@@ -10,6 +10,26 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// A rectangle of an array, as one copy brings it to shared memory.
+struct Box {
+  int rows, columns, value_bytes;
+  bool swizzled;  // As core/swizzle.h says; the box is then one slab wide.
+
+  FMHA_CONSTEXPR int row_bytes() const { return columns * value_bytes; }
+  FMHA_CONSTEXPR int bytes() const { return rows * row_bytes(); }
+};
+
+// Two descriptions of a dense [batch, row, column] array whose rows are multiples of 16 bytes. The step is
+// zero where one matrix serves every batch.
+struct MappedMatrix {
+  TensorMap map;
+  int batch_step;
+};
+struct GlobalMatrix {
+  const char* data;
+  int rows, columns, batch_step;
+};
+
 // The outer axes of a dense [batch, row, head, ...] array.
 struct Extents {
   int rows, heads;

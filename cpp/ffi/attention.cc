@@ -22,10 +22,6 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(fmha::AttentionOptions, StructMember<float
 namespace fmha {
 namespace {
 
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<Buffer>;
-using Floats = ffi::Buffer<ffi::F32>;
-
 // [..., rows, heads, columns], with the leading dims as one.
 runtime::ArrayShape shape_of(const Buffer& buffer) {
   const auto dims = buffer.dimensions();
@@ -34,13 +30,6 @@ runtime::ArrayShape shape_of(const Buffer& buffer) {
   for (const i64 size : dims.first(dims.size() - 3)) batches *= size;
   const auto last = dims.last(3);
   return {batches, last[0], last[1], last[2]};
-}
-
-DType dtype_of(const Buffer& buffer) {
-  if (buffer.element_type() == ffi::F16) return DType::kFloat16;
-  if (buffer.element_type() == ffi::BF16) return DType::kBFloat16;
-  if (buffer.element_type() == ffi::F32) return DType::kFloat32;
-  throw std::invalid_argument("the CUDA kernels take float16, bfloat16 and float32");
 }
 
 AttentionProblem problem_of(const Buffer& query, const Buffer& value, const AttentionOptions& options) {
@@ -59,13 +48,13 @@ AttentionProblem problem_of(const Buffer& query, const Buffer& value, const Atte
           .forced = std::string(options.forced)};
 }
 
-template <bool kExecute>
+template <bool kRun>
 ffi::Error forward(runtime::Stream stream, Buffer query, Buffer key, Buffer value, ffi::RemainingArgs,
                    Result output, ffi::Result<Floats> residual, Result scratch, AttentionOptions options) {
   return guarded([&] {
     const AttentionProblem problem = problem_of(query, value, options);
-    const ForwardPlan plan = plan_forward(problem, runtime::current_device());
-    if constexpr (!kExecute) return void(load(plan.scheduled.kernel));
+    const ForwardPlan& plan = planned(problem, plan_forward);
+    if constexpr (!kRun) return;
 
     require_bytes(*scratch, kForwardScratchBytes, "scratch");
     const ForwardArrays arrays{aligned_data(query),   aligned_data(key),      aligned_data(value),
@@ -75,15 +64,15 @@ ffi::Error forward(runtime::Stream stream, Buffer query, Buffer key, Buffer valu
 }
 
 // An empty `residual_gradient` stands for zeros.
-template <bool kExecute>
+template <bool kRun>
 ffi::Error backward(runtime::Stream stream, Buffer query, Buffer key, Buffer value, Buffer output,
                     Floats residual, Buffer output_gradient, Floats residual_gradient, ffi::RemainingArgs,
                     Result query_gradient, Result key_gradient, Result value_gradient, Result scratch,
                     AttentionOptions options) {
   return guarded([&] {
     const AttentionProblem problem = problem_of(query, value, options);
-    const BackwardPlan plan = plan_backward(problem, runtime::current_device());
-    if constexpr (!kExecute) return load_all(plan.kernels());
+    const BackwardPlan& plan = planned(problem, plan_backward);
+    if constexpr (!kRun) return;
 
     const int parts = plan.buffers.parts;
     const i64 growth = parts > 1 ? parts * sizeof(float) / bytes_of(problem.dtype) : 1;
@@ -142,7 +131,6 @@ auto bind_backward() {
       .template Attrs<AttentionOptions>();
 }
 
-constexpr auto kInitialize = ffi::ExecutionStage::kInitialize, kExecute = ffi::ExecutionStage::kExecute;
 XLA_FFI_DEFINE_HANDLER(kLoadForward, forward<false>, bind_forward<kInitialize>());
 XLA_FFI_DEFINE_HANDLER(kRunForward, forward<true>, bind_forward<kExecute>(),
                        {ffi::Traits::kCmdBufferCompatible});

@@ -17,7 +17,8 @@ struct Side {
   TensorMap value_map(int box_rows) const { return map(value, problem.value_dim, box_rows); }
 
   TensorMap map(const void* data, i64 columns, int box_rows) const {
-    return runtime::make_tensor_map(data, {problem.batches, extents.rows, extents.heads, columns}, box_rows);
+    return runtime::make_tensor_map(data, {problem.batches, extents.rows, extents.heads, columns},
+                                    {box_rows, swizzle::kSlabColumns, 2, true});
   }
 };
 

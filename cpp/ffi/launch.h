@@ -3,6 +3,7 @@
 
 #include "plan/kernel.h"
 #include "runtime/kernels.h"
+#include "runtime/once_map.h"
 
 namespace fmha {
 
@@ -16,6 +17,18 @@ inline void load_all(const std::vector<KernelPlan>& kernels) {
   for (const KernelPlan& kernel : kernels)
     compilations.push_back(runtime::compile_ahead(kernel.source, kernel.architecture));
   for (const KernelPlan& kernel : kernels) load(kernel);
+}
+
+// The plan for the current device, with its kernels loaded. Planning takes longer than a small kernel runs,
+// so it is done once.
+template <class Problem, class Plan>
+const Plan& planned(const Problem& problem, Plan (*plan)(const Problem&, const Device&)) {
+  static auto& plans = *new runtime::OnceMap<std::pair<u64, Problem>, Plan>;
+  return plans.get({runtime::current_context_id(), problem}, [&] {
+    Plan made = plan(problem, runtime::current_device());
+    load_all(made.kernels());
+    return made;
+  });
 }
 
 template <class Params>

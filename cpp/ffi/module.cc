@@ -6,9 +6,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/attention.h"
+#include "ffi/product.h"
 #include "plan/backward.h"
 #include "plan/devices.h"
 #include "plan/forward.h"
+#include "plan/product.h"
 #include "runtime/kernels.h"
 
 namespace fmha {
@@ -58,13 +60,24 @@ void bind_planner(nb::module_& m) {
   m.attr("FORCIBLE_NAMES") = forcible_names();
   m.def("described_devices", &described_devices, nb::rv_policy::copy);
   m.def("describe_device", &runtime::describe_device);
-  m.def("dispatch", &dispatch);
+  m.def("dispatch", nb::overload_cast<const AttentionProblem&, const Device&>(&dispatch));
   m.def("backward_buffers", &backward_buffers);
   m.def("forward_kernel", [](const AttentionProblem& problem, const Device& device) {
     return plan_forward(problem, device).scheduled.kernel;
   });
   m.def("backward_kernels", [](const AttentionProblem& problem, const Device& device) {
     return plan_backward(problem, device).kernels();
+  });
+}
+
+void bind_product_planner(nb::module_& m) {
+  nb::class_<ProductProblem>(m, "ProductProblem")
+      .def(nb::init<DType, i64, i64, i64, i64, int, bool, bool, DType, i64, i64, bool, std::string>(),
+           "dtype"_a, "batches"_a, "tokens"_a, "depth"_a, "results"_a, "bits"_a, "has_table"_a,
+           "has_offsets"_a, "scale_dtype"_a, "block_size"_a, "skew"_a, "transposed"_a, "forced"_a);
+  m.def("product_scratch_bytes", &product_scratch_bytes);
+  m.def("product_kernels", [](const ProductProblem& problem, const Device& device) {
+    return plan_product(problem, device).kernels();
   });
 }
 
@@ -88,7 +101,9 @@ void bind_compiler(nb::module_& m) {
 
 NB_MODULE(_extension, m) {
   fmha::bind_planner(m);
+  fmha::bind_product_planner(m);
   fmha::bind_compiler(m);
   m.def("attention_forward_handlers", [] { return fmha::stages(fmha::attention_forward_handlers()); });
   m.def("attention_backward_handlers", [] { return fmha::stages(fmha::attention_backward_handlers()); });
+  m.def("quantized_product_handlers", [] { return fmha::stages(fmha::quantized_product_handlers()); });
 }

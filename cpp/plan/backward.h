@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "plan/dispatch.h"
+#include "plan/problem.h"
 #include "plan/schedule.h"
 
 namespace fmha {

@@ -7,11 +7,19 @@
 #include "core/device.h"
 #include "core/warp_tiling.h"
 #include "plan/kernel.h"
-#include "plan/problem.h"
 
 namespace fmha {
 
 enum class Family { kSm90, kWarp };
+
+// What an operation says of a problem, for the choice.
+struct Needs {
+  DType dtype;
+  bool full_precision;  // Float32 operands must not be rounded to TF32.
+  std::string forced;   // The name of a family or an atom, or empty to leave the choice to `dispatch`.
+  bool suits_sm90;
+  std::string why;  // Why it does, or does not.
+};
 
 struct Choice {
   Family family;
@@ -23,12 +31,13 @@ struct Choice {
   std::string atom_name() const;
 };
 
-// What `AttentionProblem::forced` may name.
+// What `Needs::forced` may name.
 std::vector<std::string> forcible_names();
 
-// These throw std::invalid_argument, with a message for the user. The first refuses what no device would
+// These throw std::invalid_argument, with a message for the user. The second refuses what no device would
 // take.
-void check_supported(const AttentionProblem& problem);
-Choice dispatch(const AttentionProblem& problem, const Device& device);
+void require(bool condition, const std::string& message);
+void check_forced(const Needs& needs);
+Choice dispatch(const Needs& needs, const Device& device);
 
 }  // namespace fmha

@@ -30,7 +30,7 @@ ConfigText& ConfigText::add(std::string_view field, const std::string& value) {
 }
 
 KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, const Target& target, i64 blocks,
-                       int threads, int shared_bytes) {
+                       int threads, int shared_bytes, Placement placement) {
   const std::string& entry = kernel.entry;
   if (shared_bytes > target.shared_bytes) {
     throw std::invalid_argument(entry + " needs " + std::to_string(shared_bytes) +
@@ -46,8 +46,10 @@ KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, cons
   source += "using Kernel = " + kernel.name + "<" + config.str() + ">;\n";
   // TMA reads its tensor maps in place, which takes this qualifier; the oldest targets lack it.
   const std::string in_place = target.instruction_set >= 90 ? "__grid_constant__ " : "";
-  source += "extern \"C\" __global__ __launch_bounds__(" + std::to_string(threads) + ", 1) void " + entry +
-            "(const " + in_place + "Kernel::Params params) { Kernel::run(params); }\n";
+  source += "extern \"C\" __global__ ";
+  if (placement.cluster > 1) source += "__cluster_dims__(" + std::to_string(placement.cluster) + ", 1, 1) ";
+  source += "__launch_bounds__(" + std::to_string(threads) + ", " + std::to_string(placement.resident) +
+            ") void " + entry + "(const " + in_place + "Kernel::Params params) { Kernel::run(params); }\n";
   // wgmma and setmaxnreg exist only in the architecture-specific target.
   const std::string suffix = target.compute_capability == 90 ? "a" : "";
   return {entry,       source,  "sm_" + std::to_string(target.compute_capability) + suffix,

@@ -63,8 +63,13 @@ struct TiledPass {
   TiledKernel tiled;
 };
 
+// How many blocks run together in a cluster, and how many must find registers on one multiprocessor.
+struct Placement {
+  int cluster = 1, resident = 1;
+};
+
 // Throws std::invalid_argument if the launch does not fit the target.
 KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, const Target& target, i64 blocks,
-                       int threads, int shared_bytes);
+                       int threads, int shared_bytes, Placement placement = {});
 
 }  // namespace fmha

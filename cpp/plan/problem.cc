@@ -4,9 +4,21 @@
 #include <stdexcept>
 
 namespace fmha {
+namespace {
 
-void require(bool condition, const std::string& message) {
-  if (!condition) throw std::invalid_argument(message);
+Needs needs_of(const AttentionProblem& problem) {
+  const auto verdict = [&](bool suits_sm90, const std::string& why) {
+    return Needs{problem.dtype, problem.full_precision, problem.forced, suits_sm90, why};
+  };
+  if (problem.dtype == DType::kFloat32)
+    return verdict(false, "the sm90 kernels take float16 and bfloat16, not float32");
+  for (const i64 dim : {problem.head_dim, problem.value_dim}) {
+    if (dim % 8 != 0 || dim > 256) {
+      return verdict(false, "the sm90 kernels take head dims that are multiples of 8 up to 256, not " +
+                                std::to_string(dim));
+    }
+  }
+  return verdict(true, "the values are 16-bit, and the head dims are multiples of 8 up to 256");
 }
 
 void check_limits(const AttentionProblem& p) {
@@ -28,6 +40,18 @@ void check_limits(const AttentionProblem& p) {
            to_string(p.batches) + " * " + to_string(p.query_heads) + " * " + to_string(length + 256) + " * " +
                to_string(ceil_div(dim, 256)));
   }
+}
+
+}  // namespace
+
+void check_supported(const AttentionProblem& problem) {
+  check_limits(problem);
+  check_forced(needs_of(problem));
+}
+
+Choice dispatch(const AttentionProblem& problem, const Device& device) {
+  check_limits(problem);
+  return dispatch(needs_of(problem), device);
 }
 
 }  // namespace fmha

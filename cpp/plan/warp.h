@@ -1,8 +1,8 @@
 // Chooses the warp family's tiles.
 #pragma once
 
-#include "plan/dispatch.h"
 #include "plan/passes.h"
+#include "plan/problem.h"
 
 namespace fmha {
 

@@ -66,4 +66,34 @@ FMHA_DEVICE float unpack(u32 pair, int which) {
   }
 }
 
+// a * b + c for both values of 16-bit pairs.
+template <DType kType>
+FMHA_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  if constexpr (kType == DType::kFloat16 && kInstructionSet >= 70) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  } else if constexpr (kInstructionSet >= 80) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  } else {
+    const auto one = [&](int i) {
+      return fmaf(unpack<kType>(a, i), unpack<kType>(b, i), unpack<kType>(c, i));
+    };
+    return pack<kType>(one(0), one(1));
+  }
+}
+
+// Each hexadecimal digit of `digits` picks one byte: 0 to 3 from `low`, and 4 to 7 from `high`.
+FMHA_DEVICE u32 pick_bytes(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
+
+// One byte of `word`, times a `factor` below 256, plus `base`: a single instruction on most GPUs.
+FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {
+  if constexpr (kInstructionSet >= 61) {
+    asm("dp4a.u32.u32 %0, %0, %1, %2;" : "+r"(word) : "r"(factor << 8 * byte), "r"(base));
+    return word;
+  } else {
+    return (word >> 8 * byte & 0xff) * factor + base;
+  }
+}
+
 }  // namespace fmha::ptx

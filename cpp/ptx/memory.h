@@ -49,8 +49,12 @@ FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
   }
 }
 
-// Waits for the copies that this thread has started.
-FMHA_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Makes a batch of the copies that this thread has started since the last call, and waits for all batches but
+// the newest kPending.
+template <int kPending = 0>
+FMHA_DEVICE void finish_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 // Adds one float or, from sm_90 on, four to global memory, each atomically.
 template <int kCount>

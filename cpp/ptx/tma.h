@@ -20,6 +20,18 @@ FMHA_DEVICE void load_box(void* to, const TensorMap& map, BoxOrigin at, Barrier&
       : "memory");
 }
 
+// The same, for data that nobody reads again: L2 drops it first.
+FMHA_DEVICE void stream_box(void* to, const TensorMap& map, BoxOrigin at, Barrier& done) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%3, %4, %5, %6}], [%2], policy;}" ::"r"(shared_address(to)),
+      "l"(&map), "r"(done.address()), "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch)
+      : "memory");
+}
+
+FMHA_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 FMHA_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch));

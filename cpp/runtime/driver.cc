@@ -2,7 +2,6 @@
 
 #include <stdexcept>
 
-#include "core/swizzle.h"
 #include "runtime/library.h"
 
 namespace fmha::runtime {
@@ -17,8 +16,7 @@ enum DeviceAttribute {
   kMaxSharedMemoryPerBlockOptin = 97,
 };
 constexpr int kMaxDynamicSharedSizeBytes = 8;
-constexpr int kTensorMapUint16 = 1, kInterleaveNone = 0, kSwizzle128B = 3, kL2Promotion128B = 2,
-              kFillZeros = 0;
+constexpr int kInterleaveNone = 0, kSwizzleNone = 0, kSwizzle128B = 3, kL2Promotion128B = 2, kFillZeros = 0;
 
 const Library& driver() {
   static const Library library("libcuda.so.1");
@@ -97,17 +95,18 @@ void clear_words(void* first, size_t count, Stream stream) {
   set_words(first, 0, count, stream);
 }
 
-TensorMap make_tensor_map(const void* data, ArrayShape shape, int box_rows) {
+TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box) {
   static const Call<TensorMap*, int, u32, const void*, const i64*, const i64*, const int*, const int*, int,
                     int, int, int>
       encode("cuTensorMapEncodeTiled");
-  const i64 head_bytes = shape.columns * sizeof(u16), row_bytes = shape.heads * head_bytes;
+  const i64 head_bytes = shape.columns * box.value_bytes, row_bytes = shape.heads * head_bytes;
   const i64 sizes[] = {shape.columns, shape.heads, shape.rows, shape.batches};
   const i64 strides[] = {head_bytes, row_bytes, shape.rows * row_bytes};
-  const int box[] = {swizzle::kSlabColumns, 1, box_rows, 1}, steps[] = {1, 1, 1, 1};
+  const int box_sizes[] = {box.columns, 1, box.rows, 1}, steps[] = {1, 1, 1, 1};
+  const int unsigned_type = box.value_bytes / 2;  // Those of 1, 2 and 4 bytes are numbers 0, 1 and 2.
   TensorMap map;
-  encode(&map, kTensorMapUint16, 4, data, sizes, strides, box, steps, kInterleaveNone, kSwizzle128B,
-         kL2Promotion128B, kFillZeros);
+  encode(&map, unsigned_type, 4, data, sizes, strides, box_sizes, steps, kInterleaveNone,
+         box.swizzled ? kSwizzle128B : kSwizzleNone, kL2Promotion128B, kFillZeros);
   return map;
 }
 

@@ -30,8 +30,7 @@ struct ArrayShape {
   i64 batches, rows, heads, columns;
 };
 
-// Describes such an array of 16-bit values for copies of `box_rows` rows of one slab of one head, laid out as
-// core/swizzle.h says.
-TensorMap make_tensor_map(const void* data, ArrayShape shape, int box_rows);
+// Describes such an array for copies of a box of one head.
+TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box);
 
 }  // namespace fmha::runtime

@@ -69,6 +69,8 @@ class Ring {
     arrive_as_warp(barriers_.empty[at_.stage()]);
     at_.advance();
   }
+  // Leaves the release to a copy of this Ring that follows behind.
+  FMHA_DEVICE void pass() { at_.advance(); }
 
  private:
   Slot* slots_;

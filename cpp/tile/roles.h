@@ -3,6 +3,7 @@
 
 #include "core/sm90_block.h"
 #include "ptx/barrier.h"
+#include "ptx/cluster.h"
 #include "ptx/thread.h"
 
 namespace fmha {
@@ -10,7 +11,7 @@ namespace fmha {
 // Runs `init()` in one thread, then `produce()` in one warp beside `consume(warp)` in all the consumers,
 // whose warps are numbered from zero. The producer is a whole warp so that its state can live in uniform
 // registers: it has very few others.
-template <int kConsumers, class Init, class Produce, class Consume>
+template <int kConsumers, int kResident = 1, class Init, class Produce, class Consume>
 FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume) {
   const int warp = ptx::warp_index();
   if (ptx::thread_index() == 0) {
@@ -22,7 +23,7 @@ FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume) {
     ptx::shrink_registers<sm90::producer_registers(kConsumers)>();
     if (warp == 0) produce();
   } else {
-    ptx::grow_registers<sm90::consumer_registers(kConsumers)>();
+    ptx::grow_registers<sm90::consumer_registers(kConsumers, kResident)>();
     consume(warp - kWarpgroupWarps);
   }
 }

@@ -12,6 +12,15 @@ template <DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed 
 struct SharedView {
   u32 address_over_16;
 
+  static FMHA_DEVICE SharedView at(const char* bytes) {
+    // A descriptor has 14 bits for this; the address's higher bits name the block within its cluster.
+    return {ptx::shared_address(bytes) / 16 & 0x3fff};
+  }
+
+  // `first` is a multiple of the window's width, a power of two.
+  FMHA_DEVICE SharedView from_column(int first) const {
+    return {address_over_16 + swizzle::offset(kTileRows, 0, first) / 16};
+  }
   // `first` is a multiple of 8.
   template <int kCount>
   FMHA_DEVICE SharedView<kType, kCount, kColumns, kTileRows> rows(int first) const {
@@ -32,10 +41,7 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   static constexpr int kBytes = swizzle::tile_bytes(kRows, kColumns);
   char bytes[kBytes];
 
-  FMHA_DEVICE SharedView<kType, kRows, kColumns, kRows> view() const {
-    // A descriptor has 14 bits for this; the address's higher bits name the block within its cluster.
-    return {ptx::shared_address(bytes) / 16 & 0x3fff};
-  }
+  FMHA_DEVICE auto view() const { return SharedView<kType, kRows, kColumns, kRows>::at(bytes); }
 
   // Starts a copy of kRows rows of one head. The map's box is kRows x one slab.
   FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Barrier& done) {

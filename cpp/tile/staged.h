@@ -78,29 +78,67 @@ struct StagedTile {
   }
 };
 
-// Buffers that take turns: all threads fill one while they use the other.
-template <int kStageBytes>
-class Stages {
-  static_assert(kWarpStages == 2);
+// kThreads threads start to copy a box whose corner is at `row` and `column`. What lies outside the matrix
+// arrives as zeros.
+template <Box kBox, int kThreads>
+FMHA_DEVICE void stage_box(char* to, const GlobalMatrix& from, int batch, int row, int column, int thread) {
+  constexpr int kRowThreads = kBox.row_bytes() / 16, kRowsAtOnce = kThreads / kRowThreads;
+  const int own_row = floor_div(thread, kRowThreads), own_byte = (thread & (kRowThreads - 1)) * 16;
+  const i64 stride = i64(from.columns) * kBox.value_bytes;
+  const char* source = from.data + (i64(batch * from.batch_step) * from.rows + row + own_row) * stride +
+                       i64(column) * kBox.value_bytes + own_byte;
+  const int rows = column + own_byte / kBox.value_bytes < from.columns ? from.rows - row - own_row : 0;
+  static_assert(!kBox.swizzled || kRowsAtOnce % 8 == 0);
+  to += own_row * kBox.row_bytes() + (kBox.swizzled ? swizzle::in_row(own_row, own_byte) : own_byte);
+#pragma unroll
+  for (int i = 0; i < kBox.rows; i += kRowsAtOnce) {
+    if (i + kRowsAtOnce > kBox.rows && i + own_row >= kBox.rows) break;
+    stage_bytes<16>(to + i * kBox.row_bytes(), source + i * stride, i < rows);
+  }
+}
 
+// Buffers that take turns: all threads fill the others while they use one.
+template <int kStageBytes, int kCount = kWarpStages>
+class Stages {
  public:
   FMHA_DEVICE explicit Stages(char* memory) : memory_(memory) {}
 
   // The stage that `advance` returns next.
   FMHA_DEVICE char* filling() const { return memory_ + filling_; }
 
-  // Waits for every copy so far, calls `fill(stage)` on the stage that was in use, and returns the other.
+  // Calls `fill(stage)` on all stages but the last, before the first `advance`.
+  template <class Fill>
+  FMHA_DEVICE void start(Fill fill) const {
+#pragma unroll 1
+    for (int stage = 0; stage + 1 < kCount; ++stage) {
+      if (stage > 0) wait_for_all_but<kCount>();  // This only ends a batch.
+      fill(memory_ + stage * kStageBytes);
+    }
+  }
+
+  // Waits for the next stage, calls `fill(stage)` on the one that was in use, and returns the next.
   template <class Fill>
   FMHA_DEVICE char* advance(Fill fill) {
-    if constexpr (ptx::kInstructionSet >= 80) ptx::finish_copies();
+    wait_for_all_but<kCount - 2>();
     ptx::sync_block();
     char* ready = filling();
-    filling_ ^= kStageBytes;
-    fill(filling());
+    if constexpr (kCount == 2) {
+      filling_ ^= kStageBytes;
+      fill(filling());
+    } else {
+      constexpr int kLast = (kCount - 1) * kStageBytes;
+      fill(filling_ == 0 ? memory_ + kLast : ready - kStageBytes);
+      filling_ = filling_ == kLast ? 0 : filling_ + kStageBytes;
+    }
     return ready;
   }
 
  private:
+  template <int kPending>
+  static FMHA_DEVICE void wait_for_all_but() {
+    if constexpr (ptx::kInstructionSet >= 80) ptx::finish_copies<kPending>();
+  }
+
   char* memory_;
   int filling_ = 0;
 };

@@ -8,8 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fmha._attention import checks, cuda
-from jax_fmha._attention.options import Implementation, Options
+from jax_fmha._attention.options import Options
 from jax_fmha._attention.primitives import forward_p
+from jax_fmha._backends import Implementation, check_implementation, current_precision
 
 
 def attention(
@@ -88,13 +89,13 @@ def attention(
         checks.operand("value", value),
     )
     checks.operands_agree(query, key, value)
-    checks.implementation(implementation)
+    check_implementation(implementation)
     if isinstance(scale, jax.core.Tracer):
         query, scale = (query.astype("float32") * checks.traced_scale(scale)).astype(query.dtype), 1.0
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
         causal=checks.flag("is_causal", is_causal),
-        precision=checks.precision(precision),
+        precision=current_precision(precision),
         reproducible=checks.flag("reproducible", reproducible),
         implementation=implementation,
     )

@@ -1,15 +1,12 @@
 """Checks of `attention`'s arguments. Each error names the argument, what came and what is allowed."""
 
 import math
-import typing
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-
-from jax_fmha._attention.options import Implementation, Options
 
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -81,30 +78,6 @@ def finite_number(name: str, x: Any) -> float:
     if not math.isfinite(number) or abs(number) > float(np.finfo(np.float32).max):
         raise ValueError(f"{name} must be finite in float32, but got {number}")
     return number
-
-
-def implementation(x: Any) -> None:
-    if x is not None and x not in typing.get_args(Implementation):
-        raise ValueError(
-            f"implementation must be None or one of {typing.get_args(Implementation)}, but got {x!r}"
-        )
-
-
-def may_leave_cuda(options: Options) -> None:
-    if options.needs_cuda:
-        raise ValueError(
-            f'implementation="{options.implementation}" needs a CUDA device, but got another platform'
-        )
-
-
-def precision(x: Any) -> jax.lax.PrecisionLike:
-    """What `jnp.dot` would use here and now: lowering may happen outside `jax.default_matmul_precision`."""
-    operand = jax.ShapeDtypeStruct((1,), jnp.float32)
-    try:
-        (product,) = jax.make_jaxpr(lambda a: jax.lax.dot(a, a, precision=x))(operand).eqns
-    except ValueError as error:
-        raise ValueError(f"precision must be one that jnp.dot takes, but got {x!r}") from error
-    return product.params["precision"] or jax.lax.Precision.DEFAULT
 
 
 def not_built(**given: bool) -> None:

@@ -85,7 +85,7 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     (options,) = (equation.params["options"] for equation in program.eqns if equation.primitive is forward_p)
 
     if gpu is None:
-        checks.may_leave_cuda(options)
+        options.check_may_leave_cuda()
         return Explanation("xla", None, "the device is not an NVIDIA GPU")
     if options.implementation == "xla":
         return Explanation("xla", None, 'implementation="xla" forces plain JAX')

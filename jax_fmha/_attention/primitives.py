@@ -16,10 +16,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from jax_fmha._attention import checks, cuda, portable
+from jax_fmha._attention import cuda, portable
 from jax_fmha._attention.options import Options
+from jax_fmha._backends import register_backends
 
 PRIMALS = 5
 
@@ -66,25 +67,9 @@ def _define(
     primitive.multiple_results = True
     primitive.def_abstract_eval(avals)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
-
-    compiled = jax.jit(primitive.bind, static_argnames="options")
-
-    @primitive.def_impl
-    def _(*operands: Array, options: Options) -> Sequence[Array]:
-        with jax.disable_jit(False):
-            return compiled(*operands, options=options)
-
-    def on_cuda(*operands: Array, options: Options) -> Sequence[Array]:
-        return _lower(
-            primitive, plain if options.implementation == "xla" else kernels, *operands, options=options
-        )
-
-    def elsewhere(*operands: Array, options: Options) -> Sequence[Array]:
-        checks.may_leave_cuda(options)
-        return _lower(primitive, plain, *operands, options=options)
-
-    mlir.register_lowering(primitive, mlir.lower_fun(elsewhere))
-    mlir.register_lowering(primitive, mlir.lower_fun(on_cuda), platform="cuda")
+    register_backends(
+        primitive, *(functools.partial(_lower, primitive, backend) for backend in (plain, kernels))
+    )
     return primitive
 
 

@@ -1,5 +1,38 @@
-"""Adapters for Flax's linen and nnx layers."""
+"""Adapters and layers for Flax's linen and nnx."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from jax_fmha.flax._attention import attention_fn, make_attention_fn
 
-__all__ = ["attention_fn", "make_attention_fn"]
+if TYPE_CHECKING:
+    from jax_fmha.flax._quantize_model import quantize_model
+    from jax_fmha.flax._quantized_linen import QuantizedDense
+    from jax_fmha.flax._quantized_nnx import QuantizedKernel, QuantizedLinear
+
+__all__ = [
+    "QuantizedDense",
+    "QuantizedKernel",
+    "QuantizedLinear",
+    "attention_fn",
+    "make_attention_fn",
+    "quantize_model",
+]
+
+# These import Flax, which is optional and slow to load, so each waits for its first use.
+_MODULE_OF = {
+    "QuantizedDense": "_quantized_linen",
+    "QuantizedKernel": "_quantized_nnx",
+    "QuantizedLinear": "_quantized_nnx",
+    "quantize_model": "_quantize_model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_fmha._attention import checks
 from jax_fmha._attention.api import attention
+from jax_fmha._backends import check_implementation
 
 _LAYER_OWNS_DROPOUT = "set dropout on the layer, which knows when it is training"
 _UNUSABLE_OPTIONS = {
@@ -61,7 +62,7 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
         TypeError: for an option that is unknown or that a layer cannot use.
     """
     _check_names(options)
-    checks.implementation(options.get("implementation"))
+    check_implementation(options.get("implementation"))
     # Flax compares functions by identity, so equal options must give the same one, or jit traces anew.
     plain = all(isinstance(value, int | float | str | None) for value in options.values())
     return (_shared_attention_fn if plain else _new_attention_fn)(**dict(sorted(options.items())))

@@ -25,13 +25,13 @@ using Jump = void* [5];
 struct Copy {
   void* to;
   char data[16];
-  int bytes;
+  int bytes, batch;
 };
 
 struct Fiber {
   Jump jump;
   bool started = false;
-  int meetings = 0;
+  int meetings = 0, batches = 0;
   std::vector<Copy> copies;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
 };
@@ -123,15 +123,19 @@ void meet_block() { stop_at(kBarrier); }
 void* mailbox() { return mailboxes[fibers[place.thread].meetings % 2]; }
 
 void start_copy(void* to, const void* data, int bytes) {
-  Copy& copy = fibers[place.thread].copies.emplace_back(Copy{to, {}, bytes});
+  Fiber& fiber = fibers[place.thread];
+  Copy& copy = fiber.copies.emplace_back(Copy{to, {}, bytes, fiber.batches});
   memcpy(copy.data, data, bytes);
   memset(to, 0xff, bytes);
 }
 
-void finish_copies() {
-  std::vector<Copy>& copies = fibers[place.thread].copies;
-  for (const Copy& copy : copies) memcpy(copy.to, copy.data, copy.bytes);
-  copies.clear();
+void finish_copies(int pending_batches) {
+  Fiber& fiber = fibers[place.thread];
+  const int first_pending = ++fiber.batches - pending_batches;
+  auto copy = fiber.copies.begin();
+  for (; copy != fiber.copies.end() && copy->batch < first_pending; ++copy)
+    memcpy(copy->to, copy->data, copy->bytes);
+  fiber.copies.erase(fiber.copies.begin(), copy);
 }
 
 }  // namespace standin

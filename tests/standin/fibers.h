@@ -24,6 +24,6 @@ void* mailbox();
 
 // A copy takes effect only when its thread waits for it; until then, its destination holds NaN.
 void start_copy(void* to, const void* data, int bytes);
-void finish_copies();
+void finish_copies(int pending_batches);
 
 }  // namespace standin

@@ -7,6 +7,7 @@
 
 #include "ffi/attention_launch.h"
 #include "ffi/launch.h"
+#include "ffi/product_launch.h"
 #include "plan/devices.h"
 
 using namespace fmha;
@@ -45,6 +46,14 @@ AttentionProblem next_problem() {
           next<i64>(),        next<i64>(), next<bool>(), next<bool>(), next<bool>(), next_text()};
 }
 
+ProductProblem next_product() {
+  return {DType(next<int>()), next<i64>(),  next<i64>(),  next<i64>(),        next<i64>(),
+          next<int>(),        next<bool>(), next<bool>(), DType(next<int>()), next<i64>(),
+          next<i64>(),        next<bool>(), next_text()};
+}
+
+Matrices next_matrices(Array& array) { return {array, next<i64>(), next<i64>(), next<i64>()}; }
+
 }  // namespace
 
 int main() {
@@ -58,6 +67,20 @@ int main() {
     return 0;
   }
   const Device& device = described_devices().at(next_text());
+  if (command == "product") {
+    const ProductProblem problem = next_product();
+    const ProductArrays arrays{next_matrices(a[0]),
+                               next_matrices(a[1]),
+                               next_matrices(a[2]),
+                               next_matrices(a[3]),
+                               next_matrices(a[4]),
+                               next_matrices(a[5]),
+                               DType(next<int>()),
+                               a[6],
+                               a[7]};
+    launch_product(problem, plan_product(problem, device), arrays, nullptr);
+    return 0;
+  }
   const AttentionProblem problem = next_problem();
   const float scale = next<float>();
   if (command == "forward") {

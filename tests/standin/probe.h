@@ -61,6 +61,12 @@ class Probe {
     out[2] = ptx::any_lane(bits[0] % 64 == 0), out[3] = ptx::transpose_8x8(bits[0]);
   }
 
+  // The noise in the fraction makes the result need rounding.
+  template <DType kType>
+  FMHA_DEVICE u32 multiply_add(const Words& pairs, int i) const {
+    return ptx::multiply_add<kType>(pairs.x[i] | (in_.bits.x[i] & 0x1f001f), pairs.x[i ^ 1], pairs.x[i ^ 2]);
+  }
+
   FMHA_DEVICE void math() {
     const float* x = in_.special;
     each_special([&](int i) { return ptx::exp2(x[i]); });                          // approximate exp2:
@@ -76,6 +82,15 @@ class Probe {
         [&](int i) { return ptx::unpack<DType::kFloat16>(in_.bits.x[i], i % 2); });  // float from float16:
     each_special(
         [&](int i) { return ptx::unpack<DType::kBFloat16>(in_.bits.x[i], i % 2); });  // float from bfloat16:
+    const u32* bits = in_.bits.x;
+    each_special(
+        [&](int i) { return ptx::pick_bytes(bits[i], bits[i ^ 1], bits[i ^ 2] & 0x7777); });  // pick bytes:
+    each_special(
+        [&](int i) { return ptx::scaled_byte(bits[i], i % 4, 128 + i, bits[i ^ 1]); });  // scaled byte:
+    each_special(
+        [&](int i) { return multiply_add<DType::kFloat16>(in_.float16, i); });  // multiply-add float16:
+    each_special(
+        [&](int i) { return multiply_add<DType::kBFloat16>(in_.bfloat16, i); });  // multiply-add bfloat16:
   }
 
   FMHA_DEVICE void memory() {
@@ -89,7 +104,10 @@ class Probe {
 
     u32* own = shared[thread].x;
     ptx::start_copy<16>(own, bits, bits[0] % 4), ptx::start_copy<8>(own + 4, bits + 2, bits[1] % 4);
+    ptx::finish_copies<1>();
     ptx::start_copy<4>(own + 6, bits + 7, bits[2] % 4);
+    ptx::finish_copies<1>();
+    *next() = own[0];  // the older batch of copies:
     ptx::finish_copies();
     ptx::sync_block();
     *next<Words>() = shared[kThreads - 1 - thread];  // copies:

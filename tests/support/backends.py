@@ -28,7 +28,7 @@ def adapted(case, forced):
     return dataclasses.replace(case, **changes.get(forced, {}))
 
 
-def _poisoned(ffi_call):
+def poisoned(ffi_call):
     """`ffi_call`, with results and scratch that hold NaN, or all ones, when the kernel starts."""
 
     def make_call(target, results):
@@ -73,7 +73,7 @@ class UnderJax:
             output, pull_back, residual = jax.vjp(attend, query, key, value, has_aux=True)
             return output, residual, *pull_back(d_output)
 
-        with mock.patch.object(jax.ffi, "ffi_call", side_effect=_poisoned(jax.ffi.ffi_call)) as ffi_call:
+        with mock.patch.object(jax.ffi, "ffi_call", side_effect=poisoned(jax.ffi.ffi_call)) as ffi_call:
             results = jax.jit(both_passes)(*inputs)
         assert ffi_call.call_count == (0 if self.implementation == "xla" else 2)
         return dict(zip(RESULT_NAMES, map(np.asarray, results), strict=True))

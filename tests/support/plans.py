@@ -19,6 +19,15 @@ def kernels(problem, device=H100):
     return [_extension.forward_kernel(problem, device), *_extension.backward_kernels(problem, device)]
 
 
+def product(dtype="float16", scale_dtype="float16", **changes):
+    sizes = {"batches": 1, "tokens": 16, "depth": 4096, "results": 4096}
+    stored = {"bits": 4, "has_table": True, "has_offsets": False, "block_size": 64, "skew": 0}
+    fields = sizes | stored | {"transposed": False, "forced": ""} | changes
+    return _extension.ProductProblem(
+        dtype=_extension.DType[dtype], scale_dtype=_extension.DType[scale_dtype], **fields
+    )
+
+
 def oldest_nvrtc():
     """The oldest release that we allow. The dev extra installs it beside any other."""
     files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")

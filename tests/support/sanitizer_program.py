@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 import jax_fmha
+from tests.support import products
 from tests.support.backends import adapted
 from tests.support.case import Case
+from tests.support.products import Product
 
 # One pass and several, tails, parts, odd dims and slices.
 ALIGNED = [
@@ -18,6 +20,8 @@ ALIGNED = [
     Case(260, 260, 256, batch=(1,)),
 ]
 ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
+# A split depth, and tails on every side.
+PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]
 
 
 def program(forced):
@@ -32,13 +36,21 @@ def program(forced):
         output, pull_back = jax.vjp(attend, *inputs[:3])
         return output, *pull_back(inputs[3])
 
-    return jax.jit(lambda inputs: list(map(both_passes, cases, inputs))), [
-        case.inputs()[:4] for case in cases
-    ]
+    def product(x, weight, bias, d_y):
+        multiply = functools.partial(jax_fmha.quantized_matmul, implementation=f"cuda:{forced}")
+        y, pull_back = jax.vjp(lambda x: multiply(x, weight, bias), x)
+        return y, pull_back(d_y)
+
+    def everything(inputs, operands):
+        return list(map(both_passes, cases, inputs)), [product(*each) for each in operands]
+
+    with jax.default_device("cpu"):
+        operands = [case.operands() for case in PRODUCTS if forced in ("sm90", *products.FORCED)]
+    return jax.jit(everything), ([case.inputs()[:4] for case in cases], operands)
 
 
 if __name__ == "__main__":
     function, inputs = program(sys.argv[1])
-    on_device = jax.block_until_ready(jax.device_put(inputs))
-    results = jax.block_until_ready(function(on_device))
+    on_device = jax.block_until_ready(jax.device_put(inputs, jax.devices()[0]))
+    results = jax.block_until_ready(function(*on_device))
     assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in jax.tree.leaves(results))

@@ -37,7 +37,7 @@ def _build_program(folder):
     rest = [
         SOURCES / "main.cc",
         SOURCES / "runtime.cc",
-        CPP / "ffi/attention_launch.cc",
+        *CPP.glob("ffi/*_launch.cc"),
         *CPP.glob("plan/*.cc"),
     ]
     objects = [compiled("hot.o", hot, ["-O2"]), compiled("rest.o", rest, [])]
@@ -50,6 +50,31 @@ def _field(value):
     if isinstance(value, str | Path):
         return '"' + str(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
     return str(int(value) if isinstance(value, bool) else value)
+
+
+def _dtype(x):
+    return _extension.DType[x.dtype.name].value
+
+
+def _attention_fields(query, key, value, *_, scale, causal, reproducible, full_precision, forced):
+    (*batch, queries, query_heads, head_dim), (keys, key_heads, value_dim) = query.shape, value.shape[-3:]
+    sizes = math.prod(batch), queries, keys, query_heads, key_heads, head_dim, value_dim
+    return _dtype(query), *sizes, causal, reproducible, full_precision, forced, scale
+
+
+def _product_fields(*arrays, bits, block_size, skew, transposed, forced):
+    x, _, scales, offsets, table, bias, y, _ = arrays
+    sizes = *y.shape[:2], x.shape[-1], y.shape[-1]
+    stored = bits, table.size > 0, offsets.size > 0, _dtype(scales), block_size, skew
+    shapes = (size for array in arrays[:6] for size in (array.shape if array.size else (0, 0, 0)))
+    return _dtype(x), *sizes, *stored, transposed, forced, *shapes, _dtype(bias)
+
+
+COMMANDS = {
+    _runtime.ATTENTION_FORWARD: ("forward", _attention_fields),
+    _runtime.ATTENTION_BACKWARD: ("backward", _attention_fields),
+    _runtime.QUANTIZED_PRODUCT: ("product", _product_fields),
+}
 
 
 class StandIn:
@@ -100,27 +125,14 @@ class StandIn:
     def ffi_call(self, target, results):
         """`jax.ffi.ffi_call` for concrete arrays, on an imagined H100. Results hold NaN at first."""
 
-        def call(*operands, scale, causal, reproducible, full_precision, forced):
-            query, _, value = operands[:3]
-            (*batch, queries, query_heads, head_dim), (keys, key_heads, value_dim) = (
-                query.shape,
-                value.shape[-3:],
-            )
-            sizes = math.prod(batch), queries, keys, query_heads, key_heads, head_dim, value_dim
-            problem = (
-                _extension.DType[query.dtype.name].value,
-                *sizes,
-                causal,
-                reproducible,
-                full_precision,
-                forced,
-            )
+        def call(*operands, **attributes):
+            command, fields_of = COMMANDS[target]
             poison = [
                 np.full(r.size * r.dtype.itemsize, 255, np.uint8).view(r.dtype).reshape(r.shape)
                 for r in results
             ]
-            command = "forward" if target == _runtime.ATTENTION_FORWARD else "backward"
-            arrays = self.call(command, [*map(np.asarray, operands), *poison], "sm_90", *problem, scale)
+            arrays = [*map(np.asarray, operands), *poison]
+            arrays = self.call(command, arrays, "sm_90", *fields_of(*arrays, **attributes))
             return [jnp.asarray(array) for array in arrays[len(operands) :]]
 
         return call

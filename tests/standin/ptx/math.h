@@ -31,4 +31,23 @@ FMHA_DEVICE float unpack(u32 pair, int which) {
   return standin::widen(pair >> 16 * which, kType);
 }
 
+// The sum is first rounded to float32, which differs from the instruction only for an addend far below the
+// product.
+template <DType kType>
+FMHA_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  const auto one = [&](int i) { return fmaf(unpack<kType>(a, i), unpack<kType>(b, i), unpack<kType>(c, i)); };
+  return pack<kType>(one(0), one(1));
+}
+
+FMHA_DEVICE u32 pick_bytes(u32 low, u32 high, u32 digits) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i)
+    picked |= u32((u64(high) << 32 | low) >> (digits >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return picked;
+}
+
+FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {
+  return (word >> 8 * byte & 0xff) * factor + base;
+}
+
 }  // namespace fmha::ptx

@@ -28,7 +28,10 @@ FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
   standin::start_copy(to, to, kBytes);
 }
 
-FMHA_DEVICE void finish_copies() { standin::finish_copies(); }
+template <int kPending = 0>
+FMHA_DEVICE void finish_copies() {
+  standin::finish_copies(kPending);
+}
 
 template <int kCount>
 FMHA_DEVICE void add_atomically(float* to, const float* x) {

@@ -1,0 +1,50 @@
+#include "ffi/product_launch.h"
+
+#include "ffi/launch.h"
+
+namespace fmha {
+
+void launch_product(const ProductProblem& problem, const ProductPlan& plan, const ProductArrays& arrays,
+                    runtime::Stream stream) {
+  const auto step = [](const Matrices& array) { return int(array.batches > 1); };
+  const GemmJob job{.table = static_cast<const float*>(arrays.table.data),
+                    .bias = arrays.bias.data,
+                    .y = static_cast<u16*>(arrays.y),
+                    .partial_sums = static_cast<float*>(arrays.scratch),
+                    .bias_dtype = arrays.bias_dtype,
+                    .table_step = step(arrays.table) << problem.bits,
+                    .bias_step = step(arrays.bias) * int(problem.results),
+                    .batches = int(problem.batches),
+                    .tokens = int(problem.tokens),
+                    .results = int(problem.results),
+                    .depth = int(problem.depth),
+                    .parts = plan.parts};
+  const auto launch_with = [&]<class Matrix>(Matrix (*describe)(const Matrices&, Box, int)) {
+    const auto of = [&](const Matrices& array, Box box) {
+      return array.data ? describe(array, box, step(array)) : Matrix{};
+    };
+    const GemmTiling& tiling = plan.tiling;
+    // TMA brings no more rows than x has. What the others hold reaches only tokens that are not stored.
+    Box x_box = tiling.x_box();
+    x_box.rows = least(x_box.rows, job.tokens);
+    launch(plan.product, stream,
+           GemmParams<Matrix>{of(arrays.x, x_box), of(arrays.codes, tiling.code_box()),
+                              of(arrays.scales, tiling.scale_box()), of(arrays.offsets, tiling.scale_box()),
+                              job});
+  };
+  if (plan.family == Family::kSm90) {
+    launch_with(+[](const Matrices& array, Box box, int batch_step) {
+      return MappedMatrix{
+          runtime::make_tensor_map(array.data, {array.batches, array.rows, 1, array.columns}, box),
+          batch_step};
+    });
+  } else {
+    launch_with(+[](const Matrices& array, Box, int batch_step) {
+      return GlobalMatrix{static_cast<const char*>(array.data), int(array.rows), int(array.columns),
+                          batch_step};
+    });
+  }
+  if (plan.sum_parts) launch(*plan.sum_parts, stream, job);
+}
+
+}  // namespace fmha

@@ -1,0 +1,103 @@
+// The quantized product for Hopper; docs/product-kernels.md explains it.
+#pragma once
+
+#include "gemm/block_sums.h"
+#include "tile/product.h"
+#include "tile/ring.h"
+#include "tile/roles.h"
+
+namespace fmha {
+
+// It computes y's transpose, so that the decoded weights are the operand that wgmma takes from registers.
+template <Sm90GemmConfig kConfig>
+struct ProductSm90 {
+  using Params = GemmParams<MappedMatrix>;
+
+  static constexpr GemmTiling kTiling = kConfig.tiling;
+  static constexpr int kThreads = kConfig.kConsumers * kWarpgroupSize, kStages = kTiling.stages;
+  static constexpr int kChunk = kTiling.depth / 2;  // One is decoded while the other is multiplied.
+  static constexpr int kStride = kConfig.parts * kTiling.depth;
+
+  using Sums = BlockSums<kTiling>;
+  using SlotRing = Ring<Slot<kTiling>, kStages>;
+  using XChunk = SharedView<kTiling.dtype, kTiling.tokens, kChunk, kTiling.tokens>;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    if (ptx::thread_index() == kWarpSize) {
+      ptx::prefetch_map(params.codes.map), ptx::prefetch_map(params.scales.map),
+          ptx::prefetch_map(params.x.map);
+    }
+    char* shared = ptx::dynamic_shared();
+    auto& barriers = *reinterpret_cast<RingBarriers<kStages>*>(shared + kTiling.shared_bytes());
+    static_assert(sizeof(barriers) <= sm90::kControlBytes);
+    const SlotRing ring(*reinterpret_cast<Slot<kTiling>(*)[kStages]>(shared), barriers);
+    const GemmTile tile = params.job.tile(ptx::block_index(), kTiling.tokens, kTiling.results, kConfig.parts);
+    run_roles<kConfig.kConsumers, kConfig.resident>([&] { barriers.init(kThreads / kWarpSize); },
+                                                    [&] { produce(params, tile, ring); },
+                                                    [&](int warp) { consume(params.job, tile, ring, warp); });
+  }
+
+ private:
+  static FMHA_DEVICE void produce(const Params& params, const GemmTile& tile, SlotRing ring) {
+    const int bytes = kTiling.weight_bytes() + least(params.job.tokens, kTiling.tokens) * kTiling.depth * 2;
+    const bool weight_read_once = params.job.tokens <= kTiling.tokens;
+#pragma unroll 1
+    for (int depth = tile.part * kTiling.depth; depth < params.job.depth; depth += kStride) {
+      ring.fill([&](Slot<kTiling>& slot, ptx::Barrier& full) {
+        full.arrive_expecting(bytes);
+        slot.fill(params, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
+          const ptx::BoxOrigin at{tile.batch * from.batch_step, row, 0, column};
+          weight_read_once && &from != &params.x ? ptx::stream_box(to, from.map, at, full)
+                                                 : ptx::load_box(to, from.map, at, full);
+        });
+      });
+    }
+  }
+
+  static FMHA_DEVICE void consume(const GemmJob& job, const GemmTile& tile, SlotRing ring, int warp) {
+    const int thread = warp * kWarpSize + ptx::lane();
+    const int first_result = (warp & (kThreads / kWarpSize - 1)) * fragment::kWarpRows;
+    const ResultRun<kTiling.dtype> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
+    const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
+    levels.template fill<kThreads>(thread);
+    sync_consumers();
+
+    SlotRing behind = ring;  // A slot's last product ends during the next slot's first.
+    Accumulator<kTiling.tokens> sums = {};
+    Packed<kTiling.dtype, kChunk> weights[2] = {};
+    pin(sums);
+    const int start = tile.part * kTiling.depth;
+#pragma unroll 1
+    for (int depth = start; depth < job.depth; depth += kStride) {
+      const Slot<kTiling>& slot = ring.wait();
+      const Decoder<kTiling> decoder(slot, slot.corner(tile, depth), levels, first_result);
+#pragma unroll
+      for (int chunk = 0; chunk < 2; ++chunk) {
+        decoder.decode(weights[chunk], chunk * kChunk);
+        pin(weights[chunk]);
+        start_product(sums, weights[chunk], XChunk::at(slot.bytes).from_column(chunk * kChunk).transposed(),
+                      true);
+        finish_product<1>(weights[1 - chunk]);
+        if (chunk == 0 && depth != start) behind.release();
+      }
+      ring.pass();
+    }
+    finish_product<0>(sums);
+
+    Sums& block_sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
+    sync_consumers();
+    block_sums.write(0, first_result, sums);
+    kConfig.parts > 1 ? ptx::sync_cluster() : sync_consumers();
+    Sums::for_own_tokens(job, tile, tile.part * kThreads + thread, kConfig.parts * kThreads, [&](int token) {
+      const SumRun& own = block_sums.run(0, token, thread);
+      results.store(tile.first_token + token, add_runs(kConfig.parts, [&](int part) {
+                      return kConfig.parts > 1 ? ptx::read_from_block(part, own) : own;
+                    }));
+    });
+    if constexpr (kConfig.parts > 1) ptx::sync_cluster();  // Others may still be reading this block's sums.
+  }
+
+  static FMHA_DEVICE void sync_consumers() { ptx::named_sync(1, kThreads); }
+};
+
+}  // namespace fmha

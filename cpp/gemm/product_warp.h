@@ -1,0 +1,78 @@
+// The quantized product for any GPU; docs/product-kernels.md explains it.
+#pragma once
+
+#include "gemm/block_sums.h"
+#include "tile/warp_product.h"
+
+namespace fmha {
+
+template <WarpGemmConfig kConfig>
+struct ProductWarp {
+  using Params = GemmParams<GlobalMatrix>;
+
+  static constexpr GemmTiling kTiling = kConfig.tiling;
+  static constexpr int kTiles = kConfig.row_tiles, kGroupWarps = kConfig.group_warps(),
+                       kThreads = kConfig.threads();
+  static constexpr int kGroupThreads = kGroupWarps * kWarpSize, kSlotBytes = kTiling.slot_bytes();
+  static constexpr int kChunk = 64;  // The depth that is decoded at once.
+
+  using Sums = BlockSums<kTiling>;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    const GemmJob& job = params.job;
+    const GemmTile tile = job.tile(ptx::block_index(), kTiling.tokens, kTiling.results, job.parts);
+    const int thread = ptx::thread_index(), warp = ptx::warp_index(), group = floor_div(warp, kGroupWarps);
+    const auto first_result = [&](int i) {
+      return ((warp & (kGroupWarps - 1)) * kTiles + i) * fragment::kWarpRows;
+    };
+    const int start = tile.part * kTiling.groups * kTiling.depth, own_lead = group * kTiling.depth;
+    const int stride = job.parts * kTiling.groups * kTiling.depth;
+
+    Stages<kSlotBytes, kTiling.stages> stages(ptx::dynamic_shared() + group * kTiling.stages * kSlotBytes);
+    int next = start + own_lead;
+    const auto load_next = [&](char* stage) {
+      const auto copy = [&]<Box kBox>(char* to, const GlobalMatrix& from, int row, int column) {
+        stage_box<kBox, kGroupThreads>(to, from, tile.batch, row, column, thread & (kGroupThreads - 1));
+      };
+      if (next >= job.depth) return;
+      reinterpret_cast<Slot<kTiling>*>(stage)->fill(params, tile, next, copy);
+      next += stride;
+    };
+    stages.start(load_next);
+    const ResultRun<kTiling.dtype> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
+    const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
+    levels.template fill<kThreads>(thread);
+
+    Accumulator<kTiling.tokens> sums[kTiles] = {};
+#pragma unroll 1
+    for (int depth = start; depth < job.depth; depth += stride) {
+      char* stage = stages.advance(load_next);
+      if (depth + own_lead >= job.depth) continue;
+      const auto& slot = *reinterpret_cast<const Slot<kTiling>*>(stage);
+      const auto decoders = per_tile<kTiles>([&](int i) {
+        return Decoder<kTiling>(slot, slot.corner(tile, depth + own_lead), levels, first_result(i));
+      });
+#pragma unroll
+      for (int first = 0; first < kTiling.depth; first += kChunk) {
+        Packed<kTiling.dtype, kChunk> weights[kTiles];
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) decoders.of[i].decode(weights[i], first);
+        add_product<kConfig.atom>(
+            sums, weights, StagedTile<kTiling.dtype, kTiling.tokens>{stage}.from(0, first).transposed());
+      }
+    }
+
+    Sums& block_sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
+    ptx::sync_block();
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) block_sums.write(group, first_result(i), sums[i]);
+    ptx::sync_block();
+    Sums::for_own_tokens(job, tile, thread, kThreads, [&](int token) {
+      const SumRun total = add_runs(kTiling.groups, [&](int i) { return block_sums.run(i, token, thread); });
+      job.parts == 1 ? results.store(tile.first_token + token, total)
+                     : results.store_part(tile.part, tile.first_token + token, total);
+    });
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,24 @@
+// Finishes a product whose depth was split among blocks.
+#pragma once
+
+#include "gemm/results.h"
+
+namespace fmha {
+
+template <SumPartsConfig kConfig>
+struct SumParts {
+  using Params = GemmJob;
+
+  static FMHA_DEVICE void run(const GemmJob& job) {
+    const GemmTile tile = job.tile(ptx::block_index(), 1, kConfig.kThreads * kResultRun, 1);
+    const int first = tile.first_result + ptx::thread_index() * kResultRun;
+    if (first >= job.results) return;
+    const ResultRun<kConfig.dtype> results(job, tile.batch, first);
+    results.store(tile.first_token, add_runs(job.parts, [&](int part) {
+                    const i64 index = job.partial_sum_index(part, tile.batch, tile.first_token, first);
+                    return *reinterpret_cast<const SumRun*>(job.partial_sums + index);
+                  }));
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,33 @@
+// A quantized product, as far as it affects the choice of kernels. core/gemm.h explains the names.
+#pragma once
+
+#include <string>
+
+#include "core/weight_format.h"
+#include "plan/dispatch.h"
+
+namespace fmha {
+
+// No size is zero: an empty problem needs no kernel.
+struct ProductProblem {
+  DType dtype;
+  i64 batches, tokens, depth, results;
+  int bits;
+  bool has_table, has_offsets;
+  DType scale_dtype;
+  i64 block_size;  // Zero for one scale an output.
+  i64 skew;
+  bool transposed;
+  std::string forced;  // As in Needs.
+
+  auto operator<=>(const ProductProblem&) const = default;
+
+  WeightFormat format() const;
+  i64 tiles(int tile_tokens, int tile_results) const;
+};
+
+// Both throw std::invalid_argument, with a message for the user. The first refuses what no device would take.
+void check_supported(const ProductProblem& problem);
+Choice dispatch(const ProductProblem& problem, const Device& device);
+
+}  // namespace fmha

@@ -1,0 +1,65 @@
+"""The public quantized product."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_fmha import _extension
+from jax_fmha._backends import Implementation, check_implementation, current_precision
+from jax_fmha._quantized import checks, cuda
+from jax_fmha._quantized.operands import Operands, Options
+from jax_fmha._quantized.primitive import product
+from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
+
+
+def quantized_matmul(
+    x: ArrayLike,
+    w: QuantizedWeight,
+    bias: ArrayLike | None = None,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Computes `x @ dequantize(w, x.dtype) + bias`, with sums in float32 that are rounded once.
+
+    Args:
+        x: `[..., in]`; float16 or bfloat16. float32 works too, but has no kernel: XLA multiplies it by
+            decoded slabs of the weight.
+        w: one weight, `[in, out]`. Use `jax.vmap` or `jax.lax.scan` over a stack of them.
+        bias: `[out]`; float16, bfloat16 or float32.
+        implementation: as in `attention`. `"cuda:NAME"` runs that kernel however many rows x has.
+
+    Returns:
+        `[..., out]`, in x's dtype.
+
+    Raises:
+        TypeError, ValueError: for a bad argument.
+    """
+    x, w = checks.float_array("x", x), checked_weight("w", w)
+    check_implementation(implementation)
+    if len(w.shape) != 2:
+        raise ValueError(f"w must have shape [in, out], but got {w.shape}; use jax.vmap over a stack")
+    if x.shape[-1:] != w.shape[:1]:
+        raise ValueError(f"x must have shape [..., {w.shape[0]}] for a weight {w.shape}, but got {x.shape}")
+    if bias is not None:
+        bias = checks.float_array("bias", bias)
+        if bias.shape != w.shape[1:]:
+            raise ValueError(
+                f"bias must have shape {w.shape[1:]} for a weight {w.shape}, but got {bias.shape}"
+            )
+    precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+    return _multiply(
+        Operands(x, w.codes, w.scales, w.offsets, w.table, bias),
+        Options(precision, implementation, w.layout, transposed=False),
+    )
+
+
+# Compiled as one, so that an eager call does not copy the weight to reshape it.
+@functools.partial(jax.jit, static_argnames="options", inline=True)
+def _multiply(operands: Operands, options: Options) -> Array:
+    operands = jax.tree.map(lambda array: array.reshape(1, *array.shape), operands)
+    if options.needs_cuda and operands.x.size and options.results:
+        _extension.product_scratch_bytes(cuda.problem_of(operands, options))  # Refuses what no GPU takes.
+    return product(operands, options).squeeze(0)

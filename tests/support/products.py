@@ -1,0 +1,141 @@
+"""Quantized products to test, everything that can compute them, and the accuracy rule for them."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fmha
+from jax_fmha._quantized import cuda
+from jax_fmha._quantized.operands import Operands, Options
+from tests.support.backends import poisoned
+
+# The atoms that take 16-bit values.
+FORCED = ("warp", "ampere", "turing", "volta", "fma")
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    tokens: int
+    inputs: int
+    outputs: int
+    format: str = (
+        "nf4"  # Or "flat4" and "flat8": imported blocks of the flattened weight, with a random table.
+    )
+    block_size: int | None = 64
+    dtype: str = "float16"
+    bias: str | None = None  # Its dtype.
+    weight_dtype: str = "float32"
+    seed: int = 0
+
+    def __str__(self):
+        sizes = f"{self.tokens}x{self.inputs}x{self.outputs}"
+        return f"{sizes}-{self.format}-{self.block_size}-{self.dtype}-{self.seed}"
+
+    def weight(self, rng):
+        if not self.format.startswith("flat"):
+            # Sizes that vary down and across, so that a scale from the wrong place shows.
+            sizes = rng.uniform(0.3, 1, (self.inputs, 1)) * rng.uniform(0.3, 1, self.outputs)
+            values = (rng.standard_normal(sizes.shape) + 0.5) * sizes
+            return jax_fmha.quantize(
+                values.astype(self.weight_dtype), self.format, block_size=self.block_size
+            )
+        bits, size = int(self.format[-1]), self.inputs * self.outputs
+        codes = rng.integers(0, 256, -(-size * bits // 8), np.uint8)
+        scales = rng.uniform(0.001, 0.01, -(-size // self.block_size)).astype(np.float32)
+        table = 100 * rng.standard_normal(2**bits)
+        return jax_fmha.QuantizedWeight.from_flat_blocks(
+            codes, scales, table, shape=(self.outputs, self.inputs), block_size=self.block_size
+        )
+
+    def operands(self):
+        """x, the weight, the bias, and y's cotangent."""
+        rng = np.random.default_rng(self.seed)
+        x, d_y = (
+            rng.standard_normal((self.tokens, n)).astype(self.dtype) for n in (self.inputs, self.outputs)
+        )
+        bias = self.bias and (8 * rng.standard_normal(self.outputs)).astype(self.bias)
+        return x, self.weight(rng), bias, d_y
+
+
+def _fitted(case, forced):
+    return dataclasses.replace(case, dtype="float16") if forced in ("turing", "volta") else case
+
+
+class UnderJax:
+    """The public function, with one value of `implementation`."""
+
+    def __init__(self, implementation):
+        self.implementation = implementation
+
+    def fit(self, case):
+        """The case as this back end can run it, and the back end to run it."""
+        return _fitted(case, self.implementation.partition(":")[2]), self
+
+    def run(self, x, weight, bias, d_y):
+        """y and the gradient of x."""
+
+        def both_passes(x, weight, bias, d_y):
+            y, pull_back = jax.vjp(
+                lambda x: jax_fmha.quantized_matmul(x, weight, bias, implementation=self.implementation), x
+            )
+            return y, *pull_back(d_y)
+
+        with mock.patch.object(jax.ffi, "ffi_call", side_effect=poisoned(jax.ffi.ffi_call)) as ffi_call:
+            results = jax.jit(both_passes)(x, weight, bias, d_y)
+        decodes = self.implementation == "xla" or (
+            self.implementation == "cuda" and len(x) > cuda.MOST_FUSED_TOKENS
+        )
+        assert ffi_call.call_count == (0 if decodes else 2)
+        return jax.device_get(results)
+
+
+class OnStandIn:
+    """The warp kernel on the host. Unless one is named, each case gets its own forced atom."""
+
+    MOST_MULTIPLICATIONS = 3e7
+
+    def __init__(self, standin, forced=None):
+        self.standin, self.forced = standin, forced
+
+    def fit(self, case):
+        if max(case.tokens, 16) * case.inputs * case.outputs > self.MOST_MULTIPLICATIONS:
+            pytest.skip("too large for the stand-in")
+        forced = self.forced or FORCED[case.seed % len(FORCED)]
+        return _fitted(case, forced), OnStandIn(self.standin, forced)
+
+    def multiply(self, x, weight, bias, transposed=False):
+        """Every array has a batch dim."""
+        options = Options(None, f"cuda:{self.forced}", weight.layout, transposed)
+        operands = Operands(x, weight.codes, weight.scales, weight.offsets, weight.table, bias)
+        with mock.patch.object(jax.ffi, "ffi_call", self.standin.ffi_call):
+            return np.asarray(cuda.product(operands, options))
+
+    def run(self, *operands):
+        x, weight, bias, d_y = jax.tree.map(lambda array: np.asarray(array)[None], operands)
+        return self.multiply(x, weight, bias)[0], self.multiply(d_y, weight, None, transposed=True)[0]
+
+
+def decoded(weight):
+    return np.asarray(jax_fmha.dequantize(weight, jnp.float32), np.float64)
+
+
+def violation(got, x, weight, bias=None):
+    """How `got` breaks the rule, if it does: twice the plain formula's largest error, plus one rounding."""
+    wide, bias = x.astype(np.float64), 0 if bias is None else bias.astype(np.float64)
+    want = wide @ weight + bias
+    if (got.shape, got.dtype) != (want.shape, x.dtype):
+        return f"is {got.dtype}{got.shape}"
+    plain = (wide @ weight.astype(x.dtype).astype(np.float64) + bias).astype(x.dtype)
+    error, plain_error = (np.abs(y.astype(np.float64) - want).max() for y in (got, plain))
+    allowed = 2 * plain_error + float(jnp.finfo(x.dtype).eps) / 2 * np.abs(want).max()
+    return None if error <= allowed else f"error {error:.3g}, allowed {allowed:.3g}"
+
+
+def violations(backend, x, weight, bias, d_y):
+    y, d_x = backend.run(x, weight, bias, d_y)
+    found = {"y": violation(y, x, decoded(weight), bias), "d_x": violation(d_x, d_y, decoded(weight).T)}
+    return {name: text for name, text in found.items() if text}

@@ -1,0 +1,167 @@
+"""`quantized_matmul` and its gradient against a float64 product with the decoded weight."""
+
+import dataclasses
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fmha
+from tests.support import products
+from tests.support.products import Product
+
+pytestmark = pytest.mark.usefixtures("strict_promotion")
+
+ON_GPU = [
+    pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", *(f"cuda:{x}" for x in products.FORCED))
+]
+FORMATS = ("dynamic8", "nf4", "fp4", "int8", "int4", "uint8", "uint4", "flat4", "flat8")
+
+
+@pytest.fixture(params=["xla", "standin", *ON_GPU])
+def backend(request):
+    if request.param == "standin":
+        return products.OnStandIn(request.getfixturevalue("standin"))
+    return products.UnderJax(request.param)
+
+
+CASES = [
+    Product(1, 1024, 256, "dynamic8", weight_dtype="float16", bias="float16"),
+    Product(16, 2048, 144, "nf4", dtype="bfloat16", weight_dtype="bfloat16", bias="float32"),
+    Product(40, 448, 200, "int8", 128),
+    Product(7, 320, 136, "uint4", 16, bias="bfloat16"),
+    Product(20, 384, 130, "uint8", 32, "bfloat16", weight_dtype="float16"),
+    Product(130, 200, 72, "int8", None, "bfloat16"),
+    Product(3, 10, 40, "int4", bias="float32"),
+    Product(5, 7392, 24, "fp4"),
+    Product(2, 256, 1, "dynamic8", bias="float16"),
+    Product(9, 100, 37, "flat8"),
+    Product(17, 301, 150, "flat4", 48),
+    Product(260, 555, 33, "uint4", 100),
+    Product(1, 72, 2050, "nf4", 24, bias="float16"),
+]
+
+
+@pytest.mark.parametrize("case", [dataclasses.replace(c, seed=i) for i, c in enumerate(CASES)], ids=str)
+def test_accuracy(case, backend):
+    case, backend = backend.fit(case)
+    assert not products.violations(backend, *case.operands())
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    format = FORMATS[seed % len(FORMATS)]
+    tokens, inputs, outputs = (
+        rng.randint(2 ** (bits - 1), 2**bits)
+        for bits in (rng.randint(1, 11), rng.randint(5, 12), rng.randint(4, 12))
+    )
+    block_size = rng.choice([16, 32, 64, 64, 128, 256, 80, 1000, 4096 if "flat" in format else None])
+    floats = ["float16", "bfloat16", "float32"]
+    return Product(
+        tokens,
+        inputs,
+        outputs,
+        format,
+        block_size,
+        rng.choice(floats[:2]),
+        rng.choice([None, *floats]),
+        rng.choice(floats),
+        seed,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [random_case(seed) for seed in range(90)], ids=str)
+def test_random_products(case):
+    forced = ("", *products.FORCED)[case.seed // 2 % 6] if case.seed % 2 else "sm90"
+    case, backend = products.UnderJax(f"cuda:{forced}".rstrip(":")).fit(case)
+    assert not products.violations(backend, *case.operands())
+
+
+@pytest.mark.parametrize(
+    ("case", "least", "most"),
+    [
+        (Product(19, 512, 160, "int8", seed=0), -127, 127),
+        (Product(4, 256, 48, "int4", dtype="bfloat16", seed=1), -7, 7),
+        (Product(4, 256, 48, "uint8", seed=2), -100, 155),
+    ],
+    ids=str,
+)
+def test_small_integers_are_exact(case, least, most, backend):
+    case, backend = backend.fit(case)
+    rng = np.random.default_rng(0)
+    values = rng.integers(least, most + 1, (case.inputs, case.outputs))
+    values[::64], values[1::64] = least, most
+    x, d_y = (rng.integers(-2, 3, (case.tokens, n)) for n in values.shape)
+    weight = jax_fmha.quantize(values.astype(np.float32), case.format)
+    got = backend.run(x.astype(case.dtype), weight, None, d_y.astype(case.dtype))
+    for result, want in zip(got, (x @ values, d_y @ values.T), strict=True):
+        np.testing.assert_array_equal(result, want.astype(case.dtype))
+
+
+def test_halves_that_cancel_are_summed_in_float32(backend):
+    case, backend = backend.fit(Product(1, 14336, 16, "int8"))
+    # Each half's sum is far past float16's range, and their difference is small.
+    x = np.repeat([1, -1], case.inputs // 2)[None].astype(case.dtype)
+    values = np.full((case.inputs, case.outputs), 127, np.float32)
+    values[-1] -= np.arange(case.outputs)
+    y, _ = backend.run(x, jax_fmha.quantize(values, case.format), None, np.ones((1, 16), case.dtype))
+    np.testing.assert_array_equal(y[0], np.arange(case.outputs))
+
+
+def test_zero_scales_give_zeros(backend):
+    case, backend = backend.fit(Product(1, 256, 256, "dynamic8"))
+    x, _, _, d_y = case.operands()
+    values = np.zeros((256, 256), np.float16)
+    values[70, 3] = 2
+    y, d_x = backend.run(x, jax_fmha.quantize(values, case.format), None, d_y)
+    np.testing.assert_array_equal(y, x @ values)
+    np.testing.assert_array_equal(d_x, d_y @ values.T)
+
+
+@pytest.mark.parametrize(("table_size", "weight_size"), [(1e-12, 1), (1e9, 1e-3), (None, 2e-4)])
+def test_scales_and_tables_beyond_the_range_of_float16(table_size, weight_size, backend):
+    case, backend = backend.fit(Product(8, 256, 48))
+    x, _, _, d_y = case.operands()
+    values = np.random.default_rng(1).standard_normal((256, 48), np.float32) * weight_size
+    weight = jax_fmha.quantize(values, np.linspace(-table_size, table_size, 256) if table_size else "int8")
+    assert not products.violations(backend, x, weight, None, d_y)
+
+
+def test_nan_stays_in_its_token_or_its_output(backend):
+    case, backend = backend.fit(Product(8, 256, 48, "int8"))
+    x, weight, _, d_y = case.operands()
+    x[2, 100] = np.nan
+    weight = dataclasses.replace(weight, scales=weight.scales.at[1, 5].set(np.nan))
+    y, d_x = backend.run(x, weight, None, d_y)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(np.isnan(y), np.isnan(x.astype(np.float64) @ products.decoded(weight)))
+    np.testing.assert_array_equal(np.isnan(d_x), np.broadcast_to(np.arange(256) // 64 == 1, d_x.shape))
+
+
+@pytest.mark.parametrize("shared", ["nothing", "x", "weight"])
+def test_batches_on_the_standin(shared, standin):
+    each = [Product(9, 512, 37, "flat8", bias="float32", seed=seed).operands()[:3] for seed in range(3)]
+    x, weight, bias = jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+    x, weight = (
+        x[:1] if shared == "x" else x,
+        jax.tree.map(lambda a: a[:1] if shared == "weight" else a, weight),
+    )
+    for i, y in enumerate(products.OnStandIn(standin, "warp").multiply(x, weight, bias)):
+        own = products.decoded(each[0 if shared == "weight" else i][1])
+        assert not products.violation(y, x[i % len(x)], own, bias[i])
+
+
+@pytest.mark.parametrize("tokens", [5, 300, 1100])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_default_route_at_any_number_of_tokens(tokens, dtype):
+    x, weight, bias, _ = Product(tokens, 100, 37, "flat4", dtype=dtype, bias="float32").operands()
+    with jax.default_matmul_precision("highest"):
+        y = np.asarray(jax_fmha.quantized_matmul(x, weight, bias))
+    if dtype == "float32":
+        assert y.dtype == jnp.float32
+        np.testing.assert_allclose(y, x @ products.decoded(weight) + bias, atol=2e-5)
+    else:
+        assert not products.violation(y, x, products.decoded(weight), bias)

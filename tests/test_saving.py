@@ -1,0 +1,120 @@
+"""Quantized weights through safetensors and Orbax, and the format version."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from safetensors.flax import load_file, save_file
+
+import jax_fmha
+from jax_fmha import dequantize, from_state_dict, to_state_dict
+from tests.support.paths import ROOT
+
+VERSION_1 = ROOT / "tests/data/format_version_1.safetensors"
+
+
+def through_safetensors(state_dict, folder):
+    save_file(state_dict, folder / "model.safetensors")
+    return load_file(folder / "model.safetensors")
+
+
+def through_orbax(state_dict, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "model", state_dict)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "model")
+
+
+@pytest.fixture(params=[through_safetensors, through_orbax])
+def reload(request, tmp_path):
+    return lambda state_dict: request.param(state_dict, tmp_path)
+
+
+@pytest.fixture
+def weights():
+    saved = from_state_dict(load_file(VERSION_1))
+    return {name.removeprefix("weights."): w for name, w in saved.items() if name.startswith("weights.")}
+
+
+def assert_same_tree(a, b):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        assert x.dtype == y.dtype
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        np.testing.assert_array_equal(
+            *map(jax.random.key_data if is_key else np.asarray, (x, y)), strict=True
+        )
+
+
+def test_version_1_still_opens(weights):
+    arrays = load_file(VERSION_1)
+    assert {w.format for w in weights.values()} == {"dynamic8", "nf4", "int4", "uint8", "table"}
+    for name, w in weights.items():
+        np.testing.assert_array_equal(dequantize(w, "float32"), arrays[f"decoded.{name}"], strict=True)
+
+
+def test_a_lone_weight(reload, weights):
+    assert_same_tree(from_state_dict(reload(to_state_dict(weights["uint8"]))), weights["uint8"])
+
+
+def test_a_tree_of_every_kind(reload, weights):
+    tree = {
+        "layers": list(weights.values()),
+        "step": jnp.int32(3),
+        "norm": jnp.ones(3, jnp.bfloat16),
+        "no": None,
+    }
+    assert_same_tree(from_state_dict(reload(to_state_dict(tree)), like=jax.eval_shape(lambda: tree)), tree)
+
+
+def test_a_model_loads_into_an_abstract_one(reload):
+    def make(seed):
+        rngs = nnx.Rngs(seed)
+        shared = nnx.Linear(32, 32, rngs=rngs)
+        model = nnx.Sequential(shared, nnx.Dropout(0.5, rngs=rngs), shared)
+        return jax_fmha.flax.quantize_model(model, "int8", lora_rank=2, rngs=rngs)
+
+    model, restored = make(0), nnx.eval_shape(lambda: make(1))
+    state_dict = reload(to_state_dict(nnx.state(model)))
+    assert {"layers.0.kernel.codes", "layers.0.bias", "layers.0.lora_a"} < state_dict.keys()
+    nnx.update(restored, from_state_dict(state_dict, like=nnx.state(restored)))
+    assert_same_tree(nnx.state(restored), nnx.state(model))
+    np.testing.assert_array_equal(restored(jnp.ones((2, 32))), model(jnp.ones((2, 32))))
+
+
+def test_a_newer_version_is_refused(reload, weights):
+    state_dict = to_state_dict({"w": weights["nf4"]})
+    description = json.loads(np.asarray(state_dict["w.jax_fmha_quantization"]).tobytes())
+    assert description["version"] == 1
+    state_dict["w.jax_fmha_quantization"] = jnp.frombuffer(json.dumps({"version": 2}).encode(), np.uint8)
+    with pytest.raises(
+        ValueError, match=r"w.jax_fmha_quantization has format version 2, .* up to 1; upgrade"
+    ):
+        from_state_dict(reload(state_dict))
+
+
+def test_mismatches_are_named(weights):
+    tree = {"w": weights["nf4"], "bias": np.ones(3, np.float32)}
+    good = to_state_dict(tree)
+    for state_dict, like, error, message in [
+        ({k: x for k, x in good.items() if k != "w.table"}, None, ValueError, "the key 'w.table'"),
+        (good | {"w.scales": good["bias"]}, None, ValueError, "w.scales must have shape"),
+        (good, tree | {"more": 1.0}, ValueError, "the key 'more'"),
+        (good, {"w": tree["w"]}, ValueError, r"has none for \['bias'\]"),
+        (good, tree | {"bias": np.ones(4)}, ValueError, r"bias must have shape \(4,\), but .* \(3,\)"),
+        (
+            good,
+            tree | {"w": np.ones(3)},
+            TypeError,
+            "w must be an array, but state_dict has a QuantizedWeight",
+        ),
+        ("model.safetensors", None, TypeError, "state_dict must be a mapping .* got str"),
+    ]:
+        with pytest.raises(error, match=message):
+            from_state_dict(state_dict, like)
+    with pytest.raises(ValueError, match=r"two give 'a\.b'"):
+        to_state_dict({"a": {"b": 1.0}, "a.b": 2.0})
