@@ -3,13 +3,15 @@
 import dataclasses
 import typing
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+
+Tree = TypeVar("Tree")
 
 Implementation = Literal[
     "cuda",
@@ -62,6 +64,18 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
     except ValueError as error:
         raise ValueError(f"precision must be one that jnp.dot takes, but got {x!r}") from error
     return product.params["precision"] or jax.lax.Precision.DEFAULT
+
+
+def varying_alike(arrays: Tree) -> Tree:
+    """Under `shard_map`, makes each array vary over every axis that any does, as a primitive needs."""
+
+    def axes_of(x: Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(axes_of, jax.tree.leaves(arrays)))
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(more), to="varying") if (more := axes - axes_of(x)) else x, arrays
+    )
 
 
 def register_backends(primitive: Primitive, plain: Callable[..., Any], kernels: Callable[..., Any]) -> None:

@@ -130,6 +130,36 @@ def test_scales_and_tables_beyond_the_range_of_float16(table_size, weight_size, 
     assert not products.violations(backend, x, weight, None, d_y)
 
 
+def test_rounding_of_the_table_does_not_add_up_over_positive_inputs(backend):
+    case, backend = backend.fit(Product(4, 14336, 16, dtype="bfloat16", weight_dtype="bfloat16", seed=1))
+    x, _, _, d_y = case.operands()
+    values = np.random.default_rng(1).standard_normal((case.inputs, case.outputs)) * 0.02
+    weight = jax_fmha.quantize(values.astype(case.weight_dtype), "nf4")
+    assert not products.violations(backend, np.maximum(x, 0).astype(x.dtype), weight, None, d_y)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float8_e5m2", 1), ("float8_e4m3fn", 256)])
+def test_table_whose_large_entries_go_unused(dtype, scale, backend):
+    case, backend = backend.fit(Product(8, 256, 48))
+    x, _, _, d_y = case.operands()
+    table = np.nan_to_num(np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32), posinf=0, neginf=0)
+    codes = (np.random.default_rng(1).standard_normal((48, 256)) * 0.02).astype(dtype).view(np.uint8)
+    weight = jax_fmha.QuantizedWeight.from_flat_blocks(
+        codes, np.full(192, scale, np.float32), table, shape=(48, 256), block_size=64
+    )
+    assert not products.violations(backend, x, weight, None, d_y)
+
+
+def test_nan_in_a_straddling_block_stays_in_its_outputs(backend):
+    case, backend = backend.fit(Product(2, 100, 16, seed=9))
+    x, _, _, d_y = case.operands()
+    scales = np.where(np.arange(25) == 5, np.nan, 1).astype(np.float32)
+    weight = jax_fmha.QuantizedWeight.from_flat_blocks(
+        np.ones(1600, np.uint8), scales, np.arange(256), shape=(16, 100), block_size=64
+    )
+    assert np.isnan(backend.run(x, weight, None, d_y)[0][0]).nonzero()[0].tolist() == [3]
+
+
 def test_nan_stays_in_its_token_or_its_output(backend):
     case, backend = backend.fit(Product(8, 256, 48, "int8"))
     x, weight, _, d_y = case.operands()
@@ -154,7 +184,7 @@ def test_batches_on_the_standin(shared, standin):
         assert not products.violation(y, x[i % len(x)], own, bias[i])
 
 
-@pytest.mark.parametrize("tokens", [5, 300, 1100])
+@pytest.mark.parametrize("tokens", [5, 300, 1600])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_default_route_at_any_number_of_tokens(tokens, dtype):
     x, weight, bias, _ = Product(tokens, 100, 37, "flat4", dtype=dtype, bias="float32").operands()

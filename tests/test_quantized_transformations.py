@@ -120,6 +120,22 @@ def test_scan_over_layers_with_its_gradient():
     assert_like_dense(program, x[0])
 
 
+@pytest.mark.parametrize("tokens", [6, 300])
+def test_shared_x_gets_the_gradient_of_every_shards_weight(tokens):
+    x, weights, _ = stacked(2, case=dataclasses.replace(CASE, tokens=tokens))
+
+    def own_loss(x, weights):
+        return loss(quantized_matmul(x, jax.tree.map(lambda a: a[0], weights)))[None]
+
+    mesh = jax.sharding.AbstractMesh((2,), ("shards",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(
+        own_loss, mesh=mesh, in_specs=(jax.P(), jax.P("shards")), out_specs=jax.P("shards")
+    )
+    traced = jax.jit(jax.grad(lambda x: sharded(x, weights).sum())).trace(x[0])
+    for platform in ("cpu", "cuda"):
+        assert "all_reduce" in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
 @pytest.mark.parametrize(("shape", "outputs"), [((0, 32), 16), ((2, 0, 32), 16), ((3, 0), 16), ((3, 32), 0)])
 def test_empty_arrays(shape, outputs):
     weight = jax_fmha.quantize(np.ones((shape[-1], outputs), np.float32), "nf4")

@@ -118,3 +118,9 @@ def test_mismatches_are_named(weights):
             from_state_dict(state_dict, like)
     with pytest.raises(ValueError, match=r"two give 'a\.b'"):
         to_state_dict({"a": {"b": 1.0}, "a.b": 2.0})
+
+
+def test_wide_numpy_leaves_keep_their_digits():
+    tree = {"step": np.int64(2**33 + 5), "rate": np.array([1 + 2**-40])}
+    restored = jax_fmha.from_state_dict(jax_fmha.to_state_dict(tree), like=tree)
+    assert (restored["step"], restored["rate"][0]) == (2**33 + 5, 1 + 2**-40)

@@ -54,6 +54,8 @@ def _print_means(rows: Sequence[Row]) -> None:
     for mean in sorted(means, key=lambda mean: mean.contender != OURS):
         fewer = f" (of {mean.shapes})" if mean.shapes < shapes else ""
         lines[f"{mean.contender}, {mean.format}"][mean.rows] = f"{mean.speed_up:.2f}x{fewer}"
+        if mean.contender == OURS:
+            lines[f"{OURS}, {mean.format}, over cuBLAS"][mean.rows] = f"{mean.over_cublas:.2f}x{fewer}"
     print_table(
         [f"speed-up, geometric mean of {shapes} listed", *(f"M = {count}" for count in counts)],
         [[title, *(cells.get(count, "-") for count in counts)] for title, cells in lines.items()],

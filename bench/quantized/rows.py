@@ -9,7 +9,7 @@ from typing import Any
 from bench.contenders import OURS
 from bench.quantized.cases import QuantizedCase
 from bench.quantized.chain import Plan
-from bench.quantized.contenders import SIXTEEN_BIT
+from bench.quantized.contenders import CUBLAS, SIXTEEN_BIT
 
 # Of the relative error in the 2-norm. Rounding the decoded weight and the result to float16 gives 0.0003.
 TOLERANCE = 0.003
@@ -78,6 +78,7 @@ class Mean:
     format: str
     rows: int
     speed_up: float
+    over_cublas: float
     shapes: int  # How many it is the mean of.
 
 
@@ -86,6 +87,11 @@ def geometric_means(rows: Sequence[Row]) -> list[Mean]:
     groups = collections.defaultdict(list)
     for row in rows:
         for name, speed_up in row.speed_ups.items():
-            if row.case.product.listed and name not in SIXTEEN_BIT:
-                groups[name, row.case.format.name, row.case.product.rows].append(speed_up)
-    return [Mean(*key, statistics.geometric_mean(group), len(group)) for key, group in groups.items()]
+            if row.case.product.listed and name not in SIXTEEN_BIT and CUBLAS in row.entries:
+                over_cublas = row.entries[CUBLAS].seconds / row.entries[name].seconds
+                groups[name, row.case.format.name, row.case.product.rows].append((speed_up, over_cublas))
+    means = []
+    for key, group in groups.items():
+        speed_up, over_cublas = map(statistics.geometric_mean, zip(*group, strict=True))
+        means.append(Mean(*key, speed_up, over_cublas, len(group)))
+    return means

@@ -31,11 +31,7 @@ class Decoder {
   template <int kDepth>
   FMHA_DEVICE void decode(Packed<kType, kDepth>& to, int first) const {
 #pragma unroll
-    for (int i = 0; i < kDepth / 4; ++i) {
-      const int depth = first + i / 2 * 8, half = i % 2;
-      to.x[i] =
-          scaled(kTiling.transposed ? levels_across(depth, half) : levels_down(depth, half), depth, half);
-    }
+    for (int i = 0; i < kDepth / 4; ++i) to.x[i] = weights(first + i / 2 * 8, i % 2);
   }
 
  private:
@@ -61,43 +57,42 @@ class Decoder {
     return *reinterpret_cast<const u16*>(slot_.code(row, output));
   }
 
-  // The lane's two of the 8 levels from `depth` on, where the depth runs down the weight...
-  FMHA_DEVICE u32 levels_down(int depth, int half) const {
-    const u32 word = words_[depth / kWordDepth];
-    return kFormat.bits == 8 ? levels_.pair(word, half, 2 + half)
-                             : levels_.entry(word, depth / 8 % 2 * 2 + half);
-  }
-
-  // ...and where it runs across.
-  FMHA_DEVICE u32 levels_across(int depth, int half) const {
-    const int row = floor_div(first_result_ + own_result(half), kFormat.codes_in_byte());
-    const u32 word = two_bytes(row, depth + fragment::column(ptx::lane(), 0));
-    if constexpr (kFormat.bits == 8) return levels_.pair(word, 0, 1);
-    return ptx::pick_bytes(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
+  // The lane's two of the 8 levels from `depth` on.
+  FMHA_DEVICE auto levels(int depth, int half) const {
+    if constexpr (kTiling.transposed) {
+      const int row = floor_div(first_result_ + own_result(half), kFormat.codes_in_byte());
+      const u32 word = two_bytes(row, depth + fragment::column(ptx::lane(), 0));
+      if constexpr (kFormat.bits == 8) {
+        return levels_.pair(word, 0, 1);
+      } else {
+        return ptx::pick_bytes(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
+      }
+    } else if constexpr (kFormat.bits == 8) {
+      return levels_.pair(words_[depth / kWordDepth], half, 2 + half);
+    } else {
+      return levels_.entry(words_[depth / kWordDepth], depth / 8 % 2 * 2 + half);
+    }
   }
 
   // This names a scale for every value. Where values share one, the compiler sees it and does the work once.
-  FMHA_DEVICE u32 scaled(u32 levels, int depth, int half) const {
-    constexpr WeightFormat kOwnFormat =
-        kFormat;  // nvcc lets no member be called at run time on the original.
-    float factors[2], middles[2] = {};
+  FMHA_DEVICE u32 weights(int depth, int half) const {
+    // nvcc calls a member at run time only on a local copy.
+    constexpr WeightFormat kLocalFormat = kFormat;
+    constexpr bool kOneRow = kTiling.scale_box().rows == 1,
+                   kAligned = kTiling.inputs() % kFormat.block_size == 0;
+    float scales[2], offsets[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int along = depth | fragment::column(ptx::lane(), 0), result = first_result_ | own_result(0);
       const int input = kTiling.transposed ? result | half : along | i;
       const int output = kTiling.transposed ? along : result, odd = kTiling.transposed ? i : half;
-      constexpr bool kOneRow = kTiling.scale_box().rows == 1,
-                     kAligned = kTiling.inputs() % kFormat.block_size == 0;
-      const int row =
-          kOneRow ? 0
-                  : kOwnFormat.scale_row(kAligned ? 0 : corner_.input, input, corner_.output + output + odd);
-      const float scale = slot_.scales(row, output).x[odd];
-      factors[i] = scale * levels_.unit();
-      if constexpr (kFormat.has_offsets)
-        middles[i] = fmaf(scale, levels_.kMiddle, slot_.offsets(row, output).x[odd]);
+      const int row = kOneRow ? 0
+                              : kLocalFormat.scale_row(kAligned ? 0 : corner_.input, input,
+                                                       corner_.output + output + odd);
+      scales[i] = slot_.scales(row, output).x[odd];
+      if constexpr (kFormat.has_offsets) offsets[i] = slot_.offsets(row, output).x[odd];
     }
-    return ptx::multiply_add<kType>(levels, ptx::pack<kType>(factors[0], factors[1]),
-                                    kFormat.has_offsets ? ptx::pack<kType>(middles[0], middles[1]) : 0);
+    return levels_.weights(levels(depth, half), scales, offsets);
   }
 
   const Slot<kTiling>& slot_;

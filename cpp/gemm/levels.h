@@ -1,4 +1,5 @@
-// Turns codes into "levels": the table's values, or the integers about their middle, in x's dtype.
+// From codes to weights. A code's "level" is its value in the table or, for integers, its distance from the
+// middle.
 #pragma once
 
 #include "core/gemm.h"
@@ -6,36 +7,30 @@
 
 namespace fmha {
 
-// Levels are counted in a unit, a power of two that brings the largest between 1 and 2. A scale times the
-// unit is then as large as its block's weights, so float16 has range for it whenever it has for them.
+// An 8-bit code that is looked up has a float32 level, and its weight is rounded once. Other levels are
+// 16-bit, and counted in a unit: a power of two that brings the largest between 1 and 2. A scale times the
+// unit is then as large as its block's weights can be, so float16 has range for it.
 template <GemmTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
-  static constexpr int kCodes = 1 << kFormat.bits, kEntryBytes = kTiling.table_copies * 4;
+  static constexpr bool kInFloat32 = kFormat.bits == 8 && kTiling.looks_up();
+  static constexpr int kMiddle = 1 << (kFormat.bits - 1), kEntryBytes = kTiling.table_copies * 4;
 
  public:
-  static constexpr int kMiddle = kCodes / 2;
-
   FMHA_DEVICE Levels(char* shared, const GemmJob& job, int batch)
-      : entries_(shared + kTiling.table_offset()), table_(job.table + i64(batch) * job.table_step) {
-    if constexpr (kFormat.has_table) {
-      constexpr int kOne = 0x3f800000, kExponent = 0x7f800000, kBound = 100 << 23;
-      int exponent = kOne - kBound;
+      : entries_(shared + kTiling.table_offset()),
+        table_(reinterpret_cast<const int*>(job.table) + i64(batch) * job.table_step) {
+    if constexpr (kFormat.has_table && !kInFloat32) {
+      constexpr int kOne = 0x3f800000, kBound = 100 << 23;
+      int exponent = clamp(table_[ptx::lane() % 16] & kExponent, kOne - kBound, kOne + kBound);
 #pragma unroll
-      for (int code = 0; code < kCodes; code += kWarpSize) {
-        exponent = greatest(exponent,
-                            reinterpret_cast<const int*>(table_)[(code + ptx::lane()) % kCodes] & kExponent);
-      }
-#pragma unroll
-      for (int bit = 1; bit < least(kCodes, kWarpSize); bit *= 2)
-        exponent = greatest(exponent, ptx::exchange(exponent, bit));
-      exponent = least(exponent, kOne + kBound);
+      for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::exchange(exponent, bit));
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
     }
   }
 
-  // Writes an entry for each byte: its two levels, or with 8 bits its one. A barrier must follow.
+  // Writes each byte's entry, for four lanes at a time. A barrier must follow.
   template <int kThreads>
   FMHA_DEVICE void fill(int thread) const {
     constexpr int kRuns = kTiling.table_bytes() / 16;
@@ -43,23 +38,29 @@ class Levels {
     for (int first = 0; first < kRuns; first += kThreads) {
       if (first + kThreads > kRuns && first + thread >= kRuns) break;
       const int byte = floor_div(first + thread, kEntryBytes / 16);
-      const u32 entry = kFormat.bits == 4 ? ptx::pack<kType>(level(byte >> 4), level(byte & 15))
-                                          : ptx::pack<kType>(level(byte), 0);
-      reinterpret_cast<Vector<u32, 4>*>(entries_)[first + thread] = {entry, entry, entry, entry};
+      char* to = entries_ + (first + thread) * 16;
+      if constexpr (kInFloat32) {
+        const float own = kFormat.has_table ? ptx::from_bits(table_[byte]) : byte - kMiddle;
+        *reinterpret_cast<Vector<float, 4>*>(to) = {own, own, own, own};
+      } else {
+        const auto both = [&](int lane) {
+          return ptx::pack<kType>(dithered(byte >> 4, 2 * lane), dithered(byte & 15, 2 * lane + 1));
+        };
+        *reinterpret_cast<Vector<u32, 4>*>(to) = {both(0), both(1), both(2), both(3)};
+      }
     }
   }
 
-  FMHA_DEVICE float unit() const { return unit_; }
-
+  // With 4 bits, the levels of a byte's two codes.
   FMHA_DEVICE u32 entry(u32 word, int byte) const {
     const u32 own_copy = ptx::lane() % kTiling.table_copies * 4;
     return *reinterpret_cast<const u32*>(entries_ + ptx::scaled_byte(word, byte, kEntryBytes, own_copy));
   }
 
-  // The levels of two 8-bit codes.
-  FMHA_DEVICE u32 pair(u32 word, int low, int high) const {
-    if constexpr (kTiling.looks_up()) {
-      return ptx::pick_bytes(entry(word, low), entry(word, high), 0x5410);
+  // With 8 bits, the levels of two bytes.
+  FMHA_DEVICE auto pair(u32 word, int low, int high) const {
+    if constexpr (kInFloat32) {
+      return Vector<float, 2>{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
     } else {
       // Under the high byte 0x4c, a code is the float16 number 16 + code / 64.
       constexpr u32 kOnes = 0x3c003c00, kMinus18s = 0xcc80cc80;
@@ -68,13 +69,33 @@ class Levels {
     }
   }
 
+  // Two weights, from their levels, scales and offsets.
+  template <class Pair>
+  FMHA_DEVICE u32 weights(Pair levels, const float (&scales)[2], const float (&offsets)[2]) const {
+    const auto middle = [&](int i) { return kFormat.has_offsets ? fmaf(scales[i], kMiddle, offsets[i]) : 0; };
+    if constexpr (kInFloat32) {
+      return ptx::pack<kType>(fmaf(levels.x[0], scales[0], middle(0)),
+                              fmaf(levels.x[1], scales[1], middle(1)));
+    } else {
+      return ptx::multiply_add<kType>(levels, ptx::pack<kType>(scales[0] * unit_, scales[1] * unit_),
+                                      kFormat.has_offsets ? ptx::pack<kType>(middle(0), middle(1)) : 0);
+    }
+  }
+
  private:
-  FMHA_DEVICE float level(int code) const {
-    return (kFormat.has_table ? table_[code] : float(code - kMiddle)) * inverse_;
+  static constexpr int kExponent = 0x7f800000;
+
+  // A level that always rounded the same way would give a sum an error that grows with its length. So each of
+  // 8 adjacent terms moves it by another part of a last place first, and on average it rounds to itself.
+  FMHA_DEVICE float dithered(int code, int term) const {
+    if constexpr (!kFormat.has_table) return (code - kMiddle) * inverse_;
+    constexpr int kSixteenth = 1 << (kType == DType::kFloat16 ? 9 : 12);
+    const int bits = table_[code];
+    return ptx::from_bits(bits + (bits & kExponent ? (2 * term - 7) * kSixteenth : 0)) * inverse_;
   }
 
   char* entries_;
-  const float* table_;
+  const int* table_;  // The bits of its floats.
   float unit_ = kMiddle / 2, inverse_ = 2.f / kMiddle;
 };
 

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fmha import _extension
-from jax_fmha._backends import Implementation, check_implementation, current_precision
+from jax_fmha._backends import Implementation, check_implementation, current_precision, varying_alike
 from jax_fmha._quantized import checks, cuda
 from jax_fmha._quantized.operands import Operands, Options
 from jax_fmha._quantized.primitive import product
@@ -22,14 +22,14 @@ def quantized_matmul(
     *,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Computes `x @ dequantize(w, x.dtype) + bias`, with sums in float32 that are rounded once.
+    """Computes `x @ dequantize(w) + bias`, with sums in float32 that are rounded once.
 
     Args:
         x: `[..., in]`; float16 or bfloat16. float32 works too, but has no kernel: XLA multiplies it by
             decoded slabs of the weight.
         w: one weight, `[in, out]`. Use `jax.vmap` or `jax.lax.scan` over a stack of them.
         bias: `[out]`; float16, bfloat16 or float32.
-        implementation: as in `attention`. `"cuda:NAME"` runs that kernel however many rows x has.
+        implementation: as in `attention`. `"cuda"` runs the kernels however many rows x has.
 
     Returns:
         `[..., out]`, in x's dtype.
@@ -60,6 +60,7 @@ def quantized_matmul(
 @functools.partial(jax.jit, static_argnames="options", inline=True)
 def _multiply(operands: Operands, options: Options) -> Array:
     operands = jax.tree.map(lambda array: array.reshape(1, *array.shape), operands)
+    operands = varying_alike(operands)
     if options.needs_cuda and operands.x.size and options.results:
         _extension.product_scratch_bytes(cuda.problem_of(operands, options))  # Refuses what no GPU takes.
     return product(operands, options).squeeze(0)

@@ -55,8 +55,8 @@ def format_name(x: str) -> str:
 
 def table(name: str, x: Any) -> Array:
     """A table in float32. The values of a traced one cannot be checked."""
-    traced = isinstance(x, jax.core.Tracer)
-    values = x if traced else np.asarray(x)
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+    values = jnp.asarray(x) if traced else np.asarray(x)
     if not (jnp.issubdtype(values.dtype, jnp.floating) or jnp.issubdtype(values.dtype, jnp.integer)):
         raise TypeError(f"{name} must be a table of 256 or 16 real numbers, but got {x!r}")
     if values.ndim != 1 or values.size not in BITS_OF_TABLE_SIZE:

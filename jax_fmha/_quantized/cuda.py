@@ -63,4 +63,6 @@ def fused(operands: Operands, options: Options) -> Array:
 def product(operands: Operands, options: Options) -> Array:
     is_empty = not (operands.x.size and operands.batches and options.results)
     suits_xla = operands.x.dtype == jnp.float32 or operands.tokens > MOST_FUSED_TOKENS
-    return (portable.product if is_empty or (suits_xla and not options.forced) else fused)(operands, options)
+    return (portable.product if is_empty or (suits_xla and not options.needs_cuda) else fused)(
+        operands, options
+    )

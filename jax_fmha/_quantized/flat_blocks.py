@@ -19,11 +19,12 @@ def _layout(inputs: int, outputs: int, bits: int, block_size: int) -> Layout:
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _rearrange(codes: Array, scales: Array, first_blocks: Array, layout: Layout) -> tuple[Array, Array]:
+def _rearrange(codes: Array, scales: Array, ends: Array, layout: Layout) -> tuple[Array, Array]:
     flat = unpack(codes.reshape(codes.size, 1), layout.bits, layout.inputs * layout.outputs)
     codes = pack(flat.reshape(layout.outputs, layout.inputs).T, layout.bits)
-    blocks = jnp.arange(layout.blocks, dtype=np.int32)[:, None] + first_blocks[None, :]
-    scales = scales.ravel().astype(np.float32).at[blocks].get(mode="clip")
+    blocks = jnp.arange(layout.blocks, dtype=np.int32)[:, None] + ends[:1]
+    # The kernels decode past the last input, where another output's scale must not bring in its NaN.
+    scales = jnp.where(blocks <= ends[1:], scales.ravel().astype(np.float32).at[blocks].get(mode="clip"), 0)
     padding = (0, 0), (0, layout.width - layout.outputs)
     return jnp.pad(codes, padding), jnp.pad(scales, padding)
 
@@ -56,7 +57,7 @@ def rearrange(
             f"{names[1]} must have {size} values for shape {(outputs, inputs)} in blocks of {block_size}, "
             f"but got {scales.size}"
         )
-    # On the host, since a flat index can exceed 32 bits.
-    first_blocks = (np.arange(outputs, dtype=np.int64) * inputs // block_size).astype(np.int32)
-    codes, scales = _rearrange(codes, scales, first_blocks, layout)
+    # Each output's first block and its last. On the host, since a flat index can exceed 32 bits.
+    ends = (np.arange(outputs, dtype=np.int64) * inputs + np.array([[0], [inputs - 1]])) // block_size
+    codes, scales = _rearrange(codes, scales, ends.astype(np.int32), layout)
     return codes, scales, layout

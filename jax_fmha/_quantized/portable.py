@@ -58,7 +58,7 @@ def _slab_by_slab(operands: Operands, options: Options) -> Array:
         x = lax.dynamic_slice_in_dim(operands.x, first, width, axis=-1)
         return sums + _multiply(jnp.where(is_new, x, 0), jnp.where(is_new, weight, 0), options, float32)
 
-    zeros = jnp.zeros((operands.batches, operands.tokens, options.results), float32)
+    zeros = jnp.zeros_like(operands.x, float32, (operands.batches, operands.tokens, options.results))
     return _with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
 
 

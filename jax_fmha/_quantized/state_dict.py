@@ -30,6 +30,12 @@ def _is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def _whole(x: Any) -> Any:
+    """A JAX array, unless that would narrow a 64-bit NumPy one."""
+    is_wide = isinstance(x, np.ndarray | np.generic) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
+    return np.asarray(x) if is_wide else jnp.asarray(x)
+
+
 def _named_leaves(tree: Any) -> dict[str, Any]:
     leaves = {}
     for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight):
@@ -65,7 +71,7 @@ def to_state_dict(tree: Any) -> dict[str, Array]:
         if _is_weight(leaf):
             state_dict.update(_weight_entries(name, leaf))
         else:
-            state_dict[name] = jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+            state_dict[name] = jax.random.key_data(leaf) if _is_key(leaf) else _whole(leaf)
     return state_dict
 
 
@@ -91,7 +97,7 @@ def _read_leaves(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     names = [name for name, _, last in (key.rpartition(".") for key in state_dict) if last == _DESCRIPTION]
     weights = {name: _read_weight(state_dict, name) for name in names}
     parts = {join(name, field) for name in names for field in (*ARRAY_FIELDS, _DESCRIPTION)}
-    return weights | {key: jnp.asarray(state_dict[key]) for key in state_dict if key not in parts}
+    return weights | {key: _whole(state_dict[key]) for key in state_dict if key not in parts}
 
 
 def _in_place_of(name: str, saved: Any, like: Any) -> Any:

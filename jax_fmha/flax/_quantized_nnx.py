@@ -91,8 +91,9 @@ class QuantizedLinear(nnx.Module):
             **options: `dtype`, `param_dtype`, `lora_rank`, `lora_alpha` and `implementation`.
         """
         weight = checked_weight("weight", weight)
-        if rngs is None and layer.has_lora(options.get("lora_rank", 0)):
-            raise ValueError("rngs must be an nnx.Rngs when lora_rank is given, but got None")
+        if not isinstance(rngs, nnx.Rngs) and layer.has_lora(options.get("lora_rank", 0)):
+            got = None if rngs is None else type(rngs).__name__
+            raise ValueError(f"rngs must be an nnx.Rngs when lora_rank is given, but got {got}")
         return cls(
             weight.layout.inputs,
             weight.layout.outputs,
