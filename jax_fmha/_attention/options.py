@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from jax_fmha._backends import BackendOptions
 
 
@@ -12,3 +14,16 @@ class Options(BackendOptions):
     scale: float
     causal: bool
     reproducible: bool
+    window: tuple[int, int] | None = None  # Keeps keys from `left` before a row's position to `right` after.
+    softcap: float | None = None
+    dropout_rate: float = 0.0
+
+    @property
+    def dropout_threshold(self) -> int:
+        """A weight is kept if its 16 random bits are at least this."""
+        return min(int(np.round(self.dropout_rate * 65536)), 65535)
+
+    @property
+    def dropout_scale(self) -> float:
+        """What a kept weight is multiplied by."""
+        return 1 / (1 - self.dropout_rate) if self.dropout_rate < 1 else 0.0

@@ -1,0 +1,23 @@
+"""The optional arrays of an attention call."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+
+class Extras(NamedTuple):
+    """Each has as many leading batch dims as the query, of size 1 or the query's. None is ever expanded."""
+
+    bias: Array | None = None  # float16, bfloat16 or float32 [..., N|1, T|1, S|1].
+    mask: Array | None = None  # bool [..., N|1, T|1, S|1].
+    query_lengths: Array | None = None  # int32 [...]; a back end clamps it to [0, T].
+    key_lengths: Array | None = None  # int32 [...]; a back end clamps it to [0, S].
+    query_offset: Array | None = None  # int32 [...]; a back end clamps it to +-MAX_OFFSET.
+    query_segments: Array | None = None  # int32 [..., T].
+    key_segments: Array | None = None  # int32 [..., S]; given with `query_segments`, or not at all.
+    slopes: Array | None = None  # float32 [..., N].
+    sinks: Array | None = None  # float32 [..., N].
+    seeds: Array | None = None  # uint32 [..., N|1, 2]: Philox's key for each head's dropout.
+
+
+MAX_OFFSET = 2**29
