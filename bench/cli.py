@@ -38,7 +38,7 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description="Checks and races jax_fmha against its peers on an NVIDIA GPU.",
-        epilog="suites:\n" + "\n".join(f"  {name:9} {purpose}" for name, purpose in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:12} {purpose}" for name, purpose in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, defaults = parser.add_argument, Settings()
@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not any(cases.values()):
         parser.error(f"no case matches {args.cases.pattern!r}; --list without --cases names them")
     if args.list:
-        print(*(f"{name:9} {case.name}" for name in suites for case in cases[name]), sep="\n")
+        print(*(f"{name:12} {case.name}" for name in suites for case in cases[name]), sep="\n")
         return 0
     if jax.default_backend() != "gpu":
         print(

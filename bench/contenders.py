@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import jax_fmha
@@ -21,6 +22,12 @@ _XLA_TUNING = threading.Lock()
 
 
 def ours(case: Case, pass_: Pass, **options: Any) -> JaxProgram:
+    own = {
+        "local_window_size": case.local_window_size,
+        "softcap": case.softcap,
+        "dropout_rate": case.dropout_rate,
+    }
+    options = {name: value for name, value in own.items() if value} | options
     return JaxProgram(functools.partial(jax_fmha.attention, is_causal=case.causal, **options), case, pass_)
 
 
@@ -29,41 +36,91 @@ def _require_16_bits(case: Case) -> None:
         raise Skip(f"it does not take {case.dtype}")
 
 
-def _cudnn_with_value_dim(case: Case, pass_: Pass) -> JaxProgram:
-    # The public function insists that the value has the key's shape; the one beneath it does not.
+def _require_only(case: Case, *known: str) -> None:
+    if unknown := [name for name in case.options if name not in known]:
+        raise Skip(f"it has no {' or '.join(unknown)}")
+
+
+def _jax_attention(
+    case: Case,
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    *,
+    segment_ids: Array | None = None,
+    **options: Any,
+) -> Array:
+    """`jax.nn.dot_product_attention`, which knows packing only as a dense mask."""
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        bias,
+        mask=None if segment_ids is None else segment_ids[:, None, :, None] == segment_ids[:, None, None, :],
+        scale=case.head_dim**-0.5,
+        is_causal=case.causal,
+        local_window_size=case.local_window_size,
+        **options,
+    )
+
+
+def _cudnn_beneath_jax(case: Case, pass_: Pass) -> JaxProgram:
+    # The public function has no dropout, and insists that the value has the key's shape.
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention  # noqa: TID251
 
+    _require_only(case, "bias", "dropout_rate")
     mask_type = MaskType.CAUSAL if case.causal else MaskType.NO_MASK
-    attend = functools.partial(dot_product_attention, scale=case.head_dim**-0.5, mask_type=mask_type)
+
+    # It takes no key: its seed is a constant of the program.
+    def attend(*operands: Any, dropout_rng: Array | None = None) -> Array:
+        return dot_product_attention(
+            *operands, scale=case.head_dim**-0.5, mask_type=mask_type, dropout_rate=case.dropout_rate
+        )
+
     return JaxProgram(attend, case, pass_)
 
 
 def cudnn(case: Case, pass_: Pass) -> JaxProgram:
     _require_16_bits(case)
-    if case.output_dim != case.head_dim:
-        return _cudnn_with_value_dim(case, pass_)
-    attend = functools.partial(jax.nn.dot_product_attention, is_causal=case.causal, implementation="cudnn")
-    return JaxProgram(attend, case, pass_)
+    if case.output_dim != case.head_dim or case.dropout_rate:
+        return _cudnn_beneath_jax(case, pass_)
+    _require_only(case, "window", "packing", "bias")
+    return JaxProgram(functools.partial(_jax_attention, case, implementation="cudnn"), case, pass_)
 
 
 def _memory_limit() -> float:
     return (jax.devices()[0].memory_stats() or {}).get("bytes_limit", float("inf"))
 
 
-def _xla_attention(case: Case, query: Array, key: Array, value: Array) -> Array:
+def _xla_attention(
+    case: Case, query: Array, key: Array, value: Array, *bias: Array, **keywords: Any
+) -> Array:
     # JAX's function takes one head dim, so the narrower operands are padded with zeros.
     def widen(x: Array) -> Array:
         missing = max(case.head_dim, case.output_dim) - x.shape[-1]
         return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, missing))) if missing else x
 
     query, key, value = map(widen, (query, key, value))
-    output = jax.nn.dot_product_attention(
-        query, key, value, scale=case.head_dim**-0.5, is_causal=case.causal, implementation="xla"
-    )
+    output = _jax_attention(case, query, key, value, *bias, implementation="xla", **keywords)
     return output[..., : case.output_dim]
 
 
+def _xla_capped_attention(case: Case, query: Array, key: Array, value: Array) -> Array:
+    """JAX's function has no softcap, so this is the formula that models with one write out."""
+    assert case.softcap
+    grouped = query.reshape(case.batch, case.length, case.key_heads, -1, case.head_dim)
+    scores = jnp.einsum("btkgh,bskh->bkgts", grouped, key, preferred_element_type=jnp.float32)
+    scores = case.softcap * jnp.tanh(scores * (case.head_dim**-0.5 / case.softcap))
+    if case.causal:
+        scores = jnp.where(jnp.tri(case.length, dtype=bool), scores, -jnp.inf)
+    output = jnp.einsum("bkgts,bskh->btkgh", jax.nn.softmax(scores).astype(value.dtype), value)
+    return output.reshape(*query.shape[:-1], case.output_dim)
+
+
 def xla(case: Case, pass_: Pass) -> JaxProgram:
+    _require_only(case, *(("softcap",) if case.softcap else ("window", "packing", "bias")))
+    attend: Callable[..., Array] = _xla_capped_attention if case.softcap else _xla_attention
     # Scores in float32 and probabilities in the inputs' type; training holds the gradients of both too.
     bytes_a_score = (4 + jnp.dtype(case.dtype).itemsize) * (2 if pass_ is Pass.TRAINING else 1)
     needed = case.batch * case.query_heads * case.length**2 * bytes_a_score
@@ -71,7 +128,7 @@ def xla(case: Case, pass_: Pass) -> JaxProgram:
     if needed > (room := _memory_limit() / 2):
         raise Skip(f"its scores need about {needed / 1e9:.0f} GB, and there is room for {room / 1e9:.0f} GB")
     with _XLA_TUNING:
-        return JaxProgram(functools.partial(_xla_attention, case), case, pass_)
+        return JaxProgram(functools.partial(attend, case), case, pass_)
 
 
 def _load_torch(backend: str) -> Prepare:
@@ -91,6 +148,7 @@ def _load_fa2() -> Prepare:
     # PyTorch's own refusal says only that it has no kernel.
     def fa2(case: Case, pass_: Pass) -> Program:
         _require_16_bits(case)
+        _require_only(case, "dropout_rate")
         if case.head_dim != case.output_dim or case.head_dim > 256:
             raise Skip("it needs one head dim for keys and values, of 256 at most")
         return prepare(case, pass_)
@@ -102,6 +160,7 @@ def _load_efficient() -> Prepare:
     prepare = _load_torch("EFFICIENT_ATTENTION")
 
     def efficient(case: Case, pass_: Pass) -> Program:
+        _require_only(case, "dropout_rate")
         if case.key_heads != case.query_heads:
             raise Skip("it does not take grouped query heads")
         return prepare(case, pass_)
@@ -110,13 +169,25 @@ def _load_efficient() -> Prepare:
 
 
 def _load_fa3() -> Prepare:
-    from flash_attn3_jax import flash_mha
+    from flash_attn3_jax import flash_mha, flash_mha_varlen
+
+    # It gets the documents' bounds and the longest length ready made, so its time holds none of that work.
+    def packed(bounds: np.ndarray, *operands: Array, segment_ids: Array, **options: Any) -> Array:
+        query, key, value = (x.reshape(-1, *x.shape[2:]) for x in operands)
+        longest = int(np.diff(bounds).max())
+        output = flash_mha_varlen(
+            query, key, value, jnp.asarray(bounds), max_seqlen_q=longest, max_seqlen_k=longest, **options
+        )
+        return output.reshape(operands[0].shape)
 
     def fa3(case: Case, pass_: Pass) -> Program:
         _require_16_bits(case)
+        _require_only(case, "window", "packing")
         if (case.head_dim, case.output_dim) != (128, 128):
             raise Skip("the flash-attn3-jax wheel is built for head dim 128 only")
-        return JaxProgram(functools.partial(flash_mha, is_causal=case.causal), case, pass_)
+        attend = functools.partial(packed, case.document_bounds()) if case.packing else flash_mha
+        window = case.local_window_size or (-1, -1)
+        return JaxProgram(functools.partial(attend, is_causal=case.causal, window_size=window), case, pass_)
 
     return fa3
 

@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 from jax import Array
 
 from bench.cases import Case, Inputs, Pass
+
+# In a CUDA graph, independent calls could run side by side, and new results' addresses mean recording again.
+_NO_GRAPHS: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
 
 
 class Skip(Exception):
@@ -21,8 +24,8 @@ class Program(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    results: Callable[[], Sequence[Array]]  # The output and, in training, the three gradients.
-    repeat: Callable[[int], None]  # Makes that many calls back to back, and waits for the last.
+    results: Callable[[], Sequence[Array]]  # The output and, in training, the gradients.
+    repeat: Callable[[int], None]  # Makes that many dispatches back to back, and waits for the last.
 
 
 Prepare = Callable[[Case, Pass], Program]
@@ -38,25 +41,36 @@ def jax_runner(call: Callable[[], Sequence[Array]]) -> Runner:
 
 
 class JaxProgram:
-    """One jitted function, compiled ahead of time."""
+    """One jitted function, compiled ahead of time, which makes the case's `calls_a_dispatch` calls.
 
-    def __init__(self, attend: Callable[[Array, Array, Array], Array], case: Case, pass_: Pass) -> None:
-        def forward(query: Array, key: Array, value: Array) -> tuple[Array, ...]:
-            return (attend(query, key, value),)
+    `attend` gets `Inputs.differentiable` by position, and `Inputs.keywords`.
+    """
 
-        def training(query: Array, key: Array, value: Array, d_output: Array) -> tuple[Array, ...]:
-            output, pull_back = jax.vjp(attend, query, key, value)
-            return output, *pull_back(d_output)
+    def __init__(self, attend: Callable[..., Array], case: Case, pass_: Pass) -> None:
+        def call(inputs: Inputs) -> tuple[Array, ...]:
+            function = functools.partial(attend, **inputs.keywords)
+            if pass_ is Pass.FORWARD:
+                return (function(*inputs.differentiable),)
+            output, pull_back = jax.vjp(function, *inputs.differentiable)
+            return output, *pull_back(inputs.d_output)
 
-        jitted, self._arity = (jax.jit(forward), 3) if pass_ is Pass.FORWARD else (jax.jit(training), 4)
-        self.compiled = jitted.lower(*case.input_types()[: self._arity]).compile()
+        def calls(inputs: Inputs) -> list[tuple[Array, ...]]:
+            # XLA shares no work across a barrier, and drops none while every result is returned.
+            done = [call(inputs)]
+            for _ in range(case.calls_a_dispatch - 1):
+                done[-1], inputs = jax.lax.optimization_barrier((done[-1], inputs))
+                done.append(call(inputs))
+            return done
+
+        lowered = jax.jit(calls).lower(case.input_types())
+        self.compiled = lowered.compile(_NO_GRAPHS if case.calls_a_dispatch > 1 else None)
 
     def bind(self, inputs: Inputs) -> Runner:
-        return jax_runner(functools.partial(self.compiled, *inputs[: self._arity]))
+        return jax_runner(lambda: self.compiled(inputs)[-1])
 
 
 def reason_for(error: Exception) -> str:
-    """Why a peer was skipped, in one line."""
+    """Why a contender did not run, in one line."""
     if isinstance(error, Skip):
         return str(error)
     if isinstance(error, ModuleNotFoundError):

@@ -1,18 +1,18 @@
 """Compiles every contender for every case, then checks and times them, a case at a time."""
 
+import contextlib
 import dataclasses
 import itertools
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from jax import Array
-
 from bench import timing
-from bench.cases import Case, Inputs, Pass
-from bench.contenders import OURS, UNFUSED_PEERS
-from bench.programs import Prepare, Program, reason_for
+from bench.cases import Case, Pass
+from bench.contenders import OURS, PEERS, UNFUSED_PEERS
+from bench.programs import Prepare, Program, Skip, reason_for
 from bench.progress import progress
-from bench.reference import Reference
+from bench.reference import Expected, Reference
 from bench.rows import Entry, Row
 from bench.settings import Settings
 
@@ -23,61 +23,70 @@ def _unmasked(case: Case) -> Case:
     return dataclasses.replace(case, causal=False)
 
 
+def _prepare(name: str, prepare: Prepare, case: Case, pass_: Pass) -> Program:
+    if name in case.outpaced_peers:
+        raise Skip("it is known to be far slower here than another peer, and takes long to compile")
+    return prepare(case, pass_)
+
+
 def _compile_ahead(
     cases: Sequence[Case], contenders: Mapping[str, Prepare], settings: Settings
-) -> tuple[dict[tuple[Case, Pass], Programs], dict[Case, Reference]]:
+) -> tuple[dict[tuple[Case, Pass], Programs], dict[Case, Future[Reference]]]:
     heats = list(itertools.product(cases, settings.passes))
     programs: dict[tuple[Case, Pass], Programs] = {heat: {} for heat in heats}
     progress(f"compiling {len(cases)} cases for {', '.join(contenders)} on {settings.jobs} threads")
     with ThreadPoolExecutor(settings.jobs) as pool:
         references = {case: pool.submit(Reference, case) for case in set(map(_unmasked, cases))}
         for (name, prepare), heat in itertools.product(contenders.items(), heats):
-            programs[heat][name] = pool.submit(prepare, *heat)
+            programs[heat][name] = pool.submit(_prepare, name, prepare, *heat)
 
     # Our kernels compile in their first call. That waits until now, so as not to disturb XLA's tuning.
-    def call_ours(case: Case) -> None:
-        inputs = case.inputs()
-        for pass_ in settings.passes:
-            programs[case, pass_][OURS].result().bind(inputs).repeat(1)
+    def call(case: Case, name: str) -> None:
+        with contextlib.suppress(Exception):  # The heat meets it again, and reports it.
+            inputs = case.inputs()
+            for pass_ in settings.passes:
+                programs[case, pass_][name].result().bind(inputs).repeat(1)
 
     progress("compiling our kernels")
     with ThreadPoolExecutor(settings.jobs) as pool:
-        list(pool.map(call_ours, cases))
-    return programs, {case: reference.result() for case, reference in references.items()}
+        for case, name in itertools.product(cases, contenders.keys() - PEERS.keys()):
+            pool.submit(call, case, name)
+    return programs, references
 
 
 def _run_heat(
-    case: Case,
-    pass_: Pass,
-    programs: Programs,
-    inputs: Inputs,
-    reference: Reference,
-    expected: Sequence[Array],
-    rounds: int,
+    case: Case, pass_: Pass, programs: Programs, reference: Reference, expected: Expected, rounds: int
 ) -> Row:
     repeats, errors, skipped = {}, {}, {}
     for name, program in programs.items():
         try:
-            runner = program.result().bind(inputs)
-            results = runner.results()
+            runner = program.result().bind(expected.inputs)
+            errors[name] = reference.errors(runner.results(), expected)
         except Exception as error:
             if name == OURS:
-                raise
+                traceback.print_exc()
             skipped[name] = reason_for(error)
         else:
-            repeats[name], errors[name] = runner.repeat, reference.errors(results, expected)
-    entries = {
-        name: Entry(seconds, case.flops(pass_) / seconds / 1e12, errors[name])
-        for name, seconds in timing.median_seconds(repeats, rounds).items()
-    }
+            repeats[name] = runner.repeat
+    entries = {}
+    for name, seconds_a_dispatch in timing.median_seconds(repeats, rounds).items():
+        seconds = seconds_a_dispatch / case.calls_a_dispatch
+        entries[name] = Entry(seconds, case.flops(pass_) / seconds / 1e12, errors[name])
     unranked = tuple(name for name in entries if case.fused_yardstick and name in UNFUSED_PEERS)
     return Row(case.name, pass_, entries, skipped, unranked)
 
 
 def race(cases: Sequence[Case], contenders: Mapping[str, Prepare], settings: Settings) -> Iterator[Row]:
+    """Gives a row for every case and pass, whatever fails in another."""
     programs, references = _compile_ahead(cases, contenders, settings)
     for case in cases:
-        inputs, reference = case.inputs(), references[_unmasked(case)]
-        expected = reference.expected(inputs, case.causal)
+        expected = None
         for pass_ in settings.passes:
-            yield _run_heat(case, pass_, programs[case, pass_], inputs, reference, expected, settings.rounds)
+            try:
+                reference = references[_unmasked(case)].result()
+                expected = expected or reference.expected(case.inputs(), case.causal)
+                row = _run_heat(case, pass_, programs[case, pass_], reference, expected, settings.rounds)
+            except Exception as error:
+                traceback.print_exc()
+                row = Row(case.name, pass_, {}, dict.fromkeys(contenders, reason_for(error)))
+            yield row

@@ -1,62 +1,73 @@
-"""Checks results against dense float32 attention, which shares no code with any contender.
+"""Checks a contender's results against the dense formula, on the slices that it computes."""
 
-Two slices are checked, the first and the last (batch, key head), each with all its query heads.
-"""
-
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bench.cases import Case, Inputs
+from bench.dense_formula import dense_results, end_slices
 
-RESULT_NAMES = ("output", "d_query", "d_key", "d_value")
+RESULT_NAMES = ("output", "d_query", "d_key", "d_value", "d_bias")
 # Of the relative error in the 2-norm. Rounding to bfloat16 gives 0.002 to 0.005.
 TOLERANCE = 0.015
-_CHUNK_ROWS = 1024
 # The reference runs once for a case, so tuning its products would cost more than it saves.
 QUICK_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+DROPOUT_METHOD = (
+    "each contender has its own dropout pattern, so it is held to what is true of any: its results are "
+    "unbiased, lie as far from the undropped ones as the rate implies, and use one pattern in both passes"
+)
 
 
-def _end_slices(x: Array, heads: int) -> Array:
-    """`[B, T, N, H]` to float32 `[2, T, heads, H]`."""
-    return jnp.stack([x[0, :, :heads], x[-1, :, -heads:]]).astype(jnp.float32)
+class Expected(NamedTuple):
+    inputs: Inputs
+    undropped: Sequence[Array]
+    dropout_distances: Sequence[Array] | None  # How far one pattern moves each result.
 
 
-def _dense(query: Array, key: Array, value: Array, last_visible: Array) -> Array:
-    scores = jnp.einsum("btnh,bsh->bnts", query, key[:, :, 0], precision="highest") * query.shape[-1] ** -0.5
-    visible = jnp.arange(key.shape[1])[None, :] <= last_visible[:, None]
-    weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
-    return jnp.einsum("bnts,bsh->btnh", weights, value[:, :, 0], precision="highest")
+def _dots(a: Array, b: Array) -> Array:
+    return (a * b).reshape(len(a), -1).sum(1)
 
 
-def _expected(inputs: Inputs, causal: Array) -> tuple[Array, ...]:
-    _, length, query_heads, _ = inputs[0].shape
-    group = query_heads // inputs[1].shape[2]
-    query, key, value, d_output = map(_end_slices, inputs, (group, 1, 1, group))
-    rows = max(n for n in range(1, _CHUNK_ROWS + 1) if length % n == 0)
-
-    @jax.checkpoint  # Or the gradient would keep every chunk's weights.
-    def chunk(query: Array, key: Array, value: Array, start: Array) -> Array:
-        last_visible = jnp.where(causal, start + jnp.arange(rows), length)
-        return _dense(jax.lax.dynamic_slice_in_dim(query, start, rows, axis=1), key, value, last_visible)
-
-    def attend(query: Array, key: Array, value: Array) -> Array:
-        chunks = jax.lax.map(lambda start: chunk(query, key, value, start), jnp.arange(0, length, rows))
-        return jnp.moveaxis(chunks, 0, 1).reshape(d_output.shape)
-
-    output, pull_back = jax.vjp(attend, query, key, value)
-    return output, *pull_back(d_output)
+def _distances(result: Array, expected: Array) -> Array:
+    """The relative distance in each slice."""
+    return jnp.sqrt(_dots(result - expected, result - expected) / _dots(expected, expected))
 
 
-def _error(result: Array, expected: Array) -> Array:
-    def norms(x: Array) -> Array:
-        return jnp.sqrt(jnp.square(x).sum((1, 2, 3)))
+def _expected(case: Case, inputs: Inputs, causal: Array) -> tuple[Sequence[Array], Sequence[Array] | None]:
+    undropped = dense_results(case, inputs._replace(dropout_rng=None), causal)
+    if not case.dropout_rate:
+        return undropped, None
+    return undropped, list(map(_distances, dense_results(case, inputs, causal), undropped))
 
-    worst = (norms(_end_slices(result, expected.shape[2]) - expected) / norms(expected)).max()
-    return jnp.where(jnp.isfinite(result).all(), worst, jnp.inf)
+
+def _dropout_errors(result: Array, undropped: Array, distances: Array) -> Array:
+    slope = _dots(result, undropped) / _dots(undropped, undropped)
+    return jnp.maximum(abs(slope - 1), abs(_distances(result, undropped) - distances))
+
+
+def _pattern_mismatch(case: Case, inputs: Inputs, output: Array, d_value: Array) -> Array:
+    """The output is linear in the value, so `<output, d_output> = <value, d_value>` under one pattern."""
+    d_output, _, _, value = end_slices(case, (inputs.d_output, inputs.query, inputs.key, inputs.value))
+    return _distances((value * d_value).sum((2, 3)), (output * d_output).sum((2, 3)))
+
+
+def _errors(case: Case, results: Sequence[Array], expected: Expected) -> dict[str, Array]:
+    slices = end_slices(case, results)
+    if expected.dropout_distances is None:
+        errors = map(_distances, slices, expected.undropped)
+    else:
+        errors = map(_dropout_errors, slices, expected.undropped, expected.dropout_distances)
+    worst = {
+        name: jnp.where(jnp.isfinite(result).all(), error.max(), jnp.inf)
+        for name, result, error in zip(RESULT_NAMES, results, errors, strict=False)
+    }
+    if case.dropout_rate and len(results) > 1:
+        worst["pattern"] = _pattern_mismatch(case, expected.inputs, slices[0], slices[3]).max()
+    return worst
 
 
 class Reference:
@@ -64,16 +75,20 @@ class Reference:
 
     def __init__(self, case: Case) -> None:
         types = case.input_types()
-        lowered = jax.jit(_expected).lower(types, jax.ShapeDtypeStruct((), bool))
+        lowered = jax.jit(functools.partial(_expected, case)).lower(types, jax.ShapeDtypeStruct((), bool))
         self._expected = lowered.compile(QUICK_COMPILE)
-        result_types = (types[3], *types[:3])  # The output is like its cotangent, a gradient like its input.
-        pairs = {x.shape: (x, slices) for x, slices in zip(result_types, lowered.out_info, strict=True)}
-        self._error = {shape: jax.jit(_error).lower(*pair).compile() for shape, pair in pairs.items()}
+        # The output is like its cotangent, and a gradient like its input.
+        forward, training = [types.d_output], [types.d_output, *types.differentiable]
+        errors, expected = jax.jit(functools.partial(_errors, case)), Expected(types, *lowered.out_info)
+        self._errors = {
+            len(results): errors.lower(results, expected).compile(QUICK_COMPILE)
+            for results in (forward, training)
+        }
 
-    def expected(self, inputs: Inputs, causal: bool) -> Sequence[Array]:
-        return jax.block_until_ready(self._expected(inputs, jnp.bool(causal)))
+    def expected(self, inputs: Inputs, causal: bool) -> Expected:
+        return jax.block_until_ready(Expected(inputs, *self._expected(inputs, jnp.bool(causal))))
 
-    def errors(self, results: Sequence[Array], expected: Sequence[Array]) -> dict[str, float]:
+    def errors(self, results: Sequence[Array], expected: Expected) -> dict[str, float]:
         """Each result's relative error; infinite if any of its values, in any slice, is not finite."""
-        named = zip(RESULT_NAMES, results, expected, strict=False)
-        return {name: float(self._error[result.shape](result, slices)) for name, result, slices in named}
+        errors = self._errors[len(results)](list(results), expected)
+        return {name: float(errors[name]) for name in (*RESULT_NAMES, "pattern") if name in errors}

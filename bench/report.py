@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 
 from bench.cases import Pass
+from bench.contenders import OURS
 from bench.reference import TOLERANCE
 from bench.rows import Row, summarize
 from bench.table import print_table
@@ -11,7 +12,7 @@ from bench.table import print_table
 
 def _speed(row: Row, name: str) -> str:
     if name in row.skipped:
-        return "-"
+        return "FAILED" if name == OURS else "-"
     entry = row.entries[name]
     speed = f"({entry.tflops:.0f})" if name in row.unranked else f"{entry.tflops:.0f}"
     return speed + (" WRONG" if entry.wrong_results else "")
@@ -22,7 +23,7 @@ def _ratio(row: Row) -> str:
 
 
 def one_line(row: Row) -> str:
-    speeds = "  ".join(f"{name} {_speed(row, name)}" for name in row.entries)
+    speeds = "  ".join(f"{name} {_speed(row, name)}" for name in dict.fromkeys((OURS, *row.entries)))
     return f"{row.case} {row.pass_}: {speeds}  ratio {_ratio(row)}"
 
 
@@ -33,7 +34,7 @@ def print_skips(rows: Sequence[Mapping[str, str]]) -> None:
         print(f"skipped {name} in {count} of {len(rows)} rows: {reason}")
 
 
-def _print_notes(rows: Sequence[Row]) -> None:
+def print_notes(rows: Sequence[Row]) -> None:
     for case, names in {row.case: row.unranked for row in rows if row.unranked}.items():
         print(f"{case}: the ratio is to the fastest fused peer, and leaves out ({', '.join(names)})")
     print_skips([row.skipped for row in rows])
@@ -55,7 +56,7 @@ def print_race(rows: Sequence[Row], contenders: Sequence[str]) -> None:
         if cells:
             print_table([f"{pass_}, TFLOP/s", *contenders, "ratio"], cells)
     print()
-    _print_notes(rows)
+    print_notes(rows)
     for name, ratios in summarize(rows).items():
         print(
             f"{name}, ours over the fastest peer in {ratios['cases']} cases: "

@@ -26,8 +26,12 @@ class Row:
     case: str
     pass_: Pass
     entries: dict[str, Entry]
-    skipped: dict[str, str]  # Each peer that did not run, and why.
+    skipped: dict[str, str]  # Each contender that did not run, and why.
     unranked: tuple[str, ...] = ()  # Peers that are shown, but that the ratio leaves out.
+
+    @property
+    def ours_is_right(self) -> bool:
+        return OURS in self.entries and not self.entries[OURS].wrong_results
 
     @property
     def fastest_peer(self) -> str | None:
@@ -37,7 +41,7 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        peer = self.fastest_peer
+        peer = self.fastest_peer if OURS in self.entries else None
         return self.entries[peer].seconds / self.entries[OURS].seconds if peer else None
 
     def to_json(self) -> dict[str, Any]:

@@ -29,9 +29,14 @@ class TorchProgram:
     def bind(self, inputs: Inputs) -> Runner:
         training = self.pass_ is Pass.TRAINING
         # PyTorch wants heads before length. These are views, and its kernel reads them in place.
-        *operands, d_output = (torch.from_dlpack(x).transpose(1, 2) for x in jax.block_until_ready(inputs))
+        arrays = jax.block_until_ready((inputs.query, inputs.key, inputs.value, inputs.d_output))
+        *operands, d_output = (torch.from_dlpack(x).transpose(1, 2) for x in arrays)
         operands = [x.detach().requires_grad_(training) for x in operands]
-        options = {"is_causal": self.case.causal, "enable_gqa": self.case.key_heads != self.case.query_heads}
+        options = {
+            "is_causal": self.case.causal,
+            "dropout_p": self.case.dropout_rate,
+            "enable_gqa": self.case.key_heads != self.case.query_heads,
+        }
 
         def call() -> tuple[torch.Tensor, ...]:
             output = torch.nn.functional.scaled_dot_product_attention(*operands, **options)
@@ -42,9 +47,9 @@ class TorchProgram:
                 tensors = [x.detach().transpose(1, 2).contiguous() for x in call()]
             return to_jax(tensors)
 
-        def repeat(calls: int) -> None:
+        def repeat(dispatches: int) -> None:
             with sdpa_kernel(self.backend):
-                for _ in range(calls):
+                for _ in range(dispatches * self.case.calls_a_dispatch):
                     call()
             torch.cuda.synchronize()
 

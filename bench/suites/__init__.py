@@ -8,6 +8,8 @@ SUITES = {
     "dense": "speed of plain and causal attention, forward and training",
     "warp": "the dense cases with the mma.sync kernels, against FlashAttention-2",
     "shapes": "speed at the head dims, lengths and types of real models",
+    "options": "speed with packing, a window, a softcap, a bias and dropout",
+    "reproducible": "what reproducible=True adds to the time of training",
     "quantized": "speed of products with quantized weights, against float16",
     "startup": "time of a kernel's first call, cold and from the disk cache",
     "memory": "temporary memory of training at long lengths",
