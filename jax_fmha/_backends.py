@@ -1,6 +1,7 @@
 """How an operation chooses between its kernels and plain JAX."""
 
 import dataclasses
+import functools
 import typing
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -28,7 +29,7 @@ Implementation = Literal[
 
 @dataclasses.dataclass(frozen=True)
 class BackendOptions:
-    """The part of a primitive's one parameter, `options`, that every operation has."""
+    """The part of a primitive's parameter `options` that every operation has."""
 
     precision: jax.lax.PrecisionLike
     implementation: Implementation | None
@@ -80,19 +81,22 @@ def varying_alike(arrays: Tree) -> Tree:
 
 def register_backends(primitive: Primitive, plain: Callable[..., Any], kernels: Callable[..., Any]) -> None:
     """Lowers the primitive to `kernels` on CUDA and to `plain` elsewhere, and lets it be called eagerly."""
-    compiled = jax.jit(primitive.bind, static_argnames="options")
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def bind(params: tuple[tuple[str, Any], ...], *operands: Array) -> Any:
+        return primitive.bind(*operands, **dict(params))
 
     @primitive.def_impl
-    def _(*operands: Array, options: BackendOptions) -> Any:
+    def _(*operands: Array, **params: Any) -> Any:
         with jax.disable_jit(False):
-            return compiled(*operands, options=options)
+            return bind(tuple(params.items()), *operands)
 
-    def on_cuda(*operands: Array, options: BackendOptions) -> Any:
-        return (plain if options.implementation == "xla" else kernels)(*operands, options=options)
+    def on_cuda(*operands: Array, options: BackendOptions, **params: Any) -> Any:
+        return (plain if options.implementation == "xla" else kernels)(*operands, options=options, **params)
 
-    def elsewhere(*operands: Array, options: BackendOptions) -> Any:
+    def elsewhere(*operands: Array, options: BackendOptions, **params: Any) -> Any:
         options.check_may_leave_cuda()
-        return plain(*operands, options=options)
+        return plain(*operands, options=options, **params)
 
     mlir.register_lowering(primitive, mlir.lower_fun(elsewhere, primitive.multiple_results))
     mlir.register_lowering(primitive, mlir.lower_fun(on_cuda, primitive.multiple_results), platform="cuda")

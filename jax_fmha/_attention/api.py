@@ -7,9 +7,11 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha._attention import checks, cuda
+from jax_fmha._attention import array_options, checks, cuda
+from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.primitives import forward_p
+from jax_fmha._attention.padding import fill_past
+from jax_fmha._attention.primitives import attend
 from jax_fmha._backends import Implementation, check_implementation, current_precision
 
 
@@ -42,14 +44,31 @@ def attention(
 ) -> Any:
     """Computes `softmax(scale * query @ key.T) @ value` for each head, in memory linear in the lengths.
 
+    Any options combine, in this order: scale, softcap, ALiBi and bias, all masks, softmax, dropout.
+
     Args:
         query: `[..., T, N, H]`; float16, bfloat16 or float32.
         key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`.
         value: `[..., S, K, Hv]`.
+        bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded.
+        mask: bools that broadcast likewise; True keeps a key.
         scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work. A traced
             value is multiplied into the query, which rounds that once more.
-        is_causal: query `i` sees keys `j <= i`.
+        is_causal: the query at position `p` sees keys `j <= p`.
+        query_seq_lengths, key_value_seq_lengths: ints `[...]`, clamped to the arrays' lengths. What lies past
+            them, NaN included, reaches no result or gradient.
+        local_window_size: `(left, right)`, or one int for both: keeps `p - left <= j <= p + right`.
         return_residual: also return each row's log-sum-exp: `[..., T, N]`, float32, differentiable.
+        query_offset: an int or ints `[...]`: row `i` has position `p = i + query_offset`. `S - T` aligns the
+            last query with the last key.
+        segment_ids: ints `[..., T]`, or a pair for the queries and the keys. Equal ids see each other, and a
+            negative id is padding.
+        softcap: replaces each score with `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[N]`: adds `-slope * abs(p - j)`.
+        sinks: `[N]`: one more logit in each row's softmax, with a value of zero.
+        dropout_rate: the share of weights to drop, from 0 to 1. The rest are divided by `1 - dropout_rate`.
+        dropout_rng: a JAX key. It gives the same pattern on every back end.
+        broadcast_dropout: share one pattern over the batch and the heads.
         precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
         reproducible: make gradients equal bit for bit from run to run. The output always is.
         implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"`
@@ -57,7 +76,7 @@ def attention(
             `"cuda:NAME"` also forces a family (`sm90`, `warp`) or one of the warp family's atoms (`ampere`,
             `tf32`, `turing`, `volta`, `fma`).
 
-    The other options are not built yet. `explain` says which kernels a call would run.
+    `score_mod` and `mask_mod` are not built yet. `explain` says which kernels a call would run.
 
     Returns:
         The output, `[..., T, N, Hv]` in the inputs' dtype, or `(output, residual)`. A row that sees no key
@@ -67,22 +86,7 @@ def attention(
         TypeError, ValueError: for a bad argument.
         NotImplementedError: for an option that is not built yet.
     """
-    checks.not_built(
-        bias=bias is not None,
-        mask=mask is not None,
-        query_seq_lengths=query_seq_lengths is not None,
-        key_value_seq_lengths=key_value_seq_lengths is not None,
-        local_window_size=local_window_size is not None,
-        query_offset=query_offset is not None,
-        segment_ids=segment_ids is not None,
-        softcap=softcap is not None,
-        alibi_slopes=alibi_slopes is not None,
-        sinks=sinks is not None,
-        # The key and `broadcast_dropout` mean nothing at a rate of zero.
-        dropout_rate=checks.finite_number("dropout_rate", dropout_rate) != 0,
-        score_mod=score_mod is not None,
-        mask_mod=mask_mod is not None,
-    )
+    checks.not_built(score_mod=score_mod is not None, mask_mod=mask_mod is not None)
     query, key, value = (
         checks.operand("query", query),
         checks.operand("key", key),
@@ -90,16 +94,36 @@ def attention(
     )
     checks.operands_agree(query, key, value)
     check_implementation(implementation)
+    batch, (queries, heads), keys = query.shape[:-3], query.shape[-3:-1], key.shape[-3]
+    query_segments, key_segments = array_options.segments(segment_ids, batch, queries, keys)
+    rate, shared = checks.dropout_rate(dropout_rate), checks.flag("broadcast_dropout", broadcast_dropout)
+    extras = Extras(
+        bias=array_options.bias(bias, (*batch, heads, queries, keys)),
+        mask=array_options.mask(mask, (*batch, heads, queries, keys)),
+        query_lengths=array_options.per_example("query_seq_lengths", query_seq_lengths, batch),
+        key_lengths=array_options.per_example("key_value_seq_lengths", key_value_seq_lengths, batch),
+        query_offset=array_options.query_offset(query_offset, batch),
+        query_segments=query_segments,
+        key_segments=key_segments,
+        slopes=array_options.per_head("alibi_slopes", alibi_slopes, batch, heads),
+        sinks=array_options.per_head("sinks", sinks, batch, heads),
+        seeds=array_options.dropout_seeds(dropout_rng, batch, heads, shared) if rate else None,
+    )
     if isinstance(scale, jax.core.Tracer):
-        query, scale = (query.astype("float32") * checks.traced_scale(scale)).astype(query.dtype), 1.0
+        # NaN in the padding would reach the scale's gradient.
+        unscaled = fill_past(extras.query_lengths, query).astype("float32")
+        query, scale = (unscaled * checks.traced_scale(scale)).astype(query.dtype), 1.0
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
         causal=checks.flag("is_causal", is_causal),
+        window=checks.window(local_window_size),
+        softcap=checks.softcap(softcap),
+        dropout_rate=rate,
         precision=current_precision(precision),
         reproducible=checks.flag("reproducible", reproducible),
         implementation=implementation,
     )
     if options.needs_cuda and query.size and key.size:
-        cuda.problem_of(query, value, options)  # Refuses now what lowering would refuse later.
-    output, residual = forward_p.bind(query, key, value, options=options)
+        cuda.problem_of(query, value, options, extras)  # Refuses now what lowering would refuse later.
+    output, residual = attend(query, key, value, extras, options)
     return (output, residual) if checks.flag("return_residual", return_residual) else output

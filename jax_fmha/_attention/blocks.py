@@ -1,13 +1,17 @@
 """The portable path's view of attention: a grid of blocks, each small enough to hold as scores."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fmha._attention import dropout
+from jax_fmha._attention.extras import MAX_OFFSET, Extras
 from jax_fmha._attention.options import Options
+from jax_fmha._attention.padding import fill_past
 
 MAX_BLOCK = 512
 
@@ -17,7 +21,7 @@ Tree = TypeVar("Tree")
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """A length cut into equal blocks, with as little padding as that allows."""
+    """A length cut into equal blocks that start on dropout's squares, with little padding."""
 
     length: int
 
@@ -27,9 +31,9 @@ class Axis:
 
     @property
     def size(self) -> int:
-        return -(-self.length // self.count)
+        return min(self.length, -(-self.length // (self.count * dropout.SQUARE)) * dropout.SQUARE)
 
-    def positions(self, block: Array) -> Array:
+    def indices(self, block: Array) -> Array:
         return jnp.asarray(block, jnp.int32) * self.size + jnp.arange(self.size, dtype=jnp.int32)
 
     def split(self, x: Array) -> Array:
@@ -42,17 +46,40 @@ class Axis:
         x = jnp.moveaxis(blocks, 0, -3)
         return x.reshape(*x.shape[:-3], self.count * self.size, x.shape[-1])[..., : self.length, :]
 
+    def window(self, indices: Array, extent: int) -> tuple[Array, int, Array | None]:
+        """Where a block lies on an axis that may be broadcast: its start, its size, and how far it was
+        moved back to end inside the array, if any block is. That saves a padded copy of a bias."""
+        if extent == 1:
+            return jnp.int32(0), 1, None
+        start = jnp.minimum(indices[0], self.length - self.size)
+        return start, self.size, indices[0] - start if self.length % self.size else None
+
+
+class Place(NamedTuple):
+    """Where a block of cells lies, and which of them no mask hides."""
+
+    rows: Array
+    columns: Array
+    visible: Array
+
+
+def _for_each_cell(per_example: Array) -> Array:
+    return per_example[..., None, None, None, None]
+
 
 class Grid:
-    """Blocks of queries are [..., K, N / K, rows, dim], and blocks of keys are [..., K, rows, dim]."""
+    """Blocks of queries are [..., K, N / K, rows, dim], blocks of keys are [..., K, rows, dim], and blocks of
+    cells, one for each query and key, are [..., K, N / K, rows, columns]."""
 
-    def __init__(self, query: Array, key: Array, options: Options) -> None:
+    def __init__(self, query: Array, key: Array, extras: Extras, options: Options) -> None:
         self.queries, self.keys = Axis(query.shape[-3]), Axis(key.shape[-3])
         self.key_heads = key.shape[-2]
         self.dtype = query.dtype
-        self.options = options
+        self.cell_rank = query.ndim + 1
+        self.extras, self.options = extras, options
 
     def split_queries(self, x: Array) -> Array:
+        x = fill_past(self.extras.query_lengths, x)
         grouped = x.reshape(*x.shape[:-2], self.key_heads, -1, x.shape[-1])
         return self.queries.split(jnp.moveaxis(grouped, -4, -2))
 
@@ -61,7 +88,7 @@ class Grid:
         return grouped.reshape(*grouped.shape[:-3], -1, grouped.shape[-1])
 
     def split_keys(self, x: Array) -> Array:
-        return self.keys.split(jnp.moveaxis(x, -3, -2))
+        return self.keys.split(jnp.moveaxis(fill_past(self.extras.key_lengths, x), -3, -2))
 
     def join_keys(self, blocks: Array) -> Array:
         return jnp.moveaxis(self.keys.join(blocks), -2, -3)
@@ -86,15 +113,66 @@ class Grid:
     def sum_over_queries(self, pairs: Array, query_side: Array) -> Array:
         return self._product("...gts,...gth->...sh", pairs, query_side)
 
-    def visible(self, rows: Array, columns: Array) -> Array:
-        """Which keys (columns) each query (row) sees, by position."""
-        rows, columns = rows[:, None], columns[None, :]
-        inside = (rows < self.queries.length) & (columns < self.keys.length)
-        return inside & (columns <= rows) if self.options.causal else inside
+    def grouped(self, x: Array) -> Array:
+        """[..., N|1, rows, columns] -> [..., K|1, N / K|1, rows, columns]."""
+        return x.reshape(*x.shape[:-3], min(self.key_heads, x.shape[-3]), -1, *x.shape[-2:])
 
-    def scores(self, query: Array, key: Array, visible: Array) -> Array:
-        scores = self.pairs(query, key) * self.options.scale
-        return jnp.where(jnp.broadcast_to(visible, scores.shape), scores, -jnp.inf)
+    def _windows(self, x: Array, rows: Array, columns: Array) -> tuple[list[Array], list[int], list[Any]]:
+        whole = [(jnp.int32(0), extent, None) for extent in x.shape[:-2]]
+        windows = *whole, self.queries.window(rows, x.shape[-2]), self.keys.window(columns, x.shape[-1])
+        starts, sizes, moves = map(list, zip(*windows, strict=True))
+        return starts, sizes, [(axis, move) for axis, move in enumerate(moves) if move is not None]
+
+    def cells(self, x: Array, rows: Array, columns: Array) -> Array:
+        """A block of [..., N|1, T|1, S|1], not broadcast. Cells past the ends repeat other cells."""
+        starts, sizes, moves = self._windows(x, rows, columns)
+        block = lax.dynamic_slice(x, starts, sizes)
+        for axis, move in moves:
+            block = jnp.roll(block, -move, axis)
+        return self.grouped(block)
+
+    def add_cells(self, total: Array, block: Array, rows: Array, columns: Array) -> Array:
+        """The transpose of `cells` and of broadcasting them. Cells past the ends must be zero."""
+        starts, sizes, moves = self._windows(total, rows, columns)
+        block = block.reshape(*block.shape[:-4], -1, *block.shape[-2:])
+        block = block.sum([axis for axis, extent in enumerate(total.shape) if extent == 1], keepdims=True)
+        for axis, move in moves:
+            block = jnp.roll(block, move, axis)
+        return lax.dynamic_update_slice(total, lax.dynamic_slice(total, starts, sizes) + block, starts)
+
+    def _coordinates(self, rows: Array, columns: Array) -> tuple[Array, Array]:
+        leading = (1,) * (self.cell_rank - 2)
+        return rows.reshape(*leading, -1, 1), columns.reshape(*leading, 1, -1)
+
+    def distances(self, rows: Array, columns: Array) -> Array:
+        """How far each key lies after each query's position."""
+        i, j = self._coordinates(rows, columns)
+        offset = self.extras.query_offset
+        return j - (i if offset is None else i + _for_each_cell(offset.clip(-MAX_OFFSET, MAX_OFFSET)))
+
+    def visible(self, rows: Array, columns: Array) -> Array:
+        """Which keys (columns) each query (row) sees: all the masks together."""
+        extras, (i, j), distances = (
+            self.extras,
+            self._coordinates(rows, columns),
+            self.distances(rows, columns),
+        )
+        masks = [i < self.queries.length, j < self.keys.length]
+        for index, lengths in ((i, extras.query_lengths), (j, extras.key_lengths)):
+            if lengths is not None:
+                masks.append(index < _for_each_cell(lengths))
+        if self.options.causal:
+            masks.append(distances <= 0)
+        if self.options.window is not None:
+            left, right = self.options.window
+            masks += [-left <= distances, distances <= right]
+        if extras.query_segments is not None and extras.key_segments is not None:
+            of_queries = self.cells(extras.query_segments[..., None, :, None], rows, columns)
+            of_keys = self.cells(extras.key_segments[..., None, None, :], rows, columns)
+            masks += [of_queries == of_keys, of_queries >= 0]
+        if extras.mask is not None:
+            masks.append(self.cells(extras.mask, rows, columns))
+        return functools.reduce(jnp.logical_and, masks)
 
     def scan_queries(
         self,
@@ -105,15 +183,16 @@ class Grid:
         """Scans `body(carry, rows, blocks)` over the blocks of queries."""
 
         def step(carry: Carry, item: tuple[Array, Tree]) -> tuple[Carry, tuple[Array, ...]]:
-            return body(carry, self.queries.positions(item[0]), item[1])
+            return body(carry, self.queries.indices(item[0]), item[1])
 
         return lax.scan(step, carry, (jnp.arange(self.queries.count), blocks))
 
-    def fold_keys(self, body: Callable[[Carry, Array, Array], Carry], carry: Carry, rows: Array) -> Carry:
-        """Folds `body(carry, block, visible)` over the blocks of keys of which `rows` see any."""
+    def fold_keys(self, body: Callable[[Carry, Array, Place], Carry], carry: Carry, rows: Array) -> Carry:
+        """Folds `body(carry, block, place)` over the blocks of keys of which `rows` see any."""
 
         def step(block: Array, carry: Carry) -> Carry:
-            visible = self.visible(rows, self.keys.positions(block))
-            return lax.cond(visible.any(), lambda c: body(c, block, visible), lambda c: c, carry)
+            columns = self.keys.indices(block)
+            place = Place(rows, columns, self.visible(rows, columns))
+            return lax.cond(place.visible.any(), lambda c: body(c, block, place), lambda c: c, carry)
 
         return lax.fori_loop(0, self.keys.count, step, carry)

@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_fmha._attention.extras import MAX_OFFSET
+
 DTYPES = ("float16", "bfloat16", "float32")
+# No key lies further than this from a query's position, and it fits in int32.
+MAX_DISTANCE = 2 * MAX_OFFSET
 
 
 def operand(name: str, x: Any) -> Array:
@@ -78,6 +82,37 @@ def finite_number(name: str, x: Any) -> float:
     if not math.isfinite(number) or abs(number) > float(np.finfo(np.float32).max):
         raise ValueError(f"{name} must be finite in float32, but got {number}")
     return number
+
+
+def window(x: Any) -> tuple[int, int] | None:
+    if x is None:
+        return None
+    allowed = "an int or a pair of ints"
+    sides = x if isinstance(x, tuple | list) else (x, x)
+    if len(sides) != 2:
+        raise TypeError(f"local_window_size must be {allowed}, but got {x!r}")
+    left, right = (_concrete_scalar("local_window_size", side, "iu", allowed) for side in sides)
+    if min(left, right) < 0:
+        raise ValueError(
+            f"local_window_size must be 0 or more (a large number leaves a side open), but got {x!r}"
+        )
+    return min(left, MAX_DISTANCE), min(right, MAX_DISTANCE)
+
+
+def softcap(x: Any) -> float | None:
+    if x is None:
+        return None
+    cap = finite_number("softcap", x)
+    if cap < float(np.finfo(np.float32).tiny):
+        raise ValueError(f"softcap must be positive in float32, or None for no cap, but got {cap}")
+    return cap
+
+
+def dropout_rate(x: Any) -> float:
+    rate = finite_number("dropout_rate", x)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout_rate must be from 0 to 1, but got {rate}")
+    return rate
 
 
 def not_built(**given: bool) -> None:

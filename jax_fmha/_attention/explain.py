@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from jax_fmha import _extension
-from jax_fmha._attention import checks, cuda
+from jax_fmha._attention import checks, cuda, passes
 from jax_fmha._attention.api import attention
+from jax_fmha._attention.options import Options
 from jax_fmha._attention.primitives import forward_p
 
 
@@ -67,12 +68,29 @@ def _kernel(plan: _extension.KernelPlan) -> Kernel:
     return Kernel(*(getattr(plan, field.name) for field in dataclasses.fields(Kernel)))
 
 
+def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], Options]:
+    """The forward primitive's operands, by name, and its options."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+
+    def call(arrays: dict[int, jax.Array]) -> Any:
+        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        return attention(*args, **kwargs)
+
+    program = jax.make_jaxpr(call)(
+        {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+    )
+    (forward,) = (equation for equation in program.eqns if equation.primitive is forward_p)
+    named = zip(forward.params["given"], forward.invars, strict=True)
+    return {name: checks.operand_type(name, x.aval) for name, x in named}, forward.params["options"]
+
+
 def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
     """Says which kernels `attention` would run with these arguments, and why. Nothing is compiled or run.
 
     Args:
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
-        *args, **kwargs: the other arguments of `attention`.
+        *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
+            kernels are those that also give the gradient of a bias.
         device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
             By default, the one that the query is committed to, or else JAX's default device.
 
@@ -81,8 +99,7 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     """
     gpu = _describe(_device_for(query) if device is None else device)
     operands = [checks.operand_type(*named) for named in (("query", query), ("key", key), ("value", value))]
-    program = jax.make_jaxpr(lambda *arrays: attention(*arrays, *args, **kwargs))(*operands)
-    (options,) = (equation.params["options"] for equation in program.eqns if equation.primitive is forward_p)
+    arrays, options = _trace(*operands, *args, **kwargs)
 
     if gpu is None:
         options.check_may_leave_cuda()
@@ -91,7 +108,10 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         return Explanation("xla", None, 'implementation="xla" forces plain JAX')
     if not all(operand.size for operand in operands):
         return Explanation("xla", None, "an array is empty, so the results are constants")
-    problem = cuda.problem_of(operands[0], operands[2], options)
+    bias_gradient = "bias" in arrays and passes.kernels_give_bias_gradient(options)
+    problem = cuda.problem_of(
+        arrays["query"], arrays["value"], options, passes.extras_of(arrays), bias_gradient
+    )
     choice = _extension.dispatch(problem, gpu)
     forward, backward = _extension.forward_kernel(problem, gpu), _extension.backward_kernels(problem, gpu)
     return Explanation(

@@ -9,7 +9,7 @@ from jax_fmha._backends import BackendOptions
 
 @dataclasses.dataclass(frozen=True)
 class Options(BackendOptions):
-    """The one parameter of every attention primitive."""
+    """A parameter of every attention primitive."""
 
     scale: float
     causal: bool

@@ -1,118 +1,165 @@
 """Attention and its derivatives in plain JAX, block by block, in memory linear in the lengths."""
 
+from collections.abc import Callable, Collection
+
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fmha._attention.blocks import Grid
+from jax_fmha._attention import sinks
+from jax_fmha._attention.blocks import Grid, Place
+from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
+from jax_fmha._attention.padding import fill_past
+from jax_fmha._attention.saved import Saved, weights_from
+from jax_fmha._attention.scores import Scores
 
 Arrays = tuple[Array, ...]
+Named = dict[str, Array]
 
 
-def _zeros(like: Array, dim: int) -> Array:
-    return jnp.zeros((*like.shape[:-1], dim), jnp.float32)
+def _zeros(like: Array, dim: int | None = None) -> Array:
+    return jnp.zeros(like.shape if dim is None else (*like.shape[:-1], dim), jnp.float32)
 
 
-def _weights(scores: Array, base: Array) -> Array:
-    """exp(scores - base), and zeros for a row that has seen no key."""
-    return jnp.exp(scores - jnp.where(base == -jnp.inf, 0, base))
-
-
-def forward(query: Array, key: Array, value: Array, *, options: Options) -> tuple[Array, Array]:
-    grid = Grid(query, key, options)
+def forward(
+    query: Array, key: Array, value: Array, extras: Extras, *, options: Options
+) -> tuple[Array, Array, Array | None]:
+    """The output, the residual and, with a bias, the remainder."""
+    grid = Grid(query, key, extras, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
 
-    def query_block(_: None, rows: Array, q: Array) -> tuple[None, Arrays]:
-        def key_block(carry: Arrays, block: Array, visible: Array) -> Arrays:
-            top, total, output = carry
-            scores = grid.scores(q, keys[block], visible)
-            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-            weights, shrink = _weights(scores, new_top), _weights(top, new_top)
-            total = total * shrink + weights.sum(-1, keepdims=True)
-            return new_top, total, output * shrink + grid.sum_over_keys(weights, values[block])
+    def query_block(_: None, rows: Array, blocks: Arrays) -> tuple[None, Arrays]:
+        q, sink = blocks
 
-        start: Arrays = (_zeros(q, 1) - jnp.inf, _zeros(q, 1), _zeros(q, value.shape[-1]))
+        def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
+            top, total, output = carry
+            scores = Scores(grid, place, q, keys[block])
+            new_top = jnp.maximum(top, scores.values.max(-1, keepdims=True))
+            weights, shrink = weights_from(scores.values, new_top), weights_from(top, new_top)
+            total = total * shrink + weights.sum(-1, keepdims=True)
+            return (
+                new_top,
+                total,
+                output * shrink + grid.sum_over_keys(scores.dropped(weights), values[block]),
+            )
+
+        start: Arrays = (sink, weights_from(sink, sink), _zeros(q, value.shape[-1]))
         top, total, output = grid.fold_keys(key_block, start, rows)
         total = jnp.where(total == 0, 1, total)
-        return None, ((output / total).astype(query.dtype), top + jnp.log(total))
+        return None, ((output / total).astype(query.dtype), top, jnp.log(total))
 
-    _, (output, residual) = grid.scan_queries(query_block, None, grid.split_queries(query))
-    return grid.join_queries(output), grid.join_queries(residual)[..., 0]
+    blocks = tuple(map(grid.split_queries, (query, sinks.logits(query, extras)[..., None])))
+    output, top, log_total = map(grid.join_queries, grid.scan_queries(query_block, None, blocks)[1])
+    top, log_total = fill_past(extras.query_lengths, top[..., 0], -jnp.inf), log_total[..., 0]
+    residual = top + log_total
+    if extras.bias is None:
+        return output, residual, None
+    return output, residual, jnp.where(top == -jnp.inf, 0, (top - residual) + log_total)
 
 
-def tangent(
-    query: Array,
-    key: Array,
-    value: Array,
-    output: Array,
-    residual: Array,
-    d_query: Array,
-    d_key: Array,
-    d_value: Array,
-    *,
-    options: Options,
-) -> tuple[Array, Array]:
-    """The tangents of the output and the residual."""
-    grid = Grid(query, key, options)
+def _split_statistics(grid: Grid, saved: Saved) -> list[Array]:
+    """The arguments of `weights_from` after the scores."""
+    return [grid.split_queries(x[..., None]) for x in (saved.residual, saved.remainder) if x is not None]
+
+
+def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, Array]:
+    """The tangents of the output and the residual, from any of the query, key, value, bias and slopes'."""
+    query, key, value = saved[:3]
+    grid = Grid(query, key, saved.extras, options)
+    d_query, d_key, d_value = (
+        tangents.get(name, jnp.zeros_like(getattr(saved, name))) for name in ("query", "key", "value")
+    )
     keys, values, d_keys, d_values = map(grid.split_keys, (key, value, d_key, d_value))
 
     def query_block(_: None, rows: Array, blocks: Arrays) -> tuple[None, Arrays]:
-        q, d_q, out, log_sum_exp = blocks
+        q, d_q, out, *statistics = blocks
 
-        def key_block(carry: Arrays, block: Array, visible: Array) -> Arrays:
-            weights = _weights(grid.scores(q, keys[block], visible), log_sum_exp)
-            moved = weights * options.scale * (grid.pairs(d_q, keys[block]) + grid.pairs(q, d_keys[block]))
-            mixed = grid.sum_over_keys(moved, values[block]) + grid.sum_over_keys(weights, d_values[block])
+        def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
+            scores = Scores(grid, place, q, keys[block])
+            weights = weights_from(scores.values, *statistics)
+            d_scores = options.scale * (grid.pairs(d_q, keys[block]) + grid.pairs(q, d_keys[block]))
+            d_scores = scores.biased(
+                scores.through_cap(d_scores), tangents.get("bias"), tangents.get("slopes")
+            )
+            moved = weights * jnp.where(place.visible, d_scores, 0)
+            mixed = grid.sum_over_keys(scores.dropped(moved), values[block])
+            mixed += grid.sum_over_keys(scores.dropped(weights), d_values[block])
             return carry[0] + mixed, carry[1] + moved.sum(-1, keepdims=True)
 
         start: Arrays = (_zeros(q, value.shape[-1]), _zeros(q, 1))
         mixed, d_log_sum_exp = grid.fold_keys(key_block, start, rows)
         return None, ((mixed - d_log_sum_exp * out.astype(jnp.float32)).astype(query.dtype), d_log_sum_exp)
 
-    blocks = tuple(map(grid.split_queries, (query, d_query, output, residual[..., None])))
+    blocks = (*map(grid.split_queries, (query, d_query, saved.output)), *_split_statistics(grid, saved))
     _, (d_output, d_residual) = grid.scan_queries(query_block, None, blocks)
     return grid.join_queries(d_output), grid.join_queries(d_residual)[..., 0]
+
+
+def gradients(
+    saved: Saved, d_output: Array, d_residual: Array | None, wanted: Collection[str], *, options: Options
+) -> Named:
+    """The gradients of those of the query, key, value, bias and slopes that are `wanted`, in one walk."""
+    query, key, value, extras = saved[:4]
+    grid = Grid(query, key, extras, options)
+    keys, values = grid.split_keys(key), grid.split_keys(value)
+    delta = (saved.output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1)
+    if d_residual is not None:
+        delta -= d_residual
+
+    def query_block(sums: Named, rows: Array, blocks: Arrays) -> tuple[Named, Arrays]:
+        q, d_out, row_delta, *statistics = blocks
+
+        def key_block(sums: Named, block: Array, place: Place) -> Named:
+            scores = Scores(grid, place, q, keys[block])
+            weights = weights_from(scores.values, *statistics)
+            d_scores = weights * (scores.dropped(grid.pairs(d_out, values[block])) - row_delta)
+            d_products = scores.through_cap(d_scores)
+            updates: dict[str, Callable[[Array], Array]] = {
+                "query": lambda x: x + grid.sum_over_keys(d_products, keys[block]),
+                "key": lambda x: x.at[block].add(grid.sum_over_queries(d_products, q)),
+                "value": lambda x: x.at[block].add(grid.sum_over_queries(scores.dropped(weights), d_out)),
+                "bias": lambda x: grid.add_cells(x, d_scores, rows, place.columns),
+                "slopes": lambda x: grid.add_cells(x, d_scores * scores.alibi(), rows, place.columns),
+            }
+            return {name: updates[name](total) for name, total in sums.items()}
+
+        if "query" not in wanted:
+            return grid.fold_keys(key_block, sums, rows), ()
+        sums = grid.fold_keys(key_block, {**sums, "query": _zeros(q)}, rows)
+        d_q = sums.pop("query")
+        return sums, ((d_q * options.scale).astype(query.dtype),)
+
+    slopes = None if extras.slopes is None else extras.slopes[..., None, None]
+    summed = {"key": keys, "value": values, "bias": extras.bias, "slopes": slopes}
+    start = {name: _zeros(x) for name, x in summed.items() if name in wanted and x is not None}
+    blocks = (*map(grid.split_queries, (query, d_output, delta[..., None])), *_split_statistics(grid, saved))
+    sums, d_queries = grid.scan_queries(query_block, start, blocks)
+    finish = {
+        "query": lambda: grid.join_queries(*d_queries),
+        "key": lambda: grid.join_keys(sums["key"] * options.scale).astype(key.dtype),
+        "value": lambda: grid.join_keys(sums["value"]).astype(value.dtype),
+        "bias": lambda: sums["bias"].astype(jnp.result_type(extras.bias)),
+        "slopes": lambda: sums["slopes"][..., 0, 0],
+    }
+    return {name: finish[name]() for name in wanted}
 
 
 def backward(
     query: Array,
     key: Array,
     value: Array,
+    extras: Extras,
     output: Array,
     residual: Array,
+    remainder: Array | None,
     d_output: Array,
-    d_residual: Array | None = None,
+    d_residual: Array | None,
     *,
     options: Options,
-) -> tuple[Array, Array, Array]:
-    """The gradients of the query, the key and the value."""
-    grid = Grid(query, key, options)
-    keys, values = grid.split_keys(key), grid.split_keys(value)
-    delta = (output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1)
-    if d_residual is not None:
-        delta -= d_residual
-
-    def query_block(sums: Arrays, rows: Array, blocks: Arrays) -> tuple[Arrays, Arrays]:
-        q, d_out, log_sum_exp, row_delta = blocks
-
-        def key_block(carry: Arrays, block: Array, visible: Array) -> Arrays:
-            d_q, d_keys, d_values = carry
-            weights = _weights(grid.scores(q, keys[block], visible), log_sum_exp)
-            d_scores = weights * (grid.pairs(d_out, values[block]) - row_delta)
-            return (
-                d_q + grid.sum_over_keys(d_scores, keys[block]),
-                d_keys.at[block].add(grid.sum_over_queries(d_scores, q)),
-                d_values.at[block].add(grid.sum_over_queries(weights, d_out)),
-            )
-
-        d_q, d_keys, d_values = grid.fold_keys(key_block, (_zeros(q, q.shape[-1]), *sums), rows)
-        return (d_keys, d_values), ((d_q * options.scale).astype(query.dtype),)
-
-    blocks = tuple(map(grid.split_queries, (query, d_output, residual[..., None], delta[..., None])))
-    start: Arrays = (_zeros(keys, key.shape[-1]), _zeros(values, value.shape[-1]))
-    (d_keys, d_values), (d_queries,) = grid.scan_queries(query_block, start, blocks)
-    return (
-        grid.join_queries(d_queries),
-        grid.join_keys(d_keys * options.scale).astype(key.dtype),
-        grid.join_keys(d_values).astype(value.dtype),
-    )
+    bias_gradient: bool,
+) -> tuple[Array, Array, Array, Array | None]:
+    """The gradients that the kernels also give: the query's, key's, value's and, if asked for, the bias's."""
+    saved = Saved(query, key, value, extras, output, residual, remainder)
+    wanted = ["query", "key", "value", *(["bias"] if bias_gradient else [])]
+    found = gradients(saved, d_output, d_residual, wanted, options=options)
+    return found["query"], found["key"], found["value"], found.get("bias")

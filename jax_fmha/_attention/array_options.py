@@ -1,0 +1,120 @@
+"""Checks `attention`'s optional arrays, and gives them the dtypes and ranks of `Extras`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_fmha._attention import checks, dropout
+
+Shape = tuple[int, ...]
+
+_INT32 = np.iinfo(np.int32)
+_DTYPES = {"floats": jnp.floating, "integers": jnp.integer, "bools": jnp.bool_}
+
+
+def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
+    """What is not yet a JAX array stays in NumPy, where 64-bit integers keep their values."""
+    in_jax = hasattr(x, "__jax_array__") or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    try:
+        array = jnp.asarray(x) if in_jax else np.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}") from error
+    if not jnp.issubdtype(array.dtype, _DTYPES[holding]):
+        came = array.dtype if array.dtype.kind not in "OUS" else type(x).__name__
+        raise TypeError(f"{name} must be an array of {holding}, but got {came}")
+    return array
+
+
+def _aligned(name: str, x: Array, shape: Shape, meaning: str, whole_last_axis: bool = False) -> Array:
+    """`x` with leading dims of size 1, up to the rank of the shape that it must broadcast to."""
+    fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
+    if not fits or (whole_last_axis and x.shape[-1:] != shape[-1:]):
+        last = f", with a last dim of {shape[-1]}" if whole_last_axis else ""
+        raise ValueError(f"{name} must broadcast to {meaning}, {shape}{last}, but got shape {x.shape}")
+    return x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
+
+
+def bias(x: Any, cells: Shape) -> Array | None:
+    if x is None:
+        return None
+    array = _array("bias", x, "floats")
+    dtype = array.dtype if array.dtype.name in checks.DTYPES else jnp.float32
+    return _aligned("bias", jnp.asarray(array).astype(dtype), cells, "[..., N, T, S]")
+
+
+def mask(x: Any, cells: Shape) -> Array | None:
+    if x is None:
+        return None
+    return _aligned("mask", jnp.asarray(_array("mask", x, "bools")), cells, "[..., N, T, S]")
+
+
+def per_example(name: str, x: Any, batch: Shape) -> Array | None:
+    """A length or an offset. One too large for int32 saturates, since it will be clamped anyway."""
+    if x is None:
+        return None
+    array = _array(name, min(max(x, _INT32.min), _INT32.max) if type(x) is int else x, "integers")
+    if not np.can_cast(array.dtype, np.int32):
+        array = array.clip(max(np.iinfo(array.dtype).min, _INT32.min), _INT32.max)
+    return _aligned(name, jnp.asarray(array, jnp.int32), batch, "the batch dims")
+
+
+def query_offset(x: Any, batch: Shape) -> Array | None:
+    return None if isinstance(x, int | np.integer) and x == 0 else per_example("query_offset", x, batch)
+
+
+def per_head(name: str, x: Any, batch: Shape, heads: int) -> Array | None:
+    if x is None:
+        return None
+    array = jnp.asarray(_array(name, x, "floats")).astype(jnp.float32)
+    return _aligned(name, array, (*batch, heads), "[..., N]", whole_last_axis=True)
+
+
+def _segment_ids(name: str, x: Any, shape: Shape, meaning: str) -> Array:
+    array = _array(name, x, "integers")
+    if isinstance(array, np.ndarray) and (lost := array[array != array.astype(np.int32)]).size:
+        raise ValueError(f"{name} must fit in int32, but got {lost[0]}")
+    return _aligned(name, jnp.asarray(array, jnp.int32), shape, meaning, whole_last_axis=True)
+
+
+def segments(x: Any, batch: Shape, queries: int, keys: int) -> tuple[Array, Array] | tuple[None, None]:
+    """The ids of the queries and of the keys."""
+    if x is None:
+        return None, None
+    if isinstance(x, tuple | list):
+        # A nested list could be either a pair or a batch of two.
+        if len(x) != 2 or not all(hasattr(ids, "shape") for ids in x):
+            raise TypeError(
+                f"segment_ids must be an array or a pair of arrays, but got a {type(x).__name__} of "
+                f"{len(x)} items: {', '.join(sorted({type(item).__name__ for item in x}))}"
+            )
+        return (
+            _segment_ids("segment_ids[0]", x[0], (*batch, queries), "[..., T]"),
+            _segment_ids("segment_ids[1]", x[1], (*batch, keys), "[..., S]"),
+        )
+    if queries != keys:
+        raise ValueError(
+            f"segment_ids must be a pair, for {queries} queries and for {keys} keys, but got one array"
+        )
+    ids = _segment_ids("segment_ids", x, (*batch, queries), "[..., T]")
+    return ids, ids
+
+
+def dropout_seeds(rng: Any, batch: Shape, heads: int, shared: bool) -> Array:
+    if rng is None:
+        raise ValueError("dropout_rng must be a JAX key when dropout_rate is above 0, but got None")
+    is_array = isinstance(rng, jax.Array | np.ndarray)
+    complaint = "dropout_rng must be one key, as from jax.random.key or jax.random.PRNGKey, but got " + (
+        f"{rng.dtype}{list(rng.shape)}" if is_array else type(rng).__name__
+    )
+    if not is_array:
+        raise TypeError(complaint)
+    try:
+        key = rng if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(rng)
+    except TypeError as error:
+        raise TypeError(complaint) from error
+    if key.ndim:
+        raise TypeError(complaint)
+    return dropout.seeds(key, (1,) * len(batch), 1) if shared else dropout.seeds(key, batch, heads)

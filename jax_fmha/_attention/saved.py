@@ -1,0 +1,27 @@
+"""What the derivatives keep of a forward pass."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_fmha._attention.extras import Extras
+
+
+class Saved(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    extras: Extras
+    output: Array
+    residual: Array
+    # What float32 lost of the residual, kept when there is a bias. Beside a bias of -1e9 that is the whole
+    # logarithm of the row's sum.
+    remainder: Array | None
+
+
+def weights_from(scores: Array, base: Array, remainder: Array | None = None) -> Array:
+    """exp(scores - base - remainder), and zeros for a row that has seen no key."""
+    empty = base == -jnp.inf
+    exponents = scores - jnp.where(empty, 0, base)
+    return jnp.exp(exponents if remainder is None else exponents - jnp.where(empty, 0, remainder))
