@@ -6,13 +6,15 @@ import numpy as np
 from tests.support.dense import dense_attention
 
 
-def violations(case, inputs, results):
-    """How each result breaks the rule: its largest error may be twice the plain formula's, plus a floor."""
-    scale = case.head_dim**-0.5 if case.scale is None else case.scale
+def violations(case, inputs, results, **options):
+    """How each result breaks the rule: its largest error may be twice the plain formula's, plus a floor.
+    `options` are keywords of `attention`, in place of the case's own."""
+    options = case.options() | options
+    scale = options.get("scale", case.head_dim**-0.5)
     tf32 = case.dtype == "float32" and case.precision != "highest"
     with np.errstate(all="ignore"):
         exact, plain = (
-            dense_attention(*inputs, scale=scale, is_causal=case.is_causal, dtype=dtype, tf32=narrow)
+            dense_attention(*inputs, **options, dtype=dtype, tf32=narrow)
             for dtype, narrow in ((np.float64, False), (jnp.dtype(case.dtype), tf32))
         )
 
@@ -22,22 +24,26 @@ def violations(case, inputs, results):
     # Where a result cancels to nothing, what is left is float32's rounding of the terms that cancelled.
     # For a row with one heavy key, those are its weight's gradient times that key, or times the query.
     query, key, value, d_output = (x.astype(np.float32) for x in inputs[:4])
-    d_score = (
-        abs(scale) * largest(np.linalg.norm(value, axis=-1)) * largest(np.linalg.norm(d_output, axis=-1))
-    )
-    terms = {"d_query": d_score * largest(key), "d_key": d_score * largest(query)}
-    typical = max(largest(x) for name, x in exact.items() if name != "residual")
+    d_score = largest(np.linalg.norm(value, axis=-1)) * largest(np.linalg.norm(d_output, axis=-1))
+    terms = {
+        "d_query": abs(scale) * d_score * largest(key),
+        "d_key": abs(scale) * d_score * largest(query),
+        "d_bias": d_score,
+    }
+    typical = max(largest(exact[name]) for name in ("output", "d_query", "d_key", "d_value"))
+    dtypes = {"residual": "float32"} | {
+        f"d_{name}": x.dtype for name, x in options.items() if f"d_{name}" in exact
+    }
     found = {}
     for name, got in results.items():
         want, finite = exact[name], np.isfinite(exact[name])
-        expected_dtype = jnp.dtype("float32" if name == "residual" else case.dtype)
+        expected_dtype = jnp.dtype(dtypes.get(name, case.dtype))
         if (got.shape, got.dtype) != (want.shape, expected_dtype):
             found[name] = f"is {got.dtype}{got.shape}"
             continue
         # One rounding of the largest value. TF32 has as many digits as float16.
-        rounding = (
-            float(jnp.finfo("float16" if tf32 and name != "residual" else got.dtype).eps) / 2 * largest(want)
-        )
+        narrowed = tf32 and name != "residual" and got.dtype == np.float32
+        rounding = float(jnp.finfo("float16" if narrowed else got.dtype).eps) / 2 * largest(want)
         got = got.astype(np.float64)
         if not np.isfinite(got[finite]).all() or not np.array_equal(
             got[~finite], want[~finite], equal_nan=True
@@ -52,9 +58,9 @@ def violations(case, inputs, results):
     return found
 
 
-def check(case, backend, alter=lambda inputs: None):
+def check(case, backend, alter=lambda inputs: None, **options):
     """The rule's violations by a back end on a case; empty if it passes. `alter` may change the inputs."""
     case, backend = backend.fit(case)
     inputs = case.inputs()
     alter(inputs)
-    return violations(case, inputs, backend.run(case, inputs))
+    return violations(case, inputs, backend.run(case, inputs, **options), **options)

@@ -1,6 +1,7 @@
 """Everything that can compute attention, behind one interface."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import jax
@@ -9,10 +10,8 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._attention import cuda
-from jax_fmha._attention.options import Options
+from jax_fmha._attention import cuda, passes, primitives
 
-RESULT_NAMES = ("output", "residual", "d_query", "d_key", "d_value")
 FORCED = ("warp", "ampere", "tf32", "turing", "volta", "fma")
 
 
@@ -42,6 +41,33 @@ def poisoned(ffi_call):
     return make_call
 
 
+def _is_array(x):
+    return all(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(x))
+
+
+def both_passes(case, inputs, options, implementation, transform):
+    """The public function's results and gradients, by name. Arrays are arguments of what is transformed."""
+    options = case.options() | options
+    arrays = {name: x for name, x in options.items() if _is_array(x)}
+    fixed = {"reproducible": case.reproducible, "precision": case.precision, "implementation": implementation}
+
+    def run(query, key, value, d_output, d_residual, arrays):
+        def attend(moving):
+            return jax_fmha.attention(**(options | arrays | moving | fixed), return_residual=True)
+
+        moving = {"query": query, "key": key, "value": value}
+        moving |= {name: arrays[name] for name in case.gradients if name in arrays}
+        if case.residual_gradient:
+            (output, residual), pull_back = jax.vjp(attend, moving)
+            (gradients,) = pull_back((d_output, d_residual))
+        else:
+            output, pull_back, residual = jax.vjp(attend, moving, has_aux=True)
+            (gradients,) = pull_back(d_output)
+        return {"output": output, "residual": residual} | {f"d_{name}": x for name, x in gradients.items()}
+
+    return jax.tree.map(np.asarray, transform(run)(*inputs, arrays))
+
+
 class UnderJax:
     """The public function, with one value of `implementation`."""
 
@@ -52,31 +78,12 @@ class UnderJax:
         """The case as this back end can run it, and the back end to run it."""
         return adapted(case, self.implementation.partition(":")[2]), self
 
-    def run(self, case, inputs):
-        """Results and gradients, by name."""
-
-        def attend(*operands):
-            return jax_fmha.attention(
-                *operands,
-                scale=case.scale,
-                is_causal=case.is_causal,
-                reproducible=case.reproducible,
-                return_residual=True,
-                precision=case.precision,
-                implementation=self.implementation,
-            )
-
-        def both_passes(query, key, value, d_output, d_residual):
-            if case.residual_gradient:
-                results, pull_back = jax.vjp(attend, query, key, value)
-                return *results, *pull_back((d_output, d_residual))
-            output, pull_back, residual = jax.vjp(attend, query, key, value, has_aux=True)
-            return output, residual, *pull_back(d_output)
-
+    def run(self, case, inputs, **options):
+        """Results and gradients, by name. `options` are keywords of `attention` that replace the case's."""
         with mock.patch.object(jax.ffi, "ffi_call", side_effect=poisoned(jax.ffi.ffi_call)) as ffi_call:
-            results = jax.jit(both_passes)(*inputs)
+            results = both_passes(case, inputs, options, self.implementation, jax.jit)
         assert ffi_call.call_count == (0 if self.implementation == "xla" else 2)
-        return dict(zip(RESULT_NAMES, map(np.asarray, results), strict=True))
+        return results
 
 
 class OnStandIn:
@@ -93,17 +100,17 @@ class OnStandIn:
         forced = self.forced or FORCED[case.seed % len(FORCED)]
         return adapted(case, forced), OnStandIn(self.standin, forced)
 
-    def run(self, case, inputs):
-        query, key, value, d_output, d_residual = inputs
-        options = Options(
-            scale=case.head_dim**-0.5 if case.scale is None else case.scale,
-            causal=case.is_causal,
-            precision=jax.lax.Precision(case.precision),
-            reproducible=case.reproducible,
-            implementation=f"cuda:{self.forced}",
-        )
-        cotangents = (d_output, d_residual) if case.residual_gradient else (d_output,)
-        with mock.patch.object(jax.ffi, "ffi_call", self.standin.ffi_call):
-            results = cuda.forward(query, key, value, options=options)
-            gradients = cuda.backward(query, key, value, *results, *cotangents, options=options)
-        return dict(zip(RESULT_NAMES, map(np.asarray, (*results, *gradients)), strict=True))
+    def run(self, case, inputs, **options):
+        """Eagerly, with each primitive's lowering for CUDA applied to concrete arrays."""
+
+        def on_kernels(primitive, compute):
+            return mock.patch.object(primitive, "impl", functools.partial(primitives.lower, compute, cuda))
+
+        with (
+            mock.patch.object(jax.ffi, "ffi_call", side_effect=self.standin.ffi_call) as ffi_call,
+            on_kernels(primitives.forward_p, passes.forward),
+            on_kernels(primitives.backward_p, passes.backward),
+        ):
+            results = both_passes(case, inputs, options, f"cuda:{self.forced}", lambda function: function)
+        assert ffi_call.call_count == 2
+        return results

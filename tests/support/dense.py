@@ -2,19 +2,77 @@
 
 import numpy as np
 
+from tests.support import philox
+
 
 def _to_tf32(x):
     fraction, exponent = np.frexp(x)
     return np.ldexp(np.round(fraction * 2048) / 2048, exponent)
 
 
-def dense_attention(query, key, value, d_output, d_residual, *, scale, is_causal, dtype, tf32=False):
+def _per_example(x):
+    return np.asarray(x, np.int64)[..., None, None, None]
+
+
+def _inside(lengths, size):
+    """[..., 1, size, 1]."""
+    return np.arange(size)[:, None] < _per_example(size if lengths is None else lengths)
+
+
+def _unbroadcast(x, shape):
+    sizes = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(axis for axis, size in enumerate(sizes) if size == 1)).reshape(shape)
+
+
+def _visible(distances, mask, is_causal, window, segment_ids):
+    visible = np.True_ if mask is None else np.asarray(mask)
+    if is_causal:
+        visible = visible & (distances <= 0)
+    if window is not None:
+        left, right = np.broadcast_to(window, 2)
+        visible = visible & (distances >= -left) & (distances <= right)
+    if segment_ids is not None:
+        rows, columns = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
+        rows, columns = rows[..., None, :, None], columns[..., None, None, :]
+        visible = visible & (rows == columns) & (rows >= 0) & (columns >= 0)
+    return visible
+
+
+def dense_attention(
+    query,
+    key,
+    value,
+    d_output,
+    d_residual,
+    *,
+    dtype,
+    tf32=False,
+    scale=None,
+    is_causal=False,
+    bias=None,
+    mask=None,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+    query_offset=0,
+    segment_ids=None,
+    softcap=None,
+    alibi_slopes=None,
+    sinks=None,
+    dropout_rate=0.0,
+    dropout_rng=None,
+    broadcast_dropout=False,
+    first_row=0,
+):
     """Rounds every intermediate array to `dtype`: float64 gives the reference, and the inputs' dtype gives
-    the plain formula, whose error is the yardstick. `tf32` also rounds the operands of products to TF32."""
+    the plain formula, whose error is the yardstick. `tf32` also rounds the operands of products to TF32.
+    `first_row` says, for dropout, where the queries lie in a longer array. The rest is as in `attention`."""
     working = np.float64 if dtype == np.float64 else np.float32
 
-    def rounded(x):
-        return x.astype(dtype).astype(working)
+    def rounded(x, like=None):
+        """A bias and its gradient may be wider than the inputs, and then stay so."""
+        wider = like is not None and like.dtype.itemsize > np.dtype(dtype).itemsize
+        return x if wider else x.astype(dtype).astype(working)
 
     def by_head(x):
         return np.swapaxes(x.astype(working), -2, -3)
@@ -25,30 +83,61 @@ def dense_attention(query, key, value, d_output, d_residual, *, scale, is_causal
     def product(a, b):
         return _to_tf32(a) @ _to_tf32(b) if tf32 else a @ b
 
-    group = query.shape[-2] // key.shape[-2]
-    q, d_o = by_head(query), by_head(d_output)
-    k, v = (np.repeat(by_head(x), group, axis=-3) for x in (key, value))
-    scale = working(scale)
+    *batch, queries, heads, head_dim = query.shape
+    keys, group = key.shape[-3], heads // key.shape[-2]
+    real_queries, real_keys = _inside(query_seq_lengths, queries), _inside(key_value_seq_lengths, keys)
+    q, d_o, d_r = (np.where(real_queries, by_head(x), 0) for x in (query, d_output, d_residual[..., None]))
+    k, v = (np.where(real_keys, np.repeat(by_head(x), group, axis=-3), 0) for x in (key, value))
+    scale = working(head_dim**-0.5 if scale is None else scale)
+    positions = np.arange(queries)[:, None] + _per_example(query_offset).clip(-(2**29), 2**29)
+    distances = np.arange(keys) - positions
 
     scores = rounded(rounded(product(q, transposed(k))) * scale)
-    if is_causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
-    top = scores.max(-1, keepdims=True)
-    weights = np.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
-    weights = rounded(weights / total)
+    if softcap is not None:
+        tanh = rounded(np.tanh(scores / working(softcap)))
+        scores = rounded(tanh * working(softcap))
+    if alibi_slopes is not None:
+        alibi = -np.abs(distances).astype(working)
+        scores = rounded(scores + alibi_slopes.astype(working)[..., None, None] * alibi, alibi_slopes)
+    if bias is not None:
+        scores = rounded(scores + bias.astype(working), bias)
+    visible = _visible(distances, mask, is_causal, local_window_size, segment_ids)
+    scores = np.where(visible & real_queries & transposed(real_keys), scores, -np.inf)
+    sink = working(-np.inf) if sinks is None else sinks.astype(working)[..., None, None]
+    sink = np.where(real_queries, sink, -np.inf)
 
-    d_weights = rounded(product(d_o, transposed(v)))
-    delta = (weights * d_weights).sum(-1, keepdims=True) - by_head(d_residual[..., None])
-    d_scores = rounded(rounded(weights * (d_weights - delta)) * scale)
+    top = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+    empty = top == -np.inf
+    weights, sink_weight = (np.exp(x - np.where(empty, 0, top)) for x in (scores, sink))
+    total = np.where(empty, 1, weights.sum(-1, keepdims=True) + sink_weight)
+    weights, sink_weight = rounded(weights / total), rounded(sink_weight / total)
+
+    kept_weights, d_weights = weights, rounded(product(d_o, transposed(v)))
+    if dropout_rate:
+        patterns = ((), 1) if broadcast_dropout else (batch, heads)
+        kept = philox.kept(dropout_rng, dropout_rate, *patterns, first_row + np.arange(queries), keys)
+        factors = kept * working(0 if dropout_rate == 1 else 1 / (1 - dropout_rate))
+        kept_weights, d_weights = rounded(weights * factors), rounded(d_weights * factors)
+    delta = (weights * d_weights).sum(-1, keepdims=True) - d_r
+    d_scores = rounded(weights * (d_weights - delta))
+    d_products = rounded((d_scores if softcap is None else rounded(d_scores * (1 - tanh * tanh))) * scale)
 
     def over_group(x):
-        return x.reshape(*x.shape[:-3], -1, group, *x.shape[-2:]).sum(-3)
+        return x.reshape(*batch, heads // group, group, *x.shape[-2:]).sum(-3)
 
-    return {
-        "output": by_head(rounded(product(weights, v))),
+    results = {
+        "output": by_head(rounded(product(kept_weights, v))),
         "residual": by_head(top + np.log(total))[..., 0],
-        "d_query": by_head(rounded(product(d_scores, k))),
-        "d_key": by_head(rounded(over_group(product(transposed(d_scores), q)))),
-        "d_value": by_head(rounded(over_group(product(transposed(weights), d_o)))),
+        "d_query": by_head(rounded(product(d_products, k))),
+        "d_key": by_head(rounded(over_group(product(transposed(d_products), q)))),
+        "d_value": by_head(rounded(over_group(product(transposed(kept_weights), d_o)))),
     }
+    if bias is not None:
+        results["d_bias"] = rounded(_unbroadcast(d_scores, bias.shape), bias)
+    if alibi_slopes is not None:
+        by_slope = (d_scores * alibi).sum((-2, -1))
+        results["d_alibi_slopes"] = rounded(_unbroadcast(by_slope, alibi_slopes.shape), alibi_slopes)
+    if sinks is not None:
+        by_sink = rounded(-sink_weight * delta).sum((-2, -1))
+        results["d_sinks"] = rounded(_unbroadcast(by_sink, sinks.shape), sinks)
+    return results

@@ -1,0 +1,79 @@
+"""Any options combine: seeded combinations on every back end, under the rule in support/accuracy.py."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.support import combinations
+from tests.support.accuracy import check
+from tests.support.backends import FORCED, OnStandIn, UnderJax
+from tests.support.combinations import FEATURES
+
+pytestmark = pytest.mark.usefixtures("strict_promotion")
+
+ALL = set(FEATURES)
+# The stand-in takes seconds to compile each of these, so each serves several shapes.
+STANDIN_KERNELS = [
+    ("warp", ALL - {"reproducible"}, {"dtype": "bfloat16", "head_dim": 16, "bias_dtype": "float32"}),
+    ("ampere", ALL - {"bias", "mask", "alibi", "sinks", "window"}, {"dtype": "float16", "head_dim": 32}),
+    (
+        "tf32",
+        ALL - {"is_causal", "segments", "softcap", "reproducible"},
+        {"head_dim": 12, "bias_dtype": "bfloat16"},
+    ),
+    ("turing", ALL - {"dropout", "mask", "query_lengths", "key_lengths"}, {"head_dim": 20, "value_dim": 7}),
+    (
+        "volta",
+        {"mask", "bias", "dropout", "sinks", "reproducible"},
+        {"head_dim": 16, "bias_dtype": "float16"},
+    ),
+    ("fma", ALL - {"is_causal", "window", "mask", "reproducible"}, {"dtype": "float32", "head_dim": 5}),
+]
+
+
+def on_standin():
+    rng = random.Random(0)
+    for (forced, features, fixed), long in itertools.product(STANDIN_KERNELS, (False, False, True)):
+        cases = (combinations.with_features(rng, features, long, **fixed) for _ in itertools.count())
+        yield (
+            forced,
+            next(case for case in cases if case.multiplications < OnStandIn.MOST_MULTIPLICATIONS / 2),
+        )
+
+
+ON_STANDIN = list(on_standin())
+UNDER_JAX = {
+    "xla": list(combinations.drawn(12, 10, [(16, None), (20, 7), (64, None)])),
+    "cuda": list(combinations.drawn(2, 70)),
+    "cuda:warp": list(combinations.drawn(3, 35)),
+} | {f"cuda:{atom}": list(combinations.drawn(atom, 6)) for atom in FORCED if atom != "warp"}
+
+
+@pytest.mark.parametrize(
+    ("implementation", "case"),
+    [
+        pytest.param(name, case, id=f"{name}-{i}-{case}", marks=[] if name == "xla" else pytest.mark.gpu)
+        for name, cases in UNDER_JAX.items()
+        for i, case in enumerate(cases)
+    ],
+)
+def test_combination(implementation, case):
+    assert not check(case, UnderJax(implementation))
+
+
+@pytest.mark.parametrize(("forced", "case"), ON_STANDIN, ids=str)
+def test_combination_on_the_standin(forced, case, standin):
+    assert not check(case, OnStandIn(standin, forced))
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [*(UNDER_JAX[name] for name in ("xla", "cuda", "cuda:warp")), [case for _, case in ON_STANDIN]],
+    ids=["portable", "either-family", "warp-family", "host"],
+)
+def test_every_pair_of_options_is_drawn(cases):
+    def pairs(features):
+        return set(itertools.combinations(sorted(features), 2))
+
+    assert set().union(*(pairs(combinations.features_of(case)) for case in cases)) == pairs(FEATURES)
