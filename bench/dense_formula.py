@@ -1,7 +1,8 @@
-"""Dense float32 attention, which shares no code with any contender, on two slices of a case.
+"""Dense float32 attention, which shares no code with any contender, on slices of a case.
 
-The slices are the first and the last key head, each with all its query heads, of the first and the last
-sequence. They take the whole batch where the bias's gradient sums over it, or dropout needs a large sample.
+A slice is a key head with all its query heads. There are two: the first of the first sequence, and the last
+of the last. They take the whole batch where the bias's gradient sums over it. Dropout is judged by
+statistics, which need a large sample, so its slices cover everything.
 """
 
 import functools
@@ -16,23 +17,26 @@ from bench.cases import Case, Inputs
 _CHUNK_ROWS = 1024
 
 
-def _end_sequences(case: Case, x: Array) -> tuple[Array, Array]:
-    return (x, x) if case.bias or case.dropout_rate else (x[:1], x[-1:])
+def _places(case: Case) -> list[tuple[slice, int]]:
+    """Each slice's sequences and key head."""
+    if case.dropout_rate:
+        return [(slice(None), head) for head in range(case.key_heads)]
+    first, last = (slice(None), slice(None)) if case.bias else (slice(1), slice(-1, None))
+    return [(first, 0), (last, case.key_heads - 1)]
 
 
-def end_slices(case: Case, arrays: Sequence[Array]) -> list[Array]:
-    """Float32 `[2, ...]` of arrays like the output, query, key, value and bias, or the first few of those."""
+def slices_of(case: Case, arrays: Sequence[Array]) -> list[Array]:
+    """Float32 `[slices, ...]` of arrays like the output, query, key, value and bias, or the first few."""
 
-    def of_tokens(x: Array) -> Array:
-        heads = x.shape[2] // case.key_heads
-        first, last = _end_sequences(case, x)
-        return jnp.stack([first[:, :, :heads], last[:, :, -heads:]])
+    def stack(x: Array, head_axis: int) -> Array:
+        group = x.shape[head_axis] // case.key_heads
+        parts = [
+            jax.lax.slice_in_dim(x[sequences], head * group, (head + 1) * group, axis=head_axis)
+            for sequences, head in _places(case)
+        ]
+        return jnp.stack(parts).astype(jnp.float32)
 
-    def of_bias(x: Array) -> Array:
-        heads = x.shape[1] // case.key_heads
-        return jnp.stack([x[:, :heads], x[:, -heads:]])
-
-    return [x.astype(jnp.float32) for x in (*map(of_tokens, arrays[:4]), *map(of_bias, arrays[4:]))]
+    return [*(stack(x, 2) for x in arrays[:4]), *(stack(x, 1) for x in arrays[4:])]
 
 
 def _attend_rows(
@@ -72,9 +76,10 @@ def _attend_rows(
 
 
 def dense_results(case: Case, inputs: Inputs, causal: Array) -> list[Array]:
-    """The `end_slices` of the output and the gradients. `causal` overrides the case's."""
-    d_output, *operands = end_slices(case, (inputs.d_output, *inputs.differentiable))
-    segment_ids = None if inputs.segment_ids is None else jnp.stack(_end_sequences(case, inputs.segment_ids))
+    """The `slices_of` of the output and the gradients. `causal` overrides the case's."""
+    d_output, *operands = slices_of(case, (inputs.d_output, *inputs.differentiable))
+    ids = inputs.segment_ids
+    segment_ids = None if ids is None else jnp.stack([ids[sequences] for sequences, _ in _places(case)])
     chunk_rows = max(n for n in range(1, _CHUNK_ROWS + 1) if case.length % n == 0)
     # With a checkpoint, or the gradient would keep every chunk's weights.
     attend_rows = jax.checkpoint(functools.partial(_attend_rows, case))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bench.cases import Case, Inputs
-from bench.dense_formula import dense_results, end_slices
+from bench.dense_formula import dense_results, slices_of
 
 RESULT_NAMES = ("output", "d_query", "d_key", "d_value", "d_bias")
 # Of the relative error in the 2-norm. Rounding to bfloat16 gives 0.002 to 0.005.
@@ -37,11 +37,17 @@ def _distances(result: Array, expected: Array) -> Array:
     return jnp.sqrt(_dots(result - expected, result - expected) / _dots(expected, expected))
 
 
+def _pooled(slices: Sequence[Array]) -> list[Array]:
+    """As one slice, for statistics with the least noise."""
+    return [x.reshape(1, -1) for x in slices]
+
+
 def _expected(case: Case, inputs: Inputs, causal: Array) -> tuple[Sequence[Array], Sequence[Array] | None]:
     undropped = dense_results(case, inputs._replace(dropout_rng=None), causal)
     if not case.dropout_rate:
         return undropped, None
-    return undropped, list(map(_distances, dense_results(case, inputs, causal), undropped))
+    dropped = dense_results(case, inputs, causal)
+    return undropped, list(map(_distances, _pooled(dropped), _pooled(undropped)))
 
 
 def _dropout_errors(result: Array, undropped: Array, distances: Array) -> Array:
@@ -51,16 +57,18 @@ def _dropout_errors(result: Array, undropped: Array, distances: Array) -> Array:
 
 def _pattern_mismatch(case: Case, inputs: Inputs, output: Array, d_value: Array) -> Array:
     """The output is linear in the value, so `<output, d_output> = <value, d_value>` under one pattern."""
-    d_output, _, _, value = end_slices(case, (inputs.d_output, inputs.query, inputs.key, inputs.value))
+    d_output, _, _, value = slices_of(case, (inputs.d_output, inputs.query, inputs.key, inputs.value))
     return _distances((value * d_value).sum((2, 3)), (output * d_output).sum((2, 3)))
 
 
 def _errors(case: Case, results: Sequence[Array], expected: Expected) -> dict[str, Array]:
-    slices = end_slices(case, results)
+    slices = slices_of(case, results)
     if expected.dropout_distances is None:
         errors = map(_distances, slices, expected.undropped)
     else:
-        errors = map(_dropout_errors, slices, expected.undropped, expected.dropout_distances)
+        errors = map(
+            _dropout_errors, _pooled(slices), _pooled(expected.undropped), expected.dropout_distances
+        )
     worst = {
         name: jnp.where(jnp.isfinite(result).all(), error.max(), jnp.inf)
         for name, result, error in zip(RESULT_NAMES, results, errors, strict=False)

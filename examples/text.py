@@ -1,26 +1,50 @@
-"""Text as bytes, and random training batches of it."""
+"""Documents as bytes, and random training batches into which they are packed."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import numpy as np
 
+BLANK_LINES = re.compile(rb"(\r?\n){3,}")  # Two or more: one only ends a paragraph.
 
-def load_text(path: Path | None, context: int) -> np.ndarray:
-    """The bytes of a file, or of the language reference that ships with Python."""
-    data = path.read_bytes() if path else "\n".join(topics.values()).encode()
+
+class Text(NamedTuple):
+    data: np.ndarray  # The documents' bytes, end to end.
+    ends: np.ndarray  # Where each document ends in them.
+
+
+class Batch(NamedTuple):
+    """Arrays `[batch, context + 1]`: the extra byte is the last position's target."""
+
+    tokens: np.ndarray
+    segment_ids: np.ndarray | None  # Each byte's document. None makes each row one document.
+
+
+def load_text(path: Path | None, context: int, separator: re.Pattern[bytes] = BLANK_LINES) -> Text:
+    """A file, in which a document ends with each `separator`, or the topics of the Python reference."""
+    if path:
+        data = path.read_bytes()
+        ends = [match.end() for match in separator.finditer(data) if match.group()]
+    else:
+        documents = [topic.encode() for topic in topics.values()]
+        data, ends = b"".join(documents), np.cumsum(list(map(len, documents))).tolist()
     if len(data) <= context:
         raise ValueError(
             f"{path or 'the default text'} has {len(data):,} bytes, "
             f"but a context of {context:,} needs at least {context + 1:,}"
         )
-    return np.frombuffer(data, np.uint8)
+    text = Text(np.frombuffer(data, np.uint8), np.unique([*ends, len(data)]))
+    if len(text.ends) == len(data):
+        raise ValueError(f"each document of {path} has one byte, which leaves nothing to predict")
+    return text
 
 
-def random_batches(text: np.ndarray, batch: int, context: int, seed: int) -> Iterator[np.ndarray]:
-    """Endless arrays `[batch, context + 1]`: the extra byte is the last position's target."""
-    windows = np.lib.stride_tricks.sliding_window_view(text, context + 1)
+def random_batches(text: Text, batch: int, context: int, seed: int) -> Iterator[Batch]:
+    """Endless batches. A row is a random stretch of the text, so documents fill it with no padding."""
     generator = np.random.default_rng(seed)
     while True:
-        yield windows[generator.integers(len(windows), size=batch)]
+        places = generator.integers(len(text.data) - context, size=(batch, 1)) + np.arange(context + 1)
+        yield Batch(text.data[places], np.searchsorted(text.ends, places, side="right").astype(np.int32))

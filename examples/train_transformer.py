@@ -1,7 +1,9 @@
-"""Trains a small byte-level transformer on text, with jax_fmha's attention."""
+"""Trains a small byte-level transformer on packed documents, with jax_fmha's attention."""
 
 import argparse
 import dataclasses
+import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from examples.text import load_text, random_batches
+from examples.text import BLANK_LINES, Batch, load_text, random_batches
 from examples.trainer import Recipe, Trainer
 from examples.transformer import ATTENTION_FNS, ModelConfig
 
@@ -38,10 +40,24 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def pattern(text: str) -> re.Pattern[bytes]:
+    try:
+        return re.compile(os.fsencode(text))
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"must be a regular expression, but got {text} ({error})") from error
+
+
 def make_parser(defaults: Recipe) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m examples.train_transformer", description=__doc__)
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="what to learn (default: Python's language reference)")
+    add(
+        "--separator",
+        type=pattern,
+        default=BLANK_LINES,
+        metavar="REGEX",
+        help="what ends a document in FILE (default: two or more blank lines)",
+    )
     add("--attention", choices=ATTENTION_FNS, default="ours", help="xla and cudnn are JAX's (default: ours)")
     add("--context", type=positive, default=defaults.context, help="bytes a sequence (default: %(default)s)")
     add("--batch", type=positive, default=defaults.batch, help="sequences a step (default: %(default)s)")
@@ -50,7 +66,7 @@ def make_parser(defaults: Recipe) -> argparse.ArgumentParser:
     return parser
 
 
-def train(trainer: Trainer, batches: Iterator[np.ndarray], recipe: Recipe) -> None:
+def train(trainer: Trainer, batches: Iterator[Batch], recipe: Recipe) -> None:
     start = time.perf_counter()
     loss = float(trainer.step(next(batches)))
     print(f"step {1:5}  loss {loss:.3f}  ({time.perf_counter() - start:.1f} s, with compilation)", flush=True)
@@ -83,22 +99,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not 0 <= args.seed < 2**31:
         parser.error(f"--seed must be from 0 to 2^31 - 1, but got {args.seed}")
     try:
-        text = load_text(args.text, args.context)
+        text = load_text(args.text, args.context, args.separator)
     except (OSError, ValueError) as error:
         parser.error(f"cannot train on the text: {error}")
 
     recipe = dataclasses.replace(defaults, context=args.context, batch=args.batch, steps=args.steps)
     trainer = Trainer(recipe, args.attention, args.seed)
     print(
-        f"{trainer.parameter_count:,} parameters, {len(text):,} bytes of text, "
-        f"{recipe.batch} x {recipe.context} tokens a step\n"
+        f"{trainer.parameter_count:,} parameters, {len(text.data):,} bytes of text, "
+        f"documents: {len(text.ends):,}, packed into {recipe.batch} x {recipe.context} tokens a step\n"
         f"attention: {args.attention}, {recipe.model.dtype}, on {jax.devices()[0].device_kind}",
         flush=True,
     )
     train(trainer, random_batches(text, recipe.batch, recipe.context, args.seed), recipe)
 
     length = min(recipe.context, SAMPLE_BYTES)
-    prompt = text[: length // 16 + 1]
+    prompt = text.data[: length // 16 + 1]
     print(f"\nA sample:\n{printable(trainer.sample(prompt, length, args.seed))}")
 
 

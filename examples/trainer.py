@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from examples.text import Batch
 from examples.transformer import ATTENTION_FNS, ModelConfig, Transformer
 
 
@@ -20,6 +21,17 @@ class Recipe:
     context: int
     steps: int
     learning_rate: float
+
+
+def mean_loss(model: Transformer, batch: Batch) -> Array:
+    """In nats a byte. A document's first byte is no target: the document before says nothing about it."""
+    tokens, ids = jax.tree.map(jnp.asarray, batch)
+    logits = model(tokens[:, :-1], None if ids is None else ids[:, :-1])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].astype(jnp.int32))
+    if ids is None:
+        return losses.mean()
+    is_target = ids[:, 1:] == ids[:, :-1]
+    return losses.sum(where=is_target) / jnp.maximum(is_target.sum(dtype=jnp.float32), 1)
 
 
 class Trainer:
@@ -39,8 +51,8 @@ class Trainer:
     def parameter_count(self) -> int:
         return sum(x.size for x in jax.tree.leaves(self._parameters))
 
-    def step(self, batch: np.ndarray | Array) -> Array:
-        """Learns from `[batch, context + 1]` bytes, and returns the loss in nats a byte without waiting."""
+    def step(self, batch: Batch) -> Array:
+        """Learns from the batch, and returns the loss in nats a byte without waiting."""
         self._parameters, self._moments, loss = self._jitted_update(self._parameters, self._moments, batch)
         return loss
 
@@ -61,11 +73,10 @@ class Trainer:
             tokens = extend(self._parameters, tokens, position)
         return np.asarray(tokens).tobytes()
 
-    def _loss(self, parameters: Any, batch: Array) -> Array:
-        logits = nnx.merge(self._graph, parameters)(batch[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:].astype(jnp.int32)).mean()
+    def _loss(self, parameters: Any, batch: Batch) -> Array:
+        return mean_loss(nnx.merge(self._graph, parameters), batch)
 
-    def _update(self, parameters: Any, moments: Any, batch: Array) -> tuple[Any, Any, Array]:
+    def _update(self, parameters: Any, moments: Any, batch: Batch) -> tuple[Any, Any, Array]:
         loss, gradients = jax.value_and_grad(self._loss)(parameters, batch)
         updates, moments = self._optimizer.update(gradients, moments, parameters)
         return optax.apply_updates(parameters, updates), moments, loss

@@ -3,7 +3,7 @@ import os
 from typing import Any
 
 FORCIBLE_NAMES: list[str]
-FORWARD_SCRATCH_BYTES: int
+UNLIMITED_WINDOW: int
 
 class DType(enum.Enum):
     float16 = 0
@@ -15,6 +15,26 @@ class Device:
     shared_bytes_per_block: int
     def __init__(
         self, compute_capability: int, multiprocessors: int, shared_bytes_per_block: int, l2_bytes: int
+    ) -> None: ...
+
+class PairShape:
+    def __init__(self, batches: int = 0, heads: int = 1, queries: int = 1, keys: int = 1, /) -> None: ...
+
+class ExtraShapes:
+    def __init__(
+        self,
+        window_left: int = ...,
+        window_right: int = ...,
+        bounds: bool = False,
+        segments: bool = False,
+        softcap: bool = False,
+        alibi: bool = False,
+        sinks: bool = False,
+        dropout: bool = False,
+        mask: PairShape = ...,
+        bias: PairShape = ...,
+        bias_dtype: DType = ...,
+        bias_gradient: bool = False,
     ) -> None: ...
 
 class AttentionProblem:
@@ -32,6 +52,7 @@ class AttentionProblem:
         reproducible: bool,
         full_precision: bool,
         forced: str,
+        extras: ExtraShapes = ...,
     ) -> None: ...
     def check_supported(self) -> None: ...
 
@@ -87,7 +108,8 @@ def described_devices() -> dict[str, Device]: ...
 def describe_device(device: int, /) -> Device: ...
 def dispatch(problem: AttentionProblem, device: Device, /) -> Choice: ...
 def backward_buffers(problem: AttentionProblem, /) -> BackwardBuffers: ...
-def forward_kernel(problem: AttentionProblem, device: Device, /) -> KernelPlan: ...
+def forward_scratch_bytes(problem: AttentionProblem, /) -> int: ...
+def forward_kernels(problem: AttentionProblem, device: Device, /) -> list[KernelPlan]: ...
 def backward_kernels(problem: AttentionProblem, device: Device, /) -> list[KernelPlan]: ...
 def product_scratch_bytes(problem: ProductProblem, /) -> int: ...
 def product_kernels(problem: ProductProblem, device: Device, /) -> list[KernelPlan]: ...

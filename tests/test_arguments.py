@@ -41,6 +41,40 @@ def call(query=(2, 8, 4, 64), key=(2, 9, 2, 64), value=(2, 9, 2, 64), **options)
         ({"is_causal": "no"}, TypeError, "is_causal must be a bool"),
         ({"precision": "best"}, ValueError, "precision must be"),
         ({"implementation": "cudnn"}, ValueError, "implementation must be .* but got 'cudnn'"),
+        ({"bias": np.ones((8, 9), np.int32)}, TypeError, "bias must be an array of floats, but got int32"),
+        (
+            {"bias": np.ones((3, 8, 9))},
+            ValueError,
+            r"bias must broadcast to .*\(2, 4, 8, 9\), but got shape \(3, 8, 9\)",
+        ),
+        ({"mask": np.ones((8, 9))}, TypeError, "mask must be an array of bools, but got float64"),
+        ({"mask": np.ones((1, 2, 4, 8, 9), bool)}, ValueError, "mask must broadcast to"),
+        (
+            {"query_seq_lengths": [1, 2, 3]},
+            ValueError,
+            r"query_seq_lengths must broadcast to the batch dims, \(2,\)",
+        ),
+        ({"key_value_seq_lengths": 2.5}, TypeError, "key_value_seq_lengths must be an array of integers"),
+        ({"query_offset": "end"}, TypeError, "query_offset must be an array of integers, but got str"),
+        ({"local_window_size": (4, -1)}, ValueError, "local_window_size must be 0 or more"),
+        ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size must be an int or a pair"),
+        (
+            {"segment_ids": np.zeros((2, 8), int)},
+            ValueError,
+            "segment_ids must be a pair, for 8 queries and for 9 keys",
+        ),
+        (
+            {"segment_ids": (np.zeros(8, int), np.zeros(8, int))},
+            ValueError,
+            r"segment_ids\[1\] must broadcast",
+        ),
+        ({"segment_ids": (np.full(8, 2**40), np.zeros(9, int))}, ValueError, "must fit in int32"),
+        ({"softcap": 0}, ValueError, "softcap must be positive"),
+        ({"alibi_slopes": np.ones(2)}, ValueError, "alibi_slopes must broadcast .* with a last dim of 4"),
+        ({"sinks": 0.5}, ValueError, "sinks must broadcast .* with a last dim of 4"),
+        ({"dropout_rate": 1.5}, ValueError, "dropout_rate must be from 0 to 1"),
+        ({"dropout_rate": 0.5}, ValueError, "dropout_rng must be a JAX key"),
+        ({"dropout_rate": 0.5, "dropout_rng": 7}, TypeError, "dropout_rng must be one key.* but got int"),
     ],
 )
 def test_bad_argument(arguments, error, message):
@@ -48,22 +82,18 @@ def test_bad_argument(arguments, error, message):
         call(**arguments)
 
 
-@pytest.mark.parametrize("name", ["reproducible", "is_causal"])
+@pytest.mark.parametrize(
+    "name", ["reproducible", "is_causal", "local_window_size", "softcap", "dropout_rate", "broadcast_dropout"]
+)
 def test_static_option_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} must be .* known when tracing"):
         jax.jit(lambda x: call(**{name: x}))(1)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "bias", "mask", "query_seq_lengths", "key_value_seq_lengths", "local_window_size", "query_offset",
-        "segment_ids", "softcap", "alibi_slopes", "sinks", "dropout_rate", "score_mod", "mask_mod",
-    ],
-)  # fmt: skip
+@pytest.mark.parametrize("name", ["score_mod", "mask_mod"])
 def test_option_that_is_not_built_raises(name):
     with pytest.raises(NotImplementedError, match=name):
-        call(**{name: 0.5})
+        call(**{name: lambda *x: x[0]})
 
 
 @pytest.mark.parametrize("scale", [2, np.float32(2), jnp.bfloat16(2)])

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,12 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from bench import cli, contenders, race_suite, reference, timing
+from bench import cli, contenders, dense_formula, race_suite, reference, timing
 from bench.cases import Case, Pass
 from bench.programs import JaxProgram, Skip
 from bench.rows import Entry, Row, summarize
 from bench.settings import Settings
-from bench.suites import dense, memory, model, shapes, startup, warp
+from bench.suites import dense, memory, model, options, reproducible, shapes, startup, warp
 from examples.trainer import Recipe
 from examples.transformer import ModelConfig
 
@@ -54,6 +55,16 @@ def test_flops_count_visible_pairs():
     assert TINY.flops(Pass.TRAINING) == 3.5 * TINY.flops(Pass.FORWARD)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_flops_leave_out_what_windows_and_documents_hide(causal):
+    case = dataclasses.replace(TINY, causal=causal, window=7, packing=1.5)
+    ids = np.asarray(case.inputs().segment_ids)
+    ahead = np.arange(48) - np.arange(48)[:, None]
+    visible = (ids[:, :, None] == ids[:, None, :]) & (ahead > -7) & (ahead < (1 if causal else 7))
+    assert min(len(set(row)) for row in ids) > 2
+    assert case.flops(Pass.FORWARD) == 2 * visible.sum() * 4 * (64 + 64)
+
+
 def test_dense_cases_are_distinct_and_equal_in_tokens():
     assert len({case.name for case in dense.CASES}) == 19
     assert {case.batch * case.length for case in dense.CASES} == {16_384}
@@ -70,7 +81,7 @@ def test_names_show_what_is_unusual():
 
 
 def test_reference_in_chunks_passes_right_results_and_no_others(monkeypatch):
-    monkeypatch.setattr(reference, "_CHUNK_ROWS", 20)
+    monkeypatch.setattr(dense_formula, "_CHUNK_ROWS", 20)
     checker, inputs = reference.Reference(TINY), TINY.inputs()
     results = contenders.xla(TINY, Pass.TRAINING).bind(inputs).results()
     causal, unmasked = checker.expected(inputs, causal=True), checker.expected(inputs, causal=False)
@@ -97,7 +108,68 @@ def test_reference_agrees_with_xla_at_other_shapes(case):
     assert results[0].shape == (case.batch, case.length, case.query_heads, case.output_dim)
     assert {x.dtype.name for x in results} == {case.dtype}
     errors = checker.errors(results, checker.expected(inputs, case.causal))
-    assert tuple(errors) == reference.RESULT_NAMES
+    assert tuple(errors) == reference.RESULT_NAMES[:4]
+    assert max(errors.values()) < reference.TOLERANCE / 2
+
+
+def errors_of(prepare, case, checker):
+    inputs = case.inputs()
+    results = prepare(case, Pass.TRAINING).bind(inputs).results()
+    return checker.errors(results, checker.expected(inputs, case.causal))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"softcap": 2.0}, {"window": 9, "packing": 2.5, "bias": True, "batch": 3}], ids=str
+)
+def test_reference_ours_and_xla_agree_on_options(changes, monkeypatch):
+    monkeypatch.setattr(dense_formula, "_CHUNK_ROWS", 24)
+    case = dataclasses.replace(TINY, **changes)
+    checker = reference.Reference(case)
+    for prepare in (contenders.xla, contenders.ours):
+        errors = errors_of(prepare, case, checker)
+        assert ("d_bias" in errors) == case.bias
+        assert max(errors.values()) < reference.TOLERANCE / 2
+
+
+def test_dropout_check_passes_any_pattern_and_no_fault():
+    case = Case(256, 32, query_heads=2, key_heads=2, head_dim=16, causal=False, dropout_rate=0.1)
+    checker, inputs = reference.Reference(case), case.inputs()
+    expected = checker.expected(inputs, case.causal)
+
+    @jax.jit
+    def results(seed, rate, gain):
+        def attend(*operands):
+            query, key, value = (x.swapaxes(1, 2).astype(jnp.float32) for x in operands)
+            weights = jax.nn.softmax(query @ key.mT / 4)
+            kept = jax.random.uniform(jax.random.key(seed), weights.shape) >= rate
+            return (weights * kept * gain / (1 - rate) @ value).swapaxes(1, 2).astype(case.dtype)
+
+        output, pull_back = jax.vjp(attend, *inputs.differentiable)
+        return output, *pull_back(inputs.d_output)
+
+    def faults(results):
+        return set(Entry(1, 1, checker.errors(results, expected)).wrong_results)
+
+    everything = set(reference.RESULT_NAMES[:4])
+    assert faults(results(1, 0.1, 1.0)) == faults(results(2, 0.1, 1.0)) == set()
+    assert faults(results(1, 0.0, 1.0)) == faults(results(1, 0.125, 1.0)) == everything
+    assert faults(results(1, 0.1, 0.9)) == everything
+    assert faults([results(1, 0.1, 1.0)[0], *results(2, 0.1, 1.0)[1:]]) == {"pattern"}
+
+
+def test_fa3_gets_the_bounds_of_the_documents_and_the_window(monkeypatch):
+    def flash_mha_varlen(query, key, value, bounds, *, max_seqlen_q, max_seqlen_k, is_causal, window_size):
+        ids = jnp.searchsorted(bounds, jnp.arange(len(query)), side="right")
+        assert max_seqlen_q == max_seqlen_k == np.bincount(segment_ids.flat).max()
+        return jax.nn.dot_product_attention(
+            query, key, value, mask=ids[:, None] == ids, is_causal=is_causal, local_window_size=window_size
+        )
+
+    case = dataclasses.replace(TINY, head_dim=128, packing=2.5, window=9)
+    segment_ids = np.asarray(case.inputs().segment_ids)
+    wheel = types.SimpleNamespace(flash_mha=None, flash_mha_varlen=flash_mha_varlen)
+    monkeypatch.setitem(sys.modules, "flash_attn3_jax", wheel)
+    errors = errors_of(contenders.PEERS["fa3"](), case, reference.Reference(case))
     assert max(errors.values()) < reference.TOLERANCE / 2
 
 
@@ -109,6 +181,9 @@ def test_reference_agrees_with_xla_at_other_shapes(case):
         ("fa2", {"value_dim": 32}, "one head dim"),
         ("fa2", {"head_dim": 512}, "256 at most"),
         ("efficient", {}, "grouped"),
+        ("cudnn", {"softcap": 50.0}, "no softcap"),
+        ("fa2", {"window": 8, "bias": True}, "no window or bias"),
+        ("xla", {"dropout_rate": 0.1}, "no dropout"),
     ],
 )
 def test_peers_say_what_they_refuse(peer, changes, reason, monkeypatch):
@@ -195,6 +270,46 @@ def test_fused_yardstick_shows_xla_but_leaves_it_out(settings, monkeypatch, caps
     assert printed.count("(0)") == 1
     assert f"{wide.name}: the ratio is to the fastest fused peer" in printed
     assert (settings.out / "shapes.png").read_bytes().startswith(PNG)
+
+
+def test_options_suite_outlives_our_failure_and_times_one_call(settings, monkeypatch, capsys):
+    traced = []
+
+    def attention(*operands, is_causal, softcap=None):
+        if softcap:
+            raise ValueError("planted")
+        traced.append(operands)
+        return jax.nn.dot_product_attention(*operands, is_causal=is_causal)
+
+    monkeypatch.setattr(jax_fmha, "attention", attention)
+    monkeypatch.setattr(timing, "median_seconds", lambda repeats, rounds: dict.fromkeys(repeats, 6.0))
+    failing = dataclasses.replace(TINY, label="failing", softcap=2.0)
+    chained = dataclasses.replace(TINY, bias=True, calls_a_dispatch=3, outpaced_peers=("xla",))
+    settings = dataclasses.replace(settings, peers=("xla",), passes=(Pass.FORWARD,))
+    assert not options.run([failing, chained], settings)
+
+    first, second = saved(settings, "options")["rows"]
+    assert (list(first["contenders"]), first["skipped"]) == (["xla"], {"ours": "ValueError: planted"})
+    assert second["contenders"]["ours"]["correct"]
+    assert (len(traced), second["contenders"]["ours"]["seconds"]) == (3, 2.0)
+    printed = capsys.readouterr().out
+    assert printed.count("FAILED") == 1
+    assert "skipped xla in 1 of 2 rows: it is known to be far slower" in printed
+
+
+def test_reproducible_suite_prints_the_cost_in_training(settings, monkeypatch, capsys):
+    asked = []
+
+    def attention(*operands, is_causal, reproducible=False):
+        asked.append(reproducible)
+        return jax.nn.dot_product_attention(*operands, is_causal=is_causal)
+
+    monkeypatch.setattr(jax_fmha, "attention", attention)
+    monkeypatch.setattr(timing, "median_seconds", lambda repeats, rounds: {"ours": 5e-3, "default": 4e-3})
+    assert reproducible.run([TINY], dataclasses.replace(settings, jobs=1))
+    assert asked == [True, False]
+    cells = [cell.strip() for cell in capsys.readouterr().out.splitlines()[-1].strip("|").split("|")]
+    assert cells == [TINY.name, "5.000", "4.000", "+25.0%"]
 
 
 def test_cudnn_runs_or_is_skipped_with_another_value_dim(settings, monkeypatch):

@@ -117,6 +117,71 @@ def test_deterministic_turns_dropout_off(make_layer):
 
 
 @both_layers
+def test_mask_matches_flax(make_layer):
+    mask = np.random.default_rng(0).random((BATCH, 1, LENGTH, 50)) < 0.6
+    ours = make_layer({"mask": mask}, attention_fn=attention_fn, dtype=jnp.bfloat16)
+    assert_layers_agree(ours, make_layer({"mask": mask}), key_length=50)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_dropout_follows_the_key_and_broadcast_dropout(shared):
+    options = {"dropout_rate": 0.5, "broadcast_dropout": shared, "deterministic": False}
+    layer = linen.MultiHeadDotProductAttention(
+        HEADS, attention_fn=attention_fn, dtype=jnp.bfloat16, **options
+    )
+    twins = jnp.tile(normal(0, 1, LENGTH, WIDTH), (2, 1, 1))
+    parameters = jax.jit(layer.init)(jax.random.key(0), twins)
+    apply = jax.jit(lambda seed: layer.apply(parameters, twins, rngs={"dropout": jax.random.key(seed)}))
+    first, again, other = jax.device_get([apply(1), apply(1), apply(2)])
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+    assert np.array_equal(*first) == shared
+
+
+def test_nnx_draws_a_new_pattern_at_each_step():
+    options = {"dropout_rate": 0.5, "deterministic": False, "decode": False, "rngs": nnx.Rngs(0)}
+    layer = nnx.MultiHeadAttention(HEADS, WIDTH, attention_fn=attention_fn, dtype=jnp.bfloat16, **options)
+    step = nnx.jit(lambda layer: layer(normal(0, BATCH, LENGTH, WIDTH)))
+    assert not np.array_equal(step(layer), step(layer))
+
+
+def decoded_by_linen(tokens, function, mask):
+    def layer(**options):
+        return linen.MultiHeadDotProductAttention(HEADS, **options)
+
+    state = jax.jit(layer(decode=True).init)(jax.random.key(0), tokens)
+    parameters, cache = {"params": state["params"]}, {"cache": state["cache"]}
+    ours = layer(decode=True, attention_fn=function, dtype=jnp.float32)
+
+    def step(cache, token):
+        return ours.apply(parameters | cache, token, mutable="cache")[::-1]
+
+    whole = layer().apply(parameters, tokens, mask=mask)
+    return jax.lax.scan(step, cache, tokens.swapaxes(0, 1)[:, :, None])[1][:, :, 0].swapaxes(0, 1), whole
+
+
+def decoded_by_nnx(tokens, function, mask):
+    ours, theirs = (
+        nnx.MultiHeadAttention(HEADS, WIDTH, rngs=nnx.Rngs(0), **options)
+        for options in ({"decode": True, "attention_fn": function}, {"decode": False})
+    )
+    ours.init_cache(tokens.shape)
+    step = nnx.jit(lambda layer, token: layer(token))
+    steps = [step(ours, token) for token in np.split(np.asarray(tokens), LENGTH, axis=1)]
+    return np.concatenate(steps, axis=1), theirs(tokens, mask=mask)
+
+
+@pytest.mark.parametrize("decoded", [decoded_by_linen, decoded_by_nnx])
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True, "local_window_size": 5}], ids=["plain", "window"]
+)
+def test_decode_mode_gives_what_the_whole_sequence_gives(decoded, options):
+    mask = np.triu(causal_mask(), -options.get("local_window_size", LENGTH))
+    with jax.default_matmul_precision("highest"):
+        got, want = decoded(normal(0, BATCH, LENGTH, WIDTH), make_attention_fn(**options), mask)
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@both_layers
 def test_mask_dropout_and_precision_reach_attention(make_layer, received):
     rng = {"dropout_rng": jax.random.key(0)} if make_layer is linen_layer else {}
     apply, parameters = make_layer(

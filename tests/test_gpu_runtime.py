@@ -1,5 +1,6 @@
 """The handlers under XLA on a GPU: graphs, threads, repeats and very large arrays."""
 
+import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
+from tests.support import backends
 from tests.support.case import Case
 from tests.support.dense import dense_attention
 
@@ -54,17 +56,42 @@ def test_threads_compile_and_run_at_once():
         assert_same_bits(got, step(*inputs))
 
 
+LARGE = Case(2100, 2100, 128, is_causal=True, heads=(8, 4), batch=(4,))
+WITH_OPTIONS = {
+    "bias": "nts",
+    "segments": "packed",
+    "lengths": "k",
+    "sinks": True,
+    "softcap": 30.0,
+    "dropout": 0.1,
+}
+
+
 @BOTH_FAMILIES
 @pytest.mark.parametrize("reproducible", [False, True])
-def test_repeats_give_equal_bits(reproducible, implementation):
-    inputs = jax.device_put(MANY_TILES.inputs()[:4])
-    step = jax.jit(functools.partial(STEP, reproducible=reproducible, implementation=implementation))
-    first = step(*inputs)
-    # Only the query's gradient is summed in no fixed order.
-    compared = range(4) if reproducible else (0, 2, 3)
-    for _ in range(100):
-        again = step(*inputs)
-        assert all(jnp.array_equal(again[i], first[i]) for i in compared)
+@pytest.mark.parametrize("options", [{}, WITH_OPTIONS], ids=["dense", "options"])
+def test_500_repeats_give_equal_bits(options, reproducible, implementation):
+    case, differing = dataclasses.replace(LARGE, reproducible=reproducible, **options), set()
+
+    @jax.jit
+    def differences(first, again):
+        return jax.tree.map(lambda a, b: jnp.any(a.view(jnp.uint8) != b.view(jnp.uint8)), first, again)
+
+    def repeated(function):
+        def run(*arguments):
+            step, arguments = jax.jit(function), jax.device_put(arguments)
+            first = step(*arguments)
+            for _ in range(500):
+                found = jax.device_get(differences(first, step(*arguments)))
+                differing.update(name for name, differs in found.items() if differs)
+            return first
+
+        return run
+
+    results = backends.both_passes(case, case.inputs(), {}, implementation, repeated)
+    assert all(x.any() for x in results.values())
+    # By default, these two are summed in no fixed order.
+    assert differing <= (set() if reproducible else {"d_query", "d_bias"})
 
 
 @BOTH_FAMILIES

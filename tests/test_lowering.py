@@ -30,7 +30,7 @@ def kernel_calls(text):
 
 def test_forward_is_one_call_and_nothing_else():
     text = lowered(functools.partial(jax_fmha.attention, is_causal=True, scale=0.25), operands())
-    assert re.findall(r"stablehlo\.(\w+)", text) == ["custom_call"]
+    assert re.findall(r"stablehlo\.(\w+)(?!.*dense<> :)\b", text) == ["custom_call"]  # And empty constants.
     assert "causal = true" in text and "scale = 2.500000e-01 : f32" in text
 
 
@@ -40,6 +40,31 @@ def test_training_is_one_call_for_each_pass_with_no_padded_copy(head_dim):
     assert kernel_calls(text) == ["forward", "backward"]
     assert "reproducible = true" in text
     assert not re.search(r"stablehlo\.(transpose|dot_general|while|pad)", text)
+
+
+def with_bias(argnums):
+    def loss(query, key, value, bias, mask):
+        return jax_fmha.attention(query, key, value, bias, mask).astype(jnp.float32).sum()
+
+    bias, mask = (
+        jax.ShapeDtypeStruct((8, 1024, 1024), jnp.bfloat16),
+        jax.ShapeDtypeStruct((16, 1, 1, 1024), bool),
+    )
+    return jax.grad(loss, argnums), [*operands(), bias, mask]
+
+
+def test_shared_bias_and_its_gradient_are_never_expanded():
+    text = lowered(*with_bias((0, 1, 2, 3)))
+    assert kernel_calls(text) == ["forward", "backward"]
+    assert set(re.findall(r"tensor<([\dx]*)1024x1024x(\w+)>", text)) == {
+        (batch, dtype) for batch in ("8x", "1x8x") for dtype in ("bf16", "f32")
+    } - {("8x", "f32")}
+
+
+def test_bias_gradient_that_nobody_uses_is_not_computed():
+    every_gradient, arguments = with_bias((0, 1, 2, 3))
+    assert "1024x1024xf32" not in lowered(lambda *x: every_gradient(*x)[:3], arguments)
+    assert "1024x1024xf32" not in lowered(*with_bias((0, 1, 2)))
 
 
 def test_forced_atom_is_in_the_program():

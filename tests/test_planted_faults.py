@@ -42,8 +42,8 @@ FAULTS = {
     "mask-off-by-one": ("core/band.h", "some.begin + high + 1)", "some.begin + high + 2)", "output"),
     "dropped-forward-tile": (
         "core/forward.h",
-        "return {blocks.begin, greatest(",
-        "return {blocks.begin + (queries.end >= band.rows), greatest(",
+        "blocks.positions.end = ",
+        "blocks.positions.begin += work.tile == schedule.tiles - 1, blocks.positions.end = ",
         "output",
     ),
     "dropped-backward-tile": (

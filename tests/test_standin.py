@@ -78,6 +78,8 @@ def test_standin_equals_the_gpu(instruction_set, standin, tmp_path):
             absolute = 2**-22 if "log2" in name else 0
             got, want = got.view(np.float32), want.view(np.float32)
             np.testing.assert_allclose(got, want, rtol=2**-21, atol=absolute, err_msg=name)
+        elif name == "rough tanh":
+            np.testing.assert_allclose(got.view(np.float32), want.view(np.float32), rtol=2**-11, atol=1e-37)
         else:
             dtype = np.float32 if name.startswith("float") else np.uint32  # All NaNs count as equal.
             np.testing.assert_array_equal(got.view(dtype), want.view(dtype), err_msg=name)

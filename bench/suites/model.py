@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from bench.contenders import OURS
 from bench.plot import plot_losses
@@ -17,7 +16,7 @@ from bench.record import Record
 from bench.settings import Settings
 from bench.table import print_table
 from bench.timing import median_seconds
-from examples.text import load_text, random_batches
+from examples.text import Batch, load_text, random_batches
 from examples.trainer import Recipe, Trainer
 from examples.transformer import ATTENTION_FNS, ModelConfig
 
@@ -28,16 +27,19 @@ SEED = 0
 class ModelCase:
     name: str
     recipe: Recipe
+    packed: bool = False  # The peers then need a dense mask. Otherwise a row is one document for everyone.
 
 
 # Small enough for XLA's attention, which keeps about 3 GB of scores for each layer.
 _MODEL = ModelConfig(layers=4, heads=8, head_dim=128, dtype="bfloat16")
+_RECIPE = Recipe(_MODEL, batch=1, context=8192, steps=50, learning_rate=3e-4)
 CASES = [
-    ModelCase("H128-T8192-B1-N8-L4", Recipe(_MODEL, batch=1, context=8192, steps=50, learning_rate=3e-4))
+    ModelCase("H128-T8192-B1-N8-L4", _RECIPE),
+    ModelCase("packed-H128-T8192-B1-N8-L4", _RECIPE, packed=True),
 ]
 
 
-def _repeat(trainer: Trainer, batch: Array, calls: int) -> None:
+def _repeat(trainer: Trainer, batch: Batch, calls: int) -> None:
     jax.block_until_ready([trainer.step(batch) for _ in range(calls)])
 
 
@@ -45,6 +47,8 @@ def _measure(case: ModelCase, settings: Settings) -> dict[str, Any]:
     recipe = case.recipe
     source = random_batches(load_text(None, recipe.context), recipe.batch, recipe.context, SEED)
     batches = [jax.device_put(next(source)) for _ in range(recipe.steps)]
+    if not case.packed:
+        batches = [batch._replace(segment_ids=None) for batch in batches]
     trainers, losses, skipped = {}, {}, {}
     for name in (OURS, *(peer for peer in ATTENTION_FNS if peer in settings.peers)):
         progress(f"{case.name}: compiling and training with {name}")
@@ -73,6 +77,7 @@ def _measure(case: ModelCase, settings: Settings) -> dict[str, Any]:
     return {
         "case": case.name,
         "recipe": dataclasses.asdict(recipe),
+        "packed": case.packed,
         "parameters": trainers[OURS].parameter_count,
         "contenders": entries,
         "skipped": skipped,

@@ -17,6 +17,7 @@ template <Sm90BackwardConfig kConfig>
 class BackwardSm90 {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Pass kPass = kConfig.pass;
+  static constexpr Features kFeatures = kConfig.features;
   static constexpr int kConsumers = Sm90BackwardConfig::kConsumers, kHeldRows = Sm90BackwardConfig::kHeldRows;
   static constexpr int kBlockRows = kConfig.block_rows;
   static constexpr bool kHoldsKeys = kPass.holds_keys(), kSumsQueries = kPass.sums_queries();
@@ -28,20 +29,20 @@ class BackwardSm90 {
   using HeldValueTile = SharedTile<kType, kHeldRows, kConfig.value_dim>;
   using WalkedScoreTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
   using WalkedValueTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
-  using Block = Accumulator<kBlockRows>;
+  using WarpStrip = Strip<kFeatures, kBlockRows, kHoldsKeys>;
 
   struct Storage {
     HeldScoreTile held_scores[kConfig.held_score_stages];
-    WalkedScoreTile walked_scores[kConfig.walked_score_stages];
+    WalkedScoreTile walked_scores[kConfig.kWalkedScoreStages];
     WalkedValueTile walked_values[kConfig.walked_value_stages];
     // The held values and the query sums, in the passes that have them. As members they would take a swizzle
     // period each even when absent. The 16 bytes more are because an array cannot be empty.
     char optional[kNeedsScoreGradient * sizeof(HeldValueTile) +
                   kSumsQueries * sizeof(typename QuerySums<kConfig>::Storage) + 16];
-    ColumnStatistics<kBlockRows> statistics[kConfig.walked_score_stages];
+    ColumnStatistics<kBlockRows> statistics[kConfig.kWalkedScoreStages];
     RingBarriers<kConfig.held_score_stages> held_score_barriers;
     RingBarriers<1> held_value_barriers;
-    RingBarriers<kConfig.walked_score_stages> walked_score_barriers;
+    RingBarriers<kConfig.kWalkedScoreStages> walked_score_barriers;
     RingBarriers<kConfig.walked_value_stages> walked_value_barriers;
     typename QuerySums<kConfig>::Barriers query_sum_barriers;
     WorkQueue::Storage queue;
@@ -72,7 +73,6 @@ class BackwardSm90 {
   FMHA_DEVICE BackwardSm90(const Params& params, Storage& shared)
       : params_(params),
         job_(params.job),
-        weight_recovery_(job_),
         shared_(shared),
         queue_(shared.queue),
         held_scores_(shared.held_scores, shared.held_score_barriers),
@@ -91,77 +91,93 @@ class BackwardSm90 {
   }
 
   FMHA_DEVICE int members() const { return job_.members(kPass); }
-  FMHA_DEVICE Walk walk_of(Work work) const { return job_.walk_of(kPass, work, kHeldRows, kBlockRows); }
+  FMHA_DEVICE auto blocks_of(Work work) const {
+    return job_.blocks_of<kFeatures, kPass>(work, kHeldRows, kBlockRows);
+  }
 
   FMHA_DEVICE void produce() {
     queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
-      Walk walk = walk_of(work);
+      const auto blocks = blocks_of(work);
+      Walk walk = job_.walk_of(kPass, work, blocks.positions);
       if (walk.steps_left <= 1) draw_next();
       if (walk.steps_left == 0) return;
-      const int held_row = work.tile * kHeldRows, held_head = job_.held_head(kPass, work);
+      const Band band = job_.band_of<kFeatures, kPass>(work);
+      const MapRows held = MapRows::of<kFeatures.bounds>(work.batch, job_.band.rows, band.rows);
+      const MapRows walked = MapRows::of<kFeatures.bounds>(work.batch, job_.band.columns, band.columns);
+      const int held_row = work.tile * kHeldRows + held.shift, held_head = job_.held_head(kPass, work);
       const int first_head = job_.first_walked_head(kPass, work);
+      const auto load_step = [&] {
+        load_walked(work.batch, walked, blocks.at(walk.position).index * kBlockRows,
+                    first_head + walk.member);
+      };
       // The held tiles' slots come free late, so the first step's tiles go before them.
-      HeldScoreTile::prefetch(params_.held_score, work.batch, held_row, held_head);
+      HeldScoreTile::prefetch(params_.held_score, held.batch, held_row, held_head);
       if constexpr (kNeedsScoreGradient)
-        HeldValueTile::prefetch(params_.held_value, work.batch, held_row, held_head);
-      load_walked(work.batch, walk.block * kBlockRows, first_head + walk.member);
+        HeldValueTile::prefetch(params_.held_value, held.batch, held_row, held_head);
+      load_step();
       if constexpr (kNeedsScoreGradient)
-        held_values_.load(params_.held_value, work.batch, held_row, held_head);
-      held_scores_.load(params_.held_score, work.batch, held_row, held_head);
+        held_values_.load(params_.held_value, held.batch, held_row, held_head);
+      held_scores_.load(params_.held_score, held.batch, held_row, held_head);
 #pragma unroll 1
       for (walk.advance(members()); walk.steps_left > 0; walk.advance(members())) {
         if (walk.steps_left == 1) draw_next();
-        load_walked(work.batch, walk.block * kBlockRows, first_head + walk.member);
+        load_step();
       }
     });
   }
 
-  FMHA_DEVICE void load_walked(int batch, int row, int head) {
+  FMHA_DEVICE void load_walked(int batch, MapRows rows, int row, int head) {
     auto& statistics = shared_.statistics[walked_scores_.stage()];
     walked_scores_.fill([&](WalkedScoreTile& tile, ptx::Barrier& full) {
       full.arrive_expecting(sizeof(tile) + kHoldsKeys * sizeof(statistics));
-      tile.load(params_.walked_score, batch, row, head, full);
+      tile.load(params_.walked_score, rows.batch, row + rows.shift, head, full);
       if constexpr (kHoldsKeys) {
         ptx::load_bytes(&statistics, statistics.source(job_.scratch.statistics_of(batch, head), row),
                         sizeof(statistics), full);
       }
     });
-    walked_values_.load(params_.walked_value, batch, row, head);
+    walked_values_.load(params_.walked_value, rows.batch, row + rows.shift, head);
   }
 
   FMHA_DEVICE void consume(int warp) {
     const Turns<kConsumers> turns(floor_div(warp, kWarpgroupWarps));
+    large_scores_ = has_large_scores(job_);
     QuerySums<kConfig> query_sums(shared_.query_sums(), shared_.query_sum_barriers, warp);
     for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
       const int first_row = work.tile * kHeldRows + warp * fragment::kWarpRows;
-      const WarpMask<kBlockRows> mask(job_.band, {first_row, first_row + fragment::kWarpRows});
-      const int first_head = job_.first_walked_head(kPass, work);
+      const WarpMask<WarpStrip> mask(job_.band_of<kFeatures, kPass>(work),
+                                     {first_row, first_row + fragment::kWarpRows});
       RowStatistics row_statistics;
       if constexpr (!kHoldsKeys)
         row_statistics.load(job_.scratch.statistics_of(work.batch, work.head), first_row);
       Gradients gradients{};
 
-      Walk walk = walk_of(work);
+      const auto blocks = blocks_of(work);
+      Walk walk = job_.walk_of(kPass, work, blocks.positions);
       if (walk.steps_left > 0) {
         held_scores_.wait();
         if constexpr (kNeedsScoreGradient) held_values_.wait();
       }
 #pragma unroll 1
       for (; walk.steps_left > 0; walk.advance(members())) {
+        const WarpStrip strip{job_.extras, work.batch, job_.query_head(kPass, work, walk.member), first_row};
+        const Block block = blocks.at(walk.position);
+        const BlockGradient<kType, WarpStrip> chain(job_, strip, block);
         typename QuerySums<kConfig>::Share share;
         if constexpr (kHoldsKeys) {
-          step(warp, turns, walk, mask, shared_.statistics[walked_scores_.stage()], gradients, query_sums,
-               share);
+          step(warp, turns, walk, chain, mask, shared_.statistics[walked_scores_.stage()], gradients,
+               query_sums, share);
         } else {
-          step(warp, turns, walk, mask, row_statistics, gradients, query_sums, share);
+          step(warp, turns, walk, chain, mask, row_statistics, gradients, query_sums, share);
         }
         if constexpr (kSumsQueries)
-          query_sums.add_to(job_.scratch, work.batch, first_head + walk.member, walk.block, share);
+          query_sums.add_to(job_.scratch, work.batch, strip.head, block.index, share);
       }
 
       if constexpr (kGivesValues) {
         store_gradient<kType, kPass, kConfig.value_dim>(job_.value_gradient, job_, work, first_row, 0,
-                                                        gradients.values, 1);
+                                                        gradients.values,
+                                                        value_gradient_scale<kFeatures>(job_));
       }
       if constexpr (kGivesScoreSide) {
         store_gradient<kType, kPass, kConfig.head_dim>(job_.held_score_gradient, job_, work, first_row, 0,
@@ -172,14 +188,15 @@ class BackwardSm90 {
   }
 
   template <class Statistics>
-  FMHA_DEVICE void step(int warp, const Turns<kConsumers>& turns, Walk walk, const WarpMask<kBlockRows>& mask,
+  FMHA_DEVICE void step(int warp, const Turns<kConsumers>& turns, Walk walk,
+                        BlockGradient<kType, WarpStrip> chain, const WarpMask<WarpStrip>& mask,
                         const Statistics& statistics, Gradients& gradients, QuerySums<kConfig>& query_sums,
                         typename QuerySums<kConfig>::Share& share) {
     constexpr int kRows = fragment::kWarpgroupRows;
     const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
     const bool last = walk.steps_left == 1;
     const auto held_scores = held_scores_.current().view();
-    Block weights, score_gradients;
+    Accumulator<kBlockRows> weights, score_gradients;
     Packed<kType, kBlockRows> packed_weights, packed_score_gradients;
 
     // First turn: the scores, and the gradient of the weights.
@@ -197,19 +214,20 @@ class BackwardSm90 {
     finish_product<kNeedsScoreGradient>(weights);
     const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
     if (!kSumsQueries && last) held_scores_.release();
-    weight_recovery_.apply(weights, log_sum_exp, mask, walk.block);
+    chain.recover_weights(weights, log_sum_exp, mask, large_scores_);
 
     if constexpr (kNeedsScoreGradient) {
       finish_product<0>(score_gradients);
       const auto delta = statistics.read(statistics::kDelta);
       if (last) held_values_.release();
       if constexpr (!kGivesValues) walked_values_.release();
-      pull_back_softmax(score_gradients, weights, delta);
+      chain.pull_back(score_gradients, weights, delta);
       packed_score_gradients.assign(score_gradients);
       pin(packed_score_gradients);
     } else {
       ptx::sync_warp();  // Every lane has read its statistics.
       walked_scores_.release();
+      chain.drop(weights);
       walked_values_.wait();
     }
     if constexpr (kGivesValues) packed_weights.assign(weights), pin(packed_weights);
@@ -239,12 +257,12 @@ class BackwardSm90 {
 
   const Params& params_;
   const BackwardJob& job_;
-  WeightRecovery<kType> weight_recovery_;
+  bool large_scores_;
   Storage& shared_;
   WorkQueue queue_;
   Ring<HeldScoreTile, kConfig.held_score_stages> held_scores_;
   Ring<HeldValueTile, 1> held_values_;
-  Ring<WalkedScoreTile, kConfig.walked_score_stages> walked_scores_;
+  Ring<WalkedScoreTile, kConfig.kWalkedScoreStages> walked_scores_;
   Ring<WalkedValueTile, kConfig.walked_value_stages> walked_values_;
 };
 

@@ -16,6 +16,7 @@ class BackwardWarp {
   static constexpr WarpTiling kTiling = kConfig.tiling;
   static constexpr DType kType = kTiling.dtype;
   static constexpr Pass kPass = kConfig.pass;
+  static constexpr Features kFeatures = kConfig.features;
   static constexpr int kThreads = kTiling.threads(), kTiles = kTiling.row_tiles, kSlices = kConfig.slices();
   static constexpr int kHeldRows = kTiling.held_rows(), kWarpRows = kTiling.warp_rows(),
                        kBlockRows = kTiling.block_rows;
@@ -32,6 +33,7 @@ class BackwardWarp {
   using WeightGradients = DotProducts<kTiling, kConfig.values>;
   using WalkedTile = StagedTile<kType, kBlockRows>;
   using Statistics = ColumnStatistics<kBlockRows>;
+  using WarpStrip = Strip<kFeatures, kBlockRows, kHoldsKeys>;
 
  public:
   using Params = WarpBackwardParams;
@@ -49,8 +51,10 @@ class BackwardWarp {
   FMHA_DEVICE BackwardWarp(const Params& params, Work work)
       : params_(params),
         job_(params.job),
-        weight_recovery_(job_),
+        large_scores_(has_large_scores(job_)),
         work_(work),
+        band_(job_.band_of<kFeatures, kPass>(work)),
+        blocks_(job_.blocks_of<kFeatures, kPass>(work, kHeldRows, kBlockRows)),
         warp_(ptx::warp_index()),
         first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
         first_head_(job_.first_walked_head(kPass, work)),
@@ -61,16 +65,19 @@ class BackwardWarp {
 
   template <class Products>
   FMHA_DEVICE typename Products::Rows held(const void* array) const {
-    return {array, params_.held_extents, work_.batch, work_.tile * kHeldRows, job_.held_head(kPass, work_)};
+    return typename Products::Rows(array, params_.held_extents, work_.batch, work_.tile * kHeldRows,
+                                   job_.held_head(kPass, work_))
+        .shortened(job_.band.rows - band_.rows);
   }
-  FMHA_DEVICE typename Scores::Rows walked_scores(Walk at) const {
-    return {params_.walked_score, params_.walked_extents, work_.batch, at.block * kBlockRows,
-            first_head_ + at.member};
+  template <class Products>
+  FMHA_DEVICE typename Products::Rows walked(const void* array, Walk at) const {
+    return typename Products::Rows(array, params_.walked_extents, work_.batch, first_walked_row(at),
+                                   first_head_ + at.member)
+        .shortened(job_.band.columns - band_.columns);
   }
-  FMHA_DEVICE typename WeightGradients::Rows walked_values(Walk at) const {
-    return {params_.walked_value, params_.walked_extents, work_.batch, at.block * kBlockRows,
-            first_head_ + at.member};
-  }
+  FMHA_DEVICE auto walked_scores(Walk at) const { return walked<Scores>(params_.walked_score, at); }
+  FMHA_DEVICE auto walked_values(Walk at) const { return walked<WeightGradients>(params_.walked_value, at); }
+  FMHA_DEVICE int first_walked_row(Walk at) const { return blocks_.at(at.position).index * kBlockRows; }
   FMHA_DEVICE int first_row(int tile) const {
     return work_.tile * kHeldRows + warp_ * kWarpRows + tile * fragment::kWarpRows;
   }
@@ -93,7 +100,7 @@ class BackwardWarp {
     }
     if constexpr (kHoldsKeys) {
       const float* source = Statistics::source(
-          job_.scratch.statistics_of(work_.batch, first_head_ + at.member), at.block * kBlockRows);
+          job_.scratch.statistics_of(work_.batch, first_head_ + at.member), first_walked_row(at));
       // A float each, so that whole warps take part or not.
 #pragma unroll
       for (int first = 0; first < kBlockRows * statistics::kPerQuery; first += kThreads) {
@@ -106,7 +113,7 @@ class BackwardWarp {
   }
 
   FMHA_DEVICE void walk() {
-    Walk at = job_.walk_of(kPass, work_, kHeldRows, kBlockRows);
+    Walk at = job_.walk_of(kPass, work_, blocks_.positions);
     if (at.steps_left > 0) {
       scores_.load_resident();
       if constexpr (kNeedsScoreGradient) weight_gradients_.load_resident();
@@ -119,7 +126,7 @@ class BackwardWarp {
       }
     }
     const auto masks = per_tile<kTiles>([&](int tile) {
-      return WarpMask<kBlockRows>(job_.band, {first_row(tile), first_row(tile) + fragment::kWarpRows});
+      return WarpMask<WarpStrip>(band_, {first_row(tile), first_row(tile) + fragment::kWarpRows});
     });
 
 #pragma unroll 1
@@ -134,7 +141,8 @@ class BackwardWarp {
     for (int tile = 0; tile < kTiles; ++tile) {
       if constexpr (kGivesValues) {
         store_gradient<kType, kPass, kConfig.values.dim>(job_.value_gradient, job_, work_, first_row(tile),
-                                                         first_column_, value_gradient_[tile], 1);
+                                                         first_column_, value_gradient_[tile],
+                                                         value_gradient_scale<kFeatures>(job_));
       }
       if constexpr (kGivesScoreSide) {
         store_gradient<kType, kPass, kConfig.scores.dim>(job_.held_score_gradient, job_, work_,
@@ -144,7 +152,9 @@ class BackwardWarp {
     }
   }
 
-  FMHA_DEVICE void step(Walk at, Walk next, const WarpMask<kBlockRows> (&masks)[kTiles]) {
+  FMHA_DEVICE void step(Walk at, Walk next, const WarpMask<WarpStrip> (&masks)[kTiles]) {
+    const Block block = blocks_.at(at.position);
+    const int head = job_.query_head(kPass, work_, at.member);
     typename Scores::Result weights = {}, gradients = {};
     if constexpr (!kWhole) add_chunked_products(weights, gradients, at);
     char* stage = stages_.advance([&](char* free) {
@@ -164,12 +174,17 @@ class BackwardWarp {
     Packed<kType, kBlockRows> packed_weights[kTiles], score_gradients[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      weight_recovery_.apply(weights[tile], statistic(tile, statistics::kLogSumExp), masks[tile], at.block);
-      if constexpr (kGivesValues) packed_weights[tile].assign(weights[tile]);
+      BlockGradient<kType, WarpStrip> chain(job_, {job_.extras, work_.batch, head, first_row(tile)}, block);
+      chain.recover_weights(weights[tile], statistic(tile, statistics::kLogSumExp), masks[tile],
+                            large_scores_);
       if constexpr (kNeedsScoreGradient) {
-        pull_back_softmax(gradients[tile], weights[tile], statistic(tile, statistics::kDelta));
+        chain.pull_back(gradients[tile], weights[tile], statistic(tile, statistics::kDelta),
+                        first_column_ == 0);
         score_gradients[tile].assign(gradients[tile]);
+      } else {
+        chain.drop(weights[tile]);
       }
+      if constexpr (kGivesValues) packed_weights[tile].assign(weights[tile]);
     }
 
     const WarpQuerySums<kConfig> query_sums(shared<kConfig.score_gradients_offset()>(), warp_);
@@ -179,7 +194,7 @@ class BackwardWarp {
     if constexpr (kGivesScoreSide)
       add_product<kTiling.atom>(score_side_gradient_, score_gradients, WalkedTile{stage});
     if constexpr (kSumsQueries) {
-      query_sums.add_to(job_.scratch, work_.batch, first_head_ + at.member, at.block, scores_.resident());
+      query_sums.add_to(job_.scratch, work_.batch, head, block.index, scores_.resident());
     }
   }
 
@@ -197,8 +212,10 @@ class BackwardWarp {
 
   const Params& params_;
   const BackwardJob& job_;
-  WeightRecovery<kType> weight_recovery_;
+  bool large_scores_;
   Work work_;
+  Band band_;
+  TileBlocks<kFeatures.surveyed()> blocks_;
   int warp_, first_column_, first_head_;
   Scores scores_;
   WeightGradients weight_gradients_;

@@ -13,6 +13,7 @@ namespace fmha {
 template <Sm90ForwardConfig kConfig>
 class ForwardSm90 {
   static constexpr DType kType = kConfig.dtype;
+  static constexpr Features kFeatures = kConfig.features;
   static constexpr int kConsumers = kConfig.consumers, kBlockKeys = kConfig.block_keys;
   static constexpr int kTileQueries = kConfig.tile_queries();
 
@@ -20,7 +21,7 @@ class ForwardSm90 {
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.head_dim>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
   using QueryRing = Ring<QueryTile, kConfig.query_stages>;
-  using Softmax = OnlineSoftmax<kType, kBlockKeys>;
+  using Softmax = OnlineSoftmax<kType, Strip<kFeatures, kBlockKeys>>;
   using Output = Accumulator<ValueTile::kColumns>;
 
   // Each consumer has its own ring of queries, so that its next tile need not wait for the other consumers.
@@ -62,7 +63,9 @@ class ForwardSm90 {
     shared_.queue.barriers.init(kWarps);
   }
 
-  FMHA_DEVICE Span blocks_of(Work work) const { return job_.blocks_of(work, kTileQueries, kBlockKeys); }
+  FMHA_DEVICE auto blocks_of(Work work) const {
+    return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
+  }
 
   FMHA_DEVICE QueryRing queries_of(int consumer, Cursor<kConfig.query_stages> at = {}) {
     return {shared_.queries[consumer], shared_.query_barriers[consumer], at};
@@ -73,7 +76,10 @@ class ForwardSm90 {
   FMHA_DEVICE void produce() {
     Cursor<kConfig.query_stages> query_cursor;
     queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
-      const Span blocks = blocks_of(work);
+      const auto blocks = blocks_of(work);
+      const Span positions = blocks.positions;
+      const MapRows keys =
+          MapRows::of<kFeatures.bounds>(work.batch, job_.band.columns, job_.band_of<kFeatures>(work).columns);
       const int key_head = job_.key_head(work);
       const auto first_query = [&](int consumer) {
         return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
@@ -84,17 +90,18 @@ class ForwardSm90 {
           QueryTile::prefetch(params_.query, work.batch, first_query(i), work.head);
       }
 #pragma unroll 1
-      for (int block = blocks.end - 1; block >= blocks.begin; --block) {
-        if (block == blocks.begin) draw_next();
-        keys_.load(params_.key, work.batch, block * kBlockKeys, key_head);
-        if (block == blocks.end - 1) {
+      for (int position = positions.end - 1; position >= positions.begin; --position) {
+        if (position == positions.begin) draw_next();
+        const int first_key = blocks.at(position).index * kBlockKeys + keys.shift;
+        keys_.load(params_.key, keys.batch, first_key, key_head);
+        if (position == positions.end - 1) {
 #pragma unroll
           for (int i = 0; i < kConsumers; ++i) {
             queries_of(i, query_cursor).load(params_.query, work.batch, first_query(i), work.head);
           }
           query_cursor.advance();
         }
-        values_.load(params_.value, work.batch, block * kBlockKeys, key_head);
+        values_.load(params_.value, keys.batch, first_key, key_head);
       }
     });
   }
@@ -141,29 +148,33 @@ class ForwardSm90 {
     finish_product<0>(products);
 
     while (work.exists()) {
-      const Span blocks = blocks_of(work);
+      const auto blocks = blocks_of(work);
+      const Span positions = blocks.positions;
       const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
-      Softmax softmax(job_.scale, job_.band, first_row);
-      const auto release_score_operands = [&](int block) {
+      Softmax softmax({job_.extras, work.batch, work.head, first_row}, job_.band_of<kFeatures>(work),
+                      job_.scale);
+      const auto release_score_operands = [&](int position) {
         keys_.release();
-        if (block == (kConfig.queries_in_registers ? blocks.end - 1 : blocks.begin)) queries.release();
+        if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))
+          queries.release();
       };
 
-      release_score_operands(blocks.end - 1);
-      softmax.add_first(products, blocks.end - 1, weights);
+      release_score_operands(positions.end - 1);
+      softmax.add_first(products, blocks.at(positions.end - 1), weights);
 #pragma unroll 1
-      for (int block = blocks.end - 2; block >= blocks.begin; --block) {
+      for (int position = positions.end - 2; position >= positions.begin; --position) {
+        const Block block = blocks.at(position);
         keys_.wait();
-        start_turn(block != blocks.end - 2);
+        start_turn(position != positions.end - 2);
         finish_product<0>(products);
-        release_score_operands(block);
+        release_score_operands(position);
         softmax.add(products, block, weights, output);
       }
 
       // After the last tile the scores are of stale data, and unused: ptxas serialises conditional products.
       const Work next = queue_.receive();
       if (next.exists()) take_queries(), keys_.wait();
-      start_turn(blocks.size() > 1);
+      start_turn(positions.size() > 1);
       write_rows(warp, work, first_row, softmax, output);
       finish_product<0>(products);
       work = next;
@@ -174,7 +185,7 @@ class ForwardSm90 {
   FMHA_DEVICE void write_rows(int warp, Work work, int first_row, const Softmax& softmax,
                               const Output& output) const {
     float normalisers[2];
-    softmax.finish(normalisers, {job_.residual, job_.query_extents(), work.batch, first_row, work.head});
+    softmax.finish(normalisers, job_.residual);
     shared_.outboxes[warp].store(params_.output, work.batch, first_row, work.head, output, normalisers);
   }
 

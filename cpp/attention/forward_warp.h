@@ -15,13 +15,14 @@ struct ForwardWarp {
 
   static constexpr WarpTiling kTiling = kConfig.tiling;
   static constexpr DType kType = kTiling.dtype;
+  static constexpr Features kFeatures = kConfig.features;
   static constexpr int kTiles = kTiling.row_tiles, kBlockKeys = kTiling.block_rows,
                        kTileQueries = kTiling.held_rows();
   static constexpr int kWarpRows = kTiling.warp_rows(), kSlices = kConfig.slices();
   static constexpr int kStagesOffset = kConfig.scores.resident_bytes(kTiling);
 
   using Scores = DotProducts<kTiling, kConfig.scores>;
-  using Softmax = OnlineSoftmax<kType, kBlockKeys, kTiling.atom == Atom::kTf32>;
+  using Softmax = OnlineSoftmax<kType, Strip<kFeatures, kBlockKeys>, kTiling.atom == Atom::kTf32>;
   using ValueTile = StagedTile<kType, kBlockKeys>;
 
   static FMHA_DEVICE void run(const Params& params) {
@@ -29,32 +30,39 @@ struct ForwardWarp {
     const Work work = job.schedule.at(floor_div(ptx::block_index(), kSlices));
     const int first_column = u32(ptx::block_index()) % kSlices * kConfig.slice;
     const int warp = ptx::warp_index(), key_head = job.key_head(work);
-    const Span blocks = job.blocks_of(work, kTileQueries, kBlockKeys);
+    const Band band = job.band_of<kFeatures>(work);
+    const auto blocks = job.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
+    const Span positions = blocks.positions;
     const auto first_row = [&](int tile) {
       return work.tile * kTileQueries + warp * kWarpRows + tile * fragment::kWarpRows;
     };
     const typename Scores::Rows keys(params.key, params.key_extents, work.batch, 0, key_head);
-    const GlobalRows<const Element<kType>, kConfig.value_dim> values(params.value, params.key_extents,
-                                                                     work.batch, 0, key_head);
+    const auto values = GlobalRows<const Element<kType>, kConfig.value_dim>(params.value, params.key_extents,
+                                                                            work.batch, 0, key_head)
+                            .shortened(job.band.columns - band.columns);
+    const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
 
     const Scores scores(ptx::dynamic_shared(),
                         {params.query, job.query_extents(), work.batch, work.tile * kTileQueries, work.head});
     Stages<kConfig.stage_bytes()> stages(ptx::dynamic_shared() + kStagesOffset);
     scores.load_resident();
-    scores.load(stages.filling(), keys.from((blocks.end - 1) * kBlockKeys));
+    scores.load(stages.filling(), keys.from(first_key(positions.end - 1)));
 
-    auto softmax = per_tile<kTiles>([&](int tile) { return Softmax(job.scale, job.band, first_row(tile)); });
+    auto softmax = per_tile<kTiles>([&](int tile) {
+      return Softmax({job.extras, work.batch, work.head, first_row(tile)}, band, job.scale);
+    });
     Accumulator<kConfig.slice> output[kTiles] = {};
     // From last to first, so that the block that a mask cuts is also the one that must look for a maximum.
 #pragma unroll 1
-    for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+    for (int position = positions.end - 1; position >= positions.begin; --position) {
+      const Block block = blocks.at(position);
       typename Scores::Result products = {};
-      scores.add_all(products, warp, stages, keys.from(block * kBlockKeys), [&](char* stage) {
-        ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(values.from(block * kBlockKeys),
-                                                                         first_column);
+      scores.add_all(products, warp, stages, keys.from(block.index * kBlockKeys), [&](char* stage) {
+        ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(
+            values.from(block.index * kBlockKeys), first_column);
       });
       const ValueTile value_tile{stages.advance([&](char* stage) {
-        if (block > blocks.begin) scores.load(stage, keys.from((block - 1) * kBlockKeys));
+        if (position > positions.begin) scores.load(stage, keys.from(first_key(position - 1)));
       })};
       typename Softmax::Weights weights[kTiles];
 #pragma unroll
@@ -69,7 +77,7 @@ struct ForwardWarp {
       const int row = first_row(tile);
       float normalisers[2];
       // Every slice stores the same residual.
-      softmax.of[tile].finish(normalisers, {job.residual, job.query_extents(), work.batch, row, work.head});
+      softmax.of[tile].finish(normalisers, job.residual);
       const GlobalRows<Element<kType>, kConfig.value_dim> rows(params.output, job.query_extents(), work.batch,
                                                                row, work.head);
       store<kType>(rows, first_column, output[tile], normalisers);

@@ -1,7 +1,7 @@
 // From a dot product to a score, the same way in both passes.
 #pragma once
 
-#include "tile/registers.h"
+#include "attention/bias.h"
 
 namespace fmha {
 
@@ -11,6 +11,47 @@ namespace fmha {
 template <DType kType>
 FMHA_DEVICE float score_above(float base, float product, float scale) {
   return kType == DType::kFloat32 ? ptx::rounded_product(product, scale) - base : fmaf(product, scale, -base);
+}
+
+// The derivative of the softcap, for a backward pass. float16 has the precision of `rough_tanh`.
+template <DType kType, class Strip>
+using CapSlopes = Packed<kType == DType::kFloat32 ? kType : DType::kFloat16, Strip::kColumns>;
+
+// Turns products into scores, in natural units, where these are more than a multiple of the products: the
+// scale, the softcap, then ALiBi and the bias. Each score is rounded once after the cap, and alike in every
+// kernel.
+template <DType kType, class Strip>
+FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip, Block block, float scale,
+                              CapSlopes<kType, Strip>& cap_slopes) {
+  constexpr Features kFeatures = Strip::kFeatures;
+  if constexpr (kFeatures.softcap) {
+    const float inner = scale / strip.extras.softcap;
+    scores.for_each([&](float& x, int, int) {
+      x = kType == DType::kFloat32 ? tanhf(x * inner) : ptx::rough_tanh(x * inner);
+    });
+    cap_slopes.assign(scores, [](float capped, int) { return fmaf(-capped, capped, 1); });
+    scale = strip.extras.softcap;
+  }
+
+  float slope = 0,
+        lead =
+            0;  // The lead is the key's position less the query's or the reverse, in the lane's first cell.
+  if constexpr (kFeatures.alibi) {
+    const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
+    slope = strip.extras.slopes[strip.head_index()];
+    lead = strip.column(block, 0) - strip.row(0) + (Strip::kTransposed ? offset : -offset);
+  }
+  const auto finish = [&](int half, int slot, float bias) {
+    if constexpr (Strip::kFeatures.alibi)
+      bias = fmaf(-slope, fabsf(lead + float(fragment::column(0, slot) - fragment::row(0, half))), bias);
+    float& score = scores.x[fragment::element(half, slot)];
+    score = fmaf(score, scale, bias);
+  };
+  if constexpr (kFeatures.bias.present) {
+    BiasBlock<Strip>(strip, block).read(finish);
+  } else {
+    scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });
+  }
 }
 
 }  // namespace fmha

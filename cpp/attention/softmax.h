@@ -1,10 +1,9 @@
 // Softmax over a row's blocks, one block at a time.
 #pragma once
 
+#include "attention/dropout.h"
 #include "attention/mask.h"
 #include "attention/score.h"
-#include "tile/global.h"
-#include "tile/registers.h"
 
 namespace fmha {
 
@@ -26,41 +25,69 @@ struct WeightSum {
   FMHA_DEVICE void scale(float factor) { exact *= factor, as_used *= factor; }
 };
 
-// Weights are 2^(score - base), with scores in base 2. Any base gives the same softmax as long as nothing
-// overflows, so a row's base is its maximum as of some earlier block, and most blocks look for no maximum.
-template <DType kType, int kColumns, bool kTf32 = false>
+// Weights are exp(score - base). Any base gives the same softmax as long as nothing overflows, so a row's
+// base is its maximum as of some earlier block, and most blocks look for no maximum.
+template <DType kType, class Strip, bool kTf32 = false>
 class OnlineSoftmax {
+  static constexpr Features kFeatures = Strip::kFeatures;
+  // Plain scores are in base 2, which costs nothing. Altered ones stay natural: a bias may be float32's
+  // lowest.
+  static constexpr bool kNatural = kFeatures.alters_scores();
+  static constexpr float kToBase2 = kNatural ? kLog2E : 1, kFromNatural = kNatural ? 1 : kLog2E;
+
  public:
-  using Products = Accumulator<kColumns>;
-  using Weights = Packed<kType, kColumns>;
+  using Products = typename Strip::Scores;
+  using Weights = Packed<kType, Strip::kColumns>;
 
-  // For the 16 rows from `first_row` on. Those past the last are thrown away, and so need no mask.
-  FMHA_DEVICE OnlineSoftmax(float scale, const Band& band, int first_row)
-      : scale_(scale * kLog2E), mask_(band, {first_row, least(first_row + fragment::kWarpRows, band.rows)}) {}
+  // `band` is the batch's own. Rows past the array's last are thrown away, and so need no mask.
+  FMHA_DEVICE OnlineSoftmax(const Strip& strip, const Band& band, float scale)
+      : strip_(strip),
+        scale_(scale * kFromNatural),
+        length_(band.rows),
+        mask_(band, {strip.first_row, least(strip.first_row + fragment::kWarpRows, strip.rows())}) {}
 
-  FMHA_DEVICE void add_first(Products& products, int block, Weights& weights) {
+  FMHA_DEVICE void add_first(Products& products, Block block, Weights& weights) {
+    alter(products, block);
     float shrink[2];
     add_at_new_base(products, block, weights, shrink);
+    drop(weights, block);
   }
 
   // `output` is the weighted sum of the earlier blocks' values, which must follow when the base moves.
   template <class Output>
-  FMHA_DEVICE void add(Products& products, int block, Weights& weights, Output& output) {
-    if (base_is_plain_ && !mask_.hides_some_of(block) && try_old_base(products, weights)) return;
-    float shrink[2];
-    add_at_new_base(products, block, weights, shrink);
-    output.scale_rows(shrink);
+  FMHA_DEVICE void add(Products& products, Block block, Weights& weights, Output& output) {
+    alter(products, block);
+    if (!base_is_plain_ || mask_.hides_some_of(block) || !try_old_base(products, weights)) {
+      float shrink[2];
+      add_at_new_base(products, block, weights, shrink);
+      output.scale_rows(shrink);
+    }
+    drop(weights, block);
   }
 
-  // Gives the factors that normalise the output, and stores each row's log-sum-exp. A row that saw no key
-  // gets 0 and -inf.
-  FMHA_DEVICE void finish(float (&normalisers)[2], GlobalRows<float, 1> residual) const {
+  // Gives the factors that normalise the output, and stores each row's log-sum-exp. A row that saw no key and
+  // has no sink gets 0 and -inf.
+  FMHA_DEVICE void finish(float (&normalisers)[2], float* residual) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = row_sum(sum_[half].exact), used = kTf32 ? row_sum(sum_[half].as_used) : total;
-      normalisers[half] = total == 0 ? 0 : ptx::reciprocal(used);
-      const float log_sum_exp = (base_[half] + ptx::log2(total)) * kLn2;
-      if (residual.has(half) && ptx::lane() % 4 == 0) *residual.row(half) = log_sum_exp;
+      float base = base_[half], factor = kFeatures.dropout ? strip_.extras.kept_scale : 1;
+      float total = row_sum(sum_[half].exact), used = kTf32 ? row_sum(sum_[half].as_used) : total;
+      if constexpr (kFeatures.sinks) {
+        const float sink = strip_.row(half) < length_
+                               ? strip_.extras.sinks[strip_.head_index()] * kFromNatural
+                               : -ptx::infinity();
+        base = fmaxf(base, sink);
+        const float shrink = weight(base_[half], base), own = weight(sink, base);
+        total = total * shrink + own, used = used * shrink + own, factor *= shrink;
+      }
+      normalisers[half] = total == 0 ? 0 : factor * ptx::reciprocal(used);
+      if (strip_.row(half) >= strip_.rows() || ptx::lane() % 4 != 0) continue;
+      const i64 index = strip_.query_index(strip_.row(half));
+      const float log_total = ptx::log2(total);
+      const float log_sum_exp = kNatural ? fmaf(log_total, kLn2, base) : (base + log_total) * kLn2;
+      residual[index] = log_sum_exp;
+      if constexpr (kFeatures.bias.present)
+        strip_.extras.remainder[index] = total == 0 ? 0 : fmaf(log_total, kLn2, base - log_sum_exp);
     }
   }
 
@@ -71,37 +98,56 @@ class OnlineSoftmax {
   // Finite, so that a row with nothing visible yet computes no inf - inf.
   static constexpr float kLowestBase = -3.402823466e38f;
 
+  static FMHA_DEVICE float weight(float score, float base) { return ptx::exp2((score - base) * kToBase2); }
+
+  FMHA_DEVICE void alter(Products& products, Block block) const {
+    CapSlopes<kType, Strip> unused;
+    if constexpr (kNatural) alter_scores<kType>(products, strip_, block, scale_, unused);
+  }
+
+  FMHA_DEVICE void drop(Weights& weights, Block block) const {
+    if constexpr (kFeatures.dropout) {
+      draw_dropout(strip_, block, [&](int element, bool kept) {
+        if (!kept) weights.clear(element);
+      });
+    }
+  }
+
   FMHA_DEVICE bool try_old_base(const Products& products, Weights& weights) {
     WeightSum<kTf32> sum[2];
     weights.assign(products, [&](float product, int half) {
-      return sum[half].add(ptx::exp2(score_above<kType>(base_[half], product, scale_)));
+      if constexpr (kNatural && kType == DType::kFloat32) return sum[half].add(weight(product, base_[half]));
+      return sum[half].add(
+          ptx::exp2(score_above<kType>(base_[half] * kToBase2, product, kNatural ? kLog2E : scale_)));
     });
     if (ptx::any_lane(fmaxf(sum[0].exact, sum[1].exact) > kLargestSum)) return false;
     sum_[0].add(sum[0]), sum_[1].add(sum[1]);
     return true;
   }
 
-  FMHA_DEVICE void add_at_new_base(Products& scores, int block, Weights& weights, float (&shrink)[2]) {
+  FMHA_DEVICE void add_at_new_base(Products& scores, Block block, Weights& weights, float (&shrink)[2]) {
     // The scale goes before the mask and the maximum because it may be zero or negative.
-    scores.for_each([&](float& score, int, int) { score = ptx::rounded_product(score, scale_); });
-    if (mask_.hides_some_of(block)) mask_.fill_hidden(scores, block, -ptx::infinity());
+    if constexpr (!kNatural)
+      scores.for_each([&](float& score, int, int) { score = ptx::rounded_product(score, scale_); });
+    if (mask_.hides_some_of(block)) mask_.fill_hidden(scores, strip_, block, -ptx::infinity());
     float top[2][2] = {{base_[0], base_[0]}, {base_[1], base_[1]}};  // Two chains a row hide the latency.
     scores.for_each(
         [&](float score, int half, int slot) { top[half][slot % 2] = fmaxf(top[half][slot % 2], score); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float base = row_max(fmaxf(top[half][0], top[half][1]));
-      shrink[half] = ptx::exp2(base_[half] - base);
+      shrink[half] = weight(base_[half], base);
       sum_[half].scale(shrink[half]);
       base_[half] = base;
     }
-    base_is_plain_ = !ptx::any_lane(fmaxf(fabsf(base_[0]), fabsf(base_[1])) > kLargestPlainScore);
-    weights.assign(scores,
-                   [&](float score, int half) { return sum_[half].add(ptx::exp2(score - base_[half])); });
+    base_is_plain_ = !ptx::any_lane(fmaxf(fabsf(base_[0]), fabsf(base_[1])) > kLargestPlainScore / kToBase2);
+    weights.assign(scores, [&](float score, int half) { return sum_[half].add(weight(score, base_[half])); });
   }
 
+  Strip strip_;
   float scale_;
-  WarpMask<kColumns> mask_;
+  int length_;
+  WarpMask<Strip> mask_;
   float base_[2] = {kLowestBase, kLowestBase};
   // The two ways round scores differently, so a large base must stay with the one that found it.
   bool base_is_plain_ = false;

@@ -1,6 +1,7 @@
 // The backward passes' work on a block of scores. The statistics are functions of an element's half and slot.
 #pragma once
 
+#include "attention/dropout.h"
 #include "attention/mask.h"
 #include "attention/score.h"
 #include "core/backward.h"
@@ -8,42 +9,95 @@
 
 namespace fmha {
 
-// Turns dot products into the weights that the forward pass gave them.
-template <DType kType>
-class WeightRecovery {
- public:
-  FMHA_DEVICE explicit WeightRecovery(const BackwardJob& job)
-      : scale_(job.scale * kLog2E), large_scores_(ptx::uniform(job.scratch.header->has_large_scores)) {}
+// Whether some residual is too large for the quick way to recover weights.
+FMHA_DEVICE bool has_large_scores(const BackwardJob& job) {
+  return ptx::uniform(job.scratch.header->has_large_scores);
+}
 
-  template <int kColumns, class LogSumExp>
-  FMHA_DEVICE void apply(Accumulator<kColumns>& products, const LogSumExp& log_sum_exp,
-                         const WarpMask<kColumns>& mask, int block) const {
-    if (large_scores_) {
+// The chain from products to weights, and back, for one block.
+template <DType kType, class Strip>
+class BlockGradient {
+  static constexpr Features kFeatures = Strip::kFeatures;
+  static constexpr bool kNatural = kFeatures.alters_scores();
+  using Scores = typename Strip::Scores;
+
+ public:
+  FMHA_DEVICE BlockGradient(const BackwardJob& job, const Strip& strip, Block block)
+      : job_(job), strip_(strip), block_(block) {}
+
+  // Turns dot products into the weights that the forward pass gave them before dropout.
+  template <class LogSumExp>
+  FMHA_DEVICE void recover_weights(Scores& products, const LogSumExp& log_sum_exp,
+                                   const WarpMask<Strip>& mask, bool large_scores) {
+    if constexpr (kNatural) alter_scores<kType>(products, strip_, block_, job_.scale, cap_slopes_);
+    const float scale = kNatural ? kLog2E : job_.scale * kLog2E;
+    if (large_scores) {
       // Rounded just as the residual was, a row's top score cancels against it exactly.
       products.for_each([&](float& x, int half, int slot) {
-        const float score = ptx::rounded_product(ptx::rounded_product(x, scale_), kLn2);
-        const float exponent = score - statistics::natural_form(log_sum_exp(half, slot));
+        const float score = kNatural ? x : ptx::rounded_product(ptx::rounded_product(x, scale), kLn2);
+        const float exponent = kFeatures.bias.present
+                                   ? above_whole_residual(score, half, slot)
+                                   : score - statistics::natural_form(log_sum_exp(half, slot));
         x = ptx::exp2(exponent > 0 ? 0 : exponent * kLog2E);
       });
     } else {
       products.for_each([&](float& x, int half, int slot) {
-        x = ptx::exp2(score_above<kType>(log_sum_exp(half, slot), x, scale_));
+        x = ptx::exp2(score_above<kType>(log_sum_exp(half, slot), x, scale));
       });
     }
-    if (mask.hides_some_of(block)) mask.fill_hidden(products, block, 0);
+    if (mask.hides_some_of(block_)) mask.fill_hidden(products, strip_, block_, 0);
+  }
+
+  // For a pass that gives only the values' gradient.
+  FMHA_DEVICE void drop(Scores& weights) const {
+    if constexpr (kFeatures.dropout)
+      draw_dropout(strip_, block_, [&](int i, bool kept) { weights.x[i] = kept ? weights.x[i] : 0; });
+  }
+
+  // Turns the gradients of the weights into those of the scaled products, and drops weights.
+  template <class Delta>
+  FMHA_DEVICE void pull_back(Scores& gradients, Scores& weights, const Delta& delta,
+                             bool adds_bias_gradient = true) const {
+    const auto through_softmax = [&](int i, float gradient) {
+      gradients.x[i] = weights.x[i] * (gradient - delta(fragment::half_of(i), fragment::slot_of(i)));
+    };
+    if constexpr (kFeatures.dropout) {
+      draw_dropout(strip_, block_, [&](int i, bool kept) {
+        through_softmax(i, (kept ? gradients.x[i] : 0) * strip_.extras.kept_scale);
+        weights.x[i] = kept ? weights.x[i] : 0;
+      });
+    } else {
+      gradients.for_each(
+          [&](float x, int half, int slot) { through_softmax(fragment::element(half, slot), x); });
+    }
+    if constexpr (kFeatures.bias_gradient) {
+      if (adds_bias_gradient) BiasBlock<Strip>(strip_, block_).add_gradient(gradients);
+    }
+    if constexpr (kFeatures.softcap) {
+      gradients.for_each(
+          [&](float& x, int half, int slot) { x *= cap_slopes_.get(fragment::element(half, slot)); });
+    }
   }
 
  private:
-  float scale_;
-  bool large_scores_;
+  // A huge bias makes scores tie, and their residual then has no digits left for the number of them.
+  FMHA_DEVICE float above_whole_residual(float score, int half, int slot) const {
+    const i64 index = strip_.query_index(strip_.query(block_, half, slot));
+    const float residual = job_.residual[index];
+    return score - (residual == -ptx::infinity() ? ptx::infinity() : residual) -
+           strip_.extras.remainder[index];
+  }
+
+  const BackwardJob& job_;
+  Strip strip_;
+  Block block_;
+  CapSlopes<kType, Strip> cap_slopes_;
 };
 
-// Turns the gradients of the weights into those of the scores.
-template <int kColumns, class Delta>
-FMHA_DEVICE void pull_back_softmax(Accumulator<kColumns>& gradients, const Accumulator<kColumns>& weights,
-                                   const Delta& delta) {
-  gradients.for_each(
-      [&](float& x, int half, int slot) { x = weights.at(half, slot) * (x - delta(half, slot)); });
+// What the values' gradient is multiplied by in the end.
+template <Features kFeatures>
+FMHA_DEVICE float value_gradient_scale(const BackwardJob& job) {
+  return kFeatures.dropout ? job.extras.kept_scale : 1;
 }
 
 // Stores 16 rows of one of the held side's gradients, times `scale`.

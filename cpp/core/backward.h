@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/backward_scratch.h"
-#include "core/band.h"
+#include "core/extras.h"
 #include "core/schedule.h"
 #include "core/tensor.h"
 
@@ -33,6 +33,8 @@ struct BackwardJob {
   int group;          // Query heads for each key head.
   int parts;
   float scale;
+  const float* residual;
+  Extras extras;
 
   FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
@@ -42,10 +44,22 @@ struct BackwardJob {
   FMHA_CONSTEXPR int first_walked_head(Pass pass, Work work) const {
     return pass.holds_keys() ? held_head(pass, work) * group : floor_div(work.head, group);
   }
-  FMHA_CONSTEXPR Walk walk_of(Pass pass, Work work, int held_rows, int block_rows) const {
-    const Span seen = band.seen_by_any({work.tile * held_rows, (work.tile + 1) * held_rows});
+  FMHA_CONSTEXPR int query_head(Pass pass, Work work, int member) const {
+    return pass.holds_keys() ? first_walked_head(pass, work) + member : work.head;
+  }
+
+  template <Features kFeatures, Pass kPass>
+  FMHA_CONSTEXPR Band band_of(Work work) const {
+    return extras.band_of<kFeatures, kPass.holds_keys()>(band, work.batch);
+  }
+  template <Features kFeatures, Pass kPass>
+  FMHA_CONSTEXPR auto blocks_of(Work work, int held_rows, int block_rows) const {
+    return extras.blocks_of<kFeatures>(band_of<kFeatures, kPass>(work), work.batch, held_head(kPass, work),
+                                       work.tile, held_rows, block_rows);
+  }
+  FMHA_CONSTEXPR Walk walk_of(Pass pass, Work work, Span positions) const {
     const int part = work.head - held_head(pass, work) * parts_of(pass);
-    return Walk::share(blocks_touching(seen, block_rows), members(pass), part, parts_of(pass));
+    return Walk::share(positions, members(pass), part, parts_of(pass));
   }
 
  private:

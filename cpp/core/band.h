@@ -8,13 +8,33 @@ namespace fmha {
 // Keeps every sum in `Band` inside an int.
 constexpr int kMaxLength = 1 << 29;
 
+// The blocks of `width` columns that overlap `columns`.
+FMHA_CONSTEXPR Span blocks_touching(Span columns, int width) {
+  if (columns.empty()) return {0, 0};
+  return {floor_div(columns.begin, width), ceil_div(columns.end, width)};
+}
+
+// The blocks of `width` columns that lie wholly inside `columns`.
+FMHA_CONSTEXPR Span blocks_within(Span columns, int width) {
+  return {ceil_div(columns.begin, width), floor_div(columns.end, width)};
+}
+
 // Cell (row, column) of a rows x columns matrix is visible when low <= column - row <= high. Rows are
 // queries, or keys after `transposed`. A band is a run-time value: one kernel serves every mask of this form.
 struct Band {
   int rows, columns, low, high;
 
-  FMHA_CONSTEXPR static Band dense(int queries, int keys) { return {queries, keys, -queries, keys}; }
-  FMHA_CONSTEXPR static Band causal(int queries, int keys) { return {queries, keys, -queries, 0}; }
+  // No offset brings a limit this far away into sight.
+  static constexpr int kUnlimited = 2 * kMaxLength;
+
+  FMHA_CONSTEXPR static Band dense(int queries, int keys) { return {queries, keys, -kUnlimited, kUnlimited}; }
+  FMHA_CONSTEXPR static Band causal(int queries, int keys) { return {queries, keys, -kUnlimited, 0}; }
+
+  // Its top left corner, where the rows have moved on by `offset`, which is at most kMaxLength either way.
+  FMHA_CONSTEXPR Band within(int some_rows, int some_columns, int offset) const {
+    return {clamp(some_rows, 0, rows), clamp(some_columns, 0, columns),
+            clamp(low + offset, -kUnlimited, kUnlimited), clamp(high + offset, -kUnlimited, kUnlimited)};
+  }
 
   FMHA_CONSTEXPR Band transposed() const { return {columns, rows, -high, -low}; }
 
@@ -33,21 +53,14 @@ struct Band {
 
   FMHA_CONSTEXPR Span seen_by(int row) const { return seen_by_all({row, row + 1}); }
 
+  FMHA_CONSTEXPR Span blocks_seen_by(int tile, int tile_rows, int block_columns) const {
+    return blocks_touching(seen_by_any({tile * tile_rows, (tile + 1) * tile_rows}), block_columns);
+  }
+
  private:
   FMHA_CONSTEXPR Span clipped(int begin, int end) const {
     return {clamp(begin, 0, columns), clamp(end, 0, columns)};
   }
 };
-
-// The blocks of `width` columns that overlap `columns`.
-FMHA_CONSTEXPR Span blocks_touching(Span columns, int width) {
-  if (columns.empty()) return {0, 0};
-  return {floor_div(columns.begin, width), ceil_div(columns.end, width)};
-}
-
-// The blocks of `width` columns that lie wholly inside `columns`.
-FMHA_CONSTEXPR Span blocks_within(Span columns, int width) {
-  return {ceil_div(columns.begin, width), floor_div(columns.end, width)};
-}
 
 }  // namespace fmha

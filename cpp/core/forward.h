@@ -1,7 +1,7 @@
 // What a forward kernel of either family is told, besides where its operands are.
 #pragma once
 
-#include "core/band.h"
+#include "core/extras.h"
 #include "core/schedule.h"
 #include "core/tensor.h"
 
@@ -13,15 +13,23 @@ struct ForwardJob {
   Band band;
   int group;  // Query heads for each key head.
   float scale;
+  Extras extras;
 
   FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, schedule.heads}; }
   FMHA_CONSTEXPR int key_head(Work work) const { return floor_div(work.head, group); }
 
+  template <Features kFeatures>
+  FMHA_CONSTEXPR Band band_of(Work work) const {
+    return extras.band_of<kFeatures, false>(band, work.batch);
+  }
+
   // Never empty: a tile that sees no key takes one block, all masked, and so writes its zeros.
-  FMHA_CONSTEXPR Span blocks_of(Work work, int tile_queries, int block_keys) const {
-    const Span queries{work.tile * tile_queries, (work.tile + 1) * tile_queries};
-    const Span blocks = blocks_touching(band.seen_by_any(queries), block_keys);
-    return {blocks.begin, greatest(blocks.end, blocks.begin + 1)};
+  template <Features kFeatures>
+  FMHA_CONSTEXPR auto blocks_of(Work work, int tile_queries, int block_keys) const {
+    auto blocks = extras.blocks_of<kFeatures>(band_of<kFeatures>(work), work.batch, work.head, work.tile,
+                                              tile_queries, block_keys);
+    blocks.positions.end = greatest(blocks.positions.end, blocks.positions.begin + 1);
+    return blocks;
   }
 };
 

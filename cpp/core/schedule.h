@@ -39,7 +39,7 @@ struct Schedule {
 // Blocks go from last to first. Causal key tiles all end at the same block, so tiles that start together then
 // want the same data together, and find it in L2.
 struct Walk {
-  int block, member, steps_left;
+  int position, member, steps_left;  // The position is in the tile's blocks.
 
   // One of `parts` consecutive shares of the steps.
   FMHA_CONSTEXPR static Walk share(Span blocks, int members, int part, int parts) {
@@ -50,7 +50,7 @@ struct Walk {
 
   FMHA_CONSTEXPR void advance(int members) {
     --steps_left;
-    if (++member == members) member = 0, --block;
+    if (++member == members) member = 0, --position;
   }
 };
 

@@ -17,6 +17,7 @@ struct Sm90ForwardConfig {
   int query_stages, key_stages, value_stages;
   bool queries_in_registers;
   int outbox_columns;  // How much of its output a warp can send at once.
+  Features features;
 
   FMHA_CONSTEXPR int tile_queries() const { return consumers * fragment::kWarpgroupRows; }
 
@@ -36,14 +37,15 @@ struct Sm90ForwardParams {
 };
 
 struct Sm90BackwardConfig {
-  static constexpr int kConsumers = 2;
+  static constexpr int kConsumers = 2, kWalkedScoreStages = 2;
   static constexpr int kHeldRows = kConsumers * fragment::kWarpgroupRows;
 
   DType dtype;
   int head_dim, value_dim;
   Pass pass;
   int block_rows;
-  int held_score_stages, walked_score_stages, walked_value_stages;
+  int held_score_stages, walked_value_stages;
+  Features features;
 
   // The consumers split a step's share by slabs of the head dim or, if there is only one, by queries.
   FMHA_CONSTEXPR QuerySumLayout query_sums() const {
@@ -54,9 +56,9 @@ struct Sm90BackwardConfig {
 
   FMHA_CONSTEXPR int shared_bytes() const {
     int bytes = held_score_stages * swizzle::tile_bytes(kHeldRows, head_dim) +
-                walked_score_stages * swizzle::tile_bytes(block_rows, head_dim) +
+                kWalkedScoreStages * swizzle::tile_bytes(block_rows, head_dim) +
                 walked_value_stages * swizzle::tile_bytes(block_rows, value_dim) +
-                walked_score_stages * block_rows * statistics::kBytesPerQuery + sm90::kControlBytes;
+                kWalkedScoreStages * block_rows * statistics::kBytesPerQuery + sm90::kControlBytes;
     if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kHeldRows, value_dim);
     if (pass.sums_queries()) {
       bytes += 2 * swizzle::tile_bytes(block_rows, kHeldRows) + block_rows * query_sums().dims * 4;

@@ -10,6 +10,18 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// TMA has one bound on the rows for all batches. A "ragged" map has a batch axis that steps by one row and
+// starts a whole batch early, so that each batch can be placed to end at that bound: rows past its length
+// arrive as zeros.
+struct MapRows {
+  int batch, shift;  // What to tell TMA for the batch, and to add to a row.
+
+  template <bool kRagged>
+  FMHA_CONSTEXPR static MapRows of(int batch, int rows, int length) {
+    return kRagged ? MapRows{batch * rows + length, rows - length} : MapRows{batch, 0};
+  }
+};
+
 // A rectangle of an array, as one copy brings it to shared memory.
 struct Box {
   int rows, columns, value_bytes;

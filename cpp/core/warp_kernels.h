@@ -13,6 +13,7 @@ struct WarpForwardConfig {
   Chunking scores;
   int value_dim;
   int slice;  // How many columns of the output a block computes. Each slice works out the scores anew.
+  Features features;
 
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice); }
   FMHA_CONSTEXPR int stage_bytes() const {
@@ -41,6 +42,7 @@ struct WarpBackwardConfig {
   Chunking scores, values;
   int slice;    // How many columns of its one gradient a block computes, or zero for a whole pass.
   int sum_run;  // As in QuerySumLayout.
+  Features features;
 
   FMHA_CONSTEXPR bool whole() const { return slice == 0; }
   FMHA_CONSTEXPR int score_columns() const {
@@ -78,9 +80,7 @@ struct WarpBackwardConfig {
   }
 
   FMHA_CONSTEXPR int stage_bytes() const {
-    const int last =
-        statistics_offset() +
-        pass.holds_keys() * round_up(tiling.block_rows * statistics::kBytesPerQuery, swizzle::kRowBytes);
+    const int last = statistics_offset() + pass.holds_keys() * tiling.block_rows * statistics::kBytesPerQuery;
     return greatest(last, greatest(scores.stage_bytes(tiling),
                                    pass.needs_score_gradient() ? values.stage_bytes(tiling) : 0));
   }

@@ -13,35 +13,87 @@ struct Side {
   Extents extents;
   const void *score, *value;
 
+  bool ragged;
+
   TensorMap score_map(int box_rows) const { return map(score, problem.head_dim, box_rows); }
   TensorMap value_map(int box_rows) const { return map(value, problem.value_dim, box_rows); }
 
   TensorMap map(const void* data, i64 columns, int box_rows) const {
     return runtime::make_tensor_map(data, {problem.batches, extents.rows, extents.heads, columns},
-                                    {box_rows, swizzle::kSlabColumns, 2, true});
+                                    {box_rows, swizzle::kSlabColumns, 2, true}, ragged);
   }
 };
 
-Side query_side(const AttentionProblem& problem, const void* query, const void* output) {
-  return {problem, {int(problem.queries), int(problem.query_heads)}, query, output};
+Side query_side(const AttentionProblem& problem, const void* query, const void* output, bool ragged) {
+  return {problem, {int(problem.queries), int(problem.query_heads)}, query, output, ragged};
 }
 
 Side key_side(const AttentionProblem& problem, const void* key, const void* value) {
-  return {problem, {int(problem.keys), int(problem.key_heads)}, key, value};
+  return {problem, {int(problem.keys), int(problem.key_heads)}, key, value, problem.extras.bounds};
+}
+
+PairLayout layout_of(const PairShape& shape, i64 repeats) {
+  const i64 pairs = shape.queries * shape.keys;
+  return {u32(repeats),
+          u32(shape.batches),
+          shape.heads * pairs,
+          shape.heads > 1 ? pairs : 0,
+          shape.queries > 1 ? int(shape.keys) : 0,
+          shape.keys > 1};
+}
+
+Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, const AttentionValues& values,
+                 float* remainder, float* bias_gradient) {
+  return {.queries = int(problem.queries),
+          .keys = int(problem.keys),
+          .heads = int(problem.query_heads),
+          .bounds = arrays.bounds,
+          .query_segments = arrays.query_segments,
+          .key_segments = arrays.key_segments,
+          .mask = arrays.mask,
+          .bias = arrays.bias,
+          .mask_layout = layout_of(problem.extras.mask, values.mask_repeats),
+          .bias_layout = layout_of(problem.extras.bias, values.bias_repeats),
+          .bias_gradient = bias_gradient,
+          .remainder = remainder,
+          .slopes = arrays.slopes,
+          .sinks = arrays.sinks,
+          .seeds = arrays.seeds,
+          .softcap = values.softcap,
+          .dropout_threshold = u32(values.dropout_threshold),
+          .kept_scale = values.kept_scale,
+          .lists = {}};
+}
+
+// Lists the blocks that a kernel is to visit, if it needs that, and returns the extras for it.
+Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& band, char* lists,
+                runtime::Stream stream) {
+  if (const auto& survey = scheduled.survey) {
+    extras.lists = survey->lists;
+    extras.lists.words = reinterpret_cast<int*>(lists);
+    launch(survey->kernel, stream,
+           SurveyParams{extras, band, survey->tiles, survey->heads, survey->members, scheduled.held_rows,
+                        scheduled.block_rows});
+  }
+  return extras;
 }
 
 }  // namespace
 
 void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, const ForwardArrays& arrays,
-                    float scale, runtime::Stream stream) {
+                    const AttentionValues& values, runtime::Stream stream) {
   const ScheduledKernel& scheduled = plan.scheduled;
-  const Side queries = query_side(problem, arrays.query, arrays.output),
+  // Here a query past the length reaches only its own row, which is hidden, and must be written.
+  const Side queries = query_side(problem, arrays.query, arrays.output, false),
              keys = key_side(problem, arrays.key, arrays.value);
-  const ForwardJob job{.residual = arrays.residual,
-                       .schedule = scheduled.schedule,
-                       .band = problem.band(),
-                       .group = problem.group(),
-                       .scale = scale};
+  const ForwardJob job{
+      .residual = arrays.residual,
+      .schedule = scheduled.schedule,
+      .band = problem.band(),
+      .group = problem.group(),
+      .scale = values.scale,
+      .extras = surveyed(extras_of(problem, arrays.extras, values, arrays.remainder, nullptr), scheduled,
+                         problem.band(), static_cast<char*>(arrays.scratch) + kForwardListsOffset, stream)};
   if (plan.family == Family::kWarp) {
     return launch(
         scheduled.kernel, stream,
@@ -59,7 +111,7 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
 }
 
 void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, const BackwardArrays& arrays,
-                     float scale, runtime::Stream stream) {
+                     const AttentionValues& values, runtime::Stream stream) {
   char* memory = static_cast<char*>(arrays.scratch);
   const BackwardScratch scratch{
       .header = reinterpret_cast<BackwardScratch::Header*>(memory),
@@ -76,20 +128,26 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                        .scratch = scratch,
                        .queries = int(problem.queries)});
 
-  const Side queries = query_side(problem, arrays.query, arrays.output_gradient),
+  const Side queries = query_side(problem, arrays.query, arrays.output_gradient, problem.extras.bounds),
              keys = key_side(problem, arrays.key, arrays.value);
+  const Extras extras = extras_of(problem, arrays.extras, values, arrays.remainder, arrays.bias_gradient);
+  if (problem.extras.bias_gradient)
+    runtime::clear_words(arrays.bias_gradient, problem.extras.bias.size(), stream);
   u32* tickets = scratch.header->tickets;
   for (const auto& [pass, scheduled] : plan.passes) {
     const Side &held = pass.holds_keys() ? keys : queries, &walked = pass.holds_keys() ? queries : keys;
+    const Band band = pass.holds_keys() ? problem.band().transposed() : problem.band();
     const BackwardJob job{
         .held_score_gradient = pass.holds_keys() ? arrays.key_gradient : arrays.query_gradient,
         .value_gradient = arrays.value_gradient,
         .scratch = scratch,
         .schedule = scheduled.schedule,
-        .band = pass.holds_keys() ? problem.band().transposed() : problem.band(),
+        .band = band,
         .group = problem.group(),
         .parts = plan.buffers.parts,
-        .scale = scale};
+        .scale = values.scale,
+        .residual = arrays.residual,
+        .extras = surveyed(extras, scheduled, band, memory + plan.buffers.lists_offset, stream)};
     if (plan.family == Family::kWarp) {
       launch(scheduled.kernel, stream,
              WarpBackwardParams{held.score, held.value, walked.score, walked.value, held.extents,
@@ -111,7 +169,7 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                         .scratch = scratch,
                         .queries = int(problem.queries),
                         .batches = int(problem.batches),
-                        .scale = scale});
+                        .scale = values.scale});
   }
 }
 

@@ -7,24 +7,46 @@
 
 namespace fmha {
 
+// The optional operands, laid out as in Extras; those that the problem lacks are not read.
+struct ExtraArrays {
+  const Bounds* bounds;
+  const int *query_segments, *key_segments;
+  const bool* mask;
+  const void* bias;
+  const float *slopes, *sinks;
+  const u32* seeds;
+};
+
+// What a call fixes that does not affect the choice of kernels.
+struct AttentionValues {
+  float scale, softcap, kept_scale;
+  i64 dropout_threshold, mask_repeats, bias_repeats;
+};
+
 struct ForwardArrays {
   const void *query, *key, *value;
+  ExtraArrays extras;
   void* output;
-  float* residual;
+  float *residual, *remainder;
   void* scratch;
 };
 
 struct BackwardArrays {
-  const void *query, *key, *value, *output;
+  const void *query, *key, *value;
+  ExtraArrays extras;
+  const void* output;
   const float* residual;
+  float* remainder;
   const void* output_gradient;
   const float* residual_gradient;  // Null for zeros.
-  void *query_gradient, *key_gradient, *value_gradient, *scratch;
+  void *query_gradient, *key_gradient, *value_gradient;
+  float* bias_gradient;
+  void* scratch;
 };
 
 void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, const ForwardArrays& arrays,
-                    float scale, runtime::Stream stream);
+                    const AttentionValues& values, runtime::Stream stream);
 void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, const BackwardArrays& arrays,
-                     float scale, runtime::Stream stream);
+                     const AttentionValues& values, runtime::Stream stream);
 
 }  // namespace fmha

@@ -37,10 +37,18 @@ void bind_planner(nb::module_& m) {
            "shared_bytes_per_block"_a, "l2_bytes"_a)
       .def_ro("compute_capability", &Device::compute_capability)
       .def_ro("shared_bytes_per_block", &Device::shared_bytes_per_block);
+  nb::class_<PairShape>(m, "PairShape").def(nb::init<>()).def(nb::init<i64, i64, i64, i64>());
+  nb::class_<ExtraShapes>(m, "ExtraShapes")
+      .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool>(),
+           "window_left"_a = Band::kUnlimited, "window_right"_a = Band::kUnlimited, "bounds"_a = false,
+           "segments"_a = false, "softcap"_a = false, "alibi"_a = false, "sinks"_a = false,
+           "dropout"_a = false, "mask"_a = PairShape{}, "bias"_a = PairShape{},
+           "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false);
   nb::class_<AttentionProblem>(m, "AttentionProblem")
-      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string>(), "dtype"_a,
-           "batches"_a, "queries"_a, "keys"_a, "query_heads"_a, "key_heads"_a, "head_dim"_a, "value_dim"_a,
-           "causal"_a, "reproducible"_a, "full_precision"_a, "forced"_a)
+      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes>(),
+           "dtype"_a, "batches"_a, "queries"_a, "keys"_a, "query_heads"_a, "key_heads"_a, "head_dim"_a,
+           "value_dim"_a, "causal"_a, "reproducible"_a, "full_precision"_a, "forced"_a,
+           "extras"_a = ExtraShapes{})
       .def("check_supported", [](const AttentionProblem& problem) { check_supported(problem); });
   nb::class_<Choice>(m, "Choice")
       .def_prop_ro("family", &Choice::family_name)
@@ -56,14 +64,15 @@ void bind_planner(nb::module_& m) {
   nb::class_<BackwardBuffers>(m, "BackwardBuffers")
       .def_ro("parts", &BackwardBuffers::parts)
       .def_ro("scratch_bytes", &BackwardBuffers::scratch_bytes);
-  m.attr("FORWARD_SCRATCH_BYTES") = kForwardScratchBytes;
+  m.attr("UNLIMITED_WINDOW") = Band::kUnlimited;
   m.attr("FORCIBLE_NAMES") = forcible_names();
   m.def("described_devices", &described_devices, nb::rv_policy::copy);
   m.def("describe_device", &runtime::describe_device);
   m.def("dispatch", nb::overload_cast<const AttentionProblem&, const Device&>(&dispatch));
+  m.def("forward_scratch_bytes", &forward_scratch_bytes);
   m.def("backward_buffers", &backward_buffers);
-  m.def("forward_kernel", [](const AttentionProblem& problem, const Device& device) {
-    return plan_forward(problem, device).scheduled.kernel;
+  m.def("forward_kernels", [](const AttentionProblem& problem, const Device& device) {
+    return plan_forward(problem, device).kernels();
   });
   m.def("backward_kernels", [](const AttentionProblem& problem, const Device& device) {
     return plan_backward(problem, device).kernels();

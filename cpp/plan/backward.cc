@@ -37,20 +37,19 @@ std::string gradient_names(Pass pass) {
 }
 
 TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int held_rows, int parts) {
-  using Longest = TileGrid::Longest;
   const i64 row_bytes = problem.key_and_value_bytes() + pass.sums_queries() * problem.head_dim * 4;
   if (pass.holds_keys()) {
     return {.tiles = ceil_div(problem.keys, held_rows),
             .heads = int(problem.key_heads * parts),
             .batches = int(problem.batches),
-            .longest = problem.causal ? Longest::kFirst : Longest::kAllEqual,
+            .longest = longest_tile(problem, true),
             .sharing_heads = parts,
             .walked_bytes = problem.queries * problem.group() * row_bytes};
   }
   return {.tiles = ceil_div(problem.queries, held_rows),
           .heads = int(problem.query_heads),
           .batches = int(problem.batches),
-          .longest = problem.causal ? Longest::kLast : Longest::kAllEqual,
+          .longest = longest_tile(problem, false),
           .sharing_heads = problem.group(),
           .walked_bytes = problem.keys * row_bytes};
 }
@@ -87,7 +86,8 @@ KernelPlan plan_finish(const AttentionProblem& problem, QuerySumLayout sums, con
 
 std::vector<KernelPlan> BackwardPlan::kernels() const {
   std::vector<KernelPlan> all{prepare};
-  for (const BackwardPass& pass : passes) all.push_back(pass.scheduled.kernel);
+  for (const BackwardPass& pass : passes)
+    std::ranges::copy(pass.scheduled.kernels(), std::back_inserter(all));
   if (finish) all.push_back(*finish);
   return all;
 }
@@ -98,8 +98,9 @@ BackwardBuffers backward_buffers(const AttentionProblem& problem) {
   const i64 statistics_offset = sizeof(BackwardScratch::Header);
   const i64 query_sums_offset = statistics_offset + rows * statistics::kBytesPerQuery;
   const i64 sum_dims = may_sum_queries(problem) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
-  return {choose_parts(problem), statistics_offset, query_sums_offset,
-          query_sums_offset + rows * sum_dims * 4};
+  const i64 lists_offset = query_sums_offset + rows * sum_dims * 4;
+  return {choose_parts(problem), statistics_offset, query_sums_offset, lists_offset,
+          lists_offset + block_list_bytes(problem)};
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {
@@ -114,6 +115,8 @@ BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device
     tiled.kernel.entry += gradient_names(pass);
     const TileGrid grid = tile_grid(problem, pass, tiled.held_rows, plan.buffers.parts);
     plan.passes.push_back({pass, schedule_kernel(tiled, grid, device, choice.target)});
+    plan.passes.back().scheduled.survey =
+        plan_survey(problem, pass.holds_keys(), tiled.held_rows, choice.target);
     const int padded = round_up(problem.queries, pass.holds_keys() ? tiled.block_rows : tiled.held_rows);
     plan.padded_queries = std::max(plan.padded_queries, round_up(padded, PrepareConfig::kQueries));
     if (pass.sums_queries()) plan.finish = plan_finish(problem, sums, choice.target), sum_dims = sums.dims;

@@ -5,6 +5,11 @@
 
 namespace fmha {
 
+i64 forward_scratch_bytes(const AttentionProblem& problem) {
+  check_supported(problem);
+  return kForwardListsOffset + block_list_bytes(problem);
+}
+
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
   const TiledKernel tiled =
@@ -12,10 +17,12 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
   const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.held_rows),
                       .heads = int(problem.query_heads),
                       .batches = int(problem.batches),
-                      .longest = problem.causal ? TileGrid::Longest::kLast : TileGrid::Longest::kAllEqual,
+                      .longest = longest_tile(problem, false),
                       .sharing_heads = problem.group(),
                       .walked_bytes = problem.keys * problem.key_and_value_bytes()};
-  return {choice.family, schedule_kernel(tiled, grid, device, choice.target)};
+  ForwardPlan plan{choice.family, schedule_kernel(tiled, grid, device, choice.target)};
+  plan.scheduled.survey = plan_survey(problem, false, tiled.held_rows, choice.target);
+  return plan;
 }
 
 }  // namespace fmha

@@ -6,13 +6,15 @@
 
 namespace fmha {
 
-constexpr i64 kForwardScratchBytes = sizeof(u32);  // The ticket counter.
+// The scratch memory has the ticket counter, and then the lists of blocks.
+constexpr i64 kForwardListsOffset = 16;
+i64 forward_scratch_bytes(const AttentionProblem& problem);
 
 struct ForwardPlan {
   Family family;
   ScheduledKernel scheduled;
 
-  std::vector<KernelPlan> kernels() const { return {scheduled.kernel}; }
+  std::vector<KernelPlan> kernels() const { return scheduled.kernels(); }
 };
 
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device);

@@ -24,6 +24,30 @@ ConfigText& ConfigText::set(std::string_view field, const Pass& value) {
                         .set("in_parts", value.in_parts));
 }
 
+// Only what is on, so that a plain kernel's source stays short.
+ConfigText& ConfigText::set(std::string_view field, const Features& value) {
+  ConfigText text("Features");
+  for (const auto& [name, on] : {std::pair{"bounds", value.bounds},
+                                 {"segments", value.segments},
+                                 {"mask", value.mask},
+                                 {"softcap", value.softcap},
+                                 {"alibi", value.alibi},
+                                 {"sinks", value.sinks},
+                                 {"dropout", value.dropout}}) {
+    if (on) text.set(name, true);
+  }
+  if (const BiasFormat& bias = value.bias; bias.present) {
+    text.set("bias", ConfigText("BiasFormat")
+                         .set("present", true)
+                         .set("dtype", bias.dtype)
+                         .set("by_query", bias.by_query)
+                         .set("by_key", bias.by_key)
+                         .set("run", bias.run));
+  }
+  if (value.bias_gradient) text.set("bias_gradient", true);
+  return set(field, text);
+}
+
 ConfigText& ConfigText::add(std::string_view field, const std::string& value) {
   text_.append(text_.back() == '{' ? "." : ", .").append(field).append(" = ").append(value);
   return *this;

@@ -33,6 +33,11 @@ void check_limits(const AttentionProblem& p) {
   const i64 dim = std::max(p.head_dim, p.value_dim), length = std::max(p.queries, p.keys);
   if (dim > kMaxHeadDim) refuse("head dims up to " + to_string(kMaxHeadDim), to_string(dim));
   if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
+  // A ragged tensor map counts the rows of all batches in an int.
+  if (p.extras.bounds && double(p.batches) * length >= 1ll << 31) {
+    refuse("batch * length under 2^31 with lengths or an offset",
+           to_string(p.batches) + " * " + to_string(length));
+  }
   // Blocks, warps and steps are counted in ints, and none covers less than 8 padded rows x 256 columns.
   const double padded_rows = double(p.batches) * double(p.query_heads) * double(length + 256);
   if (padded_rows * ceil_div(dim, 256) > double(1ll << 33)) {
@@ -43,6 +48,42 @@ void check_limits(const AttentionProblem& p) {
 }
 
 }  // namespace
+
+Band AttentionProblem::band() const {
+  const auto limit = [](i64 reach) {
+    return int(std::clamp<i64>(reach, -Band::kUnlimited, Band::kUnlimited));
+  };
+  return {int(queries), int(keys), -limit(extras.window_left),
+          least(limit(extras.window_right), causal ? 0 : Band::kUnlimited)};
+}
+
+Features AttentionProblem::features() const {
+  const PairShape& bias = extras.bias;
+  const int run = bias.keys % 8 == 0 && extras.bias_dtype != DType::kFloat32 ? 8 : bias.keys % 2 == 0 ? 2 : 1;
+  return {.bounds = extras.bounds,
+          .segments = extras.segments,
+          .mask = extras.mask.batches > 0,
+          .softcap = extras.softcap,
+          .alibi = extras.alibi,
+          .sinks = extras.sinks,
+          .dropout = extras.dropout,
+          .bias = bias.batches ? BiasFormat{true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run}
+                               : BiasFormat{},
+          .bias_gradient = extras.bias_gradient};
+}
+
+Features AttentionProblem::forward_features() const {
+  Features used = features();
+  used.bias_gradient = false;
+  return used;
+}
+
+Features AttentionProblem::backward_features(Pass pass) const {
+  Features used = features();
+  used.sinks = false;  // The residual holds them.
+  used.bias_gradient &= pass.query_gradient;
+  return used;
+}
 
 void check_supported(const AttentionProblem& problem) {
   check_limits(problem);

@@ -3,12 +3,32 @@
 
 #include <string>
 
-#include "core/band.h"
+#include "core/extras.h"
 #include "plan/dispatch.h"
 
 namespace fmha {
 
 constexpr int kMaxHeadDim = 1 << 16;
+
+// Of a bias or a dense mask. Each size is the problem's or 1, but for the batches, which are zero if it is
+// absent.
+struct PairShape {
+  i64 batches = 0, heads = 1, queries = 1, keys = 1;
+
+  auto operator<=>(const PairShape&) const = default;
+
+  i64 size() const { return batches * heads * queries * keys; }
+};
+
+struct ExtraShapes {
+  i64 window_left = Band::kUnlimited, window_right = Band::kUnlimited;
+  bool bounds = false, segments = false, softcap = false, alibi = false, sinks = false, dropout = false;
+  PairShape mask, bias;
+  DType bias_dtype = DType::kFloat32;
+  bool bias_gradient = false;
+
+  auto operator<=>(const ExtraShapes&) const = default;
+};
 
 // No size is zero: an empty problem needs no kernel.
 struct AttentionProblem {
@@ -17,11 +37,16 @@ struct AttentionProblem {
   bool causal, reproducible;
   bool full_precision;  // As in Needs.
   std::string forced;
+  ExtraShapes extras;
 
   auto operator<=>(const AttentionProblem&) const = default;
 
   int group() const { return int(query_heads / key_heads); }
-  Band band() const { return causal ? Band::causal(queries, keys) : Band::dense(queries, keys); }
+  Band band() const;
+  // A kernel is compiled only for what it uses.
+  Features features() const;
+  Features forward_features() const;
+  Features backward_features(Pass pass) const;
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
 };
 

@@ -4,6 +4,18 @@
 
 namespace fmha {
 
+TileGrid::Longest longest_tile(const AttentionProblem& problem, bool holds_keys) {
+  using Longest = TileGrid::Longest;
+  if (problem.causal) return holds_keys ? Longest::kFirst : Longest::kLast;
+  const bool windowed = std::min(problem.extras.window_left, problem.extras.window_right) < Band::kUnlimited;
+  return windowed || problem.extras.bounds || problem.features().surveyed() ? Longest::kUnknown
+                                                                            : Longest::kAllEqual;
+}
+
+std::vector<KernelPlan> ScheduledKernel::kernels() const {
+  return survey ? std::vector{survey->kernel, kernel} : std::vector{kernel};
+}
+
 ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,
                                 const Target& target) {
   const bool uneven = grid.longest != TileGrid::Longest::kAllEqual;
@@ -21,7 +33,11 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
   const i64 blocks =
       tiled.slices ? i64(schedule.size()) * tiled.slices : std::min(schedule.size(), device.multiprocessors);
   return {instantiate(tiled.kernel, tiled.config, target, blocks, tiled.threads, tiled.shared_bytes),
-          tiled.held_rows, tiled.block_rows, schedule, uneven && schedule.size() > blocks};
+          tiled.held_rows,
+          tiled.block_rows,
+          schedule,
+          uneven && schedule.size() > blocks,
+          {}};
 }
 
 }  // namespace fmha

@@ -3,22 +3,28 @@
 
 #include "core/device.h"
 #include "core/schedule.h"
-#include "plan/kernel.h"
+#include "plan/survey.h"
 
 namespace fmha {
 
 struct TileGrid {
   int tiles, heads, batches;
-  enum class Longest { kAllEqual, kFirst, kLast } longest;
+  enum class Longest { kAllEqual, kUnknown, kFirst, kLast } longest;
   int sharing_heads;  // This many consecutive heads walk over the same data...
   i64 walked_bytes;   // ...which has this size.
 };
+
+// Among the tiles of queries, or of keys.
+TileGrid::Longest longest_tile(const AttentionProblem& problem, bool holds_keys);
 
 struct ScheduledKernel {
   KernelPlan kernel;
   int held_rows, block_rows;
   Schedule schedule;
   bool draws_tickets;  // Equal tiles are dealt out in rotation, which needs no counter.
+  std::optional<SurveyPlan> survey;
+
+  std::vector<KernelPlan> kernels() const;
 };
 
 ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,

@@ -16,7 +16,8 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
                            .key_stages = 2,
                            .value_stages = 2,
                            .queries_in_registers = head_dim <= 128 && value_dim <= 128,
-                           .outbox_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128)};
+                           .outbox_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
+                           .features = problem.forward_features()};
   if (head_dim <= 96 && value_dim <= 80) {
     // Exponentials and copies take as long as the products here. More consumers overlap the first better, and
     // share the second.
@@ -42,7 +43,8 @@ ConfigText text(const Sm90ForwardConfig& config) {
       .set("key_stages", config.key_stages)
       .set("value_stages", config.value_stages)
       .set("queries_in_registers", config.queries_in_registers)
-      .set("outbox_columns", config.outbox_columns);
+      .set("outbox_columns", config.outbox_columns)
+      .set("features", config.features);
 }
 
 // The sums are of whole slabs. Of two, the second must be mostly real, and more leave no registers.
@@ -84,8 +86,8 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
                                       .pass = pass,
                                       .block_rows = block_rows,
                                       .held_score_stages = held_score_stages,
-                                      .walked_score_stages = 2,
-                                      .walked_value_stages = walked_value_stages};
+                                      .walked_value_stages = walked_value_stages,
+                                      .features = problem.backward_features(pass)};
       if (config.shared_bytes() <= target.shared_bytes) return config;
     }
   }
@@ -100,8 +102,8 @@ ConfigText text(const Sm90BackwardConfig& config) {
       .set("pass", config.pass)
       .set("block_rows", config.block_rows)
       .set("held_score_stages", config.held_score_stages)
-      .set("walked_score_stages", config.walked_score_stages)
-      .set("walked_value_stages", config.walked_value_stages);
+      .set("walked_value_stages", config.walked_value_stages)
+      .set("features", config.features);
 }
 
 }  // namespace

@@ -57,8 +57,11 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
     for (const bool resident : {true, false}) {
       for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, slice, 1)) {
         for (const int chunk_width : widths(problem.dtype)) {
-          const WarpForwardConfig config{
-              tiling, {head_dim, piece(head_dim, chunk_width, problem.dtype), resident}, value_dim, slice};
+          const WarpForwardConfig config{tiling,
+                                         {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
+                                         value_dim,
+                                         slice,
+                                         problem.forward_features()};
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(tiling, config.shared_bytes(), choice.target)) return config;
         }
@@ -78,8 +81,13 @@ std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& prob
   const int columns = pass.gives_held_score_gradient() * scores.chunk + pass.value_gradient * values.chunk;
   for (const WarpTiling tiling :
        tilings(problem.dtype, choice.atom, columns, 1 + pass.needs_score_gradient())) {
-    const WarpBackwardConfig config{tiling, pass, scores,
-                                    values, 0,    choice.target.instruction_set >= 90 ? 4 : 1};
+    const WarpBackwardConfig config{tiling,
+                                    pass,
+                                    scores,
+                                    values,
+                                    0,
+                                    choice.target.instruction_set >= 90 ? 4 : 1,
+                                    problem.backward_features(pass)};
     if (fits(tiling, config.shared_bytes(), choice.target)) return config;
   }
   return std::nullopt;
@@ -99,7 +107,8 @@ std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& pro
         for (const int chunk_width : widths(problem.dtype)) {
           const Chunking scores{head_dim, piece(head_dim, chunk_width, problem.dtype), residents >= 1};
           const Chunking values{value_dim, piece(value_dim, chunk_width, problem.dtype), residents == 2};
-          const WarpBackwardConfig config{tiling, pass, scores, values, slice, 1};
+          const WarpBackwardConfig config{
+              tiling, pass, scores, values, slice, 1, problem.backward_features(pass)};
           if (fits(tiling, config.shared_bytes(), choice.target)) return config;
         }
       }
@@ -145,7 +154,8 @@ TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice) 
                    .set("tiling", text(config.tiling))
                    .set("scores", text(config.scores))
                    .set("value_dim", config.value_dim)
-                   .set("slice", config.slice));
+                   .set("slice", config.slice)
+                   .set("features", config.features));
 }
 
 std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice) {
@@ -160,7 +170,8 @@ std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pas
                              .set("scores", text(config->scores))
                              .set("values", text(config->values))
                              .set("slice", config->slice)
-                             .set("sum_run", config->sum_run))};
+                             .set("sum_run", config->sum_run)
+                             .set("features", config->features))};
 }
 
 }  // namespace fmha

@@ -22,6 +22,15 @@ FMHA_DEVICE float reciprocal(float x) {
   return x;
 }
 
+// To about 11 bits, as many as float16 has, where there is an instruction for it.
+FMHA_DEVICE float rough_tanh(float x) {
+  if constexpr (kInstructionSet < 75)
+    return tanhf(x);
+  else
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // A product that is rounded, and never fused with a following addition.
 FMHA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 

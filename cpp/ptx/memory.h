@@ -56,12 +56,14 @@ FMHA_DEVICE void finish_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Adds one float or, from sm_90 on, four to global memory, each atomically.
+// Adds one float or, from sm_90 on, two or four to global memory, each atomically.
 template <int kCount>
 FMHA_DEVICE void add_atomically(float* to, const float* x) {
   if constexpr (kCount == 4) {
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]),
                  "f"(x[3]));
+  } else if constexpr (kCount == 2) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x[0]), "f"(x[1]));
   } else {
     static_assert(kCount == 1);
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x[0]));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/base.h"
+#include "ptx/target.h"
 
 namespace fmha::ptx {
 
@@ -28,8 +29,13 @@ FMHA_DEVICE void sync_block() { __syncthreads(); }
 
 // Transposes an 8 x 8 matrix of 16-bit values, of which each lane holds a pair.
 FMHA_DEVICE u32 transpose_8x8(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
+  if constexpr (kInstructionSet >= 75) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+  } else {
+    const int holder = lane() % 4 * 8 + lane() / 8;
+    return __byte_perm(from_lane(pair, holder), from_lane(pair, holder + 4), lane() & 4 ? 0x7632 : 0x5410);
+  }
 }
 
 }  // namespace fmha::ptx

@@ -30,7 +30,7 @@ struct ArrayShape {
   i64 batches, rows, heads, columns;
 };
 
-// Describes such an array for copies of a box of one head.
-TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box);
+// Describes such an array for copies of a box of one head. MapRows says what "ragged" means.
+TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragged = false);
 
 }  // namespace fmha::runtime

@@ -3,6 +3,7 @@
 
 #include "core/fragment.h"
 #include "core/tensor.h"
+#include "ptx/memory.h"
 #include "ptx/thread.h"
 
 namespace fmha {
@@ -24,6 +25,13 @@ struct GlobalRows {
     GlobalRows later = *this;
     later.first += row * stride, later.count -= row;
     return later;
+  }
+
+  // Without the last `rows` rows.
+  FMHA_DEVICE GlobalRows shortened(int rows) const {
+    GlobalRows fewer = *this;
+    fewer.count -= rows;
+    return fewer;
   }
 
   // This lane's two of the first 16.

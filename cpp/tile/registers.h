@@ -53,6 +53,9 @@ struct Packed {
   FMHA_DEVICE void assign(const Accumulator<kColumns>& source) {
     assign(source, [](float value, int) { return value; });
   }
+
+  FMHA_DEVICE float get(int element) const { return ptx::unpack<kType>(x[element / 2], element % 2); }
+  FMHA_DEVICE void clear(int element) { x[element / 2] &= element % 2 ? 0xffff : 0xffff0000; }
 };
 
 // Float32 values need no packing.
@@ -69,6 +72,9 @@ struct Packed<DType::kFloat32, kColumns> {
   FMHA_DEVICE void assign(const Accumulator<kColumns>& source) {
     assign(source, [](float value, int) { return value; });
   }
+
+  FMHA_DEVICE float get(int element) const { return x[element]; }
+  FMHA_DEVICE void clear(int element) { x[element] = 0; }
 };
 
 // Reads kCount adjacent values, 16 bytes at most, with one access.

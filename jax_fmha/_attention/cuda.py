@@ -9,13 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jax_fmha import _extension, _runtime
+from jax_fmha._attention import cuda_operands
+from jax_fmha._attention.cuda_operands import ABSENT, Pairs, Shape
+from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
 
 Shaped = Array | jax.ShapeDtypeStruct
-
-# Takes the place of an optional operand.
-_ABSENT = np.empty(0, np.float32)
-
 
 # The precisions that ask for no more than TF32 gives.
 _ALLOW_TF32 = (
@@ -41,11 +40,52 @@ def _choices(options: Options) -> dict[str, Any]:
     }
 
 
-def _attributes(options: Options) -> dict[str, Any]:
-    return {"scale": np.float32(options.scale), **_choices(options)}
+def _window(options: Options) -> dict[str, int]:
+    unlimited = _extension.UNLIMITED_WINDOW
+    left, right = options.window or (unlimited, unlimited)
+    return {"window_left": min(left, unlimited), "window_right": min(right, unlimited)}
 
 
-def problem_of(query: Shaped, value: Shaped, options: Options) -> _extension.AttentionProblem:
+def _attributes(options: Options, extras: Extras, batch: Shape) -> dict[str, Any]:
+    def repeats(x: Array | None) -> int:
+        return 1 if x is None else Pairs.of(x.shape, batch).repeats
+
+    return {
+        "scale": np.float32(options.scale),
+        "softcap": np.float32(options.softcap or 0),
+        "kept_scale": np.float32(options.dropout_scale),
+        "dropout_threshold": options.dropout_threshold,
+        "mask_repeats": repeats(extras.mask),
+        "bias_repeats": repeats(extras.bias),
+        **_window(options),
+        **_choices(options),
+    }
+
+
+def _extra_shapes(
+    options: Options, extras: Extras, batch: Shape, bias_gradient: bool
+) -> _extension.ExtraShapes:
+    def shape(x: Array | None) -> _extension.PairShape:
+        return _extension.PairShape() if x is None else Pairs.of(x.shape, batch).for_planner()
+
+    return _extension.ExtraShapes(
+        **_window(options),
+        bounds=cuda_operands.has_bounds(extras),
+        segments=extras.query_segments is not None,
+        softcap=options.softcap is not None,
+        alibi=extras.slopes is not None,
+        sinks=extras.sinks is not None,
+        dropout=extras.seeds is not None,
+        mask=shape(extras.mask),
+        bias=shape(extras.bias),
+        bias_dtype=_extension.DType[(ABSENT if extras.bias is None else extras.bias).dtype.name],
+        bias_gradient=bias_gradient,
+    )
+
+
+def problem_of(
+    query: Shaped, value: Shaped, options: Options, extras: Extras, bias_gradient: bool = False
+) -> _extension.AttentionProblem:
     """The call as the planner sees it. Raises if the kernels do not take it."""
     *batch, queries, query_heads, head_dim = query.shape
     keys, key_heads, value_dim = value.shape[-3:]
@@ -58,6 +98,7 @@ def problem_of(query: Shaped, value: Shaped, options: Options) -> _extension.Att
         key_heads=key_heads,
         head_dim=head_dim,
         value_dim=value_dim,
+        extras=_extra_shapes(options, extras, tuple(batch), bias_gradient),
         **_choices(options),
     )
     problem.check_supported()
@@ -68,36 +109,51 @@ def _scratch(size_in_bytes: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((size_in_bytes,), jnp.uint8)
 
 
-def forward(query: Array, key: Array, value: Array, *, options: Options) -> tuple[Array, Array]:
-    problem_of(query, value, options)
+def _floats(shape: Shape) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def forward(
+    query: Array, key: Array, value: Array, extras: Extras, *, options: Options
+) -> tuple[Array, Array, Array | None]:
     results = (
         jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype),
-        jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32),
-        _scratch(_extension.FORWARD_SCRATCH_BYTES),
+        _floats(query.shape[:-1]),
+        _floats(ABSENT.shape if extras.bias is None else query.shape[:-1]),
+        _scratch(_extension.forward_scratch_bytes(problem_of(query, value, options, extras))),
     )
-    call = jax.ffi.ffi_call(_runtime.ATTENTION_FORWARD, results)
-    output, residual, _ = call(query, key, value, **_attributes(options))
-    return output, residual
+    output, residual, remainder, _ = jax.ffi.ffi_call(_runtime.ATTENTION_FORWARD, results)(
+        query,
+        key,
+        value,
+        *cuda_operands.operands(extras, query, key),
+        **_attributes(options, extras, query.shape[:-3]),
+    )
+    return output, residual, None if extras.bias is None else remainder
 
 
 def backward(
     query: Array,
     key: Array,
     value: Array,
+    extras: Extras,
     output: Array,
     residual: Array,
+    remainder: Array | None,
     d_output: Array,
-    d_residual: Array | None = None,
+    d_residual: Array | None,
     *,
     options: Options,
-) -> tuple[Array, Array, Array]:
-    buffers = _extension.backward_buffers(problem_of(query, value, options))
-    parts = buffers.parts
+    bias_gradient: bool,
+) -> tuple[Array, Array, Array, Array | None]:
+    buffers = _extension.backward_buffers(problem_of(query, value, options, extras, bias_gradient))
+    parts, batch = buffers.parts, query.shape[:-3]
+    bias = extras.bias if bias_gradient else None
 
     def in_parts(x: Array) -> jax.ShapeDtypeStruct:
         if parts == 1:
             return jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return jax.ShapeDtypeStruct((*x.shape[:-1], parts, x.shape[-1]), jnp.float32)
+        return _floats((*x.shape[:-1], parts, x.shape[-1]))
 
     def added(gradient: Array) -> Array:
         return gradient if parts == 1 else gradient.sum(-2).astype(query.dtype)
@@ -106,16 +162,16 @@ def backward(
         jax.ShapeDtypeStruct(query.shape, query.dtype),
         in_parts(key),
         in_parts(value),
+        _floats(ABSENT.shape if bias is None else Pairs.of(bias.shape, batch).filled),
         _scratch(buffers.scratch_bytes),
     )
-    d_query, d_key, d_value, _ = jax.ffi.ffi_call(_runtime.ATTENTION_BACKWARD, results)(
+    d_query, d_key, d_value, bias_sums, _ = jax.ffi.ffi_call(_runtime.ATTENTION_BACKWARD, results)(
         query,
         key,
         value,
-        output,
-        residual,
-        d_output,
-        _ABSENT if d_residual is None else d_residual,
-        **_attributes(options),
+        *cuda_operands.operands(extras, query, key),
+        *(ABSENT if x is None else x for x in (output, residual, remainder, d_output, d_residual)),
+        **_attributes(options, extras, batch),
     )
-    return d_query, added(d_key), added(d_value)
+    d_bias = None if bias is None else Pairs.of(bias.shape, batch).summed(bias_sums).astype(bias.dtype)
+    return d_query, added(d_key), added(d_value), d_bias

@@ -73,7 +73,7 @@ def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], 
     leaves, tree = jax.tree.flatten((args, kwargs))
 
     def call(arrays: dict[int, jax.Array]) -> Any:
-        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         return attention(*args, **kwargs)
 
     program = jax.make_jaxpr(call)(
@@ -113,7 +113,6 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         arrays["query"], arrays["value"], options, passes.extras_of(arrays), bias_gradient
     )
     choice = _extension.dispatch(problem, gpu)
-    forward, backward = _extension.forward_kernel(problem, gpu), _extension.backward_kernels(problem, gpu)
-    return Explanation(
-        choice.family, choice.atom, choice.reason, (_kernel(forward),), tuple(map(_kernel, backward))
-    )
+    forward = tuple(map(_kernel, _extension.forward_kernels(problem, gpu)))
+    backward = tuple(map(_kernel, _extension.backward_kernels(problem, gpu)))
+    return Explanation(choice.family, choice.atom, choice.reason, forward, backward)

@@ -51,6 +51,12 @@ def _refuse_unfusable(module: object, **einsums: object) -> None:
             raise ValueError(f"{name} must be None: fused attention computes its own products")
 
 
+def _decoding_position(mask: Array, keys: int, batch: tuple[int, ...]) -> Array:
+    """In decode mode a layer passes one query and its whole cache, and only the mask says how far it is."""
+    kept = mask.reshape((1,) * (len(batch) + 3 - mask.ndim) + mask.shape).any((-3, -2))
+    return jnp.where(kept, jnp.arange(keys, dtype=jnp.int32).reshape((1,) * len(batch) + (keys,)), 0).max(-1)
+
+
 def make_attention_fn(**options: Any) -> Callable[..., Array]:
     """Makes an `attention_fn` for `linen.MultiHeadDotProductAttention` or `nnx.MultiHeadAttention`.
 
@@ -70,7 +76,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 
 def _new_attention_fn(**options: Any) -> Callable[..., Array]:
     always_causal = checks.flag("is_causal", options.pop("is_causal", False))
-    fixed_bias = options.pop("bias", None)
+    fixed_bias, fixed_offset = options.pop("bias", None), options.pop("query_offset", None)
+    measures_distances = any(options.get(name) is not None for name in ("local_window_size", "alibi_slopes"))
 
     # linen drops each keyword that this signature does not name, so `**kwargs` would lose the mask.
     def attention_fn(
@@ -103,14 +110,24 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
         if dtype is None:
             with jax.numpy_dtype_promotion("standard"):
                 dtype = jnp.result_type(query, key, value)
+        mask = None if mask is None else jnp.asarray(mask, bool)  # Flax's masks are float32.
+        # nnx passes is_causal=False unless told otherwise, which must not undo a fixed True.
+        is_causal, offset = checks.flag("is_causal", is_causal) or always_causal, fixed_offset
+        if (
+            (is_causal or measures_distances)
+            and offset is None
+            and mask is not None
+            and query.shape[-3:-2] == (1,)
+        ):
+            offset = _decoding_position(mask, key.shape[-3], query.shape[:-3])
         return attention(
             jnp.asarray(query, dtype),
             jnp.asarray(key, dtype),
             jnp.asarray(value, dtype),
             bias=fixed_bias if bias is None else bias,
-            mask=None if mask is None else jnp.asarray(mask, bool),  # Flax's masks are float32.
-            # nnx passes is_causal=False unless told otherwise, which must not undo a fixed True.
-            is_causal=checks.flag("is_causal", is_causal) or always_causal,
+            mask=mask,
+            is_causal=is_causal,
+            query_offset=offset,
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_rng=None if deterministic else dropout_rng,
             broadcast_dropout=broadcast_dropout,

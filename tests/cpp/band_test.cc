@@ -39,7 +39,19 @@ void check_both_ways(Band band, Visible inside) {
   check_against(band.transposed(), [&](int row, int column) { return inside(column, row); });
 }
 
+void check_corners(Band whole) {
+  for (int rows = -1; rows <= whole.rows + 1; ++rows)
+    for (int columns = -1; columns <= whole.columns + 1; ++columns)
+      for (const int offset : {-kMaxLength, -5, -2, -1, 0, 1, 3, 6, kMaxLength}) {
+        const Band band = whole.within(rows, columns, offset);
+        CHECK(band.rows == clamp(rows, 0, whole.rows) && band.columns == clamp(columns, 0, whole.columns));
+        check_both_ways(
+            band, [=](int i, int j) { return whole.low <= j - i - offset && j - i - offset <= whole.high; });
+      }
+}
+
 int main() {
+  for (const Band whole : {Band::dense(4, 5), Band::causal(4, 5), Band{5, 4, -1, 2}}) check_corners(whole);
   for (int rows = 1; rows <= 8; ++rows) {
     for (int columns = 1; columns <= 8; ++columns) {
       check_both_ways(Band::dense(rows, columns), [](int, int) { return true; });

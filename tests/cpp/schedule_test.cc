@@ -27,8 +27,8 @@ void check_walk(Span blocks, int members, int parts) {
   std::set<std::pair<int, int>> seen;
   for (int part = 0; part < parts; ++part) {
     for (Walk walk = Walk::share(blocks, members, part, parts); walk.steps_left > 0; walk.advance(members)) {
-      CHECK(blocks.contains(walk.block) && Span{0, members}.contains(walk.member));
-      CHECK(seen.insert({walk.block, walk.member}).second);
+      CHECK(blocks.contains(walk.position) && Span{0, members}.contains(walk.member));
+      CHECK(seen.insert({walk.position, walk.member}).second);
     }
   }
   CHECK(int(seen.size()) == blocks.size() * members);

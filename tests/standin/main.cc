@@ -41,9 +41,17 @@ struct Array {
   }
 };
 
+PairShape next_pair_shape() { return {next<i64>(), next<i64>(), next<i64>(), next<i64>()}; }
+
+ExtraShapes next_extras() {
+  return {next<i64>(),  next<i64>(),  next<bool>(),      next<bool>(),      next<bool>(),       next<bool>(),
+          next<bool>(), next<bool>(), next_pair_shape(), next_pair_shape(), DType(next<int>()), next<bool>()};
+}
+
 AttentionProblem next_problem() {
-  return {DType(next<int>()), next<i64>(), next<i64>(),  next<i64>(),  next<i64>(),  next<i64>(),
-          next<i64>(),        next<i64>(), next<bool>(), next<bool>(), next<bool>(), next_text()};
+  return {DType(next<int>()), next<i64>(), next<i64>(),  next<i64>(),  next<i64>(),
+          next<i64>(),        next<i64>(), next<i64>(),  next<bool>(), next<bool>(),
+          next<bool>(),       next_text(), next_extras()};
 }
 
 ProductProblem next_product() {
@@ -82,12 +90,15 @@ int main() {
     return 0;
   }
   const AttentionProblem problem = next_problem();
-  const float scale = next<float>();
+  const AttentionValues values{next<float>(), next<float>(), next<float>(),
+                               next<i64>(),   next<i64>(),   next<i64>()};
+  const ExtraArrays extras{a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]};
   if (command == "forward") {
-    launch_forward(problem, plan_forward(problem, device), {a[0], a[1], a[2], a[3], a[4], a[5]}, scale,
-                   nullptr);
+    const ForwardArrays arrays{a[0], a[1], a[2], extras, a[11], a[12], a[13], a[14]};
+    launch_forward(problem, plan_forward(problem, device), arrays, values, nullptr);
   } else {
-    const BackwardArrays arrays{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]};
-    launch_backward(problem, plan_backward(problem, device), arrays, scale, nullptr);
+    const BackwardArrays arrays{a[0],  a[1],  a[2],  extras, a[11], a[12], a[13],
+                                a[14], a[15], a[16], a[17],  a[18], a[19], a[20]};
+    launch_backward(problem, plan_backward(problem, device), arrays, values, nullptr);
   }
 }

@@ -4,7 +4,7 @@
 // Declared here because <math.h> would take a third of each compilation.
 extern "C" {
 float copysignf(float, float), exp2f(float), fabsf(float), fmaf(float, float, float), fmaxf(float, float),
-    log2f(float);
+    log2f(float), tanhf(float);
 }
 
 #define FMHA_DEVICE inline

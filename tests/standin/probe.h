@@ -72,6 +72,7 @@ class Probe {
     each_special([&](int i) { return ptx::exp2(x[i]); });                          // approximate exp2:
     each_special([&](int i) { return ptx::log2(x[i]); });                          // approximate log2:
     each_special([&](int i) { return ptx::reciprocal(x[i]); });                    // approximate reciprocal:
+    each_special([&](int i) { return ptx::rough_tanh(x[i]); });                    // rough tanh:
     each_special([&](int i) { return ptx::rounded_product(x[i], 0.1f) - x[i]; });  // float product:
     each_special(
         [&](int i) { return i ? ptx::from_bits(in_.bits.x[i]) : ptx::infinity(); });   // float from bits:
@@ -119,6 +120,7 @@ class Probe {
     float* sums = reinterpret_cast<float*>(next<Words>() - thread % 4);  // atomic sums:
     const float* terms = reinterpret_cast<const float*>(in_.float32.x);
     ptx::add_atomically<4>(sums, terms), ptx::add_atomically<1>(sums + 4, terms + 4);
+    ptx::add_atomically<2>(sums + 6, terms + 6);
   }
 
   FMHA_DEVICE void products() {

@@ -31,7 +31,7 @@ void launch(Function function, int blocks, int threads, int shared_bytes, Stream
 
 void clear_words(void* first, size_t count, Stream) { memset(first, 0, count * sizeof(u32)); }
 
-TensorMap make_tensor_map(const void*, ArrayShape, Box) {
+TensorMap make_tensor_map(const void*, ArrayShape, Box, bool) {
   throw std::runtime_error("the stand-in runs the warp family only");
 }
 

@@ -3,7 +3,17 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support.dense import dense_attention
+from tests.support.dense import dense_attention, unbroadcast
+
+# The largest of fewer errors than this says little of their size: of two that are alike, one is more than
+# twice the other 3 times in 10.
+FEW = 256
+
+
+def _largest_error_of_few_sums(exact_terms, plain_terms, shape):
+    """What the plain formula's largest error would be among many such sums: three standard deviations."""
+    errors = np.nan_to_num(np.abs(plain_terms - exact_terms))
+    return np.minimum(3 * np.sqrt(unbroadcast(errors**2, shape)), unbroadcast(errors, shape)).max(initial=0)
 
 
 def violations(case, inputs, results, **options):
@@ -13,8 +23,8 @@ def violations(case, inputs, results, **options):
     scale = options.get("scale", case.head_dim**-0.5)
     tf32 = case.dtype == "float32" and case.precision != "highest"
     with np.errstate(all="ignore"):
-        exact, plain = (
-            dense_attention(*inputs, **options, dtype=dtype, tf32=narrow)
+        (exact, exact_terms), (plain, plain_terms) = (
+            dense_attention(*inputs, **options, dtype=dtype, tf32=narrow, with_terms=True)
             for dtype, narrow in ((np.float64, False), (jnp.dtype(case.dtype), tf32))
         )
 
@@ -23,6 +33,7 @@ def violations(case, inputs, results, **options):
 
     # Where a result cancels to nothing, what is left is float32's rounding of the terms that cancelled.
     # For a row with one heavy key, those are its weight's gradient times that key, or times the query.
+    # An option's gradient is a sum over all the cells that it is broadcast to.
     query, key, value, d_output = (x.astype(np.float32) for x in inputs[:4])
     d_score = largest(np.linalg.norm(value, axis=-1)) * largest(np.linalg.norm(d_output, axis=-1))
     terms = {
@@ -30,6 +41,8 @@ def violations(case, inputs, results, **options):
         "d_key": abs(scale) * d_score * largest(query),
         "d_bias": d_score,
     }
+    for name, (summands, shape) in exact_terms.items():
+        terms[name] = max(terms.get(name, 0), largest(unbroadcast(np.abs(summands), shape)) / 2)
     typical = max(largest(exact[name]) for name in ("output", "d_query", "d_key", "d_value"))
     dtypes = {"residual": "float32"} | {
         f"d_{name}": x.dtype for name, x in options.items() if f"d_{name}" in exact
@@ -52,7 +65,11 @@ def violations(case, inputs, results, **options):
             continue
         error = largest(got[finite] - want[finite])
         cancellation = np.finfo(np.float32).eps * max(32 * typical, 2 * terms.get(name, 0))
-        allowed = 2 * largest(plain[name][finite] - want[finite]) + rounding + cancellation
+        plain_error = largest(plain[name][finite] - want[finite])
+        if name in exact_terms and want.size < FEW:
+            (summands, shape), (plain_summands, _) = exact_terms[name], plain_terms[name]
+            plain_error = max(plain_error, _largest_error_of_few_sums(summands, plain_summands, shape))
+        allowed = 2 * plain_error + rounding + cancellation
         if error > allowed:
             found[name] = f"error {error:.3g}, allowed {allowed:.3g}"
     return found

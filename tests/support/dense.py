@@ -19,7 +19,7 @@ def _inside(lengths, size):
     return np.arange(size)[:, None] < _per_example(size if lengths is None else lengths)
 
 
-def _unbroadcast(x, shape):
+def unbroadcast(x, shape):
     sizes = (1,) * (x.ndim - len(shape)) + shape
     return x.sum(tuple(axis for axis, size in enumerate(sizes) if size == 1)).reshape(shape)
 
@@ -63,10 +63,12 @@ def dense_attention(
     dropout_rng=None,
     broadcast_dropout=False,
     first_row=0,
+    with_terms=False,
 ):
     """Rounds every intermediate array to `dtype`: float64 gives the reference, and the inputs' dtype gives
     the plain formula, whose error is the yardstick. `tf32` also rounds the operands of products to TF32.
-    `first_row` says, for dropout, where the queries lie in a longer array. The rest is as in `attention`."""
+    `first_row` says, for dropout, where the queries lie in a longer array. `with_terms` also returns what
+    each option's gradient is the sum of. The rest is as in `attention`."""
     working = np.float64 if dtype == np.float64 else np.float32
 
     def rounded(x, like=None):
@@ -132,12 +134,16 @@ def dense_attention(
         "d_key": by_head(rounded(over_group(product(transposed(d_products), q)))),
         "d_value": by_head(rounded(over_group(product(transposed(kept_weights), d_o)))),
     }
+    terms = {}
+
+    def add_gradient(name, option, summands, more_axes=(1, 1)):
+        total = unbroadcast(summands, (*option.shape, *more_axes))
+        results[name], terms[name] = rounded(total.reshape(option.shape), option), (summands, total.shape)
+
     if bias is not None:
-        results["d_bias"] = rounded(_unbroadcast(d_scores, bias.shape), bias)
+        add_gradient("d_bias", bias, d_scores, more_axes=())
     if alibi_slopes is not None:
-        by_slope = (d_scores * alibi).sum((-2, -1))
-        results["d_alibi_slopes"] = rounded(_unbroadcast(by_slope, alibi_slopes.shape), alibi_slopes)
+        add_gradient("d_alibi_slopes", alibi_slopes, d_scores * alibi)
     if sinks is not None:
-        by_sink = rounded(-sink_weight * delta).sum((-2, -1))
-        results["d_sinks"] = rounded(_unbroadcast(by_sink, sinks.shape), sinks)
-    return results
+        add_gradient("d_sinks", sinks, rounded(-sink_weight * delta))
+    return (results, terms) if with_terms else results

@@ -16,7 +16,13 @@ def problem(dtype="bfloat16", head_dim=128, **changes):
 
 
 def kernels(problem, device=H100):
-    return [_extension.forward_kernel(problem, device), *_extension.backward_kernels(problem, device)]
+    return [*_extension.forward_kernels(problem, device), *_extension.backward_kernels(problem, device)]
+
+
+def extras(mask=None, bias=None, bias_dtype="bfloat16", **flags):
+    """`mask` and `bias` are shapes."""
+    shapes = {"mask": _extension.PairShape(*mask or ()), "bias": _extension.PairShape(*bias or ())}
+    return _extension.ExtraShapes(**shapes, bias_dtype=_extension.DType[bias_dtype], **flags)
 
 
 def product(dtype="float16", scale_dtype="float16", **changes):

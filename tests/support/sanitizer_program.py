@@ -20,6 +20,11 @@ ALIGNED = [
     Case(260, 260, 256, batch=(1,)),
 ]
 ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
+# Wide and narrow loads of the bias, and every other array that a kernel may read.
+OPTIONS = [
+    Case(200, 136, heads=(4, 2), bias="nts", mask="bts", lengths="qk", offset="each", sinks=True, alibi=True),
+    Case(150, 277, 128, bias="bts", bias_dtype="float32", segments="shuffled", softcap=5.0, dropout=0.2),
+]
 # A split depth, and tails on every side.
 PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]
 
@@ -27,13 +32,15 @@ PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, 
 def program(forced):
     """One function for all the problems, and its inputs."""
     chosen = {"sm90": ALIGNED, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
-    cases = [adapted(case, forced) for case in chosen]
+    cases = [adapted(case, forced) for case in chosen + OPTIONS]
 
-    def both_passes(case, inputs):
-        attend = functools.partial(
-            jax_fmha.attention, is_causal=case.is_causal, implementation=f"cuda:{forced}"
-        )
-        output, pull_back = jax.vjp(attend, *inputs[:3])
+    def both_passes(case, inputs, options):
+        def attend(query, key, value, bias):
+            return jax_fmha.attention(
+                query, key, value, **options | {"bias": bias}, implementation=f"cuda:{forced}"
+            )
+
+        output, pull_back = jax.vjp(attend, *inputs[:3], options.get("bias"))
         return output, *pull_back(inputs[3])
 
     def product(x, weight, bias, d_y):
@@ -42,9 +49,10 @@ def program(forced):
         return y, pull_back(d_y)
 
     def everything(inputs, operands):
-        return list(map(both_passes, cases, inputs)), [product(*each) for each in operands]
+        return list(map(both_passes, cases, inputs, options)), [product(*each) for each in operands]
 
     with jax.default_device("cpu"):
+        options = [case.options() for case in cases]
         operands = [case.operands() for case in PRODUCTS if forced in ("sm90", *products.FORCED)]
     return jax.jit(everything), ([case.inputs()[:4] for case in cases], operands)
 

@@ -56,10 +56,28 @@ def _dtype(x):
     return _extension.DType[x.dtype.name].value
 
 
-def _attention_fields(query, key, value, *_, scale, causal, reproducible, full_precision, forced):
+def _pair_shape(x):
+    return (math.prod(x.shape[:-3]), *x.shape[-3:]) if x.size else (0, 1, 1, 1)
+
+
+def _attention_fields(
+    query, key, value, bounds, segments, _, mask, bias, slopes, sinks, seeds, *rest, **given
+):
     (*batch, queries, query_heads, head_dim), (keys, key_heads, value_dim) = query.shape, value.shape[-3:]
     sizes = math.prod(batch), queries, keys, query_heads, key_heads, head_dim, value_dim
-    return _dtype(query), *sizes, causal, reproducible, full_precision, forced, scale
+    choices = ("causal", "reproducible", "full_precision", "forced", "window_left", "window_right")
+    present = (bounds.size, segments.size, given["softcap"], slopes.size, sinks.size, seeds.size)
+    bias_gradient = len(rest) > 4 and rest[-2].size > 0
+    pairs = *_pair_shape(mask), *_pair_shape(bias), _dtype(bias), bias_gradient
+    values = ("scale", "softcap", "kept_scale", "dropout_threshold", "mask_repeats", "bias_repeats")
+    return (
+        _dtype(query),
+        *sizes,
+        *map(given.get, choices),
+        *map(bool, present),
+        *pairs,
+        *map(given.get, values),
+    )
 
 
 def _product_fields(*arrays, bits, block_size, skew, transposed, forced):

@@ -14,6 +14,8 @@ FMHA_DEVICE float exp2(float x) { return flushed(exp2f(x)); }
 FMHA_DEVICE float log2(float x) { return log2f(flushed(x)); }
 FMHA_DEVICE float reciprocal(float x) { return flushed(1 / flushed(x)); }
 
+FMHA_DEVICE float rough_tanh(float x) { return tanhf(x); }
+
 FMHA_DEVICE float rounded_product(float a, float b) {
   const volatile float product = a * b;
   return product;

@@ -1,0 +1,118 @@
+// Attention's optional operands: which of them a kernel is compiled for, and where they are.
+#pragma once
+
+#include "core/band.h"
+#include "core/block_list.h"
+
+namespace fmha {
+
+struct BiasFormat {
+  bool present;
+  DType dtype;
+  bool by_query, by_key;  // Whether it varies along them.
+  int run;                // How many adjacent values one aligned load can bring: 1, 2 or 8.
+};
+
+struct Features {
+  bool bounds, segments, mask, softcap, alibi, sinks, dropout;
+  BiasFormat bias;
+  bool bias_gradient;
+
+  FMHA_CONSTEXPR bool surveyed() const { return segments || mask; }
+  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present; }
+};
+
+// What one batch has of its own.
+struct Bounds {
+  int queries, keys, offset;
+};
+
+// An array that broadcasts to [batch, head, query, key]. Each of its batches serves `repeats` in a row, in
+// rotation.
+struct PairLayout {
+  u32 repeats, batches;
+  i64 batch_stride, head_stride;
+  int query_stride, key_stride;
+
+  FMHA_CONSTEXPR i64 start(int batch, int head) const {
+    return u32(batch) / repeats % batches * batch_stride + head * head_stride;
+  }
+  FMHA_CONSTEXPR i64 offset(int query, int key) const { return i64(query) * query_stride + key * key_stride; }
+};
+
+struct Extras {
+  int queries, keys, heads;
+  const Bounds* bounds;                      // [batch]
+  const int *query_segments, *key_segments;  // [batch, row]
+  const bool* mask;
+  const void* bias;
+  PairLayout mask_layout, bias_layout;
+  float* bias_gradient;         // Zero at first.
+  float* remainder;             // With a bias, what float32 lost of each residual.
+  const float *slopes, *sinks;  // [batch, head]
+  const u32* seeds;             // [batch, head, 2]
+  float softcap;
+  u32 dropout_threshold;  // Of 65,536.
+  float kept_scale;
+  BlockLists lists;
+
+  FMHA_CONSTEXPR i64 head_index(int batch, int head) const { return i64(batch) * heads + head; }
+
+  template <Features kFeatures>
+  FMHA_CONSTEXPR int query_offset(int batch) const {
+    return kFeatures.bounds ? clamp(bounds[batch].offset, -kMaxLength, kMaxLength) : 0;
+  }
+
+  // `whole` is the band of the arrays' sizes, at no offset.
+  template <Features kFeatures, bool kTransposed>
+  FMHA_CONSTEXPR Band band_of(const Band& whole, int batch) const {
+    if constexpr (!kFeatures.bounds) return whole;
+    const Bounds own = bounds[batch];
+    const int offset = query_offset<kFeatures>(batch);
+    return kTransposed ? whole.within(own.keys, own.queries, -offset)
+                       : whole.within(own.queries, own.keys, offset);
+  }
+
+  // Whether the masks that are arrays let a query see a key.
+  template <Features kFeatures>
+  FMHA_CONSTEXPR bool admits(int batch, int head, int query, int key) const {
+    bool seen = true;
+    if constexpr (kFeatures.segments) {
+      const int id = query_segments[i64(batch) * queries + query];
+      seen = (id >= 0) & (id == key_segments[i64(batch) * keys + key]);
+    }
+    if constexpr (kFeatures.mask)
+      seen &= mask[mask_layout.start(batch, head) + mask_layout.offset(query, key)];
+    return seen;
+  }
+
+  // `band` is the batch's own, and its rows are the tile's.
+  template <Features kFeatures>
+  FMHA_CONSTEXPR auto blocks_of(const Band& band, int batch, int head, int tile, int tile_rows,
+                                int block_columns) const {
+    if constexpr (kFeatures.surveyed()) {
+      const int* list = lists.of(batch, head, tile);
+      return TileBlocks<true>{{0, list[0]}, list};
+    } else {
+      return TileBlocks<false>{band.blocks_seen_by(tile, tile_rows, block_columns), nullptr};
+    }
+  }
+};
+
+// The kernel that fills the lists, before each kernel that reads them.
+struct SurveyConfig {
+  static constexpr int kWarps = 16, kSharedBytes = kWarps * sizeof(int);
+
+  Features features;
+  bool holds_keys;
+};
+
+struct SurveyParams {
+  Extras extras;
+  Band band;  // Its rows are the held side's.
+  int tiles, heads;
+  int members;  // The query heads that share a list.
+  int held_rows, block_rows;
+};
+
+}  // namespace fmha
