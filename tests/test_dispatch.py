@@ -126,7 +126,11 @@ def test_explain_takes_what_attention_takes():
     x = np.ones((8, 2, 64), np.float32)
     assert jax_fmha.explain(x, jnp.asarray(x), x, None, None, is_causal=True, device="sm_80").atom == "tf32"
     masked = jax_fmha.explain(x, x, x, None, jax.ShapeDtypeStruct((8, 8), bool), device="sm_80")
-    assert [kernel.name for kernel in masked.forward] == ["attention_survey", "attention_forward_warp"]
+    assert [kernel.name for kernel in masked.forward] == [
+        "attention_pack_mask",
+        "attention_survey",
+        "attention_forward_warp",
+    ]
     with pytest.raises(ValueError, match="bias must broadcast"):
         jax_fmha.explain(x, x, x, x)
     with pytest.raises(TypeError, match="key must be an array"):

@@ -1,6 +1,7 @@
 // The backward kernel for Hopper; docs/backward-kernel.md explains its passes and its schedule.
 #pragma once
 
+#include "attention/bias_sm90.h"
 #include "attention/query_sums_sm90.h"
 #include "attention/softmax_gradient.h"
 #include "attention/statistics.h"
@@ -30,14 +31,15 @@ class BackwardSm90 {
   using WalkedScoreTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
   using WalkedValueTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
   using WarpStrip = Strip<kFeatures, kBlockRows, kHoldsKeys>;
+  using Biases = BiasRing<WarpStrip, kHeldRows>;
 
   struct Storage {
     HeldScoreTile held_scores[kConfig.held_score_stages];
     WalkedScoreTile walked_scores[kConfig.kWalkedScoreStages];
     WalkedValueTile walked_values[kConfig.walked_value_stages];
-    // The held values and the query sums, in the passes that have them. As members they would take a swizzle
-    // period each even when absent. The 16 bytes more are because an array cannot be empty.
-    char optional[kNeedsScoreGradient * sizeof(HeldValueTile) +
+    // The bias, the held values and the query sums, in the kernels that have them. As members they would take
+    // a swizzle period each even when absent. The 16 bytes more are because an array cannot be empty.
+    char optional[Biases::kBytes + kNeedsScoreGradient * sizeof(HeldValueTile) +
                   kSumsQueries * sizeof(typename QuerySums<kConfig>::Storage) + 16];
     ColumnStatistics<kBlockRows> statistics[kConfig.kWalkedScoreStages];
     RingBarriers<kConfig.held_score_stages> held_score_barriers;
@@ -45,11 +47,14 @@ class BackwardSm90 {
     RingBarriers<kConfig.kWalkedScoreStages> walked_score_barriers;
     RingBarriers<kConfig.walked_value_stages> walked_value_barriers;
     typename QuerySums<kConfig>::Barriers query_sum_barriers;
+    typename Biases::Barriers bias_barriers;
     WorkQueue::Storage queue;
 
-    FMHA_DEVICE auto& held_values() { return reinterpret_cast<HeldValueTile(&)[1]>(optional); }
+    FMHA_DEVICE auto& held_values() {
+      return reinterpret_cast<HeldValueTile(&)[1]>(optional[Biases::kBytes]);
+    }
     FMHA_DEVICE auto& query_sums() {
-      return *reinterpret_cast<typename QuerySums<kConfig>::Storage*>(optional +
+      return *reinterpret_cast<typename QuerySums<kConfig>::Storage*>(optional + Biases::kBytes +
                                                                       kSumsQueries * sizeof(HeldValueTile));
     }
   };
@@ -78,7 +83,8 @@ class BackwardSm90 {
         held_scores_(shared.held_scores, shared.held_score_barriers),
         held_values_(shared.held_values(), shared.held_value_barriers),
         walked_scores_(shared.walked_scores, shared.walked_score_barriers),
-        walked_values_(shared.walked_values, shared.walked_value_barriers) {}
+        walked_values_(shared.walked_values, shared.walked_value_barriers),
+        biases_(shared.optional, shared.bias_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
@@ -87,10 +93,10 @@ class BackwardSm90 {
     shared_.walked_score_barriers.init(kWarps);
     shared_.walked_value_barriers.init(kWarps);
     shared_.query_sum_barriers.init();
+    shared_.bias_barriers.init(kWarps);
     shared_.queue.barriers.init(kWarps);
   }
 
-  FMHA_DEVICE int members() const { return job_.members(kPass); }
   FMHA_DEVICE auto blocks_of(Work work) const {
     return job_.blocks_of<kFeatures, kPass>(work, kHeldRows, kBlockRows);
   }
@@ -98,6 +104,7 @@ class BackwardSm90 {
   FMHA_DEVICE void produce() {
     queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
       const auto blocks = blocks_of(work);
+      const Route route = job_.route_of(kPass, blocks.positions);
       Walk walk = job_.walk_of(kPass, work, blocks.positions);
       if (walk.steps_left <= 1) draw_next();
       if (walk.steps_left == 0) return;
@@ -107,8 +114,11 @@ class BackwardSm90 {
       const int held_row = work.tile * kHeldRows + held.shift, held_head = job_.held_head(kPass, work);
       const int first_head = job_.first_walked_head(kPass, work);
       const auto load_step = [&] {
-        load_walked(work.batch, walked, blocks.at(walk.position).index * kBlockRows,
-                    first_head + walk.member);
+        const int block = blocks.at(walk.position).index;
+        load_walked(work.batch, walked, block * kBlockRows, first_head + walk.member);
+        const int matrix =
+            job_.extras.bias_layout.matrix(work.batch, job_.query_head(kPass, work, walk.member));
+        biases_.load(params_.bias, matrix, work.tile, block);
       };
       // The held tiles' slots come free late, so the first step's tiles go before them.
       HeldScoreTile::prefetch(params_.held_score, held.batch, held_row, held_head);
@@ -119,7 +129,7 @@ class BackwardSm90 {
         held_values_.load(params_.held_value, held.batch, held_row, held_head);
       held_scores_.load(params_.held_score, held.batch, held_row, held_head);
 #pragma unroll 1
-      for (walk.advance(members()); walk.steps_left > 0; walk.advance(members())) {
+      for (route.advance(walk); walk.steps_left > 0; route.advance(walk)) {
         if (walk.steps_left == 1) draw_next();
         load_step();
       }
@@ -153,13 +163,14 @@ class BackwardSm90 {
       Gradients gradients{};
 
       const auto blocks = blocks_of(work);
+      const Route route = job_.route_of(kPass, blocks.positions);
       Walk walk = job_.walk_of(kPass, work, blocks.positions);
       if (walk.steps_left > 0) {
         held_scores_.wait();
         if constexpr (kNeedsScoreGradient) held_values_.wait();
       }
 #pragma unroll 1
-      for (; walk.steps_left > 0; walk.advance(members())) {
+      for (; walk.steps_left > 0; route.advance(walk)) {
         const WarpStrip strip{job_.extras, work.batch, job_.query_head(kPass, work, walk.member), first_row};
         const Block block = blocks.at(walk.position);
         const BlockGradient<kType, WarpStrip> chain(job_, strip, block);
@@ -211,10 +222,11 @@ class BackwardSm90 {
     }
     turns.pass();
 
+    const auto bias = biases_.take(warp);
     finish_product<kNeedsScoreGradient>(weights);
     const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
     if (!kSumsQueries && last) held_scores_.release();
-    chain.recover_weights(weights, log_sum_exp, mask, large_scores_);
+    chain.recover_weights(weights, log_sum_exp, mask, large_scores_, bias);
 
     if constexpr (kNeedsScoreGradient) {
       finish_product<0>(score_gradients);
@@ -264,6 +276,7 @@ class BackwardSm90 {
   Ring<HeldValueTile, 1> held_values_;
   Ring<WalkedScoreTile, kConfig.kWalkedScoreStages> walked_scores_;
   Ring<WalkedValueTile, kConfig.walked_value_stages> walked_values_;
+  Biases biases_;
 };
 
 }  // namespace fmha

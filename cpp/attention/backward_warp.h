@@ -132,7 +132,7 @@ class BackwardWarp {
 #pragma unroll 1
     while (at.steps_left > 0) {
       Walk next = at;
-      next.advance(job_.members(kPass));
+      job_.route_of(kPass, blocks_.positions).advance(next);
       step(at, next, masks.of);
       at = next;
     }

@@ -1,6 +1,7 @@
 // The forward kernel for Hopper; docs/forward-kernel.md explains its schedule.
 #pragma once
 
+#include "attention/bias_sm90.h"
 #include "attention/softmax.h"
 #include "core/sm90_kernels.h"
 #include "tile/outbox.h"
@@ -21,7 +22,9 @@ class ForwardSm90 {
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.head_dim>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
   using QueryRing = Ring<QueryTile, kConfig.query_stages>;
-  using Softmax = OnlineSoftmax<kType, Strip<kFeatures, kBlockKeys>>;
+  using WarpStrip = Strip<kFeatures, kBlockKeys>;
+  using Biases = BiasRing<WarpStrip, kTileQueries>;
+  using Softmax = OnlineSoftmax<kType, WarpStrip>;
   using Output = Accumulator<ValueTile::kColumns>;
 
   // Each consumer has its own ring of queries, so that its next tile need not wait for the other consumers.
@@ -30,9 +33,11 @@ class ForwardSm90 {
     KeyTile keys[kConfig.key_stages];
     ValueTile values[kConfig.value_stages];
     RowOutbox<kType, kConfig.outbox_columns> outboxes[kConsumers * kWarpgroupWarps];
+    char biases[Biases::kBytes + 16];  // An array cannot be empty.
     RingBarriers<kConfig.query_stages> query_barriers[kConsumers];
     RingBarriers<kConfig.key_stages> key_barriers;
     RingBarriers<kConfig.value_stages> value_barriers;
+    typename Biases::Barriers bias_barriers;
     WorkQueue::Storage queue;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
@@ -53,13 +58,15 @@ class ForwardSm90 {
         shared_(shared),
         queue_(shared.queue),
         keys_(shared.keys, shared.key_barriers),
-        values_(shared.values, shared.value_barriers) {}
+        values_(shared.values, shared.value_barriers),
+        biases_(shared.biases, shared.bias_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
     for (auto& barriers : shared_.query_barriers) barriers.init(kWarpgroupWarps);
     shared_.key_barriers.init(kWarps);
     shared_.value_barriers.init(kWarps);
+    shared_.bias_barriers.init(kWarps);
     shared_.queue.barriers.init(kWarps);
   }
 
@@ -80,7 +87,8 @@ class ForwardSm90 {
       const Span positions = blocks.positions;
       const MapRows keys =
           MapRows::of<kFeatures.bounds>(work.batch, job_.band.columns, job_.band_of<kFeatures>(work).columns);
-      const int key_head = job_.key_head(work);
+      const int key_head = job_.key_head(work),
+                bias_matrix = job_.extras.bias_layout.matrix(work.batch, work.head);
       const auto first_query = [&](int consumer) {
         return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
       };
@@ -92,7 +100,7 @@ class ForwardSm90 {
 #pragma unroll 1
       for (int position = positions.end - 1; position >= positions.begin; --position) {
         if (position == positions.begin) draw_next();
-        const int first_key = blocks.at(position).index * kBlockKeys + keys.shift;
+        const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
         keys_.load(params_.key, keys.batch, first_key, key_head);
         if (position == positions.end - 1) {
 #pragma unroll
@@ -101,6 +109,7 @@ class ForwardSm90 {
           }
           query_cursor.advance();
         }
+        biases_.load(params_.bias, bias_matrix, work.tile, block);
         values_.load(params_.value, keys.batch, first_key, key_head);
       }
     });
@@ -160,15 +169,16 @@ class ForwardSm90 {
       };
 
       release_score_operands(positions.end - 1);
-      softmax.add_first(products, blocks.at(positions.end - 1), weights);
+      softmax.add_first(products, blocks.at(positions.end - 1), weights, biases_.take(warp));
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
         const Block block = blocks.at(position);
         keys_.wait();
         start_turn(position != positions.end - 2);
+        const auto bias = biases_.take(warp);
         finish_product<0>(products);
         release_score_operands(position);
-        softmax.add(products, block, weights, output);
+        softmax.add(products, block, weights, output, bias);
       }
 
       // After the last tile the scores are of stale data, and unused: ptxas serialises conditional products.
@@ -195,6 +205,7 @@ class ForwardSm90 {
   WorkQueue queue_;
   Ring<KeyTile, kConfig.key_stages> keys_;
   Ring<ValueTile, kConfig.value_stages> values_;
+  Biases biases_;
 };
 
 }  // namespace fmha

@@ -5,6 +5,47 @@
 
 namespace fmha {
 
+// Rows seldom lie in more than two segments, so the warp votes on the columns once for each of their ids.
+template <class Strip>
+FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first_column) {
+  const int *row_ids = strip.row_segments(), *column_ids = strip.column_segments();
+  int waiting[] = {row_ids[strip.real_row(0)], row_ids[strip.real_row(1)]}, in_own_slot[4];
+#pragma unroll
+  for (int lane = 0; lane < 4; ++lane) {
+    in_own_slot[lane] =
+        column_ids[least(first_column + fragment::column(lane, ptx::lane()), strip.columns() - 1)];
+  }
+  u32 alike[2] = {};
+  while (ptx::any_lane(greatest(waiting[0], waiting[1]) >= 0)) {
+    int id = greatest(waiting[0], waiting[1]);
+#pragma unroll
+    for (int bit = 4; bit < kWarpSize; bit *= 2) id = greatest(id, ptx::exchange(id, bit));
+    u32 slots = 0;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      const u32 votes = ptx::lanes_where(in_own_slot[lane] == id);
+      if (ptx::lane() % 4 == lane) slots = votes;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (waiting[half] == id) alike[half] = slots, waiting[half] = -1;
+    }
+  }
+  visible[0] &= alike[0], visible[1] &= alike[1];
+}
+
+// `visible` has a bit for each of a lane's slots, in the 128 columns from `first_column` on.
+template <class Strip>
+FMHA_DEVICE void apply_array_masks(u32 (&visible)[2], const Strip& strip, int first_column) {
+  if constexpr (Strip::kFeatures.mask) {
+    const int matrix = strip.extras.mask_layout.matrix(strip.batch, strip.head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      visible[half] &= strip.extras.mask.slots(matrix, strip.row(half), first_column, ptx::lane());
+  }
+  if constexpr (Strip::kFeatures.segments) apply_segments(visible, strip, first_column);
+}
+
 template <class Strip>
 class WarpMask {
   static constexpr int kColumns = Strip::kColumns;
@@ -29,33 +70,13 @@ class WarpMask {
       const Span seen = band_.seen_by(strip.row(half));
       visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
     }
-    if (block.cut) apply_arrays(visible, strip, block);
+    if (block.cut) apply_array_masks(visible, strip, first);
     values.for_each([&](float& value, int half, int slot) {
       if (!(visible[half] & 1u << slot)) value = filler;
     });
   }
 
  private:
-  // A few slots at a time, because the loads of all would take more registers than there are.
-  static FMHA_DEVICE void apply_arrays(u32 (&visible)[2], const Strip& strip, Block block) {
-    constexpr int kAtOnce = kColumns % 32 == 0 && !Strip::kFeatures.mask ? 8 : 4;
-#pragma unroll 1
-    for (int first = 0; first < kColumns / 4; first += kAtOnce) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        u32 hidden = 0;
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          hidden |= !strip.extras.template admits<Strip::kFeatures>(strip.batch, strip.head,
-                                                                    strip.query(block, half, first | i),
-                                                                    strip.key(block, half, first | i))
-                    << i;
-        }
-        visible[half] &= ~(hidden << first);
-      }
-    }
-  }
-
   Band band_;
   Span full_blocks_;
 };

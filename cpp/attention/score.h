@@ -22,7 +22,7 @@ using CapSlopes = Packed<kType == DType::kFloat32 ? kType : DType::kFloat16, Str
 // kernel.
 template <DType kType, class Strip>
 FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip, Block block, float scale,
-                              CapSlopes<kType, Strip>& cap_slopes) {
+                              const typename Strip::StagedBias& staged, CapSlopes<kType, Strip>& cap_slopes) {
   constexpr Features kFeatures = Strip::kFeatures;
   if constexpr (kFeatures.softcap) {
     const float inner = scale / strip.extras.softcap;
@@ -47,7 +47,10 @@ FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip
     float& score = scores.x[fragment::element(half, slot)];
     score = fmaf(score, scale, bias);
   };
-  if constexpr (kFeatures.bias.present) {
+  if constexpr (kFeatures.bias.stages > 0) {
+    scores.for_each(
+        [&](float, int half, int slot) { finish(half, slot, staged.get(fragment::element(half, slot))); });
+  } else if constexpr (kFeatures.bias.present) {
     BiasBlock<Strip>(strip, block).read(finish);
   } else {
     scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });

@@ -37,6 +37,7 @@ class OnlineSoftmax {
 
  public:
   using Products = typename Strip::Scores;
+  using StagedBias = typename Strip::StagedBias;
   using Weights = Packed<kType, Strip::kColumns>;
 
   // `band` is the batch's own. Rows past the array's last are thrown away, and so need no mask.
@@ -46,8 +47,8 @@ class OnlineSoftmax {
         length_(band.rows),
         mask_(band, {strip.first_row, least(strip.first_row + fragment::kWarpRows, strip.rows())}) {}
 
-  FMHA_DEVICE void add_first(Products& products, Block block, Weights& weights) {
-    alter(products, block);
+  FMHA_DEVICE void add_first(Products& products, Block block, Weights& weights, const StagedBias& bias = {}) {
+    alter(products, block, bias);
     float shrink[2];
     add_at_new_base(products, block, weights, shrink);
     drop(weights, block);
@@ -55,8 +56,9 @@ class OnlineSoftmax {
 
   // `output` is the weighted sum of the earlier blocks' values, which must follow when the base moves.
   template <class Output>
-  FMHA_DEVICE void add(Products& products, Block block, Weights& weights, Output& output) {
-    alter(products, block);
+  FMHA_DEVICE void add(Products& products, Block block, Weights& weights, Output& output,
+                       const StagedBias& bias = {}) {
+    alter(products, block, bias);
     if (!base_is_plain_ || mask_.hides_some_of(block) || !try_old_base(products, weights)) {
       float shrink[2];
       add_at_new_base(products, block, weights, shrink);
@@ -100,9 +102,9 @@ class OnlineSoftmax {
 
   static FMHA_DEVICE float weight(float score, float base) { return ptx::exp2((score - base) * kToBase2); }
 
-  FMHA_DEVICE void alter(Products& products, Block block) const {
+  FMHA_DEVICE void alter(Products& products, Block block, const StagedBias& bias) const {
     CapSlopes<kType, Strip> unused;
-    if constexpr (kNatural) alter_scores<kType>(products, strip_, block, scale_, unused);
+    if constexpr (kNatural) alter_scores<kType>(products, strip_, block, scale_, bias, unused);
   }
 
   FMHA_DEVICE void drop(Weights& weights, Block block) const {

@@ -28,8 +28,9 @@ class BlockGradient {
   // Turns dot products into the weights that the forward pass gave them before dropout.
   template <class LogSumExp>
   FMHA_DEVICE void recover_weights(Scores& products, const LogSumExp& log_sum_exp,
-                                   const WarpMask<Strip>& mask, bool large_scores) {
-    if constexpr (kNatural) alter_scores<kType>(products, strip_, block_, job_.scale, cap_slopes_);
+                                   const WarpMask<Strip>& mask, bool large_scores,
+                                   const typename Strip::StagedBias& bias = {}) {
+    if constexpr (kNatural) alter_scores<kType>(products, strip_, block_, job_.scale, bias, cap_slopes_);
     const float scale = kNatural ? kLog2E : job_.scale * kLog2E;
     if (large_scores) {
       // Rounded just as the residual was, a row's top score cancels against it exactly.

@@ -14,6 +14,7 @@ struct Strip {
   static constexpr int kColumns = kBlockColumns;
   static constexpr bool kTransposed = kIsTransposed;
   using Scores = Accumulator<kColumns>;
+  using StagedBias = Packed<kFeatures.bias.stages ? kFeatures.bias.dtype : DType::kFloat16, kColumns>;
 
   const Extras& extras;
   int batch, head, first_row;  // The head is the query's.
@@ -35,8 +36,12 @@ struct Strip {
   FMHA_DEVICE int query(Block block, int half, int slot) const {
     return kTransposed ? real_column(block, slot) : real_row(half);
   }
-  FMHA_DEVICE int key(Block block, int half, int slot) const {
-    return kTransposed ? real_row(half) : real_column(block, slot);
+
+  FMHA_DEVICE const int* row_segments() const {
+    return (kTransposed ? extras.key_segments : extras.query_segments) + i64(batch) * rows();
+  }
+  FMHA_DEVICE const int* column_segments() const {
+    return (kTransposed ? extras.query_segments : extras.key_segments) + i64(batch) * columns();
   }
 
   FMHA_DEVICE i64 head_index() const { return extras.head_index(batch, head); }

@@ -2,7 +2,7 @@
 // visible.
 #pragma once
 
-#include "core/extras.h"
+#include "attention/mask.h"
 #include "tile/global.h"
 
 namespace fmha {
@@ -13,6 +13,7 @@ class Survey {
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kWarps = SurveyConfig::kWarps;
   enum Finding { kSomeSeen = 1, kSomeHidden = 2 };
+  using WarpStrip = Strip<kFeatures, MaskBits::kGroupColumns, kConfig.holds_keys>;
 
  public:
   using Params = SurveyParams;
@@ -30,9 +31,8 @@ class Survey {
     const int warp = ptx::warp_index();
     for (int first = blocks.begin; first < blocks.end; first += kWarps) {
       const int own = first + warp;
-      const Span columns{own * params.block_rows, least((own + 1) * params.block_rows, band.columns)};
-      const Span queries = kConfig.holds_keys ? columns : rows, keys = kConfig.holds_keys ? rows : columns;
-      const int found = own < blocks.end ? inspect(params.extras, batch, heads, queries, keys) : 0;
+      const int found =
+          own < blocks.end ? inspect(params.extras, batch, heads, rows, own, params.block_rows) : 0;
       if (ptx::lane() == 0) findings[warp] = found;
       ptx::sync_block();
       for (int i = 0; i < kWarps && ptx::thread_index() == 0; ++i) {
@@ -62,39 +62,29 @@ class Survey {
     return ids;
   }
 
-  static FMHA_DEVICE int inspect(const Extras& extras, int batch, Span heads, Span queries, Span keys) {
-    bool rows_differ = kFeatures.mask && extras.mask_layout.query_stride != 0;
+  static FMHA_DEVICE int inspect(const Extras& extras, int batch, Span heads, Span rows, int block,
+                                 int width) {
+    const WarpStrip first{extras, batch, heads.begin, rows.begin};
     if constexpr (kFeatures.segments) {
-      const Ids ours = ids_of(extras.query_segments + i64(batch) * extras.queries, queries);
-      const Ids theirs = ids_of(extras.key_segments + i64(batch) * extras.keys, keys);
+      const Ids ours = ids_of(first.row_segments(), rows);
+      const Ids theirs =
+          ids_of(first.column_segments(), {block * width, least((block + 1) * width, first.columns())});
       if (greatest(greatest(ours.least, theirs.least), 0) > least(ours.greatest, theirs.greatest))
         return kSomeHidden;
-      rows_differ |= ours.least != ours.greatest;
+      if (!kFeatures.mask && ours.least == ours.greatest && theirs.least == theirs.greatest) return kSomeSeen;
     }
-    return rows_differ ? inspect_cells<16>(extras, batch, heads, queries, keys)
-                       : inspect_cells<1>(extras, batch, heads, {queries.begin, queries.begin + 1}, keys);
-  }
-
-  template <int kRowsAtOnce>
-  static FMHA_DEVICE int inspect_cells(const Extras& extras, int batch, Span heads, Span queries, Span keys) {
-    int found = 0;
+    const u32 slots = ~0u >> (kWarpSize - width / MaskBits::kLanes);
+    u32 any = 0, all = slots;
     for (int head = heads.begin; head < heads.end; ++head) {
-      for (int first = queries.begin; first < queries.end && found != (kSomeSeen | kSomeHidden);
-           first += kRowsAtOnce) {
-        bool any = false, all = true;
 #pragma unroll 4
-        for (int key = keys.begin + ptx::lane(); key < keys.end; key += kWarpSize) {
-#pragma unroll
-          for (int i = 0; i < kRowsAtOnce; ++i) {
-            const bool seen = extras.admits<kFeatures>(batch, head, least(first + i, queries.end - 1), key);
-            any |= seen, all &= seen;
-          }
-        }
-        found |= ptx::any_lane(any) * kSomeSeen;
-        found |= ptx::any_lane(!all) * kSomeHidden;
+      for (int row = rows.begin; row < rows.end; row += fragment::kWarpRows) {
+        u32 visible[] = {slots, slots};
+        apply_array_masks(visible, WarpStrip{extras, batch, head, row}, block * width);
+        any |= visible[0] | visible[1], all &= visible[0] & visible[1];
       }
     }
-    return found;
+    const int seen = ptx::any_lane(any != 0) * kSomeSeen;
+    return seen | ptx::any_lane(all != slots) * kSomeHidden;
   }
 };
 

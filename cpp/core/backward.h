@@ -14,7 +14,8 @@ namespace fmha {
 // reverse. Each side has a "score" operand (key, query) and a "value" operand (value, output gradient).
 struct Pass {
   bool query_gradient, key_gradient, value_gradient;
-  bool in_parts;  // Several blocks share a tile's walk, and each writes its part of the sum as float32.
+  bool in_parts;      // Several blocks share a tile's walk, and each writes its part of the sum as float32.
+  bool head_by_head;  // As in Route.
 
   FMHA_CONSTEXPR bool holds_keys() const { return key_gradient || value_gradient; }
   FMHA_CONSTEXPR bool needs_score_gradient() const { return query_gradient || key_gradient; }
@@ -38,8 +39,6 @@ struct BackwardJob {
 
   FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
-  // How many of the walked side's heads a tile visits.
-  FMHA_CONSTEXPR int members(Pass pass) const { return pass.holds_keys() ? group : 1; }
   FMHA_CONSTEXPR int held_head(Pass pass, Work work) const { return floor_div(work.head, parts_of(pass)); }
   FMHA_CONSTEXPR int first_walked_head(Pass pass, Work work) const {
     return pass.holds_keys() ? held_head(pass, work) * group : floor_div(work.head, group);
@@ -57,9 +56,12 @@ struct BackwardJob {
     return extras.blocks_of<kFeatures>(band_of<kFeatures, kPass>(work), work.batch, held_head(kPass, work),
                                        work.tile, held_rows, block_rows);
   }
+  FMHA_CONSTEXPR Route route_of(Pass pass, Span positions) const {
+    return {positions, pass.holds_keys() ? group : 1, pass.head_by_head};
+  }
   FMHA_CONSTEXPR Walk walk_of(Pass pass, Work work, Span positions) const {
     const int part = work.head - held_head(pass, work) * parts_of(pass);
-    return Walk::share(positions, members(pass), part, parts_of(pass));
+    return route_of(pass, positions).share(part, parts_of(pass));
   }
 
  private:

@@ -3,6 +3,7 @@
 
 #include "core/band.h"
 #include "core/block_list.h"
+#include "core/mask_bits.h"
 
 namespace fmha {
 
@@ -11,6 +12,7 @@ struct BiasFormat {
   DType dtype;
   bool by_query, by_key;  // Whether it varies along them.
   int run;                // How many adjacent values one aligned load can bring: 1, 2 or 8.
+  int stages;  // Blocks of it that wait in shared memory. With none, each warp loads its own cells.
 };
 
 struct Features {
@@ -31,12 +33,14 @@ struct Bounds {
 // rotation.
 struct PairLayout {
   u32 repeats, batches;
-  i64 batch_stride, head_stride;
+  int heads;
   int query_stride, key_stride;
+  i64 matrix_size;
 
-  FMHA_CONSTEXPR i64 start(int batch, int head) const {
-    return u32(batch) / repeats % batches * batch_stride + head * head_stride;
+  FMHA_CONSTEXPR int matrix(int batch, int head) const {
+    return u32(batch) / repeats % batches * heads + least(head, heads - 1);
   }
+  FMHA_CONSTEXPR i64 start(int batch, int head) const { return matrix(batch, head) * matrix_size; }
   FMHA_CONSTEXPR i64 offset(int query, int key) const { return i64(query) * query_stride + key * key_stride; }
 };
 
@@ -44,7 +48,7 @@ struct Extras {
   int queries, keys, heads;
   const Bounds* bounds;                      // [batch]
   const int *query_segments, *key_segments;  // [batch, row]
-  const bool* mask;
+  MaskBits mask;
   const void* bias;
   PairLayout mask_layout, bias_layout;
   float* bias_gradient;         // Zero at first.
@@ -73,19 +77,6 @@ struct Extras {
                        : whole.within(own.queries, own.keys, offset);
   }
 
-  // Whether the masks that are arrays let a query see a key.
-  template <Features kFeatures>
-  FMHA_CONSTEXPR bool admits(int batch, int head, int query, int key) const {
-    bool seen = true;
-    if constexpr (kFeatures.segments) {
-      const int id = query_segments[i64(batch) * queries + query];
-      seen = (id >= 0) & (id == key_segments[i64(batch) * keys + key]);
-    }
-    if constexpr (kFeatures.mask)
-      seen &= mask[mask_layout.start(batch, head) + mask_layout.offset(query, key)];
-    return seen;
-  }
-
   // `band` is the batch's own, and its rows are the tile's.
   template <Features kFeatures>
   FMHA_CONSTEXPR auto blocks_of(const Band& band, int batch, int head, int tile, int tile_rows,
@@ -97,6 +88,19 @@ struct Extras {
       return TileBlocks<false>{band.blocks_seen_by(tile, tile_rows, block_columns), nullptr};
     }
   }
+};
+
+// The kernel that fills MaskBits. Each warp takes 32 rows of one group.
+struct PackMaskConfig {
+  static constexpr int kWarps = 4;
+
+  bool holds_keys;
+};
+
+struct PackMaskParams {
+  const bool* mask;
+  PairLayout layout;
+  MaskBits bits;
 };
 
 // The kernel that fills the lists, before each kernel that reads them.

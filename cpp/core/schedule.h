@@ -35,22 +35,34 @@ struct Schedule {
   }
 };
 
-// The steps of one backward tile: each block in turn and, within a block, each member of a group of heads.
-// Blocks go from last to first. Causal key tiles all end at the same block, so tiles that start together then
-// want the same data together, and find it in L2.
 struct Walk {
   int position, member, steps_left;  // The position is in the tile's blocks.
+};
 
-  // One of `parts` consecutive shares of the steps.
-  FMHA_CONSTEXPR static Walk share(Span blocks, int members, int part, int parts) {
+// The steps of one backward tile: each block, from last to first, for each member of a group of heads.
+// Causal key tiles all end at the same block, so tiles that start together want the same data together, and
+// find it in L2. Tiles that end at different blocks do not, and going `head_by_head` leaves L2 less to hold.
+struct Route {
+  Span blocks;
+  int members;
+  bool head_by_head;
+
+  // The start of one of `parts` consecutive shares of the steps.
+  FMHA_CONSTEXPR Walk share(int part, int parts) const {
     const int steps = blocks.size() * members, each = ceil_div(steps, parts);
-    const int first = least(part * each, steps), skipped = floor_div(first, members);
-    return {blocks.end - 1 - skipped, first - skipped * members, least(each, steps - first)};
+    const int first = least(part * each, steps), inner = head_by_head ? greatest(blocks.size(), 1) : members;
+    const int laps = floor_div(first, inner), rest = first - laps * inner;
+    return {blocks.end - 1 - (head_by_head ? rest : laps), head_by_head ? laps : rest,
+            least(each, steps - first)};
   }
 
-  FMHA_CONSTEXPR void advance(int members) {
-    --steps_left;
-    if (++member == members) member = 0, --position;
+  FMHA_CONSTEXPR void advance(Walk& walk) const {
+    --walk.steps_left;
+    if (head_by_head) {
+      if (walk.position-- == blocks.begin) walk.position = blocks.end - 1, ++walk.member;
+    } else if (++walk.member == members) {
+      walk.member = 0, --walk.position;
+    }
   }
 };
 

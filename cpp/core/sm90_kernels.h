@@ -25,13 +25,15 @@ struct Sm90ForwardConfig {
     return round_up(query_stages * swizzle::tile_bytes(tile_queries(), head_dim) +
                         key_stages * swizzle::tile_bytes(block_keys, head_dim) +
                         value_stages * swizzle::tile_bytes(block_keys, value_dim) +
-                        swizzle::tile_bytes(tile_queries(), outbox_columns) + sm90::kControlBytes,
+                        swizzle::tile_bytes(tile_queries(), outbox_columns) +
+                        features.bias.stages * swizzle::tile_bytes(tile_queries(), block_keys) +
+                        sm90::kControlBytes,
                     swizzle::kPeriodBytes);
   }
 };
 
 struct Sm90ForwardParams {
-  TensorMap query, key, value, output;
+  TensorMap query, key, value, output, bias;
   u32* tickets;  // A counter that starts at zero, or null to deal the tiles out in rotation.
   ForwardJob job;
 };
@@ -60,6 +62,8 @@ struct Sm90BackwardConfig {
                 walked_value_stages * swizzle::tile_bytes(block_rows, value_dim) +
                 kWalkedScoreStages * block_rows * statistics::kBytesPerQuery + sm90::kControlBytes;
     if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kHeldRows, value_dim);
+    bytes += features.bias.stages * (pass.holds_keys() ? swizzle::tile_bytes(block_rows, kHeldRows)
+                                                       : swizzle::tile_bytes(kHeldRows, block_rows));
     if (pass.sums_queries()) {
       bytes += 2 * swizzle::tile_bytes(block_rows, kHeldRows) + block_rows * query_sums().dims * 4;
     }
@@ -68,7 +72,7 @@ struct Sm90BackwardConfig {
 };
 
 struct Sm90BackwardParams {
-  TensorMap held_score, held_value, walked_score, walked_value;
+  TensorMap held_score, held_value, walked_score, walked_value, bias;
   u32* tickets;  // As in the forward kernel.
   BackwardJob job;
 };

@@ -33,13 +33,17 @@ Side key_side(const AttentionProblem& problem, const void* key, const void* valu
 }
 
 PairLayout layout_of(const PairShape& shape, i64 repeats) {
-  const i64 pairs = shape.queries * shape.keys;
-  return {u32(repeats),
-          u32(shape.batches),
-          shape.heads * pairs,
-          shape.heads > 1 ? pairs : 0,
-          shape.queries > 1 ? int(shape.keys) : 0,
-          shape.keys > 1};
+  return {u32(repeats),     u32(shape.batches),
+          int(shape.heads), shape.queries > 1 ? int(shape.keys) : 0,
+          shape.keys > 1,   shape.queries * shape.keys};
+}
+
+// Each [query, key] matrix of the bias is a batch of the map.
+TensorMap bias_map(const AttentionProblem& problem, const void* bias, int box_queries) {
+  if (!problem.may_stage_bias()) return {};
+  const PairShape& shape = problem.extras.bias;
+  return runtime::make_tensor_map(bias, {shape.batches * shape.heads, shape.queries, 1, shape.keys},
+                                  {box_queries, swizzle::kSlabColumns, 2, true}, false);
 }
 
 Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, const AttentionValues& values,
@@ -50,7 +54,7 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
           .bounds = arrays.bounds,
           .query_segments = arrays.query_segments,
           .key_segments = arrays.key_segments,
-          .mask = arrays.mask,
+          .mask = {},
           .bias = arrays.bias,
           .mask_layout = layout_of(problem.extras.mask, values.mask_repeats),
           .bias_layout = layout_of(problem.extras.bias, values.bias_repeats),
@@ -66,11 +70,14 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
 }
 
 // Lists the blocks that a kernel is to visit, if it needs that, and returns the extras for it.
-Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& band, char* lists,
-                runtime::Stream stream) {
+Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& band, const bool* mask,
+                char* memory, runtime::Stream stream) {
   if (const auto& survey = scheduled.survey) {
-    extras.lists = survey->lists;
-    extras.lists.words = reinterpret_cast<int*>(lists);
+    extras.mask = survey->bits, extras.lists = survey->lists;
+    extras.mask.words = reinterpret_cast<u32*>(memory);
+    extras.lists.words = reinterpret_cast<int*>(memory + survey->bits.bytes());
+    if (survey->pack_mask)
+      launch(*survey->pack_mask, stream, PackMaskParams{mask, extras.mask_layout, extras.mask});
     launch(survey->kernel, stream,
            SurveyParams{extras, band, survey->tiles, survey->heads, survey->members, scheduled.held_rows,
                         scheduled.block_rows});
@@ -93,7 +100,8 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
       .group = problem.group(),
       .scale = values.scale,
       .extras = surveyed(extras_of(problem, arrays.extras, values, arrays.remainder, nullptr), scheduled,
-                         problem.band(), static_cast<char*>(arrays.scratch) + kForwardListsOffset, stream)};
+                         problem.band(), arrays.extras.mask,
+                         static_cast<char*>(arrays.scratch) + kForwardSurveyOffset, stream)};
   if (plan.family == Family::kWarp) {
     return launch(
         scheduled.kernel, stream,
@@ -106,6 +114,7 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
                            .key = keys.score_map(scheduled.block_rows),
                            .value = keys.value_map(scheduled.block_rows),
                            .output = queries.value_map(fragment::kWarpRows),
+                           .bias = bias_map(problem, arrays.extras.bias, scheduled.held_rows),
                            .tickets = tickets,
                            .job = job});
 }
@@ -147,19 +156,23 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
         .parts = plan.buffers.parts,
         .scale = values.scale,
         .residual = arrays.residual,
-        .extras = surveyed(extras, scheduled, band, memory + plan.buffers.lists_offset, stream)};
+        .extras = surveyed(extras, scheduled, band, arrays.extras.mask, memory + plan.buffers.survey_offset,
+                           stream)};
     if (plan.family == Family::kWarp) {
       launch(scheduled.kernel, stream,
              WarpBackwardParams{held.score, held.value, walked.score, walked.value, held.extents,
                                 walked.extents, job});
     } else {
-      launch(scheduled.kernel, stream,
-             Sm90BackwardParams{.held_score = held.score_map(scheduled.held_rows),
-                                .held_value = held.value_map(scheduled.held_rows),
-                                .walked_score = walked.score_map(scheduled.block_rows),
-                                .walked_value = walked.value_map(scheduled.block_rows),
-                                .tickets = scheduled.draws_tickets ? tickets++ : nullptr,
-                                .job = job});
+      launch(
+          scheduled.kernel, stream,
+          Sm90BackwardParams{.held_score = held.score_map(scheduled.held_rows),
+                             .held_value = held.value_map(scheduled.held_rows),
+                             .walked_score = walked.score_map(scheduled.block_rows),
+                             .walked_value = walked.value_map(scheduled.block_rows),
+                             .bias = bias_map(problem, arrays.extras.bias,
+                                              pass.holds_keys() ? scheduled.block_rows : scheduled.held_rows),
+                             .tickets = scheduled.draws_tickets ? tickets++ : nullptr,
+                             .job = job});
     }
   }
 

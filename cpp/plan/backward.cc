@@ -98,15 +98,16 @@ BackwardBuffers backward_buffers(const AttentionProblem& problem) {
   const i64 statistics_offset = sizeof(BackwardScratch::Header);
   const i64 query_sums_offset = statistics_offset + rows * statistics::kBytesPerQuery;
   const i64 sum_dims = may_sum_queries(problem) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
-  const i64 lists_offset = query_sums_offset + rows * sum_dims * 4;
-  return {choose_parts(problem), statistics_offset, query_sums_offset, lists_offset,
-          lists_offset + block_list_bytes(problem)};
+  const i64 survey_offset = query_sums_offset + rows * sum_dims * 4;
+  return {choose_parts(problem), statistics_offset, query_sums_offset, survey_offset,
+          survey_offset + survey_bytes(problem)};
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
   BackwardPlan plan{choice.family, backward_buffers(problem), 0, {}, {}, {}};
-  const PassOptions options{may_sum_queries(problem), plan.buffers.parts > 1};
+  const PassOptions options{may_sum_queries(problem), plan.buffers.parts > 1,
+                            problem.group() > 1 && (problem.windowed() || problem.features().surveyed())};
   int sum_dims = 0;
   for (auto& [pass, sums, tiled] : options.first_that_fits([&](Pass pass) {
          return choice.family == Family::kSm90 ? sm90_backward(problem, pass, choice.target)

@@ -14,7 +14,7 @@ namespace fmha {
 struct BackwardBuffers {
   int parts;  // Above 1, the key and value gradients are float32, with this many parts a head for the caller
               // to add.
-  i64 statistics_offset, query_sums_offset, lists_offset, scratch_bytes;
+  i64 statistics_offset, query_sums_offset, survey_offset, scratch_bytes;
 };
 
 struct BackwardPass {

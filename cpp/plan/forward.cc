@@ -7,7 +7,7 @@ namespace fmha {
 
 i64 forward_scratch_bytes(const AttentionProblem& problem) {
   check_supported(problem);
-  return kForwardListsOffset + block_list_bytes(problem);
+  return kForwardSurveyOffset + survey_bytes(problem);
 }
 
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) {

@@ -6,8 +6,8 @@
 
 namespace fmha {
 
-// The scratch memory has the ticket counter, and then the lists of blocks.
-constexpr i64 kForwardListsOffset = 16;
+// The scratch memory has the ticket counter, and then what the survey writes.
+constexpr i64 kForwardSurveyOffset = 16;
 i64 forward_scratch_bytes(const AttentionProblem& problem);
 
 struct ForwardPlan {

@@ -21,7 +21,8 @@ ConfigText& ConfigText::set(std::string_view field, const Pass& value) {
                         .set("query_gradient", value.query_gradient)
                         .set("key_gradient", value.key_gradient)
                         .set("value_gradient", value.value_gradient)
-                        .set("in_parts", value.in_parts));
+                        .set("in_parts", value.in_parts)
+                        .set("head_by_head", value.head_by_head));
 }
 
 // Only what is on, so that a plain kernel's source stays short.
@@ -42,7 +43,8 @@ ConfigText& ConfigText::set(std::string_view field, const Features& value) {
                          .set("dtype", bias.dtype)
                          .set("by_query", bias.by_query)
                          .set("by_key", bias.by_key)
-                         .set("run", bias.run));
+                         .set("run", bias.run)
+                         .set("stages", bias.stages));
   }
   if (value.bias_gradient) text.set("bias_gradient", true);
   return set(field, text);

@@ -67,10 +67,12 @@ Features AttentionProblem::features() const {
           .alibi = extras.alibi,
           .sinks = extras.sinks,
           .dropout = extras.dropout,
-          .bias = bias.batches ? BiasFormat{true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run}
+          .bias = bias.batches ? BiasFormat{true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run, 0}
                                : BiasFormat{},
           .bias_gradient = extras.bias_gradient};
 }
+
+bool AttentionProblem::may_stage_bias() const { return features().bias.run == 8 && features().bias.by_query; }
 
 Features AttentionProblem::forward_features() const {
   Features used = features();

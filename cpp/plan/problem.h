@@ -42,7 +42,11 @@ struct AttentionProblem {
   auto operator<=>(const AttentionProblem&) const = default;
 
   int group() const { return int(query_heads / key_heads); }
+  bool windowed() const {
+    return extras.window_left < Band::kUnlimited || extras.window_right < Band::kUnlimited;
+  }
   Band band() const;
+  bool may_stage_bias() const;  // Whether TMA can copy its blocks.
   // A kernel is compiled only for what it uses.
   Features features() const;
   Features forward_features() const;

@@ -7,13 +7,14 @@ namespace fmha {
 TileGrid::Longest longest_tile(const AttentionProblem& problem, bool holds_keys) {
   using Longest = TileGrid::Longest;
   if (problem.causal) return holds_keys ? Longest::kFirst : Longest::kLast;
-  const bool windowed = std::min(problem.extras.window_left, problem.extras.window_right) < Band::kUnlimited;
-  return windowed || problem.extras.bounds || problem.features().surveyed() ? Longest::kUnknown
-                                                                            : Longest::kAllEqual;
+  return problem.windowed() || problem.extras.bounds || problem.features().surveyed() ? Longest::kUnknown
+                                                                                      : Longest::kAllEqual;
 }
 
 std::vector<KernelPlan> ScheduledKernel::kernels() const {
-  return survey ? std::vector{survey->kernel, kernel} : std::vector{kernel};
+  if (!survey) return {kernel};
+  if (!survey->pack_mask) return {survey->kernel, kernel};
+  return {*survey->pack_mask, survey->kernel, kernel};
 }
 
 ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,

@@ -5,6 +5,14 @@
 namespace fmha {
 namespace {
 
+// Gives the bias as many stages as fit, up to two.
+template <class Config>
+Config with_bias_stages(Config config, const AttentionProblem& problem, const Target& target) {
+  int& stages = config.features.bias.stages = problem.may_stage_bias() ? 2 : 0;
+  while (stages > 0 && config.shared_bytes() > target.shared_bytes) --stages;
+  return config;
+}
+
 Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& target) {
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Sm90ForwardConfig config{.dtype = problem.dtype,
@@ -27,9 +35,10 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
     config.key_stages = config.value_stages = 4;
     config.queries_in_registers = false;
   }
+  config.features.bias.stages = problem.may_stage_bias();
   if (config.shared_bytes() > target.shared_bytes) config.outbox_columns = swizzle::kSlabColumns;
-  if (config.shared_bytes() > target.shared_bytes) config.block_keys = 64;
-  return config;
+  if (config.shared_bytes() > target.shared_bytes) config.block_keys = least(config.block_keys, 64);
+  return with_bias_stages(config, problem, target);
 }
 
 ConfigText text(const Sm90ForwardConfig& config) {
@@ -58,11 +67,15 @@ int most_block_rows(const AttentionProblem& problem, Pass pass) {
   const int gradient_registers = (pass.gives_held_score_gradient() * round_up(problem.head_dim, 16) +
                                   pass.value_gradient * round_up(problem.value_dim, 16)) /
                                  2;
-  if (pass.sums_queries()) return greatest(problem.head_dim, problem.value_dim) <= 64 ? 128 : 64;
+  const Features features = problem.features();
+  const bool long_chain = features.alters_scores() || features.dropout;
+  if (pass.sums_queries())
+    return greatest(problem.head_dim, problem.value_dim) > 64 ? 64 : long_chain ? 96 : 128;
   // A row of the block takes a register in the scores and their gradients, and half as much again when
-  // packed.
-  const int rows =
-      pass.needs_score_gradient() ? (232 - gradient_registers) * 2 / 3 : 208 - gradient_registers;
+  // packed. A bias or the softcap's slopes take a quarter more.
+  const int free = (pass.needs_score_gradient() ? 232 : 208) - gradient_registers;
+  const int quarters = (pass.needs_score_gradient() ? 6 : 4) + long_chain;
+  const int rows = free * 4 / quarters;
   // Storing two gradients that end inside a slab takes a few more.
   const bool ragged = pass.key_gradient && pass.value_gradient &&
                       (problem.head_dim | problem.value_dim) % swizzle::kSlabColumns;
@@ -80,15 +93,16 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
     const bool evened = !pass.sums_queries() && walked > most && walked <= 2 * kMostBackwardRows;
     const int block_rows = evened ? round_up(ceil_div(walked, ceil_div(walked, rows)), 16) : rows;
     for (const auto& [held_score_stages, walked_value_stages] : {std::pair{2, 2}, {1, 2}, {1, 1}}) {
-      const Sm90BackwardConfig config{.dtype = problem.dtype,
-                                      .head_dim = int(problem.head_dim),
-                                      .value_dim = int(problem.value_dim),
-                                      .pass = pass,
-                                      .block_rows = block_rows,
-                                      .held_score_stages = held_score_stages,
-                                      .walked_value_stages = walked_value_stages,
-                                      .features = problem.backward_features(pass)};
-      if (config.shared_bytes() <= target.shared_bytes) return config;
+      Sm90BackwardConfig config{.dtype = problem.dtype,
+                                .head_dim = int(problem.head_dim),
+                                .value_dim = int(problem.value_dim),
+                                .pass = pass,
+                                .block_rows = block_rows,
+                                .held_score_stages = held_score_stages,
+                                .walked_value_stages = walked_value_stages,
+                                .features = problem.backward_features(pass)};
+      config.features.bias.stages = problem.may_stage_bias();
+      if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
     }
   }
   return std::nullopt;

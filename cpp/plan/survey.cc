@@ -12,15 +12,29 @@ i64 surveyed_batches(const AttentionProblem& problem) {
   return extras.segments || extras.bounds || extras.mask.batches > 1 ? problem.batches : 1;
 }
 
+MaskBits mask_bits(const PairShape& mask, bool holds_keys) {
+  return {nullptr, int(mask.batches * mask.heads), int(holds_keys ? mask.keys : mask.queries),
+          int(holds_keys ? mask.queries : mask.keys)};
+}
+
+std::optional<KernelPlan> plan_pack_mask(const MaskBits& bits, bool holds_keys, const Target& target) {
+  if (bits.matrices == 0) return std::nullopt;
+  constexpr int kThreads = PackMaskConfig::kWarps * kWarpSize;
+  return instantiate({"attention_pack_mask", "attention/pack_mask.h", "PackMask"},
+                     ConfigText("PackMaskConfig").set("holds_keys", holds_keys), target,
+                     i64(bits.matrices) * bits.groups() * ceil_div(bits.rows, kThreads), kThreads, 0);
+}
+
 }  // namespace
 
-i64 block_list_bytes(const AttentionProblem& problem) {
+i64 survey_bytes(const AttentionProblem& problem) {
   if (!problem.features().surveyed()) return 0;
-  const auto words = [](int held, int walked) {
-    return i64(ceil_div(held, kFewestHeldRows)) * block_list::words(walked);
+  const auto bytes = [&](bool holds_keys, int held, int walked) {
+    const i64 lists = surveyed_batches(problem) * problem.extras.mask.heads * ceil_div(held, kFewestHeldRows);
+    return mask_bits(problem.extras.mask, holds_keys).bytes() +
+           lists * block_list::words(walked) * i64(sizeof(int));
   };
-  return surveyed_batches(problem) * problem.extras.mask.heads * sizeof(int) *
-         std::max(words(problem.queries, problem.keys), words(problem.keys, problem.queries));
+  return std::max(bytes(false, problem.queries, problem.keys), bytes(true, problem.keys, problem.queries));
 }
 
 std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool holds_keys, int held_rows,
@@ -38,13 +52,16 @@ std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool hold
   Features masks{};
   masks.bounds = features.bounds, masks.segments = features.segments, masks.mask = features.mask;
   const ConfigText config = ConfigText("SurveyConfig").set("features", masks).set("holds_keys", holds_keys);
-  return SurveyPlan{
-      instantiate({"attention_survey", "attention/survey.h", "Survey"}, config, target,
-                  batches * heads * tiles, SurveyConfig::kWarps * kWarpSize, SurveyConfig::kSharedBytes),
-      tiles,
-      heads,
-      members,
-      {nullptr, batches > 1 ? heads * head_words : 0, by_head ? head_words : 0, words}};
+  const MaskBits bits = mask_bits(problem.extras.mask, holds_keys);
+  return SurveyPlan{plan_pack_mask(bits, holds_keys, target),
+                    bits,
+                    instantiate({"attention_survey", "attention/survey.h", "Survey"}, config, target,
+                                batches * heads * tiles, SurveyConfig::kWarps * kWarpSize,
+                                SurveyConfig::kSharedBytes, {.cluster = 1, .resident = 2}),
+                    tiles,
+                    heads,
+                    members,
+                    {nullptr, batches > 1 ? heads * head_words : 0, by_head ? head_words : 0, words}};
 }
 
 }  // namespace fmha

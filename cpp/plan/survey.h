@@ -1,4 +1,5 @@
-// The kernel that finds which blocks segments and a dense mask leave visible, and the memory for its lists.
+// The kernels that find which blocks segments and a dense mask leave visible, and the memory for what they
+// write.
 #pragma once
 
 #include <optional>
@@ -7,14 +8,17 @@
 
 namespace fmha {
 
+// The memory has the mask's bits, and then the lists. Neither has its address yet.
 struct SurveyPlan {
+  std::optional<KernelPlan> pack_mask;
+  MaskBits bits;
   KernelPlan kernel;
   int tiles, heads, members;
-  BlockLists lists;  // Without their address.
+  BlockLists lists;
 };
 
 // Enough for any device's tiles, held on either side.
-i64 block_list_bytes(const AttentionProblem& problem);
+i64 survey_bytes(const AttentionProblem& problem);
 
 // Nothing, if the problem has neither of those masks.
 std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool holds_keys, int held_rows,

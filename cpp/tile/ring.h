@@ -53,10 +53,10 @@ class Ring {
   }
 
   // For the producer, when the slots are tiles.
-  FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head) {
+  FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, int first_column = 0) {
     fill([&](Slot& tile, ptx::Barrier& full) {
       full.arrive_expecting(Slot::kBytes);
-      tile.load(map, batch, row, head, full);
+      tile.load(map, batch, row, head, full, first_column);
     });
   }
 

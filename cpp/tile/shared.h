@@ -44,10 +44,12 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   FMHA_DEVICE auto view() const { return SharedView<kType, kRows, kColumns, kRows>::at(bytes); }
 
   // Starts a copy of kRows rows of one head. The map's box is kRows x one slab.
-  FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Barrier& done) {
+  FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Barrier& done,
+                        int first_column = 0) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
-      ptx::load_box(bytes + swizzle::offset(kRows, 0, column), map, {batch, row, head, column}, done);
+      ptx::load_box(bytes + swizzle::offset(kRows, 0, column), map, {batch, row, head, first_column + column},
+                    done);
     }
   }
 
@@ -88,10 +90,17 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
     }
   }
 
-  // Writes the warp's 16 rows as 16 columns, from `first_column` on.
+  // Reads 16 columns, from `first_column` on, as the warp's 16 rows.
+  FMHA_DEVICE void read_transposed(Packed<kType, kRows>& to, int first_column) const {
+    const char* first = bytes + own_transposed_offset(first_column);
+#pragma unroll
+    for (int i = 0; i < kRows / 16; ++i)
+      ptx::load_matrices<true>(to.x + 4 * i, first + 16 * i * swizzle::kRowBytes);
+  }
+
+  // The reverse.
   FMHA_DEVICE void write_transposed(const Packed<kType, kRows>& from, int first_column) {
-    const int row = ptx::lane() % 8 + ptx::lane() / 16 * 8, column = first_column + ptx::lane() / 8 % 2 * 8;
-    char* first = bytes + swizzle::offset(kRows, row, column);
+    char* first = bytes + own_transposed_offset(first_column);
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
       ptx::store_matrices_transposed(first + 16 * i * swizzle::kRowBytes, from.x + 4 * i);
@@ -102,6 +111,9 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   // The address that this lane gives when a warp moves the 16 x 16 square with this corner.
   static FMHA_DEVICE int own_offset(int row, int column) {
     return swizzle::offset(kRows, row + ptx::lane() % 16, column + ptx::lane() / 16 * 8);
+  }
+  static FMHA_DEVICE int own_transposed_offset(int column) {
+    return swizzle::offset(kRows, ptx::lane() % 8 + ptx::lane() / 16 * 8, column + ptx::lane() / 8 % 2 * 8);
   }
 };
 

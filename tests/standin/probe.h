@@ -59,6 +59,7 @@ class Probe {
     out = next();  // exchanges:
     out[0] = ptx::exchange(bits[0], 5), out[1] = ptx::from_lane(bits[0], bits[1] % 32);
     out[2] = ptx::any_lane(bits[0] % 64 == 0), out[3] = ptx::transpose_8x8(bits[0]);
+    out[4] = ptx::lanes_where(bits[0] % 3 == 0);
   }
 
   // The noise in the fraction makes the result need rounding.

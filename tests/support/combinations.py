@@ -32,6 +32,9 @@ def with_features(rng, features, long, **fixed):
     """A case that has just these features. `rng` draws its shape and the features' values."""
     queries, keys = rng.choice(LONG if long else SHORT)
     batch, heads = rng.choice(LONG_BATCHES_AND_HEADS if long else SHORT_BATCHES_AND_HEADS)
+    if queries == 1 and "is_causal" in features:
+        # Or one key would be all that is seen, and docs/accuracy.md has the limit on such a row.
+        features = features | {"offset"}
     values = {
         "is_causal": True,
         "window": rng.choice([keys // 3, (keys // 2, 0), (17, keys // 4), (keys // 5, 2**40), (128, 127)]),

@@ -31,11 +31,13 @@ FMHA_DEVICE T exchange(T x, int lane_xor) {
 FMHA_DEVICE int uniform(int x) { return from_lane(x, 0); }
 FMHA_DEVICE int warp_index() { return uniform(thread_index() / kWarpSize); }
 
-FMHA_DEVICE bool any_lane(bool condition) {
+FMHA_DEVICE u32 lanes_where(bool condition) {
   const bool* all = gather(condition, "vote");
-  for (int i = 0; i < kWarpSize; ++i) condition |= all[i];
-  return condition;
+  u32 lanes = 0;
+  for (int i = 0; i < kWarpSize; ++i) lanes |= u32(all[i]) << i;
+  return lanes;
 }
+FMHA_DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 0; }
 FMHA_DEVICE void sync_warp() { standin::meet_warp("bar.warp.sync"); }
 FMHA_DEVICE void sync_block() { standin::meet_block(); }
 
