@@ -164,14 +164,26 @@ def legal_problems():
     def size(most_bits):
         return rng.randint(1, 2 ** rng.randint(0, most_bits))
 
+    def extras(batches, heads, queries, keys):
+        def pairs():
+            return rng.choice([None, [rng.choice([1, n]) for n in (batches, heads, queries, keys)]])
+
+        names = "bounds", "segments", "softcap", "alibi", "sinks", "dropout"
+        flags = {name: rng.random() < 0.3 for name in names}
+        bias, dtype = pairs(), rng.choice(["float16", "bfloat16", "float32"])
+        return plans.extras(pairs(), bias, dtype, bias_gradient=bool(bias) and rng.random() < 0.5, **flags)
+
     equal = [(dim, dim) for dim in (*range(1, 300), 511, 512, 513, 1024, 4097, 65535, 65536)]
     aligned = itertools.product(range(8, 257, 8), repeat=2)
     for head_dim, value_dim in (*equal, *aligned, *((size(16), size(16)) for _ in range(500))):
         key_heads = size(3)
         for dtype in ("float16", "bfloat16", "float32"):
+            keys = rng.choice([size(14), 8 * size(11)])  # A bias is staged only where its rows are aligned.
+            shape = batches, heads, queries, keys = size(3), key_heads * size(3), size(14), keys
             yield plans.problem(
-                dtype, head_dim, value_dim=value_dim, batches=size(3), queries=size(14), keys=size(14),
-                key_heads=key_heads, query_heads=key_heads * size(3), causal=rng.random() < 0.5,
+                dtype, head_dim, value_dim=value_dim, batches=batches, queries=queries, keys=keys,
+                key_heads=key_heads, query_heads=heads, causal=rng.random() < 0.5,
+                extras=extras(*shape) if rng.random() < 0.5 else plans.extras(),
                 reproducible=rng.random() < 0.3, full_precision=rng.random() < 0.5,
             )  # fmt: skip
 

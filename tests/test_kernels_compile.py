@@ -77,6 +77,26 @@ def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
 
+def option_requests():
+    yield "sm_90", "bfloat16", 128, {"extras": plans.extras(segments=True)}
+    yield "sm_90", "bfloat16", 64, {"extras": plans.extras(bias=(1, 16, 4096, 4096), bias_gradient=True)}
+    yield "sm_90", "float16", 256, {"extras": plans.extras(softcap=True, dropout=True)}
+    yield "sm_86", "bfloat16", 128, {"extras": plans.extras(mask=(4, 1, 4096, 4096), bounds=True)}
+
+
+@pytest.mark.parametrize("kernel", distinct(option_requests()))
+def test_options_spill_no_tile_and_serialise_no_wgmma(kernel, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path)) <= 64
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    distinct((device, "float16", 128, {"extras": plans.every_option()}) for device in ("sm_90", "sm_75")),
+)
+def test_every_option_at_once_compiles_with_no_serialised_wgmma(kernel, tmp_path):
+    assert f"'{kernel.name}'" in compile_log(kernel, tmp_path)
+
+
 INTEGERS = {"has_table": False, "scale_dtype": "float32"}
 PRODUCTS = [
     {},

@@ -5,10 +5,10 @@
 namespace fmha {
 namespace {
 
-// Gives the bias as many stages as fit, up to two.
+// Gives the bias as many stages as fit, up to three.
 template <class Config>
 Config with_bias_stages(Config config, const AttentionProblem& problem, const Target& target) {
-  int& stages = config.features.bias.stages = problem.may_stage_bias() ? 2 : 0;
+  int& stages = config.features.bias.stages = problem.may_stage_bias() ? 3 : 0;
   while (stages > 0 && config.shared_bytes() > target.shared_bytes) --stages;
   return config;
 }
@@ -31,7 +31,7 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
     // share the second.
     config.consumers = 4;
     config.block_keys = value_dim <= 64 ? 64 : 48;
-    config.query_stages = head_dim <= 64 && value_dim <= 64 ? 2 : 1;
+    config.query_stages = head_dim <= 64 && value_dim <= 64 && !problem.may_stage_bias() ? 2 : 1;
     config.key_stages = config.value_stages = 4;
     config.queries_in_registers = false;
   }

@@ -25,6 +25,13 @@ def extras(mask=None, bias=None, bias_dtype="bfloat16", **flags):
     return _extension.ExtraShapes(**shapes, bias_dtype=_extension.DType[bias_dtype], **flags)
 
 
+def every_option():
+    flags = dict.fromkeys(
+        ("bounds", "segments", "softcap", "alibi", "sinks", "dropout", "bias_gradient"), True
+    )
+    return extras((4, 1, 4096, 4096), (1, 16, 4096, 4096), window_left=1023, **flags)
+
+
 def product(dtype="float16", scale_dtype="float16", **changes):
     sizes = {"batches": 1, "tokens": 16, "depth": 4096, "results": 4096}
     stored = {"bits": 4, "has_table": True, "has_offsets": False, "block_size": 64, "skew": 0}
