@@ -4,6 +4,9 @@ BIN := .venv/bin
 # The driver decides which CUDA release can run; without one, no CUDA extra is needed.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),compile)
+ifeq ($(CUDA),)
+export JAX_PLATFORMS ?= cpu
+endif
 CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
 
 .PHONY: demo test test-install bench lint format
@@ -11,7 +14,7 @@ CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
 demo: .venv/installed
 	$(BIN)/python -m examples.train_transformer $(ARGS)
 
-test: .venv/installed
+test: .venv/installed $(if $(CUDA),,.venv/xla-gpu)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-install: .venv/installed
@@ -34,5 +37,10 @@ format: .venv/installed
 # Python files are used in place; a change to the C++ installs again.
 .venv/installed: pyproject.toml CMakeLists.txt $(filter cpp/%,$(CPP))
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev,$(GPU_EXTRA)]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,$(GPU_EXTRA)]'
+	touch $@
+
+# Without a GPU, the tests still need XLA's GPU compiler. JAX names the release that fits it.
+.venv/xla-gpu: | .venv/installed
+	$(BIN)/python -m pip install --quiet --no-compile 'jax[cuda13-local]' 'nvidia-cuda-nvcc>=13'
 	touch $@

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-Tree = TypeVar("Tree")
+from jax_fmha._split_call import AutoAxes
 
 Implementation = Literal[
     "cuda",
@@ -33,6 +33,7 @@ class BackendOptions:
 
     precision: jax.lax.PrecisionLike
     implementation: Implementation | None
+    auto_axes: AutoAxes = dataclasses.field(default=AutoAxes(), kw_only=True)  # Known only when lowering.
 
     @property
     def needs_cuda(self) -> bool:
@@ -43,11 +44,17 @@ class BackendOptions:
         """The family or the atom that `implementation` names, or ""."""
         return (self.implementation or "").partition(":")[2]
 
-    def check_may_leave_cuda(self) -> None:
-        if self.needs_cuda:
+    def uses_kernels(self, on_cuda: bool) -> bool:
+        if self.needs_cuda and not on_cuda:
             raise ValueError(
                 f'implementation="{self.implementation}" needs a CUDA device, but got another platform'
             )
+        return on_cuda and self.implementation != "xla"
+
+
+def is_concrete(*arrays: Any) -> bool:
+    """Whether no size is one of `jax.export`'s symbols."""
+    return not any(jax.export.is_symbolic_dim(size) for x in jax.tree.leaves(arrays) for size in x.shape)
 
 
 def check_implementation(x: Any) -> None:
@@ -67,20 +74,8 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
     return product.params["precision"] or jax.lax.Precision.DEFAULT
 
 
-def varying_alike(arrays: Tree) -> Tree:
-    """Under `shard_map`, makes each array vary over every axis that any does, as a primitive needs."""
-
-    def axes_of(x: Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset().union(*map(axes_of, jax.tree.leaves(arrays)))
-    return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(more), to="varying") if (more := axes - axes_of(x)) else x, arrays
-    )
-
-
-def register_backends(primitive: Primitive, plain: Callable[..., Any], kernels: Callable[..., Any]) -> None:
-    """Lowers the primitive to `kernels` on CUDA and to `plain` elsewhere, and lets it be called eagerly."""
+def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
+    """Lowers the primitive to `lower(uses_kernels, *operands, **params)`, and lets it be called eagerly."""
 
     @functools.partial(jax.jit, static_argnums=0)
     def bind(params: tuple[tuple[str, Any], ...], *operands: Array) -> Any:
@@ -91,12 +86,18 @@ def register_backends(primitive: Primitive, plain: Callable[..., Any], kernels: 
         with jax.disable_jit(False):
             return bind(tuple(params.items()), *operands)
 
-    def on_cuda(*operands: Array, options: BackendOptions, **params: Any) -> Any:
-        return (plain if options.implementation == "xla" else kernels)(*operands, options=options, **params)
+    def rule(
+        on_cuda: bool,
+        context: mlir.LoweringRuleContext,
+        *operands: Any,
+        options: BackendOptions,
+        **params: Any,
+    ) -> Any:
+        function = functools.partial(lower, options.uses_kernels(on_cuda))
+        options = dataclasses.replace(options, auto_axes=AutoAxes.of(context))
+        return mlir.lower_fun(function, primitive.multiple_results)(
+            context, *operands, options=options, **params
+        )
 
-    def elsewhere(*operands: Array, options: BackendOptions, **params: Any) -> Any:
-        options.check_may_leave_cuda()
-        return plain(*operands, options=options, **params)
-
-    mlir.register_lowering(primitive, mlir.lower_fun(elsewhere, primitive.multiple_results))
-    mlir.register_lowering(primitive, mlir.lower_fun(on_cuda, primitive.multiple_results), platform="cuda")
+    mlir.register_lowering(primitive, functools.partial(rule, False))
+    mlir.register_lowering(primitive, functools.partial(rule, True), platform="cuda")

@@ -1,5 +1,6 @@
 import enum
 import os
+from collections.abc import Sequence
 from typing import Any
 
 FORCIBLE_NAMES: list[str]
@@ -53,6 +54,8 @@ class AttentionProblem:
         full_precision: bool,
         forced: str,
         extras: ExtraShapes = ...,
+        shares_operands: bool = False,
+        batch_runs: int = 0,
     ) -> None: ...
     def check_supported(self) -> None: ...
 
@@ -72,6 +75,7 @@ class ProductProblem:
         skew: int,
         transposed: bool,
         forced: str,
+        batch_runs: int = 0,
     ) -> None: ...
 
 class Choice:
@@ -104,6 +108,7 @@ class Compiler:
     def __init__(self, paths: CompilerPaths, /) -> None: ...
     def compile(self, source: str, architecture: str) -> Binary: ...
 
+def batch_runs(own: Sequence[int], batch: Sequence[int], /) -> int: ...
 def described_devices() -> dict[str, Device]: ...
 def describe_device(device: int, /) -> Device: ...
 def dispatch(problem: AttentionProblem, device: Device, /) -> Choice: ...

@@ -11,6 +11,14 @@ from jax_fmha import _extension
 ATTENTION_FORWARD = "jax_fmha_attention_forward"
 ATTENTION_BACKWARD = "jax_fmha_attention_backward"
 QUANTIZED_PRODUCT = "jax_fmha_quantized_product"
+_HANDLERS = {
+    ATTENTION_FORWARD: _extension.attention_forward_handlers(),
+    ATTENTION_BACKWARD: _extension.attention_backward_handlers(),
+    QUANTIZED_PRODUCT: _extension.quantized_product_handlers(),
+}
+
+# `jax.export` refuses a custom call that is not JAX's own, unless these are its `disabled_checks`.
+DISABLED_EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, _HANDLERS))
 
 KERNEL_SOURCES = Path(_extension.__file__).with_name("_kernels")
 
@@ -32,6 +40,6 @@ def nvrtc_library() -> str:
 
 # At import, because a program from JAX's compilation cache or from `jax.export` runs without being lowered.
 _extension.set_compiler_paths(_extension.CompilerPaths(nvrtc_library(), KERNEL_SOURCES, cache_directory()))
-jax.ffi.register_ffi_target(ATTENTION_FORWARD, _extension.attention_forward_handlers(), platform="CUDA")
-jax.ffi.register_ffi_target(ATTENTION_BACKWARD, _extension.attention_backward_handlers(), platform="CUDA")
-jax.ffi.register_ffi_target(QUANTIZED_PRODUCT, _extension.quantized_product_handlers(), platform="CUDA")
+for _target, _handlers in _HANDLERS.items():
+    jax.ffi.register_ffi_target(_target, _handlers, platform="CUDA")
+    jax.ffi.register_ffi_target_as_batch_partitionable(_target)

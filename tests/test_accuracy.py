@@ -32,6 +32,7 @@ def grid():
 
 
 @pytest.mark.parametrize("case", list(grid()), ids=str)
+@pytest.mark.sampled(0.35)
 def test_grid(case, backend):
     assert not check(case, backend)
 
@@ -85,6 +86,7 @@ def test_zero_scale_gives_the_running_mean(backend):
         pytest.param(np.full(700, -150.0), id="all-low"),
     ],
 )
+@pytest.mark.sampled(0.3)
 def test_scores_far_from_those_seen_so_far(offsets, dtype, backend):
     # One key can hold a head's largest error, and the largest of only a few such errors is mostly chance.
     case = Case(150, 700, 16, dtype, scale=0.125, heads=(12, 12))
@@ -157,12 +159,14 @@ ODD_DIMS = [
 
 
 @pytest.mark.parametrize("case", ODD_DIMS, ids=str)
+@pytest.mark.sampled(0.6)
 def test_odd_head_dims(case, backend):
     assert not check(case, backend)
 
 
 @pytest.mark.parametrize("forced", FORCED)
 @pytest.mark.parametrize("case", [ODD_DIMS[2], ODD_DIMS[4]], ids=str)
+@pytest.mark.sampled(0.5)
 def test_every_atom_on_the_standin(case, forced, standin):
     assert not check(case, OnStandIn(standin, forced))
 

@@ -258,3 +258,15 @@ def test_equal_options_give_one_function():
     make = make_attention_fn
     assert make(is_causal=True, scale=0.5) is make(scale=0.5, is_causal=True)
     assert make(is_causal=True) is not make(is_causal=False)
+
+
+def test_equal_windows_give_one_function_and_a_bad_one_is_not_mistaken_for_it():
+    make = make_attention_fn
+    assert make(local_window_size=(2, 0)) is make(local_window_size=(2, 0))
+    assert make(local_window_size=2.0) is not make(local_window_size=2)
+
+
+def test_malformed_mask_of_one_query_is_named():
+    query, key = np.ones((2, 1, 2, 8), np.float32), np.ones((2, 6, 2, 8), np.float32)
+    with pytest.raises(ValueError, match="mask must broadcast"):
+        attention_fn(query, key, key, mask=np.ones((2, 1, 1, 5)), is_causal=True)

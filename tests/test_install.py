@@ -41,6 +41,8 @@ def test_install(route, python, tmp_path):
         subprocess.run([sys.executable, "-m", "build", f"--{route}", "--outdir", tmp_path, ROOT], check=True)
         (source,) = tmp_path.iterdir()
     subprocess.run([python, "-m", "pip", "uninstall", "-qy", "jax_fmha"], check=True)
-    subprocess.run([python, "-m", "pip", "install", "-q", "--no-cache-dir", source], check=True)
+    subprocess.run(
+        [python, "-m", "pip", "install", "-q", "--no-cache-dir", "--no-compile", source], check=True
+    )
     location = subprocess.check_output([python, "-c", USE], cwd=tmp_path, text=True)
     assert location.startswith(str(python.parents[1]))

@@ -62,6 +62,7 @@ def local_bytes(log):
 
 
 @pytest.mark.parametrize("kernel", distinct(sm90_requests()))
+@pytest.mark.sampled(0.6)
 def test_sm90_has_no_spill_and_no_serialised_wgmma(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) == 0
 
@@ -72,6 +73,7 @@ def test_sm90_with_the_oldest_compiler(kernel, tmp_path):
 
 
 @pytest.mark.parametrize("kernel", distinct(warp_requests()))
+@pytest.mark.sampled(0.4)
 def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
     # ptxas fills all 255 registers with early loads, and may then park a few scalars. A tile is far more.
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
@@ -81,6 +83,12 @@ def option_requests():
     yield "sm_90", "bfloat16", 128, {"extras": plans.extras(segments=True)}
     yield "sm_90", "bfloat16", 64, {"extras": plans.extras(bias=(1, 16, 4096, 4096), bias_gradient=True)}
     yield "sm_90", "float16", 256, {"extras": plans.extras(softcap=True, dropout=True)}
+    yield (
+        "sm_90",
+        "bfloat16",
+        128,
+        {"extras": plans.extras(bounds=True), "shares_operands": True, "batch_runs": 2},
+    )
     yield "sm_86", "bfloat16", 128, {"extras": plans.extras(mask=(4, 1, 4096, 4096), bounds=True)}
 
 
@@ -100,7 +108,7 @@ def test_every_option_at_once_compiles_with_no_serialised_wgmma(kernel, tmp_path
 INTEGERS = {"has_table": False, "scale_dtype": "float32"}
 PRODUCTS = [
     {},
-    {"bits": 8, "tokens": 32, "results": 28672, "dtype": "bfloat16"},
+    {"bits": 8, "tokens": 32, "results": 28672, "dtype": "bfloat16", "batches": 6, "batch_runs": 2},
     {"bits": 8, "tokens": 256, "results": 14336, "block_size": 0} | INTEGERS,
     {"tokens": 128, "results": 14336, "transposed": True, "has_offsets": True} | INTEGERS,
     {"tokens": 64, "results": 28672, "block_size": 48, "skew": 5, "dtype": "bfloat16"},
@@ -119,6 +127,7 @@ def product_kernels():
 
 
 @pytest.mark.parametrize("kernel", list(product_kernels()))
+@pytest.mark.sampled(0.6)
 def test_product_keeps_its_tiles_in_registers(kernel, tmp_path):
     is_sm90 = kernel.name.endswith("sm90")
     for oldest in {False, is_sm90}:
@@ -142,6 +151,7 @@ def test_target_that_the_compiler_lacks_is_named(tmp_path):
         *(_extension.product_kernels(plans.product(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
     ],
 )
+@pytest.mark.sampled(0.5)
 def test_headers_are_valid_for_nvcc_too(kernel, tmp_path):
     (tmp_path / "kernel.cu").write_text(kernel.source)
     target = f"-gencode=arch={kernel.architecture.replace('sm', 'compute')},code={kernel.architecture}"

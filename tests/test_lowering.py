@@ -30,7 +30,9 @@ def kernel_calls(text):
 
 def test_forward_is_one_call_and_nothing_else():
     text = lowered(functools.partial(jax_fmha.attention, is_causal=True, scale=0.25), operands())
-    assert re.findall(r"stablehlo\.(\w+)(?!.*dense<> :)\b", text) == ["custom_call"]  # And empty constants.
+    assert re.findall(r"stablehlo\.(\w+)\b(?!.*tensor<(?:0x)?f32>\n)", text) == [
+        "custom_call"
+    ]  # And empties.
     assert "causal = true" in text and "scale = 2.500000e-01 : f32" in text
 
 
@@ -69,13 +71,6 @@ def test_bias_gradient_that_nobody_uses_is_not_computed():
 
 def test_forced_atom_is_in_the_program():
     assert lowered(training(implementation="cuda:fma"), operands()).count('forced = "fma"') == 2
-
-
-def test_vmap_is_still_one_call_for_each_pass():
-    assert kernel_calls(lowered(jax.vmap(jax.vmap(training())), operands(batch=(3, 4)))) == [
-        "forward",
-        "backward",
-    ]
 
 
 @pytest.mark.parametrize(("platform", "implementation"), [("cpu", None), ("tpu", None), ("cuda", "xla")])

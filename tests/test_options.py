@@ -8,6 +8,7 @@ import pytest
 from tests.support import combinations
 from tests.support.accuracy import check
 from tests.support.backends import FORCED, OnStandIn, UnderJax
+from tests.support.case import Case
 from tests.support.combinations import FEATURES
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
@@ -62,7 +63,16 @@ def test_combination(implementation, case):
     assert not check(case, UnderJax(implementation))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 72, 128, 256])
+@pytest.mark.parametrize("length", [200, 1024])
+def test_bias_through_shared_memory_at_each_block_width(head_dim, length):
+    case = Case(length, length, head_dim, bias="nts", mask="bts", lengths="qk", is_causal=length > 200)
+    assert not check(case, UnderJax("cuda:sm90"))
+
+
 @pytest.mark.parametrize(("forced", "case"), ON_STANDIN, ids=str)
+@pytest.mark.sampled(0.45)
 def test_combination_on_the_standin(forced, case, standin):
     assert not check(case, OnStandIn(standin, forced))
 

@@ -62,6 +62,14 @@ def test_vmap_over_keys_is_as_a_loop():
     np.testing.assert_array_equal(mapped, [philox.kept(rng, 0.5, (2,), 2, range(20), 24) for rng in keys])
 
 
+def test_other_generators_are_as_a_loop_too():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 2)
+    draw = functools.partial(factors, rate=0.5, shape=(2, 2, 20, 24))
+    first, second = jax.vmap(draw)(keys)
+    np.testing.assert_array_equal(second, draw(keys[1]))
+    assert (first != second).any()
+
+
 def test_rate_of_one_gives_zeros_and_leaves_the_residual():
     @jax.jit
     def run(x):

@@ -160,7 +160,7 @@ def test_empty_arrays_with_options(batch, queries, keys):
     case = small(queries, keys, dtype="float32", batch=(batch,), bias="bnts", sinks=True, alibi=True)
     case = dataclasses.replace(case, dropout=0.5, residual_gradient=True)
     inputs, lengths = case.inputs(), np.full(batch, 5)
-    results = both_passes(case, inputs, {"query_seq_lengths": lengths}, None, jax.jit)
+    results = both_passes(case, inputs, {"query_seq_lengths": lengths}, None)
     assert not violations(case, inputs, results, query_seq_lengths=lengths)
 
 
@@ -181,7 +181,7 @@ def test_reproducible_gradients_at_batch_60(implementation):
         compiled[:] = compiled or [jax.jit(function)]
         return compiled[0]
 
-    first, *repeats = (both_passes(case, inputs, {}, implementation, compile_once) for _ in range(8))
+    first, *repeats = (both_passes(case, inputs, {}, implementation, jit=compile_once) for _ in range(8))
     for again in repeats:
         assert [name for name in first if first[name].tobytes() != again[name].tobytes()] == []
 
@@ -220,3 +220,12 @@ def test_late_rows_of_a_mask_and_dropout_beyond_32_bits():
         for name, got in run(implementation, *inputs[:4]).items():
             error = np.linalg.norm(np.asarray(got, np.float64) - want[name])
             assert error < 6e-3 * np.linalg.norm(want[name]), (implementation, name)
+
+
+@pytest.mark.parametrize(("dtype", "other_id"), [("uint32", 2**31 + 5), ("int64", 2**32 + 5)])
+def test_segment_ids_wider_than_int32(dtype, other_id):
+    query, value = np.zeros((4, 1, 1), np.float32), np.float32([1, 3, 10, 30]).reshape(4, 1, 1)
+    with jax.enable_x64():
+        ids = jnp.asarray(np.array([5, 5, other_id, other_id], dtype))
+        output = jax.jit(jax_fmha.attention)(query, query, value, segment_ids=ids)
+    np.testing.assert_allclose(np.ravel(output), [2, 2, 20, 20], rtol=1e-6)

@@ -1,5 +1,7 @@
 """With every option at once, JAX's transformations give what they give for the dense formula."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +26,7 @@ SHAPES = {
 }
 
 
-def ours(x):
+def ours(x, implementation=None):
     output, residual = jax_fmha.attention(
         **x,
         mask=MASK,
@@ -39,6 +41,7 @@ def ours(x):
         dropout_rng=RNG,
         precision="highest",
         return_residual=True,
+        implementation=implementation,
     )
     return output, residual[:REAL_QUERIES]
 
@@ -105,12 +108,41 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_matches_dense_formula(name):
-    got, want = (jax.tree.leaves(jax.jit(TRANSFORMATIONS[name](f))(arrays(0))) for f in (ours, dense))
+def assert_like_dense(name, attend):
+    got, want = (jax.tree.leaves(jax.jit(TRANSFORMATIONS[name](f))(arrays(0))) for f in (attend, dense))
     for a, b in zip(got, want, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         assert np.linalg.norm(np.asarray(a) - np.asarray(b)) <= 1e-4 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_matches_dense_formula(name):
+    assert_like_dense(name, ours)
+
+
+@pytest.mark.parametrize("name", ["vmap-of-grad", "grad-of-vmap", "vmap-over-bias"])
+def test_shared_arrays_on_the_standin(name, standin):
+    with standin.as_gpu():
+        assert_like_dense(name, functools.partial(ours, implementation="cuda:fma"))
+
+
+@pytest.mark.parametrize("shared", [None, "bias", "sinks"])
+def test_vmap_of_grad_over_heads(shared):
+    def one_head(x):
+        rows = {name: x[name][:, None] for name in ("query", "key", "value")}
+        return jax_fmha.attention(**rows, bias=x["bias"], sinks=x["sinks"][None], precision="highest")
+
+    rng = np.random.default_rng(0)
+    shapes = {"query": (5, 4), "key": (7, 4), "value": (7, 4), "bias": (5, 7), "sinks": ()}
+    x = {name: rng.standard_normal((3, *shape), np.float32) for name, shape in shapes.items()}
+    if shared:
+        x[shared][:] = x[shared][0]
+    axes = {name: None if name == shared else 0 for name in x}
+    got = jax.jit(jax.vmap(gradient(one_head), (axes,)))(
+        {name: a[0] if name == shared else a for name, a in x.items()}
+    )
+    want = jax.jit(lambda x: jax.lax.map(gradient(one_head), x))(x)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5, strict=True), got, want)
 
 
 def test_jacobian_in_float16():

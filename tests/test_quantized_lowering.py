@@ -9,7 +9,7 @@ import pytest
 
 import jax_fmha
 from jax_fmha import _extension, quantized_matmul
-from tests.support import plans
+from tests.support import plans, programs
 
 
 def operands(tokens, inputs=4096, outputs=4096, format="nf4", stack=()):
@@ -60,8 +60,13 @@ def test_no_decoded_copy_in_either_pass(tokens, format):
     assert temporary_bytes(both_passes, *operands(tokens, 8192, 8192, format)) < decoded_bytes / 3
 
 
-def test_no_decoded_weight_is_kept_between_the_passes():
-    x, weight = operands(2048, 8192, 8192)
+@pytest.mark.parametrize("imagined", [False, True], ids=["this-device", "imagined-h100"])
+def test_no_decoded_weight_is_kept_between_the_passes(imagined):
+    device = programs.imagined_h100s()[0] if imagined else jax.devices()[0]
+    if device.platform == "cpu" and jax.__version_info__ < (0, 11):
+        pytest.xfail("this XLA:CPU ignores the barriers that keep the two decodings apart")
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    x, weight = jax.tree.map(lambda a: a.update(sharding=sharding), operands(2048, 8192, 8192))
 
     def loss(x, weights):
         for weight in weights:

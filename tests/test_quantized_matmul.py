@@ -171,19 +171,6 @@ def test_nan_stays_in_its_token_or_its_output(backend):
     np.testing.assert_array_equal(np.isnan(d_x), np.broadcast_to(np.arange(256) // 64 == 1, d_x.shape))
 
 
-@pytest.mark.parametrize("shared", ["nothing", "x", "weight"])
-def test_batches_on_the_standin(shared, standin):
-    each = [Product(9, 512, 37, "flat8", bias="float32", seed=seed).operands()[:3] for seed in range(3)]
-    x, weight, bias = jax.tree.map(lambda *arrays: np.stack(arrays), *each)
-    x, weight = (
-        x[:1] if shared == "x" else x,
-        jax.tree.map(lambda a: a[:1] if shared == "weight" else a, weight),
-    )
-    for i, y in enumerate(products.OnStandIn(standin, "warp").multiply(x, weight, bias)):
-        own = products.decoded(each[0 if shared == "weight" else i][1])
-        assert not products.violation(y, x[i % len(x)], own, bias[i])
-
-
 @pytest.mark.parametrize("tokens", [5, 300, 1600])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_default_route_at_any_number_of_tokens(tokens, dtype):

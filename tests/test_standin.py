@@ -46,7 +46,18 @@ def probe_arrays():
 
 
 def on_standin(standin, source, arrays):
-    return standin.call("kernel", arrays, "probe", source, BLOCKS, THREADS, SHARED_BYTES)
+    inputs, results = arrays[0], arrays[1].copy()
+    standin.call(
+        "kernel",
+        [inputs],
+        [results],
+        name="probe",
+        source=source,
+        blocks=BLOCKS,
+        threads=THREADS,
+        shared_bytes=SHARED_BYTES,
+    )
+    return inputs, results
 
 
 def primitives(header):

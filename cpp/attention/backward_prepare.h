@@ -26,13 +26,18 @@ class BackwardPrepare {
               batch = index / heads / blocks;
     const int query = first_query + ptx::thread_index() / kLanesPerQuery;
     const bool real = query < params.queries, leader = ptx::thread_index() % kLanesPerQuery == 0;
-    const i64 row = Extents{params.queries, scratch.heads}.index(batch, query, head);
+    const Extents extents{params.queries, scratch.heads};
+    const i64 row = extents.index(batch, query, head);
+    const auto row_in = [&](const void* array, const BatchMap& batches) {
+      const i64 own = extents.index(batches.of_operand<kConfig.sharing>(batch), query, head);
+      return static_cast<const Value*>(array) + own * kConfig.value_dim;
+    };
 
     const float log_sum_exp = real && leader ? params.residual[row] : -ptx::infinity();
     float delta = real && leader && params.residual_gradient ? -params.residual_gradient[row] : 0;
     if (real) {
-      delta += partial_dot(static_cast<const Value*>(params.output) + row * kConfig.value_dim,
-                           static_cast<const Value*>(params.output_gradient) + row * kConfig.value_dim);
+      delta += partial_dot(row_in(params.output, params.output_batches),
+                           row_in(params.output_gradient, params.output_gradient_batches));
     }
 #pragma unroll
     for (int distance = 1; distance < kLanesPerQuery; distance *= 2) delta += ptx::exchange(delta, distance);

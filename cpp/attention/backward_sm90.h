@@ -60,6 +60,16 @@ class BackwardSm90 {
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes());
 
+  struct SideRows {
+    MapRows score, value;
+
+    FMHA_DEVICE SideRows(const SideBatches& batches, int batch, int rows, int length)
+        : score(MapRows::of<kFeatures.bounds>(batches.score.of_operand<kFeatures.sharing>(batch), rows,
+                                              length)),
+          value(MapRows::of<kFeatures.bounds>(batches.value.of_operand<kFeatures.sharing>(batch), rows,
+                                              length)) {}
+  };
+
   struct Gradients {
     Accumulator<HeldScoreTile::kColumns> score_side;
     Accumulator<HeldValueTile::kColumns> values;
@@ -109,25 +119,25 @@ class BackwardSm90 {
       if (walk.steps_left <= 1) draw_next();
       if (walk.steps_left == 0) return;
       const Band band = job_.band_of<kFeatures, kPass>(work);
-      const MapRows held = MapRows::of<kFeatures.bounds>(work.batch, job_.band.rows, band.rows);
-      const MapRows walked = MapRows::of<kFeatures.bounds>(work.batch, job_.band.columns, band.columns);
-      const int held_row = work.tile * kHeldRows + held.shift, held_head = job_.held_head(kPass, work);
+      const SideRows held(job_.held_batches, work.batch, job_.band.rows, band.rows);
+      const SideRows walked(job_.walked_batches, work.batch, job_.band.columns, band.columns);
+      const int held_row = work.tile * kHeldRows + held.score.shift, held_head = job_.held_head(kPass, work);
       const int first_head = job_.first_walked_head(kPass, work);
       const auto load_step = [&] {
         const int block = blocks.at(walk.position).index;
         load_walked(work.batch, walked, block * kBlockRows, first_head + walk.member);
         const int matrix =
-            job_.extras.bias_layout.matrix(work.batch, job_.query_head(kPass, work, walk.member));
+            job_.extras.bias_layout.matrix<kFeatures>(work.batch, job_.query_head(kPass, work, walk.member));
         biases_.load(params_.bias, matrix, work.tile, block);
       };
       // The held tiles' slots come free late, so the first step's tiles go before them.
-      HeldScoreTile::prefetch(params_.held_score, held.batch, held_row, held_head);
+      HeldScoreTile::prefetch(params_.held_score, held.score.batch, held_row, held_head);
       if constexpr (kNeedsScoreGradient)
-        HeldValueTile::prefetch(params_.held_value, held.batch, held_row, held_head);
+        HeldValueTile::prefetch(params_.held_value, held.value.batch, held_row, held_head);
       load_step();
       if constexpr (kNeedsScoreGradient)
-        held_values_.load(params_.held_value, held.batch, held_row, held_head);
-      held_scores_.load(params_.held_score, held.batch, held_row, held_head);
+        held_values_.load(params_.held_value, held.value.batch, held_row, held_head);
+      held_scores_.load(params_.held_score, held.score.batch, held_row, held_head);
 #pragma unroll 1
       for (route.advance(walk); walk.steps_left > 0; route.advance(walk)) {
         if (walk.steps_left == 1) draw_next();
@@ -136,17 +146,17 @@ class BackwardSm90 {
     });
   }
 
-  FMHA_DEVICE void load_walked(int batch, MapRows rows, int row, int head) {
+  FMHA_DEVICE void load_walked(int batch, SideRows rows, int row, int head) {
     auto& statistics = shared_.statistics[walked_scores_.stage()];
     walked_scores_.fill([&](WalkedScoreTile& tile, ptx::Barrier& full) {
       full.arrive_expecting(sizeof(tile) + kHoldsKeys * sizeof(statistics));
-      tile.load(params_.walked_score, rows.batch, row + rows.shift, head, full);
+      tile.load(params_.walked_score, rows.score.batch, row + rows.score.shift, head, full);
       if constexpr (kHoldsKeys) {
         ptx::load_bytes(&statistics, statistics.source(job_.scratch.statistics_of(batch, head), row),
                         sizeof(statistics), full);
       }
     });
-    walked_values_.load(params_.walked_value, rows.batch, row + rows.shift, head);
+    walked_values_.load(params_.walked_value, rows.value.batch, row + rows.value.shift, head);
   }
 
   FMHA_DEVICE void consume(int warp) {

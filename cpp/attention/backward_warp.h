@@ -58,25 +58,31 @@ class BackwardWarp {
         warp_(ptx::warp_index()),
         first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
         first_head_(job_.first_walked_head(kPass, work)),
-        scores_(shared<0>(), held<Scores>(params.held_score)),
+        scores_(shared<0>(), held<Scores>(params.held_score, job_.held_batches.score)),
         weight_gradients_(shared<kConfig.resident_values_offset()>(),
-                          held<WeightGradients>(params.held_value)),
+                          held<WeightGradients>(params.held_value, job_.held_batches.value)),
         stages_(shared<kConfig.stages_offset()>()) {}
 
   template <class Products>
-  FMHA_DEVICE typename Products::Rows held(const void* array) const {
-    return typename Products::Rows(array, params_.held_extents, work_.batch, work_.tile * kHeldRows,
+  FMHA_DEVICE typename Products::Rows held(const void* array, const BatchMap& batches) const {
+    return typename Products::Rows(array, params_.held_extents,
+                                   batches.of_operand<kFeatures.sharing>(work_.batch), work_.tile * kHeldRows,
                                    job_.held_head(kPass, work_))
         .shortened(job_.band.rows - band_.rows);
   }
   template <class Products>
-  FMHA_DEVICE typename Products::Rows walked(const void* array, Walk at) const {
-    return typename Products::Rows(array, params_.walked_extents, work_.batch, first_walked_row(at),
+  FMHA_DEVICE typename Products::Rows walked(const void* array, const BatchMap& batches, Walk at) const {
+    return typename Products::Rows(array, params_.walked_extents,
+                                   batches.of_operand<kFeatures.sharing>(work_.batch), first_walked_row(at),
                                    first_head_ + at.member)
         .shortened(job_.band.columns - band_.columns);
   }
-  FMHA_DEVICE auto walked_scores(Walk at) const { return walked<Scores>(params_.walked_score, at); }
-  FMHA_DEVICE auto walked_values(Walk at) const { return walked<WeightGradients>(params_.walked_value, at); }
+  FMHA_DEVICE auto walked_scores(Walk at) const {
+    return walked<Scores>(params_.walked_score, job_.walked_batches.score, at);
+  }
+  FMHA_DEVICE auto walked_values(Walk at) const {
+    return walked<WeightGradients>(params_.walked_value, job_.walked_batches.value, at);
+  }
   FMHA_DEVICE int first_walked_row(Walk at) const { return blocks_.at(at.position).index * kBlockRows; }
   FMHA_DEVICE int first_row(int tile) const {
     return work_.tile * kHeldRows + warp_ * kWarpRows + tile * fragment::kWarpRows;

@@ -1,4 +1,4 @@
-// Reads a block of the bias, and adds to its gradient. Both stay in the bias's own shape.
+// Reads a block of the bias, and adds to its gradient. Neither is expanded.
 #pragma once
 
 #include "attention/strip.h"
@@ -53,7 +53,7 @@ class BiasBlock {
     const int own = fragment::column(ptx::lane(), 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* line = strip_.extras.bias_gradient + offset(half, own);
+      float* line = strip_.extras.bias_gradient + offset(strip_.extras.bias_gradient_layout, half, own);
       const int columns = strip_.row(half) < strip_.rows() ? columns_left_ - own : 0;
       float sum = 0;
 #pragma unroll
@@ -73,9 +73,11 @@ class BiasBlock {
   }
 
   FMHA_DEVICE i64 offset(int half, int column) const {
-    const PairLayout& layout = strip_.extras.bias_layout;
+    return offset(strip_.extras.bias_layout, half, column);
+  }
+  FMHA_DEVICE i64 offset(const PairLayout& layout, int half, int column) const {
     const i64 row = kByRow ? strip_.real_row(half) : 0;
-    return layout.start(strip_.batch, strip_.head) + (kTransposed ? row : row * layout.query_stride) +
+    return strip_.matrix_in(layout) * layout.matrix_size + (kTransposed ? row : row * layout.query_stride) +
            along(first_column_ + column);
   }
 

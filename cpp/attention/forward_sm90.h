@@ -85,17 +85,21 @@ class ForwardSm90 {
     queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
       const auto blocks = blocks_of(work);
       const Span positions = blocks.positions;
-      const MapRows keys =
-          MapRows::of<kFeatures.bounds>(work.batch, job_.band.columns, job_.band_of<kFeatures>(work).columns);
+      const auto key_rows = [&](const BatchMap& batches) {
+        return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
+                                             job_.band.columns, job_.band_of<kFeatures>(work).columns);
+      };
+      const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
+      const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
       const int key_head = job_.key_head(work),
-                bias_matrix = job_.extras.bias_layout.matrix(work.batch, work.head);
+                bias_matrix = job_.extras.bias_layout.matrix<kFeatures>(work.batch, work.head);
       const auto first_query = [&](int consumer) {
         return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
       };
       if constexpr (kConfig.query_stages == 1 && !kConfig.queries_in_registers) {
 #pragma unroll
         for (int i = 0; i < kConsumers; ++i)
-          QueryTile::prefetch(params_.query, work.batch, first_query(i), work.head);
+          QueryTile::prefetch(params_.query, query_batch, first_query(i), work.head);
       }
 #pragma unroll 1
       for (int position = positions.end - 1; position >= positions.begin; --position) {
@@ -105,12 +109,12 @@ class ForwardSm90 {
         if (position == positions.end - 1) {
 #pragma unroll
           for (int i = 0; i < kConsumers; ++i) {
-            queries_of(i, query_cursor).load(params_.query, work.batch, first_query(i), work.head);
+            queries_of(i, query_cursor).load(params_.query, query_batch, first_query(i), work.head);
           }
           query_cursor.advance();
         }
         biases_.load(params_.bias, bias_matrix, work.tile, block);
-        values_.load(params_.value, keys.batch, first_key, key_head);
+        values_.load(params_.value, values.batch, first_key, key_head);
       }
     });
   }

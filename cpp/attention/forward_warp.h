@@ -36,14 +36,18 @@ struct ForwardWarp {
     const auto first_row = [&](int tile) {
       return work.tile * kTileQueries + warp * kWarpRows + tile * fragment::kWarpRows;
     };
-    const typename Scores::Rows keys(params.key, params.key_extents, work.batch, 0, key_head);
-    const auto values = GlobalRows<const Element<kType>, kConfig.value_dim>(params.value, params.key_extents,
-                                                                            work.batch, 0, key_head)
+    const auto batch_in = [&](const BatchMap& batches) {
+      return batches.of_operand<kFeatures.sharing>(work.batch);
+    };
+    const typename Scores::Rows keys(params.key, params.key_extents, batch_in(job.key_batches), 0, key_head);
+    const auto values = GlobalRows<const Element<kType>, kConfig.value_dim>(
+                            params.value, params.key_extents, batch_in(job.value_batches), 0, key_head)
                             .shortened(job.band.columns - band.columns);
     const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
 
     const Scores scores(ptx::dynamic_shared(),
-                        {params.query, job.query_extents(), work.batch, work.tile * kTileQueries, work.head});
+                        {params.query, job.query_extents(), batch_in(job.query_batches),
+                         work.tile * kTileQueries, work.head});
     Stages<kConfig.stage_bytes()> stages(ptx::dynamic_shared() + kStagesOffset);
     scores.load_resident();
     scores.load(stages.filling(), keys.from(first_key(positions.end - 1)));

@@ -38,7 +38,7 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first
 template <class Strip>
 FMHA_DEVICE void apply_array_masks(u32 (&visible)[2], const Strip& strip, int first_column) {
   if constexpr (Strip::kFeatures.mask) {
-    const int matrix = strip.extras.mask_layout.matrix(strip.batch, strip.head);
+    const int matrix = strip.matrix_in(strip.extras.mask_layout);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       visible[half] &= strip.extras.mask.slots(matrix, strip.row(half), first_column, ptx::lane());

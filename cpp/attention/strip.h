@@ -44,6 +44,7 @@ struct Strip {
     return (kTransposed ? extras.query_segments : extras.key_segments) + i64(batch) * columns();
   }
 
+  FMHA_DEVICE int matrix_in(const PairLayout& layout) const { return layout.matrix<kFeatures>(batch, head); }
   FMHA_DEVICE i64 head_index() const { return extras.head_index(batch, head); }
   FMHA_DEVICE i64 query_index(int query) const {
     return (i64(batch) * extras.queries + query) * extras.heads + head;

@@ -24,6 +24,10 @@ struct Pass {
   FMHA_CONSTEXPR bool sums_queries() const { return query_gradient && holds_keys(); }
 };
 
+struct SideBatches {
+  BatchMap score, value;
+};
+
 // What a pass is told, besides where its operands are.
 struct BackwardJob {
   void* held_score_gradient;
@@ -36,6 +40,7 @@ struct BackwardJob {
   float scale;
   const float* residual;
   Extras extras;
+  SideBatches held_batches, walked_batches;
 
   FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
@@ -76,10 +81,12 @@ struct PrepareConfig {
   bool tf32;  // The passes round their operands to TF32.
   int value_dim;
   int sum_dims;  // Zero when no pass sums the queries' gradient.
+  Sharing sharing;
 };
 
 struct PrepareParams {
   const void *output, *output_gradient;
+  BatchMap output_batches, output_gradient_batches;
   const float* residual;
   const float* residual_gradient;  // Null for zeros.
   BackwardScratch scratch;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/band.h"
+#include "core/batch_map.h"
 #include "core/block_list.h"
 #include "core/mask_bits.h"
 
@@ -19,6 +20,7 @@ struct Features {
   bool bounds, segments, mask, softcap, alibi, sinks, dropout;
   BiasFormat bias;
   bool bias_gradient;
+  Sharing sharing;
 
   FMHA_CONSTEXPR bool surveyed() const { return segments || mask; }
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present; }
@@ -29,18 +31,17 @@ struct Bounds {
   int queries, keys, offset;
 };
 
-// An array that broadcasts to [batch, head, query, key]. Each of its batches serves `repeats` in a row, in
-// rotation.
+// An array that broadcasts to [batch, head, query, key].
 struct PairLayout {
-  u32 repeats, batches;
+  BatchMap batches;
   int heads;
   int query_stride, key_stride;
   i64 matrix_size;
 
+  template <Features kFeatures>
   FMHA_CONSTEXPR int matrix(int batch, int head) const {
-    return u32(batch) / repeats % batches * heads + least(head, heads - 1);
+    return batches.at<kFeatures.sharing.runs>(batch) * heads + least(head, heads - 1);
   }
-  FMHA_CONSTEXPR i64 start(int batch, int head) const { return matrix(batch, head) * matrix_size; }
   FMHA_CONSTEXPR i64 offset(int query, int key) const { return i64(query) * query_stride + key * key_stride; }
 };
 
@@ -50,7 +51,7 @@ struct Extras {
   const int *query_segments, *key_segments;  // [batch, row]
   MaskBits mask;
   const void* bias;
-  PairLayout mask_layout, bias_layout;
+  PairLayout mask_layout, bias_layout, bias_gradient_layout;
   float* bias_gradient;         // Zero at first.
   float* remainder;             // With a bias, what float32 lost of each residual.
   const float *slopes, *sinks;  // [batch, head]

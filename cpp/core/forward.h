@@ -14,6 +14,7 @@ struct ForwardJob {
   int group;  // Query heads for each key head.
   float scale;
   Extras extras;
+  BatchMap query_batches, key_batches, value_batches;
 
   FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, schedule.heads}; }
   FMHA_CONSTEXPR int key_head(Work work) const { return floor_div(work.head, group); }

@@ -22,6 +22,7 @@ struct GemmTiling {
   int groups;           // Of warps in a block. They take turns along the depth, each with its own slots.
   int stages;           // Slots for each group.
   int table_copies;     // With one for each lane, lookups never meet in a bank.
+  int batch_runs;       // As in Sharing.
 
   FMHA_CONSTEXPR int inputs() const { return transposed ? results : depth; }
 
@@ -69,7 +70,7 @@ struct GemmJob {
   u16* y;
   float* partial_sums;  // [part, batch, token, run], where blocks that split the depth cannot meet.
   DType bias_dtype;
-  int table_step, bias_step;  // From batch to batch, in values.
+  BatchMap table_batches, bias_batches;
   int batches, tokens, results, depth;
   int parts;  // Blocks that split the depth of one tile.
 
@@ -116,6 +117,7 @@ struct SumPartsConfig {
   static constexpr int kThreads = 128;
 
   DType dtype;
+  int batch_runs;
 };
 
 }  // namespace fmha

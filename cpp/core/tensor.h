@@ -1,7 +1,7 @@
 // Arrays in global memory, as kernels are told of them.
 #pragma once
 
-#include "core/base.h"
+#include "core/batch_map.h"
 
 namespace fmha {
 
@@ -31,15 +31,15 @@ struct Box {
   FMHA_CONSTEXPR int bytes() const { return rows * row_bytes(); }
 };
 
-// Two descriptions of a dense [batch, row, column] array whose rows are multiples of 16 bytes. The step is
-// zero where one matrix serves every batch.
+// Two descriptions of a dense [batch, row, column] array whose rows are multiples of 16 bytes.
 struct MappedMatrix {
   TensorMap map;
-  int batch_step;
+  BatchMap batches;
 };
 struct GlobalMatrix {
   const char* data;
-  int rows, columns, batch_step;
+  int rows, columns;
+  BatchMap batches;
 };
 
 // The outer axes of a dense [batch, row, head, ...] array.

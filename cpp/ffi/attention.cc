@@ -1,36 +1,13 @@
 #include "ffi/attention.h"
 
+#include <numeric>
+
 #include "ffi/attention_launch.h"
 #include "ffi/launch.h"
 
 namespace fmha {
-
-// The attributes of both calls. A softcap or a dropout threshold is zero where there is none.
-struct AttentionOptions {
-  float scale, softcap, kept_scale;
-  int64_t dropout_threshold, mask_repeats, bias_repeats, window_left, window_right;
-  bool causal, reproducible, full_precision;
-  std::string_view forced;
-
-  AttentionValues values() const {
-    return {scale, softcap, kept_scale, dropout_threshold, mask_repeats, bias_repeats};
-  }
-};
-
-}  // namespace fmha
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
-    fmha::AttentionOptions, StructMember<float>("scale"), StructMember<float>("softcap"),
-    StructMember<float>("kept_scale"), StructMember<int64_t>("dropout_threshold"),
-    StructMember<int64_t>("mask_repeats"), StructMember<int64_t>("bias_repeats"),
-    StructMember<int64_t>("window_left"), StructMember<int64_t>("window_right"), StructMember<bool>("causal"),
-    StructMember<bool>("reproducible"), StructMember<bool>("full_precision"),
-    StructMember<std::string_view>("forced"));
-
-namespace fmha {
 namespace {
 
-// The operands that both calls start with. One that is absent is empty.
 enum Operand {
   kQuery,
   kKey,
@@ -43,185 +20,151 @@ enum Operand {
   kSlopes,
   kSinks,
   kSeeds,
-  kSharedOperands
+  // The backward call's own. An absent gradient of the residual stands for zeros.
+  kOutput,
+  kResidual,
+  kRemainder,
+  kOutputGradient,
+  kResidualGradient
 };
-enum BackwardOperand { kOutput = kSharedOperands, kResidual, kRemainder, kOutputGradient, kResidualGradient };
 
-// Further operands are ignored. A caller can alias them to the results, to choose what that memory holds
-// beforehand.
-class Operands {
+// The first result has the call's batch dims.
+class AttentionCall {
  public:
-  explicit Operands(ffi::RemainingArgs all) : all_(all) {}
+  AttentionCall(const Call& call, const AttentionOptions& options)
+      : call_(call), options_(options), batch_(call.results.at(0).batch(3)) {}
 
-  Buffer operator[](int index) const {
-    const auto buffer = all_.get<Buffer>(index);
-    if (!buffer.has_value()) throw std::invalid_argument("attention lacks operand " + std::to_string(index));
-    return *buffer;
+  const Array& operator[](Operand which) const { return call_.operands.at(which); }
+
+  // For the arrays that examples may share. The others have every batch dim.
+  SharedArray shared(const Array& array) const {
+    return array.present() ? SharedArray{array.aligned(), batch_map(array.batch(3), batch_)} : SharedArray{};
   }
-  bool has(int index) const { return (*this)[index].element_count() > 0; }
+  SharedArray shared(Operand which) const { return shared((*this)[which]); }
 
-  // Null if it is absent.
-  template <class T>
-  T* data(int index, i64 count) const {
-    if (!has(index)) return nullptr;
-    require_bytes((*this)[index], count * sizeof(T), "an operand of attention");
-    return static_cast<T*>((*this)[index].untyped_data());
+  PairShape pair_shape(const Array& array) const {
+    if (!array.present()) return {};
+    return {shared(array).batches.batches(), array.last(3), array.last(2), array.last(1)};
+  }
+
+  AttentionProblem problem(std::initializer_list<Operand> main_operands) const {
+    const AttentionCall& self = *this;
+    const Array &query = self[kQuery], &value = self[kValue];
+    AttentionProblem problem{
+        .dtype = query.dtype(),
+        .batches = std::accumulate(batch_.begin(), batch_.end(), i64(1), std::multiplies()),
+        .queries = query.last(3),
+        .keys = value.last(3),
+        .query_heads = query.last(2),
+        .key_heads = value.last(2),
+        .head_dim = query.last(1),
+        .value_dim = value.last(1),
+        .causal = options_.causal,
+        .reproducible = options_.reproducible,
+        .full_precision = options_.full_precision,
+        .forced = std::string(options_.forced),
+        .extras = {.window_left = options_.window_left,
+                   .window_right = options_.window_right,
+                   .bounds = self[kBounds].present(),
+                   .segments = self[kQuerySegments].present(),
+                   .softcap = options_.softcap != 0,
+                   .alibi = self[kSlopes].present(),
+                   .sinks = self[kSinks].present(),
+                   .dropout = self[kSeeds].present(),
+                   .mask = pair_shape(self[kMask]),
+                   .bias = pair_shape(self[kBias]),
+                   .bias_dtype = self[kBias].dtype()}};
+    for (const Operand which : main_operands)
+      problem.shares_operands |= shared(which).batches.batches() < problem.batches;
+    if (problem.shares_operands) {
+      for (const Operand which : main_operands) problem.allow(shared(which).batches);
+    }
+    for (const Operand which : {kMask, kBias}) problem.allow(shared(which).batches);
+    return problem;
+  }
+
+  ExtraArrays extras(const AttentionProblem& problem) const {
+    const AttentionCall& self = *this;
+    const i64 heads = problem.batches * problem.query_heads;
+    return {.bounds = self[kBounds].holding<Bounds>(problem.batches),
+            .query_segments = self[kQuerySegments].holding<int>(problem.batches * problem.queries),
+            .key_segments = self[kKeySegments].holding<int>(problem.batches * problem.keys),
+            .mask = shared(kMask),
+            .bias = shared(kBias),
+            .slopes = self[kSlopes].holding<float>(heads),
+            .sinks = self[kSinks].holding<float>(heads),
+            .seeds = self[kSeeds].holding<u32>(2 * heads)};
+  }
+
+  AttentionValues values() const {
+    return {options_.scale, options_.softcap, options_.kept_scale, options_.dropout_threshold};
   }
 
  private:
-  ffi::RemainingArgs all_;
+  const Call& call_;
+  const AttentionOptions& options_;
+  std::span<const i64> batch_;
 };
-
-// [..., rows, heads, columns], with the leading dims as one.
-runtime::ArrayShape shape_of(const Buffer& buffer) {
-  const auto dims = buffer.dimensions();
-  if (dims.size() < 3) throw std::invalid_argument("attention's operands need at least 3 dims");
-  i64 batches = 1;
-  for (const i64 size : dims.first(dims.size() - 3)) batches *= size;
-  const auto last = dims.last(3);
-  return {batches, last[0], last[1], last[2]};
-}
-
-PairShape pair_shape_of(const Buffer& buffer) {
-  if (buffer.element_count() == 0) return {};
-  const auto [batches, heads, queries, keys] = shape_of(buffer);
-  return {batches, heads, queries, keys};
-}
-
-AttentionProblem problem_of(const Operands& operands, const AttentionOptions& options, bool bias_gradient) {
-  const runtime::ArrayShape q = shape_of(operands[kQuery]), v = shape_of(operands[kValue]);
-  return {.dtype = dtype_of(operands[kQuery]),
-          .batches = q.batches,
-          .queries = q.rows,
-          .keys = v.rows,
-          .query_heads = q.heads,
-          .key_heads = v.heads,
-          .head_dim = q.columns,
-          .value_dim = v.columns,
-          .causal = options.causal,
-          .reproducible = options.reproducible,
-          .full_precision = options.full_precision,
-          .forced = std::string(options.forced),
-          .extras = {.window_left = options.window_left,
-                     .window_right = options.window_right,
-                     .bounds = operands.has(kBounds),
-                     .segments = operands.has(kQuerySegments),
-                     .softcap = options.softcap != 0,
-                     .alibi = operands.has(kSlopes),
-                     .sinks = operands.has(kSinks),
-                     .dropout = operands.has(kSeeds),
-                     .mask = pair_shape_of(operands[kMask]),
-                     .bias = pair_shape_of(operands[kBias]),
-                     .bias_dtype = dtype_of(operands[kBias]),
-                     .bias_gradient = bias_gradient}};
-}
-
-ExtraArrays extra_arrays(const Operands& operands, const AttentionProblem& problem) {
-  const i64 heads = problem.batches * problem.query_heads;
-  return {.bounds = operands.data<Bounds>(kBounds, problem.batches),
-          .query_segments = operands.data<int>(kQuerySegments, problem.batches * problem.queries),
-          .key_segments = operands.data<int>(kKeySegments, problem.batches * problem.keys),
-          .mask = operands.data<bool>(kMask, problem.extras.mask.size()),
-          .bias = operands.has(kBias) ? aligned_data(operands[kBias]) : nullptr,
-          .slopes = operands.data<float>(kSlopes, heads),
-          .sinks = operands.data<float>(kSinks, heads),
-          .seeds = operands.data<u32>(kSeeds, 2 * heads)};
-}
-
-template <bool kRun>
-ffi::Error forward(runtime::Stream stream, ffi::RemainingArgs arguments, Result output,
-                   ffi::Result<Floats> residual, ffi::Result<Floats> remainder, Result scratch,
-                   AttentionOptions options) {
-  return guarded([&] {
-    const Operands operands(arguments);
-    const AttentionProblem problem = problem_of(operands, options, false);
-    const ForwardPlan& plan = planned(problem, plan_forward);
-    if constexpr (!kRun) return;
-
-    require_bytes(*scratch, forward_scratch_bytes(problem), "scratch");
-    const ForwardArrays arrays{.query = aligned_data(operands[kQuery]),
-                               .key = aligned_data(operands[kKey]),
-                               .value = aligned_data(operands[kValue]),
-                               .extras = extra_arrays(operands, problem),
-                               .output = aligned_data(*output),
-                               .residual = residual->typed_data(),
-                               .remainder = remainder->typed_data(),
-                               .scratch = aligned_data(*scratch)};
-    launch_forward(problem, plan, arrays, options.values(), stream);
-  });
-}
-
-// An empty gradient of the residual stands for zeros, and an empty one of the bias is not wanted.
-template <bool kRun>
-ffi::Error backward(runtime::Stream stream, ffi::RemainingArgs arguments, Result query_gradient,
-                    Result key_gradient, Result value_gradient, ffi::Result<Floats> bias_gradient,
-                    Result scratch, AttentionOptions options) {
-  return guarded([&] {
-    const Operands operands(arguments);
-    const AttentionProblem problem = problem_of(operands, options, bias_gradient->element_count() > 0);
-    const BackwardPlan& plan = planned(problem, plan_backward);
-    if constexpr (!kRun) return;
-
-    const int parts = plan.buffers.parts;
-    const i64 growth = parts > 1 ? parts * sizeof(float) / bytes_of(problem.dtype) : 1;
-    const i64 rows = problem.batches * problem.queries * problem.query_heads;
-    require_bytes(*key_gradient, operands[kKey].size_bytes() * growth, "the key's gradient");
-    require_bytes(*value_gradient, operands[kValue].size_bytes() * growth, "the value's gradient");
-    require_bytes(*scratch, plan.buffers.scratch_bytes, "scratch");
-    const BackwardArrays arrays{.query = aligned_data(operands[kQuery]),
-                                .key = aligned_data(operands[kKey]),
-                                .value = aligned_data(operands[kValue]),
-                                .extras = extra_arrays(operands, problem),
-                                .output = aligned_data(operands[kOutput]),
-                                .residual = operands.data<float>(kResidual, rows),
-                                .remainder = operands.data<float>(kRemainder, rows),
-                                .output_gradient = aligned_data(operands[kOutputGradient]),
-                                .residual_gradient = operands.data<float>(kResidualGradient, rows),
-                                .query_gradient = aligned_data(*query_gradient),
-                                .key_gradient = aligned_data(*key_gradient),
-                                .value_gradient = aligned_data(*value_gradient),
-                                .bias_gradient = bias_gradient->typed_data(),
-                                .scratch = aligned_data(*scratch)};
-    launch_backward(problem, plan, arrays, options.values(), stream);
-  });
-}
-
-template <ffi::ExecutionStage kStage>
-auto bind_operands() {
-  return ffi::Ffi::Bind<kStage>().template Ctx<ffi::PlatformStream<runtime::Stream>>().RemainingArgs();
-}
-
-template <ffi::ExecutionStage kStage>
-auto bind_forward() {
-  return bind_operands<kStage>()
-      .template Ret<Buffer>()
-      .template Ret<Floats>()
-      .template Ret<Floats>()
-      .template Ret<Buffer>()
-      .template Attrs<AttentionOptions>();
-}
-
-template <ffi::ExecutionStage kStage>
-auto bind_backward() {
-  return bind_operands<kStage>()
-      .template Ret<Buffer>()
-      .template Ret<Buffer>()
-      .template Ret<Buffer>()
-      .template Ret<Floats>()
-      .template Ret<Buffer>()
-      .template Attrs<AttentionOptions>();
-}
-
-XLA_FFI_DEFINE_HANDLER(kLoadForward, forward<false>, bind_forward<kInitialize>());
-XLA_FFI_DEFINE_HANDLER(kRunForward, forward<true>, bind_forward<kExecute>(),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kLoadBackward, backward<false>, bind_backward<kInitialize>());
-XLA_FFI_DEFINE_HANDLER(kRunBackward, backward<true>, bind_backward<kExecute>(),
-                       {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
 
-Handlers attention_forward_handlers() { return {kLoadForward, kRunForward}; }
-Handlers attention_backward_handlers() { return {kLoadBackward, kRunBackward}; }
+void attention_forward(const Call& call, const AttentionOptions& options) {
+  const AttentionCall given(call, options);
+  const Array &output = call.results.at(0), &residual = call.results.at(1), &remainder = call.results.at(2),
+              &scratch = call.results.at(3);
+  const AttentionProblem problem = given.problem({kQuery, kKey, kValue});
+  const ForwardPlan& plan = planned(problem, plan_forward);
+  if (call.only_loads) return;
+
+  const i64 rows = problem.batches * problem.queries * problem.query_heads;
+  scratch.require_bytes(forward_scratch_bytes(problem));
+  const ForwardArrays arrays{.query = given.shared(kQuery),
+                             .key = given.shared(kKey),
+                             .value = given.shared(kValue),
+                             .extras = given.extras(problem),
+                             .output = given.shared(output),
+                             .residual = residual.holding<float>(rows),
+                             .remainder = remainder.holding<float>(rows),
+                             .scratch = scratch.aligned()};
+  launch_forward(problem, plan, arrays, given.values(), call.stream);
+}
+
+// The key's and the value's gradients are [..., key, head, part, column]. An absent one of the bias is not
+// wanted.
+void attention_backward(const Call& call, const AttentionOptions& options) {
+  const AttentionCall given(call, options);
+  const Array &query_gradient = call.results.at(0), &key_gradient = call.results.at(1),
+              &value_gradient = call.results.at(2), &bias_gradient = call.results.at(3),
+              &scratch = call.results.at(4);
+  AttentionProblem problem = given.problem({kQuery, kKey, kValue, kOutput, kOutputGradient});
+  problem.parts = key_gradient.last(2);
+  problem.extras.bias_gradient = bias_gradient.present();
+  problem.allow(given.shared(bias_gradient).batches);
+  const BackwardPlan& plan = planned(problem, plan_backward);
+  if (call.only_loads) return;
+
+  const i64 rows = problem.batches * problem.queries * problem.query_heads;
+  const i64 bytes_a_column = problem.batches * problem.keys * problem.key_heads * problem.parts *
+                             bytes_of(problem.parts > 1 ? DType::kFloat32 : problem.dtype);
+  key_gradient.require_bytes(bytes_a_column * problem.head_dim);
+  value_gradient.require_bytes(bytes_a_column * problem.value_dim);
+  scratch.require_bytes(plan.buffers.scratch_bytes);
+  const BackwardArrays arrays{.query = given.shared(kQuery),
+                              .key = given.shared(kKey),
+                              .value = given.shared(kValue),
+                              .extras = given.extras(problem),
+                              .output = given.shared(kOutput),
+                              .residual = given[kResidual].holding<float>(rows),
+                              .remainder = given[kRemainder].holding<float>(rows),
+                              .output_gradient = given.shared(kOutputGradient),
+                              .residual_gradient = given[kResidualGradient].holding<float>(rows),
+                              .query_gradient = query_gradient.aligned(),
+                              .key_gradient = key_gradient.aligned(),
+                              .value_gradient = value_gradient.aligned(),
+                              .bias_gradient = given.shared(bias_gradient),
+                              .bias_gradient_shape = given.pair_shape(bias_gradient),
+                              .scratch = scratch.aligned()};
+  launch_backward(problem, plan, arrays, given.values(), call.stream);
+}
 
 }  // namespace fmha

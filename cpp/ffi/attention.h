@@ -1,11 +1,29 @@
-// XLA's entry points for attention. jax_fmha/_attention/cuda.py makes the calls.
+// The calls of attention, as jax_fmha/_attention/cuda.py makes them.
 #pragma once
+
+#include <cstdint>
 
 #include "ffi/call.h"
 
 namespace fmha {
 
-Handlers attention_forward_handlers();
-Handlers attention_backward_handlers();
+// The attributes of both calls. A softcap or a dropout threshold is zero where there is none.
+struct AttentionOptions {
+  float scale, softcap, kept_scale;
+  int64_t dropout_threshold, window_left, window_right;
+  bool causal, reproducible, full_precision;
+  std::string_view forced;
+
+  template <class Read>
+  void read(Read read) {
+    read("scale", scale), read("softcap", softcap), read("kept_scale", kept_scale);
+    read("dropout_threshold", dropout_threshold);
+    read("window_left", window_left), read("window_right", window_right), read("causal", causal);
+    read("reproducible", reproducible), read("full_precision", full_precision), read("forced", forced);
+  }
+};
+
+void attention_forward(const Call& call, const AttentionOptions& options);
+void attention_backward(const Call& call, const AttentionOptions& options);
 
 }  // namespace fmha

@@ -11,31 +11,33 @@ namespace {
 struct Side {
   const AttentionProblem& problem;
   Extents extents;
-  const void *score, *value;
-
+  SharedArray score, value;
   bool ragged;
+
+  SideBatches batches() const { return {score.batches, value.batches}; }
 
   TensorMap score_map(int box_rows) const { return map(score, problem.head_dim, box_rows); }
   TensorMap value_map(int box_rows) const { return map(value, problem.value_dim, box_rows); }
 
-  TensorMap map(const void* data, i64 columns, int box_rows) const {
-    return runtime::make_tensor_map(data, {problem.batches, extents.rows, extents.heads, columns},
+  TensorMap map(const SharedArray& array, i64 columns, int box_rows) const {
+    const i64 batches = array.batches.batches();
+    return runtime::make_tensor_map(array.data, {batches, extents.rows, extents.heads, columns},
                                     {box_rows, swizzle::kSlabColumns, 2, true}, ragged);
   }
 };
 
-Side query_side(const AttentionProblem& problem, const void* query, const void* output, bool ragged) {
+Side query_side(const AttentionProblem& problem, const SharedArray& query, const SharedArray& output,
+                bool ragged) {
   return {problem, {int(problem.queries), int(problem.query_heads)}, query, output, ragged};
 }
 
-Side key_side(const AttentionProblem& problem, const void* key, const void* value) {
+Side key_side(const AttentionProblem& problem, const SharedArray& key, const SharedArray& value) {
   return {problem, {int(problem.keys), int(problem.key_heads)}, key, value, problem.extras.bounds};
 }
 
-PairLayout layout_of(const PairShape& shape, i64 repeats) {
-  return {u32(repeats),     u32(shape.batches),
-          int(shape.heads), shape.queries > 1 ? int(shape.keys) : 0,
-          shape.keys > 1,   shape.queries * shape.keys};
+PairLayout layout_of(const PairShape& shape, const SharedArray& array) {
+  return {array.batches, int(shape.heads), shape.queries > 1 ? int(shape.keys) : 0, shape.keys > 1,
+          shape.queries * shape.keys};
 }
 
 // Each [query, key] matrix of the bias is a batch of the map.
@@ -47,7 +49,7 @@ TensorMap bias_map(const AttentionProblem& problem, const void* bias, int box_qu
 }
 
 Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, const AttentionValues& values,
-                 float* remainder, float* bias_gradient) {
+                 float* remainder) {
   return {.queries = int(problem.queries),
           .keys = int(problem.keys),
           .heads = int(problem.query_heads),
@@ -55,10 +57,11 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
           .query_segments = arrays.query_segments,
           .key_segments = arrays.key_segments,
           .mask = {},
-          .bias = arrays.bias,
-          .mask_layout = layout_of(problem.extras.mask, values.mask_repeats),
-          .bias_layout = layout_of(problem.extras.bias, values.bias_repeats),
-          .bias_gradient = bias_gradient,
+          .bias = arrays.bias.data,
+          .mask_layout = layout_of(problem.extras.mask, arrays.mask),
+          .bias_layout = layout_of(problem.extras.bias, arrays.bias),
+          .bias_gradient_layout = {},
+          .bias_gradient = nullptr,
           .remainder = remainder,
           .slopes = arrays.slopes,
           .sinks = arrays.sinks,
@@ -70,14 +73,15 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
 }
 
 // Lists the blocks that a kernel is to visit, if it needs that, and returns the extras for it.
-Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& band, const bool* mask,
+Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& band, const SharedArray& mask,
                 char* memory, runtime::Stream stream) {
   if (const auto& survey = scheduled.survey) {
     extras.mask = survey->bits, extras.lists = survey->lists;
     extras.mask.words = reinterpret_cast<u32*>(memory);
     extras.lists.words = reinterpret_cast<int*>(memory + survey->bits.bytes());
     if (survey->pack_mask)
-      launch(*survey->pack_mask, stream, PackMaskParams{mask, extras.mask_layout, extras.mask});
+      launch(*survey->pack_mask, stream,
+             PackMaskParams{static_cast<const bool*>(mask.data), extras.mask_layout, extras.mask});
     launch(survey->kernel, stream,
            SurveyParams{extras, band, survey->tiles, survey->heads, survey->members, scheduled.held_rows,
                         scheduled.block_rows});
@@ -93,28 +97,30 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
   // Here a query past the length reaches only its own row, which is hidden, and must be written.
   const Side queries = query_side(problem, arrays.query, arrays.output, false),
              keys = key_side(problem, arrays.key, arrays.value);
-  const ForwardJob job{
-      .residual = arrays.residual,
-      .schedule = scheduled.schedule,
-      .band = problem.band(),
-      .group = problem.group(),
-      .scale = values.scale,
-      .extras = surveyed(extras_of(problem, arrays.extras, values, arrays.remainder, nullptr), scheduled,
-                         problem.band(), arrays.extras.mask,
-                         static_cast<char*>(arrays.scratch) + kForwardSurveyOffset, stream)};
+  const ForwardJob job{.residual = arrays.residual,
+                       .schedule = scheduled.schedule,
+                       .band = problem.band(),
+                       .group = problem.group(),
+                       .scale = values.scale,
+                       .extras = surveyed(extras_of(problem, arrays.extras, values, arrays.remainder),
+                                          scheduled, problem.band(), arrays.extras.mask,
+                                          static_cast<char*>(arrays.scratch) + kForwardSurveyOffset, stream),
+                       .query_batches = arrays.query.batches,
+                       .key_batches = arrays.key.batches,
+                       .value_batches = arrays.value.batches};
   if (plan.family == Family::kWarp) {
-    return launch(
-        scheduled.kernel, stream,
-        WarpForwardParams{arrays.query, arrays.key, arrays.value, arrays.output, keys.extents, job});
+    return launch(scheduled.kernel, stream,
+                  WarpForwardParams{arrays.query.data, arrays.key.data, arrays.value.data, arrays.output.data,
+                                    keys.extents, job});
   }
   u32* tickets = scheduled.draws_tickets ? static_cast<u32*>(arrays.scratch) : nullptr;
-  if (tickets) runtime::clear_words(tickets, 1, stream);
+  if (tickets) runtime::clear_bytes(tickets, sizeof(u32), stream);
   launch(scheduled.kernel, stream,
          Sm90ForwardParams{.query = queries.score_map(fragment::kWarpgroupRows),
                            .key = keys.score_map(scheduled.block_rows),
                            .value = keys.value_map(scheduled.block_rows),
                            .output = queries.value_map(fragment::kWarpRows),
-                           .bias = bias_map(problem, arrays.extras.bias, scheduled.held_rows),
+                           .bias = bias_map(problem, arrays.extras.bias.data, scheduled.held_rows),
                            .tickets = tickets,
                            .job = job});
 }
@@ -128,10 +134,12 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
       .all_query_sums = reinterpret_cast<float*>(memory + plan.buffers.query_sums_offset),
       .heads = int(problem.query_heads),
       .padded_queries = plan.padded_queries};
-  runtime::clear_words(scratch.header, sizeof(*scratch.header) / sizeof(u32), stream);
+  runtime::clear_bytes(scratch.header, sizeof(*scratch.header), stream);
   launch(plan.prepare, stream,
-         PrepareParams{.output = arrays.output,
-                       .output_gradient = arrays.output_gradient,
+         PrepareParams{.output = arrays.output.data,
+                       .output_gradient = arrays.output_gradient.data,
+                       .output_batches = arrays.output.batches,
+                       .output_gradient_batches = arrays.output_gradient.batches,
                        .residual = arrays.residual,
                        .residual_gradient = arrays.residual_gradient,
                        .scratch = scratch,
@@ -139,9 +147,12 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
 
   const Side queries = query_side(problem, arrays.query, arrays.output_gradient, problem.extras.bounds),
              keys = key_side(problem, arrays.key, arrays.value);
-  const Extras extras = extras_of(problem, arrays.extras, values, arrays.remainder, arrays.bias_gradient);
-  if (problem.extras.bias_gradient)
-    runtime::clear_words(arrays.bias_gradient, problem.extras.bias.size(), stream);
+  Extras extras = extras_of(problem, arrays.extras, values, arrays.remainder);
+  if (problem.extras.bias_gradient) {
+    extras.bias_gradient = static_cast<float*>(arrays.bias_gradient.data);
+    extras.bias_gradient_layout = layout_of(arrays.bias_gradient_shape, arrays.bias_gradient);
+    runtime::clear_bytes(extras.bias_gradient, arrays.bias_gradient_shape.size() * sizeof(float), stream);
+  }
   u32* tickets = scratch.header->tickets;
   for (const auto& [pass, scheduled] : plan.passes) {
     const Side &held = pass.holds_keys() ? keys : queries, &walked = pass.holds_keys() ? queries : keys;
@@ -157,11 +168,13 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
         .scale = values.scale,
         .residual = arrays.residual,
         .extras = surveyed(extras, scheduled, band, arrays.extras.mask, memory + plan.buffers.survey_offset,
-                           stream)};
+                           stream),
+        .held_batches = held.batches(),
+        .walked_batches = walked.batches()};
     if (plan.family == Family::kWarp) {
       launch(scheduled.kernel, stream,
-             WarpBackwardParams{held.score, held.value, walked.score, walked.value, held.extents,
-                                walked.extents, job});
+             WarpBackwardParams{held.score.data, held.value.data, walked.score.data, walked.value.data,
+                                held.extents, walked.extents, job});
     } else {
       launch(
           scheduled.kernel, stream,
@@ -169,7 +182,7 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                              .held_value = held.value_map(scheduled.held_rows),
                              .walked_score = walked.score_map(scheduled.block_rows),
                              .walked_value = walked.value_map(scheduled.block_rows),
-                             .bias = bias_map(problem, arrays.extras.bias,
+                             .bias = bias_map(problem, arrays.extras.bias.data,
                                               pass.holds_keys() ? scheduled.block_rows : scheduled.held_rows),
                              .tickets = scheduled.draws_tickets ? tickets++ : nullptr,
                              .job = job});

@@ -1,4 +1,4 @@
-// Launches a plan's kernels on the arrays of one attention call. It knows nothing of XLA.
+// Launches a plan's kernels on the arrays of one attention call.
 #pragma once
 
 #include "plan/backward.h"
@@ -7,12 +7,16 @@
 
 namespace fmha {
 
+struct SharedArray {
+  void* data;
+  BatchMap batches;
+};
+
 // The optional operands, laid out as in Extras; those that the problem lacks are not read.
 struct ExtraArrays {
   const Bounds* bounds;
   const int *query_segments, *key_segments;
-  const bool* mask;
-  const void* bias;
+  SharedArray mask, bias;
   const float *slopes, *sinks;
   const u32* seeds;
 };
@@ -20,27 +24,28 @@ struct ExtraArrays {
 // What a call fixes that does not affect the choice of kernels.
 struct AttentionValues {
   float scale, softcap, kept_scale;
-  i64 dropout_threshold, mask_repeats, bias_repeats;
+  i64 dropout_threshold;
 };
 
 struct ForwardArrays {
-  const void *query, *key, *value;
+  SharedArray query, key, value;
   ExtraArrays extras;
-  void* output;
+  SharedArray output;
   float *residual, *remainder;
   void* scratch;
 };
 
 struct BackwardArrays {
-  const void *query, *key, *value;
+  SharedArray query, key, value;
   ExtraArrays extras;
-  const void* output;
+  SharedArray output;
   const float* residual;
   float* remainder;
-  const void* output_gradient;
+  SharedArray output_gradient;
   const float* residual_gradient;  // Null for zeros.
   void *query_gradient, *key_gradient, *value_gradient;
-  float* bias_gradient;
+  SharedArray bias_gradient;
+  PairShape bias_gradient_shape;
   void* scratch;
 };
 

@@ -1,64 +1,53 @@
-// What every handler does: check buffers, and report errors to XLA.
+// The arrays of one call. Nothing but handlers.cc knows of XLA, so that tests can make calls without it.
 #pragma once
 
-#include <cstdint>
-#include <stdexcept>
-#include <string>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
 
-#include "core/base.h"
-#include "xla/ffi/api/ffi.h"
+#include "runtime/driver.h"
 
 namespace fmha {
 
-namespace ffi = xla::ffi;
+// A dense array. An absent operand is an empty one. Errors are std::invalid_argument.
+struct Array {
+  void* data;
+  int value_bytes;
+  std::optional<DType> float_type;
+  std::vector<i64> dims;
 
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<Buffer>;
-using Floats = ffi::Buffer<ffi::F32>;
+  i64 size() const;
+  i64 bytes() const { return size() * value_bytes; }
+  bool present() const { return size() > 0; }
+  DType dtype() const;
+  i64 last(int back) const;  // `last(1)` is the last dim.
+  std::span<const i64> batch(int own_dims) const;
 
-constexpr auto kInitialize = ffi::ExecutionStage::kInitialize, kExecute = ffi::ExecutionStage::kExecute;
+  // An operand can be a slice of a larger buffer, and kernels use the widest accesses that a row allows.
+  void* aligned() const;
 
-// XLA runs both stages on every call. The first may block; the second may be captured in a CUDA graph.
-struct Handlers {
-  XLA_FFI_Handler *initialize, *execute;
+  // Null if it is absent.
+  template <class T>
+  T* holding(i64 count) const {
+    if (present()) require_bytes(count * sizeof(T));
+    return present() ? static_cast<T*>(data) : nullptr;
+  }
+  void require_bytes(i64 needed) const;
 };
 
-// No exception may cross into XLA.
-template <class Body>
-ffi::Error guarded(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("jax_fmha: ") + error.what());
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("jax_fmha: ") + error.what());
-  }
-}
+// `own` has the rank of `batch`, and each of its dims is that of `batch` or 1.
+BatchMap batch_map(std::span<const i64> own, std::span<const i64> batch);
 
-inline DType dtype_of(const Buffer& buffer) {
-  if (buffer.element_type() == ffi::F16) return DType::kFloat16;
-  if (buffer.element_type() == ffi::BF16) return DType::kBFloat16;
-  if (buffer.element_type() == ffi::F32) return DType::kFloat32;
-  throw std::invalid_argument("the CUDA kernels take float16, bfloat16 and float32");
-}
+struct Call {
+  // Operands beyond those that an operation takes are ignored. A caller can alias them to the results, to
+  // choose what that memory holds beforehand.
+  std::vector<Array> operands, results;
+  runtime::Stream stream;
+  bool only_loads;  // Plans, compiles and loads, which may block, and adds nothing to the stream.
 
-inline void require_bytes(const Buffer& buffer, i64 bytes, const char* name) {
-  if (i64(buffer.size_bytes()) < bytes) {
-    throw std::invalid_argument(std::string(name) + " has " + std::to_string(buffer.size_bytes()) +
-                                " bytes, but needs " + std::to_string(bytes));
-  }
-}
-
-// An operand can be a slice of a larger buffer. Kernels use the widest accesses that the length of a row
-// allows.
-inline void* aligned_data(const Buffer& buffer) {
-  const int alignment =
-      access_bytes(int(buffer.dimensions().back() % 16 + 16) * ffi::ByteWidth(buffer.element_type()));
-  if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment != 0) {
-    throw std::invalid_argument("a buffer is not aligned to " + std::to_string(alignment) + " bytes");
-  }
-  return buffer.untyped_data();
-}
+  // Undoes the split form of jax_fmha/_split_call.py, which explains `split_axes`.
+  void merge_splits(std::string_view split_axes);
+};
 
 }  // namespace fmha

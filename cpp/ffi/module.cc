@@ -5,8 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "ffi/attention.h"
-#include "ffi/product.h"
+#include "ffi/call.h"
+#include "ffi/handlers.h"
 #include "plan/backward.h"
 #include "plan/devices.h"
 #include "plan/forward.h"
@@ -45,10 +45,11 @@ void bind_planner(nb::module_& m) {
            "dropout"_a = false, "mask"_a = PairShape{}, "bias"_a = PairShape{},
            "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false);
   nb::class_<AttentionProblem>(m, "AttentionProblem")
-      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes>(),
+      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes,
+                    bool, int>(),
            "dtype"_a, "batches"_a, "queries"_a, "keys"_a, "query_heads"_a, "key_heads"_a, "head_dim"_a,
            "value_dim"_a, "causal"_a, "reproducible"_a, "full_precision"_a, "forced"_a,
-           "extras"_a = ExtraShapes{})
+           "extras"_a = ExtraShapes{}, "shares_operands"_a = false, "batch_runs"_a = 0)
       .def("check_supported", [](const AttentionProblem& problem) { check_supported(problem); });
   nb::class_<Choice>(m, "Choice")
       .def_prop_ro("family", &Choice::family_name)
@@ -66,6 +67,9 @@ void bind_planner(nb::module_& m) {
       .def_ro("scratch_bytes", &BackwardBuffers::scratch_bytes);
   m.attr("UNLIMITED_WINDOW") = Band::kUnlimited;
   m.attr("FORCIBLE_NAMES") = forcible_names();
+  m.def("batch_runs", [](const std::vector<i64>& own, const std::vector<i64>& batch) {
+    return batch_map(own, batch).run_count();
+  });
   m.def("described_devices", &described_devices, nb::rv_policy::copy);
   m.def("describe_device", &runtime::describe_device);
   m.def("dispatch", nb::overload_cast<const AttentionProblem&, const Device&>(&dispatch));
@@ -81,9 +85,10 @@ void bind_planner(nb::module_& m) {
 
 void bind_product_planner(nb::module_& m) {
   nb::class_<ProductProblem>(m, "ProductProblem")
-      .def(nb::init<DType, i64, i64, i64, i64, int, bool, bool, DType, i64, i64, bool, std::string>(),
+      .def(nb::init<DType, i64, i64, i64, i64, int, bool, bool, DType, i64, i64, bool, std::string, int>(),
            "dtype"_a, "batches"_a, "tokens"_a, "depth"_a, "results"_a, "bits"_a, "has_table"_a,
-           "has_offsets"_a, "scale_dtype"_a, "block_size"_a, "skew"_a, "transposed"_a, "forced"_a);
+           "has_offsets"_a, "scale_dtype"_a, "block_size"_a, "skew"_a, "transposed"_a, "forced"_a,
+           "batch_runs"_a = 0);
   m.def("product_scratch_bytes", &product_scratch_bytes);
   m.def("product_kernels", [](const ProductProblem& problem, const Device& device) {
     return plan_product(problem, device).kernels();
@@ -109,6 +114,7 @@ void bind_compiler(nb::module_& m) {
 }  // namespace fmha
 
 NB_MODULE(_extension, m) {
+  nanobind::set_leak_warnings(false);  // A plan that is still alive at exit is no fault.
   fmha::bind_planner(m);
   fmha::bind_product_planner(m);
   fmha::bind_compiler(m);

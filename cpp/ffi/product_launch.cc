@@ -6,22 +6,21 @@ namespace fmha {
 
 void launch_product(const ProductProblem& problem, const ProductPlan& plan, const ProductArrays& arrays,
                     runtime::Stream stream) {
-  const auto step = [](const Matrices& array) { return int(array.batches > 1); };
   const GemmJob job{.table = static_cast<const float*>(arrays.table.data),
                     .bias = arrays.bias.data,
                     .y = static_cast<u16*>(arrays.y),
                     .partial_sums = static_cast<float*>(arrays.scratch),
                     .bias_dtype = arrays.bias_dtype,
-                    .table_step = step(arrays.table) << problem.bits,
-                    .bias_step = step(arrays.bias) * int(problem.results),
+                    .table_batches = arrays.table.batches,
+                    .bias_batches = arrays.bias.batches,
                     .batches = int(problem.batches),
                     .tokens = int(problem.tokens),
                     .results = int(problem.results),
                     .depth = int(problem.depth),
                     .parts = plan.parts};
-  const auto launch_with = [&]<class Matrix>(Matrix (*describe)(const Matrices&, Box, int)) {
+  const auto launch_with = [&]<class Matrix>(Matrix (*describe)(const Matrices&, Box)) {
     const auto of = [&](const Matrices& array, Box box) {
-      return array.data ? describe(array, box, step(array)) : Matrix{};
+      return array.data ? describe(array, box) : Matrix{};
     };
     const GemmTiling& tiling = plan.tiling;
     // TMA brings no more rows than x has. What the others hold reaches only tokens that are not stored.
@@ -33,15 +32,15 @@ void launch_product(const ProductProblem& problem, const ProductPlan& plan, cons
                               job});
   };
   if (plan.family == Family::kSm90) {
-    launch_with(+[](const Matrices& array, Box box, int batch_step) {
+    launch_with(+[](const Matrices& array, Box box) {
       return MappedMatrix{
-          runtime::make_tensor_map(array.data, {array.batches, array.rows, 1, array.columns}, box),
-          batch_step};
+          runtime::make_tensor_map(array.data, {array.batches.batches(), array.rows, 1, array.columns}, box),
+          array.batches};
     });
   } else {
-    launch_with(+[](const Matrices& array, Box, int batch_step) {
+    launch_with(+[](const Matrices& array, Box) {
       return GlobalMatrix{static_cast<const char*>(array.data), int(array.rows), int(array.columns),
-                          batch_step};
+                          array.batches};
     });
   }
   if (plan.sum_parts) launch(*plan.sum_parts, stream, job);

@@ -1,4 +1,4 @@
-// Launches a plan's kernels on the arrays of one quantized product. It knows nothing of XLA.
+// Launches a plan's kernels on the arrays of one quantized product.
 #pragma once
 
 #include "plan/product.h"
@@ -6,10 +6,11 @@
 
 namespace fmha {
 
-// A dense array of one matrix for each batch, or of one for all. An absent operand has no data.
+// An absent operand has no data.
 struct Matrices {
   const void* data;
-  i64 batches, rows, columns;
+  BatchMap batches;
+  i64 rows, columns;
 };
 
 struct ProductArrays {

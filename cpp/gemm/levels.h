@@ -20,7 +20,8 @@ class Levels {
  public:
   FMHA_DEVICE Levels(char* shared, const GemmJob& job, int batch)
       : entries_(shared + kTiling.table_offset()),
-        table_(reinterpret_cast<const int*>(job.table) + i64(batch) * job.table_step) {
+        table_(reinterpret_cast<const int*>(job.table) +
+               (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits)) {
     if constexpr (kFormat.has_table && !kInFloat32) {
       constexpr int kOne = 0x3f800000, kBound = 100 << 23;
       int exponent = clamp(table_[ptx::lane() % 16] & kExponent, kOne - kBound, kOne + kBound);

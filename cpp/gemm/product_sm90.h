@@ -46,7 +46,7 @@ struct ProductSm90 {
       ring.fill([&](Slot<kTiling>& slot, ptx::Barrier& full) {
         full.arrive_expecting(bytes);
         slot.fill(params, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
-          const ptx::BoxOrigin at{tile.batch * from.batch_step, row, 0, column};
+          const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
           weight_read_once && &from != &params.x ? ptx::stream_box(to, from.map, at, full)
                                                  : ptx::load_box(to, from.map, at, full);
         });
@@ -57,7 +57,8 @@ struct ProductSm90 {
   static FMHA_DEVICE void consume(const GemmJob& job, const GemmTile& tile, SlotRing ring, int warp) {
     const int thread = warp * kWarpSize + ptx::lane();
     const int first_result = (warp & (kThreads / kWarpSize - 1)) * fragment::kWarpRows;
-    const ResultRun<kTiling.dtype> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
+    const ResultRun<kTiling.dtype, kTiling.batch_runs> results(
+        job, tile.batch, tile.first_result + Sums::first_of_run(thread));
     const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
     levels.template fill<kThreads>(thread);
     sync_consumers();

@@ -32,14 +32,16 @@ struct ProductWarp {
     int next = start + own_lead;
     const auto load_next = [&](char* stage) {
       const auto copy = [&]<Box kBox>(char* to, const GlobalMatrix& from, int row, int column) {
-        stage_box<kBox, kGroupThreads>(to, from, tile.batch, row, column, thread & (kGroupThreads - 1));
+        stage_box<kBox, kGroupThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row, column,
+                                       thread & (kGroupThreads - 1));
       };
       if (next >= job.depth) return;
       reinterpret_cast<Slot<kTiling>*>(stage)->fill(params, tile, next, copy);
       next += stride;
     };
     stages.start(load_next);
-    const ResultRun<kTiling.dtype> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
+    const ResultRun<kTiling.dtype, kTiling.batch_runs> results(
+        job, tile.batch, tile.first_result + Sums::first_of_run(thread));
     const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
     levels.template fill<kThreads>(thread);
 

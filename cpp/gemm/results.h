@@ -22,14 +22,15 @@ FMHA_DEVICE SumRun add_runs(int count, Read read) {
 }
 
 // One run of adjacent results, of any token. Made early, it has the bias by the time the sums are ready.
-template <DType kType>
+template <DType kType, int kBatchRuns>
 class ResultRun {
  public:
   FMHA_DEVICE ResultRun(const GemmJob& job, int batch, int first) : job_(job), batch_(batch), first_(first) {
     if (!job.bias) return;
 #pragma unroll
     for (int i = 0; i < kResultRun; ++i) {
-      const i64 at = i64(batch) * job.bias_step + least(first + i, job.results - 1);
+      const i64 at =
+          i64(job.bias_batches.at<kBatchRuns>(batch)) * job.results + least(first + i, job.results - 1);
       bias_[i] = job.bias_dtype == DType::kFloat32 ? static_cast<const u32*>(job.bias)[at]
                                                    : static_cast<const u16*>(job.bias)[at];
     }

@@ -13,7 +13,7 @@ struct SumParts {
     const GemmTile tile = job.tile(ptx::block_index(), 1, kConfig.kThreads * kResultRun, 1);
     const int first = tile.first_result + ptx::thread_index() * kResultRun;
     if (first >= job.results) return;
-    const ResultRun<kConfig.dtype> results(job, tile.batch, first);
+    const ResultRun<kConfig.dtype, kConfig.batch_runs> results(job, tile.batch, first);
     results.store(tile.first_token, add_runs(job.parts, [&](int part) {
                     const i64 index = job.partial_sum_index(part, tile.batch, tile.first_token, first);
                     return *reinterpret_cast<const SumRun*>(job.partial_sums + index);

@@ -57,11 +57,13 @@ TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int held_rows, in
 KernelPlan plan_prepare(const AttentionProblem& problem, const Choice& choice, int padded_queries,
                         int sum_dims) {
   const KernelClass kernel{"attention_backward_prepare", "attention/backward_prepare.h", "BackwardPrepare"};
-  const ConfigText config = ConfigText("PrepareConfig")
-                                .set("dtype", problem.dtype)
-                                .set("tf32", choice.family == Family::kWarp && choice.atom == Atom::kTf32)
-                                .set("value_dim", int(problem.value_dim))
-                                .set("sum_dims", sum_dims);
+  const ConfigText config =
+      ConfigText("PrepareConfig")
+          .set("dtype", problem.dtype)
+          .set("tf32", choice.family == Family::kWarp && choice.atom == Atom::kTf32)
+          .set("value_dim", int(problem.value_dim))
+          .set("sum_dims", sum_dims)
+          .set("sharing", problem.shares_operands ? problem.features().sharing : Sharing{});
   const i64 blocks = problem.batches * problem.query_heads * (padded_queries / PrepareConfig::kQueries);
   return instantiate(kernel, config, choice.target, blocks, PrepareConfig::kThreads, 0);
 }
@@ -99,8 +101,8 @@ BackwardBuffers backward_buffers(const AttentionProblem& problem) {
   const i64 query_sums_offset = statistics_offset + rows * statistics::kBytesPerQuery;
   const i64 sum_dims = may_sum_queries(problem) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
   const i64 survey_offset = query_sums_offset + rows * sum_dims * 4;
-  return {choose_parts(problem), statistics_offset, query_sums_offset, survey_offset,
-          survey_offset + survey_bytes(problem)};
+  return {problem.parts ? problem.parts : choose_parts(problem), statistics_offset, query_sums_offset,
+          survey_offset, survey_offset + survey_bytes(problem)};
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {

@@ -47,7 +47,12 @@ ConfigText& ConfigText::set(std::string_view field, const Features& value) {
                          .set("stages", bias.stages));
   }
   if (value.bias_gradient) text.set("bias_gradient", true);
+  if (value.sharing.operands || value.sharing.runs) text.set("sharing", value.sharing);
   return set(field, text);
+}
+
+ConfigText& ConfigText::set(std::string_view field, const Sharing& value) {
+  return set(field, ConfigText("Sharing").set("operands", value.operands).set("runs", value.runs));
 }
 
 ConfigText& ConfigText::add(std::string_view field, const std::string& value) {

@@ -34,6 +34,7 @@ class ConfigText {
   ConfigText& set(std::string_view field, Atom value);
   ConfigText& set(std::string_view field, const Pass& value);
   ConfigText& set(std::string_view field, const Features& value);
+  ConfigText& set(std::string_view field, const Sharing& value);
   ConfigText& set(std::string_view field, const ConfigText& value) { return add(field, value.str()); }
 
   std::string str() const { return text_ + "}"; }

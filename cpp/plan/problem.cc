@@ -69,7 +69,8 @@ Features AttentionProblem::features() const {
           .dropout = extras.dropout,
           .bias = bias.batches ? BiasFormat{true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run, 0}
                                : BiasFormat{},
-          .bias_gradient = extras.bias_gradient};
+          .bias_gradient = extras.bias_gradient,
+          .sharing = {shares_operands, batch_runs}};
 }
 
 bool AttentionProblem::may_stage_bias() const { return features().bias.run == 8 && features().bias.by_query; }

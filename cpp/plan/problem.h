@@ -38,9 +38,13 @@ struct AttentionProblem {
   bool full_precision;  // As in Needs.
   std::string forced;
   ExtraShapes extras;
+  bool shares_operands = false;  // This and the next are a Sharing.
+  int batch_runs = 0;
+  int parts = 0;  // As in BackwardBuffers, or zero to leave the choice to the planner.
 
   auto operator<=>(const AttentionProblem&) const = default;
 
+  void allow(const BatchMap& map) { batch_runs = greatest(batch_runs, map.run_count()); }
   int group() const { return int(query_heads / key_heads); }
   bool windowed() const {
     return extras.window_left < Band::kUnlimited || extras.window_right < Band::kUnlimited;

@@ -24,15 +24,20 @@ ConfigText tiling_text(const GemmTiling& tiling) {
       .set("depth", tiling.depth)
       .set("groups", tiling.groups)
       .set("stages", tiling.stages)
-      .set("table_copies", tiling.table_copies);
+      .set("table_copies", tiling.table_copies)
+      .set("batch_runs", tiling.batch_runs);
+}
+
+i64 part_bytes(const ProductProblem& problem) {
+  return problem.tiles(1, kResultRun) * kResultRun * sizeof(float);
 }
 
 // Partial sums go through memory, so they must stay small beside the codes.
 int most_parts(const ProductProblem& problem) {
   constexpr i64 kEnoughBlocks = 256, kLeastDepth = 256;
   const i64 worthwhile = problem.depth / std::max(kLeastDepth, 128 * problem.tokens / problem.bits);
-  return int(
-      std::max<i64>(1, std::min(kEnoughBlocks / problem.tiles(128, GemmTiling::kOutputs), worthwhile)));
+  return int(std::max<i64>(1, std::min({kEnoughBlocks / problem.tiles(128, GemmTiling::kOutputs), worthwhile,
+                                        problem.scratch_bytes / part_bytes(problem)})));
 }
 
 ProductPlan plan_sm90(const ProductProblem& problem, const Device& device, const Target& target) {
@@ -69,10 +74,10 @@ ProductPlan plan_warp(const ProductProblem& problem, const Device& device, const
                                tiling.shared_bytes()),
                    {}};
   if (parts > 1) {
-    plan.sum_parts =
-        instantiate({"quantized_product_sum_parts", "gemm/sum_parts.h", "SumParts"},
-                    ConfigText("SumPartsConfig").set("dtype", problem.dtype), target,
-                    problem.tiles(1, SumPartsConfig::kThreads * kResultRun), SumPartsConfig::kThreads, 0);
+    plan.sum_parts = instantiate(
+        {"quantized_product_sum_parts", "gemm/sum_parts.h", "SumParts"},
+        ConfigText("SumPartsConfig").set("dtype", problem.dtype).set("batch_runs", problem.batch_runs),
+        target, problem.tiles(1, SumPartsConfig::kThreads * kResultRun), SumPartsConfig::kThreads, 0);
   }
   return plan;
 }
@@ -88,7 +93,7 @@ std::vector<KernelPlan> ProductPlan::kernels() const {
 i64 product_scratch_bytes(const ProductProblem& problem) {
   check_supported(problem);
   const int parts = most_parts(problem);
-  return parts == 1 ? 0 : parts * problem.tiles(1, kResultRun) * kResultRun * sizeof(float);
+  return parts == 1 ? 0 : parts * part_bytes(problem);
 }
 
 ProductPlan plan_product(const ProductProblem& problem, const Device& device) {

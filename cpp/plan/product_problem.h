@@ -19,6 +19,9 @@ struct ProductProblem {
   i64 skew;
   bool transposed;
   std::string forced;  // As in Needs.
+  int batch_runs = 0;  // As in Sharing.
+  i64 scratch_bytes =
+      1ll << 62;  // What the caller has. With less than product_scratch_bytes, a plan may be slower.
 
   auto operator<=>(const ProductProblem&) const = default;
 

@@ -13,7 +13,8 @@ GemmTiling plain_tiling(const ProductProblem& problem, int tokens, int depth) {
           .depth = problem.transposed ? GemmTiling::kOutputs : depth,
           .groups = 1,
           .stages = 2,
-          .table_copies = kWarpSize};
+          .table_copies = kWarpSize,
+          .batch_runs = problem.batch_runs};
 }
 
 void add_stages(GemmTiling& tiling, int most, int shared_bytes) {

@@ -30,7 +30,8 @@ std::optional<KernelPlan> plan_pack_mask(const MaskBits& bits, bool holds_keys, 
 i64 survey_bytes(const AttentionProblem& problem) {
   if (!problem.features().surveyed()) return 0;
   const auto bytes = [&](bool holds_keys, int held, int walked) {
-    const i64 lists = surveyed_batches(problem) * problem.extras.mask.heads * ceil_div(held, kFewestHeldRows);
+    // Room for each example's own lists, so that the memory for some examples adds up to enough for all.
+    const i64 lists = problem.batches * problem.extras.mask.heads * ceil_div(held, kFewestHeldRows);
     return mask_bits(problem.extras.mask, holds_keys).bytes() +
            lists * block_list::words(walked) * i64(sizeof(int));
   };
@@ -51,6 +52,7 @@ std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool hold
   const i64 batches = surveyed_batches(problem), head_words = i64(tiles) * words;
   Features masks{};
   masks.bounds = features.bounds, masks.segments = features.segments, masks.mask = features.mask;
+  if (features.mask) masks.sharing.runs = features.sharing.runs;
   const ConfigText config = ConfigText("SurveyConfig").set("features", masks).set("holds_keys", holds_keys);
   const MaskBits bits = mask_bits(problem.extras.mask, holds_keys);
   return SurveyPlan{plan_pack_mask(bits, holds_keys, target),

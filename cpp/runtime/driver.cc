@@ -90,9 +90,9 @@ void launch(Function function, int blocks, int threads, int shared_bytes, Stream
   launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, &params, nullptr);
 }
 
-void clear_words(void* first, size_t count, Stream stream) {
-  static const Call<void*, u32, size_t, Stream> set_words("cuMemsetD32Async");
-  set_words(first, 0, count, stream);
+void clear_bytes(void* first, size_t count, Stream stream) {
+  static const Call<void*, unsigned char, size_t, Stream> set_bytes("cuMemsetD8Async");
+  set_bytes(first, 0, count, stream);
 }
 
 TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragged) {

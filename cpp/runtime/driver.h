@@ -23,7 +23,7 @@ Function load_function(const std::string& cubin, const std::string& name, int sh
 
 // These two only add to the stream, so a CUDA graph can capture them. `params` is the kernel's one argument.
 void launch(Function function, int blocks, int threads, int shared_bytes, Stream stream, const void* params);
-void clear_words(void* first, size_t count, Stream stream);
+void clear_bytes(void* first, size_t count, Stream stream);
 
 // A dense [batches, rows, heads, columns] array.
 struct ArrayShape {

@@ -85,7 +85,7 @@ FMHA_DEVICE void stage_box(char* to, const GlobalMatrix& from, int batch, int ro
   constexpr int kRowThreads = kBox.row_bytes() / 16, kRowsAtOnce = kThreads / kRowThreads;
   const int own_row = floor_div(thread, kRowThreads), own_byte = (thread & (kRowThreads - 1)) * 16;
   const i64 stride = i64(from.columns) * kBox.value_bytes;
-  const char* source = from.data + (i64(batch * from.batch_step) * from.rows + row + own_row) * stride +
+  const char* source = from.data + (i64(batch) * from.rows + row + own_row) * stride +
                        i64(column) * kBox.value_bytes + own_byte;
   const int rows = column + own_byte / kBox.value_bytes < from.columns ? from.rows - row - own_row : 0;
   static_assert(!kBox.swizzled || kRowsAtOnce % 8 == 0);

@@ -1,18 +1,22 @@
-"""The public attention function."""
+"""The public attention functions."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Hashable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha._attention import array_options, checks, cuda
+from jax_fmha._attention import array_options, checks
+from jax_fmha._attention.cuda_problem import problem_of
 from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.primitives import attend
-from jax_fmha._backends import Implementation, check_implementation, current_precision
+from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
+from jax_fmha._sharding import varying_alike
 
 
 def attention(
@@ -86,44 +90,84 @@ def attention(
         TypeError, ValueError: for a bad argument.
         NotImplementedError: for an option that is not built yet.
     """
-    checks.not_built(score_mod=score_mod is not None, mask_mod=mask_mod is not None)
-    query, key, value = (
-        checks.operand("query", query),
-        checks.operand("key", key),
-        checks.operand("value", value),
+    return _attend(SimpleNamespace(**locals()))
+
+
+def ring_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, *, axis_name: Hashable, **options: Any
+) -> Any:
+    """`attention` over a sequence that is sharded, in order, over an axis of `jax.shard_map`.
+
+    Keys and values go round the devices while these compute, so each needs memory for its own rows only.
+
+    Args:
+        query, key, value: this device's rows, as `attention` takes them.
+        axis_name: the mesh axis, or a tuple of them in the mesh's order.
+        **options: those of `attention`, except `bias`, `mask` and dropout. Lengths, the window and the offset
+            count in the whole sequence, and `segment_ids` are this device's own.
+
+    Returns:
+        This device's rows of what `attention` would return for the whole sequence.
+    """
+    arguments = inspect.signature(attention).bind(query, key, value, **options)
+    arguments.apply_defaults()
+    given = SimpleNamespace(**arguments.arguments)
+    checks.ring(
+        axis_name,
+        bias=given.bias is not None,
+        mask=given.mask is not None,
+        dropout_rate=checks.dropout_rate(given.dropout_rate) > 0,
     )
-    checks.operands_agree(query, key, value)
-    check_implementation(implementation)
+    return _attend(given, axis_name)
+
+
+def _extras(given: SimpleNamespace, query: Array, key: Array, drops: bool, in_ring: bool) -> Extras:
     batch, (queries, heads), keys = query.shape[:-3], query.shape[-3:-1], key.shape[-3]
-    query_segments, key_segments = array_options.segments(segment_ids, batch, queries, keys)
-    rate, shared = checks.dropout_rate(dropout_rate), checks.flag("broadcast_dropout", broadcast_dropout)
-    extras = Extras(
-        bias=array_options.bias(bias, (*batch, heads, queries, keys)),
-        mask=array_options.mask(mask, (*batch, heads, queries, keys)),
-        query_lengths=array_options.per_example("query_seq_lengths", query_seq_lengths, batch),
-        key_lengths=array_options.per_example("key_value_seq_lengths", key_value_seq_lengths, batch),
-        query_offset=array_options.query_offset(query_offset, batch),
+    query_segments, key_segments = array_options.segments(given.segment_ids, batch, queries, keys, in_ring)
+    shared = checks.flag("broadcast_dropout", given.broadcast_dropout)
+    return Extras(
+        bias=array_options.bias(given.bias, (*batch, heads, queries, keys)),
+        mask=array_options.mask(given.mask, (*batch, heads, queries, keys)),
+        query_lengths=array_options.per_example("query_seq_lengths", given.query_seq_lengths, batch),
+        key_lengths=array_options.per_example("key_value_seq_lengths", given.key_value_seq_lengths, batch),
+        query_offset=array_options.query_offset(given.query_offset, batch),
         query_segments=query_segments,
         key_segments=key_segments,
-        slopes=array_options.per_head("alibi_slopes", alibi_slopes, batch, heads),
-        sinks=array_options.per_head("sinks", sinks, batch, heads),
-        seeds=array_options.dropout_seeds(dropout_rng, batch, heads, shared) if rate else None,
+        slopes=array_options.per_head("alibi_slopes", given.alibi_slopes, batch, heads),
+        sinks=array_options.per_head("sinks", given.sinks, batch, heads),
+        seeds=array_options.dropout_seeds(given.dropout_rng, batch, heads, shared) if drops else None,
     )
+
+
+def _attend(given: SimpleNamespace, ring_axis: Hashable | None = None) -> Any:
+    """`given` has the arguments of `attention`."""
+    checks.not_built(score_mod=given.score_mod is not None, mask_mod=given.mask_mod is not None)
+    query, key, value = (checks.operand(name, getattr(given, name)) for name in ("query", "key", "value"))
+    checks.operands_agree(query, key, value)
+    check_implementation(given.implementation)
+    rate, scale = checks.dropout_rate(given.dropout_rate), given.scale
+    extras = _extras(given, query, key, rate > 0, ring_axis is not None)
+    device = None if ring_axis is None else jax.lax.axis_index(ring_axis)
+    if device is not None and extras.query_lengths is not None:
+        extras = extras._replace(query_lengths=extras.query_lengths.clip(0) - device * query.shape[-3])
     if isinstance(scale, jax.core.Tracer):
         # NaN in the padding would reach the scale's gradient.
         unscaled = fill_past(extras.query_lengths, query).astype("float32")
         query, scale = (unscaled * checks.traced_scale(scale)).astype(query.dtype), 1.0
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
-        causal=checks.flag("is_causal", is_causal),
-        window=checks.window(local_window_size),
-        softcap=checks.softcap(softcap),
+        causal=checks.flag("is_causal", given.is_causal),
+        window=checks.window(given.local_window_size),
+        softcap=checks.softcap(given.softcap),
         dropout_rate=rate,
-        precision=current_precision(precision),
-        reproducible=checks.flag("reproducible", reproducible),
-        implementation=implementation,
+        precision=current_precision(given.precision),
+        reproducible=checks.flag("reproducible", given.reproducible),
+        implementation=given.implementation,
+        ring_axis=ring_axis,
     )
-    if options.needs_cuda and query.size and key.size:
-        cuda.problem_of(query, value, options, extras)  # Refuses now what lowering would refuse later.
-    output, residual = attend(query, key, value, extras, options)
-    return (output, residual) if checks.flag("return_residual", return_residual) else output
+    operands = {"query": query, "key": key, "value": value, **extras._asdict()}
+    arrays = {name: varying_alike(x, (operands, device)) for name, x in operands.items() if x is not None}
+    if options.needs_cuda and is_concrete(arrays) and query.size and key.size:
+        problem_of(arrays, options)  # Refuses now what lowering would refuse later.
+    output, residual = attend(arrays, options)
+    return (output, residual) if checks.flag("return_residual", given.return_residual) else output

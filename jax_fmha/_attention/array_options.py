@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_fmha._attention import checks, dropout
-
-Shape = tuple[int, ...]
+from jax_fmha._sharding import Shape, sharded_like
 
 _INT32 = np.iinfo(np.int32)
 _DTYPES = {"floats": jnp.floating, "integers": jnp.integer, "bools": jnp.bool_}
@@ -76,13 +75,29 @@ def _segment_ids(name: str, x: Any, shape: Shape, meaning: str) -> Array:
     array = _array(name, x, "integers")
     if isinstance(array, np.ndarray) and (lost := array[array != array.astype(np.int32)]).size:
         raise ValueError(f"{name} must fit in int32, but got {lost[0]}")
-    return _aligned(name, jnp.asarray(array, jnp.int32), shape, meaning, whole_last_axis=True)
+    ids = jnp.asarray(array, jnp.int32) if isinstance(array, np.ndarray) else array
+    return _aligned(name, ids, shape, meaning, whole_last_axis=True)
 
 
-def segments(x: Any, batch: Shape, queries: int, keys: int) -> tuple[Array, Array] | tuple[None, None]:
-    """The ids of the queries and of the keys."""
+def segments(x: Any, batch: Shape, queries: int, keys: int, in_ring: bool) -> tuple[Array | None, ...]:
+    """The int32 ids of the queries and of the keys. Wider ones are replaced by their ranks."""
     if x is None:
         return None, None
+    pair = _segment_pair(x, batch, queries, keys)
+    if all(np.can_cast(ids.dtype, np.int32) for ids in pair):
+        return tuple(ids.astype(jnp.int32) for ids in pair)
+    if in_ring or pair[0].dtype != pair[1].dtype:
+        allowed = "int32 or narrower" + (" in ring_attention" if in_ring else ", or of one dtype")
+        raise TypeError(f"segment_ids must be {allowed}, but got {pair[0].dtype} and {pair[1].dtype}")
+    return sharded_like(pair[0], _ranks, *pair)
+
+
+def _ranks(*pair: Array) -> tuple[Array, ...]:
+    every = jnp.sort(jnp.concatenate(pair, None))
+    return tuple(jnp.where(ids < 0, -1, jnp.searchsorted(every, ids).astype(jnp.int32)) for ids in pair)
+
+
+def _segment_pair(x: Any, batch: Shape, queries: int, keys: int) -> tuple[Array, Array]:
     if isinstance(x, tuple | list):
         # A nested list could be either a pair or a batch of two.
         if len(x) != 2 or not all(hasattr(ids, "shape") for ids in x):

@@ -5,13 +5,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fmha._attention import dropout
 from jax_fmha._attention.extras import MAX_OFFSET, Extras
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.padding import fill_past
+from jax_fmha._attention.padding import fill_past, resized
+from jax_fmha._sharding import varying_alike
 
 MAX_BLOCK = 512
 
@@ -31,6 +33,8 @@ class Axis:
 
     @property
     def size(self) -> int:
+        if jax.export.is_symbolic_dim(self.length):
+            return jax.core.min_dim(self.length, MAX_BLOCK)
         return min(self.length, -(-self.length // (self.count * dropout.SQUARE)) * dropout.SQUARE)
 
     def indices(self, block: Array) -> Array:
@@ -38,13 +42,14 @@ class Axis:
 
     def split(self, x: Array) -> Array:
         """[..., length, dim] -> [count, ..., size, dim], padded with zeros."""
-        padding = [(0, 0)] * (x.ndim - 2) + [(0, self.count * self.size - self.length), (0, 0)]
-        blocks = jnp.pad(x, padding).reshape(*x.shape[:-2], self.count, self.size, x.shape[-1])
+        blocks = resized(x, -2, self.count * self.size).reshape(
+            *x.shape[:-2], self.count, self.size, x.shape[-1]
+        )
         return jnp.moveaxis(blocks, -3, 0)
 
     def join(self, blocks: Array) -> Array:
         x = jnp.moveaxis(blocks, 0, -3)
-        return x.reshape(*x.shape[:-3], self.count * self.size, x.shape[-1])[..., : self.length, :]
+        return resized(x.reshape(*x.shape[:-3], self.count * self.size, x.shape[-1]), -2, self.length)
 
     def window(self, indices: Array, extent: int) -> tuple[Array, int, Array | None]:
         """Where a block lies on an axis that may be broadcast: its start, its size, and how far it was
@@ -52,7 +57,7 @@ class Axis:
         if extent == 1:
             return jnp.int32(0), 1, None
         start = jnp.minimum(indices[0], self.length - self.size)
-        return start, self.size, indices[0] - start if self.length % self.size else None
+        return start, self.size, indices[0] - start if self.count * self.size != self.length else None
 
 
 class Place(NamedTuple):
@@ -77,6 +82,7 @@ class Grid:
         self.dtype = query.dtype
         self.cell_rank = query.ndim + 1
         self.extras, self.options = extras, options
+        self._operands = query, key, extras
 
     def split_queries(self, x: Array) -> Array:
         x = fill_past(self.extras.query_lengths, x)
@@ -185,7 +191,7 @@ class Grid:
         def step(carry: Carry, item: tuple[Array, Tree]) -> tuple[Carry, tuple[Array, ...]]:
             return body(carry, self.queries.indices(item[0]), item[1])
 
-        return lax.scan(step, carry, (jnp.arange(self.queries.count), blocks))
+        return lax.scan(step, varying_alike(carry, self._operands), (jnp.arange(self.queries.count), blocks))
 
     def fold_keys(self, body: Callable[[Carry, Array, Place], Carry], carry: Carry, rows: Array) -> Carry:
         """Folds `body(carry, block, place)` over the blocks of keys of which `rows` see any."""
@@ -195,4 +201,4 @@ class Grid:
             place = Place(rows, columns, self.visible(rows, columns))
             return lax.cond(place.visible.any(), lambda c: body(c, block, place), lambda c: c, carry)
 
-        return lax.fori_loop(0, self.keys.count, step, carry)
+        return lax.fori_loop(0, self.keys.count, step, varying_alike(carry, self._operands))

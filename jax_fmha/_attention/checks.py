@@ -23,6 +23,10 @@ def operand(name: str, x: Any) -> Array:
         raise TypeError(f"{name} must be float16, bfloat16 or float32, but got {x.dtype}")
     if x.ndim < 3:
         raise ValueError(f"{name} must have shape [..., length, heads, head_dim], but got {x.shape}")
+    if any(map(jax.export.is_symbolic_dim, x.shape[-2:])):
+        raise ValueError(
+            f"{name} can have symbolic batch dims and length, but not heads or head dim, and got {x.shape}"
+        )
     if 0 in x.shape[-2:]:
         raise ValueError(
             f"{name} must have at least one head, and a head dim of 1 or more, but got shape {x.shape}"
@@ -55,6 +59,32 @@ def operands_agree(query: Array, key: Array, value: Array) -> None:
         raise ValueError(
             f"query's heads must be a multiple of key's, {key.shape[-2]}, but got {query.shape[-2]}"
         )
+
+
+def partial_results(outputs: Any, residuals: Any) -> tuple[list[Array], list[Array]]:
+    for name, parts in (("outputs", outputs), ("residuals", residuals)):
+        if not isinstance(parts, tuple | list) and not getattr(parts, "ndim", 0):
+            raise TypeError(
+                f"{name} must be a sequence of arrays or a stack of them, but got {type(parts).__name__}"
+            )
+    if not 0 < len(outputs) == len(residuals):
+        raise ValueError(
+            "outputs and residuals must have equally many parts, 1 or more, "
+            f"but got {len(outputs)} and {len(residuals)}"
+        )
+    outputs = [operand(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
+    first = outputs[0]
+    for i, (output, residual) in enumerate(zip(outputs, residuals, strict=True)):
+        if (output.shape, output.dtype) != (first.shape, first.dtype):
+            raise ValueError(
+                f"outputs[{i}] must be like outputs[0], {first.dtype}{list(first.shape)}, "
+                f"but got {output.dtype}{list(output.shape)}"
+            )
+        if np.shape(residual) != first.shape[:-1]:
+            raise ValueError(
+                f"residuals[{i}] must have shape {first.shape[:-1]}, but got {np.shape(residual)}"
+            )
+    return outputs, [jnp.asarray(x, jnp.float32) for x in residuals]
 
 
 def traced_scale(x: Array) -> Array:
@@ -113,6 +143,23 @@ def dropout_rate(x: Any) -> float:
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must be from 0 to 1, but got {rate}")
     return rate
+
+
+def ring(axis_name: Any, **given: bool) -> None:
+    if names := [name for name, is_given in given.items() if is_given]:
+        raise ValueError(
+            f"ring_attention takes no bias, mask or dropout, but got {' and '.join(names)}; "
+            "segment_ids, a window, lengths and alibi_slopes work"
+        )
+    mesh, axes = jax.sharding.get_abstract_mesh(), axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    # In any other order, `axis_index` and `ppermute` number the devices differently.
+    if not axes or axes != tuple(
+        name for name in mesh.axis_names if name in axes and name in mesh.manual_axes
+    ):
+        raise ValueError(
+            f"axis_name must be among the axes of an enclosing jax.shard_map, {mesh.manual_axes}, "
+            f"in the mesh's order, but got {axis_name!r}"
+        )
 
 
 def not_built(**given: bool) -> None:

@@ -6,172 +6,139 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jax_fmha import _extension, _runtime
-from jax_fmha._attention import cuda_operands
-from jax_fmha._attention.cuda_operands import ABSENT, Pairs, Shape
-from jax_fmha._attention.extras import Extras
+from jax_fmha import _runtime, _split_call
+from jax_fmha._attention import cuda_memory, cuda_problem
 from jax_fmha._attention.options import Options
-
-Shaped = Array | jax.ShapeDtypeStruct
-
-# The precisions that ask for no more than TF32 gives.
-_ALLOW_TF32 = (
-    lax.Precision.DEFAULT,
-    lax.Precision.HIGH,
-    lax.DotAlgorithmPreset.DEFAULT,
-    lax.DotAlgorithmPreset.TF32_TF32_F32,
-    lax.DotAlgorithmPreset.F16_F16_F16,
-    lax.DotAlgorithmPreset.F16_F16_F32,
-    lax.DotAlgorithmPreset.BF16_BF16_BF16,
-    lax.DotAlgorithmPreset.BF16_BF16_F32,
+from jax_fmha._attention.shapes import (
+    HEADS,
+    Names,
+    batch_of,
+    batch_rank,
+    for_each_example,
+    labels_of,
+    own_labels,
+    result_types,
 )
+from jax_fmha._sharding import Named
+from jax_fmha._split_call import Labelled, Splits, common_shards
+
+_OPERANDS = (
+    "query",
+    "key",
+    "value",
+    "bounds",
+    "query_segments",
+    "key_segments",
+    "mask",
+    "bias",
+    "slopes",
+    "sinks",
+    "seeds",
+)
+_BACKWARD_OPERANDS = *_OPERANDS, "output", "residual", "remainder", "d_output", "d_residual"
 
 
-def _choices(options: Options) -> dict[str, Any]:
-    """The options that the choice of kernels depends on."""
-    precisions = options.precision if isinstance(options.precision, tuple) else (options.precision,)
-    return {
-        "causal": options.causal,
-        "reproducible": options.reproducible,
-        "full_precision": not all(precision in _ALLOW_TF32 for precision in precisions),
-        "forced": options.forced,
-    }
-
-
-def _window(options: Options) -> dict[str, int]:
-    unlimited = _extension.UNLIMITED_WINDOW
-    left, right = options.window or (unlimited, unlimited)
-    return {"window_left": min(left, unlimited), "window_right": min(right, unlimited)}
-
-
-def _attributes(options: Options, extras: Extras, batch: Shape) -> dict[str, Any]:
-    def repeats(x: Array | None) -> int:
-        return 1 if x is None else Pairs.of(x.shape, batch).repeats
-
+def _attributes(options: Options) -> dict[str, Any]:
     return {
         "scale": np.float32(options.scale),
         "softcap": np.float32(options.softcap or 0),
         "kept_scale": np.float32(options.dropout_scale),
         "dropout_threshold": options.dropout_threshold,
-        "mask_repeats": repeats(extras.mask),
-        "bias_repeats": repeats(extras.bias),
-        **_window(options),
-        **_choices(options),
+        **cuda_problem.window(options),
+        **cuda_problem.choices(options),
     }
 
 
-def _extra_shapes(
-    options: Options, extras: Extras, batch: Shape, bias_gradient: bool
-) -> _extension.ExtraShapes:
-    def shape(x: Array | None) -> _extension.PairShape:
-        return _extension.PairShape() if x is None else Pairs.of(x.shape, batch).for_planner()
+def _operands(arrays: Named, names: Names) -> list[Labelled]:
+    """The kernels read the large arrays where examples share them. The others are repeated."""
+    batch, (queries, heads), keys = batch_of(arrays), arrays["query"].shape[-3:-1], arrays["key"].shape[-3]
+    labels = labels_of(arrays, ())
+    found = {
+        name: (x if name in cuda_problem.LARGE else for_each_example(x, batch), labels[name])
+        for name, x in arrays.items()
+    }
+    if "seeds" in arrays:
+        found["seeds"] = jnp.broadcast_to(arrays["seeds"], (*batch, heads, 2)), labels["seeds"]
+    if cuda_problem.has_bounds(arrays):
+        defaults = {"query_lengths": queries, "key_lengths": keys, "query_offset": 0}
+        bounds = [
+            jnp.broadcast_to(jnp.asarray(arrays.get(name, x), jnp.int32), batch)
+            for name, x in defaults.items()
+        ]
+        found["bounds"] = jnp.stack(bounds, -1), (*range(len(batch)), None)
+    return [found.get(name, (None, ())) for name in names]
 
-    return _extension.ExtraShapes(
-        **_window(options),
-        bounds=cuda_operands.has_bounds(extras),
-        segments=extras.query_segments is not None,
-        softcap=options.softcap is not None,
-        alibi=extras.slopes is not None,
-        sinks=extras.sinks is not None,
-        dropout=extras.seeds is not None,
-        mask=shape(extras.mask),
-        bias=shape(extras.bias),
-        bias_dtype=_extension.DType[(ABSENT if extras.bias is None else extras.bias).dtype.name],
-        bias_gradient=bias_gradient,
+
+def _splits(arrays: Named, options: Options) -> Splits:
+    """As finely as XLA might shard, except where that would take copies of a large array."""
+    axes, large = options.auto_axes, {name: x for name, x in arrays.items() if name in cuda_problem.LARGE}
+    splits: dict[Any, int] = {}
+    for axis, size in enumerate(batch_of(arrays)):
+        shared = any(x.shape[axis] == 1 for x in large.values())
+        splits[axis] = common_shards(axes.for_batch if shared else axes.devices, size)
+    heads = [x.shape[batch_rank(arrays) + own_labels(name).index(HEADS)] for name, x in large.items()]
+    return splits | {
+        HEADS: math.lcm(math.gcd(axes.devices, *heads), math.gcd(axes.for_model, arrays["query"].shape[-2]))
+    }
+
+
+def _with_key_heads(arrays: Named, shards: int) -> Named:
+    """Repeats key heads, where there are too few for each shard to have its own."""
+    repeats = shards // math.gcd(shards, arrays["key"].shape[-2])
+    return arrays | {name: jnp.repeat(arrays[name], repeats, -2) for name in ("key", "value") if repeats > 1}
+
+
+def forward(arrays: Named, wanted: Names, options: Options) -> Named:
+    splits = _splits(arrays, options)
+    arrays = _with_key_heads(arrays, splits[HEADS])
+    names = "output", "residual", "remainder"
+    types, labels = result_types(arrays, wanted, options), labels_of(arrays, names)
+    results = _split_call.call(
+        _runtime.ATTENTION_FORWARD,
+        _operands(arrays, _OPERANDS),
+        [(types.get(name), labels[name]) for name in names],
+        cuda_memory.forward_scratch_bytes(arrays, splits, options),
+        splits,
+        _attributes(options),
     )
+    return dict(zip(names, results, strict=True))
 
 
-def problem_of(
-    query: Shaped, value: Shaped, options: Options, extras: Extras, bias_gradient: bool = False
-) -> _extension.AttentionProblem:
-    """The call as the planner sees it. Raises if the kernels do not take it."""
-    *batch, queries, query_heads, head_dim = query.shape
-    keys, key_heads, value_dim = value.shape[-3:]
-    problem = _extension.AttentionProblem(
-        dtype=_extension.DType[query.dtype.name],
-        batches=math.prod(batch),
-        queries=queries,
-        keys=keys,
-        query_heads=query_heads,
-        key_heads=key_heads,
-        head_dim=head_dim,
-        value_dim=value_dim,
-        extras=_extra_shapes(options, extras, tuple(batch), bias_gradient),
-        **_choices(options),
+def backward(arrays: Named, bias_gradient: bool, options: Options) -> Named:
+    splits, key_heads = _splits(arrays, options), arrays["key"].shape[-2]
+    arrays = _with_key_heads(arrays, splits[HEADS])
+    names = "d_query", "d_key", "d_value", "d_bias"
+    types, labels = result_types(arrays, names[: 3 + bias_gradient], options), labels_of(arrays, names)
+    parts = cuda_memory.gradient_parts(arrays, options)
+
+    def in_parts(name: str) -> Labelled:
+        (*rows, columns), dtype = types[name].shape, types[name].dtype if parts == 1 else jnp.float32
+        return jax.ShapeDtypeStruct((*rows, parts, columns), dtype), (*labels[name], None)
+
+    def added(x: Array) -> Array:
+        """Over the parts, and over the repeats of a head."""
+        terms = x.reshape(*x.shape[:-3], key_heads, x.shape[-3] // key_heads * parts, x.shape[-1])
+        return (
+            terms.squeeze(-2)
+            if terms.shape[-2] == 1
+            else terms.sum(-2, jnp.float32).astype(types["d_key"].dtype)
+        )
+
+    bias_sums = jax.ShapeDtypeStruct(types["d_bias"].shape, jnp.float32) if bias_gradient else None
+    d_query, d_key, d_value, d_bias = _split_call.call(
+        _runtime.ATTENTION_BACKWARD,
+        _operands(arrays, _BACKWARD_OPERANDS),
+        [
+            (types["d_query"], labels["d_query"]),
+            in_parts("d_key"),
+            in_parts("d_value"),
+            (bias_sums, labels["d_bias"]),
+        ],
+        cuda_memory.backward_scratch_bytes(arrays, splits, options),
+        splits,
+        _attributes(options),
     )
-    problem.check_supported()
-    return problem
-
-
-def _scratch(size_in_bytes: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((size_in_bytes,), jnp.uint8)
-
-
-def _floats(shape: Shape) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def forward(
-    query: Array, key: Array, value: Array, extras: Extras, *, options: Options
-) -> tuple[Array, Array, Array | None]:
-    results = (
-        jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype),
-        _floats(query.shape[:-1]),
-        _floats(ABSENT.shape if extras.bias is None else query.shape[:-1]),
-        _scratch(_extension.forward_scratch_bytes(problem_of(query, value, options, extras))),
-    )
-    output, residual, remainder, _ = jax.ffi.ffi_call(_runtime.ATTENTION_FORWARD, results)(
-        query,
-        key,
-        value,
-        *cuda_operands.operands(extras, query, key),
-        **_attributes(options, extras, query.shape[:-3]),
-    )
-    return output, residual, None if extras.bias is None else remainder
-
-
-def backward(
-    query: Array,
-    key: Array,
-    value: Array,
-    extras: Extras,
-    output: Array,
-    residual: Array,
-    remainder: Array | None,
-    d_output: Array,
-    d_residual: Array | None,
-    *,
-    options: Options,
-    bias_gradient: bool,
-) -> tuple[Array, Array, Array, Array | None]:
-    buffers = _extension.backward_buffers(problem_of(query, value, options, extras, bias_gradient))
-    parts, batch = buffers.parts, query.shape[:-3]
-    bias = extras.bias if bias_gradient else None
-
-    def in_parts(x: Array) -> jax.ShapeDtypeStruct:
-        if parts == 1:
-            return jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return _floats((*x.shape[:-1], parts, x.shape[-1]))
-
-    def added(gradient: Array) -> Array:
-        return gradient if parts == 1 else gradient.sum(-2).astype(query.dtype)
-
-    results = (
-        jax.ShapeDtypeStruct(query.shape, query.dtype),
-        in_parts(key),
-        in_parts(value),
-        _floats(ABSENT.shape if bias is None else Pairs.of(bias.shape, batch).filled),
-        _scratch(buffers.scratch_bytes),
-    )
-    d_query, d_key, d_value, bias_sums, _ = jax.ffi.ffi_call(_runtime.ATTENTION_BACKWARD, results)(
-        query,
-        key,
-        value,
-        *cuda_operands.operands(extras, query, key),
-        *(ABSENT if x is None else x for x in (output, residual, remainder, d_output, d_residual)),
-        **_attributes(options, extras, batch),
-    )
-    d_bias = None if bias is None else Pairs.of(bias.shape, batch).summed(bias_sums).astype(bias.dtype)
-    return d_query, added(d_key), added(d_value), d_bias
+    found = {"d_query": d_query, "d_key": added(d_key), "d_value": added(d_value)}
+    return found | ({"d_bias": d_bias.astype(types["d_bias"].dtype)} if bias_gradient else {})

@@ -1,11 +1,15 @@
 """The dropout pattern, which the kernels also compute: Philox4x32-7, with 16 bits for each weight."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jax_fmha._attention.padding import resized
+from jax_fmha._sharding import varying_alike
 
 # One call serves 8 cells of a square this wide: those that one lane holds of a tensor-core product.
 SQUARE = 16
@@ -19,6 +23,11 @@ Words = tuple[Array, ...]
 
 def seeds(rng: Array, batch: tuple[int, ...], heads: int) -> Array:
     """Philox's key for each head: [*batch, heads, 2]."""
+    # Under vmap, some other generators' bits depend on the batch.
+    words = jax.random.key_data(rng)
+    rng = functools.reduce(
+        jax.random.fold_in, words[2:], jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+    )
 
     def seed(example: Array, head: Array) -> Array:
         return jax.random.bits(jax.random.fold_in(jax.random.fold_in(rng, example), head), (2,), jnp.uint32)
@@ -43,7 +52,7 @@ def _philox(counter: Words, key: Words) -> Words:
         next_key = tuple(word + step for word, step in zip(key, _KEY_INCREMENTS, strict=True))
         return (c_high ^ b ^ key[0], c_low, a_high ^ d ^ key[1], a_low), next_key
 
-    return lax.fori_loop(0, _ROUNDS, one_round, (counter, key))[0]
+    return lax.fori_loop(0, _ROUNDS, one_round, varying_alike((counter, key)))[0]
 
 
 def random_numbers(seeds: Array, rows: Array, columns: Array) -> Array:
@@ -60,4 +69,6 @@ def random_numbers(seeds: Array, rows: Array, columns: Array) -> Array:
     halves = jnp.stack([words & 0xFFFF, words >> 16], -1)
     # Rows are (square I, half a, row i) and columns are (square J, half b, pair j, element e).
     cells = jnp.einsum("...IiJjbae->...IaiJbje", halves.reshape(*heads, down, 8, across, 4, 2, 2, 2))
-    return cells.reshape(*heads, down * SQUARE, across * SQUARE)[..., : rows.size, : columns.size]
+    return resized(
+        resized(cells.reshape(*heads, down * SQUARE, across * SQUARE), -2, rows.size), -1, columns.size
+    )

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from jax_fmha import _extension
-from jax_fmha._attention import checks, cuda, passes
+from jax_fmha._attention import checks, passes
 from jax_fmha._attention.api import attention
+from jax_fmha._attention.cuda_problem import problem_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.primitives import forward_p
 
@@ -101,17 +102,12 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     operands = [checks.operand_type(*named) for named in (("query", query), ("key", key), ("value", value))]
     arrays, options = _trace(*operands, *args, **kwargs)
 
-    if gpu is None:
-        options.check_may_leave_cuda()
-        return Explanation("xla", None, "the device is not an NVIDIA GPU")
-    if options.implementation == "xla":
-        return Explanation("xla", None, 'implementation="xla" forces plain JAX')
+    if not options.uses_kernels(gpu is not None) or gpu is None:
+        forced = 'implementation="xla" forces plain JAX'
+        return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else forced)
     if not all(operand.size for operand in operands):
         return Explanation("xla", None, "an array is empty, so the results are constants")
-    bias_gradient = "bias" in arrays and passes.kernels_give_bias_gradient(options)
-    problem = cuda.problem_of(
-        arrays["query"], arrays["value"], options, passes.extras_of(arrays), bias_gradient
-    )
+    problem = problem_of(arrays, options, "bias" in arrays and "d_bias" in passes.kernel_gradients(options))
     choice = _extension.dispatch(problem, gpu)
     forward = tuple(map(_kernel, _extension.forward_kernels(problem, gpu)))
     backward = tuple(map(_kernel, _extension.backward_kernels(problem, gpu)))

@@ -6,7 +6,7 @@ from jax import Array
 
 
 class Extras(NamedTuple):
-    """Each has as many leading batch dims as the query, of size 1 or the query's. None is ever expanded."""
+    """Each has as many batch dims as the query, and any of them may have size 1."""
 
     bias: Array | None = None  # float16, bfloat16 or float32 [..., N|1, T|1, S|1].
     mask: Array | None = None  # bool [..., N|1, T|1, S|1].

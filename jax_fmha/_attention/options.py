@@ -1,6 +1,7 @@
 """The options of an attention call that are fixed when it is traced."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -17,6 +18,10 @@ class Options(BackendOptions):
     window: tuple[int, int] | None = None  # Keeps keys from `left` before a row's position to `right` after.
     softcap: float | None = None
     dropout_rate: float = 0.0
+    ring_axis: Hashable | None = None  # The axis of `shard_map` that the sequence is sharded over.
+    bias_sums: tuple[
+        int, ...
+    ] = ()  # The batch and head axes, from the end, that the bias's gradient is summed over.
 
     @property
     def dropout_threshold(self) -> int:

@@ -1,85 +1,64 @@
-"""What each primitive computes, given a back end: the module `cuda` or `portable`.
+"""What each primitive computes on one device, with the kernels or in plain JAX."""
 
-Arrays go by name: the fields of `Saved` and `Extras`, and `d_NAME` for a tangent or a gradient.
-"""
-
-from collections.abc import Mapping
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
 
-from jax_fmha._attention import portable, sinks
-from jax_fmha._attention.extras import Extras
+from jax_fmha._attention import cuda, portable, sinks
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.saved import Saved
+from jax_fmha._attention.saved import extras_of, saved_of
+from jax_fmha._attention.shapes import Names, primal, result_types, unshared
+from jax_fmha._sharding import Named
 
-Named = dict[str, Array]
-Names = tuple[str, ...]
-
-
-def extras_of(arrays: Mapping[str, Any]) -> Extras:
-    return Extras(*map(arrays.get, Extras._fields))
-
-
-def saved_of(arrays: Named) -> Saved:
-    query, key, value, output, residual = (arrays[x] for x in ("query", "key", "value", "output", "residual"))
-    return Saved(query, key, value, extras_of(arrays), output, residual, arrays.get("remainder"))
+# Its first argument is whether to use the kernels. It may give more than is wanted.
+Pass = Callable[[bool, Named, Names, Options], Named]
 
 
 def _is_empty(arrays: Named) -> bool:
-    return not arrays["query"].size or not arrays["key"].size
+    return any(0 in x.shape for x in arrays.values())
 
 
-def _zero_derivatives(arrays: Named, wanted: Names) -> Named:
-    return {name: jnp.zeros_like(arrays[name.removeprefix("d_")]) for name in wanted}
+def _zeros(arrays: Named, wanted: Names, options: Options) -> Named:
+    return {name: jnp.zeros(x.shape, x.dtype) for name, x in result_types(arrays, wanted, options).items()}
 
 
-def forward(backend: ModuleType, arrays: Named, wanted: Names, options: Options) -> Named:
+def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
+    if uses_kernels and not _is_empty(arrays):
+        return cuda.forward(arrays, wanted, options)
+    arrays = unshared(arrays)
     query, key, value, extras = arrays["query"], arrays["key"], arrays["value"], extras_of(arrays)
     if _is_empty(arrays):
-        residual = sinks.logits(query, extras)
-        results = (
-            jnp.zeros((*residual.shape, value.shape[-1]), query.dtype),
-            residual,
-            jnp.zeros_like(residual),
-        )
-    else:
-        results = backend.forward(query, key, value, extras, options=options)
-    return dict(zip(("output", "residual", "remainder"), results, strict=True))
+        return _zeros(arrays, wanted, options) | {"residual": sinks.logits(query, extras)}
+    return portable.forward(query, key, value, extras, options=options)
 
 
-def tangent(backend: ModuleType, arrays: Named, wanted: Names, options: Options) -> Named:
-    """No back end has a kernel for this."""
+def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
+    """It has no kernel."""
     if _is_empty(arrays):
-        return _zero_derivatives(arrays, wanted)
-    tangents = {name.removeprefix("d_"): x for name, x in arrays.items() if name.startswith("d_")}
+        return _zeros(arrays, wanted, options)
+    arrays = unshared(arrays)
+    tangents = {primal(name): x for name, x in arrays.items() if name != primal(name)}
     d_output, d_residual = portable.tangent(saved_of(arrays), tangents, options=options)
     return {"d_output": d_output, "d_residual": d_residual}
 
 
-def kernels_give_bias_gradient(options: Options) -> bool:
-    """They add to it in no fixed order."""
-    return not options.reproducible
+def kernel_gradients(options: Options) -> Names:
+    """Kernels add to the bias's gradient in no fixed order."""
+    return "d_query", "d_key", "d_value", *(() if options.reproducible else ("d_bias",))
 
 
-def backward(backend: ModuleType, arrays: Named, wanted: Names, options: Options) -> Named:
-    """The back end gives what it can, and a walk in plain JAX gives the rest."""
+def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
+    """The kernels give what they can, and a walk in plain JAX gives the rest."""
     if _is_empty(arrays):
-        return _zero_derivatives(arrays, wanted)
-    saved = saved_of(arrays)
-    d_output = arrays["d_output"] if "d_output" in arrays else jnp.zeros_like(saved.output)
-    cotangents = d_output, arrays.get("d_residual")
-    bias_gradient = "d_bias" in wanted and (backend is portable or kernels_give_bias_gradient(options))
-
+        return _zeros(arrays, wanted, options)
+    if "d_output" not in arrays:
+        arrays = arrays | {"d_output": jnp.zeros_like(arrays["output"])}
     found: Named = {}
-    if bias_gradient or {"d_query", "d_key", "d_value"} & set(wanted):
-        gradients = backend.backward(*saved, *cotangents, options=options, bias_gradient=bias_gradient)
-        found = dict(zip(("d_query", "d_key", "d_value", "d_bias"), gradients, strict=True))
-    if rest := [name.removeprefix("d_") for name in wanted if found.get(name) is None]:
-        found |= {
-            f"d_{name}": x
-            for name, x in portable.gradients(saved, *cotangents, rest, options=options).items()
-        }
+    if uses_kernels and (from_kernels := set(wanted) & set(kernel_gradients(options))):
+        found = cuda.backward(arrays, "d_bias" in from_kernels, options)
+    if rest := result_types(arrays, (name for name in wanted if name not in found), options):
+        arrays = unshared(arrays)
+        found |= portable.gradients(
+            saved_of(arrays), arrays["d_output"], arrays.get("d_residual"), rest, options=options
+        )
     return found

@@ -1,7 +1,8 @@
 """Attention and its derivatives in plain JAX, block by block, in memory linear in the lengths."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,19 +13,17 @@ from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.saved import Saved, weights_from
 from jax_fmha._attention.scores import Scores
+from jax_fmha._attention.shapes import primal
+from jax_fmha._sharding import Named
 
 Arrays = tuple[Array, ...]
-Named = dict[str, Array]
 
 
-def _zeros(like: Array, dim: int | None = None) -> Array:
+def _zeros(like: Array | jax.ShapeDtypeStruct, dim: int | None = None) -> Array:
     return jnp.zeros(like.shape if dim is None else (*like.shape[:-1], dim), jnp.float32)
 
 
-def forward(
-    query: Array, key: Array, value: Array, extras: Extras, *, options: Options
-) -> tuple[Array, Array, Array | None]:
-    """The output, the residual and, with a bias, the remainder."""
+def forward(query: Array, key: Array, value: Array, extras: Extras, *, options: Options) -> Named:
     grid = Grid(query, key, extras, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
 
@@ -52,9 +51,8 @@ def forward(
     output, top, log_total = map(grid.join_queries, grid.scan_queries(query_block, None, blocks)[1])
     top, log_total = fill_past(extras.query_lengths, top[..., 0], -jnp.inf), log_total[..., 0]
     residual = top + log_total
-    if extras.bias is None:
-        return output, residual, None
-    return output, residual, jnp.where(top == -jnp.inf, 0, (top - residual) + log_total)
+    remainder = jnp.where(top == -jnp.inf, 0, (top - residual) + log_total)
+    return {"output": output, "residual": residual, "remainder": remainder}
 
 
 def _split_statistics(grid: Grid, saved: Saved) -> list[Array]:
@@ -96,9 +94,15 @@ def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, 
 
 
 def gradients(
-    saved: Saved, d_output: Array, d_residual: Array | None, wanted: Collection[str], *, options: Options
+    saved: Saved,
+    d_output: Array,
+    d_residual: Array | None,
+    results: Mapping[str, jax.ShapeDtypeStruct],
+    *,
+    options: Options,
 ) -> Named:
-    """The gradients of those of the query, key, value, bias and slopes that are `wanted`, in one walk."""
+    """Any of the gradients of the query, key, value, bias and slopes, in one walk."""
+    wanted = {primal(name): x for name, x in results.items()}
     query, key, value, extras = saved[:4]
     grid = Grid(query, key, extras, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
@@ -130,7 +134,7 @@ def gradients(
         return sums, ((d_q * options.scale).astype(query.dtype),)
 
     slopes = None if extras.slopes is None else extras.slopes[..., None, None]
-    summed = {"key": keys, "value": values, "bias": extras.bias, "slopes": slopes}
+    summed = {"key": keys, "value": values, "bias": wanted.get("bias"), "slopes": slopes}
     start = {name: _zeros(x) for name, x in summed.items() if name in wanted and x is not None}
     blocks = (*map(grid.split_queries, (query, d_output, delta[..., None])), *_split_statistics(grid, saved))
     sums, d_queries = grid.scan_queries(query_block, start, blocks)
@@ -138,28 +142,7 @@ def gradients(
         "query": lambda: grid.join_queries(*d_queries),
         "key": lambda: grid.join_keys(sums["key"] * options.scale).astype(key.dtype),
         "value": lambda: grid.join_keys(sums["value"]).astype(value.dtype),
-        "bias": lambda: sums["bias"].astype(jnp.result_type(extras.bias)),
+        "bias": lambda: sums["bias"].astype(wanted["bias"].dtype),
         "slopes": lambda: sums["slopes"][..., 0, 0],
     }
-    return {name: finish[name]() for name in wanted}
-
-
-def backward(
-    query: Array,
-    key: Array,
-    value: Array,
-    extras: Extras,
-    output: Array,
-    residual: Array,
-    remainder: Array | None,
-    d_output: Array,
-    d_residual: Array | None,
-    *,
-    options: Options,
-    bias_gradient: bool,
-) -> tuple[Array, Array, Array, Array | None]:
-    """The gradients that the kernels also give: the query's, key's, value's and, if asked for, the bias's."""
-    saved = Saved(query, key, value, extras, output, residual, remainder)
-    wanted = ["query", "key", "value", *(["bias"] if bias_gradient else [])]
-    found = gradients(saved, d_output, d_residual, wanted, options=options)
-    return found["query"], found["key"], found["value"], found.get("bias")
+    return {f"d_{name}": finish[name]() for name in wanted}

@@ -3,92 +3,83 @@
 The forward primitive's JVP binds a tangent primitive, which is linear and transposes to the backward one.
 So `grad` runs the backward kernel and forward mode still works, which `custom_vjp` would forbid.
 
-The parameters `given` and `wanted` name a call's operands and results, as in passes.py. What is absent, zero
+The parameters `given` and `wanted` name a call's operands and results, as in shapes.py. What is absent, zero
 or not asked for is left out. The tangent and backward primitives are linear in the operands named `d_*`.
 """
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_fmha._attention import cuda, passes, portable, sinks
-from jax_fmha._attention.extras import Extras
+from jax_fmha._attention import explicit, passes, ring, sinks
+from jax_fmha._attention.batching import batch
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.passes import Named, Names
+from jax_fmha._attention.passes import Pass
+from jax_fmha._attention.saved import saved_of
+from jax_fmha._attention.shapes import Names, result_types
 from jax_fmha._backends import register_backends
+from jax_fmha._sharding import Named, summed_to, varying_alike
 
-Pass = Callable[[ModuleType, Named, Names, Options], Named]
+CHECKPOINT_NAME = "jax_fmha_attention"
+# For `jax.checkpoint`: it keeps attention's output and residual, so that the forward kernel runs only once.
+checkpoint_policy = jax.checkpoint_policies.save_only_these_names(CHECKPOINT_NAME)
 
 
-def _bind(primitive: Primitive, arrays: Mapping[str, Any], wanted: Iterable[str], options: Options) -> Named:
-    given = {name: x for name, x in arrays.items() if x is not None}
+def _bind(primitive: Primitive, given: Mapping[str, Any], wanted: Iterable[str], options: Options) -> Named:
     wanted = tuple(wanted)
     results = primitive.bind(*given.values(), given=tuple(given), wanted=wanted, options=options)
     return dict(zip(wanted, results, strict=True))
 
 
-def lower(
-    compute: Pass, backend: ModuleType, *operands: Array, given: Names, wanted: Names, options: Options
+def _lower(
+    compute: Pass, uses_kernels: bool, *operands: Array, given: Names, wanted: Names, options: Options
 ) -> list[Array]:
-    results = compute(backend, dict(zip(given, operands, strict=True)), wanted, options)
-    return [results[name] for name in wanted]
+    def on_one_device(arrays: Named) -> Named:
+        return compute(uses_kernels, arrays, wanted, options)
+
+    def local(arrays: Named) -> Named:
+        return (
+            on_one_device(arrays)
+            if options.ring_axis is None
+            else ring.around(on_one_device, arrays, wanted, options)
+        )
+
+    results = explicit.on_each_shard(local, dict(zip(given, operands, strict=True)), wanted, options)
+    return [varying_alike(results[name], operands) for name in wanted]
 
 
 def _result_avals(*operands: ShapedArray, given: Names, wanted: Names, options: Options) -> list[ShapedArray]:
     avals = dict(zip(given, operands, strict=True))
-    query, rows = avals["query"], avals["query"].shape[:-1]
-    row_sharding = query.sharding.update(spec=jax.P(*query.sharding.spec[: len(rows)]))
-    avals["output"] = query.update(shape=(*rows, avals["value"].shape[-1]))
-    avals["residual"] = avals["remainder"] = query.update(
-        shape=rows, dtype=jnp.dtype(jnp.float32), sharding=row_sharding
-    )
-    return [avals[name.removeprefix("d_")].update(weak_type=False) for name in wanted]
-
-
-def _batch(
-    primitive: Primitive, operands: Sequence[Array], axes: Sequence[int | None], **params: Any
-) -> tuple[Sequence[Array], list[int]]:
-    """An extra that the examples share gets a dim of size 1, unless it or its derivative is per example:
-    those two always have one shape."""
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    mapped = [name for name, axis in zip(params["given"], axes, strict=True) if axis is not None]
-    shared = set(Extras._fields) - {name.removeprefix("d_") for name in (*mapped, *params["wanted"])}
-    leading = (
-        batching.bdim_at_front(x, axis, 1 if name.removeprefix("d_") in shared else size)
-        for name, x, axis in zip(params["given"], operands, axes, strict=True)
-    )
-    results = primitive.bind(*leading, **params)
-    return results, [0] * len(results)
+    placement, types = explicit.placement_of(avals, wanted), result_types(avals, wanted, options)
+    return [placement.aval(name, types[name], avals["query"]) for name in wanted]
 
 
 def _define(compute: Pass) -> Primitive:
     primitive = Primitive(f"jax_fmha_attention_{compute.__name__}")
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_avals)
-    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    register_backends(
-        primitive, *(functools.partial(lower, compute, backend) for backend in (portable, cuda))
-    )
+    batching.primitive_batchers[primitive] = functools.partial(batch, primitive)
+    register_backends(primitive, functools.partial(_lower, compute))
     return primitive
 
 
 forward_p, tangent_p, backward_p = map(_define, (passes.forward, passes.tangent, passes.backward))
 
 
-def attend(query: Array, key: Array, value: Array, extras: Extras, options: Options) -> tuple[Array, Array]:
+def attend(arrays: Named, options: Options) -> tuple[Array, Array]:
     """The output and the residual."""
-    wanted = ["output", "residual", *([] if extras.bias is None else ["remainder"])]
     results = _bind(
-        forward_p, {"query": query, "key": key, "value": value, **extras._asdict()}, wanted, options
+        forward_p, arrays, ["output", "residual", *(["remainder"] if "bias" in arrays else [])], options
     )
     return results["output"], results["residual"]
 
@@ -100,12 +91,15 @@ def _nonzero(names: Iterable[Any], derivatives: Sequence[Any]) -> dict[Any, Arra
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, given: Names, wanted: Names, options: Options
 ) -> tuple[Sequence[Array], Sequence[Any]]:
-    results = forward_p.bind(*primals, given=given, wanted=wanted, options=options)
+    results = [
+        checkpoint_name(x, CHECKPOINT_NAME)
+        for x in forward_p.bind(*primals, given=given, wanted=wanted, options=options)
+    ]
     arrays = dict(zip((*given, *wanted), (*primals, *results), strict=True))
     moving = _nonzero((f"d_{name}" for name in given), tangents)
     terms: list[Iterable[Array]] = []
     if (d_sinks := moving.pop("d_sinks", None)) is not None:
-        terms.append(sinks.tangent(passes.saved_of(arrays), d_sinks))
+        terms.append(sinks.tangent(saved_of(arrays), d_sinks))
     if moving:
         terms.append(_bind(tangent_p, arrays | moving, ("d_output", "d_residual"), options).values())
     totals = [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
@@ -120,7 +114,7 @@ def _linear_jvp(
     moving = _nonzero(range(len(operands)), tangents)
 
     def in_plain_jax(moved: dict[int, Array]) -> list[Array]:
-        return lower(compute, portable, *(moved.get(i, x) for i, x in enumerate(operands)), **params)
+        return _lower(compute, False, *(moved.get(i, x) for i, x in enumerate(operands)), **params)
 
     _, tangents_out = jax.jvp(in_plain_jax, ({i: operands[i] for i in moving},), (moving,))
     return primitive.bind(*operands, **params), tangents_out
@@ -131,14 +125,20 @@ def _transpose(
 ) -> list[Array | None]:
     arrays = dict(zip(given, operands, strict=True))
     primals = {name: x for name, x in arrays.items() if not name.startswith("d_")}
-    unknown = [name for name, x in arrays.items() if ad.is_undefined_primal(x)]
+    unknown = {name: x.aval for name, x in arrays.items() if ad.is_undefined_primal(x)}
+    if "d_bias" in unknown:
+        shape = unknown["d_bias"].shape
+        options = dataclasses.replace(
+            options, bias_sums=tuple(i for i in range(-len(shape), -2) if shape[i] == 1)
+        )
     moving = _nonzero(wanted, cotangents)
     results = _bind(other, primals | moving, unknown, options) if moving else {}
-    return [results.get(name) for name in given]
+    return [summed_to(results[name], unknown[name]) if name in results else None for name in given]
 
 
-def _drop_unused_gradients(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_gradients(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """XLA cannot remove one result of a kernel, and the bias's gradient is costly."""
+    equation: JaxprEqn = rest[-1]  # From jax 0.12.2 on, another argument comes before it.
     if not any(used):
         return [False] * len(equation.invars), None
     params = {**equation.params, "wanted": tuple(itertools.compress(equation.params["wanted"], used))}

@@ -1,5 +1,6 @@
 """What the derivatives keep of a forward pass."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +19,15 @@ class Saved(NamedTuple):
     # What float32 lost of the residual, kept when there is a bias. Beside a bias of -1e9 that is the whole
     # logarithm of the row's sum.
     remainder: Array | None
+
+
+def extras_of(arrays: Mapping[str, Array]) -> Extras:
+    return Extras(*map(arrays.get, Extras._fields))
+
+
+def saved_of(arrays: Mapping[str, Array]) -> Saved:
+    query, key, value, output, residual = (arrays[x] for x in ("query", "key", "value", "output", "residual"))
+    return Saved(query, key, value, extras_of(arrays), output, residual, arrays.get("remainder"))
 
 
 def weights_from(scores: Array, base: Array, remainder: Array | None = None) -> Array:

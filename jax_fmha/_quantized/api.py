@@ -1,18 +1,17 @@
 """The public quantized product."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fmha import _extension
-from jax_fmha._backends import Implementation, check_implementation, current_precision, varying_alike
+from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
 from jax_fmha._quantized import checks, cuda
 from jax_fmha._quantized.operands import Operands, Options
 from jax_fmha._quantized.primitive import product
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
+from jax_fmha._sharding import varying_alike
 
 
 def quantized_matmul(
@@ -50,17 +49,8 @@ def quantized_matmul(
                 f"bias must have shape {w.shape[1:]} for a weight {w.shape}, but got {bias.shape}"
             )
     precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
-    return _multiply(
-        Operands(x, w.codes, w.scales, w.offsets, w.table, bias),
-        Options(precision, implementation, w.layout, transposed=False),
-    )
-
-
-# Compiled as one, so that an eager call does not copy the weight to reshape it.
-@functools.partial(jax.jit, static_argnames="options", inline=True)
-def _multiply(operands: Operands, options: Options) -> Array:
-    operands = jax.tree.map(lambda array: array.reshape(1, *array.shape), operands)
-    operands = varying_alike(operands)
-    if options.needs_cuda and operands.x.size and options.results:
+    operands = varying_alike(Operands(x, w.codes, w.scales, w.offsets, w.table, bias))
+    options = Options(precision, implementation, w.layout, transposed=False)
+    if options.needs_cuda and is_concrete(x) and x.size and options.results:
         _extension.product_scratch_bytes(cuda.problem_of(operands, options))  # Refuses what no GPU takes.
-    return product(operands, options).squeeze(0)
+    return product(operands, options)

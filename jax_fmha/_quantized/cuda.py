@@ -1,19 +1,20 @@
-"""The product on CUDA; cpp/ffi/product.cc receives the calls. x is `[batch, tokens, depth]`."""
+"""The product on CUDA; cpp/ffi/product.cc receives the calls. x is `[*batch, tokens, depth]`."""
 
+import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jax_fmha import _extension, _runtime
+from jax_fmha import _extension, _runtime, _split_call
+from jax_fmha._backends import is_concrete
 from jax_fmha._quantized import portable
-from jax_fmha._quantized.operands import Operands, Options
+from jax_fmha._quantized.operands import INPUTS, OUTPUTS, TOKENS, Operands, Options
+from jax_fmha._split_call import common_shards, most_shards
 
 MOST_FUSED_TOKENS = 1536
-
-_ABSENT = np.empty(0, np.float32)
 
 
 def _attributes(options: Options) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def _attributes(options: Options) -> dict[str, Any]:
 def problem_of(operands: Operands, options: Options) -> _extension.ProductProblem:
     return _extension.ProductProblem(
         dtype=_extension.DType[operands.x.dtype.name],
-        batches=operands.batches,
+        batches=math.prod(operands.batch),
         tokens=operands.tokens,
         depth=operands.x.shape[-1],
         results=options.results,
@@ -42,27 +43,61 @@ def problem_of(operands: Operands, options: Options) -> _extension.ProductProble
 
 
 def _padded(x: Array, multiple: int) -> Array:
-    return jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[-1] % multiple)]) if x.shape[-1] % multiple else x
+    padding = -x.shape[-1] % multiple
+    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padding)]) if padding else x
+
+
+def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
+    """As finely as XLA might shard. A piece must need no padding."""
+    axes, layout = options.auto_axes, options.layout
+    splits: dict[Hashable, int] = {}
+    for axis, size in enumerate(operands.batch):
+        splits[axis] = common_shards(
+            axes.for_batch if operands.codes.shape[axis] == 1 else axes.devices, size
+        )
+    return splits | {
+        (TOKENS, 0): common_shards(axes.for_batch, operands.tokens),
+        OUTPUTS: most_shards(
+            axes.for_model, lambda n: layout.outputs % (16 * n) == 0 and bool(layout.shard(1, n))
+        ),
+        INPUTS: most_shards(
+            axes.for_model, lambda n: layout.inputs % (16 * n) == 0 and bool(layout.shard(n, 1))
+        ),
+    }
 
 
 def fused(operands: Operands, options: Options) -> Array:
+    splits, labels = _splits(operands, options), options.labels(operands)
+    adds_bias = splits[options.depth_label] == 1  # Or each shard would add it.
     # The kernels copy 16 bytes at a time.
-    x, codes, scales, offsets, table, bias = operands
-    x, weight = _padded(x, 8), jax.tree.map(lambda array: _padded(array, 16), (codes, scales, offsets))
-    rows = jax.tree.map(lambda array: array[:, None, :], (table, bias))
-    scratch_bytes = _extension.product_scratch_bytes(problem_of(operands._replace(x=x), options))
-    results = (
-        jax.ShapeDtypeStruct((operands.batches, operands.tokens, options.results), x.dtype),
-        jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8),
+    x, weight = _padded(operands.x, 8), jax.tree.map(lambda array: _padded(array, 16), operands[1:4])
+    rows = jax.tree.map(
+        lambda array: array[..., None, :], (operands.table, operands.bias if adds_bias else None)
     )
-    arrays = (_ABSENT if array is None else array for array in (x, *weight, *rows))
-    y, _ = jax.ffi.ffi_call(_runtime.QUANTIZED_PRODUCT, results)(*arrays, **_attributes(options))
-    return y
+    labels |= {name: (*labels[name][:-1], None, labels[name][-1]) for name in ("table", "bias")}
+    # Any amount of scratch memory gives the right result.
+    scratch_bytes = (
+        _extension.product_scratch_bytes(problem_of(operands._replace(x=x), options))
+        if is_concrete(operands)
+        else 0
+    )
+    (y,) = _split_call.call(
+        _runtime.QUANTIZED_PRODUCT,
+        list(zip((x, *weight, *rows), map(labels.__getitem__, Operands._fields), strict=True)),
+        [(options.result_type(operands), labels["y"])],
+        scratch_bytes // math.prod(splits.values()),
+        splits,
+        _attributes(options),
+    )
+    return y if adds_bias else portable.with_bias(y, operands)
 
 
 def product(operands: Operands, options: Options) -> Array:
-    is_empty = not (operands.x.size and operands.batches and options.results)
-    suits_xla = operands.x.dtype == jnp.float32 or operands.tokens > MOST_FUSED_TOKENS
+    is_empty = 0 in (*operands.x.shape, *operands.batch, options.results)
+    many_tokens = (
+        is_concrete(operands.x) and operands.tokens > MOST_FUSED_TOKENS * options.auto_axes.for_batch
+    )
+    suits_xla = operands.x.dtype == jnp.float32 or many_tokens
     return (portable.product if is_empty or (suits_xla and not options.needs_cuda) else fused)(
         operands, options
     )

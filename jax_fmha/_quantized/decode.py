@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.layout import Layout, unpack
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
+from jax_fmha._sharding import sharded_like
 
 
 def _with_rank(x: Array, rank: int) -> Array:
@@ -74,4 +75,5 @@ def dequantize(weight: QuantizedWeight, dtype: DTypeLike | None = None) -> Array
         dtype: any float dtype; by default that of the weight that was quantized.
     """
     weight = checked_weight("weight", weight)
-    return _dequantize(weight, checks.float_dtype("dtype", weight.dtype if dtype is None else dtype))
+    dtype = checks.float_dtype("dtype", weight.dtype if dtype is None else dtype)
+    return sharded_like(weight.codes, functools.partial(_dequantize, dtype=dtype), weight)

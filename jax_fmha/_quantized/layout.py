@@ -66,6 +66,27 @@ class Layout:
         padding = -self.outputs % _ROW_ALIGNMENT if self.outputs >= _PADDED_FROM_OUTPUTS else 0
         return self.outputs + padding
 
+    def shard(self, input_shards: int, output_shards: int) -> "Layout | None":
+        """The layout of each equal piece of the arrays, or None if the pieces would not be weights alike."""
+        inputs, outputs = self.inputs // input_shards, self.outputs // output_shards
+        whole_blocks = not self.skew and (self.blocks == 1 or inputs % self.block_size == 0)
+        if input_shards > 1 and (self.inputs % input_shards or inputs * self.bits % 8 or not whole_blocks):
+            return None
+        if output_shards > 1 and (
+            outputs * output_shards != self.width or outputs * self.skew % self.block_size
+        ):
+            return None
+        block_size = self.block_size if self.skew else min(self.block_size, max(inputs, 1))
+        return Layout(inputs, outputs, self.bits, block_size, self.skew)
+
+    def checked_shard(self, name: str, input_shards: int, output_shards: int) -> "Layout":
+        if (layout := self.shard(input_shards, output_shards)) is None:
+            raise ValueError(
+                f"{name} must be sharded into equal pieces of whole blocks, "
+                f"but got {input_shards} x {output_shards} pieces of {self}"
+            )
+        return layout
+
 
 def pack(codes: Array, bits: int) -> Array:
     """Codes `[..., inputs, columns]` as bytes. Of two 4-bit codes, the first takes the high nibble."""

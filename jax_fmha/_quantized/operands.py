@@ -5,14 +5,20 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from jax_fmha._backends import BackendOptions
 from jax_fmha._quantized.layout import Layout
+from jax_fmha._sharding import Labels, Shape
+
+TOKENS, INPUTS, OUTPUTS = "tokens", "inputs", "outputs"
 
 
 class Operands(NamedTuple):
-    """Each has a leading batch dim, of size 1 where one serves every batch. The last three may be None."""
+    """All have equally many batch dims, any of which may have size 1. The last three may be None."""
 
-    x: Any  # [batch, ..., depth]
+    x: Any  # [*batch, *tokens, depth]
     codes: Any
     scales: Any
     offsets: Any
@@ -20,12 +26,19 @@ class Operands(NamedTuple):
     bias: Any
 
     @property
-    def batches(self) -> int:
-        return next((x.shape[0] for x in self if x is not None and x.shape[0] != 1), 1)
+    def batch(self) -> Shape:
+        return jnp.broadcast_shapes(*(x.shape[: self.codes.ndim - 2] for x in self if x is not None))
+
+    @property
+    def token_dims(self) -> Shape:
+        return self.x.shape[self.codes.ndim - 2 : -1]
 
     @property
     def tokens(self) -> int:
-        return math.prod(self.x.shape[1:-1])
+        return math.prod(self.token_dims)
+
+    def present(self) -> dict[str, Any]:
+        return {name: x for name, x in self._asdict().items() if x is not None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,3 +55,22 @@ class Options(BackendOptions):
         """Names the primitive's operands, or anything that there is one of for each."""
         rest = iter(present)
         return Operands(*(next(rest) if is_present else None for is_present in self.present))
+
+    def labels(self, operands: Operands) -> dict[str, Labels]:
+        """Those of each operand, and of the result, "y"."""
+        batch, tokens = range(len(operands.batch)), [(TOKENS, i) for i in range(len(operands.token_dims))]
+        results = INPUTS if self.transposed else OUTPUTS
+        return {
+            "x": (*batch, *tokens, self.depth_label),
+            **dict.fromkeys(("codes", "scales", "offsets"), (*batch, INPUTS, OUTPUTS)),
+            "table": (*batch, None),
+            "bias": (*batch, results),
+            "y": (*batch, *tokens, results),
+        }
+
+    @property
+    def depth_label(self) -> str:
+        return OUTPUTS if self.transposed else INPUTS
+
+    def result_type(self, operands: Operands) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*operands.batch, *operands.token_dims, self.results), operands.x.dtype)

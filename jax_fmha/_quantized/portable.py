@@ -1,9 +1,10 @@
-"""The product in plain JAX. x is `[batch, tokens, depth]`."""
+"""The product in plain JAX. x is `[*batch, tokens, depth]`."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fmha._backends import is_concrete
 from jax_fmha._quantized.decode import decode
 from jax_fmha._quantized.operands import Operands, Options
 
@@ -27,9 +28,10 @@ def _multiply(x: Array, weight: Array, options: Options, dtype: jnp.dtype | None
     return jnp.matmul(x, weight, precision=options.precision, preferred_element_type=dtype)
 
 
-def _with_bias(sums: Array, operands: Operands) -> Array:
+def with_bias(sums: Array, operands: Operands) -> Array:
     if operands.bias is not None:
-        sums = sums.astype(jnp.float32) + operands.bias.astype(jnp.float32)[:, None, :]
+        bias = jnp.expand_dims(operands.bias, range(operands.bias.ndim - 1, sums.ndim - 1))
+        sums = sums.astype(jnp.float32) + bias.astype(jnp.float32)
     return sums.astype(operands.x.dtype)
 
 
@@ -41,7 +43,7 @@ def decoded_at_once(operands: Operands, options: Options) -> Array:
     weight = lax.optimization_barrier(_decoded(operands, options, 0, options.layout.outputs))
     # XLA sums in float32 whatever the result's dtype, and asking for that dtype would cost a pass.
     sums_dtype = None if operands.bias is None else jnp.dtype(jnp.float32)
-    return _with_bias(_multiply(operands.x, weight, options, sums_dtype), operands)
+    return with_bias(_multiply(operands.x, weight, options, sums_dtype), operands)
 
 
 def _slab_by_slab(operands: Operands, options: Options) -> Array:
@@ -52,17 +54,26 @@ def _slab_by_slab(operands: Operands, options: Options) -> Array:
         first = jnp.minimum(slab * width, outputs - width)  # The last may overlap the one before.
         weight = _decoded(operands, options, first, width)
         if not options.transposed:
-            part = jnp.broadcast_to(_multiply(operands.x, weight, options, float32), (*sums.shape[:2], width))
+            part = jnp.broadcast_to(
+                _multiply(operands.x, weight, options, float32), (*sums.shape[:-1], width)
+            )
             return lax.dynamic_update_slice_in_dim(sums, part, first, axis=-1)
-        is_new = lax.broadcasted_iota(first.dtype, (1, 1, width), 2) >= slab * width - first
+        is_new = (
+            lax.broadcasted_iota(first.dtype, (*[1] * (sums.ndim - 1), width), sums.ndim - 1)
+            >= slab * width - first
+        )
         x = lax.dynamic_slice_in_dim(operands.x, first, width, axis=-1)
         return sums + _multiply(jnp.where(is_new, x, 0), jnp.where(is_new, weight, 0), options, float32)
 
-    zeros = jnp.zeros_like(operands.x, float32, (operands.batches, operands.tokens, options.results))
-    return _with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
+    zeros = jnp.zeros_like(operands.x, float32, options.result_type(operands).shape)
+    return with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
 
 
 def product(operands: Operands, options: Options) -> Array:
-    if operands.tokens > _MOST_TOKENS_FOR_SLABS or not operands.x.size or not options.results:
-        return decoded_at_once(operands, options)
-    return _slab_by_slab(operands, options)
+    # To take a slab of a sharded weight, XLA would gather it.
+    in_slabs = (
+        options.auto_axes.devices == 1 and is_concrete(operands) and operands.tokens <= _MOST_TOKENS_FOR_SLABS
+    )
+    if in_slabs and operands.x.size and options.results:
+        return _slab_by_slab(operands, options)
+    return decoded_at_once(operands, options)

@@ -13,9 +13,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_fmha._backends import register_backends
-from jax_fmha._quantized import cuda, portable
+from jax_fmha._quantized import cuda, explicit, portable
 from jax_fmha._quantized.decode import decode
 from jax_fmha._quantized.operands import Operands, Options
+from jax_fmha._sharding import like, summed_to
 
 product_p = Primitive("jax_fmha_quantized_product")
 
@@ -28,47 +29,47 @@ def product(operands: Operands, options: Options) -> Array:
 @product_p.def_abstract_eval
 def _result_aval(*avals: ShapedArray, options: Options) -> ShapedArray:
     operands = options.named(avals)
-    x = operands.x
-    sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[: x.ndim - 1]))
-    return x.update(
-        shape=(operands.batches, *x.shape[1:-1], options.results), sharding=sharding, weak_type=False
-    )
+    return explicit.placement_of(operands, options)[0].aval("y", options.result_type(operands), operands.x)
 
 
-def _lower(backend: Callable[[Operands, Options], Array], *arrays: Array, options: Options) -> Array:
-    operands = options.named(arrays)
-    x = operands.x
-    y = backend(operands._replace(x=x.reshape(x.shape[0], operands.tokens, x.shape[-1])), options)
-    return y.reshape(operands.batches, *x.shape[1:-1], options.results)
+def _computed(backend: Callable[[Operands, Options], Array], operands: Operands, options: Options) -> Array:
+    """A back end takes the tokens as one dim."""
+
+    def local(operands: Operands, options: Options) -> Array:
+        x = operands.x.reshape(
+            *operands.x.shape[: len(operands.batch)], operands.tokens, operands.x.shape[-1]
+        )
+        return backend(operands._replace(x=x), options).reshape(options.result_type(operands).shape)
+
+    return explicit.on_each_shard(local, operands, options)
+
+
+def _lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
+    return _computed(cuda.product if uses_kernels else portable.product, options.named(arrays), options)
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) -> tuple[Array, int]:
-    x, *others = arrays
+    x, codes, *others = arrays
     if all(axis is None for axis in axes[1:]):  # More tokens for the same weights.
-        return product_p.bind(jnp.moveaxis(x, axes[0], 1), *others, options=options), 1
-
-    size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
-    leading = [batching.bdim_at_front(array, axis, 1) for array, axis in zip(arrays, axes, strict=True)]
-    batches = next((array.shape[1] for array in leading if array.shape[1] != 1), 1)
-
-    def merged(array: Array) -> Array:
-        rest = array.shape[2:]
-        if array.shape[:2] == (1, 1):
-            return array.reshape(1, *rest)
-        return jnp.broadcast_to(array, (size, batches, *rest)).reshape(size * batches, *rest)
-
-    y = product_p.bind(*map(merged, leading), options=options)
-    return y.reshape(size, batches, *y.shape[1:]), 0
+        axis = codes.ndim - 2
+        return product_p.bind(jnp.moveaxis(x, axes[0], axis), codes, *others, options=options), axis
+    leading = (batching.bdim_at_front(array, axis, 1) for array, axis in zip(arrays, axes, strict=True))
+    return product_p.bind(*leading, options=options), 0
 
 
 def _tangent_through_weight(operands: Operands, tangents: Operands, options: Options) -> Array:
     """For those who train scales or tables. It has no kernel, and goes through a decoded weight."""
 
-    def multiply(scales: Array, offsets: Array | None, table: Array | None) -> Array:
-        weight = decode(operands.codes, scales, offsets, table, options.layout)[..., : options.layout.outputs]
-        x = operands.x.astype(jnp.float32).reshape(operands.x.shape[0], operands.tokens, operands.x.shape[-1])
+    def in_float32(operands: Operands, options: Options) -> Array:
+        weight = decode(*operands[1:5], options.layout)[..., : options.layout.outputs]
+        x = operands.x.astype(jnp.float32)
         y = jnp.matmul(x, weight.mT if options.transposed else weight, precision=options.precision)
-        return y.reshape(y.shape[0], *operands.x.shape[1:-1], options.results).astype(operands.x.dtype)
+        return y.astype(operands.x.dtype)
+
+    def multiply(scales: Array, offsets: Array | None, table: Array | None) -> Array:
+        return _computed(
+            in_float32, Operands(operands.x, operands.codes, scales, offsets, table, None), options
+        )
 
     given = tuple(None if tangent is None else ad.instantiate_zeros(tangent) for tangent in tangents[2:5])
     return jax.jvp(multiply, operands[2:5], given)[1]
@@ -84,18 +85,7 @@ def _jvp(arrays: Sequence[Array], d_arrays: Sequence[Any], *, options: Options) 
         terms.append(_tangent_through_weight(operands, tangents, options))
     if not terms:
         return y, ad.Zero(jax.typeof(y).to_tangent_aval())
-    return y, jnp.broadcast_to(functools.reduce(jnp.add, terms), y.shape)
-
-
-def _summed_for(operand: Any, cotangent: Array, axes: Sequence[int] = ()) -> Array:
-    """Sums over `axes`, and over the batches that shared the operand."""
-    aval = operand.aval
-    axes = (*axes, 0) if aval.shape[0] != cotangent.shape[0] else axes
-    return (
-        cotangent.sum(axes, dtype=jnp.float32).astype(aval.dtype).reshape(aval.shape)
-        if axes
-        else cotangent.astype(aval.dtype)
-    )
+    return y, like(functools.reduce(jnp.add, terms), y)
 
 
 def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
@@ -103,15 +93,15 @@ def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
     cotangents: list[Array | None] = [None] * len(arrays)
     if ad.is_undefined_primal(operands.x):
         reverse = dataclasses.replace(options, transposed=not options.transposed)
-        cotangents[0] = _summed_for(operands.x, product(operands._replace(x=d_y, bias=None), reverse))
+        cotangents[0] = summed_to(product(operands._replace(x=d_y, bias=None), reverse), operands.x.aval)
     if ad.is_undefined_primal(operands.bias):
-        cotangents[-1] = _summed_for(operands.bias, d_y, range(1, d_y.ndim - 1))
+        cotangents[-1] = summed_to(
+            d_y.sum(range(operands.codes.ndim - 2, d_y.ndim - 1), jnp.float32), operands.bias.aval
+        )
     return cotangents
 
 
-register_backends(
-    product_p, *(functools.partial(_lower, backend) for backend in (portable.product, cuda.product))
-)
+register_backends(product_p, _lower)
 batching.primitive_batchers[product_p] = _batch
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose

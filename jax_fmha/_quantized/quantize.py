@@ -15,6 +15,7 @@ from jax_fmha._quantized.decode import for_each_input
 from jax_fmha._quantized.formats import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
 from jax_fmha._quantized.layout import MIN_BLOCK_SIZE, Layout, pack
 from jax_fmha._quantized.weight import QuantizedWeight
+from jax_fmha._sharding import sharded_like
 
 FormatLike = str | ArrayLike | Sequence[float]
 
@@ -158,4 +159,5 @@ def quantize(
     inputs, outputs = weight.shape[-2:]
     if block_size is not None:
         block_size = checks.integer("block_size", block_size, least=min(MIN_BLOCK_SIZE, max(inputs, 1)))
-    return _quantize(weight, table, Layout.blocked(inputs, outputs, bits, block_size), name)
+    layout = Layout.blocked(inputs, outputs, bits, block_size)
+    return sharded_like(weight, functools.partial(_quantize, layout=layout, format=name), weight, table)

@@ -1,6 +1,7 @@
 """`QuantizedWeight`, the pytree that holds a quantized weight."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -103,10 +104,39 @@ class QuantizedWeight:
             raise ValueError(f"{name} must be None for {self.format}, but got {type(x).__name__}")
 
 
+def _static_bytes(static: tuple[Layout, str, np.dtype]) -> bytes:
+    layout, format, dtype = static
+    return json.dumps({"layout": dataclasses.asdict(layout), "format": format, "dtype": dtype.name}).encode()
+
+
+def _static_fields(stored: bytes) -> tuple[Layout, str, np.dtype]:
+    fields = json.loads(stored)
+    return Layout(**fields["layout"]), fields["format"], jax.numpy.dtype(fields["dtype"])
+
+
+# So that an exported program can take one.
+jax.export.register_pytree_node_serialization(
+    QuantizedWeight,
+    serialized_name="jax_fmha.QuantizedWeight",
+    serialize_auxdata=_static_bytes,
+    deserialize_auxdata=_static_fields,
+)
+
+
+def _as_shard(name: str, x: QuantizedWeight) -> QuantizedWeight:
+    """`shard_map` cuts a weight's arrays, and leaves it the layout of the whole."""
+    own, whole = np.shape(x.codes)[-2:], (x.layout.rows, x.layout.width)
+    if own == whole or len(own) < 2 or 0 in own or whole[0] % own[0] or whole[1] % own[1]:
+        return x
+    return dataclasses.replace(x, layout=x.layout.checked_shard(name, whole[0] // own[0], whole[1] // own[1]))
+
+
 def checked_weight(name: str, x: Any) -> QuantizedWeight:
     if not isinstance(x, QuantizedWeight):
         raise TypeError(
             f"{name} must be a QuantizedWeight, such as jax_fmha.quantize gives, but got {type(x).__name__}"
         )
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        x = _as_shard(name, x)
     x.check(name)
     return x

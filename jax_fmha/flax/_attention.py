@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_fmha._attention import checks
+from jax_fmha._attention import array_options, checks
 from jax_fmha._attention.api import attention
 from jax_fmha._backends import check_implementation
 
@@ -51,10 +51,16 @@ def _refuse_unfusable(module: object, **einsums: object) -> None:
             raise ValueError(f"{name} must be None: fused attention computes its own products")
 
 
-def _decoding_position(mask: Array, keys: int, batch: tuple[int, ...]) -> Array:
+def _decoding_position(mask: Array, query: Array, key: Array) -> Array:
     """In decode mode a layer passes one query and its whole cache, and only the mask says how far it is."""
-    kept = mask.reshape((1,) * (len(batch) + 3 - mask.ndim) + mask.shape).any((-3, -2))
+    batch, keys = query.shape[:-3], key.shape[-3]
+    kept = jnp.asarray(array_options.mask(mask, (*batch, query.shape[-2], 1, keys))).any((-3, -2))
     return jnp.where(kept, jnp.arange(keys, dtype=jnp.int32).reshape((1,) * len(batch) + (keys,)), 0).max(-1)
+
+
+def _is_plain(value: Any) -> bool:
+    is_window = isinstance(value, tuple) and all(type(side) is int for side in value)
+    return is_window or isinstance(value, int | float | str | None)
 
 
 def make_attention_fn(**options: Any) -> Callable[..., Array]:
@@ -70,7 +76,7 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     _check_names(options)
     check_implementation(options.get("implementation"))
     # Flax compares functions by identity, so equal options must give the same one, or jit traces anew.
-    plain = all(isinstance(value, int | float | str | None) for value in options.values())
+    plain = all(map(_is_plain, options.values()))
     return (_shared_attention_fn if plain else _new_attention_fn)(**dict(sorted(options.items())))
 
 
@@ -119,7 +125,7 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
             and mask is not None
             and query.shape[-3:-2] == (1,)
         ):
-            offset = _decoding_position(mask, key.shape[-3], query.shape[:-3])
+            offset = _decoding_position(mask, query, key)
         return attention(
             jnp.asarray(query, dtype),
             jnp.asarray(key, dtype),
@@ -138,6 +144,6 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
     return attention_fn
 
 
-_shared_attention_fn = functools.cache(_new_attention_fn)
+_shared_attention_fn = functools.lru_cache(None, typed=True)(_new_attention_fn)
 
 attention_fn = make_attention_fn()

@@ -11,6 +11,7 @@ from jax_fmha._quantized import checks
 from jax_fmha._quantized.api import quantized_matmul
 from jax_fmha._quantized.quantize import FormatLike, quantize
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
+from jax_fmha._sharding import sharded_like
 
 
 def as_quantized(kernel: Any, format: FormatLike, block_size: int | None) -> QuantizedWeight:
@@ -60,5 +61,5 @@ def apply(
     if lora is None:
         return y
     a, b = (factor.astype(x.dtype) for factor in lora)
-    update = jnp.dot(jnp.dot(x, a), b)
+    update = sharded_like(y, lambda x, a, b: jnp.dot(jnp.dot(x, a), b), x, a, b)
     return y + (update if lora_alpha is None else update * (lora_alpha / len(b)))

@@ -1,23 +1,24 @@
 // Makes one call on the stand-in. tests/support/standin.py writes the command to standard input: its name,
-// the files that hold its arrays, and then its own fields. The files are rewritten with the arrays' final
-// contents.
+// its operands and its results, each in a file, and then its attributes. The results' files are rewritten.
 #include <fstream>
 #include <iomanip>
 #include <iostream>
+#include <list>
+#include <map>
+#include <sstream>
 
-#include "ffi/attention_launch.h"
+#include "ffi/attention.h"
 #include "ffi/launch.h"
-#include "ffi/product_launch.h"
-#include "plan/devices.h"
+#include "ffi/product.h"
 
 using namespace fmha;
 
 namespace {
 
 template <class T>
-T next() {
+T next(std::istream& in = std::cin) {
   T field;
-  std::cin >> field;
+  in >> field;
   return field;
 }
 
@@ -28,77 +29,73 @@ std::string next_text() {
 }
 
 // Each has an allocation of just its size, so that AddressSanitizer sees an access past either end.
-struct Array {
+struct File {
   std::string path = next_text();
   std::vector<char> bytes = std::vector<char>(std::filesystem::file_size(path));
 
-  Array() { std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size()); }
-  ~Array() { std::ofstream(path, std::ios::binary).write(bytes.data(), bytes.size()); }
-
-  template <class T>
-  operator T*() {
-    return reinterpret_cast<T*>(bytes.data());
-  }
+  File() { std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size()); }
+  void save() const { std::ofstream(path, std::ios::binary).write(bytes.data(), bytes.size()); }
 };
 
-PairShape next_pair_shape() { return {next<i64>(), next<i64>(), next<i64>(), next<i64>()}; }
-
-ExtraShapes next_extras() {
-  return {next<i64>(),  next<i64>(),  next<bool>(),      next<bool>(),      next<bool>(),       next<bool>(),
-          next<bool>(), next<bool>(), next_pair_shape(), next_pair_shape(), DType(next<int>()), next<bool>()};
+std::vector<Array> next_arrays(std::list<File>& files) {
+  std::vector<Array> arrays(next<int>());
+  for (Array& array : arrays) {
+    array.data = files.emplace_back().bytes.data();
+    array.value_bytes = next<int>();
+    if (const int dtype = next<int>(); dtype >= 0) array.float_type = DType(dtype);
+    array.dims.resize(next<int>());
+    for (i64& size : array.dims) size = next<i64>();
+  }
+  return arrays;
 }
 
-AttentionProblem next_problem() {
-  return {DType(next<int>()), next<i64>(), next<i64>(),  next<i64>(),  next<i64>(),
-          next<i64>(),        next<i64>(), next<i64>(),  next<bool>(), next<bool>(),
-          next<bool>(),       next_text(), next_extras()};
-}
+struct Attributes {
+  std::map<std::string, std::string> texts;
 
-ProductProblem next_product() {
-  return {DType(next<int>()), next<i64>(),  next<i64>(),  next<i64>(),        next<i64>(),
-          next<int>(),        next<bool>(), next<bool>(), DType(next<int>()), next<i64>(),
-          next<i64>(),        next<bool>(), next_text()};
-}
+  Attributes() {
+    for (int count = next<int>(); count > 0; --count) {
+      const std::string name = next_text();
+      texts[name] = next_text();
+    }
+  }
 
-Matrices next_matrices(Array& array) { return {array, next<i64>(), next<i64>(), next<i64>()}; }
+  template <class T>
+  T get(const std::string& name) const {
+    std::istringstream text(texts.at(name));
+    if constexpr (std::is_same_v<T, std::string_view>) {
+      return texts.at(name);
+    } else {
+      return next<T>(text);
+    }
+  }
+
+  template <class Options>
+  operator Options() const {
+    Options options;
+    options.read([&]<class T>(const char* name, T& field) { field = get<T>(name); });
+    return options;
+  }
+};
 
 }  // namespace
 
 int main() {
   std::cin.exceptions(std::ios::failbit);
   const std::string command = next_text();
-  std::vector<Array> a(next<int>());
+  std::list<File> operands, results;
+  Call call{next_arrays(operands), next_arrays(results), nullptr, false};
+  const Attributes attributes;
   if (command == "kernel") {  // Its parameters are two pointers.
-    const KernelPlan kernel{next_text(), next_text(), "", next<int>(), next<int>(), next<int>()};
-    void* const params[] = {a[0], a[1]};
+    const KernelPlan kernel{
+        attributes.texts.at("name"),   attributes.texts.at("source"),  "",
+        attributes.get<int>("blocks"), attributes.get<int>("threads"), attributes.get<int>("shared_bytes")};
+    void* const params[] = {call.operands[0].data, call.results[0].data};
     launch(kernel, nullptr, params);
-    return 0;
-  }
-  const Device& device = described_devices().at(next_text());
-  if (command == "product") {
-    const ProductProblem problem = next_product();
-    const ProductArrays arrays{next_matrices(a[0]),
-                               next_matrices(a[1]),
-                               next_matrices(a[2]),
-                               next_matrices(a[3]),
-                               next_matrices(a[4]),
-                               next_matrices(a[5]),
-                               DType(next<int>()),
-                               a[6],
-                               a[7]};
-    launch_product(problem, plan_product(problem, device), arrays, nullptr);
-    return 0;
-  }
-  const AttentionProblem problem = next_problem();
-  const AttentionValues values{next<float>(), next<float>(), next<float>(),
-                               next<i64>(),   next<i64>(),   next<i64>()};
-  const ExtraArrays extras{a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]};
-  if (command == "forward") {
-    const ForwardArrays arrays{a[0], a[1], a[2], extras, a[11], a[12], a[13], a[14]};
-    launch_forward(problem, plan_forward(problem, device), arrays, values, nullptr);
   } else {
-    const BackwardArrays arrays{a[0],  a[1],  a[2],  extras, a[11], a[12], a[13],
-                                a[14], a[15], a[16], a[17],  a[18], a[19], a[20]};
-    launch_backward(problem, plan_backward(problem, device), arrays, values, nullptr);
+    call.merge_splits(attributes.texts.at("split_axes"));
+    if (command == "jax_fmha_attention_forward") attention_forward(call, attributes);
+    if (command == "jax_fmha_attention_backward") attention_backward(call, attributes);
+    if (command == "jax_fmha_quantized_product") quantized_product(call, attributes);
   }
+  for (const File& file : results) file.save();
 }

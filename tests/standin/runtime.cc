@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "fibers.h"
+#include "plan/devices.h"
 #include "runtime/kernels.h"
 
 namespace fmha::runtime {
@@ -29,7 +30,11 @@ void launch(Function function, int blocks, int threads, int shared_bytes, Stream
   standin::run_grid(reinterpret_cast<Thread*>(function), params, blocks, threads, shared_bytes);
 }
 
-void clear_words(void* first, size_t count, Stream) { memset(first, 0, count * sizeof(u32)); }
+void clear_bytes(void* first, size_t count, Stream) { memset(first, 0, count); }
+
+u64 current_context_id() { return 0; }
+Device current_device() { return described_devices().at("sm_90"); }
+std::future<void> compile_ahead(const std::string&, const std::string&) { return {}; }
 
 TensorMap make_tensor_map(const void*, ArrayShape, Box, bool) {
   throw std::runtime_error("the stand-in runs the warp family only");

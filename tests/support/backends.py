@@ -1,16 +1,16 @@
 """Everything that can compute attention, behind one interface."""
 
+import contextlib
 import dataclasses
-import functools
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import mlir
 
 import jax_fmha
-from jax_fmha._attention import cuda, passes, primitives
 
 FORCED = ("warp", "ampere", "tf32", "turing", "volta", "fma")
 
@@ -27,33 +27,53 @@ def adapted(case, forced):
     return dataclasses.replace(case, **changes.get(forced, {}))
 
 
-def poisoned(ffi_call):
-    """`ffi_call`, with results and scratch that hold NaN, or all ones, when the kernel starts."""
+@contextlib.contextmanager
+def poisoned():
+    """Meanwhile, results and scratch hold NaN, or all ones, when a kernel starts. It gives the list of the
+    targets that were lowered."""
+    lowering, targets = jax.ffi.ffi_lowering, []
 
-    def make_call(target, results):
-        def call(*operands, **attributes):
-            poison = [jnp.full(r.shape, 255 if r.dtype == jnp.uint8 else jnp.nan, r.dtype) for r in results]
-            aliases = {len(operands) + i: i for i in range(len(results))}
-            return ffi_call(target, results, input_output_aliases=aliases)(*operands, *poison, **attributes)
+    def with_poison(target, operand_layouts, result_layouts, **options):
+        def rule(context, *operands, **attributes):
+            targets.append(target)
+            results = context.avals_out
+            fill = mlir.lower_fun(
+                lambda: [
+                    jnp.full(r.shape, 255 if r.dtype == jnp.uint8 else jnp.nan, r.dtype) for r in results
+                ]
+            )
+            return lowering(
+                target,
+                operand_layouts=operand_layouts + result_layouts,
+                result_layouts=result_layouts,
+                operand_output_aliases={len(operands) + i: i for i in range(len(results))},
+                **options,
+            )(
+                context.replace(avals_in=[*context.avals_in, *results]),
+                *operands,
+                *fill(context.replace(avals_in=[])),
+                **attributes,
+            )
 
-        return call
+        return rule
 
-    return make_call
+    with mock.patch.object(jax.ffi, "ffi_lowering", with_poison):
+        yield targets
 
 
 def _is_array(x):
     return all(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(x))
 
 
-def both_passes(case, inputs, options, implementation, transform):
-    """The public function's results and gradients, by name. Arrays are arguments of what is transformed."""
+def both_passes(case, inputs, options, implementation, attention=jax_fmha.attention, jit=jax.jit):
+    """The public function's results and gradients, by name. Arrays are arguments of the compiled function."""
     options = case.options() | options
     arrays = {name: x for name, x in options.items() if _is_array(x)}
     fixed = {"reproducible": case.reproducible, "precision": case.precision, "implementation": implementation}
 
     def run(query, key, value, d_output, d_residual, arrays):
         def attend(moving):
-            return jax_fmha.attention(**(options | arrays | moving | fixed), return_residual=True)
+            return attention(**(options | arrays | moving | fixed), return_residual=True)
 
         moving = {"query": query, "key": key, "value": value}
         moving |= {name: arrays[name] for name in case.gradients if name in arrays}
@@ -65,7 +85,7 @@ def both_passes(case, inputs, options, implementation, transform):
             (gradients,) = pull_back(d_output)
         return {"output": output, "residual": residual} | {f"d_{name}": x for name, x in gradients.items()}
 
-    return jax.tree.map(np.asarray, transform(run)(*inputs, arrays))
+    return jax.tree.map(np.asarray, jit(run)(*inputs, arrays))
 
 
 class UnderJax:
@@ -80,9 +100,9 @@ class UnderJax:
 
     def run(self, case, inputs, **options):
         """Results and gradients, by name. `options` are keywords of `attention` that replace the case's."""
-        with mock.patch.object(jax.ffi, "ffi_call", side_effect=poisoned(jax.ffi.ffi_call)) as ffi_call:
-            results = both_passes(case, inputs, options, self.implementation, jax.jit)
-        assert ffi_call.call_count == (0 if self.implementation == "xla" else 2)
+        with poisoned() as calls:
+            results = both_passes(case, inputs, options, self.implementation)
+        assert len(calls) == (0 if self.implementation == "xla" else 2)
         return results
 
 
@@ -101,16 +121,7 @@ class OnStandIn:
         return adapted(case, forced), OnStandIn(self.standin, forced)
 
     def run(self, case, inputs, **options):
-        """Eagerly, with each primitive's lowering for CUDA applied to concrete arrays."""
-
-        def on_kernels(primitive, compute):
-            return mock.patch.object(primitive, "impl", functools.partial(primitives.lower, compute, cuda))
-
-        with (
-            mock.patch.object(jax.ffi, "ffi_call", side_effect=self.standin.ffi_call) as ffi_call,
-            on_kernels(primitives.forward_p, passes.forward),
-            on_kernels(primitives.backward_p, passes.backward),
-        ):
-            results = both_passes(case, inputs, options, f"cuda:{self.forced}", lambda function: function)
-        assert ffi_call.call_count == 2
+        with self.standin.as_gpu() as calls:
+            results = both_passes(case, inputs, options, f"cuda:{self.forced}")
+        assert len(calls) == 2
         return results

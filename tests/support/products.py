@@ -1,7 +1,6 @@
 """Quantized products to test, everything that can compute them, and the accuracy rule for them."""
 
 import dataclasses
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ import pytest
 
 import jax_fmha
 from jax_fmha._quantized import cuda
-from jax_fmha._quantized.operands import Operands, Options
 from tests.support.backends import poisoned
 
 # The atoms that take 16-bit values.
@@ -65,6 +63,18 @@ def _fitted(case, forced):
     return dataclasses.replace(case, dtype="float16") if forced in ("turing", "volta") else case
 
 
+def _both_passes(implementation, *operands):
+    """y and the gradient of x."""
+
+    def run(x, weight, bias, d_y):
+        y, pull_back = jax.vjp(
+            lambda x: jax_fmha.quantized_matmul(x, weight, bias, implementation=implementation), x
+        )
+        return y, *pull_back(d_y)
+
+    return jax.device_get(jax.jit(run)(*jax.device_get(operands)))
+
+
 class UnderJax:
     """The public function, with one value of `implementation`."""
 
@@ -75,22 +85,14 @@ class UnderJax:
         """The case as this back end can run it, and the back end to run it."""
         return _fitted(case, self.implementation.partition(":")[2]), self
 
-    def run(self, x, weight, bias, d_y):
-        """y and the gradient of x."""
-
-        def both_passes(x, weight, bias, d_y):
-            y, pull_back = jax.vjp(
-                lambda x: jax_fmha.quantized_matmul(x, weight, bias, implementation=self.implementation), x
-            )
-            return y, *pull_back(d_y)
-
-        with mock.patch.object(jax.ffi, "ffi_call", side_effect=poisoned(jax.ffi.ffi_call)) as ffi_call:
-            results = jax.jit(both_passes)(x, weight, bias, d_y)
+    def run(self, x, *others):
+        with poisoned() as calls:
+            results = _both_passes(self.implementation, x, *others)
         decodes = self.implementation == "xla" or (
             self.implementation == "cuda" and len(x) > cuda.MOST_FUSED_TOKENS
         )
-        assert ffi_call.call_count == (0 if decodes else 2)
-        return jax.device_get(results)
+        assert len(calls) == (0 if decodes else 2)
+        return results
 
 
 class OnStandIn:
@@ -107,16 +109,11 @@ class OnStandIn:
         forced = self.forced or FORCED[case.seed % len(FORCED)]
         return _fitted(case, forced), OnStandIn(self.standin, forced)
 
-    def multiply(self, x, weight, bias, transposed=False):
-        """Every array has a batch dim."""
-        options = Options(None, f"cuda:{self.forced}", weight.layout, transposed)
-        operands = Operands(x, weight.codes, weight.scales, weight.offsets, weight.table, bias)
-        with mock.patch.object(jax.ffi, "ffi_call", self.standin.ffi_call):
-            return np.asarray(cuda.product(operands, options))
-
     def run(self, *operands):
-        x, weight, bias, d_y = jax.tree.map(lambda array: np.asarray(array)[None], operands)
-        return self.multiply(x, weight, bias)[0], self.multiply(d_y, weight, None, transposed=True)[0]
+        with self.standin.as_gpu() as calls:
+            results = _both_passes(f"cuda:{self.forced}", *operands)
+        assert len(calls) == 2
+        return results
 
 
 def decoded(weight):

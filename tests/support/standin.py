@@ -1,17 +1,24 @@
 """Builds and calls the host stand-in in tests/standin, which runs the warp family's real source on a CPU."""
 
+import ast
+import contextlib
+import ctypes
 import fcntl
+import functools
 import math
 import os
 import shlex
 import subprocess
 import tempfile
+import traceback
 from pathlib import Path
+from unittest import mock
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from jax_fmha import _extension, _runtime
+from jax_fmha._backends import BackendOptions
 from tests.support.paths import CPP, ROOT
 
 SOURCES = ROOT / "tests/standin"
@@ -37,7 +44,7 @@ def _build_program(folder):
     rest = [
         SOURCES / "main.cc",
         SOURCES / "runtime.cc",
-        *CPP.glob("ffi/*_launch.cc"),
+        *(path for path in CPP.glob("ffi/*.cc") if path.stem not in ("handlers", "module")),
         *CPP.glob("plan/*.cc"),
     ]
     objects = [compiled("hot.o", hot, ["-O2"]), compiled("rest.o", rest, [])]
@@ -46,53 +53,56 @@ def _build_program(folder):
     )
 
 
-def _field(value):
-    if isinstance(value, str | Path):
-        return '"' + str(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
-    return str(int(value) if isinstance(value, bool) else value)
-
-
-def _dtype(x):
-    return _extension.DType[x.dtype.name].value
-
-
-def _pair_shape(x):
-    return (math.prod(x.shape[:-3]), *x.shape[-3:]) if x.size else (0, 1, 1, 1)
-
-
-def _attention_fields(
-    query, key, value, bounds, segments, _, mask, bias, slopes, sinks, seeds, *rest, **given
-):
-    (*batch, queries, query_heads, head_dim), (keys, key_heads, value_dim) = query.shape, value.shape[-3:]
-    sizes = math.prod(batch), queries, keys, query_heads, key_heads, head_dim, value_dim
-    choices = ("causal", "reproducible", "full_precision", "forced", "window_left", "window_right")
-    present = (bounds.size, segments.size, given["softcap"], slopes.size, sinks.size, seeds.size)
-    bias_gradient = len(rest) > 4 and rest[-2].size > 0
-    pairs = *_pair_shape(mask), *_pair_shape(bias), _dtype(bias), bias_gradient
-    values = ("scale", "softcap", "kept_scale", "dropout_threshold", "mask_repeats", "bias_repeats")
-    return (
-        _dtype(query),
-        *sizes,
-        *map(given.get, choices),
-        *map(bool, present),
-        *pairs,
-        *map(given.get, values),
+def _build_bridge(folder):
+    flags = ["-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"]
+    subprocess.run(
+        [*_compiler(CPP), *flags, SOURCES / "xla_bridge.cc", "-o", folder / "bridge.so"], check=True
     )
 
 
-def _product_fields(*arrays, bits, block_size, skew, transposed, forced):
-    x, _, scales, offsets, table, bias, y, _ = arrays
-    sizes = *y.shape[:2], x.shape[-1], y.shape[-1]
-    stored = bits, table.size > 0, offsets.size > 0, _dtype(scales), block_size, skew
-    shapes = (size for array in arrays[:6] for size in (array.shape if array.size else (0, 0, 0)))
-    return _dtype(x), *sizes, *stored, transposed, forced, *shapes, _dtype(bias)
+def _text(value):
+    text = str(int(value) if isinstance(value, bool) else value)
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-COMMANDS = {
-    _runtime.ATTENTION_FORWARD: ("forward", _attention_fields),
-    _runtime.ATTENTION_BACKWARD: ("backward", _attention_fields),
-    _runtime.QUANTIZED_PRODUCT: ("product", _product_fields),
-}
+def _fields(file, array):
+    dtype = _extension.DType.__members__.get(array.dtype.name)
+    return _text(file), array.itemsize, -1 if dtype is None else dtype.value, array.ndim, *array.shape
+
+
+_lowered_calls = []  # The bridge gets an index into this.
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
+def _run_lowered_call(text):
+    number, operands, results = ast.literal_eval(text.decode())
+    standin, target, context, attributes = _lowered_calls[number]
+
+    def view(buffer, aval):
+        """Its dims are those that a handler is told, whatever the layout."""
+        address, dims = buffer
+        size = math.prod(dims) * aval.dtype.itemsize
+        return np.frombuffer((ctypes.c_char * size).from_address(address), aval.dtype).reshape(dims)
+
+    results = list(map(view, results, context.avals_out))
+    for result in results:
+        result.reshape(-1).view(np.uint8)[:] = 255  # NaN.
+    try:
+        standin.call(target, list(map(view, operands, context.avals_in)), results, **attributes)
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
+
+
+@functools.cache
+def _register_bridge(library):
+    bridge = ctypes.CDLL(library)
+    ctypes.c_void_p.in_dll(bridge, "bridge_callback").value = ctypes.cast(
+        _run_lowered_call, ctypes.c_void_p
+    ).value
+    for target in (_runtime.ATTENTION_FORWARD, _runtime.ATTENTION_BACKWARD, _runtime.QUANTIZED_PRODUCT):
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(bridge.bridge), platform="cpu")
 
 
 class StandIn:
@@ -104,6 +114,7 @@ class StandIn:
         with open(program_folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (program_folder / "standin").exists():
+                _build_bridge(program_folder)
                 _build_program(program_folder)
             if not (script := self.folder / "compile").exists():
                 flags = [
@@ -120,37 +131,48 @@ class StandIn:
                 )
                 script.chmod(0o700)
 
-    def call(self, command, arrays, *fields):
-        """The arrays' contents after the command."""
+    def call(self, command, operands, results, **attributes):
+        """Fills the results."""
         with tempfile.TemporaryDirectory() as folder:
-            files = [Path(folder, str(i)) for i in range(len(arrays))]
-            for file, array in zip(files, arrays, strict=True):
-                file.write_bytes(array.tobytes())
-            result = subprocess.run(
+            fields, files = [command], []
+            for arrays in (operands, results):
+                fields.append(len(arrays))
+                for array in arrays:
+                    files.append(Path(folder, str(len(files))))
+                    files[-1].write_bytes(array.tobytes())
+                    fields += _fields(files[-1], array)
+            fields += [len(attributes), *(_text(x) for pair in attributes.items() for x in pair)]
+            process = subprocess.run(
                 self.program_folder / "standin",
-                input=" ".join(map(_field, [command, len(files), *files, *fields])) + "\n",
+                input=" ".join(map(str, fields)) + "\n",
                 cwd=self.folder,
                 env=os.environ | {"ASAN_OPTIONS": SANITIZER_OPTIONS},
                 capture_output=True,
                 text=True,
                 timeout=600,
             )
-            assert result.returncode == 0, result.stderr
-            return [
-                np.fromfile(file, x.dtype).reshape(x.shape) for file, x in zip(files, arrays, strict=True)
-            ]
+            assert process.returncode == 0, process.stderr
+            for file, result in zip(files[len(operands) :], results, strict=True):
+                result[...] = np.fromfile(file, result.dtype).reshape(result.shape)
 
-    def ffi_call(self, target, results):
-        """`jax.ffi.ffi_call` for concrete arrays, on an imagined H100. Results hold NaN at first."""
+    @contextlib.contextmanager
+    def as_gpu(self):
+        """Meanwhile, what is lowered for the CPU takes CUDA's path, and runs its kernels here, as on an H100.
+        Results hold NaN at first. It gives the list of the targets that were lowered."""
+        _register_bridge(self.program_folder / "bridge.so")
+        lowering, targets = jax.ffi.ffi_lowering, []
 
-        def call(*operands, **attributes):
-            command, fields_of = COMMANDS[target]
-            poison = [
-                np.full(r.size * r.dtype.itemsize, 255, np.uint8).view(r.dtype).reshape(r.shape)
-                for r in results
-            ]
-            arrays = [*map(np.asarray, operands), *poison]
-            arrays = self.call(command, arrays, "sm_90", *fields_of(*arrays, **attributes))
-            return [jnp.asarray(array) for array in arrays[len(operands) :]]
+        def bridged(target, **options):
+            def rule(context, *operands, **attributes):
+                targets.append(target)
+                _lowered_calls.append((self, target, context, attributes))
+                return lowering(target, **options)(context, *operands, number=len(_lowered_calls) - 1)
 
-        return call
+            return rule
+
+        with (
+            jax.default_device("cpu"),
+            mock.patch.object(jax.ffi, "ffi_lowering", bridged),
+            mock.patch.object(BackendOptions, "uses_kernels", lambda options, _: options.needs_cuda),
+        ):
+            yield targets

@@ -1,0 +1,66 @@
+"""The sizes of the kernels' buffers, which XLA fixes before it knows the device or a shard's shape."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_fmha import _extension
+from jax_fmha._attention.cuda_problem import Shaped, problem_of
+from jax_fmha._attention.options import Options
+from jax_fmha._attention.shapes import batch_of, labels_of
+from jax_fmha._backends import is_concrete
+from jax_fmha._split_call import Splits
+
+_HEADER_BYTES = 256
+
+
+def _piece(arrays: Shaped, splits: Splits) -> Shaped:
+    """A shard is a number of these, and needs no more memory than they would."""
+    labels = labels_of(arrays, ())
+
+    def shape(name: str) -> list[int]:
+        sizes = zip(arrays[name].shape, labels[name], strict=True)
+        return [1 if size == 1 else size // splits.get(label, 1) for size, label in sizes]
+
+    return {name: jax.ShapeDtypeStruct(shape(name), x.dtype) for name, x in arrays.items()}
+
+
+def most_forward_bytes(arrays: Shaped) -> int:
+    """A bound on what the planner asks for, in arithmetic that symbolic sizes can do."""
+    total = _HEADER_BYTES
+    if "mask" in arrays or "query_segments" in arrays:
+        lists = math.prod(batch_of(arrays)) * (arrays["mask"].shape[-3] if "mask" in arrays else 1)
+        total += lists * ((arrays["query"].shape[-3] + arrays["key"].shape[-3]) // 64 + 1) * 513 * 4
+    if "mask" in arrays:
+        *matrices, rows, columns = arrays["mask"].shape
+        total += math.prod(matrices) * (rows // 128 + 1) * (columns // 128 + 1) * 128 * 128 // 8
+    return total
+
+
+def most_backward_bytes(arrays: Shaped, options: Options) -> int:
+    queries, heads, head_dim = arrays["query"].shape[-3:]
+    may_sum = not options.reproducible and arrays["query"].dtype != jnp.float32 and head_dim <= 256
+    row_bytes = 8 + may_sum * -(-head_dim // 64) * 64 * 4
+    return most_forward_bytes(arrays) + math.prod(batch_of(arrays)) * heads * (queries + 160) * row_bytes
+
+
+def forward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> int:
+    piece = _piece(arrays, splits)
+    if not is_concrete(piece):
+        return most_forward_bytes(piece)
+    return _extension.forward_scratch_bytes(problem_of(piece, options))
+
+
+def backward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> int:
+    piece = _piece(arrays, splits)
+    if not is_concrete(piece):
+        return most_backward_bytes(piece, options)
+    return _extension.backward_buffers(problem_of(piece, options)).scratch_bytes
+
+
+def gradient_parts(arrays: Shaped, options: Options) -> int:
+    """How many blocks share a tile of keys. Any number gives the right result."""
+    if not is_concrete(arrays):
+        return 1
+    return _extension.backward_buffers(problem_of(arrays, options, devices=options.auto_axes.devices)).parts

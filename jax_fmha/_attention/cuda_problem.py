@@ -1,0 +1,98 @@
+"""An attention call as the planner sees it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jax import lax
+
+from jax_fmha import _extension
+from jax_fmha._attention.options import Options
+from jax_fmha._attention.shapes import batch_of
+
+Shaped = Mapping[str, Any]  # Arrays by name, or only their shapes and dtypes.
+
+_MAIN, _PAIRS = ("query", "key", "value", "output", "d_output"), ("mask", "bias")
+LARGE = *_MAIN, *_PAIRS
+
+# The precisions that ask for no more than TF32 gives.
+_ALLOW_TF32 = (
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.TF32_TF32_F32,
+    lax.DotAlgorithmPreset.F16_F16_F16,
+    lax.DotAlgorithmPreset.F16_F16_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_BF16,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
+)
+
+
+def choices(options: Options) -> dict[str, Any]:
+    """The options that the choice of kernels depends on."""
+    precisions = options.precision if isinstance(options.precision, tuple) else (options.precision,)
+    return {
+        "causal": options.causal,
+        "reproducible": options.reproducible,
+        "full_precision": not all(precision in _ALLOW_TF32 for precision in precisions),
+        "forced": options.forced,
+    }
+
+
+def window(options: Options) -> dict[str, int]:
+    unlimited = _extension.UNLIMITED_WINDOW
+    left, right = options.window or (unlimited, unlimited)
+    return {"window_left": min(left, unlimited), "window_right": min(right, unlimited)}
+
+
+def has_bounds(arrays: Shaped) -> bool:
+    return any(name in arrays for name in ("query_lengths", "key_lengths", "query_offset"))
+
+
+def _extra_shapes(arrays: Shaped, options: Options, bias_gradient: bool) -> _extension.ExtraShapes:
+    def shape(x: Any) -> _extension.PairShape:
+        return (
+            _extension.PairShape()
+            if x is None
+            else _extension.PairShape(math.prod(x.shape[:-3]), *x.shape[-3:])
+        )
+
+    return _extension.ExtraShapes(
+        **window(options),
+        bounds=has_bounds(arrays),
+        segments="query_segments" in arrays,
+        softcap=options.softcap is not None,
+        alibi="slopes" in arrays,
+        sinks="sinks" in arrays,
+        dropout="seeds" in arrays,
+        mask=shape(arrays.get("mask")),
+        bias=shape(arrays.get("bias")),
+        bias_dtype=_extension.DType[arrays["bias"].dtype.name if "bias" in arrays else "float32"],
+        bias_gradient=bias_gradient,
+    )
+
+
+def problem_of(
+    arrays: Shaped, options: Options, bias_gradient: bool = False, devices: int = 1
+) -> _extension.AttentionProblem:
+    """Raises if the kernels do not take the call. With `devices`, it has a share of the batch."""
+    batch, (queries, query_heads, head_dim) = batch_of(arrays), arrays["query"].shape[-3:]
+    keys, key_heads, value_dim = arrays["value"].shape[-3:]
+    shares = any(arrays[name].shape[:-3] != batch for name in _MAIN if name in arrays)
+    mapped = [arrays[name].shape[:-3] for name in (LARGE if shares else _PAIRS) if name in arrays]
+    problem = _extension.AttentionProblem(
+        dtype=_extension.DType[arrays["query"].dtype.name],
+        batches=-(-math.prod(batch) // devices),
+        queries=queries,
+        keys=keys,
+        query_heads=query_heads,
+        key_heads=key_heads,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        extras=_extra_shapes(arrays, options, bias_gradient),
+        shares_operands=shares,
+        batch_runs=max((_extension.batch_runs(own, batch) for own in mapped), default=0),
+        **choices(options),
+    )
+    problem.check_supported()
+    return problem

@@ -1,0 +1,42 @@
+"""Joins attention over disjoint sets of keys."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_fmha._attention import checks
+from jax_fmha._attention.saved import weights_from
+
+
+def merged(outputs: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array, Array]:
+    """In float32. Part by part, so that nothing is stacked."""
+    top = lax.stop_gradient(jnp.stack(residuals).max(0))
+    weights = [weights_from(residual, top) for residual in residuals]
+    total = jnp.where(top == -jnp.inf, 1, sum(weights[1:], weights[0]))
+    terms = [
+        (weight / total)[..., None] * x.astype(jnp.float32)
+        for weight, x in zip(weights, outputs, strict=True)
+    ]
+    return sum(terms[1:], terms[0]), top + jnp.log(total)
+
+
+def merge_attention(
+    outputs: Sequence[ArrayLike] | ArrayLike, residuals: Sequence[ArrayLike] | ArrayLike
+) -> tuple[Array, Array]:
+    """Gives the result of attention over all keys from its results over disjoint sets of them.
+
+    Give `sinks` to only one of the parts, and each part the `query_offset` that its keys need.
+
+    Args:
+        outputs: a sequence of `[..., T, N, Hv]`, or one array that stacks them along its first axis.
+        residuals: likewise of `[..., T, N]`, as `return_residual=True` gives them.
+
+    Returns:
+        The output, in the outputs' dtype, and the float32 residual. Both are differentiable. A row that
+        saw no key in any part gives zeros and `-inf`.
+    """
+    parts, logs = checks.partial_results(outputs, residuals)
+    output, residual = merged(parts, logs)
+    return output.astype(parts[0].dtype), residual

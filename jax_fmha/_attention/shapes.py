@@ -1,0 +1,88 @@
+"""The axes of the arrays that attention's primitives take and give.
+
+Arrays go by name: the fields of `Saved` and `Extras`, and `d_NAME` for a tangent or a gradient. All have the
+same number of batch dims, and in an operand any of these may have size 1.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_fmha._attention.options import Options
+from jax_fmha._sharding import Labels, Named, Shape
+
+Names = tuple[str, ...]
+
+HEADS = "heads"
+# The first axis after the batch dims is the sequence.
+QUERY_SIDE = "query", "output", "residual", "remainder", "query_segments"
+KEY_SIDE = "key", "value", "key_segments"
+
+_OWN_LABELS: dict[str, Labels] = {
+    **dict.fromkeys(("query", "key", "value", "output"), (None, HEADS, None)),
+    **dict.fromkeys(("residual", "remainder"), (None, HEADS)),
+    **dict.fromkeys(("bias", "mask"), (HEADS, None, None)),
+    **dict.fromkeys(("query_lengths", "key_lengths", "query_offset"), ()),
+    **dict.fromkeys(("query_segments", "key_segments"), (None,)),
+    **dict.fromkeys(("slopes", "sinks"), (HEADS,)),
+    "seeds": (HEADS, None),
+}
+
+
+def primal(name: str) -> str:
+    return name.removeprefix("d_")
+
+
+def own_labels(name: str) -> Labels:
+    """Those of the axes after the batch dims."""
+    return _OWN_LABELS[primal(name)]
+
+
+def batch_rank(arrays: Mapping[str, Any]) -> int:
+    return len(arrays["query"].shape) - 3
+
+
+def labels_of(arrays: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Labels]:
+    return {name: (*range(batch_rank(arrays)), *own_labels(name)) for name in (*arrays, *wanted)}
+
+
+def batch_of(arrays: Mapping[str, Any]) -> Shape:
+    rank = batch_rank(arrays)
+    return jnp.broadcast_shapes(*(x.shape[:rank] for x in arrays.values()))
+
+
+def for_each_example(x: Array, batch: Shape) -> Array:
+    return jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :]))
+
+
+def unshared(arrays: Named) -> Named:
+    """With a copy for each example of all but the bias and the mask."""
+    batch = batch_of(arrays)
+    return {
+        name: x if primal(name) in ("bias", "mask") else for_each_example(x, batch)
+        for name, x in arrays.items()
+    }
+
+
+def result_types(
+    arrays: Mapping[str, Any], wanted: Iterable[str], options: Options
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Each example has its own results, except that the bias's gradient may be a sum."""
+    batch, query = batch_of(arrays), arrays["query"]
+
+    def type_of(name: str) -> jax.ShapeDtypeStruct:
+        if name == "output":
+            return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1], arrays["value"].shape[-1]), query.dtype)
+        if name in ("residual", "remainder"):
+            return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1]), jnp.float32)
+        shape = [*batch, *arrays[name].shape[len(batch) :]]
+        if name == "bias":
+            shape[-3] = query.shape[-2]
+            for axis in options.bias_sums:
+                shape[axis] = 1
+        return jax.ShapeDtypeStruct(shape, arrays[name].dtype)
+
+    return {name: type_of(primal(name)) for name in wanted}

@@ -1,0 +1,57 @@
+"""What XLA makes of a function, for the devices at hand or for imagined H100s."""
+
+import collections
+import functools
+import math
+import re
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+H100 = """
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  l2_cache_size: 52428800 device_memory_size: 84825604096 memory_bandwidth: 3350000000000
+}
+platform_name: "CUDA" device_description_str: "H100"
+runtime_version { major: 13 } dnn_version_info { major: 9 minor: 12 }
+"""
+COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"
+
+
+@functools.cache
+def imagined_h100s():
+    return topologies.get_topology_desc("imagined", "cuda", target_config=H100, topology="1x1x4").devices
+
+
+def kernel_calls(text):
+    """How often a compiled program calls each handler."""
+    return collections.Counter(re.findall(r'custom_call_target="jax_fmha_[a-z]+_(\w+)"', text))
+
+
+def collectives(text):
+    return collections.Counter(re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(", text))
+
+
+def copied_operands(text, which=slice(3)):
+    """Which of these operands of each handler are anything but an argument of the program, where it lies."""
+    made_by = {name: rest for name, *rest in re.findall(r"(%[\w.-]+) = .*?[ )}]([a-z-]+)\((%[\w.-]+)?", text)}
+    copied = []
+    for operands in re.findall(r'custom-call\((.*?)\), custom_call_target="jax_fmha', text):
+        for name in re.findall(r"%[\w.-]+", operands)[which]:
+            while made_by[name][0] == "bitcast":
+                name = made_by[name][1]
+            copied += [name] * (made_by[name][0] != "parameter")
+    return copied
+
+
+def mesh_of(devices, mode, **sizes):
+    kind = jax.sharding.AxisType.Explicit if mode == "explicit" else jax.sharding.AxisType.Auto
+    grid = np.reshape(devices[: math.prod(sizes.values())], list(sizes.values()))
+    return jax.sharding.Mesh(grid, tuple(sizes), axis_types=(kind,) * len(sizes))
