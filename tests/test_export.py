@@ -143,6 +143,6 @@ def test_scratch_memory_of_a_symbolic_call_is_enough_at_any_size():
         assert cuda_memory.most_forward_bytes(arrays) >= cuda_memory.forward_scratch_bytes(
             arrays, {}, options
         )
-        assert cuda_memory.most_backward_bytes(arrays, options) >= cuda_memory.backward_scratch_bytes(
+        assert cuda_memory.most_backward_bytes(arrays) >= cuda_memory.backward_scratch_bytes(
             arrays, {}, options
         )

@@ -88,7 +88,7 @@ def test_500_repeats_give_equal_bits(options, reproducible, implementation):
 
         return run
 
-    results = backends.both_passes(case, case.inputs(), {}, implementation, repeated)
+    results = backends.both_passes(case, case.inputs(), {}, implementation, jit=repeated)
     assert all(x.any() for x in results.values())
     # By default, these two are summed in no fixed order.
     assert differing <= (set() if reproducible else {"d_query", "d_bias"})

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
+import jax_fmha
 from tests.support import combinations
-from tests.support.accuracy import check
+from tests.support.accuracy import check, violations
 from tests.support.backends import FORCED, OnStandIn, UnderJax
 from tests.support.case import Case
 from tests.support.combinations import FEATURES
@@ -69,6 +70,22 @@ def test_combination(implementation, case):
 def test_bias_through_shared_memory_at_each_block_width(head_dim, length):
     case = Case(length, length, head_dim, bias="nts", mask="bts", lengths="qk", is_causal=length > 200)
     assert not check(case, UnderJax("cuda:sm90"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": (300, 100), "lengths": "qk", "offset": "each"}, {"is_causal": True, "dropout": 0.1}],
+    ids=str,
+)
+def test_tiles_add_in_order(head_dim, options):
+    case = Case(400, 900, head_dim, heads=(4, 2), batch=(9,), reproducible=True, **options)
+    inputs, backend = case.inputs(), UnderJax("cuda:sm90")
+    explanation = jax_fmha.explain(*inputs[:3], **case.options(), reproducible=True)
+    assert ".in_order = true" in explanation.backward[1].source
+    first, again = (backend.run(case, inputs) for _ in range(2))
+    assert not violations(case, inputs, first) and first["d_query"].tobytes() == again["d_query"].tobytes()
 
 
 @pytest.mark.parametrize(("forced", "case"), ON_STANDIN, ids=str)

@@ -229,3 +229,11 @@ def test_segment_ids_wider_than_int32(dtype, other_id):
         ids = jnp.asarray(np.array([5, 5, other_id, other_id], dtype))
         output = jax.jit(jax_fmha.attention)(query, query, value, segment_ids=ids)
     np.testing.assert_allclose(np.ravel(output), [2, 2, 20, 20], rtol=1e-6)
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+def test_bias_that_is_the_same_for_all_keys(sinks):
+    case = small(20, 30, dtype="float32", bias="bt", lengths="qk", sinks=sinks, residual_gradient=sinks)
+    inputs = case.inputs()
+    results = UnderJax("xla").run(case, inputs)
+    assert not violations(case, inputs, results) and results["d_bias"].any() == sinks

@@ -101,6 +101,9 @@ TRANSFORMATIONS = {
     "vmap-of-grad": lambda f: mapped(gradient(f), "query"),
     "grad-of-vmap": lambda f: gradient(mapped(f, "query")),
     "vmap-over-bias": lambda f: mapped(f, "bias"),
+    "grad-of-vmap-over-sinks": lambda f: gradient(
+        lambda x: jax.vmap(lambda s: f(x | {"sinks": x["sinks"] + s}))(np.float32([0, 1]))
+    ),
     "grad-of-sinks-alone": lambda f: only(f, "sinks"),
     "grad-of-bias-under-checkpoint": lambda f: only(jax.checkpoint(f), "bias"),
     "gradient-penalty": lambda f: gradient(gradient(f)),

@@ -63,10 +63,10 @@ class BackwardSm90 {
   struct SideRows {
     MapRows score, value;
 
-    FMHA_DEVICE SideRows(const SideBatches& batches, int batch, int rows, int length)
-        : score(MapRows::of<kFeatures.bounds>(batches.score.of_operand<kFeatures.sharing>(batch), rows,
+    FMHA_DEVICE SideRows(const SideBatches& batches, int batch, int rows, int heads, int length)
+        : score(MapRows::of<kFeatures.bounds>(batches.score.of_operand<kFeatures.sharing>(batch), rows, heads,
                                               length)),
-          value(MapRows::of<kFeatures.bounds>(batches.value.of_operand<kFeatures.sharing>(batch), rows,
+          value(MapRows::of<kFeatures.bounds>(batches.value.of_operand<kFeatures.sharing>(batch), rows, heads,
                                               length)) {}
   };
 
@@ -81,7 +81,8 @@ class BackwardSm90 {
   static FMHA_DEVICE void run(const Params& params) {
     BackwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
-                          [&](int warp) { self.consume(warp); });
+                          [&](int warp) { self.consume(warp); },
+                          [&](int consumer) { self.assist(consumer); });
   }
 
  private:
@@ -112,15 +113,16 @@ class BackwardSm90 {
   }
 
   FMHA_DEVICE void produce() {
-    queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+    queue_.produce<kPass.in_order>(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
       const auto blocks = blocks_of(work);
       const Route route = job_.route_of(kPass, blocks.positions);
       Walk walk = job_.walk_of(kPass, work, blocks.positions);
       if (walk.steps_left <= 1) draw_next();
       if (walk.steps_left == 0) return;
       const Band band = job_.band_of<kFeatures, kPass>(work);
-      const SideRows held(job_.held_batches, work.batch, job_.band.rows, band.rows);
-      const SideRows walked(job_.walked_batches, work.batch, job_.band.columns, band.columns);
+      const SideRows held(job_.held_batches, work.batch, job_.band.rows, params_.held_heads, band.rows);
+      const SideRows walked(job_.walked_batches, work.batch, job_.band.columns, params_.walked_heads,
+                            band.columns);
       const int held_row = work.tile * kHeldRows + held.score.shift, held_head = job_.held_head(kPass, work);
       const int first_head = job_.first_walked_head(kPass, work);
       const auto load_step = [&] {
@@ -131,13 +133,15 @@ class BackwardSm90 {
         biases_.load(params_.bias, matrix, work.tile, block);
       };
       // The held tiles' slots come free late, so the first step's tiles go before them.
-      HeldScoreTile::prefetch(params_.held_score, held.score.batch, held_row, held_head);
+      HeldScoreTile::prefetch(params_.held_score, held.score.batch, held_row,
+                              held_head + held.score.head_shift);
       if constexpr (kNeedsScoreGradient)
-        HeldValueTile::prefetch(params_.held_value, held.value.batch, held_row, held_head);
+        HeldValueTile::prefetch(params_.held_value, held.value.batch, held_row,
+                                held_head + held.value.head_shift);
       load_step();
       if constexpr (kNeedsScoreGradient)
-        held_values_.load(params_.held_value, held.value.batch, held_row, held_head);
-      held_scores_.load(params_.held_score, held.score.batch, held_row, held_head);
+        held_values_.load(params_.held_value, held.value.batch, held_row, held_head + held.value.head_shift);
+      held_scores_.load(params_.held_score, held.score.batch, held_row, held_head + held.score.head_shift);
 #pragma unroll 1
       for (route.advance(walk); walk.steps_left > 0; route.advance(walk)) {
         if (walk.steps_left == 1) draw_next();
@@ -150,13 +154,25 @@ class BackwardSm90 {
     auto& statistics = shared_.statistics[walked_scores_.stage()];
     walked_scores_.fill([&](WalkedScoreTile& tile, ptx::Barrier& full) {
       full.arrive_expecting(sizeof(tile) + kHoldsKeys * sizeof(statistics));
-      tile.load(params_.walked_score, rows.score.batch, row + rows.score.shift, head, full);
+      tile.load(params_.walked_score, rows.score.batch, row + rows.score.shift, head + rows.score.head_shift,
+                full);
       if constexpr (kHoldsKeys) {
         ptx::load_bytes(&statistics, statistics.source(job_.scratch.statistics_of(batch, head), row),
                         sizeof(statistics), full);
       }
     });
-    walked_values_.load(params_.walked_value, rows.value.batch, row + rows.value.shift, head);
+    walked_values_.load(params_.walked_value, rows.value.batch, row + rows.value.shift,
+                        head + rows.value.head_shift);
+  }
+
+  FMHA_DEVICE void assist(int consumer) {
+    if constexpr (kPass.in_order) {
+      static_assert(!kFeatures.surveyed(), "the tiles that visit a block must be consecutive");
+      QuerySums<kConfig>(shared_.query_sums(), shared_.query_sum_barriers, consumer * kWarpgroupWarps)
+          .add_in_order(job_.scratch, [&](auto step) {
+            return --step.work.tile >= 0 && blocks_of(step.work).positions.contains(step.block);
+          });
+    }
   }
 
   FMHA_DEVICE void consume(int warp) {
@@ -192,7 +208,7 @@ class BackwardSm90 {
           step(warp, turns, walk, chain, mask, row_statistics, gradients, query_sums, share);
         }
         if constexpr (kSumsQueries)
-          query_sums.add_to(job_.scratch, work.batch, strip.head, block.index, share);
+          query_sums.add_to(job_.scratch, {{work.tile, strip.head, work.batch}, block.index}, share);
       }
 
       if constexpr (kGivesValues) {
@@ -205,7 +221,7 @@ class BackwardSm90 {
                                                        gradients.score_side, job_.scale);
       }
     }
-    if constexpr (kSumsQueries) drain_outboxes();
+    if constexpr (kSumsQueries) query_sums.finish();
   }
 
   template <class Statistics>

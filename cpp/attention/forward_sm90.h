@@ -87,7 +87,8 @@ class ForwardSm90 {
       const Span positions = blocks.positions;
       const auto key_rows = [&](const BatchMap& batches) {
         return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
-                                             job_.band.columns, job_.band_of<kFeatures>(work).columns);
+                                             job_.band.columns, params_.key_heads,
+                                             job_.band_of<kFeatures>(work).columns);
       };
       const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
       const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
@@ -105,7 +106,7 @@ class ForwardSm90 {
       for (int position = positions.end - 1; position >= positions.begin; --position) {
         if (position == positions.begin) draw_next();
         const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
-        keys_.load(params_.key, keys.batch, first_key, key_head);
+        keys_.load(params_.key, keys.batch, first_key, key_head + keys.head_shift);
         if (position == positions.end - 1) {
 #pragma unroll
           for (int i = 0; i < kConsumers; ++i) {
@@ -114,7 +115,7 @@ class ForwardSm90 {
           query_cursor.advance();
         }
         biases_.load(params_.bias, bias_matrix, work.tile, block);
-        values_.load(params_.value, values.batch, first_key, key_head);
+        values_.load(params_.value, values.batch, first_key, key_head + values.head_shift);
       }
     });
   }

@@ -12,14 +12,15 @@ namespace fmha {
 // transposed, dQ' = K' @ dS', which lets a block have any multiple of 16 queries.
 template <Sm90BackwardConfig kConfig>
 class QuerySums {
-  static constexpr int kWarps = Sm90BackwardConfig::kConsumers * kWarpgroupWarps;
+  static constexpr int kConsumers = Sm90BackwardConfig::kConsumers, kWarps = kConsumers * kWarpgroupWarps;
+  static constexpr bool kInOrder = kConfig.pass.in_order;
   static constexpr int kQueries = kConfig.pass.sums_queries() ? kConfig.query_sums().chunk_queries : 16;
   static constexpr int kDims = kConfig.query_sums().dims;
   static constexpr bool kSplitsDims = kDims > swizzle::kSlabColumns;
 
   // Two buffers need no barrier for their reuse: a warp writes step i + 2 only after every warp has published
   // step i + 1, and so has finished its product of step i.
-  static constexpr int kBuffers = 2;
+  static constexpr int kBuffers = 2;  // So a step's buffer is also its parity.
 
  public:
   using Share = Accumulator<kQueries>;
@@ -29,11 +30,24 @@ class QuerySums {
     SumOutbox<kQueries> outboxes[kWarps];
   };
 
+  struct Step {
+    Work work;  // With the query's head.
+    int block;
+  };
+
+  // From a consumer to its assistant.
+  struct Handover {
+    ptx::Barrier full, empty;
+    Step step;
+  };
+
   struct Barriers {
     ptx::Barrier published[kBuffers];
+    Handover handovers[kConsumers];
 
     FMHA_DEVICE void init() {
       for (ptx::Barrier& barrier : published) barrier.init(kWarps);
+      for (Handover& handover : handovers) handover.full.init(kWarpgroupWarps), handover.empty.init(1);
     }
   };
 
@@ -56,16 +70,64 @@ class QuerySums {
     at_.advance();
   }
 
-  FMHA_DEVICE void add_to(const BackwardScratch& scratch, int batch, int head, int block,
-                          const Share& share) {
-    constexpr QuerySumLayout kLayout = kConfig.query_sums();
-    const int chunk = kSplitsDims ? block : block * Sm90BackwardConfig::kConsumers + consumer();
-    const int dim = (kSplitsDims ? warp_ : warp_ - consumer() * kWarpgroupWarps) * fragment::kWarpRows;
-    storage_.outboxes[warp_].add_to(scratch.query_sums_of(batch, head, kDims) + kLayout.offset(chunk, 0, dim),
-                                    share);
+  FMHA_DEVICE void add_to(const BackwardScratch& scratch, Step step, const Share& share) {
+    if constexpr (kInOrder) {
+      hand_over(step, at_.stage() ^ 1, [&] { storage_.outboxes[warp_].write(share); });
+    } else {
+      storage_.outboxes[warp_].add_to(sums_of(scratch, step), share);
+    }
+  }
+
+  FMHA_DEVICE void finish() {
+    if constexpr (kInOrder) {
+      hand_over({Work::none(), 0}, at_.stage(), [] {});
+    } else {
+      drain_outboxes();
+    }
+  }
+
+  // For a consumer's assistant, made with that consumer's first warp. It adds each of its shares after that
+  // of the tile before, if `follows(step)` says that there is one. A consumer cannot afford those waits.
+  template <class Follows>
+  FMHA_DEVICE void add_in_order(const BackwardScratch& scratch, Follows follows) {
+    if (!ptx::elect_one()) return;
+    Handover& handover = barriers_.handovers[consumer()];
+#pragma unroll 1
+    for (u32 parity = 0;; parity ^= 1) {
+      handover.full.wait(parity);
+      const Step step = handover.step;
+      if (!step.work.exists()) return;
+      u32* turn = scratch.turns_of(step.work.batch, step.work.head) + step.block * kConsumers + consumer();
+      if (follows(step)) ptx::wait_for_counter(turn, step.work.tile);
+      ptx::add_to_global(sums_of(scratch, step), &storage_.outboxes[warp_],
+                         kWarpgroupWarps * sizeof(SumOutbox<kQueries>));
+      ptx::commit_stores();
+      ptx::wait_for_sources();
+      handover.empty.arrive();
+      ptx::raise_after_stores(turn, step.work.tile + 1);
+    }
   }
 
  private:
+  template <class Write>
+  FMHA_DEVICE void hand_over(Step step, u32 parity, Write write) {
+    Handover& handover = barriers_.handovers[consumer()];
+    handover.empty.wait(parity ^ 1);
+    write();
+    if (warp_ == consumer() * kWarpgroupWarps && ptx::lane() == 0) handover.step = step;
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    arrive_as_warp(handover.full);
+  }
+
+  // The pieces of a consumer's warps are adjacent.
+  FMHA_DEVICE float* sums_of(const BackwardScratch& scratch, Step step) const {
+    constexpr QuerySumLayout kLayout = kConfig.query_sums();
+    const int chunk = kSplitsDims ? step.block : step.block * kConsumers + consumer();
+    const int dim = (kSplitsDims ? warp_ : warp_ - consumer() * kWarpgroupWarps) * fragment::kWarpRows;
+    return scratch.query_sums_of(step.work.batch, step.work.head, kDims) + kLayout.offset(chunk, 0, dim);
+  }
+
   FMHA_DEVICE int consumer() const { return floor_div(warp_, kWarpgroupWarps); }
   FMHA_DEVICE int first_query() const { return kSplitsDims ? 0 : consumer() * kQueries; }
 

@@ -16,6 +16,7 @@ struct Pass {
   bool query_gradient, key_gradient, value_gradient;
   bool in_parts;      // Several blocks share a tile's walk, and each writes its part of the sum as float32.
   bool head_by_head;  // As in Route.
+  bool in_order;      // Tiles add to the sums of the queries' gradient in the order of their keys.
 
   FMHA_CONSTEXPR bool holds_keys() const { return key_gradient || value_gradient; }
   FMHA_CONSTEXPR bool needs_score_gradient() const { return query_gradient || key_gradient; }

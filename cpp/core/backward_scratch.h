@@ -50,13 +50,19 @@ struct BackwardScratch {
     u32 padding[60];  // Aligns what follows to 256 bytes.
   };
 
+  static constexpr int kQueriesForTurn = 16;
+
   Header* header;
+  u32* all_turns;  // For each piece of the sums, how many tiles have had their turn. Zero at first too.
   float* all_statistics;
   float* all_query_sums;
   int heads, padded_queries;
 
   FMHA_CONSTEXPR float* statistics_of(int batch, int head) const {
     return all_statistics + first_query(batch, head) * statistics::kPerQuery;
+  }
+  FMHA_CONSTEXPR u32* turns_of(int batch, int head) const {
+    return all_turns + first_query(batch, head) / kQueriesForTurn;
   }
   FMHA_CONSTEXPR float* query_sums_of(int batch, int head, int dims) const {
     return all_query_sums + first_query(batch, head) * dims;

@@ -34,6 +34,7 @@ struct Sm90ForwardConfig {
 
 struct Sm90ForwardParams {
   TensorMap query, key, value, output, bias;
+  int key_heads;
   u32* tickets;  // A counter that starts at zero, or null to deal the tiles out in rotation.
   ForwardJob job;
 };
@@ -73,6 +74,7 @@ struct Sm90BackwardConfig {
 
 struct Sm90BackwardParams {
   TensorMap held_score, held_value, walked_score, walked_value, bias;
+  int held_heads, walked_heads;
   u32* tickets;  // As in the forward kernel.
   BackwardJob job;
 };

@@ -10,16 +10,22 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// TMA has one bound on the rows for all batches. A "ragged" map has a batch axis that steps by one row and
-// starts a whole batch early, so that each batch can be placed to end at that bound: rows past its length
-// arrive as zeros.
+// What to tell TMA for one batch's rows of one head.
+//
+// TMA has one bound on the rows for all batches. In a "ragged" map that bound is kEnd, and each batch is
+// placed to end there, so that rows past its length arrive as zeros. The head axis runs through the whole
+// array, and finds that end. The batch axis takes kEnd rows off again, by wrapping round 2^64: moving the
+// map's address back instead makes loads fault.
 struct MapRows {
-  int batch, shift;  // What to tell TMA for the batch, and to add to a row.
+  static constexpr int kEnd = 1 << 30;
+
+  int batch, shift, head_shift;  // The shifts are added to a row and to a head.
 
   template <bool kRagged>
-  FMHA_CONSTEXPR static MapRows of(int batch, int rows, int length) {
-    return kRagged ? MapRows{batch * rows + length, rows - length} : MapRows{batch, 0};
+  FMHA_CONSTEXPR static MapRows of(int batch, int rows, int heads, int length) {
+    return kRagged ? MapRows{kEnd, kEnd - length, (batch * rows + length) * heads} : MapRows{batch, 0, 0};
   }
+  FMHA_CONSTEXPR static i64 ragged_batch_stride(i64 row_bytes) { return (1ll << 34) - row_bytes; }
 };
 
 // A rectangle of an array, as one copy brings it to shared memory.

@@ -121,6 +121,7 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
                            .value = keys.value_map(scheduled.block_rows),
                            .output = queries.value_map(fragment::kWarpRows),
                            .bias = bias_map(problem, arrays.extras.bias.data, scheduled.held_rows),
+                           .key_heads = keys.extents.heads,
                            .tickets = tickets,
                            .job = job});
 }
@@ -130,11 +131,12 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
   char* memory = static_cast<char*>(arrays.scratch);
   const BackwardScratch scratch{
       .header = reinterpret_cast<BackwardScratch::Header*>(memory),
+      .all_turns = reinterpret_cast<u32*>(memory + sizeof(BackwardScratch::Header)),
       .all_statistics = reinterpret_cast<float*>(memory + plan.buffers.statistics_offset),
       .all_query_sums = reinterpret_cast<float*>(memory + plan.buffers.query_sums_offset),
       .heads = int(problem.query_heads),
       .padded_queries = plan.padded_queries};
-  runtime::clear_bytes(scratch.header, sizeof(*scratch.header), stream);
+  runtime::clear_bytes(scratch.header, plan.buffers.statistics_offset, stream);
   launch(plan.prepare, stream,
          PrepareParams{.output = arrays.output.data,
                        .output_gradient = arrays.output_gradient.data,
@@ -184,6 +186,8 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                              .walked_value = walked.value_map(scheduled.block_rows),
                              .bias = bias_map(problem, arrays.extras.bias.data,
                                               pass.holds_keys() ? scheduled.block_rows : scheduled.held_rows),
+                             .held_heads = held.extents.heads,
+                             .walked_heads = walked.extents.heads,
                              .tickets = scheduled.draws_tickets ? tickets++ : nullptr,
                              .job = job});
     }

@@ -18,11 +18,12 @@ int choose_parts(const AttentionProblem& problem) {
   return int(std::clamp<i64>(problem.queries * problem.group() / kFewestQueriesInPart, 1, wanted));
 }
 
-// Summing the queries' gradient saves two products of seven, but adds in no fixed order, and its float32 sums
+// Summing the queries' gradient saves two products of seven, but its float32 sums
 // cost more than those products when there are few keys or queries. Wider heads leave it no registers.
 bool may_sum_queries(const AttentionProblem& problem) {
-  return !problem.reproducible && std::min(problem.queries, problem.keys) > 256 &&
-         problem.dtype != DType::kFloat32 && std::max(problem.head_dim, problem.value_dim) <= 256;
+  return !(problem.reproducible && problem.features().surveyed()) &&
+         std::min(problem.queries, problem.keys) > 256 && problem.dtype != DType::kFloat32 &&
+         std::max(problem.head_dim, problem.value_dim) <= 256;
 }
 
 // Blocks are multiples of 16 rows, so the last one starts at such a multiple below the end.
@@ -39,10 +40,11 @@ std::string gradient_names(Pass pass) {
 TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int held_rows, int parts) {
   const i64 row_bytes = problem.key_and_value_bytes() + pass.sums_queries() * problem.head_dim * 4;
   if (pass.holds_keys()) {
+    // Taken as uneven, tiles of several heads alternate, and each starts well after the one that it follows.
     return {.tiles = ceil_div(problem.keys, held_rows),
             .heads = int(problem.key_heads * parts),
             .batches = int(problem.batches),
-            .longest = longest_tile(problem, true),
+            .longest = pass.in_order ? TileGrid::Longest::kFirst : longest_tile(problem, true),
             .sharing_heads = parts,
             .walked_bytes = problem.queries * problem.group() * row_bytes};
   }
@@ -97,7 +99,8 @@ std::vector<KernelPlan> BackwardPlan::kernels() const {
 BackwardBuffers backward_buffers(const AttentionProblem& problem) {
   check_supported(problem);
   const i64 rows = problem.batches * problem.query_heads * most_padded_queries(problem);
-  const i64 statistics_offset = sizeof(BackwardScratch::Header);
+  const i64 turns = problem.reproducible ? rows / BackwardScratch::kQueriesForTurn : 0;
+  const i64 statistics_offset = sizeof(BackwardScratch::Header) + (turns * sizeof(u32) + 255) / 256 * 256;
   const i64 query_sums_offset = statistics_offset + rows * statistics::kBytesPerQuery;
   const i64 sum_dims = may_sum_queries(problem) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
   const i64 survey_offset = query_sums_offset + rows * sum_dims * 4;
@@ -108,8 +111,11 @@ BackwardBuffers backward_buffers(const AttentionProblem& problem) {
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
   BackwardPlan plan{choice.family, backward_buffers(problem), 0, {}, {}, {}};
-  const PassOptions options{may_sum_queries(problem), plan.buffers.parts > 1,
-                            problem.group() > 1 && (problem.windowed() || problem.features().surveyed())};
+  // Tiles can wait for their turn only if they start in order, as whole tiles of a persistent kernel do.
+  const bool can_order = choice.family == Family::kSm90 && plan.buffers.parts == 1;
+  const PassOptions options{
+      may_sum_queries(problem) && (can_order || !problem.reproducible), plan.buffers.parts > 1,
+      problem.group() > 1 && (problem.windowed() || problem.features().surveyed()), problem.reproducible};
   int sum_dims = 0;
   for (auto& [pass, sums, tiled] : options.first_that_fits([&](Pass pass) {
          return choice.family == Family::kSm90 ? sm90_backward(problem, pass, choice.target)

@@ -22,7 +22,8 @@ ConfigText& ConfigText::set(std::string_view field, const Pass& value) {
                         .set("key_gradient", value.key_gradient)
                         .set("value_gradient", value.value_gradient)
                         .set("in_parts", value.in_parts)
-                        .set("head_by_head", value.head_by_head));
+                        .set("head_by_head", value.head_by_head)
+                        .set("in_order", value.in_order));
 }
 
 // Only what is on, so that a plain kernel's source stays short.

@@ -13,14 +13,18 @@ namespace fmha {
 constexpr int kMostBackwardRows = 128;
 
 struct PassOptions {
-  bool may_sum_queries, in_parts, head_by_head;
+  bool may_sum_queries, in_parts, head_by_head, in_order;
 
   // The fewest products first: five, six, seven and eight. A family takes the first way that it has room for.
   std::vector<std::vector<Pass>> ways() const {
     const auto giving = [this](std::string_view gradients) {
       const auto has = [&](char name) { return gradients.find(name) != gradients.npos; };
-      return Pass{has('q'), has('k'), has('v'), in_parts && gradients != "q",
-                  head_by_head && gradients != "q"};
+      return Pass{has('q'),
+                  has('k'),
+                  has('v'),
+                  in_parts && gradients != "q",
+                  head_by_head && gradients != "q",
+                  in_order && has('q') && has('k')};
     };
     std::vector<std::vector<Pass>> all;
     if (may_sum_queries) all = {{giving("qkv")}, {giving("qk"), giving("v")}};

@@ -33,10 +33,12 @@ void check_limits(const AttentionProblem& p) {
   const i64 dim = std::max(p.head_dim, p.value_dim), length = std::max(p.queries, p.keys);
   if (dim > kMaxHeadDim) refuse("head dims up to " + to_string(kMaxHeadDim), to_string(dim));
   if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
-  // A ragged tensor map counts the rows of all batches in an int.
-  if (p.extras.bounds && double(p.batches) * length >= 1ll << 31) {
-    refuse("batch * length under 2^31 with lengths or an offset",
-           to_string(p.batches) + " * " + to_string(length));
+  // A ragged tensor map counts the rows of all batches and heads in an int.
+  for (const auto& [rows, heads] : {std::pair{p.queries, p.query_heads}, {p.keys, p.key_heads}}) {
+    if (p.extras.bounds && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
+      refuse("(batch * length + 1) * heads under 2^31 with lengths or an offset",
+             "(" + to_string(p.batches) + " * " + to_string(rows) + " + 1) * " + to_string(heads));
+    }
   }
   // Blocks, warps and steps are counted in ints, and none covers less than 8 padded rows x 256 columns.
   const double padded_rows = double(p.batches) * double(p.query_heads) * double(length + 256);

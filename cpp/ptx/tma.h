@@ -64,4 +64,23 @@ FMHA_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::
 // Waits until this thread's committed stores and additions have read their shared memory.
 FMHA_DEVICE void wait_for_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+// The same, until they have also reached global memory.
+FMHA_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Two threads in any blocks order their copies through a counter: one finishes its own and raises it, and
+// the other waits for that before it starts.
+FMHA_DEVICE void raise_after_stores(u32* counter, u32 value) {
+  wait_for_stores();
+  asm volatile("fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value)
+               : "memory");
+}
+FMHA_DEVICE void wait_for_counter(const u32* counter, u32 least) {
+  asm volatile(
+      "{.reg .pred early; .reg .u32 seen; retry: ld.acquire.gpu.global.u32 seen, [%0]; setp.lt.u32 early, "
+      "seen, %1; "
+      "@early bra retry; fence.proxy.async.global;}" ::"l"(counter),
+      "r"(least)
+      : "memory");
+}
+
 }  // namespace fmha::ptx

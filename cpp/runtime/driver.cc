@@ -100,10 +100,10 @@ TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragg
                     int, int, int>
       encode("cuTensorMapEncodeTiled");
   const i64 head_bytes = shape.columns * box.value_bytes, row_bytes = shape.heads * head_bytes;
-  const i64 sizes[] = {shape.columns, shape.heads, shape.rows,
-                       ragged ? shape.batches * shape.rows + 1 : shape.batches};
-  const i64 strides[] = {head_bytes, row_bytes, ragged ? row_bytes : shape.rows * row_bytes};
-  if (ragged) data = reinterpret_cast<const void*>(reinterpret_cast<u64>(data) - shape.rows * row_bytes);
+  const i64 sizes[] = {shape.columns, ragged ? (shape.batches * shape.rows + 1) * shape.heads : shape.heads,
+                       ragged ? MapRows::kEnd : shape.rows, ragged ? MapRows::kEnd + 1 : shape.batches};
+  const i64 strides[] = {head_bytes, row_bytes,
+                         ragged ? MapRows::ragged_batch_stride(row_bytes) : shape.rows * row_bytes};
   const int box_sizes[] = {box.columns, 1, box.rows, 1}, steps[] = {1, 1, 1, 1};
   const int unsigned_type = box.value_bytes / 2;  // Those of 1, 2 and 4 bytes are numbers 0, 1 and 2.
   TensorMap map;

@@ -47,15 +47,15 @@ template <int kColumns>
 struct SumOutbox {
   Vector<float, 4> runs[kColumns / 8][kWarpSize];
 
-  FMHA_DEVICE void add_to(float* sums, const Accumulator<kColumns>& from) {
-    post(
-        [&] {
+  FMHA_DEVICE void write(const Accumulator<kColumns>& from) {
 #pragma unroll
-          for (int i = 0; i < kColumns / 8; ++i) {
-            runs[i][ptx::lane()] = {from.x[4 * i], from.x[4 * i + 1], from.x[4 * i + 2], from.x[4 * i + 3]};
-          }
-        },
-        [&] { ptx::add_to_global(sums, runs, sizeof(runs)); });
+    for (int i = 0; i < kColumns / 8; ++i) {
+      runs[i][ptx::lane()] = {from.x[4 * i], from.x[4 * i + 1], from.x[4 * i + 2], from.x[4 * i + 3]};
+    }
+  }
+
+  FMHA_DEVICE void add_to(float* sums, const Accumulator<kColumns>& from) {
+    post([&] { write(from); }, [&] { ptx::add_to_global(sums, runs, sizeof(runs)); });
   }
 };
 

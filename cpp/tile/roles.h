@@ -10,9 +10,11 @@ namespace fmha {
 
 // Runs `init()` in one thread, then `produce()` in one warp beside `consume(warp)` in all the consumers,
 // whose warps are numbered from zero. The producer is a whole warp so that its state can live in uniform
-// registers: it has very few others.
-template <int kConsumers, int kResident = 1, class Init, class Produce, class Consume>
-FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume) {
+// registers: it has very few others. Each consumer can also have a warp like it, which runs
+// `assist(consumer)`.
+template <int kConsumers, int kResident = 1, class Init, class Produce, class Consume, class... Assist>
+FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume, Assist... assist) {
+  static_assert(sizeof...(Assist) == 0 || kConsumers < kWarpgroupWarps);
   const int warp = ptx::warp_index();
   if (ptx::thread_index() == 0) {
     init();
@@ -21,7 +23,11 @@ FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume) {
   ptx::sync_block();
   if (warp < kWarpgroupWarps) {
     ptx::shrink_registers<sm90::producer_registers(kConsumers)>();
-    if (warp == 0) produce();
+    if (warp == 0) {
+      produce();
+    } else if (warp <= kConsumers) {
+      (assist(warp - 1), ...);
+    }
   } else {
     ptx::grow_registers<sm90::consumer_registers(kConsumers, kResident)>();
     consume(warp - kWarpgroupWarps);

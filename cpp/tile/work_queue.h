@@ -19,11 +19,15 @@ class WorkQueue {
 
   // For the producer: calls `load(work, draw_next)` for each of the block's tiles. `load` calls `draw_next`
   // once, shortly before its end: drawing sooner balances the blocks worse, and later exposes the latency.
-  template <class Load>
+  // If tiles wait for earlier ones, even the first is drawn, so that none belongs to a block that has yet to
+  // start.
+  template <bool kTilesWait = false, class Load>
   FMHA_DEVICE void produce(const Schedule& schedule, u32* tickets, Load load) {
-    int ticket = ptx::block_index() - ptx::block_count();
+    const bool draws_first = kTilesWait && tickets;
+    const int dealt = draws_first ? 0 : ptx::block_count();
+    int ticket = draws_first ? ptx::fetch_and_increment(tickets) : ptx::block_index() - dealt;
     while (true) {
-      const int index = ptx::uniform(ticket) + ptx::block_count();
+      const int index = ptx::uniform(ticket) + dealt;
       const Work work = uniform(schedule.at(index));
       ring_.fill([&](Work& slot, ptx::Barrier& full) { slot = work, full.arrive(); });
       if (!work.exists()) return;

@@ -12,7 +12,7 @@ from jax_fmha._attention.shapes import batch_of, labels_of
 from jax_fmha._backends import is_concrete
 from jax_fmha._split_call import Splits
 
-_HEADER_BYTES = 256
+_HEADER_BYTES = 512
 
 
 def _piece(arrays: Shaped, splits: Splits) -> Shaped:
@@ -38,10 +38,10 @@ def most_forward_bytes(arrays: Shaped) -> int:
     return total
 
 
-def most_backward_bytes(arrays: Shaped, options: Options) -> int:
+def most_backward_bytes(arrays: Shaped) -> int:
     queries, heads, head_dim = arrays["query"].shape[-3:]
-    may_sum = not options.reproducible and arrays["query"].dtype != jnp.float32 and head_dim <= 256
-    row_bytes = 8 + may_sum * -(-head_dim // 64) * 64 * 4
+    may_sum = arrays["query"].dtype != jnp.float32 and head_dim <= 256
+    row_bytes = 9 + may_sum * -(-head_dim // 64) * 64 * 4
     return most_forward_bytes(arrays) + math.prod(batch_of(arrays)) * heads * (queries + 160) * row_bytes
 
 
@@ -55,7 +55,7 @@ def forward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> i
 def backward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> int:
     piece = _piece(arrays, splits)
     if not is_concrete(piece):
-        return most_backward_bytes(piece, options)
+        return most_backward_bytes(piece)
     return _extension.backward_buffers(problem_of(piece, options)).scratch_bytes
 
 

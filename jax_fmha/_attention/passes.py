@@ -28,7 +28,7 @@ def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
     arrays = unshared(arrays)
     query, key, value, extras = arrays["query"], arrays["key"], arrays["value"], extras_of(arrays)
     if _is_empty(arrays):
-        return _zeros(arrays, wanted, options) | {"residual": sinks.logits(query, extras)}
+        return _zeros(arrays, wanted, options) | {"residual": sinks.logits(query.shape[:-1], extras)}
     return portable.forward(query, key, value, extras, options=options)
 
 

@@ -47,7 +47,7 @@ def forward(query: Array, key: Array, value: Array, extras: Extras, *, options: 
         total = jnp.where(total == 0, 1, total)
         return None, ((output / total).astype(query.dtype), top, jnp.log(total))
 
-    blocks = tuple(map(grid.split_queries, (query, sinks.logits(query, extras)[..., None])))
+    blocks = tuple(map(grid.split_queries, (query, sinks.logits(query.shape[:-1], extras)[..., None])))
     output, top, log_total = map(grid.join_queries, grid.scan_queries(query_block, None, blocks)[1])
     top, log_total = fill_past(extras.query_lengths, top[..., 0], -jnp.inf), log_total[..., 0]
     residual = top + log_total

@@ -100,6 +100,8 @@ def _forward_jvp(
     terms: list[Iterable[Array]] = []
     if (d_sinks := moving.pop("d_sinks", None)) is not None:
         terms.append(sinks.tangent(saved_of(arrays), d_sinks))
+    if "d_bias" in moving and moving["d_bias"].shape[-1] == 1:
+        terms.append(sinks.row_bias_tangent(saved_of(arrays), moving.pop("d_bias")))
     if moving:
         terms.append(_bind(tangent_p, arrays | moving, ("d_output", "d_residual"), options).values())
     totals = [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]

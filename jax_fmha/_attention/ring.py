@@ -15,7 +15,7 @@ from jax_fmha._attention.extras import MAX_OFFSET
 from jax_fmha._attention.merge import merged
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.saved import extras_of
-from jax_fmha._attention.shapes import KEY_SIDE, QUERY_SIDE, Names, batch_rank, primal, result_types, unshared
+from jax_fmha._attention.shapes import KEY_SIDE, QUERY_SIDE, Names, batch_rank, primal, result_types
 from jax_fmha._sharding import Named, Shape, varying_alike
 
 
@@ -114,10 +114,8 @@ def around(compute: Callable[[Named], Named], arrays: Named, wanted: Names, opti
     arrays = varying_alike(arrays, ring.index)
     totals = {name: jnp.zeros(ring.shape_in_pieces(name, x.shape), jnp.float32) for name, x in types.items()}
     if "residual" in wanted:
-        each = unshared(arrays)
-        totals["residual"] = ring.in_pieces(
-            "residual", varying_alike(sinks.logits(each["query"], extras_of(each)), arrays)
-        )
+        logits = varying_alike(sinks.logits(types["residual"].shape, extras_of(arrays)), arrays)
+        totals["residual"] = ring.in_pieces("residual", logits)
     totals = varying_alike(totals, arrays)
     staying, keys = _by_side({name: ring.in_pieces(name, x) for name, x in arrays.items() if name != "sinks"})
 

@@ -1,4 +1,4 @@
-"""The sinks' part in the derivatives. It needs only each row's results, so every back end shares it."""
+"""The derivatives that need only each row's results, which every back end therefore shares."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -6,20 +6,33 @@ from jax import Array
 from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.saved import Saved, weights_from
+from jax_fmha._sharding import Shape
 
 
-def logits(query: Array, extras: Extras) -> Array:
-    """Each row's log-sum-exp before it sees a key: [..., T, N]."""
+def logits(rows: Shape, extras: Extras) -> Array:
+    """Each row's log-sum-exp before it sees a key. `rows` is [..., T, N]."""
     if extras.sinks is None:
-        return jnp.full(query.shape[:-1], -jnp.inf, jnp.float32)
-    by_row = jnp.broadcast_to(extras.sinks[..., None, :], query.shape[:-1])
-    return fill_past(extras.query_lengths, by_row, -jnp.inf)
+        return jnp.full(rows, -jnp.inf, jnp.float32)
+    return fill_past(extras.query_lengths, jnp.broadcast_to(extras.sinks[..., None, :], rows), -jnp.inf)
+
+
+def _weights(saved: Saved) -> Array:
+    return weights_from(logits(saved.residual.shape, saved.extras), saved.residual, saved.remainder)
+
+
+def _scaled(saved: Saved, factors: Array) -> Array:
+    return (factors[..., None] * saved.output.astype(jnp.float32)).astype(saved.output.dtype)
 
 
 def tangent(saved: Saved, d_sinks: Array) -> tuple[Array, Array]:
     """What the sinks add to the tangents of the output and the residual. JAX transposes it."""
-    weights = weights_from(logits(saved.query, saved.extras), saved.residual, saved.remainder)
     # Transposed, this fill stops the cotangents of rows past the length.
-    d_residual = fill_past(saved.extras.query_lengths, weights * d_sinks[..., None, :])
-    d_output = -d_residual[..., None] * saved.output.astype(jnp.float32)
-    return d_output.astype(saved.output.dtype), d_residual
+    d_residual = fill_past(saved.extras.query_lengths, _weights(saved) * d_sinks[..., None, :])
+    return _scaled(saved, -d_residual), d_residual
+
+
+def row_bias_tangent(saved: Saved, d_bias: Array) -> tuple[Array, Array]:
+    """Likewise for a bias that is the same for all of a row's keys, which moves them only against the sink.
+    Summed over the keys, its gradient would be the rounding errors of terms that cancel."""
+    shift = jnp.where(saved.residual == -jnp.inf, 0, d_bias.squeeze(-1).mT.astype(jnp.float32))
+    return _scaled(saved, _weights(saved) * shift), (1 - _weights(saved)) * shift

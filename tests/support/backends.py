@@ -33,7 +33,8 @@ def poisoned():
     targets that were lowered."""
     lowering, targets = jax.ffi.ffi_lowering, []
 
-    def with_poison(target, operand_layouts, result_layouts, **options):
+    # The sharding rule is left out, since it has no place for the further operands.
+    def with_poison(target, operand_layouts, result_layouts, extra_attributes):
         def rule(context, *operands, **attributes):
             targets.append(target)
             results = context.avals_out
@@ -47,7 +48,6 @@ def poisoned():
                 operand_layouts=operand_layouts + result_layouts,
                 result_layouts=result_layouts,
                 operand_output_aliases={len(operands) + i: i for i in range(len(results))},
-                **options,
             )(
                 context.replace(avals_in=[*context.avals_in, *results]),
                 *operands,
