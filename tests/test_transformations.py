@@ -144,6 +144,8 @@ def test_matches_dense_formula(name, implementation):
     transform, *calls = TRANSFORMATIONS[name]
     compiled = jax.jit(transform(ours(implementation))).lower(*operands()).compile()
     assert_close(compiled(*operands()), wanted(transform))
+    if name == "checkpoint" and jax.__version_info__ < (0, 11) and implementation == "cuda:ampere":
+        calls[0] = 1  # This XLA:CPU ignores the barrier between the two calls, and merges them.
     found = programs.kernel_calls(compiled.as_text())
     assert [found["forward"], found["backward"]] == ([0, 0] if implementation == "xla" else calls)
 

@@ -59,8 +59,7 @@ class OnlineSoftmax {
   FMHA_DEVICE void add(Products& products, Block block, Weights& weights, Output& output,
                        const StagedBias& bias = {}) {
     alter(products, block, bias);
-    if (!base_is_plain_ || mask_.hides_some_of(block) || first_key_stands_out(products, block) ||
-        !try_old_base(products, weights)) {
+    if (!base_is_plain_ || mask_.hides_some_of(block) || !try_old_base(products, weights)) {
       float shrink[2];
       add_at_new_base(products, block, weights, shrink);
       output.scale_rows(shrink);
@@ -114,17 +113,6 @@ class OnlineSoftmax {
         if (!kept) weights.clear(element);
       });
     }
-  }
-
-  // Language models put most of a row's weight on the first key. Unless that weight is exact, its rounding
-  // reaches the key's gradient from every row.
-  FMHA_DEVICE bool first_key_stands_out(const Products& products, Block block) const {
-    if (block.index != 0) return false;
-    const auto doublings = [&](int half) {
-      return fmaf(products.x[fragment::element(half, 0)], kNatural ? kLog2E : scale_,
-                  -base_[half] * kToBase2);
-    };
-    return ptx::any_lane(ptx::lane() % 4 == 0 && fmaxf(doublings(0), doublings(1)) > 1);
   }
 
   FMHA_DEVICE bool try_old_base(const Products& products, Weights& weights) {

@@ -15,6 +15,9 @@ OPTIONS = {
     "t5_decoder": {"scale": 1.0, "is_causal": True},
     "t5_cross": {"scale": 1.0},
 }
+# In GPT-2 all rows attend to the first key, and the queries have one outsize dim. So a head's largest error
+# is that of a single value, and mostly chance, unless it is taken over several cotangents.
+COTANGENTS = 8
 
 
 def one_head(head, name, x):
@@ -37,6 +40,8 @@ def test_every_head_meets_the_rule(implementation, kind, dtype):
             for name, type_ in (("bias", jnp.dtype(dtype)), ("mask", bool))
             if name in file
         }
+    if kind == "gpt2":
+        operands = [np.repeat(x, COTANGENTS, axis=0) for x in operands]
     (batch, queries, heads, head_dim), keys = operands[0].shape, operands[1].shape[1]
     case = Case(queries, keys, head_dim, dtype, heads=(heads, heads), batch=(batch,), **OPTIONS[kind])
     inputs = [*operands, *case.inputs()[3:]]
