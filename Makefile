@@ -18,7 +18,7 @@ test: .venv/installed $(if $(CUDA),,.venv/xla-gpu)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-install: .venv/installed
-	$(BIN)/python -m pytest -m install
+	$(BIN)/python -m pytest -m install $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)

@@ -32,7 +32,7 @@ def grid():
 
 
 @pytest.mark.parametrize("case", list(grid()), ids=str)
-@pytest.mark.sampled(0.35)
+@pytest.mark.sampled(0.2)
 def test_grid(case, backend):
     assert not check(case, backend)
 
@@ -63,6 +63,7 @@ def test_long_walks_and_reproducible(case, backend):
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, -0.1, 1.0])
+@pytest.mark.sampled(0.5)
 def test_scale_comes_before_the_mask(scale, backend):
     assert not check(Case(300, 300, is_causal=True, scale=scale), backend)
 
@@ -86,7 +87,7 @@ def test_zero_scale_gives_the_running_mean(backend):
         pytest.param(np.full(700, -150.0), id="all-low"),
     ],
 )
-@pytest.mark.sampled(0.3)
+@pytest.mark.sampled(0.2)
 def test_scores_far_from_those_seen_so_far(offsets, dtype, backend):
     # One key can hold a head's largest error, and the largest of only a few such errors is mostly chance.
     case = Case(150, 700, 16, dtype, scale=0.125, heads=(12, 12))

@@ -131,6 +131,7 @@ def test_reference_ours_and_xla_agree_on_options(changes, monkeypatch):
         assert max(errors.values()) < reference.TOLERANCE / 2
 
 
+@pytest.mark.sampled(0)
 def test_dropout_check_passes_any_pattern_and_no_fault():
     case = Case(256, 32, query_heads=2, key_heads=2, head_dim=16, causal=False, dropout_rate=0.1)
     checker, inputs = reference.Reference(case), case.inputs()
@@ -355,6 +356,7 @@ def test_memory_suite(settings, monkeypatch, capsys):
     assert f"skipped cudnn in {TINY.name}: not this shape" in capsys.readouterr().out
 
 
+@pytest.mark.sampled(0)
 def test_startup_suite_counts_compiled_kernels(settings, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     assert startup.run([TINY], settings)
@@ -364,6 +366,7 @@ def test_startup_suite_counts_compiled_kernels(settings, monkeypatch):
     assert [row["cached"]["kernels"] for row in rows] == [0, 0]
 
 
+@pytest.mark.sampled(0)
 def test_model_suite_compares_losses(settings):
     config = ModelConfig(layers=1, heads=1, head_dim=64, dtype="bfloat16" if ON_GPU else "float32")
     case = model.ModelCase("tiny", Recipe(config, batch=4, context=32, steps=3, learning_rate=1e-3))

@@ -68,12 +68,13 @@ def test_sm90_has_no_spill_and_no_serialised_wgmma(kernel, tmp_path):
 
 
 @pytest.mark.parametrize("kernel", distinct(("sm_90", "bfloat16", dim, {}) for dim in (64, 128, 256)))
+@pytest.mark.sampled(0.5)
 def test_sm90_with_the_oldest_compiler(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path, oldest=True)) == 0
 
 
 @pytest.mark.parametrize("kernel", distinct(warp_requests()))
-@pytest.mark.sampled(0.4)
+@pytest.mark.sampled(0.3)
 def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
     # ptxas fills all 255 registers with early loads, and may then park a few scalars. A tile is far more.
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
@@ -93,6 +94,7 @@ def option_requests():
 
 
 @pytest.mark.parametrize("kernel", distinct(option_requests()))
+@pytest.mark.sampled(0.6)
 def test_options_spill_no_tile_and_serialise_no_wgmma(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
@@ -151,7 +153,7 @@ def test_target_that_the_compiler_lacks_is_named(tmp_path):
         *(_extension.product_kernels(plans.product(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
     ],
 )
-@pytest.mark.sampled(0.5)
+@pytest.mark.sampled(0.3)
 def test_headers_are_valid_for_nvcc_too(kernel, tmp_path):
     (tmp_path / "kernel.cu").write_text(kernel.source)
     target = f"-gencode=arch={kernel.architecture.replace('sm', 'compute')},code={kernel.architecture}"

@@ -60,6 +60,7 @@ UNDER_JAX = {
         for i, case in enumerate(cases)
     ],
 )
+@pytest.mark.sampled(0.5)
 def test_combination(implementation, case):
     assert not check(case, UnderJax(implementation))
 

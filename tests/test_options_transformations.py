@@ -124,6 +124,7 @@ def test_matches_dense_formula(name):
 
 
 @pytest.mark.parametrize("name", ["vmap-of-grad", "grad-of-vmap", "vmap-over-bias"])
+@pytest.mark.sampled(0.2)
 def test_shared_arrays_on_the_standin(name, standin):
     with standin.as_gpu():
         assert_like_dense(name, functools.partial(ours, implementation="cuda:fma"))

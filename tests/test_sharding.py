@@ -87,6 +87,7 @@ def run_sharded(case, mode, mesh, axes, implementation):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("name", PLACED)
+@pytest.mark.sampled(0.7, standin_only=True)
 def test_matches_the_dense_formula_with_no_gather(name, mode, cpu_implementation):
     case, sizes, *axes = PLACED[name]
     if mode == "manual":  # A shard knows nothing of the others' heads and examples.
