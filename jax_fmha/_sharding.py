@@ -132,11 +132,10 @@ def sharded_like(model: Array, function: Callable[..., Tree], *arrays: Any) -> T
     results = jax.eval_shape(
         function, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
     )
-    return_specs = jax.tree.map(spec, results)
 
     @jax.jit
     def automatic(*arrays: Any) -> Tree:
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(function, out_sharding=return_specs)(*arrays)
+            return jax.sharding.auto_axes(function, out_sharding=jax.tree.map(spec, results))(*arrays)
 
     return automatic(*arrays)

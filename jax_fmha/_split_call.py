@@ -118,7 +118,7 @@ def call(
     )
     forms_in, forms_out = ([_Form(x.shape, labels, splits) for x, labels in xs] for xs in (operands, results))
     scratch = _Form((scratch_bytes,), (None,), splits)
-    scratch.word = "a" * len(splits)
+    scratch.word = "a" * len(splits)  # Its copies are one buffer to the handler.
     dtypes = *(x.dtype for x, _ in results), np.dtype(np.uint8)
     forms = *forms_out, scratch, *forms_in
     found = _call_p.bind(

@@ -67,9 +67,8 @@ class _Ring:
         return jnp.concatenate([kept, received], self.rank)
 
     def _piece_dims(self, name: str) -> tuple[int, int]:
-        return self.pieces if primal(name) in QUERY_SIDE else 1, self.pieces if primal(
-            name
-        ) in KEY_SIDE else 1
+        down, across = (self.pieces if primal(name) in side else 1 for side in (QUERY_SIDE, KEY_SIDE))
+        return down, across
 
     def shape_in_pieces(self, name: str, shape: Shape) -> Shape:
         own = list(shape[self.rank :])
