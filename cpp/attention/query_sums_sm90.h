@@ -114,7 +114,8 @@ class QuerySums {
     Handover& handover = barriers_.handovers[consumer()];
     handover.empty.wait(parity ^ 1);
     write();
-    if (warp_ == consumer() * kWarpgroupWarps && ptx::lane() == 0) handover.step = step;
+    // All its lanes write the same: picking one takes a register that the consumers do not have.
+    if (warp_ == consumer() * kWarpgroupWarps) handover.step = step;
     ptx::fence_async_proxy();
     ptx::sync_warp();
     arrive_as_warp(handover.full);
