@@ -1,7 +1,7 @@
 """Fused attention and quantized products for JAX."""
 
 from jax_fmha import flax
-from jax_fmha._attention.api import attention, ring_attention
+from jax_fmha._attention.api import attention, paged_attention, ring_attention
 from jax_fmha._attention.explain import Explanation, explain
 from jax_fmha._attention.merge import merge_attention
 from jax_fmha._attention.primitives import CHECKPOINT_NAME, checkpoint_policy
@@ -26,6 +26,7 @@ __all__ = [
     "from_bitsandbytes",
     "from_state_dict",
     "merge_attention",
+    "paged_attention",
     "quantize",
     "quantized_matmul",
     "ring_attention",

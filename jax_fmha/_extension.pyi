@@ -5,6 +5,10 @@ from typing import Any
 
 FORCIBLE_NAMES: list[str]
 UNLIMITED_WINDOW: int
+MAX_LENGTH: int
+PAGE_SIZE_STEP: int
+MOST_SHORT_QUERIES: int
+MOST_SPLIT_BYTES: int
 
 class DType(enum.Enum):
     float16 = 0
@@ -36,6 +40,7 @@ class ExtraShapes:
         bias: PairShape = ...,
         bias_dtype: DType = ...,
         bias_gradient: bool = False,
+        page_size: int = 0,
     ) -> None: ...
 
 class AttentionProblem:

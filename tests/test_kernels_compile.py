@@ -13,11 +13,11 @@ from tests.support import plans
 ONE_KEY_HEAD = {"batches": 1, "key_heads": 1}  # Its walks are split into parts.
 
 
-def distinct(requests):
+def distinct(requests, kernels=plans.kernels):
     """The kernels of each (device, dtype, head dim, other fields), as test parameters."""
     found = {}
     for device, dtype, head_dim, fields in requests:
-        for kernel in plans.kernels(plans.problem(dtype, head_dim, **fields), plans.DEVICES[device]):
+        for kernel in kernels(plans.problem(dtype, head_dim, **fields), plans.DEVICES[device]):
             name = f"{device}-{kernel.name.removeprefix('attention_')}-{dtype}-{head_dim}-{len(found)}"
             found.setdefault((device, kernel.source), pytest.param(kernel, id=name))
     return list(found.values())
@@ -105,6 +105,27 @@ def test_options_spill_no_tile_and_serialise_no_wgmma(kernel, tmp_path):
 )
 def test_every_option_at_once_compiles_with_no_serialised_wgmma(kernel, tmp_path):
     assert f"'{kernel.name}'" in compile_log(kernel, tmp_path)
+
+
+def decoding_requests():
+    sizes = {"batches": 2, "query_heads": 32, "key_heads": 8}
+    for device, dtype, queries, page_size in [
+        ("sm_90", "bfloat16", 1, 16),
+        ("sm_90", "float16", 32, 0),
+        ("sm_90", "bfloat16", 2048, 48),
+        ("sm_86", "float32", 8, 0),
+        ("sm_75", "float16", 4, 16),
+        ("sm_70", "float16", 1, 0),
+        ("sm_61", "bfloat16", 1, 32),
+    ]:
+        extras = plans.extras(bounds=True, page_size=page_size, sinks=queries == 1, alibi=queries == 1)
+        yield device, dtype, 128, sizes | {"queries": queries, "extras": extras}
+
+
+@pytest.mark.parametrize("kernel", distinct(decoding_requests(), _extension.forward_kernels))
+@pytest.mark.sampled(0.6)
+def test_decoding_keeps_its_tiles_in_registers(kernel, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
 
 INTEGERS = {"has_table": False, "scale_dtype": "float32"}

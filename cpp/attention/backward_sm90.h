@@ -208,7 +208,7 @@ class BackwardSm90 {
           step(warp, turns, walk, chain, mask, row_statistics, gradients, query_sums, share);
         }
         if constexpr (kSumsQueries)
-          query_sums.add_to(job_.scratch, {{work.tile, strip.head, work.batch}, block.index}, share);
+          query_sums.add_to(job_.scratch, {{work.tile, strip.first_head, work.batch}, block.index}, share);
       }
 
       if constexpr (kGivesValues) {

@@ -77,8 +77,8 @@ class BiasBlock {
   }
   FMHA_DEVICE i64 offset(const PairLayout& layout, int half, int column) const {
     const i64 row = kByRow ? strip_.real_row(half) : 0;
-    return strip_.matrix_in(layout) * layout.matrix_size + (kTransposed ? row : row * layout.query_stride) +
-           along(first_column_ + column);
+    return strip_.matrix_in(layout, half) * layout.matrix_size +
+           (kTransposed ? row : row * layout.query_stride) + along(first_column_ + column);
   }
 
   // A load costs a clock for each row that it touches, so lanes take 16 bytes each, and then trade.

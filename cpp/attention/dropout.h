@@ -10,7 +10,8 @@ namespace fmha {
 // a lane holds of a 16 x 16 square, when the rows are queries. Otherwise the lanes transpose their draws.
 template <class Strip, class Use>
 FMHA_DEVICE void draw_dropout(const Strip& strip, Block block, Use use) {
-  const auto seed = reinterpret_cast<const Vector<u32, 2>*>(strip.extras.seeds)[strip.head_index()];
+  static_assert(Strip::kHeads == 1, "a draw serves two rows of one head");
+  const auto seed = reinterpret_cast<const Vector<u32, 2>*>(strip.extras.seeds)[strip.head_index(0)];
   const u32 threshold = strip.extras.dropout_threshold << 16;
 #pragma unroll
   for (int square = 0; square < Strip::kColumns / 16; ++square) {

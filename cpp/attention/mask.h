@@ -38,10 +38,11 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first
 template <class Strip>
 FMHA_DEVICE void apply_array_masks(u32 (&visible)[2], const Strip& strip, int first_column) {
   if constexpr (Strip::kFeatures.mask) {
-    const int matrix = strip.matrix_in(strip.extras.mask_layout);
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
+      const int matrix = strip.matrix_in(strip.extras.mask_layout, half);
       visible[half] &= strip.extras.mask.slots(matrix, strip.row(half), first_column, ptx::lane());
+    }
   }
   if constexpr (Strip::kFeatures.segments) apply_segments(visible, strip, first_column);
 }

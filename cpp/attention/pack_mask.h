@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/extras.h"
+#include "core/fragment.h"
 #include "tile/global.h"
 
 namespace fmha {

@@ -33,17 +33,23 @@ FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip
     scale = strip.extras.softcap;
   }
 
-  float slope = 0,
-        lead =
-            0;  // The lead is the key's position less the query's or the reverse, in the lane's first cell.
+  // A lead is the key's position less the query's, or the reverse, in the lane's first column. One serves
+  // both rows where they are of one head.
+  constexpr int kLeads = Strip::kHeads > 1 ? 2 : 1;
+  float slopes[kLeads] = {}, leads[kLeads] = {};
   if constexpr (kFeatures.alibi) {
     const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
-    slope = strip.extras.slopes[strip.head_index()];
-    lead = strip.column(block, 0) - strip.row(0) + (Strip::kTransposed ? offset : -offset);
+#pragma unroll
+    for (int half = 0; half < kLeads; ++half) {
+      slopes[half] = strip.extras.slopes[strip.head_index(half)];
+      leads[half] = strip.column(block, 0) - strip.row(half) + (Strip::kTransposed ? offset : -offset);
+    }
   }
   const auto finish = [&](int half, int slot, float bias) {
-    if constexpr (Strip::kFeatures.alibi)
-      bias = fmaf(-slope, fabsf(lead + float(fragment::column(0, slot) - fragment::row(0, half))), bias);
+    if constexpr (Strip::kFeatures.alibi) {
+      const int own = half % kLeads, further = fragment::column(0, slot) - fragment::row(0, half - own);
+      bias = fmaf(-slopes[own], fabsf(leads[own] + float(further)), bias);
+    }
     float& score = scores.x[fragment::element(half, slot)];
     score = fmaf(score, scale, bias);
   };

@@ -3,6 +3,7 @@
 
 #include "attention/dropout.h"
 #include "attention/mask.h"
+#include "attention/row_softmax.h"
 #include "attention/score.h"
 
 namespace fmha {
@@ -30,10 +31,9 @@ struct WeightSum {
 template <DType kType, class Strip, bool kTf32 = false>
 class OnlineSoftmax {
   static constexpr Features kFeatures = Strip::kFeatures;
-  // Plain scores are in base 2, which costs nothing. Altered ones stay natural: a bias may be float32's
-  // lowest.
-  static constexpr bool kNatural = kFeatures.alters_scores();
-  static constexpr float kToBase2 = kNatural ? kLog2E : 1, kFromNatural = kNatural ? 1 : kLog2E;
+  using Row = RowSoftmax<kFeatures>;
+  static constexpr bool kNatural = Row::kNatural;
+  static constexpr float kToBase2 = Row::kToBase2;
 
  public:
   using Products = typename Strip::Scores;
@@ -42,10 +42,7 @@ class OnlineSoftmax {
 
   // `band` is the batch's own. Rows past the array's last are thrown away, and so need no mask.
   FMHA_DEVICE OnlineSoftmax(const Strip& strip, const Band& band, float scale)
-      : strip_(strip),
-        scale_(scale * kFromNatural),
-        length_(band.rows),
-        mask_(band, {strip.first_row, least(strip.first_row + fragment::kWarpRows, strip.rows())}) {}
+      : strip_(strip), scale_(scale * Row::kFromNatural), length_(band.rows), mask_(band, strip.own_rows()) {}
 
   FMHA_DEVICE void add_first(Products& products, Block block, Weights& weights, const StagedBias& bias = {}) {
     alter(products, block, bias);
@@ -67,29 +64,22 @@ class OnlineSoftmax {
     drop(weights, block);
   }
 
-  // Gives the factors that normalise the output, and stores each row's log-sum-exp. A row that saw no key and
-  // has no sink gets 0 and -inf.
+  // Gives the factors that normalise the output, and stores each row's log-sum-exp.
   FMHA_DEVICE void finish(float (&normalisers)[2], float* residual) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float base = base_[half], factor = kFeatures.dropout ? strip_.extras.kept_scale : 1;
-      float total = row_sum(sum_[half].exact), used = kTf32 ? row_sum(sum_[half].as_used) : total;
-      if constexpr (kFeatures.sinks) {
-        const float sink = strip_.row(half) < length_
-                               ? strip_.extras.sinks[strip_.head_index()] * kFromNatural
-                               : -ptx::infinity();
-        base = fmaxf(base, sink);
-        const float shrink = weight(base_[half], base), own = weight(sink, base);
-        total = total * shrink + own, used = used * shrink + own, factor *= shrink;
-      }
-      normalisers[half] = total == 0 ? 0 : factor * ptx::reciprocal(used);
-      if (strip_.row(half) >= strip_.rows() || ptx::lane() % 4 != 0) continue;
-      const i64 index = strip_.query_index(strip_.row(half));
-      const float log_total = ptx::log2(total);
-      const float log_sum_exp = kNatural ? fmaf(log_total, kLn2, base) : (base + log_total) * kLn2;
-      residual[index] = log_sum_exp;
-      if constexpr (kFeatures.bias.present)
-        strip_.extras.remainder[index] = total == 0 ? 0 : fmaf(log_total, kLn2, base - log_sum_exp);
+      Row own = row(half);
+      normalisers[half] = own.finish(length_);
+      if (stores(half)) own.store(residual);
+    }
+  }
+
+  // In place of `finish`, where other keys are yet to be merged in. `totals` is [slot, query, head].
+  FMHA_DEVICE void leave_unfinished(RowTotals* totals, int slot) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row own = row(half);
+      if (stores(half)) totals[strip_.extras.query_index(slot, own.query, own.head)] = own.totals;
     }
   }
 
@@ -97,10 +87,12 @@ class OnlineSoftmax {
   // Weights are positive, so a lane's sum bounds each of them. float16 would allow more, but a key that
   // outweighs all others should set the base: its weight is then 1, which rounds exactly.
   static constexpr float kLargestSum = 256;
-  // Finite, so that a row with nothing visible yet computes no inf - inf.
-  static constexpr float kLowestBase = -3.402823466e38f;
 
-  static FMHA_DEVICE float weight(float score, float base) { return ptx::exp2((score - base) * kToBase2); }
+  FMHA_DEVICE Row row(int half) const {
+    const float exact = row_sum(sum_[half].exact), as_used = kTf32 ? row_sum(sum_[half].as_used) : exact;
+    return {strip_.extras, strip_.batch, strip_.row(half), strip_.head(half), {base_[half], exact, as_used}};
+  }
+  FMHA_DEVICE bool stores(int half) const { return strip_.row(half) < strip_.rows() && ptx::lane() % 4 == 0; }
 
   FMHA_DEVICE void alter(Products& products, Block block, const StagedBias& bias) const {
     CapSlopes<kType, Strip> unused;
@@ -118,7 +110,8 @@ class OnlineSoftmax {
   FMHA_DEVICE bool try_old_base(const Products& products, Weights& weights) {
     WeightSum<kTf32> sum[2];
     weights.assign(products, [&](float product, int half) {
-      if constexpr (kNatural && kType == DType::kFloat32) return sum[half].add(weight(product, base_[half]));
+      if constexpr (kNatural && kType == DType::kFloat32)
+        return sum[half].add(Row::weight(product, base_[half]));
       return sum[half].add(
           ptx::exp2(score_above<kType>(base_[half] * kToBase2, product, kNatural ? kLog2E : scale_)));
     });
@@ -138,19 +131,20 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float base = row_max(fmaxf(top[half][0], top[half][1]));
-      shrink[half] = weight(base_[half], base);
+      shrink[half] = Row::weight(base_[half], base);
       sum_[half].scale(shrink[half]);
       base_[half] = base;
     }
     base_is_plain_ = !ptx::any_lane(fmaxf(fabsf(base_[0]), fabsf(base_[1])) > kLargestPlainScore / kToBase2);
-    weights.assign(scores, [&](float score, int half) { return sum_[half].add(weight(score, base_[half])); });
+    weights.assign(scores,
+                   [&](float score, int half) { return sum_[half].add(Row::weight(score, base_[half])); });
   }
 
   Strip strip_;
   float scale_;
   int length_;
   WarpMask<Strip> mask_;
-  float base_[2] = {kLowestBase, kLowestBase};
+  float base_[2] = {Row::kLowestBase, Row::kLowestBase};
   // The two ways round scores differently, so a large base must stay with the one that found it.
   bool base_is_plain_ = false;
   WeightSum<kTf32> sum_[2];

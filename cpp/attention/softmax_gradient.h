@@ -83,7 +83,8 @@ class BlockGradient {
  private:
   // A huge bias makes scores tie, and their residual then has no digits left for the number of them.
   FMHA_DEVICE float above_whole_residual(float score, int half, int slot) const {
-    const i64 index = strip_.query_index(strip_.query(block_, half, slot));
+    const i64 index =
+        strip_.extras.query_index(strip_.batch, strip_.query(block_, half, slot), strip_.head(half));
     const float residual = job_.residual[index];
     return score - (residual == -ptx::infinity() ? ptx::infinity() : residual) -
            strip_.extras.remainder[index];

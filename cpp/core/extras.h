@@ -21,6 +21,8 @@ struct Features {
   BiasFormat bias;
   bool bias_gradient;
   Sharing sharing;
+  int packed_heads =
+      1;  // Each query takes this many adjacent rows of a tile, one for each of adjacent heads.
 
   FMHA_CONSTEXPR bool surveyed() const { return segments || mask; }
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present; }
@@ -62,6 +64,9 @@ struct Extras {
   BlockLists lists;
 
   FMHA_CONSTEXPR i64 head_index(int batch, int head) const { return i64(batch) * heads + head; }
+  FMHA_CONSTEXPR i64 query_index(int batch, int query, int head) const {
+    return (i64(batch) * queries + query) * heads + head;
+  }
 
   template <Features kFeatures>
   FMHA_CONSTEXPR int query_offset(int batch) const {

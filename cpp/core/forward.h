@@ -11,12 +11,12 @@ struct ForwardJob {
   float* residual;
   Schedule schedule;
   Band band;
-  int group;  // Query heads for each key head.
+  int group;  // The schedule's heads for each key head.
   float scale;
   Extras extras;
   BatchMap query_batches, key_batches, value_batches;
 
-  FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, schedule.heads}; }
+  FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, extras.heads}; }
   FMHA_CONSTEXPR int key_head(Work work) const { return floor_div(work.head, group); }
 
   template <Features kFeatures>

@@ -3,6 +3,8 @@
 
 #include "core/backward.h"
 #include "core/forward.h"
+#include "core/key_split.h"
+#include "core/pages.h"
 #include "core/warp_tiling.h"
 
 namespace fmha {
@@ -14,7 +16,11 @@ struct WarpForwardConfig {
   int value_dim;
   int slice;  // How many columns of the output a block computes. Each slice works out the scores anew.
   Features features;
+  int page_size;  // Zero where each batch's keys lie together.
+  bool splits_keys;
 
+  // Packed heads need not fill the tile, for it is then the only one.
+  FMHA_CONSTEXPR int tile_queries() const { return tiling.held_rows() / features.packed_heads; }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice); }
   FMHA_CONSTEXPR int stage_bytes() const {
     return greatest(scores.stage_bytes(tiling), tiling.block_bytes(slice));
@@ -27,8 +33,10 @@ struct WarpForwardConfig {
 struct WarpForwardParams {
   const void *query, *key, *value;
   void* output;
-  Extents key_extents;
+  Extents key_extents;  // The pool's, if there are pages.
   ForwardJob job;
+  PageTable pages;
+  KeySplit split;
 };
 
 // Shared memory holds the resident score rows, the resident value rows, the score gradients, then the stages.

@@ -20,6 +20,7 @@ enum Operand {
   kSlopes,
   kSinks,
   kSeeds,
+  kPageTable,  // With one, the key and the value are pools.
   // The backward call's own. An absent gradient of the residual stands for zeros.
   kOutput,
   kResidual,
@@ -54,7 +55,7 @@ class AttentionCall {
         .dtype = query.dtype(),
         .batches = std::accumulate(batch_.begin(), batch_.end(), i64(1), std::multiplies()),
         .queries = query.last(3),
-        .keys = value.last(3),
+        .keys = options_.page_size ? self[kPageTable].last(1) * options_.page_size : value.last(3),
         .query_heads = query.last(2),
         .key_heads = value.last(2),
         .head_dim = query.last(1),
@@ -73,7 +74,8 @@ class AttentionCall {
                    .dropout = self[kSeeds].present(),
                    .mask = pair_shape(self[kMask]),
                    .bias = pair_shape(self[kBias]),
-                   .bias_dtype = self[kBias].dtype()}};
+                   .bias_dtype = self[kBias].dtype(),
+                   .page_size = options_.page_size}};
     for (const Operand which : main_operands)
       problem.shares_operands |= shared(which).batches.batches() < problem.batches;
     if (problem.shares_operands) {
@@ -96,6 +98,15 @@ class AttentionCall {
             .seeds = self[kSeeds].holding<u32>(2 * heads)};
   }
 
+  PageTable pages(const AttentionProblem& problem) const {
+    if (!options_.page_size) return {};
+    const i64 entries = (*this)[kPageTable].last(1), pool_rows = (*this)[kValue].last(3);
+    require(options_.page_size <= pool_rows && pool_rows <= kMaxLength,
+            "a pool must have from one page to " + std::to_string(kMaxLength) + " rows");
+    return {(*this)[kPageTable].holding<int>(problem.batches * entries), int(entries),
+            int(pool_rows / options_.page_size)};
+  }
+
   AttentionValues values() const {
     return {options_.scale, options_.softcap, options_.kept_scale, options_.dropout_threshold};
   }
@@ -112,15 +123,17 @@ void attention_forward(const Call& call, const AttentionOptions& options) {
   const AttentionCall given(call, options);
   const Array &output = call.results.at(0), &residual = call.results.at(1), &remainder = call.results.at(2),
               &scratch = call.results.at(3);
-  const AttentionProblem problem = given.problem({kQuery, kKey, kValue});
+  AttentionProblem problem = given.problem({kQuery, kKey, kValue});
+  problem.forward_scratch_bytes = scratch.bytes();
   const ForwardPlan& plan = planned(problem, plan_forward);
   if (call.only_loads) return;
 
   const i64 rows = problem.batches * problem.queries * problem.query_heads;
-  scratch.require_bytes(forward_scratch_bytes(problem));
+  scratch.require_bytes(key_split_offset(problem));
   const ForwardArrays arrays{.query = given.shared(kQuery),
                              .key = given.shared(kKey),
                              .value = given.shared(kValue),
+                             .pages = given.pages(problem),
                              .extras = given.extras(problem),
                              .output = given.shared(output),
                              .residual = residual.holding<float>(rows),
@@ -137,6 +150,7 @@ void attention_backward(const Call& call, const AttentionOptions& options) {
               &value_gradient = call.results.at(2), &bias_gradient = call.results.at(3),
               &scratch = call.results.at(4);
   AttentionProblem problem = given.problem({kQuery, kKey, kValue, kOutput, kOutputGradient});
+  require(!options.page_size, "the backward kernels take no pages");
   problem.parts = key_gradient.last(2);
   problem.extras.bias_gradient = bias_gradient.present();
   problem.allow(given.shared(bias_gradient).batches);

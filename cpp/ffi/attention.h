@@ -7,10 +7,10 @@
 
 namespace fmha {
 
-// The attributes of both calls. A softcap or a dropout threshold is zero where there is none.
+// The attributes of both calls. A softcap, a dropout threshold or a page size is zero where there is none.
 struct AttentionOptions {
   float scale, softcap, kept_scale;
-  int64_t dropout_threshold, window_left, window_right;
+  int64_t dropout_threshold, window_left, window_right, page_size;
   bool causal, reproducible, full_precision;
   std::string_view forced;
 
@@ -19,6 +19,7 @@ struct AttentionOptions {
     read("scale", scale), read("softcap", softcap), read("kept_scale", kept_scale);
     read("dropout_threshold", dropout_threshold);
     read("window_left", window_left), read("window_right", window_right), read("causal", causal);
+    read("page_size", page_size);
     read("reproducible", reproducible), read("full_precision", full_precision), read("forced", forced);
   }
 };

@@ -89,6 +89,24 @@ Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& ban
   return extras;
 }
 
+void launch_warp_forward(const AttentionProblem& problem, const ForwardPlan& plan,
+                         const ForwardArrays& arrays, const ForwardJob& job, runtime::Stream stream) {
+  const i64 page_size = problem.extras.page_size;
+  const Extents key_extents{int(page_size ? arrays.pages.pool_pages * page_size : problem.keys),
+                            int(problem.key_heads)};
+  const KeySplit split = plan.split
+                             ? plan.split->in(static_cast<char*>(arrays.scratch) + key_split_offset(problem))
+                             : KeySplit{};
+  launch(plan.scheduled.kernel, stream,
+         WarpForwardParams{arrays.query.data, arrays.key.data, arrays.value.data, arrays.output.data,
+                           key_extents, job, arrays.pages, split});
+  if (plan.split) {
+    launch(plan.split->merge, stream,
+           MergeParams{arrays.output.data, arrays.residual, job.extras, split, int(problem.batches),
+                       plan.split->column_lanes});
+  }
+}
+
 }  // namespace
 
 void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, const ForwardArrays& arrays,
@@ -100,7 +118,7 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
   const ForwardJob job{.residual = arrays.residual,
                        .schedule = scheduled.schedule,
                        .band = problem.band(),
-                       .group = problem.group(),
+                       .group = int(scheduled.schedule.heads / problem.key_heads),
                        .scale = values.scale,
                        .extras = surveyed(extras_of(problem, arrays.extras, values, arrays.remainder),
                                           scheduled, problem.band(), arrays.extras.mask,
@@ -108,11 +126,7 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
                        .query_batches = arrays.query.batches,
                        .key_batches = arrays.key.batches,
                        .value_batches = arrays.value.batches};
-  if (plan.family == Family::kWarp) {
-    return launch(scheduled.kernel, stream,
-                  WarpForwardParams{arrays.query.data, arrays.key.data, arrays.value.data, arrays.output.data,
-                                    keys.extents, job});
-  }
+  if (plan.family == Family::kWarp) return launch_warp_forward(problem, plan, arrays, job, stream);
   u32* tickets = scheduled.draws_tickets ? static_cast<u32*>(arrays.scratch) : nullptr;
   if (tickets) runtime::clear_bytes(tickets, sizeof(u32), stream);
   launch(scheduled.kernel, stream,

@@ -1,6 +1,7 @@
 // Launches a plan's kernels on the arrays of one attention call.
 #pragma once
 
+#include "core/pages.h"
 #include "plan/backward.h"
 #include "plan/forward.h"
 #include "runtime/driver.h"
@@ -29,6 +30,7 @@ struct AttentionValues {
 
 struct ForwardArrays {
   SharedArray query, key, value;
+  PageTable pages;
   ExtraArrays extras;
   SharedArray output;
   float *residual, *remainder;

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/pages.h"
 #include "ffi/call.h"
 #include "ffi/handlers.h"
 #include "plan/backward.h"
@@ -39,11 +40,11 @@ void bind_planner(nb::module_& m) {
       .def_ro("shared_bytes_per_block", &Device::shared_bytes_per_block);
   nb::class_<PairShape>(m, "PairShape").def(nb::init<>()).def(nb::init<i64, i64, i64, i64>());
   nb::class_<ExtraShapes>(m, "ExtraShapes")
-      .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool>(),
+      .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool, i64>(),
            "window_left"_a = Band::kUnlimited, "window_right"_a = Band::kUnlimited, "bounds"_a = false,
            "segments"_a = false, "softcap"_a = false, "alibi"_a = false, "sinks"_a = false,
            "dropout"_a = false, "mask"_a = PairShape{}, "bias"_a = PairShape{},
-           "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false);
+           "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false, "page_size"_a = 0);
   nb::class_<AttentionProblem>(m, "AttentionProblem")
       .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes,
                     bool, int>(),
@@ -66,6 +67,10 @@ void bind_planner(nb::module_& m) {
       .def_ro("parts", &BackwardBuffers::parts)
       .def_ro("scratch_bytes", &BackwardBuffers::scratch_bytes);
   m.attr("UNLIMITED_WINDOW") = Band::kUnlimited;
+  m.attr("MAX_LENGTH") = kMaxLength;
+  m.attr("PAGE_SIZE_STEP") = kPageSizeStep;
+  m.attr("MOST_SHORT_QUERIES") = kMostShortQueries;
+  m.attr("MOST_SPLIT_BYTES") = kMostSplitBytes;
   m.attr("FORCIBLE_NAMES") = forcible_names();
   m.def("batch_runs", [](const std::vector<i64>& own, const std::vector<i64>& batch) {
     return batch_map(own, batch).run_count();

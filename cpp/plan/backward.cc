@@ -124,8 +124,8 @@ BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device
     tiled.kernel.entry += gradient_names(pass);
     const TileGrid grid = tile_grid(problem, pass, tiled.held_rows, plan.buffers.parts);
     plan.passes.push_back({pass, schedule_kernel(tiled, grid, device, choice.target)});
-    plan.passes.back().scheduled.survey =
-        plan_survey(problem, pass.holds_keys(), tiled.held_rows, choice.target);
+    plan.passes.back().scheduled.survey = plan_survey(problem, pass.holds_keys(), tiled.held_rows,
+                                                      pass.holds_keys() ? problem.group() : 1, choice.target);
     const int padded = round_up(problem.queries, pass.holds_keys() ? tiled.block_rows : tiled.held_rows);
     plan.padded_queries = std::max(plan.padded_queries, round_up(padded, PrepareConfig::kQueries));
     if (pass.sums_queries()) plan.finish = plan_finish(problem, sums, choice.target), sum_dims = sums.dims;

@@ -5,23 +5,40 @@
 
 namespace fmha {
 
+i64 key_split_offset(const AttentionProblem& problem) { return kForwardSurveyOffset + survey_bytes(problem); }
+
 i64 forward_scratch_bytes(const AttentionProblem& problem) {
   check_supported(problem);
-  return kForwardSurveyOffset + survey_bytes(problem);
+  return key_split_offset(problem) + key_split_bytes(problem);
+}
+
+std::vector<KernelPlan> ForwardPlan::kernels() const {
+  std::vector<KernelPlan> all = scheduled.kernels();
+  if (split) all.push_back(split->merge);
+  return all;
 }
 
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
-  const TiledKernel tiled =
-      choice.family == Family::kSm90 ? sm90_forward(problem, choice.target) : warp_forward(problem, choice);
+  const bool is_warp = choice.family == Family::kWarp;
+  TiledKernel tiled = is_warp ? warp_forward(problem, choice, false) : sm90_forward(problem, choice.target);
+  const i64 scratch_bytes =
+      problem.forward_scratch_bytes ? problem.forward_scratch_bytes : forward_scratch_bytes(problem);
+  std::optional<KeySplitPlan> split;
+  if (is_warp)
+    split = plan_key_split(problem, tiled, scratch_bytes - key_split_offset(problem), device, choice.target);
+  if (split) tiled = warp_forward(problem, choice, true);
+
+  const int packed_heads = is_warp ? problem.packed_heads() : 1;
   const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.held_rows),
-                      .heads = int(problem.query_heads),
+                      .heads = int(problem.query_heads / packed_heads),
                       .batches = int(problem.batches),
                       .longest = longest_tile(problem, false),
-                      .sharing_heads = problem.group(),
+                      .sharing_heads = problem.group() / packed_heads,
                       .walked_bytes = problem.keys * problem.key_and_value_bytes()};
-  ForwardPlan plan{choice.family, schedule_kernel(tiled, grid, device, choice.target)};
-  plan.scheduled.survey = plan_survey(problem, false, tiled.held_rows, choice.target);
+  ForwardPlan plan{choice.family, schedule_kernel(tiled, grid, device, choice.target), split};
+  if (split) plan.scheduled.kernel.blocks += split->slots * grid.heads * tiled.slices;
+  plan.scheduled.survey = plan_survey(problem, false, tiled.held_rows, packed_heads, choice.target);
   return plan;
 }
 

@@ -1,20 +1,24 @@
-// Problem and device in, forward kernel out.
+// Problem and device in, forward kernels out.
 #pragma once
 
+#include "plan/key_split.h"
 #include "plan/problem.h"
 #include "plan/schedule.h"
 
 namespace fmha {
 
-// The scratch memory has the ticket counter, and then what the survey writes.
+// The scratch memory has the ticket counter, what the survey writes, and then the results of split keys. A
+// call needs all but those.
 constexpr i64 kForwardSurveyOffset = 16;
+i64 key_split_offset(const AttentionProblem& problem);
 i64 forward_scratch_bytes(const AttentionProblem& problem);
 
 struct ForwardPlan {
   Family family;
   ScheduledKernel scheduled;
+  std::optional<KeySplitPlan> split;
 
-  std::vector<KernelPlan> kernels() const { return scheduled.kernels(); }
+  std::vector<KernelPlan> kernels() const;
 };
 
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device);

@@ -49,6 +49,7 @@ ConfigText& ConfigText::set(std::string_view field, const Features& value) {
   }
   if (value.bias_gradient) text.set("bias_gradient", true);
   if (value.sharing.operands || value.sharing.runs) text.set("sharing", value.sharing);
+  if (value.packed_heads > 1) text.set("packed_heads", value.packed_heads);
   return set(field, text);
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "core/pages.h"
+
 namespace fmha {
 namespace {
 
@@ -18,6 +20,11 @@ Needs needs_of(const AttentionProblem& problem) {
                                 std::to_string(dim));
     }
   }
+  if (problem.extras.page_size) return verdict(false, "the sm90 kernels take no pages");
+  if (problem.is_short() && problem.forced != "sm90") {
+    return verdict(false, "up to " + std::to_string(kMostShortQueries) +
+                              " queries would leave most of an sm90 tile empty");
+  }
   return verdict(true, "the values are 16-bit, and the head dims are multiples of 8 up to 256");
 }
 
@@ -30,6 +37,8 @@ void check_limits(const AttentionProblem& p) {
   require(std::min({p.batches, p.queries, p.keys, p.query_heads, p.key_heads, p.head_dim, p.value_dim}) > 0,
           "the CUDA kernels take no empty array");
   require(p.query_heads % p.key_heads == 0, "the query heads must be a multiple of the key heads");
+  require(p.extras.page_size >= 0 && p.extras.page_size % kPageSizeStep == 0,
+          "the page size must be a multiple of " + to_string(kPageSizeStep));
   const i64 dim = std::max(p.head_dim, p.value_dim), length = std::max(p.queries, p.keys);
   if (dim > kMaxHeadDim) refuse("head dims up to " + to_string(kMaxHeadDim), to_string(dim));
   if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
@@ -81,6 +90,13 @@ Features AttentionProblem::forward_features() const {
   Features used = features();
   used.bias_gradient = false;
   return used;
+}
+
+int AttentionProblem::packed_heads() const {
+  if (!is_short() || extras.dropout) return 1;  // Dropout draws for 16 queries of one head at once.
+  int heads = least(group(), kMostShortRows / queries);
+  while (group() % heads != 0) --heads;
+  return heads;
 }
 
 Features AttentionProblem::backward_features(Pass pass) const {

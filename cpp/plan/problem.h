@@ -9,6 +9,7 @@
 namespace fmha {
 
 constexpr int kMaxHeadDim = 1 << 16;
+constexpr int kMostShortQueries = 64, kMostShortRows = 128;
 
 // Of a bias or a dense mask. Each size is the problem's or 1, but for the batches, which are zero if it is
 // absent.
@@ -26,6 +27,7 @@ struct ExtraShapes {
   PairShape mask, bias;
   DType bias_dtype = DType::kFloat32;
   bool bias_gradient = false;
+  i64 page_size = 0;  // Zero where each batch's keys lie together.
 
   auto operator<=>(const ExtraShapes&) const = default;
 };
@@ -40,7 +42,9 @@ struct AttentionProblem {
   ExtraShapes extras;
   bool shares_operands = false;  // This and the next are a Sharing.
   int batch_runs = 0;
-  int parts = 0;  // As in BackwardBuffers, or zero to leave the choice to the planner.
+  // What a program fixed when it was lowered, or zero to leave the choice to the planner.
+  int parts = 0;  // As in BackwardBuffers.
+  i64 forward_scratch_bytes = 0;
 
   auto operator<=>(const AttentionProblem&) const = default;
 
@@ -49,11 +53,14 @@ struct AttentionProblem {
   bool windowed() const {
     return extras.window_left < Band::kUnlimited || extras.window_right < Band::kUnlimited;
   }
+  // Its queries fit one tile of the warp family, whose time is that of reading the keys and values.
+  bool is_short() const { return queries <= kMostShortQueries; }
   Band band() const;
   bool may_stage_bias() const;  // Whether TMA can copy its blocks.
   // A kernel is compiled only for what it uses.
   Features features() const;
   Features forward_features() const;
+  int packed_heads() const;  // As in Features, for the warp family's forward kernel.
   Features backward_features(Pass pass) const;
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
 };

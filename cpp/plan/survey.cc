@@ -33,22 +33,21 @@ i64 survey_bytes(const AttentionProblem& problem) {
     // Room for each example's own lists, so that the memory for some examples adds up to enough for all.
     const i64 lists = problem.batches * problem.extras.mask.heads * ceil_div(held, kFewestHeldRows);
     return mask_bits(problem.extras.mask, holds_keys).bytes() +
-           lists * block_list::words(walked) * i64(sizeof(int));
+           lists * round_up(block_list::words(walked) * sizeof(int), 16);  // What follows stays aligned.
   };
   return std::max(bytes(false, problem.queries, problem.keys), bytes(true, problem.keys, problem.queries));
 }
 
 std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool holds_keys, int held_rows,
-                                      const Target& target) {
+                                      int tile_heads, const Target& target) {
   const Features features = problem.features();
   if (!features.surveyed()) return std::nullopt;
-  if (held_rows < kFewestHeldRows) throw std::logic_error("the lists outgrow the scratch memory");
   const int tiles = ceil_div(holds_keys ? problem.keys : problem.queries, held_rows);
+  if (held_rows < kFewestHeldRows && tiles > 1)
+    throw std::logic_error("the lists outgrow the scratch memory");
   const int words = block_list::words(holds_keys ? problem.queries : problem.keys);
-  // A tile of keys visits a block for all the query heads of its group, or for none.
   const bool by_head = problem.extras.mask.heads > 1;
-  const int members = by_head && holds_keys ? problem.group() : 1,
-            heads = problem.extras.mask.heads / members;
+  const int members = by_head ? tile_heads : 1, heads = problem.extras.mask.heads / members;
   const i64 batches = surveyed_batches(problem), head_words = i64(tiles) * words;
   Features masks{};
   masks.bounds = features.bounds, masks.segments = features.segments, masks.mask = features.mask;

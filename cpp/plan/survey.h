@@ -20,8 +20,9 @@ struct SurveyPlan {
 // Enough for any device's tiles, held on either side.
 i64 survey_bytes(const AttentionProblem& problem);
 
-// Nothing, if the problem has neither of those masks.
+// Nothing, if the problem has neither of those masks. A tile visits a block for all of `tile_heads` query
+// heads, or for none.
 std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool holds_keys, int held_rows,
-                                      const Target& target);
+                                      int tile_heads, const Target& target);
 
 }  // namespace fmha

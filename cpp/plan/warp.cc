@@ -1,5 +1,7 @@
 #include "plan/warp.h"
 
+#include <bit>
+
 #include "core/warp_kernels.h"
 
 // Each choice lists its candidates, best first, and takes the first that fits.
@@ -32,10 +34,13 @@ std::vector<WarpTiling> tilings(DType dtype, Atom atom, int result_columns, int 
   return found;
 }
 
-// Four warps cannot keep tensor cores busy, so two such blocks must fit. The driver takes 1 KiB for each.
-bool fits(WarpTiling tiling, int shared_bytes, const Target& target) {
-  const bool in_pairs = tiling.warps == 4 && tiling.atom != Atom::kFma;
-  return (in_pairs ? 2 * shared_bytes + 1024 : shared_bytes) <= target.shared_bytes;
+// Few warps can keep neither the tensor cores nor the memory busy, so several such blocks should fit.
+int blocks_wanted(WarpTiling tiling) {
+  return clamp((tiling.atom == Atom::kFma ? 4 : 8) / tiling.warps, 1, 4);
+}
+
+bool fits(int blocks, int shared_bytes, const Target& target) {
+  return target.room_for(shared_bytes) >= blocks;
 }
 
 // The width of equal pieces of `dim`, none wider than `most`.
@@ -50,20 +55,37 @@ std::vector<int> widths(DType dtype) {
   return found;
 }
 
+// A short problem's tile has no more warps than its rows need.
+std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom atom, int slice) {
+  std::vector<WarpTiling> found = tilings(problem.dtype, atom, slice, 1);
+  if (!problem.is_short()) return found;
+  std::erase_if(found, [](WarpTiling tiling) { return tiling.row_tiles > 1; });
+  for (WarpTiling& tiling : found)
+    tiling.warps =
+        std::bit_ceil<u32>(ceil_div(problem.queries * problem.packed_heads(), fragment::kWarpRows));
+  return found;
+}
+
 WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice) {
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
+  Features features = problem.forward_features();
+  features.packed_heads = problem.packed_heads();
   for (const int slice_width : widths(problem.dtype)) {
     const int slice = piece(value_dim, slice_width, problem.dtype);
+    const std::vector<WarpTiling> candidates = forward_tilings(problem, choice.atom, slice);
     for (const bool resident : {true, false}) {
-      for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, slice, 1)) {
+      for (const WarpTiling tiling : candidates) {
+        // A short problem's time goes with how often it reads the keys, which is once for each slice.
+        const bool may_run_alone = problem.is_short() && tiling.block_rows == candidates.back().block_rows;
         for (const int chunk_width : widths(problem.dtype)) {
-          const WarpForwardConfig config{tiling,
-                                         {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
-                                         value_dim,
-                                         slice,
-                                         problem.forward_features()};
+          const WarpForwardConfig config{
+              tiling,    {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
+              value_dim, slice,
+              features,  int(problem.extras.page_size),
+              false};
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
-          if (fits(tiling, config.shared_bytes(), choice.target)) return config;
+          if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
+            return config;
         }
       }
     }
@@ -88,7 +110,7 @@ std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& prob
                                     0,
                                     choice.target.instruction_set >= 90 ? 4 : 1,
                                     problem.backward_features(pass)};
-    if (fits(tiling, config.shared_bytes(), choice.target)) return config;
+    if (fits(blocks_wanted(tiling), config.shared_bytes(), choice.target)) return config;
   }
   return std::nullopt;
 }
@@ -109,7 +131,7 @@ std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& pro
           const Chunking values{value_dim, piece(value_dim, chunk_width, problem.dtype), residents == 2};
           const WarpBackwardConfig config{
               tiling, pass, scores, values, slice, 1, problem.backward_features(pass)};
-          if (fits(tiling, config.shared_bytes(), choice.target)) return config;
+          if (fits(blocks_wanted(tiling), config.shared_bytes(), choice.target)) return config;
         }
       }
     }
@@ -138,7 +160,7 @@ TiledKernel tiled(KernelClass kernel, const Config& config, const ConfigText& te
   const WarpTiling tiling = config.tiling;
   return {kernel,
           text,
-          tiling.held_rows(),
+          tiling.held_rows() / config.features.packed_heads,
           tiling.block_rows,
           config.slices(),
           tiling.threads(),
@@ -147,7 +169,7 @@ TiledKernel tiled(KernelClass kernel, const Config& config, const ConfigText& te
 
 }  // namespace
 
-TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice) {
+TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice, bool splits_keys) {
   const WarpForwardConfig config = choose_forward(problem, choice);
   return tiled({"attention_forward_warp", "attention/forward_warp.h", "ForwardWarp"}, config,
                ConfigText("WarpForwardConfig")
@@ -155,7 +177,9 @@ TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice) 
                    .set("scores", text(config.scores))
                    .set("value_dim", config.value_dim)
                    .set("slice", config.slice)
-                   .set("features", config.features));
+                   .set("features", config.features)
+                   .set("page_size", config.page_size)
+                   .set("splits_keys", splits_keys));
 }
 
 std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice) {

@@ -6,7 +6,8 @@
 
 namespace fmha {
 
-TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice);
+// Its `held_rows` counts queries, however many heads it packs.
+TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice, bool splits_keys);
 
 // Empty if the pass does not fit the registers or the shared memory.
 std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice);

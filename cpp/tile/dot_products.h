@@ -6,12 +6,13 @@
 namespace fmha {
 
 // A stage holds one chunk of the walked rows and then, unless they are resident, the same of the held rows.
-template <WarpTiling kTiling, Chunking kChunking>
+template <WarpTiling kTiling, Chunking kChunking,
+          class HeldRows = GlobalRows<const Element<kTiling.dtype>, kChunking.dim>>
 class DotProducts {
   static constexpr int kThreads = kTiling.threads(), kChunk = kChunking.chunk, kChunks = kChunking.chunks();
 
  public:
-  using Rows = GlobalRows<const Element<kTiling.dtype>, kChunking.dim>;
+  using Rows = HeldRows;
   using HeldTile = StagedTile<kTiling.dtype, kTiling.held_rows()>;
   using WalkedTile = StagedTile<kTiling.dtype, kTiling.block_rows>;
   using Result = Accumulator<kTiling.block_rows>[kTiling.row_tiles];
@@ -24,7 +25,8 @@ class DotProducts {
     if constexpr (kChunking.resident) resident_.template load<kThreads, kChunks * kChunk>(held_, 0);
   }
 
-  FMHA_DEVICE void load(char* stage, Rows walked, int chunk = 0) const {
+  template <class WalkedRows>
+  FMHA_DEVICE void load(char* stage, WalkedRows walked, int chunk = 0) const {
     WalkedTile{stage}.template load<kThreads, kChunk>(walked, chunk * kChunk);
     if constexpr (!kChunking.resident)
       held_in(stage, chunk).template load<kThreads, kChunk>(held_, chunk * kChunk);
@@ -39,8 +41,9 @@ class DotProducts {
 
   // Adds them over all chunks, of which the first is on its way. `load_next(stage)` starts what follows the
   // last.
-  template <class Stages, class LoadNext>
-  FMHA_DEVICE void add_all(Result& result, int warp, Stages& stages, Rows walked, LoadNext load_next) const {
+  template <class Stages, class WalkedRows, class LoadNext>
+  FMHA_DEVICE void add_all(Result& result, int warp, Stages& stages, WalkedRows walked,
+                           LoadNext load_next) const {
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       char* stage = stages.advance(

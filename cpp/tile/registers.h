@@ -103,4 +103,19 @@ FMHA_DEVICE float row_sum(float x) {
   return x + ptx::exchange(x, 2);
 }
 
+// Over all lanes, and over the lanes up to each one.
+FMHA_DEVICE int warp_sum(int x) {
+#pragma unroll
+  for (int bit = 1; bit < kWarpSize; bit *= 2) x += ptx::exchange(x, bit);
+  return x;
+}
+FMHA_DEVICE int running_sum(int x) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int earlier = ptx::from_lane(x, greatest(ptx::lane() - step, 0));
+    if (ptx::lane() >= step) x += earlier;
+  }
+  return x;
+}
+
 }  // namespace fmha

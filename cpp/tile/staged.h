@@ -52,25 +52,27 @@ struct StagedTile {
 
   // All kThreads threads start to copy kColumns columns from `first_column` on. What lies outside the array
   // arrives as zeros.
-  template <int kThreads, int kColumns, int kDim>
-  FMHA_DEVICE void load(GlobalRows<const Element<kType>, kDim> rows, int first_column) const {
+  template <int kThreads, int kColumns, class Rows>
+  FMHA_DEVICE void load(Rows rows, int first_column) const {
     // Adjacent threads share a cache line of one row.
-    constexpr int kLineColumns = (kColumns * kValueBytes <= 64 ? 64 : 128) / kValueBytes;
-    constexpr int kRunBytes = access_bytes(kDim * kValueBytes),
-                  kLineThreads = kLineColumns * kValueBytes / kRunBytes;
-    constexpr int kRowsAtOnce = kThreads / kLineThreads;
+    constexpr int kDim = Rows::kDim, kRunBytes = access_bytes(kDim * kValueBytes);
+    constexpr int kLineThreads = least((kColumns * kValueBytes <= 64 ? 64 : 128) / kRunBytes, kThreads);
+    constexpr int kLineColumns = kLineThreads * kRunBytes / kValueBytes,
+                  kRowsAtOnce = kThreads / kLineThreads;
     const int own_row = floor_div(ptx::thread_index(), kLineThreads);
     const int own_column = (ptx::thread_index() & (kLineThreads - 1)) * (kRunBytes / kValueBytes);
-    const Element<kType>* source = rows.first + own_row * rows.stride + first_column + own_column;
+    const auto source_of = [&](int row) { return rows.at(row + own_row) + first_column + own_column; };
+    const Element<kType>* source = source_of(0);
     // Narrow copies are many, and unrolling them all would only slow the compiler.
 #pragma unroll(kRunBytes == 16 ? kRows : 2)
-    for (int row = 0; row < kRows; row += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
+    for (int row = 0; row < kRows; row += kRowsAtOnce, source += kRowsAtOnce * rows.stride()) {
       if (kRows % kRowsAtOnce != 0 && row + own_row >= kRows) break;
+      if (Rows::kRun < kRows && row > 0 && row % Rows::kRun == 0) source = source_of(row);
 #pragma unroll
       for (int column = 0; column < kColumns; column += kLineColumns) {
         if (column + kLineColumns > kColumns && column + own_column >= kColumns) break;
-        const bool inside =
-            own_row < rows.count - row && (kDim % kColumns == 0 || first_column + column + own_column < kDim);
+        const bool inside = rows.from(row).has(own_row) &&
+                            (kDim % kColumns == 0 || first_column + column + own_column < kDim);
         stage_bytes<kRunBytes>(from(row & ~7, column).cell(own_row + (row & 7), own_column), source + column,
                                inside);
       }

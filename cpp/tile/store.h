@@ -22,26 +22,30 @@ FMHA_DEVICE void transpose_among_four_lanes(u32 (&x)[4]) {
 }
 
 // Stores kColumns columns from `first_column` on, where `pair(i)` gives a lane's `i`th two adjacent values.
-template <int kColumns, class T, int kDim, class Pair>
-FMHA_DEVICE void store_in_twos(GlobalRows<T, kDim> to, int first_column, Pair pair) {
+template <int kColumns, class Rows, class Pair>
+FMHA_DEVICE void store_in_twos(Rows to, int first_column, Pair pair) {
+  using Two = Vector<typename Rows::Value, 2>;
+  constexpr int kDim = Rows::kDim;
 #pragma unroll
   for (int i = 0; i < kColumns / 4; ++i) {
-    const int half = i % 2, column = first_column + fragment::column(ptx::lane(), fragment::slot_of(2 * i));
-    const Vector<T, 2> values = pair(i);
-    if (!to.has(half) || (kDim % kColumns != 0 && column >= kDim)) continue;
+    const int row = fragment::row(ptx::lane(), i % 2),
+              column = first_column + fragment::column(ptx::lane(), fragment::slot_of(2 * i));
+    const Two values = pair(i);
+    if (!to.has(row) || (kDim % kColumns != 0 && column >= kDim)) continue;
     if constexpr (kDim % 2 == 0) {
-      *reinterpret_cast<Vector<T, 2>*>(to.row(half) + column) = values;
+      *reinterpret_cast<Two*>(to.at(row) + column) = values;
     } else {
-      to.row(half)[column] = values.x[0];
-      if (column + 1 < kDim) to.row(half)[column + 1] = values.x[1];
+      to.at(row)[column] = values.x[0];
+      if (column + 1 < kDim) to.at(row)[column + 1] = values.x[1];
     }
   }
 }
 
 // The same, where `pair(i)` gives register i of the Packed form. If the rows are aligned for it, lanes trade
 // pairs until each has 16 adjacent bytes, which needs no shared memory.
-template <int kColumns, int kDim, class Pair>
-FMHA_DEVICE void store_pairs(GlobalRows<u16, kDim> to, int first_column, Pair pair) {
+template <int kColumns, class Rows, class Pair>
+FMHA_DEVICE void store_pairs(Rows to, int first_column, Pair pair) {
+  constexpr int kDim = Rows::kDim;
   if constexpr (kDim % 8 != 0) {
     store_in_twos<kColumns>(to, first_column, [&](int i) {
       const u32 both = pair(i);
@@ -61,8 +65,9 @@ FMHA_DEVICE void store_pairs(GlobalRows<u16, kDim> to, int first_column, Pair pa
         for (int i = 0; i < 4; ++i)
           run.x[i] = column + 8 * i < kColumns ? pair(column / 4 + 2 * i + half) : 0;
         transpose_among_four_lanes(run.x);
-        if (to.has(half) && (kAllInside || own_column + column < kDim)) {
-          *reinterpret_cast<Vector<u32, 4>*>(to.row(half) + own_column + column) = run;
+        const int row = fragment::row(ptx::lane(), half);
+        if (to.has(row) && (kAllInside || own_column + column < kDim)) {
+          *reinterpret_cast<Vector<u32, 4>*>(to.at(row) + own_column + column) = run;
         }
       }
     }
@@ -70,9 +75,9 @@ FMHA_DEVICE void store_pairs(GlobalRows<u16, kDim> to, int first_column, Pair pa
 }
 
 // Stores each row times its factor, rounded to kType.
-template <DType kType, int kDim, int kColumns>
-FMHA_DEVICE void store(GlobalRows<Element<kType>, kDim> to, int first_column,
-                       const Accumulator<kColumns>& from, const float (&factors)[2]) {
+template <DType kType, class Rows, int kColumns>
+FMHA_DEVICE void store(Rows to, int first_column, const Accumulator<kColumns>& from,
+                       const float (&factors)[2]) {
   if constexpr (kType == DType::kFloat32) {
     store_in_twos<kColumns>(to, first_column, [&](int i) {
       return Vector<float, 2>{from.x[2 * i] * factors[i % 2], from.x[2 * i + 1] * factors[i % 2]};

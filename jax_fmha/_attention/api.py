@@ -15,8 +15,9 @@ from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.primitives import attend
+from jax_fmha._attention.shapes import key_count
 from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
-from jax_fmha._sharding import varying_alike
+from jax_fmha._sharding import Named, varying_alike
 
 
 def attention(
@@ -109,9 +110,7 @@ def ring_attention(
     Returns:
         This device's rows of what `attention` would return for the whole sequence.
     """
-    arguments = inspect.signature(attention).bind(query, key, value, **options)
-    arguments.apply_defaults()
-    given = SimpleNamespace(**arguments.arguments)
+    given = _with_defaults(query, key, value, **options)
     checks.ring(
         axis_name,
         bias=given.bias is not None,
@@ -121,8 +120,57 @@ def ring_attention(
     return _attend(given, axis_name)
 
 
-def _extras(given: SimpleNamespace, query: Array, key: Array, drops: bool, in_ring: bool) -> Extras:
-    batch, (queries, heads), keys = query.shape[:-3], query.shape[-3:-1], key.shape[-3]
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    **options: Any,
+) -> Any:
+    """Causal `attention` of each example's last `T` positions, over a cache that lies in pages.
+
+    Args:
+        query: `[..., T, N, H]`: one token, a few, or a long chunk. Their keys are already in the cache.
+        key_pages: `[pages, page_size, K, H]`, for all examples. `page_size` is a multiple of 16.
+        value_pages: `[pages, page_size, K, Hv]`.
+        page_table: ints `[..., max_pages]`: each example's pages, in order. Numbers are clamped to the pool.
+        lengths: ints `[...]`: how many keys each example has, clamped to `S = max_pages * page_size`. What
+            lies past a length, or before the first query's window, reaches no result, NaN included.
+        **options: those of `attention`, except `key_value_seq_lengths` and `query_offset`, which follow from
+            `lengths`. With `query_seq_lengths`, an example's first so many rows are its last positions.
+
+    Returns:
+        What `attention` would return for the gathered cache. Derivatives do gather it.
+    """
+    checks.paged_options(options)
+    query = checks.operand("query", query)
+    batch, queries = query.shape[:-3], query.shape[-3]
+    key_pages, value_pages = checks.pools(query, key_pages, value_pages)
+    table = array_options.page_table(page_table, batch)
+    pages, page_size = key_pages.shape[:2]
+    key, value = (
+        x.reshape(*(1,) * len(batch), pages * page_size, *x.shape[2:]) for x in (key_pages, value_pages)
+    )
+    given = _with_defaults(query, key, value, **{"is_causal": True} | options)
+
+    filled = array_options.lengths("lengths", lengths, batch, table.shape[-1] * page_size)
+    if given.query_seq_lengths is not None:
+        queries = array_options.lengths("query_seq_lengths", given.query_seq_lengths, batch, queries)
+    given.key_value_seq_lengths, given.query_offset = filled, filled - queries
+    return _attend_to(
+        {"query": query, "key": key, "value": value, "page_table": table}, given, page_size=page_size
+    )
+
+
+def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
+    arguments = inspect.signature(attention).bind(*args, **kwargs)
+    arguments.apply_defaults()
+    return SimpleNamespace(**arguments.arguments)
+
+
+def _extras(given: SimpleNamespace, query: Array, keys: int, drops: bool, in_ring: bool) -> Extras:
+    batch, (queries, heads) = query.shape[:-3], query.shape[-3:-1]
     query_segments, key_segments = array_options.segments(given.segment_ids, batch, queries, keys, in_ring)
     shared = checks.flag("broadcast_dropout", given.broadcast_dropout)
     return Extras(
@@ -141,12 +189,20 @@ def _extras(given: SimpleNamespace, query: Array, key: Array, drops: bool, in_ri
 
 def _attend(given: SimpleNamespace, ring_axis: Hashable | None = None) -> Any:
     """`given` has the arguments of `attention`."""
+    operands = {name: checks.operand(name, getattr(given, name)) for name in ("query", "key", "value")}
+    checks.operands_agree(*operands.values())
+    return _attend_to(operands, given, ring_axis)
+
+
+def _attend_to(
+    operands: Named, given: SimpleNamespace, ring_axis: Hashable | None = None, page_size: int = 0
+) -> Any:
+    """`operands` are checked, and take the place of those in `given`."""
     checks.not_built(score_mod=given.score_mod is not None, mask_mod=given.mask_mod is not None)
-    query, key, value = (checks.operand(name, getattr(given, name)) for name in ("query", "key", "value"))
-    checks.operands_agree(query, key, value)
     check_implementation(given.implementation)
-    rate, scale = checks.dropout_rate(given.dropout_rate), given.scale
-    extras = _extras(given, query, key, rate > 0, ring_axis is not None)
+    query, rate, scale = operands["query"], checks.dropout_rate(given.dropout_rate), given.scale
+    keys = key_count(operands, page_size)
+    extras = _extras(given, query, keys, rate > 0, ring_axis is not None)
     device = None if ring_axis is None else jax.lax.axis_index(ring_axis)
     if device is not None and extras.query_lengths is not None:
         extras = extras._replace(query_lengths=extras.query_lengths.clip(0) - device * query.shape[-3])
@@ -164,10 +220,11 @@ def _attend(given: SimpleNamespace, ring_axis: Hashable | None = None) -> Any:
         reproducible=checks.flag("reproducible", given.reproducible),
         implementation=given.implementation,
         ring_axis=ring_axis,
+        page_size=page_size,
     )
-    operands = {"query": query, "key": key, "value": value, **extras._asdict()}
+    operands = {**operands, "query": query, **extras._asdict()}
     arrays = {name: varying_alike(x, (operands, device)) for name, x in operands.items() if x is not None}
-    if options.needs_cuda and is_concrete(arrays) and query.size and key.size:
+    if options.needs_cuda and is_concrete(arrays) and query.size and keys:
         problem_of(arrays, options)  # Refuses now what lowering would refuse later.
     output, residual = attend(arrays, options)
     return (output, residual) if checks.flag("return_residual", given.return_residual) else output

@@ -50,14 +50,28 @@ def mask(x: Any, cells: Shape) -> Array | None:
     return _aligned("mask", jnp.asarray(_array("mask", x, "bools")), cells, "[..., N, T, S]")
 
 
-def per_example(name: str, x: Any, batch: Shape) -> Array | None:
-    """A length or an offset. One too large for int32 saturates, since it will be clamped anyway."""
-    if x is None:
-        return None
+def _saturated(name: str, x: Any) -> Array:
+    """As int32, for integers that will be clamped anyway."""
     array = _array(name, min(max(x, _INT32.min), _INT32.max) if type(x) is int else x, "integers")
     if not np.can_cast(array.dtype, np.int32):
         array = array.clip(max(np.iinfo(array.dtype).min, _INT32.min), _INT32.max)
-    return _aligned(name, jnp.asarray(array, jnp.int32), batch, "the batch dims")
+    return jnp.asarray(array, jnp.int32)
+
+
+def per_example(name: str, x: Any, batch: Shape) -> Array | None:
+    """A length or an offset."""
+    return None if x is None else _aligned(name, _saturated(name, x), batch, "the batch dims")
+
+
+def lengths(name: str, x: Any, batch: Shape, most: int) -> Array:
+    return _aligned(name, _saturated(name, x), batch, "the batch dims").clip(0, most)
+
+
+def page_table(x: Any, batch: Shape) -> Array:
+    table = _saturated("page_table", x)
+    if not table.ndim:
+        raise ValueError("page_table must have shape [..., max_pages], but got a scalar")
+    return _aligned("page_table", table, (*batch, table.shape[-1]), "[..., max_pages]")
 
 
 def query_offset(x: Any, batch: Shape) -> Array | None:

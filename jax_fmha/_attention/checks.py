@@ -1,6 +1,7 @@
 """Checks of `attention`'s arguments. Each error names the argument, what came and what is allowed."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_fmha import _extension
 from jax_fmha._attention.extras import MAX_OFFSET
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -42,22 +44,61 @@ def operand_type(name: str, x: Any) -> jax.ShapeDtypeStruct:
 
 
 def operands_agree(query: Array, key: Array, value: Array) -> None:
+    _heads_agree(query, key, value, "key", "value")
     for name, x in (("key", key), ("value", value)):
-        if x.dtype != query.dtype:
-            raise TypeError(f"{name} must have query's dtype, {query.dtype}, but got {x.dtype}")
         if x.shape[:-3] != query.shape[:-3]:
             raise ValueError(
                 f"{name} must have query's batch dims, {query.shape[:-3]}, but got {x.shape[:-3]}"
             )
+
+
+def _heads_agree(query: Array, key: Array, value: Array, key_name: str, value_name: str) -> None:
+    for name, x in ((key_name, key), (value_name, value)):
+        if x.dtype != query.dtype:
+            raise TypeError(f"{name} must have query's dtype, {query.dtype}, but got {x.dtype}")
     if key.shape[-1] != query.shape[-1]:
-        raise ValueError(f"key must have query's head dim, {query.shape[-1]}, but got {key.shape[-1]}")
+        raise ValueError(f"{key_name} must have query's head dim, {query.shape[-1]}, but got {key.shape[-1]}")
     if value.shape[-3:-1] != key.shape[-3:-1]:
         raise ValueError(
-            f"value must have key's length and heads, {key.shape[-3:-1]}, but got {value.shape[-3:-1]}"
+            f"{value_name} must have {key_name}'s length and heads, {key.shape[-3:-1]}, "
+            f"but got {value.shape[-3:-1]}"
         )
     if query.shape[-2] % key.shape[-2]:
         raise ValueError(
-            f"query's heads must be a multiple of key's, {key.shape[-2]}, but got {query.shape[-2]}"
+            f"query's heads must be a multiple of {key_name}'s, {key.shape[-2]}, but got {query.shape[-2]}"
+        )
+
+
+def pools(query: Array, key_pages: Any, value_pages: Any) -> tuple[Array, Array]:
+    step, most = _extension.PAGE_SIZE_STEP, _extension.MAX_LENGTH
+    for name, x in (("key_pages", key_pages), ("value_pages", value_pages)):
+        shape = getattr(x, "shape", None)
+        if shape is not None and (len(shape) != 4 or shape[0] == 0):
+            raise ValueError(
+                f"{name} must have shape [pages, page_size, heads, head_dim], with a page or more, "
+                f"but got {shape}"
+            )
+    key, value = operand("key_pages", key_pages), operand("value_pages", value_pages)
+    pages, size = key.shape[:2]
+    if jax.export.is_symbolic_dim(size) or size == 0 or size % step:
+        raise ValueError(
+            f"key_pages must have a page size that is a multiple of {step}, but got shape {key.shape}"
+        )
+    if value.shape[:2] != key.shape[:2]:
+        raise ValueError(
+            f"value_pages must have key_pages's pages and page size, {key.shape[:2]}, "
+            f"but got {value.shape[:2]}"
+        )
+    if not jax.export.is_symbolic_dim(pages) and pages * size > most:
+        raise ValueError(f"key_pages can have up to {most} rows in all, but got {pages} pages of {size}")
+    _heads_agree(query, key, value, "key_pages", "value_pages")
+    return key, value
+
+
+def paged_options(options: Collection[str]) -> None:
+    if names := [name for name in ("key_value_seq_lengths", "query_offset") if name in options]:
+        raise TypeError(
+            f"paged_attention takes no {' or '.join(names)}: lengths says where the keys and queries end"
         )
 
 

@@ -17,6 +17,7 @@ from jax_fmha._attention.shapes import (
     batch_of,
     batch_rank,
     for_each_example,
+    key_count,
     labels_of,
     own_labels,
     result_types,
@@ -36,6 +37,7 @@ _OPERANDS = (
     "slopes",
     "sinks",
     "seeds",
+    "page_table",
 )
 _BACKWARD_OPERANDS = *_OPERANDS, "output", "residual", "remainder", "d_output", "d_residual"
 
@@ -46,14 +48,19 @@ def _attributes(options: Options) -> dict[str, Any]:
         "softcap": np.float32(options.softcap or 0),
         "kept_scale": np.float32(options.dropout_scale),
         "dropout_threshold": options.dropout_threshold,
+        "page_size": options.page_size,
         **cuda_problem.window(options),
         **cuda_problem.choices(options),
     }
 
 
-def _operands(arrays: Named, names: Names) -> list[Labelled]:
+def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
     """The kernels read the large arrays where examples share them. The others are repeated."""
-    batch, (queries, heads), keys = batch_of(arrays), arrays["query"].shape[-3:-1], arrays["key"].shape[-3]
+    batch, (queries, heads), keys = (
+        batch_of(arrays),
+        arrays["query"].shape[-3:-1],
+        key_count(arrays, options.page_size),
+    )
     labels = labels_of(arrays, ())
     found = {
         name: (x if name in cuda_problem.LARGE else for_each_example(x, batch), labels[name])
@@ -74,10 +81,12 @@ def _operands(arrays: Named, names: Names) -> list[Labelled]:
 def _splits(arrays: Named, options: Options) -> Splits:
     """As finely as XLA might shard, except where that would take copies of a large array."""
     axes, large = options.auto_axes, {name: x for name, x in arrays.items() if name in cuda_problem.LARGE}
+    # A pool of pages may fill most of a device, so only an axis that is named for the batch risks its copies.
+    sharing_devices = axes.devices // axes.for_model if options.page_size else axes.for_batch
     splits: dict[Any, int] = {}
     for axis, size in enumerate(batch_of(arrays)):
         shared = any(x.shape[axis] == 1 for x in large.values())
-        splits[axis] = common_shards(axes.for_batch if shared else axes.devices, size)
+        splits[axis] = common_shards(sharing_devices if shared else axes.devices, size)
     heads = [x.shape[batch_rank(arrays) + own_labels(name).index(HEADS)] for name, x in large.items()]
     return splits | {
         HEADS: math.lcm(math.gcd(axes.devices, *heads), math.gcd(axes.for_model, arrays["query"].shape[-2]))
@@ -97,7 +106,7 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     types, labels = result_types(arrays, wanted, options), labels_of(arrays, names)
     results = _split_call.call(
         _runtime.ATTENTION_FORWARD,
-        _operands(arrays, _OPERANDS),
+        _operands(arrays, _OPERANDS, options),
         [(types.get(name), labels[name]) for name in names],
         cuda_memory.forward_scratch_bytes(arrays, splits, options),
         splits,
@@ -129,7 +138,7 @@ def backward(arrays: Named, bias_gradient: bool, options: Options) -> Named:
     bias_sums = jax.ShapeDtypeStruct(types["d_bias"].shape, jnp.float32) if bias_gradient else None
     d_query, d_key, d_value, d_bias = _split_call.call(
         _runtime.ATTENTION_BACKWARD,
-        _operands(arrays, _BACKWARD_OPERANDS),
+        _operands(arrays, _BACKWARD_OPERANDS, options),
         [
             (types["d_query"], labels["d_query"]),
             in_parts("d_key"),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_fmha import _extension
 from jax_fmha._attention.cuda_problem import Shaped, problem_of
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.shapes import batch_of, labels_of
+from jax_fmha._attention.shapes import batch_of, key_count, labels_of
 from jax_fmha._backends import is_concrete
 from jax_fmha._split_call import Splits
 
@@ -26,36 +26,48 @@ def _piece(arrays: Shaped, splits: Splits) -> Shaped:
     return {name: jax.ShapeDtypeStruct(shape(name), x.dtype) for name, x in arrays.items()}
 
 
-def most_forward_bytes(arrays: Shaped) -> int:
-    """A bound on what the planner asks for, in arithmetic that symbolic sizes can do."""
+def _most_survey_bytes(arrays: Shaped, options: Options) -> int:
+    """With the header."""
     total = _HEADER_BYTES
     if "mask" in arrays or "query_segments" in arrays:
         lists = math.prod(batch_of(arrays)) * (arrays["mask"].shape[-3] if "mask" in arrays else 1)
-        total += lists * ((arrays["query"].shape[-3] + arrays["key"].shape[-3]) // 64 + 1) * 513 * 4
+        total += (
+            lists * ((arrays["query"].shape[-3] + key_count(arrays, options.page_size)) // 64 + 1) * 516 * 4
+        )
     if "mask" in arrays:
         *matrices, rows, columns = arrays["mask"].shape
         total += math.prod(matrices) * (rows // 128 + 1) * (columns // 128 + 1) * 128 * 128 // 8
     return total
 
 
-def most_backward_bytes(arrays: Shaped) -> int:
+def most_forward_bytes(arrays: Shaped, options: Options) -> int:
+    """A bound on what the planner asks for, in arithmetic that symbolic sizes can do."""
+    queries = arrays["query"].shape[-3]
+    may_be_short = jax.export.is_symbolic_dim(queries) or queries <= _extension.MOST_SHORT_QUERIES
+    return _most_survey_bytes(arrays, options) + may_be_short * _extension.MOST_SPLIT_BYTES
+
+
+def most_backward_bytes(arrays: Shaped, options: Options) -> int:
     queries, heads, head_dim = arrays["query"].shape[-3:]
     may_sum = arrays["query"].dtype != jnp.float32 and head_dim <= 256
     row_bytes = 9 + may_sum * -(-head_dim // 64) * 64 * 4
-    return most_forward_bytes(arrays) + math.prod(batch_of(arrays)) * heads * (queries + 160) * row_bytes
+    return (
+        _most_survey_bytes(arrays, options)
+        + math.prod(batch_of(arrays)) * heads * (queries + 160) * row_bytes
+    )
 
 
 def forward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> int:
     piece = _piece(arrays, splits)
     if not is_concrete(piece):
-        return most_forward_bytes(piece)
+        return most_forward_bytes(piece, options)
     return _extension.forward_scratch_bytes(problem_of(piece, options))
 
 
 def backward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> int:
     piece = _piece(arrays, splits)
     if not is_concrete(piece):
-        return most_backward_bytes(piece)
+        return most_backward_bytes(piece, options)
     return _extension.backward_buffers(problem_of(piece, options)).scratch_bytes
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from jax_fmha import _extension
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.shapes import batch_of
+from jax_fmha._attention.shapes import batch_of, key_count
 
 Shaped = Mapping[str, Any]  # Arrays by name, or only their shapes and dtypes.
 
@@ -69,6 +69,7 @@ def _extra_shapes(arrays: Shaped, options: Options, bias_gradient: bool) -> _ext
         bias=shape(arrays.get("bias")),
         bias_dtype=_extension.DType[arrays["bias"].dtype.name if "bias" in arrays else "float32"],
         bias_gradient=bias_gradient,
+        page_size=options.page_size,
     )
 
 
@@ -77,14 +78,14 @@ def problem_of(
 ) -> _extension.AttentionProblem:
     """Raises if the kernels do not take the call. With `devices`, it has a share of the batch."""
     batch, (queries, query_heads, head_dim) = batch_of(arrays), arrays["query"].shape[-3:]
-    keys, key_heads, value_dim = arrays["value"].shape[-3:]
+    key_heads, value_dim = arrays["value"].shape[-2:]
     shares = any(arrays[name].shape[:-3] != batch for name in _MAIN if name in arrays)
     mapped = [arrays[name].shape[:-3] for name in (LARGE if shares else _PAIRS) if name in arrays]
     problem = _extension.AttentionProblem(
         dtype=_extension.DType[arrays["query"].dtype.name],
         batches=-(-math.prod(batch) // devices),
         queries=queries,
-        keys=keys,
+        keys=key_count(arrays, options.page_size),
         query_heads=query_heads,
         key_heads=key_heads,
         head_dim=head_dim,

@@ -7,7 +7,7 @@ import jax
 
 from jax_fmha import _extension
 from jax_fmha._attention import checks, passes
-from jax_fmha._attention.api import attention
+from jax_fmha._attention.api import attention, paged_attention
 from jax_fmha._attention.cuda_problem import problem_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.primitives import forward_p
@@ -75,7 +75,7 @@ def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], 
 
     def call(arrays: dict[int, jax.Array]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return attention(*args, **kwargs)
+        return (paged_attention if "page_table" in kwargs else attention)(*args, **kwargs)
 
     program = jax.make_jaxpr(call)(
         {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
@@ -91,7 +91,8 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     Args:
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
         *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
-            kernels are those that also give the gradient of a bias.
+            kernels are those that also give the gradient of a bias. With the keywords `page_table` and
+            `lengths` they are those of `paged_attention`, which has only forward kernels of its own.
         device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
             By default, the one that the query is committed to, or else JAX's default device.
 
@@ -105,10 +106,10 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     if not options.uses_kernels(gpu is not None) or gpu is None:
         forced = 'implementation="xla" forces plain JAX'
         return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else forced)
-    if not all(operand.size for operand in operands):
+    if not all(x.size for x in arrays.values()):
         return Explanation("xla", None, "an array is empty, so the results are constants")
     problem = problem_of(arrays, options, "bias" in arrays and "d_bias" in passes.kernel_gradients(options))
     choice = _extension.dispatch(problem, gpu)
     forward = tuple(map(_kernel, _extension.forward_kernels(problem, gpu)))
-    backward = tuple(map(_kernel, _extension.backward_kernels(problem, gpu)))
+    backward = () if options.page_size else tuple(map(_kernel, _extension.backward_kernels(problem, gpu)))
     return Explanation(choice.family, choice.atom, choice.reason, forward, backward)

@@ -19,9 +19,9 @@ class Options(BackendOptions):
     softcap: float | None = None
     dropout_rate: float = 0.0
     ring_axis: Hashable | None = None  # The axis of `shard_map` that the sequence is sharded over.
-    bias_sums: tuple[
-        int, ...
-    ] = ()  # The batch and head axes, from the end, that the bias's gradient is summed over.
+    page_size: int = 0  # With the operand `page_table`, the key and the value are pools of such pages.
+    # The batch and head axes, from the end, that the bias's gradient is summed over.
+    bias_sums: tuple[int, ...] = ()
 
     @property
     def dropout_threshold(self) -> int:

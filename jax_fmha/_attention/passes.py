@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from jax_fmha._attention import cuda, portable, sinks
+from jax_fmha._attention import cuda, pages, portable, sinks
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.saved import extras_of, saved_of
 from jax_fmha._attention.shapes import Names, primal, result_types, unshared
@@ -25,6 +25,8 @@ def _zeros(arrays: Named, wanted: Names, options: Options) -> Named:
 def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
     if uses_kernels and not _is_empty(arrays):
         return cuda.forward(arrays, wanted, options)
+    if options.page_size:
+        arrays, options = pages.gathered(arrays, options)
     arrays = unshared(arrays)
     query, key, value, extras = arrays["query"], arrays["key"], arrays["value"], extras_of(arrays)
     if _is_empty(arrays):

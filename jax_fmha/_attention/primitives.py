@@ -10,7 +10,7 @@ or not asked for is left out. The tangent and backward primitives are linear in 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_fmha._attention import explicit, passes, ring, sinks
+from jax_fmha._attention import explicit, pages, passes, ring, sinks
 from jax_fmha._attention.batching import batch
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.passes import Pass
@@ -88,9 +88,27 @@ def _nonzero(names: Iterable[Any], derivatives: Sequence[Any]) -> dict[Any, Arra
     return {name: x for name, x in zip(names, derivatives, strict=True) if not isinstance(x, ad.Zero)}
 
 
+def _jvp_of(function: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp`, for tangents that may be symbolic zeros."""
+    moving = _nonzero(range(len(primals)), tangents)
+
+    def of_moving(moved: dict[int, Array]) -> Any:
+        return function(*(moved.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, given: Names, wanted: Names, options: Options
 ) -> tuple[Sequence[Array], Sequence[Any]]:
+    if options.page_size:
+
+        def without_pages(*operands: Array) -> list[Array]:
+            arrays, unpaged = pages.gathered(dict(zip(given, operands, strict=True)), options)
+            return list(_bind(forward_p, arrays, wanted, unpaged).values())
+
+        return _jvp_of(without_pages, primals, tangents)
+
     results = [
         checkpoint_name(x, CHECKPOINT_NAME)
         for x in forward_p.bind(*primals, given=given, wanted=wanted, options=options)
@@ -113,12 +131,7 @@ def _linear_jvp(
     primitive: Primitive, compute: Pass, operands: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[Sequence[Array], Sequence[Array]]:
     """Second derivatives have no kernel: JAX derives them from the portable path."""
-    moving = _nonzero(range(len(operands)), tangents)
-
-    def in_plain_jax(moved: dict[int, Array]) -> list[Array]:
-        return _lower(compute, False, *(moved.get(i, x) for i, x in enumerate(operands)), **params)
-
-    _, tangents_out = jax.jvp(in_plain_jax, ({i: operands[i] for i in moving},), (moving,))
+    _, tangents_out = _jvp_of(functools.partial(_lower, compute, False, **params), operands, tangents)
     return primitive.bind(*operands, **params), tangents_out
 
 

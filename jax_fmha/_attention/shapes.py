@@ -1,7 +1,7 @@
 """The axes of the arrays that attention's primitives take and give.
 
-Arrays go by name: the fields of `Saved` and `Extras`, and `d_NAME` for a tangent or a gradient. All have the
-same number of batch dims, and in an operand any of these may have size 1.
+Arrays go by name: the fields of `Saved` and `Extras`, `page_table`, and `d_NAME` for a tangent or a gradient.
+All have the same number of batch dims, and in an operand any of these may have size 1.
 """
 
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ _OWN_LABELS: dict[str, Labels] = {
     **dict.fromkeys(("residual", "remainder"), (None, HEADS)),
     **dict.fromkeys(("bias", "mask"), (HEADS, None, None)),
     **dict.fromkeys(("query_lengths", "key_lengths", "query_offset"), ()),
-    **dict.fromkeys(("query_segments", "key_segments"), (None,)),
+    **dict.fromkeys(("query_segments", "key_segments", "page_table"), (None,)),
     **dict.fromkeys(("slopes", "sinks"), (HEADS,)),
     "seeds": (HEADS, None),
 }
@@ -52,6 +52,11 @@ def labels_of(arrays: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Lab
 def batch_of(arrays: Mapping[str, Any]) -> Shape:
     rank = batch_rank(arrays)
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in arrays.values()))
+
+
+def key_count(arrays: Mapping[str, Any], page_size: int) -> int:
+    """Of each example."""
+    return arrays["page_table"].shape[-1] * page_size if page_size else arrays["key"].shape[-3]
 
 
 def for_each_example(x: Array, batch: Shape) -> Array:

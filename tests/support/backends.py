@@ -88,40 +88,51 @@ def both_passes(case, inputs, options, implementation, attention=jax_fmha.attent
     return jax.tree.map(np.asarray, jit(run)(*inputs, arrays))
 
 
-class UnderJax:
+class _Backend:
+    """It has an `implementation`, and a context `running` that lists the handlers that were lowered."""
+
+    def run(self, case, inputs, **options):
+        """Results and gradients, by name. `options` are keywords of `attention` that replace the case's."""
+        with self.running() as calls:
+            results = both_passes(case, inputs, options, self.implementation)
+        assert len(calls) == (0 if self.implementation == "xla" else 2)
+        return results
+
+    def forward(self, case, function, *operands, **options):
+        """The output and the residual of `attention`, or of a function like it."""
+        arrays = {name: x for name, x in options.items() if _is_array(x)}
+        fixed = {"precision": case.precision, "implementation": self.implementation, "return_residual": True}
+        with self.running() as calls:
+            results = jax.jit(lambda *xs, **named: function(*xs, **(options | named | fixed)))(
+                *operands, **arrays
+            )
+            output, residual = map(np.asarray, results)
+        assert len(calls) == (self.implementation != "xla")
+        return {"output": output, "residual": residual}
+
+
+class UnderJax(_Backend):
     """The public function, with one value of `implementation`."""
 
     def __init__(self, implementation):
-        self.implementation = implementation
+        self.implementation, self.running = implementation, poisoned
 
     def fit(self, case):
         """The case as this back end can run it, and the back end to run it."""
         return adapted(case, self.implementation.partition(":")[2]), self
 
-    def run(self, case, inputs, **options):
-        """Results and gradients, by name. `options` are keywords of `attention` that replace the case's."""
-        with poisoned() as calls:
-            results = both_passes(case, inputs, options, self.implementation)
-        assert len(calls) == (0 if self.implementation == "xla" else 2)
-        return results
 
-
-class OnStandIn:
+class OnStandIn(_Backend):
     """The warp family on the host. Unless one is named, each case gets its own forced atom."""
 
     MOST_MULTIPLICATIONS = 1e8
 
     def __init__(self, standin, forced=None):
         self.standin, self.forced = standin, forced
+        self.implementation, self.running = f"cuda:{forced}", standin.as_gpu
 
     def fit(self, case):
         if case.multiplications > self.MOST_MULTIPLICATIONS:
             pytest.skip("too large for the stand-in")
         forced = self.forced or FORCED[case.seed % len(FORCED)]
         return adapted(case, forced), OnStandIn(self.standin, forced)
-
-    def run(self, case, inputs, **options):
-        with self.standin.as_gpu() as calls:
-            results = both_passes(case, inputs, options, f"cuda:{self.forced}")
-        assert len(calls) == 2
-        return results

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jax_fmha
-from tests.support import products
+from tests.support import paging, products
 from tests.support.backends import adapted
 from tests.support.case import Case
 from tests.support.products import Product
@@ -25,6 +25,8 @@ OPTIONS = [
     Case(200, 136, heads=(4, 2), bias="nts", mask="bts", lengths="qk", offset="each", sinks=True, alibi=True),
     Case(150, 277, 128, bias="bts", bias_dtype="float32", segments="shuffled", softcap=5.0, dropout=0.2),
 ]
+# Packed heads and split keys, together and in pages.
+SHORT = [Case(3, 480, 72, heads=(6, 2), is_causal=True, lengths="k", offset="each", mask="bnts", sinks=True)]
 # A split depth, and tails on every side.
 PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]
 
@@ -32,7 +34,7 @@ PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, 
 def program(forced):
     """One function for all the problems, and its inputs."""
     chosen = {"sm90": ALIGNED, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
-    cases = [adapted(case, forced) for case in chosen + OPTIONS]
+    cases = [adapted(case, forced) for case in chosen + OPTIONS + SHORT]
 
     def both_passes(case, inputs, options):
         def attend(query, key, value, bias):
@@ -48,13 +50,16 @@ def program(forced):
         y, pull_back = jax.vjp(lambda x: multiply(x, weight, bias), x)
         return y, pull_back(d_y)
 
-    def everything(inputs, operands):
-        return list(map(both_passes, cases, inputs, options)), [product(*each) for each in operands]
+    def everything(inputs, operands, pages):
+        family = "warp" if forced == "sm90" else forced
+        paged = jax_fmha.paged_attention(*pages, **paged_options, implementation=f"cuda:{family}")
+        return list(map(both_passes, cases, inputs, options)), [product(*each) for each in operands], paged
 
     with jax.default_device("cpu"):
         options = [case.options() for case in cases]
         operands = [case.operands() for case in PRODUCTS if forced in ("sm90", *products.FORCED)]
-    return jax.jit(everything), ([case.inputs()[:4] for case in cases], operands)
+    pages, paged_options = paging.paged(cases[-1], cases[-1].inputs(), 48)
+    return jax.jit(everything), ([case.inputs()[:4] for case in cases], operands, pages)
 
 
 if __name__ == "__main__":

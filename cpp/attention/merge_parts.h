@@ -1,0 +1,82 @@
+// The kernel that finishes the rows whose keys were split, adding the parts in a fixed order.
+#pragma once
+
+#include "attention/row_softmax.h"
+
+namespace fmha {
+
+template <MergeConfig kConfig>
+class MergeParts {
+  static constexpr DType kType = kConfig.dtype;
+  static constexpr Features kFeatures = kConfig.features;
+  static constexpr int kRun = KeySplit::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
+  using Row = RowSoftmax<kFeatures>;
+  using Run = Vector<float, kRun>;
+
+  struct Sums {
+    RowTotals totals;
+    Run output;
+
+    FMHA_DEVICE void add(const Sums& other) {
+      const float base = fmaxf(totals.base, other.totals.base);
+      const float ours = Row::weight(totals.base, base), theirs = Row::weight(other.totals.base, base);
+      const auto mixed = [&](float a, float b) { return fmaf(a, ours, b * theirs); };
+      totals = {base, mixed(totals.exact, other.totals.exact), mixed(totals.as_used, other.totals.as_used)};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) output.x[i] = mixed(output.x[i], other.output.x[i]);
+    }
+
+    FMHA_DEVICE Sums exchanged(int lane_xor) const {
+      const auto theirs = [&](float x) { return ptx::exchange(x, lane_xor); };
+      Sums other{{theirs(totals.base), theirs(totals.exact), theirs(totals.as_used)}, {}};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) other.output.x[i] = theirs(output.x[i]);
+      return other;
+    }
+  };
+
+ public:
+  using Params = MergeParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    const Extras& extras = params.extras;
+    const u32 lanes = params.column_lanes, row_warps = ceil_div(kRuns, lanes);
+    const u32 warp = ptx::block_index() * MergeConfig::kWarps + ptx::warp_index(), index = warp / row_warps;
+    const int head = index % extras.heads, query = index / extras.heads % extras.queries,
+              batch = index / extras.heads / extras.queries;
+    if (batch >= params.batches) return;
+    const Span slots = params.split.slots_used[batch];
+    if (slots.size() == 1) return;
+
+    const int run = warp % row_warps * lanes + ptx::lane() % lanes, first_part = ptx::lane() / lanes;
+    const Run* outputs = reinterpret_cast<const Run*>(params.split.outputs) + least(run, kRuns - 1);
+    Sums sums{{Row::kLowestBase, 0, 0}, {}};
+#pragma unroll 4
+    for (int slot = slots.begin + first_part; slot < slots.end; slot += kWarpSize / lanes) {
+      const i64 stored = extras.query_index(slot, query, head);
+      sums.add({params.split.totals[stored], outputs[stored * kRuns]});
+    }
+    for (int bit = lanes; bit < kWarpSize; bit *= 2) sums.add(sums.exchanged(bit));
+    if (first_part > 0) return;
+
+    Row row{extras, batch, query, head, sums.totals};
+    const float normaliser = row.finish(kFeatures.bounds ? extras.bounds[batch].queries : extras.queries);
+    if (run == 0) row.store(params.residual);
+    Element<kType>* output = static_cast<Element<kType>*>(params.output) + i64(index) * kDim + run * kRun;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (run * kRun + i < kDim) output[i] = rounded(sums.output.x[i] * normaliser);
+    }
+  }
+
+ private:
+  static FMHA_DEVICE Element<kType> rounded(float x) {
+    if constexpr (kType == DType::kFloat32) {
+      return x;
+    } else {
+      return u16(ptx::pack<kType>(x, 0));
+    }
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,95 @@
+#include "plan/key_split.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "core/fragment.h"
+
+namespace fmha {
+namespace {
+
+// A thread may have 255 registers, which leaves a multiprocessor room for this many warps.
+constexpr int kResidentWarps = 8;
+constexpr int kMostMultiprocessors = 192;
+
+int tile_rows(const AttentionProblem& problem) { return problem.queries * problem.packed_heads(); }
+i64 tiles_of_a_batch(const AttentionProblem& problem) { return problem.query_heads / problem.packed_heads(); }
+
+// A part's float32 outputs should be small beside the keys and values that it reads.
+int fewest_keys(const AttentionProblem& problem) { return greatest(64, 2 * tile_rows(problem)); }
+
+int most_keys_seen(const AttentionProblem& problem) {
+  const Band band = problem.band();
+  if (!problem.extras.bounds) return band.seen_by_any({0, band.rows}).size();
+  return int(std::min(problem.keys, i64(band.high) - band.low + band.rows));
+}
+
+i64 table_bytes(const AttentionProblem& problem) {
+  return round_up(problem.batches * sizeof(Span), sizeof(RowTotals));
+}
+
+i64 slot_bytes(const AttentionProblem& problem) {
+  const i64 row_bytes = sizeof(RowTotals) + round_up(problem.value_dim, KeySplit::kRun) * sizeof(float);
+  return problem.queries * problem.query_heads * row_bytes;
+}
+
+// For a GPU that runs this many tiles at once, with so much memory. Zero means no split.
+int count_slots(const AttentionProblem& problem, int tiles_at_once, i64 bytes) {
+  if (!problem.is_short() || problem.batches > KeySplit::kMostBatches) return 0;
+  const int keys = most_keys_seen(problem);
+  const bool countable = problem.batches * ceil_div(problem.keys, 16) <= std::numeric_limits<int>::max();
+  if (keys < 2 * fewest_keys(problem) || !countable) return 0;
+  const i64 slots = std::min(
+      {tiles_at_once / tiles_of_a_batch(problem), problem.batches * ceil_div(keys, fewest_keys(problem)),
+       (std::min(bytes, kMostSplitBytes) - table_bytes(problem)) / slot_bytes(problem)});
+  // Without bounds all batches are alike, and so all are split or none.
+  return slots < (problem.extras.bounds ? 2 : 2 * problem.batches) ? 0 : int(slots);
+}
+
+KernelPlan plan_merge(const AttentionProblem& problem, int column_lanes, const Target& target) {
+  Features features = problem.forward_features();
+  features.segments = features.mask = false, features.sharing = {};
+  const ConfigText config = ConfigText("MergeConfig")
+                                .set("dtype", problem.dtype)
+                                .set("value_dim", int(problem.value_dim))
+                                .set("features", features);
+  const i64 warps = problem.batches * problem.queries * problem.query_heads *
+                    ceil_div(problem.value_dim, column_lanes * KeySplit::kRun);
+  constexpr int kWarps = MergeConfig::kWarps;
+  return instantiate({"attention_merge_parts", "attention/merge_parts.h", "MergeParts"}, config, target,
+                     (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0);
+}
+
+}  // namespace
+
+KeySplit KeySplitPlan::in(char* memory) const {
+  return {slots, fewest_blocks, reinterpret_cast<Span*>(memory),
+          reinterpret_cast<RowTotals*>(memory + totals_offset),
+          reinterpret_cast<float*>(memory + outputs_offset)};
+}
+
+i64 key_split_bytes(const AttentionProblem& problem) {
+  const int warps = ceil_div(tile_rows(problem), fragment::kWarpRows);
+  const int slots = count_slots(problem, kMostMultiprocessors * kResidentWarps / warps, kMostSplitBytes);
+  return slots ? table_bytes(problem) + slots * slot_bytes(problem) : 0;
+}
+
+std::optional<KeySplitPlan> plan_key_split(const AttentionProblem& problem, const TiledKernel& tiled,
+                                           i64 bytes, const Device& device, const Target& target) {
+  // One wave of blocks has enough loads in flight, and more would only add results to merge.
+  const int resident = least(target.room_for(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
+  const int slots = count_slots(problem, device.multiprocessors * resident / tiled.slices, bytes);
+  if (slots == 0) return std::nullopt;
+  // A lane adds about four parts, and adjacent lanes read at least 64 bytes.
+  const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(slots / problem.batches / 4, 1, 8));
+  return KeySplitPlan{
+      slots,
+      ceil_div(fewest_keys(problem), tiled.block_rows),
+      table_bytes(problem),
+      table_bytes(problem) + slots * problem.queries * problem.query_heads * i64(sizeof(RowTotals)),
+      plan_merge(problem, column_lanes, target),
+      column_lanes};
+}
+
+}  // namespace fmha
