@@ -155,9 +155,9 @@ def paged_attention(
     given = _with_defaults(query, key, value, **{"is_causal": True} | options)
 
     filled = array_options.lengths("lengths", lengths, batch, table.shape[-1] * page_size)
-    if given.query_seq_lengths is not None:
-        queries = array_options.lengths("query_seq_lengths", given.query_seq_lengths, batch, queries)
-    given.key_value_seq_lengths, given.query_offset = filled, filled - queries
+    new = given.query_seq_lengths
+    new = queries if new is None else array_options.lengths("query_seq_lengths", new, batch, queries)
+    given.key_value_seq_lengths, given.query_offset = filled, filled - new
     return _attend_to(
         {"query": query, "key": key, "value": value, "page_table": table}, given, page_size=page_size
     )
