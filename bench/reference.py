@@ -28,6 +28,12 @@ class Expected(NamedTuple):
     dropout_distances: Sequence[Array] | None  # How far one pattern moves each result.
 
 
+def relative_error(result: Array, expected: Array) -> Array:
+    """In the 2-norm; infinite if a value is not finite."""
+    error = jnp.linalg.norm(result.astype(jnp.float32) - expected) / jnp.linalg.norm(expected)
+    return jnp.where(jnp.isnan(error), jnp.inf, error)
+
+
 def _dots(a: Array, b: Array) -> Array:
     return (a * b).reshape(len(a), -1).sum(1)
 

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from bench import cli, timing
-from bench.quantized import chain, contenders, race, report
+from bench import chain, cli, timing
+from bench.chain import JaxChain, Plan
+from bench.quantized import race, report
 from bench.quantized.cases import Product, QuantizedCase, Shape
-from bench.quantized.chain import JaxChain, Plan, plan_chain
 from bench.quantized.rows import TOLERANCE, Entry, Row, geometric_means
 from bench.settings import Settings
 from bench.suites import quantized
 
 _, NF4, INT8 = quantized.FORMATS
 TINY = Product(Shape(inputs=128, outputs=24), rows=3)
-SHORT = Plan(weights=2, length=4, laps=3)
+SHORT = Plan(operands=2, length=4, laps=3)
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def settings(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "BURST_SECONDS", 0)
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
     monkeypatch.setattr(race, "_COPIED_BYTES", 1024)
-    monkeypatch.setattr(contenders, "plan_chain", lambda *_: SHORT)
+    monkeypatch.setattr(Product, "plan", lambda *_: SHORT)
     return Settings(out=tmp_path, rounds=1, jobs=2)
 
 
@@ -55,15 +55,15 @@ def test_cases_are_distinct_and_can_be_listed(capsys):
 @pytest.mark.parametrize("bits", [4, 8, 16])
 def test_chains_overflow_l2_and_fill_a_graph(bits):
     for product in {case.product for case in quantized.CASES}:
-        plan = plan_chain(product, bits, bits)
-        assert plan.weights * product.shape.inputs * product.shape.outputs * bits / 8 >= 4 * chain.L2_BYTES
-        assert 8 <= plan.weights <= plan.length < 1024
+        plan = product.plan(bits, bits)
+        assert plan.operands * product.shape.inputs * product.shape.outputs * bits / 8 >= 4 * chain.L2_BYTES
+        assert 8 <= plan.operands <= plan.length < 1024
         assert plan.laps >= 1
 
 
 def test_chain_keeps_every_product_in_its_loop():
     weight_type = jax.ShapeDtypeStruct((128, 24), jnp.float16)
-    program = JaxChain(jnp.dot, weight_type, TINY, Plan(weights=3, length=3, laps=5), {})
+    program = JaxChain(jnp.dot, TINY.x_type, weight_type, Plan(operands=3, length=3, laps=5), {})
     xs, weights = [TINY.x(i) for i in range(3)], [TINY.shape.weight(i) for i in range(3)]
     runner = program.bind(xs, weights)
     runner.repeat(2)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from bench.chain import Plan
 from bench.programs import Runner, Skip
-from bench.quantized.cases import Format
-from bench.quantized.chain import Plan, Weight, plan_chain
+from bench.quantized.cases import Format, Weight
 from bench.quantized.contenders import Contender, Encoding
 from bench.torch_program import to_jax
 
@@ -81,5 +81,5 @@ def contender(format: Format) -> Contender:
     return Contender(
         f"bitsandbytes {format.name}",
         Encoding(format.bits, encode, decode),
-        lambda product: _GraphChain(multiply, plan_chain(product, format.bits, format.bits)),
+        lambda product: _GraphChain(multiply, product.plan(format.bits, format.bits)),
     )

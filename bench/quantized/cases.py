@@ -1,13 +1,19 @@
 """A product, its random operands, and the format of its weight."""
 
 import dataclasses
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from bench.cases import noise
+from bench.chain import Plan, plan_chain
 
 DTYPE = "float16"
 _FIRST_WEIGHT_SEED = 1 << 20  # Beyond the activations' seeds.
+
+Weight = Any  # In a contender's own encoding.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +51,19 @@ class Product:
     def activation_bytes(self) -> int:
         """Of `x` and of the result."""
         return 2 * self.rows * (self.shape.inputs + self.shape.outputs)
+
+    @property
+    def x_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.rows, self.shape.inputs), jnp.dtype(DTYPE))
+
+    @property
+    def result_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.rows, self.shape.outputs), jnp.dtype(DTYPE))
+
+    def plan(self, stored_bits: int, moved_bits: int) -> Plan:
+        """The bits are for one value of the weight: as it is stored, and as memory traffic in one product."""
+        values = self.shape.inputs * self.shape.outputs
+        return plan_chain(values * stored_bits / 8, values * moved_bits / 8, self.flops)
 
     def x(self, index: int) -> Array:
         return noise(index, self.rows * self.shape.inputs, DTYPE).reshape(self.rows, -1)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_fmha
+from bench.chain import Chain, JaxChain, Link
 from bench.programs import Skip
-from bench.quantized.cases import DTYPE, Format, Product, QuantizedCase
-from bench.quantized.chain import Chain, JaxChain, Multiply, Weight, plan_chain
+from bench.quantized.cases import DTYPE, Format, Product, QuantizedCase, Weight
 
 CUBLAS = "cublas"
 SIXTEEN_BIT = (CUBLAS, "xla-fp16")  # The faster of these is the yardstick.
@@ -37,12 +37,12 @@ class Contender:
 
 
 def _jax_contender(
-    label: str, encoding: Encoding, multiply: Multiply, options: Mapping[str, Any], extra_bits_moved: int = 0
+    label: str, encoding: Encoding, multiply: Link, options: Mapping[str, Any], extra_bits_moved: int = 0
 ) -> Contender:
     def prepare(product: Product) -> JaxChain:
         source = jax.ShapeDtypeStruct(dataclasses.astuple(product.shape), jnp.dtype(DTYPE))
-        plan = plan_chain(product, encoding.bits, encoding.bits + extra_bits_moved)
-        return JaxChain(multiply, jax.eval_shape(encoding.encode, source), product, plan, options)
+        plan = product.plan(encoding.bits, encoding.bits + extra_bits_moved)
+        return JaxChain(multiply, product.x_type, jax.eval_shape(encoding.encode, source), plan, options)
 
     return Contender(label, encoding, prepare)
 

@@ -17,15 +17,15 @@ from jax import Array
 import jax_fmha
 from bench import timing
 from bench.cases import noise
+from bench.chain import Chain, unwritten
 from bench.contenders import OURS
 from bench.programs import jax_runner, reason_for
 from bench.progress import progress
 from bench.quantized import contenders
-from bench.quantized.cases import DTYPE, Product, QuantizedCase, Shape
-from bench.quantized.chain import Chain, Weight, unwritten_result
+from bench.quantized.cases import DTYPE, Product, QuantizedCase, Shape, Weight
 from bench.quantized.contenders import Contender, Encoding
 from bench.quantized.rows import Entry, Row
-from bench.reference import QUICK_COMPILE
+from bench.reference import QUICK_COMPILE, relative_error
 from bench.settings import Settings
 
 _COPIED_BYTES = 2**30
@@ -88,15 +88,13 @@ class _Weights:
 
 @functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
 def _relative_error(result: Array, x: Array, decoded: Array) -> Array:
-    expected = jnp.dot(x.astype(jnp.float32), decoded, precision="highest")
-    error = jnp.linalg.norm(result.astype(jnp.float32) - expected) / jnp.linalg.norm(expected)
-    return jnp.where(jnp.isnan(error), jnp.inf, error)
+    return relative_error(result, jnp.dot(x.astype(jnp.float32), decoded, precision="highest"))
 
 
 def _warm_up(product: Product, encoding: Encoding, ours: bool) -> None:
     """Compiles the small programs that make and check a chain's operands, and our kernels."""
     x, weight = product.x(0), encoding.encode(product.shape.weight(0))
-    result = unwritten_result(product)
+    result = unwritten(product.result_type)
     if ours:
         result = jax.jit(jax_fmha.quantized_matmul)(x, weight)
     _relative_error(result, x, encoding.decode(weight)).block_until_ready()
@@ -133,7 +131,7 @@ def _check_and_time(heat: _Heat, weights: _Weights, rounds: int) -> dict[str, En
     for label, chain in heat.chains.items():
         encoding = heat.contenders[label].encoding
         try:
-            operands = weights.first(chain.plan.weights, encoding)
+            operands = weights.first(chain.plan.operands, encoding)
             runner = chain.bind([x(index) for index in range(len(operands))], operands)
             results = runner.results()
             errors[label] = max(
@@ -149,8 +147,7 @@ def _check_and_time(heat: _Heat, weights: _Weights, rounds: int) -> dict[str, En
     entries = {}
     for label, seconds in timing.median_seconds(repeats, rounds, rest).items():
         chain = heat.chains[label]
-        products = chain.plan.length * chain.plan.laps
-        entries[label] = Entry(seconds / products, errors[label], chain.plan, chain.temporary_bytes)
+        entries[label] = Entry(seconds / chain.plan.calls, errors[label], chain.plan, chain.temporary_bytes)
     return entries
 
 

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from bench.chain import Plan
 from bench.contenders import OURS
 from bench.quantized.cases import QuantizedCase
-from bench.quantized.chain import Plan
 from bench.quantized.contenders import CUBLAS, SIXTEEN_BIT
 
 # Of the relative error in the 2-norm. Rounding the decoded weight and the result to float16 gives 0.0003.
