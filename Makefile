@@ -9,10 +9,13 @@ export JAX_PLATFORMS ?= cpu
 endif
 CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
 
-.PHONY: demo test test-install bench lint format
+.PHONY: demo generate finetune test test-install bench lint format
 
 demo: .venv/installed
 	$(BIN)/python -m examples.train_transformer $(ARGS)
+
+generate finetune: .venv/installed
+	$(BIN)/python -m examples.$@ $(ARGS)
 
 test: .venv/installed $(if $(CUDA),,.venv/xla-gpu)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

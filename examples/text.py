@@ -1,4 +1,4 @@
-"""Documents as bytes, and random training batches into which they are packed."""
+"""The examples' text: whole, or as documents of bytes that are packed into random training batches."""
 
 import re
 from collections.abc import Iterator
@@ -21,6 +21,14 @@ class Batch(NamedTuple):
 
     tokens: np.ndarray
     segment_ids: np.ndarray | None  # Each byte's document. None makes each row one document.
+
+
+def read_prose(path: Path | None) -> str:
+    """A file, or the topics of the Python reference."""
+    try:
+        return path.read_text("utf-8-sig") if path else "".join(topics.values())
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} must be saved as UTF-8: {error}") from error
 
 
 def load_text(path: Path | None, context: int, separator: re.Pattern[bytes] = BLANK_LINES) -> Text:

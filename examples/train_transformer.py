@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from examples.arguments import positive, seed
 from examples.text import BLANK_LINES, Batch, load_text, random_batches
 from examples.trainer import Recipe, Trainer
 from examples.transformer import ATTENTION_FNS, ModelConfig
@@ -32,12 +33,6 @@ CPU_RECIPE = Recipe(
 )
 REPORTS = 20
 SAMPLE_BYTES = 256
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, but got {text}")
-    return int(text)
 
 
 def pattern(text: str) -> re.Pattern[bytes]:
@@ -62,7 +57,7 @@ def make_parser(defaults: Recipe) -> argparse.ArgumentParser:
     add("--context", type=positive, default=defaults.context, help="bytes a sequence (default: %(default)s)")
     add("--batch", type=positive, default=defaults.batch, help="sequences a step (default: %(default)s)")
     add("--steps", type=positive, default=defaults.steps, help="training steps (default: %(default)s)")
-    add("--seed", type=int, default=0, help="for the weights, the batches and the sample (default: 0)")
+    add("--seed", type=seed, default=0, help="for the weights, the batches and the sample (default: 0)")
     return parser
 
 
@@ -96,8 +91,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.attention == "cudnn" and not on_gpu:
         parser.error("--attention cudnn needs an NVIDIA GPU, and JAX found none")
-    if not 0 <= args.seed < 2**31:
-        parser.error(f"--seed must be from 0 to 2^31 - 1, but got {args.seed}")
     try:
         text = load_text(args.text, args.context, args.separator)
     except (OSError, ValueError) as error:

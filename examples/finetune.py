@@ -1,0 +1,85 @@
+"""Fine-tunes a Llama-architecture model on a text, with LoRA on frozen 4-bit weights."""
+
+import argparse
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from examples import arguments
+from examples.llama import adapters, options
+from examples.llama.checkpoint import Checkpoint
+from examples.llama.model import Llama, Quantization
+from examples.llama.scoring import cut_into_windows, mean_loss, perplexity
+from examples.llama.tokenizer import Tokenizer
+from examples.text import read_prose
+
+MOST_HELD_OUT_WINDOWS = 8
+REPORTS = 20
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = options.model_parser("finetune", __doc__)
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: Python's language reference)")
+    add("--out", type=Path, default=Path("adapters.safetensors"), metavar="FILE", help="default: %(default)s")
+    add("--format", choices=options.FORMATS[1:], default="nf4", help="of the weights (default: %(default)s)")
+    add("--rank", type=arguments.positive, default=8, help="of the adapters (default: %(default)s)")
+    add("--context", type=arguments.positive, default=256, help="tokens a sequence (default: %(default)s)")
+    add("--batch", type=arguments.positive, default=2, help="sequences a step (default: %(default)s)")
+    add("--steps", type=arguments.positive, default=40, help="training steps (default: %(default)s)")
+    add("--learning-rate", type=arguments.non_negative, default=5e-4, help="Adam's (default: %(default)s)")
+    add("--seed", type=arguments.seed, default=0, help="for the adapters and the batches (default: 0)")
+    return parser
+
+
+def train(model: Llama, windows: np.ndarray, args: argparse.Namespace) -> None:
+    graph, factors, frozen = nnx.split(model, nnx.LoRAParam, ...)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate))
+    moments = optimizer.init(factors)
+
+    @functools.partial(jax.jit, donate_argnames="moments")
+    def step(factors: Any, moments: Any, frozen: Any, batch: np.ndarray) -> tuple[Any, Any, jax.Array]:
+        loss, gradients = jax.value_and_grad(lambda x: mean_loss(nnx.merge(graph, x, frozen), batch))(factors)
+        updates, moments = optimizer.update(gradients, moments)
+        return optax.apply_updates(factors, updates), moments, loss
+
+    generator = np.random.default_rng(args.seed)
+    for index in range(1, args.steps + 1):
+        factors, moments, loss = step(factors, moments, frozen, generator.choice(windows, args.batch))
+        if index % max(1, args.steps // REPORTS) == 0:
+            print(f"step {index:5}  loss {float(loss):.3f}", flush=True)
+    nnx.update(model, factors)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if args.out.is_dir() or not args.out.parent.is_dir():
+        parser.error(f"--out must name a file in a folder that exists, but got {args.out}")
+    quantization = Quantization(args.format, args.block_size, args.rank)
+    with arguments.reporting_bad_input(parser):
+        text, checkpoint = read_prose(args.text), Checkpoint(args.model)
+        checkpoint.config.check_context(args.context)
+        windows = cut_into_windows(Tokenizer(checkpoint).encode(text), args.context)
+        if len(windows) < 2:
+            raise ValueError(f"the text must fill two contexts of {args.context:,} tokens, but fills one")
+        model = checkpoint.load(args.dtype, quantization, args.seed)
+    print(options.describe(model, quantization), flush=True)
+
+    training, held_out = np.split(windows, [-min(len(windows) // 10 + 1, MOST_HELD_OUT_WINDOWS)])
+    print(f"perplexity on the held-out end of the text: {perplexity(model, held_out):.3f}", flush=True)
+    train(model, training, args)
+    print(f"perplexity on the held-out end of the text: {perplexity(model, held_out):.3f}")
+    with arguments.reporting_bad_input(parser):
+        adapters.save(args.out, model, quantization)
+    print(f"wrote {args.out}, for the --adapters of examples.generate")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""How well a model predicts a text."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from examples.llama.model import Llama
+
+
+def cut_into_windows(tokens: Sequence[int], context: int) -> np.ndarray:
+    """`[windows, context + 1]`. A window's last token is only a target, and the next one starts with it."""
+    if len(tokens) <= context:
+        raise ValueError(
+            f"the text has {len(tokens):,} tokens, but a context of {context:,} needs {context + 1:,}"
+        )
+    return np.lib.stride_tricks.sliding_window_view(np.asarray(tokens, np.int32), context + 1)[::context]
+
+
+@jax.jit
+def _cross_entropy(logits: Array, targets: Array) -> Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+
+def mean_loss(model: Llama, windows: Array | np.ndarray) -> Array:
+    """In nats a token."""
+    return _cross_entropy(model(jnp.asarray(windows[:, :-1])), windows[:, 1:])
+
+
+def perplexity(model: Llama, windows: np.ndarray) -> float:
+    return math.exp(np.mean([float(mean_loss(model, window[None])) for window in windows]))
