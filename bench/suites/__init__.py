@@ -10,8 +10,10 @@ SUITES = {
     "shapes": "speed at the head dims, lengths and types of real models",
     "options": "speed with packing, a window, a softcap, a bias and dropout",
     "reproducible": "what reproducible=True adds to the time of training",
+    "decode": "speed of attention over a cache: contiguous, paged and partly filled",
     "quantized": "speed of products with quantized weights, against float16",
     "startup": "time of a kernel's first call, cold and from the disk cache",
     "memory": "temporary memory of training at long lengths",
     "model": "step time and loss of the example transformer",
+    "llama": "time of a Llama-3-8B-shaped model's decoding step, quantized and in 16 bits",
 }

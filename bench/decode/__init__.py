@@ -1,0 +1,1 @@
+"""The races of decoding: attention over a cache, and the whole step of a model."""

@@ -1,0 +1,171 @@
+"""Attention of a few queries over a cache: the cases, the contenders and their race."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jax_fmha
+from bench.cases import noise
+from bench.chain import JaxChain, Link, Operand, plan_chain
+from bench.contenders import OURS
+from bench.decode.rows import Checked, Row, check_and_time
+from bench.progress import progress
+from bench.reference import QUICK_COMPILE, TOLERANCE, relative_error
+from bench.settings import Settings
+
+DTYPE = "bfloat16"
+PAGE_SIZE = 16
+PAGED, EIGHTH, CUDNN = f"{OURS} paged", f"{OURS} 1/8 full", "cudnn"
+
+
+class Cache(NamedTuple):
+    key: Array
+    value: Array
+    lengths: Array
+    page_table: Array | None = None  # With one, the keys and values are pages.
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeCase:
+    batch: int
+    queries: int
+    size: int  # Of the cache, in positions.
+    query_heads: int = 32
+    key_heads: int = 8
+    head_dim: int = 128
+
+    @property
+    def name(self) -> str:
+        heads = f"N{self.query_heads}-K{self.key_heads}-H{self.head_dim}"
+        return f"B{self.batch}-T{self.queries}-S{self.size}-{heads}"
+
+    def cache_bytes(self, filled: int) -> int:
+        return 2 * self.batch * filled * self.key_heads * self.head_dim * jnp.dtype(DTYPE).itemsize
+
+    def query(self, index: int) -> Array:
+        return _draw(3 * index, self.batch, self.queries, self.query_heads, self.head_dim)
+
+    def cache(self, index: int) -> Cache:
+        key, value = (
+            _draw(3 * index + i, self.batch, self.size, self.key_heads, self.head_dim) for i in (1, 2)
+        )
+        return Cache(key, value, jnp.full(self.batch, self.size, jnp.int32))
+
+
+def _draw(seed: int, *shape: int) -> Array:
+    return noise(seed, math.prod(shape), DTYPE).reshape(shape)
+
+
+@jax.jit
+def _in_shuffled_pages(cache: Cache) -> Cache:
+    key, value = (x.reshape(-1, PAGE_SIZE, *x.shape[2:]) for x in cache[:2])
+    order = np.random.default_rng(0).permutation(len(key))
+    table = jnp.asarray(np.argsort(order).reshape(len(cache.lengths), -1), jnp.int32)
+    return Cache(key[order], value[order], cache.lengths, table)
+
+
+def _ours(query: Array, cache: Cache) -> Array:
+    return jax_fmha.attention(
+        query,
+        cache.key,
+        cache.value,
+        is_causal=True,
+        query_offset=cache.lengths - query.shape[1],
+        key_value_seq_lengths=cache.lengths,
+    )
+
+
+def _ours_paged(query: Array, cache: Cache) -> Array:
+    assert cache.page_table is not None
+    return jax_fmha.paged_attention(query, cache.key, cache.value, cache.page_table, cache.lengths)
+
+
+def _cudnn(query: Array, cache: Cache) -> Array:
+    return jax.nn.dot_product_attention(query, cache.key, cache.value, implementation="cudnn")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    attend: Link
+    store: Callable[[Cache], Operand] = lambda cache: cache
+    filled_share: float = 1
+    causal: bool = True
+
+    def filled(self, case: DecodeCase) -> int:
+        return int(case.size * self.filled_share)
+
+    def shortened(self, case: DecodeCase, cache: Cache) -> Cache:
+        return cache._replace(lengths=jnp.full_like(cache.lengths, self.filled(case)))
+
+
+OUR_CONTENDERS = {
+    OURS: Contender(_ours),
+    PAGED: Contender(_ours_paged, store=_in_shuffled_pages),
+    EIGHTH: Contender(_ours, filled_share=1 / 8),
+}
+# JAX's function cannot align a causal mask with the last key. So it gets no mask, which is its fastest case.
+PEERS = {CUDNN: Contender(_cudnn, causal=False)}
+
+
+@functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
+def _error(result: Array, query: Array, cache: Cache, causal: bool) -> Array:
+    """Against dense float32 attention, which shares no code with any contender."""
+    batch, queries, _, head_dim = query.shape
+    grouped = query.reshape(batch, queries, cache.key.shape[2], -1, head_dim)
+    grouped, key, value = (x.astype(jnp.float32) for x in (grouped, cache.key, cache.value))
+    scores = jnp.einsum("btkgh,bskh->btkgs", grouped, key, precision="highest") * head_dim**-0.5
+    ends = cache.lengths[:, None] - causal * jnp.arange(queries)[None, ::-1]
+    visible = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 4) < ends[..., None, None, None]
+    expected = jnp.einsum(
+        "btkgs,bskh->btkgh", jax.nn.softmax(scores, where=visible), value, precision="highest"
+    )
+    return relative_error(result, expected.reshape(result.shape))
+
+
+def _compile(case: DecodeCase, contender: Contender) -> JaxChain:
+    query, cache = jax.eval_shape(lambda: (case.query(0), contender.store(case.cache(0))))
+    read = case.cache_bytes(contender.filled(case))
+    return JaxChain(contender.attend, query, cache, plan_chain(read, read), {})
+
+
+def _warm_up(case: DecodeCase, contender: Contender) -> None:
+    """Compiles our kernels, and the small programs that make and check a chain's operands."""
+    query, cache = case.query(0), case.cache(0)
+    _error(jax.jit(contender.attend)(query, contender.store(cache)), query, cache, True).block_until_ready()
+
+
+def _check(
+    case: DecodeCase, contender: Contender, compiled: Future[JaxChain], cache: Callable[[int], Cache]
+) -> Checked:
+    chain = compiled.result()
+    queries = [case.query(index) for index in range(chain.plan.operands)]
+    caches = [contender.shortened(case, cache(index)) for index in range(chain.plan.operands)]
+    runner = chain.bind(queries, list(map(contender.store, caches)))
+    results = runner.results()
+    ends = 0, len(caches) - 1
+    error = max(float(_error(results[end], queries[end], caches[end], contender.causal)) for end in ends)
+    return Checked(error, runner.repeat, chain.plan.calls, case.cache_bytes(contender.filled(case)))
+
+
+def race(cases: Sequence[DecodeCase], settings: Settings) -> Iterator[Row]:
+    field = OUR_CONTENDERS | {name: peer for name, peer in PEERS.items() if name in settings.peers}
+    progress(f"compiling {len(cases) * len(field)} programs and our kernels on {settings.jobs} threads")
+    with ThreadPoolExecutor(settings.jobs) as pool:
+        chains = {(case, name): pool.submit(_compile, case, field[name]) for case in cases for name in field}
+        for name in (OURS, PAGED):
+            for case in cases:  # What fails here fails again in its check, which reports it.
+                pool.submit(_warm_up, case, field[name])
+    for case in cases:
+        cache = functools.cache(case.cache)
+        checks = {
+            name: functools.partial(_check, case, field[name], chains[case, name], cache) for name in field
+        }
+        yield check_and_time(case.name, checks, TOLERANCE, settings.rounds)

@@ -1,0 +1,35 @@
+"""Attention of one or a few queries over a long cache."""
+
+from collections.abc import Sequence
+
+from bench.contenders import OURS
+from bench.decode.attention import CUDNN, EIGHTH, OUR_CONTENDERS, PAGE_SIZE, PAGED, DecodeCase, race
+from bench.decode.rows import Row, record_rows
+from bench.settings import Settings
+from bench.table import print_table
+
+CASES = [
+    DecodeCase(batch=32, queries=1, size=4096),
+    DecodeCase(batch=1, queries=1, size=32_768),
+    DecodeCase(batch=4, queries=8, size=16_384),
+]
+
+
+def _print(rows: Sequence[Row]) -> None:
+    names = [*OUR_CONTENDERS, CUDNN]
+    ratios = {"speed-up": (CUDNN, OURS), "paged time": (PAGED, OURS), "1/8 full time": (EIGHTH, OURS)}
+    cells = [
+        [
+            row.case,
+            *(row.cell(name, lambda entry: f"{entry.bytes_a_second / 1e9:,.0f}") for name in names),
+            *(row.time_ratio(*pair) for pair in ratios.values()),
+        ]
+        for row in rows
+    ]
+    print_table(["GB/s of filled keys and values", *names, *ratios], cells)
+    print(f"\nspeed-up is over {CUDNN}, which runs with no mask")
+    print(f"times are over that of our full, contiguous cache; pages hold {PAGE_SIZE} keys and are shuffled")
+
+
+def run(cases: Sequence[DecodeCase], settings: Settings) -> bool:
+    return record_rows("decode", race(cases, settings), _print, settings)

@@ -1,0 +1,117 @@
+"""The races of decoding, on tiny cases. Nothing here depends on a measured time."""
+
+import dataclasses
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench import chain, timing
+from bench.chain import Plan
+from bench.decode import attention, rows, step
+from bench.decode.attention import DecodeCase
+from bench.quantized.cases import Format
+from bench.settings import Settings
+from bench.suites import decode, llama
+from examples.llama.model import Llama, causal_attention
+
+ON_GPU = jax.default_backend() == "gpu"
+TINY = DecodeCase(batch=2, queries=3, size=32, query_heads=4, key_heads=2, head_dim=64)
+SHORT = Plan(operands=2, length=2, laps=3)
+SIZES = {"vocabulary": 96, "width": 64, "mlp_width": 128, "query_heads": 2, "key_heads": 1, "head_dim": 64}
+TINY_STEP = step.StepCase(
+    "tiny", dataclasses.replace(llama.LLAMA_3_8B, layers=2, **SIZES), batch=2, context=64
+)
+
+
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
+    def six_seconds_each(repeats, rounds):
+        for repeat in repeats.values():
+            repeat(2)
+        return dict.fromkeys(repeats, 6.0)
+
+    monkeypatch.setattr(timing, "median_seconds", six_seconds_each)
+    monkeypatch.setattr(attention, "plan_chain", lambda *_: SHORT)
+    return Settings(out=tmp_path, rounds=1, jobs=2)
+
+
+def saved_row(settings, suite):
+    (row,) = json.loads((settings.out / f"{suite}.json").read_text())["rows"]
+    return row
+
+
+def test_caches_overflow_l2_even_when_an_eighth_full():
+    for case in decode.CASES:
+        for contender in attention.OUR_CONTENDERS.values():
+            read = case.cache_bytes(contender.filled(case))
+            assert chain.plan_chain(read, read).operands * read >= 4 * chain.L2_BYTES
+
+
+def test_decode_suite_checks_every_contender_and_counts_filled_bytes(settings, monkeypatch, capsys):
+    if not ON_GPU:
+        xla = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+        peer = dataclasses.replace(attention.PEERS["cudnn"], attend=lambda query, x: xla(query, *x[:2]))
+        monkeypatch.setitem(attention.PEERS, "cudnn", peer)
+    assert decode.run([TINY], settings)
+    entries = saved_row(settings, "decode")["contenders"]
+    full = sum(x.nbytes for x in TINY.cache(0)[:2])
+    speeds = {name: entry["bytes_a_second"] for name, entry in entries.items()}
+    assert speeds == {"ours": full, "ours paged": full, "ours 1/8 full": full / 8, "cudnn": full}
+    assert all(0 < entry["error"] < attention.TOLERANCE / 2 for entry in entries.values())
+    assert capsys.readouterr().out.count("1.000") == 3
+
+
+def test_decode_check_sees_the_mask_and_the_length():
+    query, cache = TINY.query(0), TINY.cache(0)
+    unmasked = jax.jit(jax.nn.dot_product_attention)(query, cache.key, cache.value)
+    assert attention._error(unmasked, query, cache, False) < attention.TOLERANCE
+    assert attention._error(unmasked, query, cache, True) > attention.TOLERANCE
+    shorter = cache._replace(lengths=cache.lengths - 1)
+    assert attention._error(unmasked, query, shorter, False) > attention.TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["ours paged", "cudnn"])
+@pytest.mark.parametrize("error", [1.0, float("inf"), None])
+def test_only_our_own_failure_fails_a_suite(name, error, settings, capsys):
+    def check(error):
+        if error is None:
+            raise RuntimeError("no such kernel")
+        return rows.Checked(error, lambda calls: None, 1, 1)
+
+    row = rows.check_and_time("case", {"ours": lambda: check(0.0), name: lambda: check(error)}, 0.1, rounds=1)
+    assert rows.record_rows("decode", [row], decode._print, settings) == (name == "cudnn")
+    note = (
+        f"WRONG: {name} in case" if error else f"skipped {name} in 1 of 1 rows: RuntimeError: no such kernel"
+    )
+    assert note in capsys.readouterr().out
+
+
+@pytest.mark.sampled(0)
+def test_step_suite_has_the_parameters_of_llama_3_8b():
+    model = jax.eval_shape(lambda: Llama(llama.LLAMA_3_8B, lambda name, shape: jnp.empty(shape)))
+    assert sum(x.size for x in jax.tree.leaves(model)) == 8_030_261_248
+
+
+def test_step_suite_checks_and_times_the_examples_model(settings, monkeypatch, capsys):
+    monkeypatch.setattr(llama, "FORMATS", [Format("int4", 4, 64)])
+    if not ON_GPU:
+        monkeypatch.setitem(step.PEERS, "cudnn", step.Contender(None, step._jax_attention))
+    assert llama.run([TINY_STEP], settings)
+    entries = saved_row(settings, "llama")["contenders"]
+    assert list(entries) == ["ours int4", "cudnn"]
+    assert all(0 < entry["error"] < step.TOLERANCE / 2 for entry in entries.values())
+    layer, cache = 64 * (256 + 128 + 256 + 128 + 2), 2 * 2 * 64 * 64
+    np.testing.assert_allclose(entries["cudnn"]["bytes_a_second"] * 6, 2 * (2 * (layer + cache) + 64 * 97))
+    assert "6000.000" in capsys.readouterr().out
+
+
+@pytest.mark.sampled(0)
+def test_step_suite_sees_a_fault_in_attention(settings, monkeypatch, capsys):
+    monkeypatch.setattr(llama, "FORMATS", [Format("int4", 4, 64)])
+    monkeypatch.setattr(step, "causal_attention", lambda *x: causal_attention(*x[:3], x[3] - 16))
+    assert not llama.run([TINY_STEP], dataclasses.replace(settings, peers=()))
+    assert f"WRONG: ours int4 in {TINY_STEP.name}" in capsys.readouterr().out
