@@ -1,8 +1,8 @@
 """The races of decoding, on tiny cases. Nothing here depends on a measured time."""
 
 import dataclasses
-import functools
 import json
+from concurrent.futures import Future
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,8 @@ from bench.decode.attention import DecodeCase
 from bench.quantized.cases import Format
 from bench.settings import Settings
 from bench.suites import decode, llama
-from examples.llama.model import Llama, causal_attention
+from examples.llama.model import Llama, Quantization, causal_attention
+from tests.support import programs
 
 ON_GPU = jax.default_backend() == "gpu"
 TINY = DecodeCase(batch=2, queries=3, size=32, query_heads=4, key_heads=2, head_dim=64)
@@ -51,27 +52,56 @@ def test_caches_overflow_l2_even_when_an_eighth_full():
             assert chain.plan_chain(read, read).operands * read >= 4 * chain.L2_BYTES
 
 
-def test_decode_suite_checks_every_contender_and_counts_filled_bytes(settings, monkeypatch, capsys):
-    if not ON_GPU:
-        xla = functools.partial(jax.nn.dot_product_attention, implementation="xla")
-        peer = dataclasses.replace(attention.PEERS["cudnn"], attend=lambda query, x: xla(query, *x[:2]))
-        monkeypatch.setitem(attention.PEERS, "cudnn", peer)
-    assert decode.run([TINY], settings)
+def test_decode_suite_checks_every_contender_and_counts_filled_bytes(settings, capsys):
+    peers = list(attention.PEERS) if ON_GPU else ["xla"]
+    assert decode.run([TINY], dataclasses.replace(settings, peers=peers))
     entries = saved_row(settings, "decode")["contenders"]
-    full = sum(x.nbytes for x in TINY.cache(0)[:2])
+    full = sum(x.nbytes for x in TINY.cache(0))
     speeds = {name: entry["bytes_a_second"] for name, entry in entries.items()}
-    assert speeds == {"ours": full, "ours paged": full, "ours 1/8 full": full / 8, "cudnn": full}
+    assert speeds == dict.fromkeys(["ours", "ours paged", *peers], full) | {"ours 1/8 full": full / 8}
     assert all(0 < entry["error"] < attention.TOLERANCE / 2 for entry in entries.values())
     assert capsys.readouterr().out.count("1.000") == 3
 
 
 def test_decode_check_sees_the_mask_and_the_length():
     query, cache = TINY.query(0), TINY.cache(0)
-    unmasked = jax.jit(jax.nn.dot_product_attention)(query, cache.key, cache.value)
-    assert attention._error(unmasked, query, cache, False) < attention.TOLERANCE
-    assert attention._error(unmasked, query, cache, True) > attention.TOLERANCE
-    shorter = cache._replace(lengths=cache.lengths - 1)
-    assert attention._error(unmasked, query, shorter, False) > attention.TOLERANCE
+    unmasked = jax.jit(jax.nn.dot_product_attention)(query, *cache)
+    assert attention._error(unmasked, query, cache, TINY.size, False) < attention.TOLERANCE
+    assert attention._error(unmasked, query, cache, TINY.size, True) > attention.TOLERANCE
+    assert attention._error(unmasked, query, cache, TINY.size - 1, False) > attention.TOLERANCE
+
+
+def test_speed_up_is_over_the_fastest_peer():
+    seconds = {"ours": 2.0, "ours paged": 1.0, "cudnn": 5.0, "xla": 3.0}
+    row = rows.Row("case", {name: rows.Entry(x, 1, 0, True) for name, x in seconds.items()}, {}, 0.1)
+    assert row.time_ratio(row.fastest_peer, "ours") == "1.500"
+
+
+@pytest.mark.sampled(0)
+@pytest.mark.parametrize("name", attention.OUR_CONTENDERS)
+@pytest.mark.parametrize("case", decode.CASES, ids=lambda case: case.name)
+def test_decode_chain_on_an_h100_holds_only_our_calls(case, name):
+    with jax.default_device(programs.imagined_h100s()[0]):
+        program = attention._compile(case, attention.OUR_CONTENDERS[name])
+    text = program.compiled.as_text()
+    assert programs.kernel_calls(text) == {"forward": program.plan.length}
+    assert text.count(" fusion(") + text.count(" copy(") < 8 <= program.plan.length
+
+
+@pytest.mark.sampled(0)
+@pytest.mark.parametrize("case", llama.CASES, ids=lambda case: case.name)
+def test_step_on_an_h100_copies_no_cache_and_no_weight(case):
+    contender, built = step.Contender(Quantization("nf4"), causal_attention), Future()
+    built.set_result(jax.eval_shape(lambda: Llama(case.config, step._random_tensor, contender.quantization)))
+    with jax.default_device(programs.imagined_h100s()[0]):
+        compiled = step._compile_step(case, contender, built)
+    config = case.config
+    assert programs.kernel_calls(compiled.as_text()) == {
+        "forward": config.layers,
+        "product": 4 * config.layers + 1,
+    }
+    one_layers_keys = 2 * case.batch * case.context * config.key_heads * config.head_dim
+    assert compiled.memory_analysis().temp_size_in_bytes < one_layers_keys
 
 
 @pytest.mark.parametrize("name", ["ours paged", "cudnn"])

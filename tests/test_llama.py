@@ -83,7 +83,7 @@ def test_generation_is_greedy_and_stops(model):
     prompt = TOKENS[1, :8].tolist()
     answer = list(Generation(model, prompt, LIMIT))
     assert model(jnp.array([prompt + answer] * 2))[0, 7:-1].argmax(-1).tolist() == answer
-    assert list(Generation(model, prompt, LIMIT, stop_tokens={answer[2]})) == answer[:2]
+    assert list(Generation(model, prompt, LIMIT, stop_tokens={answer[1]})) == answer[:1]
 
 
 def test_steps_share_one_program_which_updates_the_cache_in_place(model, monkeypatch):

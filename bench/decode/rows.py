@@ -47,8 +47,13 @@ class Row:
             return "FAILED" if name.startswith(OURS) else "-"
         return figure(self.entries[name]) + ("" if self.entries[name].correct else " WRONG")
 
-    def time_ratio(self, name: str, over: str) -> str:
-        if not {name, over} <= self.entries.keys():
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = (name for name in self.entries if not name.startswith(OURS))
+        return min(peers, key=lambda name: self.entries[name].seconds, default=None)
+
+    def time_ratio(self, name: str | None, over: str) -> str:
+        if name not in self.entries or over not in self.entries:
             return "-"
         return f"{self.entries[name].seconds / self.entries[over].seconds:.3f}"
 

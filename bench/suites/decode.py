@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bench.contenders import OURS
-from bench.decode.attention import CUDNN, EIGHTH, OUR_CONTENDERS, PAGE_SIZE, PAGED, DecodeCase, race
+from bench.decode.attention import EIGHTH, OUR_CONTENDERS, PAGE_SIZE, PAGED, PEERS, DecodeCase, race
 from bench.decode.rows import Row, record_rows
 from bench.settings import Settings
 from bench.table import print_table
@@ -16,18 +16,17 @@ CASES = [
 
 
 def _print(rows: Sequence[Row]) -> None:
-    names = [*OUR_CONTENDERS, CUDNN]
-    ratios = {"speed-up": (CUDNN, OURS), "paged time": (PAGED, OURS), "1/8 full time": (EIGHTH, OURS)}
+    names = [*OUR_CONTENDERS, *PEERS]
     cells = [
         [
             row.case,
             *(row.cell(name, lambda entry: f"{entry.bytes_a_second / 1e9:,.0f}") for name in names),
-            *(row.time_ratio(*pair) for pair in ratios.values()),
+            *(row.time_ratio(name, OURS) for name in (row.fastest_peer, PAGED, EIGHTH)),
         ]
         for row in rows
     ]
-    print_table(["GB/s of filled keys and values", *names, *ratios], cells)
-    print(f"\nspeed-up is over {CUDNN}, which runs with no mask")
+    print_table(["GB/s of filled keys and values", *names, "speed-up", "paged time", "1/8 full time"], cells)
+    print("\nspeed-up is over the fastest peer; the peers run with no mask")
     print(f"times are over that of our full, contiguous cache; pages hold {PAGE_SIZE} keys and are shuffled")
 
 
