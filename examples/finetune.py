@@ -39,7 +39,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def train(model: Llama, windows: np.ndarray, args: argparse.Namespace) -> None:
-    graph, factors, frozen = nnx.split(model, nnx.LoRAParam, ...)
+    graph, state = nnx.split(model)
+    factors, frozen = nnx.split_state(state, nnx.LoRAParam, ...)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate))
     moments = optimizer.init(factors)
 

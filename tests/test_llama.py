@@ -237,6 +237,7 @@ def test_damaged_checkpoint_is_explained(file, damage, message, folder, capsys):
     ("command", "arguments", "message"),
     [
         (generate, ["--model", "./no/such/folder"], "./no/such/folder is no folder"),
+        (generate, ["--model", "model/config.json"], "model/config.json is a file"),
         (generate, ["abc", "--raw", "--tokens", "125"], "holds 128 tokens, but 129 are"),
         (generate, [""], "template failed: a message is empty"),
         (generate, ["\udcff"], "can't encode"),

@@ -100,7 +100,7 @@ class Contender:
 
 
 def _jax_peer(implementation: Literal["cudnn", "xla"]) -> Contender:
-    """JAX's function cannot align a causal mask with the last key. So it gets none, which is its best case."""
+    """JAX's function cannot align a causal mask with the last key. So it gets none, its best case."""
     return Contender(
         lambda query, cache, _: jax.nn.dot_product_attention(query, *cache, implementation=implementation),
         causal=False,

@@ -27,7 +27,7 @@ from jax_fmha.flax import QuantizedLinear
 
 DTYPE = "bfloat16"
 CUDNN = "cudnn"
-# Of the logits' relative error in the 2-norm. Rounding to bfloat16 through 32 layers gives about 0.02.
+# Of the logits' relative error in the 2-norm. Rounding to bfloat16 through 32 layers gives about 0.03.
 TOLERANCE = 0.05
 
 

@@ -24,6 +24,8 @@ class Checkpoint:
     """It downloads the weights only in `load`, so a model that cannot run is refused before that."""
 
     def __init__(self, source: str = DEFAULT_MODEL) -> None:
+        if Path(source).is_file():
+            raise ValueError(f"the model must be a checkpoint's folder, but {source} is a file")
         self._hub_name = None if Path(source).is_dir() else source
         self.folder = self._download(_SMALL_FILES) if self._hub_name else Path(source)
         self.config = Config.from_json(self.read_json("config.json"))

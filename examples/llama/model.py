@@ -97,6 +97,7 @@ class Block(nnx.Module):
         query, key, value = jnp.split(heads, [config.query_heads, config.query_heads + config.key_heads], 2)
         query, key = _rotated(query, rotations), _rotated(key, rotations)
         if cached is not None:
+            assert start is not None
             key, value = cached = (
                 jax.lax.dynamic_update_slice_in_dim(cached[0], key, start, axis=1),
                 jax.lax.dynamic_update_slice_in_dim(cached[1], value, start, axis=1),
@@ -120,7 +121,7 @@ class Ends(nnx.Module):
     def embed(self, tokens: Array, start: Array | None) -> tuple[Array, Array]:
         """The tokens' vectors, and the cosines and sines `[2, length, head dim / 2]` of their positions."""
         positions = jnp.arange(tokens.shape[1]) + (0 if start is None else start)
-        angles = jnp.outer(positions.astype(jnp.float32), self.config.rope_frequencies)
+        angles = jnp.outer(positions.astype(jnp.float32), jnp.asarray(self.config.rope_frequencies))
         return self.embedding[...][tokens], jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
     @jax.jit

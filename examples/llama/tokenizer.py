@@ -37,10 +37,8 @@ def _chat_template(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | No
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        path, settings = (
-            checkpoint.folder / "tokenizer.json",
-            checkpoint.read_json("tokenizer_config.json", True),
-        )
+        path = checkpoint.folder / "tokenizer.json"
+        settings = checkpoint.read_json("tokenizer_config.json", optional=True)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # The library raises nothing narrower.
@@ -54,11 +52,11 @@ class Tokenizer:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self.stop_tokens = {self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))}
+        stop_tokens = {self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))}
         for name in ("config.json", "generation_config.json"):
             ids = checkpoint.read_json(name, optional=True).get("eos_token_id")
-            self.stop_tokens.update(ids if isinstance(ids, list) else [ids])
-        self.stop_tokens.discard(None)
+            stop_tokens.update(ids if isinstance(ids, list) else [ids])
+        self.stop_tokens = {token for token in stop_tokens if token is not None}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         text.encode()  # Raises a ValueError for what the command line could not decode.
