@@ -128,15 +128,21 @@ def test_step_suite_has_the_parameters_of_llama_3_8b():
 
 def test_step_suite_checks_and_times_the_examples_model(settings, monkeypatch, capsys):
     monkeypatch.setattr(llama, "FORMATS", [Format("int4", 4, 64)])
+    assert llama.run([TINY_STEP], dataclasses.replace(settings, peers=()))
+    assert 0 < saved_row(settings, "llama")["contenders"]["ours int4"]["error"] < step.TOLERANCE / 2
+    assert "6000.000" in capsys.readouterr().out
+
+
+@pytest.mark.sampled(0)
+def test_step_suites_peer_reads_16_bit_weights_and_the_cache(settings, monkeypatch):
+    monkeypatch.setattr(llama, "FORMATS", [])
     if not ON_GPU:
         monkeypatch.setitem(step.PEERS, "cudnn", step.Contender(None, step._jax_attention))
     assert llama.run([TINY_STEP], settings)
-    entries = saved_row(settings, "llama")["contenders"]
-    assert list(entries) == ["ours int4", "cudnn"]
-    assert all(0 < entry["error"] < step.TOLERANCE / 2 for entry in entries.values())
+    entry = saved_row(settings, "llama")["contenders"]["cudnn"]
+    assert 0 < entry["error"] < step.TOLERANCE / 2
     layer, cache = 64 * (256 + 128 + 256 + 128 + 2), 2 * 2 * 64 * 64
-    np.testing.assert_allclose(entries["cudnn"]["bytes_a_second"] * 6, 2 * (2 * (layer + cache) + 64 * 97))
-    assert "6000.000" in capsys.readouterr().out
+    np.testing.assert_allclose(entry["bytes_a_second"] * 6, 2 * (2 * (layer + cache) + 64 * 97))
 
 
 @pytest.mark.sampled(0)

@@ -103,6 +103,7 @@ def test_sampling_follows_the_tempered_distribution():
     assert (first != second).any()
 
 
+@pytest.mark.sampled(0)
 def test_quantized_model_keeps_8_bits_in_its_head(folder, model):
     quantized = Checkpoint(str(folder)).load("float32", Quantization("uint4", 16))
     layers = [x for _, x in nnx.iter_modules(quantized) if isinstance(x, QuantizedLinear)]
