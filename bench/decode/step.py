@@ -132,16 +132,20 @@ def _distinct_products(model: Llama) -> list[QuantizedLinear]:
 
 def _compile_product(layer: QuantizedLinear, batch: int) -> None:
     """Our kernels compile in their first call, which a step would make one after another."""
-    jax.jit(lambda layer, x: layer(x))(
-        layer, jnp.zeros((batch, layer.in_features), DTYPE)
-    ).block_until_ready()
+    x = jnp.zeros((batch, layer.in_features), DTYPE)
+    jax.jit(QuantizedLinear.__call__)(layer, x).block_until_ready()
 
 
 class _Heat:
     """The contenders of a case share one state, since at a large batch its cache rivals the weights."""
 
     def __init__(self, case: StepCase) -> None:
-        self._state = _first_state(case)
+        self._case, self._state = case, _first_state(case)
+
+    def compile_attention(self) -> None:
+        config, cache = self._case.config, self._state.cache
+        query = jnp.zeros((self._case.batch, 1, config.query_heads, config.head_dim), DTYPE)
+        jax.jit(causal_attention)(query, *cache.layers[0], cache.length).block_until_ready()
 
     def expected_logits(self, built: Future[Llama]) -> Array:
         return _expected_logits(built.result(), self._state)
@@ -183,6 +187,7 @@ def _race_one_model(
         progress(f"{case.name}: compiling our kernels and the checks")
         heat = _Heat(case)
         with ThreadPoolExecutor(settings.jobs) as pool:
+            pool.submit(heat.compile_attention)
             for built in (built for built in models.values() if not built.exception()):
                 pool.submit(heat.expected_logits, built)
                 for layer in _distinct_products(built.result()):
