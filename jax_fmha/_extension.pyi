@@ -25,6 +25,9 @@ class Device:
 class PairShape:
     def __init__(self, batches: int = 0, heads: int = 1, queries: int = 1, keys: int = 1, /) -> None: ...
 
+class ModCode:
+    def __init__(self, score: str, slope: str, gradients: str, mask: str) -> None: ...
+
 class ExtraShapes:
     def __init__(
         self,
@@ -41,6 +44,7 @@ class ExtraShapes:
         bias_dtype: DType = ...,
         bias_gradient: bool = False,
         page_size: int = 0,
+        mods: ModCode = ...,
     ) -> None: ...
 
 class AttentionProblem:

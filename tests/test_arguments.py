@@ -90,12 +90,6 @@ def test_static_option_cannot_be_traced(name):
         jax.jit(lambda x: call(**{name: x}))(1)
 
 
-@pytest.mark.parametrize("name", ["score_mod", "mask_mod"])
-def test_option_that_is_not_built_raises(name):
-    with pytest.raises(NotImplementedError, match=name):
-        call(**{name: lambda *x: x[0]})
-
-
 @pytest.mark.parametrize("scale", [2, np.float32(2), jnp.bfloat16(2)])
 def test_scale_may_be_any_concrete_number(scale):
     _, residual = call(scale=scale, return_residual=True)

@@ -1,7 +1,7 @@
 // Applies every mask to a warp's block of scores.
 #pragma once
 
-#include "attention/strip.h"
+#include "attention/mods.h"
 
 namespace fmha {
 
@@ -34,9 +34,10 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first
   visible[0] &= alike[0], visible[1] &= alike[1];
 }
 
-// `visible` has a bit for each of a lane's slots, in the 128 columns from `first_column` on.
+// The masks that a survey looks at. `visible` has a bit for each of a lane's slots, in up to 128 `columns`
+// from `first_column` on.
 template <class Strip>
-FMHA_DEVICE void apply_array_masks(u32 (&visible)[2], const Strip& strip, int first_column) {
+FMHA_DEVICE void apply_surveyed_masks(u32 (&visible)[2], const Strip& strip, int first_column, int columns) {
   if constexpr (Strip::kFeatures.mask) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -45,6 +46,7 @@ FMHA_DEVICE void apply_array_masks(u32 (&visible)[2], const Strip& strip, int fi
     }
   }
   if constexpr (Strip::kFeatures.segments) apply_segments(visible, strip, first_column);
+  if constexpr (Strip::kFeatures.mods.mask) apply_mask_mod(visible, strip, first_column, columns);
 }
 
 template <class Strip>
@@ -71,7 +73,7 @@ class WarpMask {
       const Span seen = band_.seen_by(strip.row(half));
       visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
     }
-    if (block.cut) apply_array_masks(visible, strip, first);
+    if (block.cut) apply_surveyed_masks(visible, strip, first, kColumns);
     values.for_each([&](float& value, int half, int slot) {
       if (!(visible[half] & 1u << slot)) value = filler;
     });

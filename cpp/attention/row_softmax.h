@@ -42,7 +42,7 @@ struct RowSoftmax {
     const float log_total = ptx::log2(totals.exact), base = totals.base;
     const float log_sum_exp = kNatural ? fmaf(log_total, kLn2, base) : (base + log_total) * kLn2;
     residual[index] = log_sum_exp;
-    if constexpr (kFeatures.bias.present)
+    if constexpr (kFeatures.may_be_huge())
       extras.remainder[index] = totals.exact == 0 ? 0 : fmaf(log_total, kLn2, base - log_sum_exp);
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/bias.h"
+#include "attention/mods.h"
 
 namespace fmha {
 
@@ -13,23 +14,27 @@ FMHA_DEVICE float score_above(float base, float product, float scale) {
   return kType == DType::kFloat32 ? ptx::rounded_product(product, scale) - base : fmaf(product, scale, -base);
 }
 
-// The derivative of the softcap, for a backward pass. float16 has the precision of `rough_tanh`.
+// What a backward pass needs to undo the links.
 template <DType kType, class Strip>
-using CapSlopes = Packed<kType == DType::kFloat32 ? kType : DType::kFloat16, Strip::kColumns>;
+struct ScoreSlopes {
+  // float16 has the precision of `rough_tanh`.
+  Packed<kType == DType::kFloat32 ? kType : DType::kFloat16, Strip::kColumns> cap;
+  ScoreModBlock<kType, Strip> mod;
+};
 
 // Turns products into scores, in natural units, where these are more than a multiple of the products: the
-// scale, the softcap, then ALiBi and the bias. Each score is rounded once after the cap, and alike in every
-// kernel.
+// scale, the softcap, ALiBi and the bias, and `score_mod`. Each score is rounded once after the cap, and
+// alike in every kernel.
 template <DType kType, class Strip>
 FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip, Block block, float scale,
-                              const typename Strip::StagedBias& staged, CapSlopes<kType, Strip>& cap_slopes) {
+                              const typename Strip::StagedBias& staged, ScoreSlopes<kType, Strip>& kept) {
   constexpr Features kFeatures = Strip::kFeatures;
   if constexpr (kFeatures.softcap) {
     const float inner = scale / strip.extras.softcap;
     scores.for_each([&](float& x, int, int) {
       x = kType == DType::kFloat32 ? tanhf(x * inner) : ptx::rough_tanh(x * inner);
     });
-    cap_slopes.assign(scores, [](float capped, int) { return fmaf(-capped, capped, 1); });
+    kept.cap.assign(scores, [](float capped, int) { return fmaf(-capped, capped, 1); });
     scale = strip.extras.softcap;
   }
 
@@ -61,6 +66,7 @@ FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip
   } else {
     scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });
   }
+  if constexpr (kFeatures.mods.score) kept.mod.apply(scores, strip, block);
 }
 
 }  // namespace fmha

@@ -95,7 +95,7 @@ class OnlineSoftmax {
   FMHA_DEVICE bool stores(int half) const { return strip_.row(half) < strip_.rows() && ptx::lane() % 4 == 0; }
 
   FMHA_DEVICE void alter(Products& products, Block block, const StagedBias& bias) const {
-    CapSlopes<kType, Strip> unused;
+    ScoreSlopes<kType, Strip> unused;
     if constexpr (kNatural) alter_scores<kType>(products, strip_, block, scale_, bias, unused);
   }
 

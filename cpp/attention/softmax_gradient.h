@@ -30,13 +30,13 @@ class BlockGradient {
   FMHA_DEVICE void recover_weights(Scores& products, const LogSumExp& log_sum_exp,
                                    const WarpMask<Strip>& mask, bool large_scores,
                                    const typename Strip::StagedBias& bias = {}) {
-    if constexpr (kNatural) alter_scores<kType>(products, strip_, block_, job_.scale, bias, cap_slopes_);
+    if constexpr (kNatural) alter_scores<kType>(products, strip_, block_, job_.scale, bias, slopes_);
     const float scale = kNatural ? kLog2E : job_.scale * kLog2E;
     if (large_scores) {
       // Rounded just as the residual was, a row's top score cancels against it exactly.
       products.for_each([&](float& x, int half, int slot) {
         const float score = kNatural ? x : ptx::rounded_product(ptx::rounded_product(x, scale), kLn2);
-        const float exponent = kFeatures.bias.present
+        const float exponent = kFeatures.may_be_huge()
                                    ? above_whole_residual(score, half, slot)
                                    : score - statistics::natural_form(log_sum_exp(half, slot));
         x = ptx::exp2(exponent > 0 ? 0 : exponent * kLog2E);
@@ -58,7 +58,7 @@ class BlockGradient {
   // Turns the gradients of the weights into those of the scaled products, and drops weights.
   template <class Delta>
   FMHA_DEVICE void pull_back(Scores& gradients, Scores& weights, const Delta& delta,
-                             bool adds_bias_gradient = true) const {
+                             bool adds_to_options = true) const {
     const auto through_softmax = [&](int i, float gradient) {
       gradients.x[i] = weights.x[i] * (gradient - delta(fragment::half_of(i), fragment::slot_of(i)));
     };
@@ -71,17 +71,18 @@ class BlockGradient {
       gradients.for_each(
           [&](float x, int half, int slot) { through_softmax(fragment::element(half, slot), x); });
     }
+    if constexpr (kFeatures.mods.score) slopes_.mod.pull_back(gradients, strip_, block_, adds_to_options);
     if constexpr (kFeatures.bias_gradient) {
-      if (adds_bias_gradient) BiasBlock<Strip>(strip_, block_).add_gradient(gradients);
+      if (adds_to_options) BiasBlock<Strip>(strip_, block_).add_gradient(gradients);
     }
     if constexpr (kFeatures.softcap) {
       gradients.for_each(
-          [&](float& x, int half, int slot) { x *= cap_slopes_.get(fragment::element(half, slot)); });
+          [&](float& x, int half, int slot) { x *= slopes_.cap.get(fragment::element(half, slot)); });
     }
   }
 
  private:
-  // A huge bias makes scores tie, and their residual then has no digits left for the number of them.
+  // Huge scores tie, and their residual then has no digits left for the number of them.
   FMHA_DEVICE float above_whole_residual(float score, int half, int slot) const {
     const i64 index =
         strip_.extras.query_index(strip_.batch, strip_.query(block_, half, slot), strip_.head(half));
@@ -93,7 +94,7 @@ class BlockGradient {
   const BackwardJob& job_;
   Strip strip_;
   Block block_;
-  CapSlopes<kType, Strip> cap_slopes_;
+  ScoreSlopes<kType, Strip> slopes_;
 };
 
 // What the values' gradient is multiplied by in the end.

@@ -1,5 +1,5 @@
-// The kernel that lists, for each tile, the blocks in which segments and the dense mask leave something
-// visible.
+// The kernel that lists, for each tile, the blocks in which segments, the dense mask and `mask_mod` leave
+// something visible.
 #pragma once
 
 #include "attention/mask.h"
@@ -65,22 +65,35 @@ class Survey {
   static FMHA_DEVICE int inspect(const Extras& extras, int batch, Span heads, Span rows, int block,
                                  int width) {
     const WarpStrip first{extras, batch, heads.begin, rows.begin};
+    const Span columns{block * width, least((block + 1) * width, first.columns())};
+    bool is_whole = !kFeatures.mask;
     if constexpr (kFeatures.segments) {
-      const Ids ours = ids_of(first.row_segments(), rows);
-      const Ids theirs =
-          ids_of(first.column_segments(), {block * width, least((block + 1) * width, first.columns())});
+      const Ids ours = ids_of(first.row_segments(), rows), theirs = ids_of(first.column_segments(), columns);
       if (greatest(greatest(ours.least, theirs.least), 0) > least(ours.greatest, theirs.greatest))
         return kSomeHidden;
-      if (!kFeatures.mask && ours.least == ours.greatest && theirs.least == theirs.greatest) return kSomeSeen;
+      is_whole &= ours.least == ours.greatest && theirs.least == theirs.greatest;
     }
+    if constexpr (kFeatures.mods.mask) {
+      bool may_be_seen = false;
+      for (int head = heads.begin; head < heads.end; ++head) {
+        const op::Range<bool> kept = mask_mod_range(WarpStrip{extras, batch, head, 0}, rows, columns);
+        is_whole &= kept.low, may_be_seen |= kept.high;
+      }
+      if (!may_be_seen) return kSomeHidden;
+    }
+    if (is_whole) return kSomeSeen;
+
     const u32 slots = ~0u >> (kWarpSize - width / MaskBits::kLanes);
     u32 any = 0, all = slots;
     for (int head = heads.begin; head < heads.end; ++head) {
-#pragma unroll 4
+#pragma unroll(kFeatures.mods.mask ? 1 : 4)
       for (int row = rows.begin; row < rows.end; row += fragment::kWarpRows) {
         u32 visible[] = {slots, slots};
-        apply_array_masks(visible, WarpStrip{extras, batch, head, row}, block * width);
+        apply_surveyed_masks(visible, WarpStrip{extras, batch, head, row}, columns.begin, width);
         any |= visible[0] | visible[1], all &= visible[0] & visible[1];
+        // Loads gain more from overlapping than from stopping early.
+        if (kFeatures.mods.mask && ptx::any_lane(any != 0) && ptx::any_lane(all != slots))
+          return kSomeSeen | kSomeHidden;
       }
     }
     const int seen = ptx::any_lane(any != 0) * kSomeSeen;

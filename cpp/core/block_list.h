@@ -7,7 +7,7 @@ namespace fmha {
 
 struct Block {
   int index;
-  bool cut;  // Segments or the dense mask may hide some of it.
+  bool cut;  // A surveyed mask may hide some of it.
 };
 
 // A list is its length, and then an entry for each block, in rising order. So that the lists take memory

@@ -5,6 +5,7 @@
 #include "core/batch_map.h"
 #include "core/block_list.h"
 #include "core/mask_bits.h"
+#include "core/mods.h"
 
 namespace fmha {
 
@@ -20,12 +21,15 @@ struct Features {
   bool bounds, segments, mask, softcap, alibi, sinks, dropout;
   BiasFormat bias;
   bool bias_gradient;
+  ModFeatures mods;
   Sharing sharing;
   int packed_heads =
       1;  // Each query takes this many adjacent rows of a tile, one for each of adjacent heads.
 
-  FMHA_CONSTEXPR bool surveyed() const { return segments || mask; }
-  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present; }
+  FMHA_CONSTEXPR bool surveyed() const { return segments || mask || mods.mask; }
+  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || may_be_huge(); }
+  // Scores such as -1e9 leave a residual no digits for the row's sum, so it has a remainder.
+  FMHA_CONSTEXPR bool may_be_huge() const { return bias.present || mods.score; }
 };
 
 // What one batch has of its own.
@@ -55,13 +59,15 @@ struct Extras {
   const void* bias;
   PairLayout mask_layout, bias_layout, bias_gradient_layout;
   float* bias_gradient;         // Zero at first.
-  float* remainder;             // With a bias, what float32 lost of each residual.
+  float* remainder;             // What float32 lost of each residual, if scores may be huge.
   const float *slopes, *sinks;  // [batch, head]
   const u32* seeds;             // [batch, head, 2]
   float softcap;
   u32 dropout_threshold;  // Of 65,536.
   float kept_scale;
   BlockLists lists;
+  const Origin* origins;  // [batch, head]
+  Tables tables;
 
   FMHA_CONSTEXPR i64 head_index(int batch, int head) const { return i64(batch) * heads + head; }
   FMHA_CONSTEXPR i64 query_index(int batch, int query, int head) const {

@@ -21,19 +21,40 @@ enum Operand {
   kSinks,
   kSeeds,
   kPageTable,  // With one, the key and the value are pools.
+  kOrigins,
   // The backward call's own. An absent gradient of the residual stands for zeros.
   kOutput,
   kResidual,
   kRemainder,
   kOutputGradient,
-  kResidualGradient
+  kResidualGradient,
+  kBackwardOperands
 };
 
-// The first result has the call's batch dims.
+// The first result has the call's batch dims. The tables follow the other operands.
 class AttentionCall {
  public:
-  AttentionCall(const Call& call, const AttentionOptions& options)
-      : call_(call), options_(options), batch_(call.results.at(0).batch(3)) {}
+  AttentionCall(const Call& call, const AttentionOptions& options, int first_table)
+      : call_(call), options_(options), batch_(call.results.at(0).batch(3)) {
+    require(options.tables >= 0 && options.tables <= Tables::kMost, "a call has too many tables");
+    for (int i = 0; i < options.tables; ++i) {
+      const Array& table = call.operands.at(first_table + i);
+      tables_.of[i] = {table.data, nullptr, int(table.last(1)), 0, batch_map(table.batch(1), batch_)};
+    }
+  }
+
+  // The gradients are [..., copy, value], all with the same batch dims. An absent one is not wanted.
+  void take_table_gradients(int first_result) {
+    for (int i = 0; i < options_.tables; ++i) {
+      const Array& gradient = call_.results.at(first_result + i);
+      if (!gradient.present()) continue;
+      Tables::Table& table = tables_.of[i];
+      tables_.gradient_batches = batch_map(gradient.batch(2), batch_);
+      table.copies = gradient.last(2);
+      table.gradient =
+          gradient.holding<float>(tables_.gradient_batches.batches() * table.copies * table.size);
+    }
+  }
 
   const Array& operator[](Operand which) const { return call_.operands.at(which); }
 
@@ -75,13 +96,17 @@ class AttentionCall {
                    .mask = pair_shape(self[kMask]),
                    .bias = pair_shape(self[kBias]),
                    .bias_dtype = self[kBias].dtype(),
-                   .page_size = options_.page_size}};
+                   .page_size = options_.page_size,
+                   .mods = {std::string(options_.score_mod), std::string(options_.score_slope),
+                            std::string(options_.table_gradients), std::string(options_.mask_mod)}}};
     for (const Operand which : main_operands)
       problem.shares_operands |= shared(which).batches.batches() < problem.batches;
     if (problem.shares_operands) {
       for (const Operand which : main_operands) problem.allow(shared(which).batches);
     }
     for (const Operand which : {kMask, kBias}) problem.allow(shared(which).batches);
+    for (const Tables::Table& table : tables_.of) problem.allow(table.batches);
+    problem.allow(tables_.gradient_batches);
     return problem;
   }
 
@@ -95,7 +120,9 @@ class AttentionCall {
             .bias = shared(kBias),
             .slopes = self[kSlopes].holding<float>(heads),
             .sinks = self[kSinks].holding<float>(heads),
-            .seeds = self[kSeeds].holding<u32>(2 * heads)};
+            .seeds = self[kSeeds].holding<u32>(2 * heads),
+            .origins = self[kOrigins].holding<Origin>(heads),
+            .tables = tables_};
   }
 
   PageTable pages(const AttentionProblem& problem) const {
@@ -115,12 +142,13 @@ class AttentionCall {
   const Call& call_;
   const AttentionOptions& options_;
   std::span<const i64> batch_;
+  Tables tables_{};
 };
 
 }  // namespace
 
 void attention_forward(const Call& call, const AttentionOptions& options) {
-  const AttentionCall given(call, options);
+  const AttentionCall given(call, options, kOutput);
   const Array &output = call.results.at(0), &residual = call.results.at(1), &remainder = call.results.at(2),
               &scratch = call.results.at(3);
   AttentionProblem problem = given.problem({kQuery, kKey, kValue});
@@ -145,10 +173,11 @@ void attention_forward(const Call& call, const AttentionOptions& options) {
 // The key's and the value's gradients are [..., key, head, part, column]. An absent one of the bias is not
 // wanted.
 void attention_backward(const Call& call, const AttentionOptions& options) {
-  const AttentionCall given(call, options);
+  AttentionCall given(call, options, kBackwardOperands);
+  given.take_table_gradients(4);
   const Array &query_gradient = call.results.at(0), &key_gradient = call.results.at(1),
               &value_gradient = call.results.at(2), &bias_gradient = call.results.at(3),
-              &scratch = call.results.at(4);
+              &scratch = call.results.back();
   AttentionProblem problem = given.problem({kQuery, kKey, kValue, kOutput, kOutputGradient});
   require(!options.page_size, "the backward kernels take no pages");
   problem.parts = key_gradient.last(2);

@@ -69,7 +69,9 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
           .softcap = values.softcap,
           .dropout_threshold = u32(values.dropout_threshold),
           .kept_scale = values.kept_scale,
-          .lists = {}};
+          .lists = {},
+          .origins = arrays.origins,
+          .tables = arrays.tables};
 }
 
 // Lists the blocks that a kernel is to visit, if it needs that, and returns the extras for it.
@@ -168,6 +170,10 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
     extras.bias_gradient = static_cast<float*>(arrays.bias_gradient.data);
     extras.bias_gradient_layout = layout_of(arrays.bias_gradient_shape, arrays.bias_gradient);
     runtime::clear_bytes(extras.bias_gradient, arrays.bias_gradient_shape.size() * sizeof(float), stream);
+  }
+  for (const Tables::Table& table : extras.tables.of) {
+    const i64 values = extras.tables.gradient_batches.batches() * table.copies * table.size;
+    if (table.gradient) runtime::clear_bytes(table.gradient, values * sizeof(float), stream);
   }
   u32* tickets = scratch.header->tickets;
   for (const auto& [pass, scheduled] : plan.passes) {

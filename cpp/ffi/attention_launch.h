@@ -20,6 +20,8 @@ struct ExtraArrays {
   SharedArray mask, bias;
   const float *slopes, *sinks;
   const u32* seeds;
+  const Origin* origins;
+  Tables tables;
 };
 
 // What a call fixes that does not affect the choice of kernels.

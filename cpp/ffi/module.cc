@@ -39,12 +39,17 @@ void bind_planner(nb::module_& m) {
       .def_ro("compute_capability", &Device::compute_capability)
       .def_ro("shared_bytes_per_block", &Device::shared_bytes_per_block);
   nb::class_<PairShape>(m, "PairShape").def(nb::init<>()).def(nb::init<i64, i64, i64, i64>());
+  nb::class_<ModCode>(m, "ModCode")
+      .def(nb::init<std::string, std::string, std::string, std::string>(), "score"_a, "slope"_a,
+           "gradients"_a, "mask"_a);
   nb::class_<ExtraShapes>(m, "ExtraShapes")
-      .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool, i64>(),
+      .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool, i64,
+                    ModCode>(),
            "window_left"_a = Band::kUnlimited, "window_right"_a = Band::kUnlimited, "bounds"_a = false,
            "segments"_a = false, "softcap"_a = false, "alibi"_a = false, "sinks"_a = false,
            "dropout"_a = false, "mask"_a = PairShape{}, "bias"_a = PairShape{},
-           "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false, "page_size"_a = 0);
+           "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false, "page_size"_a = 0,
+           "mods"_a = ModCode{});
   nb::class_<AttentionProblem>(m, "AttentionProblem")
       .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes,
                     bool, int>(),

@@ -122,6 +122,7 @@ BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device
                                                : warp_backward(problem, pass, choice);
        })) {
     tiled.kernel.entry += gradient_names(pass);
+    tiled.kernel.definitions = problem.extras.mods.definitions(problem.backward_features(pass).mods);
     const TileGrid grid = tile_grid(problem, pass, tiled.held_rows, plan.buffers.parts);
     plan.passes.push_back({pass, schedule_kernel(tiled, grid, device, choice.target)});
     plan.passes.back().scheduled.survey = plan_survey(problem, pass.holds_keys(), tiled.held_rows,

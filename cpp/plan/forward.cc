@@ -28,6 +28,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
   if (is_warp)
     split = plan_key_split(problem, tiled, scratch_bytes - key_split_offset(problem), device, choice.target);
   if (split) tiled = warp_forward(problem, choice, true);
+  tiled.kernel.definitions = problem.extras.mods.definitions(problem.forward_features().mods);
 
   const int packed_heads = is_warp ? problem.packed_heads() : 1;
   const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.held_rows),

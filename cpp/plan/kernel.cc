@@ -48,6 +48,13 @@ ConfigText& ConfigText::set(std::string_view field, const Features& value) {
                          .set("stages", bias.stages));
   }
   if (value.bias_gradient) text.set("bias_gradient", true);
+  if (const ModFeatures& mods = value.mods; mods.score || mods.mask) {
+    text.set("mods", ConfigText("ModFeatures")
+                         .set("score", mods.score)
+                         .set("mask", mods.mask)
+                         .set("slope", mods.slope)
+                         .set("gradient_reads", mods.gradient_reads));
+  }
   if (value.sharing.operands || value.sharing.runs) text.set("sharing", value.sharing);
   if (value.packed_heads > 1) text.set("packed_heads", value.packed_heads);
   return set(field, text);
@@ -75,7 +82,7 @@ KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, cons
                                 " blocks, more than a grid holds");
   }
   std::string source = "#define FMHA_INSTRUCTION_SET " + std::to_string(target.instruction_set) + "\n";
-  source += "#include \"" + kernel.header + "\"\nusing namespace fmha;\n";
+  source += "#include \"" + kernel.header + "\"\nusing namespace fmha;\n" + kernel.definitions;
   source += "using Kernel = " + kernel.name + "<" + config.str() + ">;\n";
   // TMA reads its tensor maps in place, which takes this qualifier; the oldest targets lack it.
   const std::string in_place = target.instruction_set >= 90 ? "__grid_constant__ " : "";

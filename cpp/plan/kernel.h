@@ -51,6 +51,7 @@ class ConfigText {
 // A kernel class has `Params` and a static `run(params)`, and takes its config as its template argument.
 struct KernelClass {
   std::string entry, header, name;
+  std::string definitions = {};  // Of what the header only declares.
 };
 
 // A family's kernel for a problem: it holds a tile of one side's rows, and walks over blocks of the other's.

@@ -49,7 +49,7 @@ int count_slots(const AttentionProblem& problem, int tiles_at_once, i64 bytes) {
 
 KernelPlan plan_merge(const AttentionProblem& problem, int column_lanes, const Target& target) {
   Features features = problem.forward_features();
-  features.segments = features.mask = false, features.sharing = {};
+  features.segments = features.mask = features.mods.mask = false, features.sharing = {};
   const ConfigText config = ConfigText("MergeConfig")
                                 .set("dtype", problem.dtype)
                                 .set("value_dim", int(problem.value_dim))

@@ -81,6 +81,7 @@ Features AttentionProblem::features() const {
           .bias = bias.batches ? BiasFormat{true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run, 0}
                                : BiasFormat{},
           .bias_gradient = extras.bias_gradient,
+          .mods = extras.mods.features(),
           .sharing = {shares_operands, batch_runs}};
 }
 
@@ -88,7 +89,8 @@ bool AttentionProblem::may_stage_bias() const { return features().bias.run == 8 
 
 Features AttentionProblem::forward_features() const {
   Features used = features();
-  used.bias_gradient = false;
+  used.bias_gradient = used.mods.slope = false;
+  used.mods.gradient_reads = 0;
   return used;
 }
 
@@ -103,6 +105,8 @@ Features AttentionProblem::backward_features(Pass pass) const {
   Features used = features();
   used.sinks = false;  // The residual holds them.
   used.bias_gradient &= pass.query_gradient;
+  used.mods.gradient_reads *= pass.query_gradient;
+  used.mods.slope &= pass.needs_score_gradient();
   return used;
 }
 

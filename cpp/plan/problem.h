@@ -5,6 +5,7 @@
 
 #include "core/extras.h"
 #include "plan/dispatch.h"
+#include "plan/mod_code.h"
 
 namespace fmha {
 
@@ -28,6 +29,7 @@ struct ExtraShapes {
   DType bias_dtype = DType::kFloat32;
   bool bias_gradient = false;
   i64 page_size = 0;  // Zero where each batch's keys lie together.
+  ModCode mods = {};
 
   auto operator<=>(const ExtraShapes&) const = default;
 };

@@ -6,7 +6,8 @@ namespace fmha {
 
 TileGrid::Longest longest_tile(const AttentionProblem& problem, bool holds_keys) {
   using Longest = TileGrid::Longest;
-  if (problem.causal) return holds_keys ? Longest::kFirst : Longest::kLast;
+  // Most masks that users write are causal too, and the guess costs the others nothing.
+  if (problem.causal || problem.features().mods.mask) return holds_keys ? Longest::kFirst : Longest::kLast;
   return problem.windowed() || problem.extras.bounds || problem.features().surveyed() ? Longest::kUnknown
                                                                                       : Longest::kAllEqual;
 }

@@ -9,7 +9,13 @@ constexpr int kFewestHeldRows = 64;
 
 i64 surveyed_batches(const AttentionProblem& problem) {
   const ExtraShapes& extras = problem.extras;
-  return extras.segments || extras.bounds || extras.mask.batches > 1 ? problem.batches : 1;
+  const bool mod_varies =
+      problem.features().mods.mask && (extras.mods.mask_reads_batch() || problem.batch_runs > 0);
+  return extras.segments || extras.bounds || extras.mask.batches > 1 || mod_varies ? problem.batches : 1;
+}
+
+i64 surveyed_heads(const AttentionProblem& problem) {
+  return problem.extras.mods.mask_reads_head() ? problem.query_heads : problem.extras.mask.heads;
 }
 
 MaskBits mask_bits(const PairShape& mask, bool holds_keys) {
@@ -31,7 +37,7 @@ i64 survey_bytes(const AttentionProblem& problem) {
   if (!problem.features().surveyed()) return 0;
   const auto bytes = [&](bool holds_keys, int held, int walked) {
     // Room for each example's own lists, so that the memory for some examples adds up to enough for all.
-    const i64 lists = problem.batches * problem.extras.mask.heads * ceil_div(held, kFewestHeldRows);
+    const i64 lists = problem.batches * surveyed_heads(problem) * ceil_div(held, kFewestHeldRows);
     return mask_bits(problem.extras.mask, holds_keys).bytes() +
            lists * round_up(block_list::words(walked) * sizeof(int), 16);  // What follows stays aligned.
   };
@@ -46,18 +52,20 @@ std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool hold
   if (held_rows < kFewestHeldRows && tiles > 1)
     throw std::logic_error("the lists outgrow the scratch memory");
   const int words = block_list::words(holds_keys ? problem.queries : problem.keys);
-  const bool by_head = problem.extras.mask.heads > 1;
-  const int members = by_head ? tile_heads : 1, heads = problem.extras.mask.heads / members;
+  const bool by_head = surveyed_heads(problem) > 1;
+  const int members = by_head ? tile_heads : 1, heads = surveyed_heads(problem) / members;
   const i64 batches = surveyed_batches(problem), head_words = i64(tiles) * words;
   Features masks{};
   masks.bounds = features.bounds, masks.segments = features.segments, masks.mask = features.mask;
-  if (features.mask) masks.sharing.runs = features.sharing.runs;
+  masks.mods.mask = features.mods.mask;
+  if (features.mask || features.mods.mask) masks.sharing.runs = features.sharing.runs;
   const ConfigText config = ConfigText("SurveyConfig").set("features", masks).set("holds_keys", holds_keys);
   const MaskBits bits = mask_bits(problem.extras.mask, holds_keys);
   return SurveyPlan{plan_pack_mask(bits, holds_keys, target),
                     bits,
-                    instantiate({"attention_survey", "attention/survey.h", "Survey"}, config, target,
-                                batches * heads * tiles, SurveyConfig::kWarps * kWarpSize,
+                    instantiate({"attention_survey", "attention/survey.h", "Survey",
+                                 problem.extras.mods.definitions(masks.mods)},
+                                config, target, batches * heads * tiles, SurveyConfig::kWarps * kWarpSize,
                                 SurveyConfig::kSharedBytes, {.cluster = 1, .resident = 2}),
                     tiles,
                     heads,

@@ -1,5 +1,5 @@
-// The kernels that find which blocks segments and a dense mask leave visible, and the memory for what they
-// write.
+// The kernels that find which blocks segments, a dense mask and `mask_mod` leave visible, and the memory for
+// what they write.
 #pragma once
 
 #include <optional>
@@ -20,7 +20,7 @@ struct SurveyPlan {
 // Enough for any device's tiles, held on either side.
 i64 survey_bytes(const AttentionProblem& problem);
 
-// Nothing, if the problem has neither of those masks. A tile visits a block for all of `tile_heads` query
+// Nothing, if the problem has none of those masks. A tile visits a block for all of `tile_heads` query
 // heads, or for none.
 std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool holds_keys, int held_rows,
                                       int tile_heads, const Target& target);

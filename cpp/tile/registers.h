@@ -104,7 +104,8 @@ FMHA_DEVICE float row_sum(float x) {
 }
 
 // Over all lanes, and over the lanes up to each one.
-FMHA_DEVICE int warp_sum(int x) {
+template <class T>
+FMHA_DEVICE T warp_sum(T x) {
 #pragma unroll
   for (int bit = 1; bit < kWarpSize; bit *= 2) x += ptx::exchange(x, bit);
   return x;

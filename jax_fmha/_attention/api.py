@@ -17,6 +17,7 @@ from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.primitives import attend
 from jax_fmha._attention.shapes import key_count
 from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
+from jax_fmha._mods.trace import Mods, traced
 from jax_fmha._sharding import Named, varying_alike
 
 
@@ -49,7 +50,8 @@ def attention(
 ) -> Any:
     """Computes `softmax(scale * query @ key.T) @ value` for each head, in memory linear in the lengths.
 
-    Any options combine, in this order: scale, softcap, ALiBi and bias, all masks, softmax, dropout.
+    Any options combine, in this order: scale, softcap, ALiBi and bias, `score_mod`, all masks, softmax,
+        dropout.
 
     Args:
         query: `[..., T, N, H]`; float16, bfloat16 or float32.
@@ -74,6 +76,10 @@ def attention(
         dropout_rate: the share of weights to drop, from 0 to 1. The rest are divided by `1 - dropout_rate`.
         dropout_rng: a JAX key. It gives the same pattern on every back end.
         broadcast_dropout: share one pattern over the batch and the heads.
+        score_mod: `(score, b, h, p, j) -> score`, a JAX function of scalars that is compiled into the
+            kernels.
+            `b` counts the flattened batch. It may index arrays that it closes over, which get gradients.
+        mask_mod: `(b, h, p, j) -> bool`, likewise; True keeps a key.
         precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
         reproducible: make gradients equal bit for bit from run to run. The output always is.
         implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"`
@@ -81,7 +87,7 @@ def attention(
             `"cuda:NAME"` also forces a family (`sm90`, `warp`) or one of the warp family's atoms (`ampere`,
             `tf32`, `turing`, `volta`, `fma`).
 
-    `score_mod` and `mask_mod` are not built yet. `explain` says which kernels a call would run.
+    `explain` says which kernels a call would run.
 
     Returns:
         The output, `[..., T, N, Hv]` in the inputs' dtype, or `(output, residual)`. A row that sees no key
@@ -89,7 +95,6 @@ def attention(
 
     Raises:
         TypeError, ValueError: for a bad argument.
-        NotImplementedError: for an option that is not built yet.
     """
     return _attend(SimpleNamespace(**locals()))
 
@@ -198,11 +203,16 @@ def _attend_to(
     operands: Named, given: SimpleNamespace, ring_axis: Hashable | None = None, page_size: int = 0
 ) -> Any:
     """`operands` are checked, and take the place of those in `given`."""
-    checks.not_built(score_mod=given.score_mod is not None, mask_mod=given.mask_mod is not None)
     check_implementation(given.implementation)
     query, rate, scale = operands["query"], checks.dropout_rate(given.dropout_rate), given.scale
     keys = key_count(operands, page_size)
     extras = _extras(given, query, keys, rate > 0, ring_axis is not None)
+    mods = Mods()
+    if given.score_mod is not None or given.mask_mod is not None:
+        mods, tables = traced(given.score_mod, given.mask_mod, query.ndim - 3)
+        extras = extras._replace(
+            origins=array_options.origins(query.shape[:-3], query.shape[-2]), tables=tables
+        )
     device = None if ring_axis is None else jax.lax.axis_index(ring_axis)
     if device is not None and extras.query_lengths is not None:
         extras = extras._replace(query_lengths=extras.query_lengths.clip(0) - device * query.shape[-3])
@@ -220,10 +230,11 @@ def _attend_to(
         reproducible=checks.flag("reproducible", given.reproducible),
         implementation=given.implementation,
         ring_axis=ring_axis,
+        mods=mods,
         page_size=page_size,
     )
-    operands = {**operands, "query": query, **extras._asdict()}
-    arrays = {name: varying_alike(x, (operands, device)) for name, x in operands.items() if x is not None}
+    operands = {**operands, "query": query, **extras.by_name()}
+    arrays = {name: varying_alike(x, (operands, device)) for name, x in operands.items()}
     if options.needs_cuda and is_concrete(arrays) and query.size and keys:
         problem_of(arrays, options)  # Refuses now what lowering would refuse later.
     output, residual = attend(arrays, options)

@@ -1,5 +1,6 @@
 """Checks `attention`'s optional arrays, and gives them the dtypes and ranks of `Extras`."""
 
+import math
 from typing import Any
 
 import jax
@@ -129,6 +130,13 @@ def _segment_pair(x: Any, batch: Shape, queries: int, keys: int) -> tuple[Array,
         )
     ids = _segment_ids("segment_ids", x, (*batch, queries), "[..., T]")
     return ids, ids
+
+
+def origins(batch: Shape, heads: int) -> Array:
+    """A shard does not know where it lies, so the indices are an operand."""
+    examples = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(*batch, 1)
+    columns = examples, jnp.arange(heads, dtype=jnp.int32), jnp.int32(0)
+    return jnp.stack([jnp.broadcast_to(x, (*batch, heads)) for x in columns], -1)
 
 
 def dropout_seeds(rng: Any, batch: Shape, heads: int, shared: bool) -> Array:

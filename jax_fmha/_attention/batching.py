@@ -51,7 +51,9 @@ def batch(
     arrays = {
         name: batching.bdim_at_front(x, axis, 1) for name, x, axis in zip(given, operands, axes, strict=True)
     }
-    if not _maps_heads(arrays, {name for name, axis in zip(given, axes, strict=True) if axis is not None}):
+    # Each of a vmap's examples has its own results.
+    own = {name for name, axis in zip(given, axes, strict=True) if axis is not None} | set(wanted)
+    if not _maps_heads(arrays, own):
         return primitive.bind(*arrays.values(), given=given, wanted=wanted, options=options), [0] * len(
             wanted
         )

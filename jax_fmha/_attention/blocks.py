@@ -13,7 +13,8 @@ from jax_fmha._attention import dropout
 from jax_fmha._attention.extras import MAX_OFFSET, Extras
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past, resized
-from jax_fmha._sharding import varying_alike
+from jax_fmha._mods.program import Program
+from jax_fmha._sharding import Named, varying_alike
 
 MAX_BLOCK = 512
 
@@ -150,11 +151,28 @@ class Grid:
         leading = (1,) * (self.cell_rank - 2)
         return rows.reshape(*leading, -1, 1), columns.reshape(*leading, 1, -1)
 
+    def _positions(self, rows: Array, columns: Array) -> tuple[Array, Array]:
+        (i, j), offset = self._coordinates(rows, columns), self.extras.query_offset
+        return i if offset is None else i + _for_each_cell(offset.clip(-MAX_OFFSET, MAX_OFFSET)), j
+
     def distances(self, rows: Array, columns: Array) -> Array:
         """How far each key lies after each query's position."""
-        i, j = self._coordinates(rows, columns)
-        offset = self.extras.query_offset
-        return j - (i if offset is None else i + _for_each_cell(offset.clip(-MAX_OFFSET, MAX_OFFSET)))
+        p, j = self._positions(rows, columns)
+        return j - p
+
+    def evaluate(
+        self, program: Program, rows: Array, columns: Array, d_tables: Named | None = None, **cells: Array
+    ) -> Array:
+        """A user's function, or a derivative of it, over a block of cells. It may not be broadcast."""
+        assert self.extras.origins is not None
+        batch, head, first = jnp.split(self.grouped(self.extras.origins[..., None, :]), 3, -1)
+        p, j = (x + first[..., :1, :1, :, :] for x in self._positions(rows, columns))
+        tables = {
+            name: x[..., None, None, None, None, :]
+            for name, x in {**self.extras.tables, **(d_tables or {})}.items()
+        }
+        found = program.over({"batch": batch, "head": head, "query": p, "key": j, **cells}, tables)
+        return jnp.expand_dims(found, range(self.cell_rank - found.ndim))
 
     def visible(self, rows: Array, columns: Array) -> Array:
         """Which keys (columns) each query (row) sees: all the masks together."""
@@ -178,6 +196,8 @@ class Grid:
             masks += [of_queries == of_keys, of_queries >= 0]
         if extras.mask is not None:
             masks.append(self.cells(extras.mask, rows, columns))
+        if self.options.mods.mask is not None:
+            masks.append(self.evaluate(self.options.mods.mask, rows, columns))
         return functools.reduce(jnp.logical_and, masks)
 
     def scan_queries(

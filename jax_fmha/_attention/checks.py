@@ -201,9 +201,3 @@ def ring(axis_name: Any, **given: bool) -> None:
             f"axis_name must be among the axes of an enclosing jax.shard_map, {mesh.manual_axes}, "
             f"in the mesh's order, but got {axis_name!r}"
         )
-
-
-def not_built(**given: bool) -> None:
-    """Refuses the options that were given, rather than ignore them."""
-    if names := [name for name, is_given in given.items() if is_given]:
-        raise NotImplementedError(f"jax_fmha.attention does not support {', '.join(names)} yet")

@@ -1,6 +1,7 @@
 """Calls to the CUDA kernels; cpp/ffi/attention.cc receives them."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jax_fmha._attention.shapes import (
     own_labels,
     result_types,
 )
+from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Named
 from jax_fmha._split_call import Labelled, Splits, common_shards
 
@@ -38,12 +40,20 @@ _OPERANDS = (
     "sinks",
     "seeds",
     "page_table",
+    "origins",
 )
 _BACKWARD_OPERANDS = *_OPERANDS, "output", "residual", "remainder", "d_output", "d_residual"
 
 
-def _attributes(options: Options) -> dict[str, Any]:
+def _tables(arrays: Named) -> list[str]:
+    return [name for name in TABLES if name in arrays]
+
+
+def _attributes(arrays: Named, options: Options, gradients: Collection[str] = ()) -> dict[str, Any]:
+    functions = "score_mod", "score_slope", "table_gradients", "mask_mod"
     return {
+        **dict(zip(functions, cuda_problem.mod_code(options, gradients), strict=True)),
+        "tables": len(_tables(arrays)),
         "scale": np.float32(options.scale),
         "softcap": np.float32(options.softcap or 0),
         "kept_scale": np.float32(options.dropout_scale),
@@ -65,7 +75,11 @@ def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
     found = {
         name: (x if name in cuda_problem.LARGE else for_each_example(x, batch), labels[name])
         for name, x in arrays.items()
+        if name not in TABLES
     }
+    for name in _tables(arrays):
+        x = arrays[name]
+        found[name] = x.astype(jnp.float32) if x.dtype == jnp.float64 else x, labels[name]
     if "seeds" in arrays:
         found["seeds"] = jnp.broadcast_to(arrays["seeds"], (*batch, heads, 2)), labels["seeds"]
     if cuda_problem.has_bounds(arrays):
@@ -75,7 +89,7 @@ def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
             for name, x in defaults.items()
         ]
         found["bounds"] = jnp.stack(bounds, -1), (*range(len(batch)), None)
-    return [found.get(name, (None, ())) for name in names]
+    return [found.get(name, (None, ())) for name in (*names, *_tables(arrays))]
 
 
 def _splits(arrays: Named, options: Options) -> Splits:
@@ -110,16 +124,16 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
         [(types.get(name), labels[name]) for name in names],
         cuda_memory.forward_scratch_bytes(arrays, splits, options),
         splits,
-        _attributes(options),
+        _attributes(arrays, options),
     )
     return dict(zip(names, results, strict=True))
 
 
-def backward(arrays: Named, bias_gradient: bool, options: Options) -> Named:
+def backward(arrays: Named, wanted: Collection[str], options: Options) -> Named:
     splits, key_heads = _splits(arrays, options), arrays["key"].shape[-2]
     arrays = _with_key_heads(arrays, splits[HEADS])
-    names = "d_query", "d_key", "d_value", "d_bias"
-    types, labels = result_types(arrays, names[: 3 + bias_gradient], options), labels_of(arrays, names)
+    main, summed = ("d_query", "d_key", "d_value"), [f"d_{name}" for name in ("bias", *_tables(arrays))]
+    types, labels = result_types(arrays, (*main, *wanted), options), labels_of(arrays, (*main, *summed))
     parts = cuda_memory.gradient_parts(arrays, options)
 
     def in_parts(name: str) -> Labelled:
@@ -135,19 +149,32 @@ def backward(arrays: Named, bias_gradient: bool, options: Options) -> Named:
             else terms.sum(-2, jnp.float32).astype(types["d_key"].dtype)
         )
 
-    bias_sums = jax.ShapeDtypeStruct(types["d_bias"].shape, jnp.float32) if bias_gradient else None
-    d_query, d_key, d_value, d_bias = _split_call.call(
+    def in_float32(name: str) -> Labelled:
+        if name not in wanted:
+            return None, ()
+        if name == "d_bias":
+            return jax.ShapeDtypeStruct(types[name].shape, jnp.float32), labels[name]
+        *batch, size = types[name].shape
+        return jax.ShapeDtypeStruct((*batch, cuda_memory.table_copies(size), size), jnp.float32), (
+            *labels[name],
+            None,
+        )
+
+    d_query, d_key, d_value, *sums = _split_call.call(
         _runtime.ATTENTION_BACKWARD,
         _operands(arrays, _BACKWARD_OPERANDS, options),
         [
             (types["d_query"], labels["d_query"]),
             in_parts("d_key"),
             in_parts("d_value"),
-            (bias_sums, labels["d_bias"]),
+            *map(in_float32, summed),
         ],
         cuda_memory.backward_scratch_bytes(arrays, splits, options),
         splits,
-        _attributes(options),
+        _attributes(arrays, options, wanted),
     )
     found = {"d_query": d_query, "d_key": added(d_key), "d_value": added(d_value)}
-    return found | ({"d_bias": d_bias.astype(types["d_bias"].dtype)} if bias_gradient else {})
+    for name, x in zip(summed, sums, strict=True):
+        if name in wanted:
+            found[name] = (x if name == "d_bias" else x.sum(-2)).astype(types[name].dtype)
+    return found

@@ -13,6 +13,7 @@ from jax_fmha._backends import is_concrete
 from jax_fmha._split_call import Splits
 
 _HEADER_BYTES = 512
+_TABLE_GRADIENT_VALUES, _MOST_TABLE_COPIES = 2**18, 128
 
 
 def _piece(arrays: Shaped, splits: Splits) -> Shaped:
@@ -29,8 +30,10 @@ def _piece(arrays: Shaped, splits: Splits) -> Shaped:
 def _most_survey_bytes(arrays: Shaped, options: Options) -> int:
     """With the header."""
     total = _HEADER_BYTES
-    if "mask" in arrays or "query_segments" in arrays:
-        lists = math.prod(batch_of(arrays)) * (arrays["mask"].shape[-3] if "mask" in arrays else 1)
+    if "mask" in arrays or "query_segments" in arrays or options.mods.mask:
+        heads = arrays["mask"].shape[-3] if "mask" in arrays else 1
+        by_head = options.mods.mask and options.mods.mask.reads(["head"])
+        lists = math.prod(batch_of(arrays)) * (arrays["query"].shape[-2] if by_head else heads)
         total += (
             lists * ((arrays["query"].shape[-3] + key_count(arrays, options.page_size)) // 64 + 1) * 516 * 4
         )
@@ -69,6 +72,13 @@ def backward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> 
     if not is_concrete(piece):
         return most_backward_bytes(piece, options)
     return _extension.backward_buffers(problem_of(piece, options)).scratch_bytes
+
+
+def table_copies(size: int) -> int:
+    """Of a table's gradient, for blocks to add to. Any number gives the right result."""
+    return (
+        1 if jax.export.is_symbolic_dim(size) else min(-(-_TABLE_GRADIENT_VALUES // size), _MOST_TABLE_COPIES)
+    )
 
 
 def gradient_parts(arrays: Shaped, options: Options) -> int:

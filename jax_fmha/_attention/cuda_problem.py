@@ -1,14 +1,15 @@
 """An attention call as the planner sees it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jax import lax
 
 from jax_fmha import _extension
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.shapes import batch_of, key_count
+from jax_fmha._attention.shapes import batch_of, key_count, primal
+from jax_fmha._mods.program import TABLES
 
 Shaped = Mapping[str, Any]  # Arrays by name, or only their shapes and dtypes.
 
@@ -49,7 +50,18 @@ def has_bounds(arrays: Shaped) -> bool:
     return any(name in arrays for name in ("query_lengths", "key_lengths", "query_offset"))
 
 
-def _extra_shapes(arrays: Shaped, options: Options, bias_gradient: bool) -> _extension.ExtraShapes:
+def mod_code(options: Options, gradients: Collection[str]) -> tuple[str, str, str, str]:
+    """The fields of `ModCode`."""
+    mods, tables = options.mods, [primal(name) for name in gradients]
+    return (
+        mods.code("score"),
+        mods.code("slope") if gradients else "",
+        mods.gradient_code(tables),
+        mods.code("mask"),
+    )
+
+
+def _extra_shapes(arrays: Shaped, options: Options, gradients: Collection[str]) -> _extension.ExtraShapes:
     def shape(x: Any) -> _extension.PairShape:
         return (
             _extension.PairShape()
@@ -68,19 +80,24 @@ def _extra_shapes(arrays: Shaped, options: Options, bias_gradient: bool) -> _ext
         mask=shape(arrays.get("mask")),
         bias=shape(arrays.get("bias")),
         bias_dtype=_extension.DType[arrays["bias"].dtype.name if "bias" in arrays else "float32"],
-        bias_gradient=bias_gradient,
+        bias_gradient="d_bias" in gradients,
+        mods=_extension.ModCode(*mod_code(options, gradients)),
         page_size=options.page_size,
     )
 
 
 def problem_of(
-    arrays: Shaped, options: Options, bias_gradient: bool = False, devices: int = 1
+    arrays: Shaped, options: Options, gradients: Collection[str] = (), devices: int = 1
 ) -> _extension.AttentionProblem:
     """Raises if the kernels do not take the call. With `devices`, it has a share of the batch."""
     batch, (queries, query_heads, head_dim) = batch_of(arrays), arrays["query"].shape[-3:]
     key_heads, value_dim = arrays["value"].shape[-2:]
     shares = any(arrays[name].shape[:-3] != batch for name in _MAIN if name in arrays)
-    mapped = [arrays[name].shape[:-3] for name in (LARGE if shares else _PAIRS) if name in arrays]
+    mapped = [
+        arrays[name].shape[: len(batch)]
+        for name in (*(LARGE if shares else _PAIRS), *TABLES)
+        if name in arrays
+    ]
     problem = _extension.AttentionProblem(
         dtype=_extension.DType[arrays["query"].dtype.name],
         batches=-(-math.prod(batch) // devices),
@@ -90,7 +107,7 @@ def problem_of(
         key_heads=key_heads,
         head_dim=head_dim,
         value_dim=value_dim,
-        extras=_extra_shapes(arrays, options, bias_gradient),
+        extras=_extra_shapes(arrays, options, gradients),
         shares_operands=shares,
         batch_runs=max((_extension.batch_runs(own, batch) for own in mapped), default=0),
         **choices(options),

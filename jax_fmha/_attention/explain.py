@@ -91,7 +91,8 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     Args:
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
         *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
-            kernels are those that also give the gradient of a bias. With the keywords `page_table` and
+            kernels are those that also give the gradients of a bias and of what `score_mod` reads.
+            With the keywords `page_table` and
             `lengths` they are those of `paged_attention`, which has only forward kernels of its own.
         device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
             By default, the one that the query is committed to, or else JAX's default device.
@@ -108,7 +109,9 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else forced)
     if not all(x.size for x in arrays.values()):
         return Explanation("xla", None, "an array is empty, so the results are constants")
-    problem = problem_of(arrays, options, "bias" in arrays and "d_bias" in passes.kernel_gradients(options))
+    problem = problem_of(
+        arrays, options, {f"d_{name}" for name in arrays} & set(passes.kernel_gradients(options))
+    )
     choice = _extension.dispatch(problem, gpu)
     forward = tuple(map(_kernel, _extension.forward_kernels(problem, gpu)))
     backward = () if options.page_size else tuple(map(_kernel, _extension.backward_kernels(problem, gpu)))

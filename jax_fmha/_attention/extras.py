@@ -1,5 +1,6 @@
 """The optional arrays of an attention call."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jax import Array
@@ -18,6 +19,14 @@ class Extras(NamedTuple):
     slopes: Array | None = None  # float32 [..., N].
     sinks: Array | None = None  # float32 [..., N].
     seeds: Array | None = None  # uint32 [..., N|1, 2]: Philox's key for each head's dropout.
+    origins: Array | None = (
+        None  # int32 [..., N, 3]: the batch, head and first key, as a user's function counts them.
+    )
+    tables: Mapping[str, Array] = {}  # [..., size]: what those functions close over.
+
+    def by_name(self) -> dict[str, Array]:
+        fields = self._asdict()
+        return {name: x for name, x in (fields.pop("tables") | fields).items() if x is not None}
 
 
 MAX_OFFSET = 2**29

@@ -22,6 +22,17 @@ def merged(outputs: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array,
     return sum(terms[1:], terms[0]), top + jnp.log(total)
 
 
+def merged_with_remainders(
+    outputs: Sequence[Array], residuals: Sequence[Array], remainders: Sequence[Array]
+) -> tuple[Array, Array, Array]:
+    """Likewise, for residuals so large that float32 lost some of each; see `Saved`."""
+    top = lax.stop_gradient(jnp.stack(residuals).max(0))
+    top = jnp.where(top == -jnp.inf, 0, top)
+    output, above = merged(outputs, [(x - top) + lost for x, lost in zip(residuals, remainders, strict=True)])
+    residual = top + above
+    return output, residual, jnp.where(above == -jnp.inf, 0, (top - residual) + above)
+
+
 def merge_attention(
     outputs: Sequence[ArrayLike] | ArrayLike, residuals: Sequence[ArrayLike] | ArrayLike
 ) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from jax_fmha._backends import BackendOptions
+from jax_fmha._mods.trace import Mods
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +20,11 @@ class Options(BackendOptions):
     softcap: float | None = None
     dropout_rate: float = 0.0
     ring_axis: Hashable | None = None  # The axis of `shard_map` that the sequence is sharded over.
+    mods: Mods = dataclasses.field(default_factory=Mods)
     page_size: int = 0  # With the operand `page_table`, the key and the value are pools of such pages.
     # The batch and head axes, from the end, that the bias's gradient is summed over.
     bias_sums: tuple[int, ...] = ()
+    table_sums: tuple[int, ...] = ()  # Likewise for the tables of `mods`.
 
     @property
     def dropout_threshold(self) -> int:

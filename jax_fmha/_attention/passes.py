@@ -45,8 +45,9 @@ def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
 
 
 def kernel_gradients(options: Options) -> Names:
-    """Kernels add to the bias's gradient in no fixed order."""
-    return "d_query", "d_key", "d_value", *(() if options.reproducible else ("d_bias",))
+    """Kernels add to the gradients of the bias and the tables in no fixed order."""
+    summed = () if options.reproducible else ("bias", *options.mods.tables_for_kernels())
+    return tuple(f"d_{name}" for name in ("query", "key", "value", *summed))
 
 
 def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
@@ -57,7 +58,7 @@ def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options)
         arrays = arrays | {"d_output": jnp.zeros_like(arrays["output"])}
     found: Named = {}
     if uses_kernels and (from_kernels := set(wanted) & set(kernel_gradients(options))):
-        found = cuda.backward(arrays, "d_bias" in from_kernels, options)
+        found = cuda.backward(arrays, from_kernels, options)
     if rest := result_types(arrays, (name for name in wanted if name not in found), options):
         arrays = unshared(arrays)
         found |= portable.gradients(

@@ -1,5 +1,6 @@
 """Attention and its derivatives in plain JAX, block by block, in memory linear in the lengths."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -14,6 +15,7 @@ from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.saved import Saved, weights_from
 from jax_fmha._attention.scores import Scores
 from jax_fmha._attention.shapes import primal
+from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Named
 
 Arrays = tuple[Array, ...]
@@ -61,7 +63,8 @@ def _split_statistics(grid: Grid, saved: Saved) -> list[Array]:
 
 
 def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, Array]:
-    """The tangents of the output and the residual, from any of the query, key, value, bias and slopes'."""
+    """The tangents of the output and the residual, from any of the query, key, value, bias, slopes and
+    tables."""
     query, key, value = saved[:3]
     grid = Grid(query, key, saved.extras, options)
     d_query, d_key, d_value = (
@@ -79,6 +82,9 @@ def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, 
             d_scores = scores.biased(
                 scores.through_cap(d_scores), tangents.get("bias"), tangents.get("slopes")
             )
+            d_scores = scores.through_mod(d_scores)
+            for name in filter(tangents.__contains__, TABLES):
+                d_scores += scores.moved_by(name, tangents[name])
             moved = weights * jnp.where(place.visible, d_scores, 0)
             mixed = grid.sum_over_keys(scores.dropped(moved), values[block])
             mixed += grid.sum_over_keys(scores.dropped(weights), d_values[block])
@@ -101,7 +107,7 @@ def gradients(
     *,
     options: Options,
 ) -> Named:
-    """Any of the gradients of the query, key, value, bias and slopes, in one walk."""
+    """Any of the gradients of the query, key, value, bias, slopes and tables, in one walk."""
     wanted = {primal(name): x for name, x in results.items()}
     query, key, value, extras = saved[:4]
     grid = Grid(query, key, extras, options)
@@ -116,7 +122,8 @@ def gradients(
         def key_block(sums: Named, block: Array, place: Place) -> Named:
             scores = Scores(grid, place, q, keys[block])
             weights = weights_from(scores.values, *statistics)
-            d_scores = weights * (scores.dropped(grid.pairs(d_out, values[block])) - row_delta)
+            d_modified = weights * (scores.dropped(grid.pairs(d_out, values[block])) - row_delta)
+            d_scores = scores.through_mod(d_modified)
             d_products = scores.through_cap(d_scores)
             updates: dict[str, Callable[[Array], Array]] = {
                 "query": lambda x: x + grid.sum_over_keys(d_products, keys[block]),
@@ -124,6 +131,10 @@ def gradients(
                 "value": lambda x: x.at[block].add(grid.sum_over_queries(scores.dropped(weights), d_out)),
                 "bias": lambda x: grid.add_cells(x, d_scores, rows, place.columns),
                 "slopes": lambda x: grid.add_cells(x, d_scores * scores.alibi(), rows, place.columns),
+                **{
+                    name: functools.partial(scores.table_gradient, name, d_values=d_modified)
+                    for name in TABLES
+                },
             }
             return {name: updates[name](total) for name, total in sums.items()}
 
@@ -135,6 +146,7 @@ def gradients(
 
     slopes = None if extras.slopes is None else extras.slopes[..., None, None]
     summed = {"key": keys, "value": values, "bias": wanted.get("bias"), "slopes": slopes}
+    summed |= {name: wanted.get(name) for name in TABLES}
     start = {name: _zeros(x) for name, x in summed.items() if name in wanted and x is not None}
     blocks = (*map(grid.split_queries, (query, d_output, delta[..., None])), *_split_statistics(grid, saved))
     sums, d_queries = grid.scan_queries(query_block, start, blocks)
@@ -142,7 +154,9 @@ def gradients(
         "query": lambda: grid.join_queries(*d_queries),
         "key": lambda: grid.join_keys(sums["key"] * options.scale).astype(key.dtype),
         "value": lambda: grid.join_keys(sums["value"]).astype(value.dtype),
-        "bias": lambda: sums["bias"].astype(wanted["bias"].dtype),
         "slopes": lambda: sums["slopes"][..., 0, 0],
     }
-    return {f"d_{name}": finish[name]() for name in wanted}
+    return {
+        f"d_{name}": finish[name]() if name in finish else sums[name].astype(x.dtype)
+        for name, x in wanted.items()
+    }

@@ -26,8 +26,9 @@ from jax_fmha._attention.batching import batch
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.passes import Pass
 from jax_fmha._attention.saved import saved_of
-from jax_fmha._attention.shapes import Names, result_types
+from jax_fmha._attention.shapes import Names, primal, result_types
 from jax_fmha._backends import register_backends
+from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Named, summed_to, varying_alike
 
 CHECKPOINT_NAME = "jax_fmha_attention"
@@ -44,15 +45,11 @@ def _bind(primitive: Primitive, given: Mapping[str, Any], wanted: Iterable[str],
 def _lower(
     compute: Pass, uses_kernels: bool, *operands: Array, given: Names, wanted: Names, options: Options
 ) -> list[Array]:
-    def on_one_device(arrays: Named) -> Named:
-        return compute(uses_kernels, arrays, wanted, options)
-
     def local(arrays: Named) -> Named:
-        return (
-            on_one_device(arrays)
-            if options.ring_axis is None
-            else ring.around(on_one_device, arrays, wanted, options)
-        )
+        on_one_device = functools.partial(compute, uses_kernels)
+        if options.ring_axis is None:
+            return on_one_device(arrays, wanted, options)
+        return ring.around(on_one_device, arrays, wanted, options)
 
     results = explicit.on_each_shard(local, dict(zip(given, operands, strict=True)), wanted, options)
     return [varying_alike(results[name], operands) for name in wanted]
@@ -78,8 +75,9 @@ forward_p, tangent_p, backward_p = map(_define, (passes.forward, passes.tangent,
 
 def attend(arrays: Named, options: Options) -> tuple[Array, Array]:
     """The output and the residual."""
+    may_be_huge = "bias" in arrays or options.mods.score is not None
     results = _bind(
-        forward_p, arrays, ["output", "residual", *(["remainder"] if "bias" in arrays else [])], options
+        forward_p, arrays, ["output", "residual", *(["remainder"] if may_be_huge else [])], options
     )
     return results["output"], results["residual"]
 
@@ -115,10 +113,12 @@ def _forward_jvp(
     ]
     arrays = dict(zip((*given, *wanted), (*primals, *results), strict=True))
     moving = _nonzero((f"d_{name}" for name in given), tangents)
+    for name in set(TABLES) - dict(options.mods.tangents).keys():
+        moving.pop(f"d_{name}", None)
     terms: list[Iterable[Array]] = []
     if (d_sinks := moving.pop("d_sinks", None)) is not None:
         terms.append(sinks.tangent(saved_of(arrays), d_sinks))
-    if "d_bias" in moving and moving["d_bias"].shape[-1] == 1:
+    if "d_bias" in moving and moving["d_bias"].shape[-1] == 1 and options.mods.score is None:
         terms.append(sinks.row_bias_tangent(saved_of(arrays), moving.pop("d_bias")))
     if moving:
         terms.append(_bind(tangent_p, arrays | moving, ("d_output", "d_residual"), options).values())
@@ -135,6 +135,11 @@ def _linear_jvp(
     return primitive.bind(*operands, **params), tangents_out
 
 
+def _shared_axes(avals: Sequence[ShapedArray], own_dims: int) -> tuple[int, ...]:
+    """Those, from the end, on which all have size 1."""
+    return tuple(i for i in range(-avals[0].ndim, -own_dims) if all(x.shape[i] == 1 for x in avals))
+
+
 def _transpose(
     other: Primitive, cotangents: Sequence[Any], *operands: Any, given: Names, wanted: Names, options: Options
 ) -> list[Array | None]:
@@ -142,17 +147,16 @@ def _transpose(
     primals = {name: x for name, x in arrays.items() if not name.startswith("d_")}
     unknown = {name: x.aval for name, x in arrays.items() if ad.is_undefined_primal(x)}
     if "d_bias" in unknown:
-        shape = unknown["d_bias"].shape
-        options = dataclasses.replace(
-            options, bias_sums=tuple(i for i in range(-len(shape), -2) if shape[i] == 1)
-        )
+        options = dataclasses.replace(options, bias_sums=_shared_axes([unknown["d_bias"]], 2))
+    if tables := [x for name, x in unknown.items() if primal(name) in TABLES]:
+        options = dataclasses.replace(options, table_sums=_shared_axes(tables, 1))
     moving = _nonzero(wanted, cotangents)
     results = _bind(other, primals | moving, unknown, options) if moving else {}
     return [summed_to(results[name], unknown[name]) if name in results else None for name in given]
 
 
 def _drop_unused_gradients(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """XLA cannot remove one result of a kernel, and the bias's gradient is costly."""
+    """XLA cannot remove one result of a kernel, and the gradients of a bias and of tables are costly."""
     equation: JaxprEqn = rest[-1]  # From jax 0.12.2 on, another argument comes before it.
     if not any(used):
         return [False] * len(equation.invars), None

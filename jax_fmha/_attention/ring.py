@@ -4,6 +4,7 @@ The derivatives use the whole sequence's output and residual, so each set of key
 and nothing is kept from hop to hop.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array, lax
 
 from jax_fmha._attention import sinks
 from jax_fmha._attention.extras import MAX_OFFSET
-from jax_fmha._attention.merge import merged
+from jax_fmha._attention.merge import merged, merged_with_remainders
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.saved import extras_of
 from jax_fmha._attention.shapes import KEY_SIDE, QUERY_SIDE, Names, batch_rank, primal, result_types
@@ -85,7 +86,8 @@ class _Ring:
         return x.sum(axes, jnp.float32, keepdims=True)
 
     def bounds(self, arrays: Named, hop: Array | int) -> Named:
-        """The offset and the lengths of each pair of pieces, which say where it lies in the whole."""
+        """The offset, the lengths and the origins of each pair of pieces, which say where it lies in the
+        whole."""
 
         def starts(device: Array, rows: int, name: str) -> Array:
             firsts = [device * rows, (self.size - 1 - device) * rows + rows // 2][: self.pieces]
@@ -99,6 +101,10 @@ class _Ring:
             found["query_lengths"] = arrays["query_lengths"] + self.index * self.queries - first_query
         if "key_lengths" in arrays:
             found["key_lengths"] = arrays["key_lengths"].clip(0) - first_key
+        if "origins" in arrays:
+            found["origins"] = (
+                arrays["origins"] + jnp.stack([0 * first_key, 0 * first_key, first_key], -1)[..., None, :]
+            )
         return found
 
 
@@ -108,7 +114,9 @@ def _by_side(arrays: Named) -> tuple[Named, Named]:
     return {name: x for name, x in arrays.items() if name not in travelling}, travelling
 
 
-def around(compute: Callable[[Named], Named], arrays: Named, wanted: Names, options: Options) -> Named:
+def around(
+    compute: Callable[[Named, Names, Options], Named], arrays: Named, wanted: Names, options: Options
+) -> Named:
     ring, types = _Ring(arrays, options), result_types(arrays, wanted, options)
     arrays = varying_alike(arrays, ring.index)
     totals = {name: jnp.zeros(ring.shape_in_pieces(name, x.shape), jnp.float32) for name, x in types.items()}
@@ -117,7 +125,8 @@ def around(compute: Callable[[Named], Named], arrays: Named, wanted: Names, opti
         totals["residual"] = ring.in_pieces("residual", logits)
     totals = varying_alike(totals, arrays)
     staying, keys = _by_side({name: ring.in_pieces(name, x) for name, x in arrays.items() if name != "sinks"})
-
+    # A table's gradient is summed over the dims of the pieces, which come after the others.
+    in_pieces = dataclasses.replace(options, table_sums=(*(axis - 2 for axis in options.table_sums), -3, -2))
     ids = lax.all_gather(keys.pop("key_segments"), ring.axis) if "key_segments" in keys else None
 
     def visit(hop: Array | int, keys: Named, totals: Named, passes_keys: bool = True) -> tuple[Named, Named]:
@@ -126,12 +135,12 @@ def around(compute: Callable[[Named], Named], arrays: Named, wanted: Names, opti
         arriving = ring.shifted((keys if passes_keys else {}) | following, 1)
         totals = own | {name: arriving.pop(name) for name in following}
         present = keys if ids is None else keys | {"key_segments": ids[ring.source(hop)]}
-        found = compute(varying_alike(staying | present | ring.bounds(staying, hop)))
+        found = compute(varying_alike(staying | present | ring.bounds(staying, hop)), wanted, in_pieces)
         if "residual" not in wanted:
             return arriving, {name: x + ring.summed(name, found[name]) for name, x in totals.items()}
-        names = "output", "residual"
-        parts = ([totals[name], *jnp.split(found[name], ring.pieces, ring.rank + 1)] for name in names)
-        return arriving, dict(zip(names, merged(*parts), strict=True))
+        parts = ([totals[name], *jnp.split(found[name], ring.pieces, ring.rank + 1)] for name in wanted)
+        merge = merged_with_remainders if "remainder" in wanted else merged
+        return arriving, dict(zip(wanted, merge(*parts), strict=True))
 
     first, last = ring.hops[0], ring.hops[-1]
     keys, totals = lax.fori_loop(

@@ -1,12 +1,13 @@
 """What the derivatives keep of a forward pass."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention.extras import Extras
+from jax_fmha._mods.program import TABLES
 
 
 class Saved(NamedTuple):
@@ -16,13 +17,15 @@ class Saved(NamedTuple):
     extras: Extras
     output: Array
     residual: Array
-    # What float32 lost of the residual, kept when there is a bias. Beside a bias of -1e9 that is the whole
-    # logarithm of the row's sum.
+    # What float32 lost of the residual, kept when there is a bias or a `score_mod`. Beside scores of -1e9
+    # that is the whole logarithm of the row's sum.
     remainder: Array | None
 
 
 def extras_of(arrays: Mapping[str, Array]) -> Extras:
-    return Extras(*map(arrays.get, Extras._fields))
+    fields: dict[str, Any] = {name: arrays.get(name) for name in Extras._fields}
+    fields["tables"] = {name: arrays[name] for name in TABLES if name in arrays}
+    return Extras(**fields)
 
 
 def saved_of(arrays: Mapping[str, Array]) -> Saved:

@@ -1,14 +1,19 @@
 """The portable path's chain from a block of products to a block of weights, and its derivatives."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention import dropout
 from jax_fmha._attention.blocks import Grid, Place
+from jax_fmha._mods.program import Program
+from jax_fmha._sharding import Named
 
 
 class Scores:
-    """One block's `values`: scaled, capped, biased and masked, in that order."""
+    """One block's `values`: scaled, capped, biased, through `score_mod` and masked, in that order."""
 
     def __init__(self, grid: Grid, place: Place, query: Array, key: Array) -> None:
         self.grid, self.place = grid, place
@@ -18,12 +23,34 @@ class Scores:
         if options.softcap is not None:
             self._tanh = jnp.tanh(scores / options.softcap)
             scores = options.softcap * self._tanh
-        self.values = jnp.where(place.visible, self.biased(scores, extras.bias, extras.slopes), -jnp.inf)
+        self._before_mod = scores = self.biased(scores, extras.bias, extras.slopes)
+        if options.mods.score is not None:
+            scores = jnp.broadcast_to(self._evaluated(options.mods.score), scores.shape)
+        self.values = jnp.where(place.visible, scores, -jnp.inf)
 
         self._kept = None
         if extras.seeds is not None:
             numbers = dropout.random_numbers(extras.seeds, place.rows, place.columns)
             self._kept = grid.grouped(numbers >= options.dropout_threshold)
+
+    def _evaluated(self, program: Program, d_tables: Named | None = None, **cells: Array) -> Array:
+        return self.grid.evaluate(
+            program, self.place.rows, self.place.columns, d_tables, score=self._before_mod, **cells
+        )
+
+    def through_mod(self, x: Array) -> Array:
+        """Multiplies by the derivative of `score_mod`, which may be anything in a hidden cell."""
+        slope = self.grid.options.mods.slope
+        return x if slope is None else x * jnp.where(self.values > -jnp.inf, self._evaluated(slope), 0)
+
+    def moved_by(self, table: str, d_table: Array) -> Array:
+        """The tangent of the values, for one of a table."""
+        tangent, live = dict(self.grid.options.mods.tangents)[table], self.values > -jnp.inf
+        return jnp.where(live, self._evaluated(tangent, {f"d_{table}": d_table}, live=live), 0)
+
+    def table_gradient(self, table: str, total: Array, d_values: Array) -> Array:
+        """The transpose of that, added to `total`."""
+        return total + jax.vjp(functools.partial(self.moved_by, table), jnp.zeros_like(total))[1](d_values)[0]
 
     def alibi(self) -> Array:
         """What a slope of one adds."""

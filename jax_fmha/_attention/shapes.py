@@ -1,6 +1,7 @@
 """The axes of the arrays that attention's primitives take and give.
 
-Arrays go by name: the fields of `Saved` and `Extras`, `page_table`, and `d_NAME` for a tangent or a gradient.
+Arrays go by name: the fields of `Saved` and `Extras`, `page_table`, `TABLES`, and `d_NAME` for a tangent or a
+    gradient.
 All have the same number of batch dims, and in an operand any of these may have size 1.
 """
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention.options import Options
+from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Labels, Named, Shape
 
 Names = tuple[str, ...]
@@ -26,9 +28,9 @@ _OWN_LABELS: dict[str, Labels] = {
     **dict.fromkeys(("residual", "remainder"), (None, HEADS)),
     **dict.fromkeys(("bias", "mask"), (HEADS, None, None)),
     **dict.fromkeys(("query_lengths", "key_lengths", "query_offset"), ()),
-    **dict.fromkeys(("query_segments", "key_segments", "page_table"), (None,)),
+    **dict.fromkeys(("query_segments", "key_segments", "page_table", *TABLES), (None,)),
     **dict.fromkeys(("slopes", "sinks"), (HEADS,)),
-    "seeds": (HEADS, None),
+    **dict.fromkeys(("seeds", "origins"), (HEADS, None)),
 }
 
 
@@ -64,10 +66,10 @@ def for_each_example(x: Array, batch: Shape) -> Array:
 
 
 def unshared(arrays: Named) -> Named:
-    """With a copy for each example of all but the bias and the mask."""
+    """With a copy for each example of all but the bias, the mask and the tables."""
     batch = batch_of(arrays)
     return {
-        name: x if primal(name) in ("bias", "mask") else for_each_example(x, batch)
+        name: x if primal(name) in ("bias", "mask", *TABLES) else for_each_example(x, batch)
         for name, x in arrays.items()
     }
 
@@ -75,7 +77,7 @@ def unshared(arrays: Named) -> Named:
 def result_types(
     arrays: Mapping[str, Any], wanted: Iterable[str], options: Options
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    """Each example has its own results, except that the bias's gradient may be a sum."""
+    """Each example has its own results, except that the gradient of the bias or of a table may be a sum."""
     batch, query = batch_of(arrays), arrays["query"]
 
     def type_of(name: str) -> jax.ShapeDtypeStruct:
@@ -86,8 +88,8 @@ def result_types(
         shape = [*batch, *arrays[name].shape[len(batch) :]]
         if name == "bias":
             shape[-3] = query.shape[-2]
-            for axis in options.bias_sums:
-                shape[axis] = 1
+        for axis in options.bias_sums if name == "bias" else options.table_sums if name in TABLES else ():
+            shape[axis] = 1
         return jax.ShapeDtypeStruct(shape, arrays[name].dtype)
 
     return {name: type_of(primal(name)) for name in wanted}

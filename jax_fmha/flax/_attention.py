@@ -83,7 +83,10 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 def _new_attention_fn(**options: Any) -> Callable[..., Array]:
     always_causal = checks.flag("is_causal", options.pop("is_causal", False))
     fixed_bias, fixed_offset = options.pop("bias", None), options.pop("query_offset", None)
-    measures_distances = any(options.get(name) is not None for name in ("local_window_size", "alibi_slopes"))
+    uses_positions = any(
+        options.get(name) is not None
+        for name in ("local_window_size", "alibi_slopes", "score_mod", "mask_mod")
+    )
 
     # linen drops each keyword that this signature does not name, so `**kwargs` would lose the mask.
     def attention_fn(
@@ -120,7 +123,7 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
         # nnx passes is_causal=False unless told otherwise, which must not undo a fixed True.
         is_causal, offset = checks.flag("is_causal", is_causal) or always_causal, fixed_offset
         if (
-            (is_causal or measures_distances)
+            (is_causal or uses_positions)
             and offset is None
             and mask is not None
             and query.shape[-3:-2] == (1,)

@@ -3,8 +3,12 @@
 
 // Declared here because <math.h> would take a third of each compilation.
 extern "C" {
-float copysignf(float, float), exp2f(float), fabsf(float), fmaf(float, float, float), fmaxf(float, float),
-    log2f(float), tanhf(float);
+using Unary = float(float);
+using Binary = float(float, float);
+Unary acosf, acoshf, asinf, asinhf, atanf, atanhf, cbrtf, ceilf, cosf, coshf, erff, erfcf, expf, exp2f,
+    expm1f, fabsf, floorf, logf, log1pf, log2f, rintf, roundf, sinf, sinhf, sqrtf, tanf, tanhf;
+Binary atan2f, copysignf, fmaxf, fmodf, powf;
+float fmaf(float, float, float);
 }
 
 #define FMHA_DEVICE inline

@@ -16,6 +16,13 @@ def _largest_error_of_few_sums(exact_terms, plain_terms, shape):
     return np.minimum(3 * np.sqrt(unbroadcast(errors**2, shape)), unbroadcast(errors, shape)).max(initial=0)
 
 
+def _largest_errors_of_tables(exact_terms, plain_terms):
+    """The same for the gradients of tables, whose deviations are sampled with random signs."""
+    (exact, pull_back), (plain, _), rng = exact_terms, plain_terms, np.random.default_rng(0)
+    sums = [pull_back((plain - exact) * rng.choice([-1, 1], exact.shape)) for _ in range(8)]
+    return {name: 3 * np.sqrt(np.mean([x[name] ** 2 for x in sums], 0)).max() for name in sums[0]}
+
+
 def violations(case, inputs, results, **options):
     """How each result breaks the rule: its largest error may be twice the plain formula's, plus a floor.
     `options` are keywords of `attention`, in place of the case's own."""
@@ -27,6 +34,10 @@ def violations(case, inputs, results, **options):
             dense_attention(*inputs, **options, dtype=dtype, tf32=narrow, with_terms=True)
             for dtype, narrow in ((np.float64, False), (jnp.dtype(case.dtype), tf32))
         )
+
+    of_tables = {}
+    if "tables" in exact_terms:
+        of_tables = _largest_errors_of_tables(exact_terms.pop("tables"), plain_terms["tables"])
 
     def largest(x):
         return np.abs(x[np.isfinite(x)]).max(initial=0)
@@ -69,6 +80,8 @@ def violations(case, inputs, results, **options):
         if name in exact_terms and want.size < FEW:
             (summands, shape), (plain_summands, _) = exact_terms[name], plain_terms[name]
             plain_error = max(plain_error, _largest_error_of_few_sums(summands, plain_summands, shape))
+        if name in of_tables and np.count_nonzero(want) < FEW:
+            plain_error = max(plain_error, of_tables[name])
         allowed = 2 * plain_error + rounding + cancellation
         if error > allowed:
             found[name] = f"error {error:.3g}, allowed {allowed:.3g}"

@@ -11,6 +11,7 @@ import pytest
 from jax.interpreters import mlir
 
 import jax_fmha
+from tests.support import functions
 
 FORCED = ("warp", "ampere", "tf32", "turing", "volta", "fma")
 
@@ -73,10 +74,11 @@ def both_passes(case, inputs, options, implementation, attention=jax_fmha.attent
 
     def run(query, key, value, d_output, d_residual, arrays):
         def attend(moving):
-            return attention(**(options | arrays | moving | fixed), return_residual=True)
+            return attention(**functions.closed(options | arrays | moving | fixed), return_residual=True)
 
         moving = {"query": query, "key": key, "value": value}
         moving |= {name: arrays[name] for name in case.gradients if name in arrays}
+        moving |= {name: arrays[name] for name in ("table_weights", "table_gates") if name in arrays}
         if case.residual_gradient:
             (output, residual), pull_back = jax.vjp(attend, moving)
             (gradients,) = pull_back((d_output, d_residual))
@@ -103,9 +105,9 @@ class _Backend:
         arrays = {name: x for name, x in options.items() if _is_array(x)}
         fixed = {"precision": case.precision, "implementation": self.implementation, "return_residual": True}
         with self.running() as calls:
-            results = jax.jit(lambda *xs, **named: function(*xs, **(options | named | fixed)))(
-                *operands, **arrays
-            )
+            results = jax.jit(
+                lambda *xs, **named: function(*xs, **functions.closed(options | named | fixed))
+            )(*operands, **arrays)
             output, residual = map(np.asarray, results)
         assert len(calls) == (self.implementation != "xla")
         return {"output": output, "residual": residual}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support import arrays
+from tests.support import arrays, functions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Case:
     dropout: float = 0.0
     broadcast_dropout: bool = False
     gradients: tuple[str, ...] = ("bias", "sinks")  # The options to differentiate by, if they are given.
+    mods: str | int | None = None  # As `functions.functions` takes it. Float tables are differentiated by.
 
     def __str__(self):
         changed = [f for f in dataclasses.fields(self)[4:] if getattr(self, f.name) != f.default]
@@ -119,4 +120,6 @@ class Case:
             key = (jax.random.key if self.seed % 2 else jax.random.PRNGKey)(self.seed % 2**31)
             found |= {"dropout_rate": self.dropout, "dropout_rng": key}
             found["broadcast_dropout"] = self.broadcast_dropout
+        if self.mods is not None:
+            found |= functions.functions(self.mods) | functions.tables(rng, self.batch, heads, self.keys)
         return {name: x for name, x in found.items() if x is not None}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support import philox
+from tests.support import functions, philox
 
 
 def _to_tf32(x):
@@ -62,13 +62,17 @@ def dense_attention(
     dropout_rate=0.0,
     dropout_rng=None,
     broadcast_dropout=False,
+    score_mod=None,
+    mask_mod=None,
     first_row=0,
     with_terms=False,
+    **tables,
 ):
     """Rounds every intermediate array to `dtype`: float64 gives the reference, and the inputs' dtype gives
     the plain formula, whose error is the yardstick. `tf32` also rounds the operands of products to TF32.
     `first_row` says, for dropout, where the queries lie in a longer array. `with_terms` also returns what
-    each option's gradient is the sum of. The rest is as in `attention`."""
+    each option's gradient is the sum of. The rest is as in `attention`, with the functions and `tables` of
+    functions.py."""
     working = np.float64 if dtype == np.float64 else np.float32
 
     def rounded(x, like=None):
@@ -104,7 +108,15 @@ def dense_attention(
     if bias is not None:
         scores = rounded(scores + bias.astype(working), bias)
     visible = _visible(distances, mask, is_causal, local_window_size, segment_ids)
-    scores = np.where(visible & real_queries & transposed(real_keys), scores, -np.inf)
+    visible = visible & real_queries & transposed(real_keys)
+    if mask_mod is not None:
+        visible = visible & functions.on_all_cells(mask_mod, tables, positions, scores.shape)
+    if score_mod is not None:
+        # A hidden cell takes the place of one where any function here is defined.
+        safe = np.where(visible, positions, keys), scores.shape, np.where(visible, scores, 0)
+        scores, through_mod = functions.on_all_cells(score_mod, tables, *safe)
+        scores = np.where(np.abs(scores) < 1e4, rounded(scores), scores).astype(working)
+    scores = np.where(visible, scores, -np.inf)
     sink = working(-np.inf) if sinks is None else sinks.astype(working)[..., None, None]
     sink = np.where(real_queries, sink, -np.inf)
 
@@ -122,6 +134,10 @@ def dense_attention(
         kept_weights, d_weights = rounded(weights * factors), rounded(d_weights * factors)
     delta = (weights * d_weights).sum(-1, keepdims=True) - d_r
     d_scores = rounded(weights * (d_weights - delta))
+    d_modified, d_tables = d_scores, {}
+    if score_mod is not None:
+        d_scores, d_tables = through_mod(d_modified)
+        d_scores = rounded(d_scores.astype(working))
     d_products = rounded((d_scores if softcap is None else rounded(d_scores * (1 - tanh * tanh))) * scale)
 
     def over_group(x):
@@ -146,4 +162,10 @@ def dense_attention(
         add_gradient("d_alibi_slopes", alibi_slopes, d_scores * alibi)
     if sinks is not None:
         add_gradient("d_sinks", sinks, rounded(-sink_weight * delta))
+    for name, gradient in d_tables.items():
+        results[f"d_{name}"] = (
+            gradient if dtype == np.float64 else gradient.astype(tables[name].dtype).astype(working)
+        )
+    if score_mod is not None:
+        terms["tables"] = d_modified, lambda x: {f"d_{name}": y for name, y in through_mod(x)[1].items()}
     return (results, terms) if with_terms else results

@@ -1,0 +1,83 @@
+#include "plan/mod_code.h"
+
+#include <algorithm>
+#include <iterator>
+#include <span>
+#include <sstream>
+#include <vector>
+
+#include "plan/dispatch.h"
+
+namespace fmha {
+namespace {
+
+using Words = std::vector<std::string>;
+
+std::vector<Words> lines_of(const std::string& code) {
+  std::vector<Words> lines;
+  std::istringstream all(code);
+  for (std::string line; std::getline(all, line, ';');) {
+    std::istringstream words(line);
+    lines.emplace_back(std::istream_iterator<std::string>(words), std::istream_iterator<std::string>());
+  }
+  return lines;
+}
+
+int count_word(const std::string& code, const std::string& word) {
+  int count = 0;
+  for (const Words& line : lines_of(code)) count += std::ranges::count(line, word);
+  return count;
+}
+
+bool is_number(std::string_view word) {
+  return !word.empty() && word.find_first_not_of("0123456789") == word.npos;
+}
+
+// Every name is looked up among the operations and their types, so no text reaches anything else.
+std::string spelled(const std::string& word) {
+  if (is_number(word)) return word + "ull";
+  require(word.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == word.npos,
+          "a call's score_mod or mask_mod has the malformed word \"" + word + "\"");
+  return word == "bool" ? word : "op::" + word;
+}
+
+std::string definition(const std::string& name, const std::string& code) {
+  std::string body;
+  int next = 5;
+  for (const Words& line : lines_of(code)) {
+    require(!line.empty(), "a call's score_mod or mask_mod has an empty line");
+    std::string fixed, operands;
+    for (const std::string& word : std::span(line).subspan(1)) {
+      if (word[0] == 'v' && is_number(word.substr(1))) {
+        operands += ", " + word;
+      } else {
+        fixed += (fixed.empty() ? "<" : ", ") + spelled(word);
+      }
+    }
+    body += "    [[maybe_unused]] const auto v" + std::to_string(next++) + " = run(" + spelled(line[0]) +
+            fixed + (fixed.empty() ? "" : ">") + "{}" + operands + ");\n";
+  }
+  return "template <Features>\nstruct fmha::" + name +
+         " {\n  template <class Run, class Score, class Index>\n" +
+         "  static FMHA_DEVICE auto at(Run& run, Score v0, Index v1, Index v2, Index v3, Index v4) {\n" +
+         body + "    return v" + std::to_string(next - 1) + ";\n  }\n};\n";
+}
+
+}  // namespace
+
+ModFeatures ModCode::features() const {
+  return {!score.empty(), !mask.empty(), !slope.empty(),
+          gradients.empty() ? 0 : count_word(gradients, "add_gradient")};
+}
+
+bool ModCode::mask_reads_batch() const { return count_word(mask, "v1") > 0; }
+bool ModCode::mask_reads_head() const { return count_word(mask, "v2") > 0; }
+
+std::string ModCode::definitions(ModFeatures used) const {
+  return (used.score ? definition("ScoreMod", score) : "") +
+         (used.slope ? definition("ScoreSlope", slope) : "") +
+         (used.gradient_reads ? definition("TableGradients", gradients) : "") +
+         (used.mask ? definition("MaskMod", mask) : "");
+}
+
+}  // namespace fmha
