@@ -1,4 +1,4 @@
-"""Runs the exhaustive host tests of cpp/core, under the undefined-behaviour sanitizer."""
+"""Runs the exhaustive host tests of cpp/core and of ranges, under the undefined-behaviour sanitizer."""
 
 import os
 import subprocess
@@ -15,11 +15,21 @@ def test_core(source, tmp_path):
         "-O1",
         "-Wall",
         "-Werror",
+        "-Wno-unknown-pragmas",
         "-fsanitize=undefined",
         "-fsanitize-undefined-trap-on-error",
     ]
     subprocess.run(
-        [os.environ.get("CXX", "c++"), *flags, f"-I{CPP}", source, "-o", tmp_path / "test"], check=True
+        [
+            os.environ.get("CXX", "c++"),
+            *flags,
+            f"-I{ROOT}/tests/standin",
+            f"-I{CPP}",
+            source,
+            "-o",
+            tmp_path / "test",
+        ],
+        check=True,
     )
     result = subprocess.run([tmp_path / "test"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -5,10 +5,13 @@ import re
 import shutil
 import subprocess
 
+import jax
+import numpy as np
 import pytest
 
+import jax_fmha
 from jax_fmha import _extension, _runtime
-from tests.support import plans
+from tests.support import functions, plans
 
 ONE_KEY_HEAD = {"batches": 1, "key_heads": 1}  # Its walks are split into parts.
 
@@ -126,6 +129,20 @@ def decoding_requests():
 @pytest.mark.sampled(0.6)
 def test_decoding_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
+
+
+@pytest.mark.parametrize(
+    ("device", "which", "queries"),
+    [("sm_90", "every-index", 4096), ("sm_90", 3, 4096), ("sm_86", 1, 4096), ("sm_70", 2, 4)],
+)
+@pytest.mark.sampled(0.2)
+def test_users_functions_compile_with_no_serialised_wgmma(device, which, queries, tmp_path):
+    query, key = (jax.ShapeDtypeStruct((2, rows, 16, 128), "float16") for rows in (queries, 4096))
+    options = functions.functions(which) | functions.tables(np.random.default_rng(0), (2,), 16, 4096)
+    explanation = jax_fmha.explain(query, key, key, **functions.closed(options), device=device)
+    kernels = {kernel.source: kernel for kernel in explanation.forward + explanation.backward}
+    logs = [compile_log(kernel, tmp_path) for source, kernel in kernels.items() if "Mod {" in source]
+    assert len(logs) >= 4 and all("registers" in log for log in logs)
 
 
 INTEGERS = {"has_table": False, "scale_dtype": "float32"}

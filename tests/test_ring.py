@@ -25,6 +25,8 @@ CASES = {
     "window-both-ways": small(48, 48, window=(5, 12)),
     "offset": small(16, 48, is_causal=True, offset="each"),
     "options": small(48, 48, is_causal=True, gradients=("sinks", "alibi_slopes"), **OPTIONS),
+    "functions": small(48, 48, is_causal=True, mods="every-index"),
+    "huge-scores-that-tie": small(24, 40, mods="soft-mask"),
 }
 
 
@@ -78,10 +80,10 @@ def visible_pairs(monkeypatch, **options):
         seen[device].append(sum(np.tri(queries, keys, offset).sum() for offset in offsets.ravel()))
 
     def recording(compute, arrays, wanted, options):
-        def record(own):
+        def record(own, *rest):
             sizes = own["query"].shape[-3], own["key"].shape[-3]
             jax.debug.callback(count, jax.lax.axis_index("sequence"), *sizes, own["query_offset"])
-            return compute(own)
+            return compute(own, *rest)
 
         return around(record, arrays, wanted, options)
 

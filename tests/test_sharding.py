@@ -29,6 +29,7 @@ PLACED = {
     "fewer-key-heads-than-shards": (small(heads=(8, 2)), {"x": 4}, None, "x"),
     "several-pieces-on-a-device": (small(heads=(4, 2), bias="ts"), {"x": 2, "y": 2}, "x", None),
     "options": (small(heads=(4, 2), dropout=0.2, residual_gradient=True, **OPTIONS), GRID, "data", "model"),
+    "functions": (small(heads=(4, 2), mods="every-index"), GRID, "data", "model"),
 }
 
 
@@ -42,7 +43,7 @@ def specs_of(mesh, batch_axis, head_axis, arrays):
             **dict.fromkeys(("alibi_slopes", "sinks"), (head_axis,)),
             **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), (batch_axis,)),
             "segment_ids": (batch_axis, None),
-        }.get(name, (None,))
+        }.get(name, (None,) * x.ndim)
         sizes = zip(axes[len(axes) - x.ndim :], x.shape, strict=True)
         return jax.P(*(axis if axis and size % mesh.shape[axis] == 0 else None for axis, size in sizes))
 
@@ -90,6 +91,8 @@ def run_sharded(case, mode, mesh, axes, implementation):
 @pytest.mark.sampled(0.7, standin_only=True)
 def test_matches_the_dense_formula_with_no_gather(name, mode, cpu_implementation):
     case, sizes, *axes = PLACED[name]
+    if mode == "manual" and case.mods:
+        pytest.skip("a shard counts from 0; test_mods_transformations.py adds its place")
     if mode == "manual":  # A shard knows nothing of the others' heads and examples.
         key_heads = 1 if case.heads[1] == 1 else math.lcm(case.heads[1], sizes.get(axes[1], 1))
         case = dataclasses.replace(case, heads=(case.heads[0], key_heads), broadcast_dropout=True)
@@ -173,7 +176,7 @@ def test_explicitly_sharded_sequence_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["cuda:sm90", "cuda:warp"])
-@pytest.mark.parametrize("name", ["gqa", "mqa", "several-pieces-on-a-device", "options"])
+@pytest.mark.parametrize("name", ["gqa", "mqa", "several-pieces-on-a-device", "options", "functions"])
 def test_split_form_on_one_gpu(name, implementation, monkeypatch):
     monkeypatch.setattr(AutoAxes, "of", lambda _: AutoAxes(4, 4, 4))
     assert not check(

@@ -53,14 +53,19 @@ def bind(primitive: Primitive, params: Mapping[str, Any], operands: Sequence[Any
     return results if primitive.multiple_results else [results]
 
 
-def _run_step(step: Step, operands: list[Any]) -> Sequence[Array]:
-    """Indices are clamped explicitly, for otherwise a gradient would drop what a read clamps."""
-    params = dict(step.params)
+def _clamp_indices(step: Step, params: dict[str, Any], operands: list[Any]) -> None:
+    """Left to itself, a mapped read clamps them, but its transpose drops what is out of range."""
     if step.name == "gather" and params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         params["mode"] = lax.GatherScatterMode.CLIP
     if step.name == "dynamic_slice":
         sizes = zip(operands[1:], operands[0].shape, params["slice_sizes"], strict=True)
         operands[1:] = [jnp.clip(_widened(start), 0, size - taken) for start, size, taken in sizes]
+
+
+def _run_step(step: Step, operands: list[Any], is_mapped: bool) -> Sequence[Array]:
+    params = dict(step.params)
+    if is_mapped:
+        _clamp_indices(step, params, operands)
     with source_info_util.user_context(step.source.traceback):
         return bind(
             step.primitive, params, operands if step.name == "custom_jvp_call" else varying_alike(operands)
@@ -100,7 +105,7 @@ class Program:
     def reads(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.types]
 
-    def run(self, inputs: Named) -> Array:
+    def run(self, inputs: Named, is_mapped: bool = False) -> Array:
         """For one cell.
 
         A table's tangent may be float32, so that its transpose sums in float32. It counts only where the
@@ -122,7 +127,11 @@ class Program:
         for step in self.steps:
             numbers, indexes = [number for number, _ in step.results], step.name in _INDEXING
             values.update(
-                zip(numbers, _run_step(step, [value_of(x, indexes) for x in step.operands]), strict=True)
+                zip(
+                    numbers,
+                    _run_step(step, [value_of(x, indexes) for x in step.operands], is_mapped),
+                    strict=True,
+                )
             )
             if indexes and step.operands[0] in tangents:
                 tangents.update(numbers)
@@ -136,7 +145,9 @@ class Program:
 
         def one(*operands: Array) -> Array:
             named = dict(zip((*cells, *tables), operands, strict=True))
-            return self.run(named | {name: named[name].reshape(self.types[name].shape) for name in tables})
+            return self.run(
+                named | {name: named[name].reshape(self.types[name].shape) for name in tables}, is_mapped=True
+            )
 
         if not cells and not tables:
             return one()

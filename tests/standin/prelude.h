@@ -3,12 +3,12 @@
 
 // Declared here because <math.h> would take a third of each compilation.
 extern "C" {
-using Unary = float(float);
-using Binary = float(float, float);
+using Unary = float(float) noexcept;
+using Binary = float(float, float) noexcept;
 Unary acosf, acoshf, asinf, asinhf, atanf, atanhf, cbrtf, ceilf, cosf, coshf, erff, erfcf, expf, exp2f,
     expm1f, fabsf, floorf, logf, log1pf, log2f, rintf, roundf, sinf, sinhf, sqrtf, tanf, tanhf;
 Binary atan2f, copysignf, fmaxf, fmodf, powf;
-float fmaf(float, float, float);
+float fmaf(float, float, float) noexcept;
 }
 
 #define FMHA_DEVICE inline

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jax_fmha
-from tests.support import paging, products
+from tests.support import functions, paging, products
 from tests.support.backends import adapted
 from tests.support.case import Case
 from tests.support.products import Product
@@ -24,6 +24,7 @@ ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal
 OPTIONS = [
     Case(200, 136, heads=(4, 2), bias="nts", mask="bts", lengths="qk", offset="each", sinks=True, alibi=True),
     Case(150, 277, 128, bias="bts", bias_dtype="float32", segments="shuffled", softcap=5.0, dropout=0.2),
+    Case(150, 140, mods="every-index"),
 ]
 # Packed heads and split keys, together and in pages.
 SHORT = [Case(3, 480, 72, heads=(6, 2), is_causal=True, lengths="k", offset="each", mask="bnts", sinks=True)]
@@ -37,12 +38,13 @@ def program(forced):
     cases = [adapted(case, forced) for case in chosen + OPTIONS + SHORT]
 
     def both_passes(case, inputs, options):
-        def attend(query, key, value, bias):
+        def attend(query, key, value, moving):
             return jax_fmha.attention(
-                query, key, value, **options | {"bias": bias}, implementation=f"cuda:{forced}"
+                query, key, value, **functions.closed(options | moving), implementation=f"cuda:{forced}"
             )
 
-        output, pull_back = jax.vjp(attend, *inputs[:3], options.get("bias"))
+        moving = {name: options[name] for name in ("bias", "table_weights", "table_gates") if name in options}
+        output, pull_back = jax.vjp(attend, *inputs[:3], moving)
         return output, *pull_back(inputs[3])
 
     def product(x, weight, bias, d_y):
