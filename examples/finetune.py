@@ -76,7 +76,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     training, held_out = np.split(windows, [-min(len(windows) // 10 + 1, MOST_HELD_OUT_WINDOWS)])
     print(f"perplexity on the held-out end of the text: {perplexity(model, held_out):.3f}", flush=True)
     train(model, training, args)
-    print(f"perplexity on the held-out end of the text: {perplexity(model, held_out):.3f}")
+    after = perplexity(model, held_out)
+    print(f"perplexity on the held-out end of the text: {after:.3f}")
+    if not np.isfinite(after):
+        parser.exit(1, f"training diverged, so {args.out} was not written; lower --learning-rate\n")
     with arguments.reporting_bad_input(parser):
         adapters.save(args.out, model, quantization)
     print(f"wrote {args.out}, for the --adapters of examples.generate")

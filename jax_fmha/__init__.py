@@ -5,6 +5,7 @@ from jax_fmha._attention.api import attention, paged_attention, ring_attention
 from jax_fmha._attention.explain import Explanation, explain
 from jax_fmha._attention.merge import merge_attention
 from jax_fmha._attention.primitives import CHECKPOINT_NAME, checkpoint_policy
+from jax_fmha._gemm.api import gemm
 from jax_fmha._quantized.api import quantized_matmul
 from jax_fmha._quantized.bitsandbytes import from_bitsandbytes
 from jax_fmha._quantized.decode import dequantize
@@ -25,6 +26,7 @@ __all__ = [
     "flax",
     "from_bitsandbytes",
     "from_state_dict",
+    "gemm",
     "merge_attention",
     "paged_attention",
     "quantize",

@@ -23,8 +23,21 @@ Implementation = Literal[
     "cuda:tf32",
     "cuda:turing",
     "cuda:volta",
+    "cuda:dp4a",
     "cuda:fma",
 ]
+
+# The precisions that ask for no more than TF32 gives.
+_ALLOW_TF32 = (
+    jax.lax.Precision.DEFAULT,
+    jax.lax.Precision.HIGH,
+    jax.lax.DotAlgorithmPreset.DEFAULT,
+    jax.lax.DotAlgorithmPreset.TF32_TF32_F32,
+    jax.lax.DotAlgorithmPreset.F16_F16_F16,
+    jax.lax.DotAlgorithmPreset.F16_F16_F32,
+    jax.lax.DotAlgorithmPreset.BF16_BF16_BF16,
+    jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +56,12 @@ class BackendOptions:
     def forced(self) -> str:
         """The family or the atom that `implementation` names, or ""."""
         return (self.implementation or "").partition(":")[2]
+
+    @property
+    def full_precision(self) -> bool:
+        """Whether float32 operands must not be rounded to TF32."""
+        precisions = self.precision if isinstance(self.precision, tuple) else (self.precision,)
+        return not all(precision in _ALLOW_TF32 for precision in precisions)
 
     def uses_kernels(self, on_cuda: bool) -> bool:
         if self.needs_cuda and not on_cuda:

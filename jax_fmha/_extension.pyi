@@ -14,6 +14,9 @@ class DType(enum.Enum):
     float16 = 0
     bfloat16 = 1
     float32 = 2
+    float64 = 3
+    int8 = 4
+    int32 = 5
 
 class Device:
     compute_capability: int
@@ -104,6 +107,17 @@ class BackwardBuffers:
     parts: int
     scratch_bytes: int
 
+class DenseProblem:
+    def __init__(
+        self,
+        *dtypes_and_sizes: DType | int,
+        transpose_a: bool,
+        transpose_b: bool,
+        full_precision: bool,
+        forced: str,
+    ) -> None: ...
+    def check_supported(self) -> None: ...
+
 class CompilerPaths:
     def __init__(
         self, nvrtc: str | os.PathLike[str], headers: str | os.PathLike[str], cache: str | os.PathLike[str]
@@ -130,4 +144,6 @@ def product_kernels(problem: ProductProblem, device: Device, /) -> list[KernelPl
 def set_compiler_paths(paths: CompilerPaths, /) -> None: ...
 def attention_forward_handlers() -> dict[str, Any]: ...
 def attention_backward_handlers() -> dict[str, Any]: ...
+def dense_kernel(problem: DenseProblem, device: Device) -> KernelPlan: ...
+def dense_product_handlers() -> dict[str, Any]: ...
 def quantized_product_handlers() -> dict[str, Any]: ...

@@ -11,10 +11,12 @@ from jax_fmha import _extension
 ATTENTION_FORWARD = "jax_fmha_attention_forward"
 ATTENTION_BACKWARD = "jax_fmha_attention_backward"
 QUANTIZED_PRODUCT = "jax_fmha_quantized_product"
+DENSE_PRODUCT = "jax_fmha_dense_product"
 _HANDLERS = {
     ATTENTION_FORWARD: _extension.attention_forward_handlers(),
     ATTENTION_BACKWARD: _extension.attention_backward_handlers(),
     QUANTIZED_PRODUCT: _extension.quantized_product_handlers(),
+    DENSE_PRODUCT: _extension.dense_product_handlers(),
 }
 
 # `jax.export` refuses a custom call that is not JAX's own, unless these are its `disabled_checks`.

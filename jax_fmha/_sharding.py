@@ -45,7 +45,7 @@ def like(tangent: Array, primal: Array) -> Array:
 def summed_to(x: Array, aval: ShapedArray) -> Array:
     """The cotangent of an operand of the same rank, which was broadcast and resharded to become like `x`."""
     if axes := [axis for axis, size in enumerate(aval.shape) if size != x.shape[axis]]:
-        x = x.sum(axes, jnp.float32, keepdims=True)
+        x = x.sum(axes, jnp.float64 if x.dtype == jnp.float64 else jnp.float32, keepdims=True)
     return _resharded(x.astype(aval.dtype), aval)
 
 

@@ -9,6 +9,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Each core already has a te
 os.environ.setdefault("CUDA_CACHE_DISABLE", "1")  # NVRTC's own cache would skip ptxas, whose report we read.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # XLA's GPU compiler then loads without CUDA's libraries.
+    os.environ["XLA_FLAGS"] += (
+        " --xla_backend_optimization_level=0"  # LLVM takes longer than the programs run.
+    )
 
 import jax
 import pytest

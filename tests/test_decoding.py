@@ -128,7 +128,8 @@ def test_keys_are_split_only_where_that_can_fill_the_gpu():
         return jax_fmha.explain(query, key, key, **options, device="sm_90").forward
 
     assert len(plan(1, 32768)) == 2 and plan(1, 32768)[0].blocks > 4 * 132
-    assert len(plan(1, 100)) == len(plan(128, 4096)) == 1
+    assert len(plan(1, 100)) == len(plan(128, 512)) == len(plan(400, 4096)) == 1
+    assert plan(100, 4096)[0].blocks > 3 * 100 * 8, "a few whole caches would be left for a second wave"
     assert len(plan(1, 32768, local_window_size=(50, 0), query_offset=32767)) == 1
     # One of many examples may be far the longest.
-    assert len(plan(128, 4096, key_value_seq_lengths=jax.ShapeDtypeStruct((128,), "int32"))) == 2
+    assert len(plan(128, 512, key_value_seq_lengths=jax.ShapeDtypeStruct((128,), "int32"))) == 2

@@ -195,3 +195,14 @@ def test_every_legal_problem_gets_a_plan_that_fits(name):
         for kernel in plans.kernels(problem, device):  # The planner itself checks the scratch memory.
             assert kernel.shared_bytes <= device.shared_bytes_per_block
             assert kernel.blocks > 0 and 0 < kernel.threads <= 1024
+
+
+@pytest.mark.parametrize("name", plans.DEVICES)
+def test_every_dense_product_gets_a_kernel_that_fits(name):
+    rng, device = random.Random(0), plans.DEVICES[name]
+    for dtype in ("float16", "bfloat16", "float32", "float64", "int8") * 40:
+        sizes = [rng.choice([1, 16]) * rng.randint(1, 2 ** rng.randint(0, 12)) for _ in range(3)]
+        problem = plans.dense(
+            dtype, [rng.random() < 0.5 for _ in "ab"], sizes, rng.randint(1, 3), rng.random() < 0.5
+        )
+        assert 0 < _extension.dense_kernel(problem, device).shared_bytes <= device.shared_bytes_per_block

@@ -174,6 +174,25 @@ def test_product_keeps_its_tiles_in_registers(kernel, tmp_path):
         assert local_bytes(compile_log(kernel, tmp_path, oldest)) <= (0 if is_sm90 else 64)
 
 
+def dense_kernels():
+    """Every layout of each dtype for Hopper, and for the other devices one in rotation."""
+    layouts = list(itertools.product((False, True), repeat=2))
+    rotating = itertools.cycle(layouts)
+    for device in ("sm_90", "sm_50", "sm_61", "sm_70", "sm_75", "sm_80", "sm_120"):
+        for name in ("bfloat16", "float16", "float32", "float32-highest", "int8", "float64"):
+            for layout in layouts if device == "sm_90" else [next(rotating)]:
+                problem = plans.dense(name.split("-")[0], layout, full_precision="highest" in name)
+                kernel = _extension.dense_kernel(problem, plans.DEVICES[device])
+                yield pytest.param(kernel, id=f"{device}-{name}-{layout[0]:d}{layout[1]:d}")
+        next(rotating)
+
+
+@pytest.mark.parametrize("kernel", list(dense_kernels()))
+@pytest.mark.sampled(0.2)
+def test_dense_product_keeps_its_tiles_in_registers(kernel, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path)) <= (0 if kernel.name.endswith("sm90") else 64)
+
+
 def test_target_that_the_compiler_lacks_is_named(tmp_path):
     with pytest.raises(
         RuntimeError, match="cannot compile for sm_35; GPUs before sm_75 need the cuda12 extra"

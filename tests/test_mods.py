@@ -168,6 +168,11 @@ NINE = [np.ones(2, np.float32) * i for i in range(9)]
             {"score_mod": lambda s, *_: jnp.stack([s, s])},
             r"score_mod must return one number, but got float32\[2\]",
         ),
+        (
+            {"score_mod": lambda s, b, h, p, j: s + NINE[0][h]},
+            "score_mod's arguments are traced: index JAX arrays",
+        ),
+        ({"mask_mod": lambda b, h, p, j: 0 <= p - j < 5}, "mask_mod's arguments are traced"),
         ({"score_mod": lambda *_: None}, "score_mod must return one number, but got NoneType"),
         ({"mask_mod": lambda b, h, p, j: p - j}, r"mask_mod must return one bool, but got int32\[\]"),
         ({"mask_mod": np.ones((8, 8), bool)}, "mask_mod must be a function or None, but got ndarray"),

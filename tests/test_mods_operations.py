@@ -155,6 +155,7 @@ def test_indexing(implementation):
             jnp.take_along_axis(cube[i], jnp.full((5, 1), j % 6), 1)[3, 0],
             lax.dynamic_slice(small, (i * 60,), (30,))[j], jnp.sort(-cube, None)[row],
             cube[i, j] @ cube[j, 2],
+            jnp.select([i > 0, j > 3], [i, j], -9), (cube[i, j] % 4).argmax(), pair.argmin(),
         ]  # fmt: skip
         return [x.astype(jnp.float32) for x in results]
 

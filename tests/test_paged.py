@@ -116,7 +116,30 @@ def test_a_sharded_pool_is_read_where_it_lies(sizes, mode):
     ]
     text = jax.jit(jax_fmha.paged_attention).lower(*operands).compile().as_text()
     assert programs.kernel_calls(text) == {"forward": 1}
-    assert not programs.collectives(text) and not programs.copied_operands(text)
+    assert not programs.copied_operands(text, slice(1, 3))
+    assert not programs.collectives(text) or (mode == "auto" and "data" in sizes), (
+        "only then are queries gathered"
+    )
+
+
+@pytest.mark.parametrize("sizes", [{"data": 4}, {"model": 4}], ids="".join)
+def test_a_whole_pool_with_few_heads_is_not_copied_under_auto_axes(sizes):
+    whole = jax.NamedSharding(programs.mesh_of(programs.imagined_h100s(), "auto", **sizes), jax.P())
+    shapes = (8, 1, 32, 128), *[(9999, 16, 2, 128)] * 2, (8, 256), (8,)
+    operands = [
+        jax.ShapeDtypeStruct(x, "bfloat16" if len(x) == 4 else "int32", sharding=whole) for x in shapes
+    ]
+    text = jax.jit(jax_fmha.paged_attention).lower(*operands).compile().as_text()
+    assert not programs.copied_operands(text, slice(1, 3))
+
+
+def test_a_table_may_be_far_longer_than_the_pool():
+    query, pool = (jax.ShapeDtypeStruct(x, "bfloat16") for x in ((1024, 1, 64, 128), (20000, 16, 32, 128)))
+    table, lengths = (jax.ShapeDtypeStruct(x, "int32") for x in ((1024, 2**16), (1024,)))
+    assert (
+        jax_fmha.explain(query, pool, pool, page_table=table, lengths=lengths, device="sm_90").family
+        == "warp"
+    )
 
 
 def test_export_with_symbolic_batch_pool_and_table():
@@ -158,6 +181,7 @@ def test_explain_takes_pages():
         ({"page_table": 0}, "page_table must have shape"),
         ({"lengths": LENGTHS[:3]}, "lengths must broadcast to the batch dims"),
         ({"lengths": None}, "lengths must be an array of integers"),
+        ({"is_causal": False}, "always causal"),
         ({"query_offset": 3}, "takes no query_offset"),
         ({"mask": np.ones((3, 16), bool)}, r"mask must broadcast to .*\(4, 4, 3, 48\)"),
         ({"implementation": "cuda:sm90"}, "the sm90 kernels take no pages"),

@@ -77,14 +77,14 @@ class ForwardWarp {
   // A hidden key's weight is zero, which does not stop NaN in its value. So rows past the length arrive as
   // zeros, and so do those of pages that the window has left behind, which may be another batch's by now.
   template <int kDim>
-  FMHA_DEVICE auto key_side(const void* array, const BatchMap& batches, bool is_value) const {
+  FMHA_DEVICE auto key_side(const void* array, const BatchMap& batches, bool ends_at_length) const {
     const GlobalRows<const Element<kType>, kDim> rows(array, params_.key_extents, batch_in(batches), 0,
                                                       job_.key_head(work_));
     if constexpr (kPageSize > 0) {
       const Span seen = band_.seen_by_any({work_.tile * kTileQueries, (work_.tile + 1) * kTileQueries});
       return PagedRows<const Element<kType>, kDim, kPageSize>{rows, params_.pages.of(work_.batch), seen, 0};
     } else {
-      return rows.shortened(is_value ? job_.band.columns - band_.columns : 0);
+      return rows.shortened(ends_at_length ? job_.band.columns - band_.columns : 0);
     }
   }
 

@@ -10,12 +10,13 @@ class MergeParts {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kRun = KeySplit::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
+  static constexpr int kPartsAtOnce = 8;  // Their loads are under way together.
   using Row = RowSoftmax<kFeatures>;
   using Run = Vector<float, kRun>;
 
   struct Sums {
-    RowTotals totals;
-    Run output;
+    RowTotals totals{Row::kLowestBase, 0, 0};
+    Run output{};
 
     FMHA_DEVICE void add(const Sums& other) {
       const float base = fmaxf(totals.base, other.totals.base);
@@ -50,11 +51,17 @@ class MergeParts {
 
     const int run = warp % row_warps * lanes + ptx::lane() % lanes, first_part = ptx::lane() / lanes;
     const Run* outputs = reinterpret_cast<const Run*>(params.split.outputs) + least(run, kRuns - 1);
-    Sums sums{{Row::kLowestBase, 0, 0}, {}};
-#pragma unroll 4
-    for (int slot = slots.begin + first_part; slot < slots.end; slot += kWarpSize / lanes) {
-      const i64 stored = extras.query_index(slot, query, head);
-      sums.add({params.split.totals[stored], outputs[stored * kRuns]});
+    const int step = kWarpSize / lanes;
+    Sums sums;
+    for (int first = slots.begin + first_part; first < slots.end; first += kPartsAtOnce * step) {
+      Sums parts[kPartsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kPartsAtOnce; ++i) {
+        const i64 stored = extras.query_index(first + i * step, query, head);
+        if (first + i * step < slots.end) parts[i] = {params.split.totals[stored], outputs[stored * kRuns]};
+      }
+#pragma unroll
+      for (const Sums& part : parts) sums.add(part);
     }
     for (int bit = lanes; bit < kWarpSize; bit *= 2) sums.add(sums.exchanged(bit));
     if (first_part > 0) return;

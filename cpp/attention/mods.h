@@ -88,15 +88,25 @@ template <class Strip>
 FMHA_DEVICE op::Range<bool> mask_mod_range(const Strip& strip, Span rows, Span columns) {
   constexpr Features kFeatures = Strip::kFeatures;
   const Origin origin = strip.extras.origins[strip.head_index(0)];
-  const auto range = [](Span span, int shift) {
-    return op::Range<int>{span.begin + shift, span.end - 1 + shift};
-  };
+  const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
   const op::OnRanges<OnValues<Strip::kFeatures>> run{{strip.extras.tables, strip.batch}};
-  return MaskMod<kFeatures>::at(
-      run, op::Range<float>{}, range({0, 1}, origin.batch), range({0, 1}, origin.head),
-      range(Strip::kTransposed ? columns : rows,
-            origin.key + strip.extras.template query_offset<kFeatures>(strip.batch)),
-      range(Strip::kTransposed ? rows : columns, origin.key));
+  const auto single = [](int x) { return op::Range<int>{x, x}; };
+  // `//` and `%` ask for a sign, which is unknown in a range that starts at zero. So the first index goes
+  // apart.
+  const auto piece = [&](Span span, int shift, bool is_rest) {
+    const int first = span.begin + shift, last = span.end - 1 + shift;
+    return is_rest ? op::Range<int>{least(first + 1, last), last} : single(first);
+  };
+  op::Range<bool> kept{true, false};
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    const op::Range<bool> own =
+        MaskMod<kFeatures>::at(run, op::Range<float>{}, single(origin.batch), single(origin.head),
+                               piece(Strip::kTransposed ? columns : rows, origin.key + offset, i / 2),
+                               piece(Strip::kTransposed ? rows : columns, origin.key, i % 2));
+    kept = {kept.low && own.low, kept.high || own.high};
+  }
+  return kept;
 }
 
 // Applies `score_mod` to a block, and keeps what a backward pass needs. What a kernel does not use of that
@@ -169,7 +179,7 @@ class ScoreModBlock {
       const Tables::Table& table = this->tables.of[kTable];
       const i64 batch = this->tables.gradient_batches.template at<Strip::kFeatures.sharing.runs>(this->batch);
       sums[kRead].gradient =
-          table.gradient + (batch * table.copies + u32(ptx::block_index()) % table.copies) * table.size;
+          table.gradient + (batch * table.copies + (ptx::block_index() & (table.copies - 1))) * table.size;
       sums[kRead].add(offset, times(gradient, slope));
       return true;
     }

@@ -15,20 +15,32 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum class DType { kFloat16, kBFloat16, kFloat32 };
+// Only the dense product takes those after kFloat32.
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32 };
 
-FMHA_CONSTEXPR int bytes_of(DType type) { return type == DType::kFloat32 ? 4 : 2; }
+FMHA_CONSTEXPR int bytes_of(DType type) {
+  return type < DType::kFloat32 ? 2 : type == DType::kFloat64 ? 8 : type == DType::kInt8 ? 1 : 4;
+}
 
+template <class Stored, class Summed = float>
+struct Held {
+  using Type = Stored;
+  using Sum = Summed;  // Of products.
+};
 template <DType kType>
-struct ElementOf {
-  using Type = u16;
-};
+struct ElementOf : Held<u16> {};
 template <>
-struct ElementOf<DType::kFloat32> {
-  using Type = float;
-};
+struct ElementOf<DType::kFloat32> : Held<float> {};
+template <>
+struct ElementOf<DType::kFloat64> : Held<double, double> {};
+template <>
+struct ElementOf<DType::kInt8> : Held<signed char, int> {};
+template <>
+struct ElementOf<DType::kInt32> : Held<int, int> {};
 template <DType kType>
 using Element = typename ElementOf<kType>::Type;
+template <DType kType>
+using SumOf = typename ElementOf<kType>::Sum;
 
 constexpr int kWarpSize = 32;
 constexpr int kWarpgroupWarps = 4;

@@ -56,6 +56,11 @@ struct GemmTiling {
   }
 };
 
+// Where each of a block's slots starts.
+struct Depths {
+  int first, step, end;
+};
+
 // A block's results, and its share of their depth.
 struct GemmTile {
   int batch, first_token, first_result, part;

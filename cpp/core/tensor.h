@@ -37,7 +37,7 @@ struct Box {
   FMHA_CONSTEXPR int bytes() const { return rows * row_bytes(); }
 };
 
-// Two descriptions of a dense [batch, row, column] array whose rows are multiples of 16 bytes.
+// Two descriptions of a dense [batch, row, column] array. TMA needs rows that are multiples of 16 bytes.
 struct MappedMatrix {
   TensorMap map;
   BatchMap batches;

@@ -8,7 +8,7 @@
 namespace fmha {
 
 // The instruction that multiplies; tile/atoms.h has one class for each.
-enum class Atom { kAmpere, kTuring, kVolta, kTf32, kFma };
+enum class Atom { kAmpere, kTuring, kVolta, kTf32, kFma, kDp4a };
 
 struct WarpTiling {
   DType dtype;

@@ -11,8 +11,8 @@ namespace fmha {
 i64 Array::size() const { return std::accumulate(dims.begin(), dims.end(), i64(1), std::multiplies()); }
 
 DType Array::dtype() const {
-  if (!float_type) throw std::invalid_argument("the CUDA kernels take float16, bfloat16 and float32");
-  return *float_type;
+  if (!known_type) throw std::invalid_argument("an array has a dtype that no kernel takes");
+  return *known_type;
 }
 
 i64 Array::last(int back) const { return dims[batch(back).size()]; }

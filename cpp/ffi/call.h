@@ -14,7 +14,7 @@ namespace fmha {
 struct Array {
   void* data;
   int value_bytes;
-  std::optional<DType> float_type;
+  std::optional<DType> known_type;
   std::vector<i64> dims;
 
   i64 size() const;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "ffi/attention.h"
+#include "ffi/dense.h"
 #include "ffi/product.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -18,9 +19,12 @@ Array array_of(const ffi::AnyBuffer& buffer) {
               int(ffi::ByteWidth(type)),
               {},
               {buffer.dimensions().begin(), buffer.dimensions().end()}};
-  if (type == ffi::F16) array.float_type = DType::kFloat16;
-  if (type == ffi::BF16) array.float_type = DType::kBFloat16;
-  if (type == ffi::F32) array.float_type = DType::kFloat32;
+  if (type == ffi::F16) array.known_type = DType::kFloat16;
+  if (type == ffi::BF16) array.known_type = DType::kBFloat16;
+  if (type == ffi::F32) array.known_type = DType::kFloat32;
+  if (type == ffi::F64) array.known_type = DType::kFloat64;
+  if (type == ffi::S8) array.known_type = DType::kInt8;
+  if (type == ffi::S32) array.known_type = DType::kInt32;
   return array;
 }
 
@@ -75,5 +79,6 @@ Handlers handlers_of() {
 Handlers attention_forward_handlers() { return handlers_of<AttentionOptions, attention_forward>(); }
 Handlers attention_backward_handlers() { return handlers_of<AttentionOptions, attention_backward>(); }
 Handlers quantized_product_handlers() { return handlers_of<ProductOptions, quantized_product>(); }
+Handlers dense_product_handlers() { return handlers_of<DenseOptions, dense_product>(); }
 
 }  // namespace fmha

@@ -13,5 +13,6 @@ struct Handlers {
 Handlers attention_forward_handlers();
 Handlers attention_backward_handlers();
 Handlers quantized_product_handlers();
+Handlers dense_product_handlers();
 
 }  // namespace fmha

@@ -9,6 +9,7 @@
 #include "ffi/call.h"
 #include "ffi/handlers.h"
 #include "plan/backward.h"
+#include "plan/dense.h"
 #include "plan/devices.h"
 #include "plan/forward.h"
 #include "plan/product.h"
@@ -32,7 +33,10 @@ void bind_planner(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16)
-      .value("float32", DType::kFloat32);
+      .value("float32", DType::kFloat32)
+      .value("float64", DType::kFloat64)
+      .value("int8", DType::kInt8)
+      .value("int32", DType::kInt32);
   nb::class_<Device>(m, "Device")
       .def(nb::init<int, int, int, int>(), "compute_capability"_a, "multiprocessors"_a,
            "shared_bytes_per_block"_a, "l2_bytes"_a)
@@ -103,6 +107,13 @@ void bind_product_planner(nb::module_& m) {
   m.def("product_kernels", [](const ProductProblem& problem, const Device& device) {
     return plan_product(problem, device).kernels();
   });
+  nb::class_<DenseProblem>(m, "DenseProblem")
+      .def(nb::init<DType, DType, i64, i64, i64, i64, bool, bool, bool, std::string>(), "dtype"_a,
+           "result_dtype"_a, "batches"_a, "rows"_a, "columns"_a, "depth"_a, "transpose_a"_a, "transpose_b"_a,
+           "full_precision"_a, "forced"_a)
+      .def("check_supported", [](const DenseProblem& problem) { check_supported(problem); });
+  m.def("dense_kernel",
+        [](const DenseProblem& problem, const Device& device) { return plan_dense(problem, device).kernel; });
 }
 
 void bind_compiler(nb::module_& m) {
@@ -131,4 +142,5 @@ NB_MODULE(_extension, m) {
   m.def("attention_forward_handlers", [] { return fmha::stages(fmha::attention_forward_handlers()); });
   m.def("attention_backward_handlers", [] { return fmha::stages(fmha::attention_backward_handlers()); });
   m.def("quantized_product_handlers", [] { return fmha::stages(fmha::quantized_product_handlers()); });
+  m.def("dense_product_handlers", [] { return fmha::stages(fmha::dense_product_handlers()); });
 }

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "gemm/block_sums.h"
-#include "tile/product.h"
-#include "tile/ring.h"
+#include "gemm/depth_sm90.h"
 #include "tile/roles.h"
 
 namespace fmha {
@@ -15,8 +14,7 @@ struct ProductSm90 {
 
   static constexpr GemmTiling kTiling = kConfig.tiling;
   static constexpr int kThreads = kConfig.kConsumers * kWarpgroupSize, kStages = kTiling.stages;
-  static constexpr int kChunk = kTiling.depth / 2;  // One is decoded while the other is multiplied.
-  static constexpr int kStride = kConfig.parts * kTiling.depth;
+  static constexpr int kChunk = kTiling.depth / 2;
 
   using Sums = BlockSums<kTiling>;
   using SlotRing = Ring<Slot<kTiling>, kStages>;
@@ -38,20 +36,21 @@ struct ProductSm90 {
   }
 
  private:
+  static FMHA_DEVICE Depths depths(const GemmJob& job, const GemmTile& tile) {
+    return {tile.part * kTiling.depth, kConfig.parts * kTiling.depth, job.depth};
+  }
+
   static FMHA_DEVICE void produce(const Params& params, const GemmTile& tile, SlotRing ring) {
     const int bytes = kTiling.weight_bytes() + least(params.job.tokens, kTiling.tokens) * kTiling.depth * 2;
     const bool weight_read_once = params.job.tokens <= kTiling.tokens;
-#pragma unroll 1
-    for (int depth = tile.part * kTiling.depth; depth < params.job.depth; depth += kStride) {
-      ring.fill([&](Slot<kTiling>& slot, ptx::Barrier& full) {
-        full.arrive_expecting(bytes);
-        slot.fill(params, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
-          const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
-          weight_read_once && &from != &params.x ? ptx::stream_box(to, from.map, at, full)
-                                                 : ptx::load_box(to, from.map, at, full);
+    fill_slots(
+        ring, depths(params.job, tile), bytes, [&](Slot<kTiling>& slot, int depth, ptx::Barrier& full) {
+          slot.fill(params, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
+            const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
+            weight_read_once && &from != &params.x ? ptx::stream_box(to, from.map, at, full)
+                                                   : ptx::load_box(to, from.map, at, full);
+          });
         });
-      });
-    }
   }
 
   static FMHA_DEVICE void consume(const GemmJob& job, const GemmTile& tile, SlotRing ring, int warp) {
@@ -63,27 +62,15 @@ struct ProductSm90 {
     levels.template fill<kThreads>(thread);
     sync_consumers();
 
-    SlotRing behind = ring;  // A slot's last product ends during the next slot's first.
+    using Weights = Packed<kTiling.dtype, kChunk>;
     Accumulator<kTiling.tokens> sums = {};
-    Packed<kTiling.dtype, kChunk> weights[2] = {};
-    pin(sums);
-    const int start = tile.part * kTiling.depth;
-#pragma unroll 1
-    for (int depth = start; depth < job.depth; depth += kStride) {
-      const Slot<kTiling>& slot = ring.wait();
+    add_slots<Weights>(sums, ring, depths(job, tile), [&](const Slot<kTiling>& slot, int depth) {
       const Decoder<kTiling> decoder(slot, slot.corner(tile, depth), levels, first_result);
-#pragma unroll
-      for (int chunk = 0; chunk < 2; ++chunk) {
-        decoder.decode(weights[chunk], chunk * kChunk);
-        pin(weights[chunk]);
-        start_product(sums, weights[chunk], XChunk::at(slot.bytes).from_column(chunk * kChunk).transposed(),
-                      true);
-        finish_product<1>(weights[1 - chunk]);
-        if (chunk == 0 && depth != start) behind.release();
-      }
-      ring.pass();
-    }
-    finish_product<0>(sums);
+      return [decoder, &slot](int chunk, Weights& weights) {
+        decoder.decode(weights, chunk * kChunk);
+        return XChunk::at(slot.bytes).from_column(chunk * kChunk).transposed();
+      };
+    });
 
     Sums& block_sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
     sync_consumers();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/block_sums.h"
+#include "gemm/depth_warp.h"
 #include "tile/warp_product.h"
 
 namespace fmha {
@@ -25,35 +26,28 @@ struct ProductWarp {
     const auto first_result = [&](int i) {
       return ((warp & (kGroupWarps - 1)) * kTiles + i) * fragment::kWarpRows;
     };
-    const int start = tile.part * kTiling.groups * kTiling.depth, own_lead = group * kTiling.depth;
-    const int stride = job.parts * kTiling.groups * kTiling.depth;
+    constexpr int kRound = kTiling.groups * kTiling.depth;
 
-    Stages<kSlotBytes, kTiling.stages> stages(ptx::dynamic_shared() + group * kTiling.stages * kSlotBytes);
-    int next = start + own_lead;
-    const auto load_next = [&](char* stage) {
+    const auto fill = [&](char* stage, int depth) {
       const auto copy = [&]<Box kBox>(char* to, const GlobalMatrix& from, int row, int column) {
         stage_box<kBox, kGroupThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row, column,
                                        thread & (kGroupThreads - 1));
       };
-      if (next >= job.depth) return;
-      reinterpret_cast<Slot<kTiling>*>(stage)->fill(params, tile, next, copy);
-      next += stride;
+      reinterpret_cast<Slot<kTiling>*>(stage)->fill(params, tile, depth, copy);
     };
-    stages.start(load_next);
+    DepthWalk<kSlotBytes, kTiling.stages, decltype(fill)> walk(
+        ptx::dynamic_shared() + group * kTiling.stages * kSlotBytes,
+        {tile.part * kRound, job.parts * kRound, job.depth}, group * kTiling.depth, fill);
     const ResultRun<kTiling.dtype, kTiling.batch_runs> results(
         job, tile.batch, tile.first_result + Sums::first_of_run(thread));
     const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
     levels.template fill<kThreads>(thread);
 
     Accumulator<kTiling.tokens> sums[kTiles] = {};
-#pragma unroll 1
-    for (int depth = start; depth < job.depth; depth += stride) {
-      char* stage = stages.advance(load_next);
-      if (depth + own_lead >= job.depth) continue;
+    walk.for_each([&](char* stage, int depth) {
       const auto& slot = *reinterpret_cast<const Slot<kTiling>*>(stage);
-      const auto decoders = per_tile<kTiles>([&](int i) {
-        return Decoder<kTiling>(slot, slot.corner(tile, depth + own_lead), levels, first_result(i));
-      });
+      const auto decoders = per_tile<kTiles>(
+          [&](int i) { return Decoder<kTiling>(slot, slot.corner(tile, depth), levels, first_result(i)); });
 #pragma unroll
       for (int first = 0; first < kTiling.depth; first += kChunk) {
         Packed<kTiling.dtype, kChunk> weights[kTiles];
@@ -62,7 +56,7 @@ struct ProductWarp {
         add_product<kConfig.atom>(
             sums, weights, StagedTile<kTiling.dtype, kTiling.tokens>{stage}.from(0, first).transposed());
       }
-    }
+    });
 
     Sums& block_sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
     ptx::sync_block();

@@ -22,14 +22,17 @@ struct AtomFacts {
 const std::vector<AtomFacts>& atoms() {
   static const std::vector<AtomFacts> all{
       {Atom::kAmpere, "ampere", "sm_86", 80, [](const Needs& p) { return p.dtype != DType::kFloat32; },
-       "float16 and bfloat16"},
+       "float16 and bfloat16, and in gemm also int8 and float64"},
       {Atom::kTf32, "tf32", "sm_86", 80,
        [](const Needs& p) { return p.dtype == DType::kFloat32 && !p.full_precision; },
        "float32 below precision=\"highest\""},
-      {Atom::kTuring, "turing", "sm_75", 75, [](const Needs& p) { return p.dtype == DType::kFloat16; },
-       "float16"},
+      {Atom::kTuring, "turing", "sm_75", 75,
+       [](const Needs& p) { return p.dtype == DType::kFloat16 || p.dtype == DType::kInt8; },
+       "float16, and in gemm also int8"},
       {Atom::kVolta, "volta", "sm_70", 70, [](const Needs& p) { return p.dtype == DType::kFloat16; },
        "float16"},
+      {Atom::kDp4a, "dp4a", "sm_61", 61, [](const Needs& p) { return p.dtype == DType::kInt8; },
+       "int8, in gemm"},
       {Atom::kFma, "fma", "sm_50", 50, [](const Needs&) { return true; }, "any dtype"},
   };
   return all;

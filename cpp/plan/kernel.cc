@@ -6,13 +6,14 @@
 namespace fmha {
 
 ConfigText& ConfigText::set(std::string_view field, DType value) {
-  constexpr const char* kNames[] = {"DType::kFloat16", "DType::kBFloat16", "DType::kFloat32"};
+  constexpr const char* kNames[] = {"DType::kFloat16", "DType::kBFloat16", "DType::kFloat32",
+                                    "DType::kFloat64", "DType::kInt8",     "DType::kInt32"};
   return add(field, kNames[int(value)]);
 }
 
 ConfigText& ConfigText::set(std::string_view field, Atom value) {
-  constexpr const char* kNames[] = {"Atom::kAmpere", "Atom::kTuring", "Atom::kVolta", "Atom::kTf32",
-                                    "Atom::kFma"};
+  constexpr const char* kNames[] = {"Atom::kAmpere", "Atom::kTuring", "Atom::kVolta",
+                                    "Atom::kTf32",   "Atom::kFma",    "Atom::kDp4a"};
   return add(field, kNames[int(value)]);
 }
 

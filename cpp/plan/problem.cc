@@ -36,6 +36,8 @@ void check_limits(const AttentionProblem& p) {
   };
   require(std::min({p.batches, p.queries, p.keys, p.query_heads, p.key_heads, p.head_dim, p.value_dim}) > 0,
           "the CUDA kernels take no empty array");
+  require(std::max(p.dtype, p.extras.bias_dtype) <= DType::kFloat32,
+          "attention takes float16, bfloat16 and float32");
   require(p.query_heads % p.key_heads == 0, "the query heads must be a multiple of the key heads");
   require(p.extras.page_size >= 0 && p.extras.page_size % kPageSizeStep == 0,
           "the page size must be a multiple of " + to_string(kPageSizeStep));
@@ -44,16 +46,18 @@ void check_limits(const AttentionProblem& p) {
   if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
   // A ragged tensor map counts the rows of all batches and heads in an int.
   for (const auto& [rows, heads] : {std::pair{p.queries, p.query_heads}, {p.keys, p.key_heads}}) {
-    if (p.extras.bounds && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
+    if (p.extras.bounds && !p.extras.page_size && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
       refuse("(batch * length + 1) * heads under 2^31 with lengths or an offset",
              "(" + to_string(p.batches) + " * " + to_string(rows) + " + 1) * " + to_string(heads));
     }
   }
   // Blocks, warps and steps are counted in ints, and none covers less than 8 padded rows x 256 columns.
-  const double padded_rows = double(p.batches) * double(p.query_heads) * double(length + 256);
+  // Pages have only a forward pass, whose grid does not grow with the keys.
+  const i64 rows = (p.extras.page_size ? p.queries : length) + 256;
+  const double padded_rows = double(p.batches) * double(p.query_heads) * double(rows);
   if (padded_rows * ceil_div(dim, 256) > double(1ll << 33)) {
     refuse("batch * heads * (length + 256) * ceil(head_dim / 256) up to 2^33",
-           to_string(p.batches) + " * " + to_string(p.query_heads) + " * " + to_string(length + 256) + " * " +
+           to_string(p.batches) + " * " + to_string(p.query_heads) + " * " + to_string(rows) + " * " +
                to_string(ceil_div(dim, 256)));
   }
 }

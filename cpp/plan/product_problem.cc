@@ -23,7 +23,9 @@ i64 ProductProblem::tiles(int tile_tokens, int tile_results) const {
 
 void check_supported(const ProductProblem& p) {
   using std::to_string;
-  require(p.dtype != DType::kFloat32, "the product's kernels take float16 and bfloat16, but got float32");
+  require(bytes_of(p.dtype) == 2,
+          "the product's kernels take float16 and bfloat16, but got float32 or another dtype");
+  require(p.scale_dtype <= DType::kFloat32, "scales must be float16, bfloat16 or float32");
   require(std::min({p.batches, p.tokens, p.depth, p.results}) > 0, "the CUDA kernels take no empty array");
   const i64 size = std::max({p.batches, p.tokens, p.depth, p.results, p.block_size});
   require(size <= WeightFormat::kWholeRow,

@@ -105,4 +105,16 @@ FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {
   }
 }
 
+// `sum` plus the products of four pairs of signed bytes. It wraps round.
+FMHA_DEVICE int add_byte_products(int sum, u32 a, u32 b) {
+  if constexpr (kInstructionSet >= 61) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  } else {
+#pragma unroll
+    for (int shift = 0; shift < 32; shift += 8)
+      sum = u32(sum) + (int(a << shift) >> 24) * (int(b << shift) >> 24);
+  }
+  return sum;
+}
+
 }  // namespace fmha::ptx

@@ -1,8 +1,9 @@
-// A warp's matrix products: d += a * b, into float32. The names give rows x columns x depth, and the operands
+// A warp's matrix products: d += a * b. The names give rows x columns x depth, and the operands
 // are spread over the lanes as the PTX manual says for each shape.
 #pragma once
 
 #include "core/base.h"
+#include "ptx/target.h"
 
 namespace fmha::ptx {
 
@@ -48,6 +49,42 @@ FMHA_DEVICE void mma_8x8x4_f16(float* d, const u32* a, const u32* b) {
     FMHA_MMA_8X8X4("row");
   } else {
     FMHA_MMA_8X8X4("col");
+  }
+}
+
+// In these two, `a` and `b` are spread as for TF32, a register of four int8 standing for one value. Older
+// GPUs take each 8 rows and each half of the depth apart.
+FMHA_DEVICE void mma_16x8x32_i8(int* d, const u32* a, const u32* b) {
+  if constexpr (kInstructionSet >= 80) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                   : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+                   : "r"(a[i]), "r"(b[i / 2]));
+    }
+  }
+}
+
+FMHA_DEVICE void mma_16x8x8_f64(double* d, const double* a, const double* b) {
+  if constexpr (kInstructionSet >= 90) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+        : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                   : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
+                   : "d"(a[i]), "d"(b[i / 2]));
+    }
   }
 }
 

@@ -3,7 +3,7 @@
 //
 // `left` reads the left operand from a tile's window or from registers, `right` reads the right one from a
 // window, and `multiply` adds their product to 8 sums a lane. Around a run of products the sums pass through
-// `rearrange`, which is its own inverse.
+// `rearrange`, which is its own inverse. An atom with `right_for` reads the right operand to suit the left.
 #pragma once
 
 #include "ptx/mma.h"
@@ -27,9 +27,23 @@ FMHA_DEVICE Vector<u32, 4> load_quarters(Tile tile) {
   return quarters;
 }
 
+// The lane's values of an operand of 8 depths, one by one, as the instructions for TF32 and float64 take
+// them.
+template <class T, class Tile>
+FMHA_DEVICE Vector<T, 4> read_quarters(Tile tile, bool is_left) {
+  Vector<T, 4> quarters;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int line = fragment::row(ptx::lane(), is_left ? i % 2 : i / 2),
+              depth = ptx::lane() % 4 + 4 * (is_left ? i / 2 : i % 2);
+    quarters.x[i] = is_left ? tile.template read<T>(line, depth) : tile.template read<T>(depth, line);
+  }
+  return quarters;
+}
+
 // Ampere's m16n8k16, or two of Turing's m16n8k8, which take the same registers.
 template <Atom kAtom, DType kType>
-  requires(kAtom == Atom::kAmpere || kAtom == Atom::kTuring)
+  requires((kAtom == Atom::kAmpere || kAtom == Atom::kTuring) && bytes_of(kType) == 2)
 struct MatrixAtom<kAtom, kType> {
   static constexpr int kDepth = 16;
   using Operand = Vector<u32, 4>;
@@ -77,6 +91,10 @@ struct MatrixAtom<Atom::kTf32, DType::kFloat32> {
   static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat32, kRows> tile) {
     return rounded(load_quarters<true, false>(tile));
   }
+  template <int kRows>
+  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat32, kRows, true> tile) {
+    return rounded(read_quarters<u32>(tile, true));
+  }
   template <int kColumns>
   static FMHA_DEVICE Operand<true> left(const Packed<DType::kFloat32, kColumns>& registers, int first) {
     const float* x = registers.x + first / 2;
@@ -96,6 +114,10 @@ struct MatrixAtom<Atom::kTf32, DType::kFloat32> {
       b.x[i] = ptx::round_to_tf32(*reinterpret_cast<const float*>(cell));
     }
     return b;
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<false> right_for(Operand<false>, StagedTile<DType::kFloat32, kRows> tile) {
+    return rounded(read_quarters<u32>(tile, false));
   }
 
   template <bool kPaired>
@@ -128,6 +150,14 @@ struct MatrixAtom<Atom::kVolta, DType::kFloat16> {
   template <int kRows>
   static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat16, kRows> tile) {
     return read_row(tile, own_row());
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat16, kRows, true> tile) {
+    Operand<false> a;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      a.x[i] = tile.read(own_row(), 2 * i) | u32(tile.read(own_row(), 2 * i + 1)) << 16;
+    return a;
   }
   template <int kColumns>
   static FMHA_DEVICE Operand<false> left(const Packed<DType::kFloat16, kColumns>& registers, int first) {
@@ -180,6 +210,7 @@ struct MatrixAtom<Atom::kVolta, DType::kFloat16> {
 
 // No tensor cores: each lane works out its own 2 rows x 4 columns in float32.
 template <DType kType>
+  requires(kType <= DType::kFloat32)
 struct MatrixAtom<Atom::kFma, kType> {
   static constexpr int kDepth = 8;
   template <int kLines>
@@ -192,6 +223,14 @@ struct MatrixAtom<Atom::kFma, kType> {
     Operand<2> a;
 #pragma unroll
     for (int half = 0; half < 2; ++half) read_row(a.x[half], tile.from(8 * half, 0), ptx::lane() / 4);
+    return a;
+  }
+  template <int kRows>
+  static FMHA_DEVICE Operand<2> left(StagedTile<kType, kRows, true> tile) {
+    Operand<2> a;
+#pragma unroll
+    for (int i = 0; i < 2 * kDepth; ++i)
+      read_floats<kType, 1>(&a.x[i % 2][i / 2], tile.cell(i / 2, fragment::row(ptx::lane(), i % 2)));
     return a;
   }
   template <int kColumns>

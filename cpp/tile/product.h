@@ -9,8 +9,10 @@ namespace fmha {
 
 template <class Registers>
 FMHA_DEVICE void pin(Registers& tile) {
+  if constexpr (requires { tile.x; }) {  // A view on shared memory has none.
 #pragma unroll
-  for (int i = 0; i < Registers::kSize; ++i) ptx::pin(tile.x[i]);
+    for (int i = 0; i < Registers::kSize; ++i) ptx::pin(tile.x[i]);
+  }
 }
 
 // Describes the `step`th 16 values along the summed axis, which runs down the stored rows or across them.

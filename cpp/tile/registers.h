@@ -8,13 +8,13 @@
 
 namespace fmha {
 
-template <int kColumns>
+template <int kColumns, class T = float>
 struct Accumulator {
   static_assert(kColumns % 16 == 0);
   static constexpr int kSize = kColumns / 2;
-  float x[kSize];
+  T x[kSize];
 
-  FMHA_DEVICE float at(int half, int slot) const { return x[fragment::element(half, slot)]; }
+  FMHA_DEVICE T at(int half, int slot) const { return x[fragment::element(half, slot)]; }
 
   // Calls `f(value, half, slot)` for each of this lane's values.
   template <class F>

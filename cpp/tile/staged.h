@@ -18,7 +18,8 @@ FMHA_DEVICE void stage_bytes(void* to, const void* from, bool inside) {
     using Run = Vector<u32, kBytes / 4>;
     *static_cast<Run*>(to) = inside ? *static_cast<const Run*>(from) : Run{};
   } else {
-    *static_cast<u16*>(to) = inside ? *static_cast<const u16*>(from) : 0;
+    using Run = Element<kBytes == 2 ? DType::kFloat16 : DType::kInt8>;
+    *static_cast<Run*>(to) = inside ? *static_cast<const Run*>(from) : 0;
   }
 }
 
@@ -49,6 +50,12 @@ struct StagedTile {
     return bytes + ((row * swizzle::kRowBytes + swizzle::in_row(row, column * kValueBytes)) ^ flip);
   }
   FMHA_DEVICE char* cell(int row, int column) const { return own(row, column) + distance; }
+
+  // In the coordinates of the operand that it stands for.
+  template <class T = Element<kType>>
+  FMHA_DEVICE T read(int row, int column) const {
+    return *reinterpret_cast<const T*>(kTransposed ? cell(column, row) : cell(row, column));
+  }
 
   // All kThreads threads start to copy kColumns columns from `first_column` on. What lies outside the array
   // arrives as zeros.
@@ -81,21 +88,22 @@ struct StagedTile {
 };
 
 // kThreads threads start to copy a box whose corner is at `row` and `column`. What lies outside the matrix
-// arrives as zeros.
-template <Box kBox, int kThreads>
+// arrives as zeros. Its rows are multiples of kRunBytes.
+template <Box kBox, int kThreads, int kRunBytes = 16>
 FMHA_DEVICE void stage_box(char* to, const GlobalMatrix& from, int batch, int row, int column, int thread) {
-  constexpr int kRowThreads = kBox.row_bytes() / 16, kRowsAtOnce = kThreads / kRowThreads;
-  const int own_row = floor_div(thread, kRowThreads), own_byte = (thread & (kRowThreads - 1)) * 16;
+  constexpr int kRowThreads = kBox.row_bytes() / kRunBytes, kRowsAtOnce = kThreads / kRowThreads;
+  const int own_row = floor_div(thread, kRowThreads), own_byte = (thread & (kRowThreads - 1)) * kRunBytes;
   const i64 stride = i64(from.columns) * kBox.value_bytes;
   const char* source = from.data + (i64(batch) * from.rows + row + own_row) * stride +
                        i64(column) * kBox.value_bytes + own_byte;
   const int rows = column + own_byte / kBox.value_bytes < from.columns ? from.rows - row - own_row : 0;
-  static_assert(!kBox.swizzled || kRowsAtOnce % 8 == 0);
-  to += own_row * kBox.row_bytes() + (kBox.swizzled ? swizzle::in_row(own_row, own_byte) : own_byte);
-#pragma unroll
+  to += own_row * kBox.row_bytes();
+#pragma unroll(kRunBytes == 16 ? kBox.rows : 4)
   for (int i = 0; i < kBox.rows; i += kRowsAtOnce) {
     if (i + kRowsAtOnce > kBox.rows && i + own_row >= kBox.rows) break;
-    stage_bytes<16>(to + i * kBox.row_bytes(), source + i * stride, i < rows);
+    const int byte =
+        kBox.swizzled ? swizzle::in_row(own_row + (kRowsAtOnce % 8 ? i : 0), own_byte) : own_byte;
+    stage_bytes<kRunBytes>(to + byte + i * kBox.row_bytes(), source + i * stride, i < rows);
   }
 }
 

@@ -11,12 +11,22 @@ FMHA_DEVICE auto operand_from(StagedTile<kType, kRows, kTransposed> tile, int ro
   return kTransposed ? tile.from(column, row) : tile.from(row, column);
 }
 
+template <class Multiplier, class Left, class Window>
+FMHA_DEVICE auto right_operand(const Left& a, Window b) {
+  if constexpr (requires { Multiplier::right_for(a, b); }) {
+    return Multiplier::right_for(a, b);
+  } else {
+    return Multiplier::right(b);
+  }
+}
+
 // result += left @ b, where `left(tile, depth)` gives the atom's left operand.
-template <class Multiplier, int kDepth, int kUnrolled, int kTiles, int kWidth, class Left, class Right>
-FMHA_DEVICE void add_product_of(Accumulator<kWidth> (&result)[kTiles], Left left, Right b) {
+template <class Multiplier, int kDepth, int kUnrolled, int kTiles, int kWidth, class Sum, class Left,
+          class Right>
+FMHA_DEVICE void add_product_of(Accumulator<kWidth, Sum> (&result)[kTiles], Left left, Right b) {
   const auto rearrange = [&] {
 #pragma unroll
-    for (auto& tile : result) tile.for_each([](float& sum, int, int) { sum = Multiplier::rearrange(sum); });
+    for (auto& tile : result) tile.for_each([](Sum& sum, int, int) { sum = Multiplier::rearrange(sum); });
   };
   rearrange();
 #pragma unroll kUnrolled
@@ -26,7 +36,7 @@ FMHA_DEVICE void add_product_of(Accumulator<kWidth> (&result)[kTiles], Left left
     for (int tile = 0; tile < kTiles; ++tile) a[tile] = left(tile, depth);
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
-      const auto right = Multiplier::right(operand_from(b, depth, column));
+      const auto right = right_operand<Multiplier>(a[0], operand_from(b, depth, column));
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile)
         Multiplier::multiply(result[tile].x + column / 2, a[tile], right);
@@ -38,11 +48,11 @@ FMHA_DEVICE void add_product_of(Accumulator<kWidth> (&result)[kTiles], Left left
 // result += a @ b, with `a` in shared memory.
 template <Atom kAtom, int kDepth, int kTiles, int kWidth, DType kType, int kRows, bool kTransposed,
           class Right>
-FMHA_DEVICE void add_product(Accumulator<kWidth> (&result)[kTiles], StagedTile<kType, kRows, kTransposed> a,
-                             Right b) {
+FMHA_DEVICE void add_product(Accumulator<kWidth, SumOf<kType>> (&result)[kTiles],
+                             StagedTile<kType, kRows, kTransposed> a, Right b) {
   using Multiplier = MatrixAtom<kAtom, kType>;
   // A step of the other atoms is long enough to fill the pipelines alone.
-  constexpr int kUnrolled = kAtom == Atom::kFma || kAtom == Atom::kVolta ? 1 : kDepth;
+  constexpr int kUnrolled = kAtom == Atom::kFma || kAtom == Atom::kDp4a || kAtom == Atom::kVolta ? 1 : kDepth;
   add_product_of<Multiplier, kDepth, kUnrolled>(
       result,
       [&](int tile, int depth) {

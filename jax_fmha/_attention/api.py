@@ -50,8 +50,7 @@ def attention(
 ) -> Any:
     """Computes `softmax(scale * query @ key.T) @ value` for each head, in memory linear in the lengths.
 
-    Any options combine, in this order: scale, softcap, ALiBi and bias, `score_mod`, all masks, softmax,
-        dropout.
+    Any options combine, in this order: scale, softcap, ALiBi and bias, `score_mod`, masks, softmax, dropout.
 
     Args:
         query: `[..., T, N, H]`; float16, bfloat16 or float32.
@@ -142,8 +141,8 @@ def paged_attention(
         page_table: ints `[..., max_pages]`: each example's pages, in order. Numbers are clamped to the pool.
         lengths: ints `[...]`: how many keys each example has, clamped to `S = max_pages * page_size`. What
             lies past a length, or before the first query's window, reaches no result, NaN included.
-        **options: those of `attention`, except `key_value_seq_lengths` and `query_offset`, which follow from
-            `lengths`. With `query_seq_lengths`, an example's first so many rows are its last positions.
+        **options: those of `attention`, except `is_causal=False`, `key_value_seq_lengths` and `query_offset`.
+            With `query_seq_lengths`, an example's first so many rows are its last positions.
 
     Returns:
         What `attention` would return for the gathered cache. Derivatives do gather it.
@@ -157,7 +156,7 @@ def paged_attention(
     key, value = (
         x.reshape(*(1,) * len(batch), pages * page_size, *x.shape[2:]) for x in (key_pages, value_pages)
     )
-    given = _with_defaults(query, key, value, **{"is_causal": True} | options)
+    given = _with_defaults(query, key, value, **options | {"is_causal": True})
 
     filled = array_options.lengths("lengths", lengths, batch, table.shape[-1] * page_size)
     new = given.query_seq_lengths
@@ -169,7 +168,12 @@ def paged_attention(
 
 
 def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
-    arguments = inspect.signature(attention).bind(*args, **kwargs)
+    signature = inspect.signature(attention)
+    if unknown := kwargs.keys() - signature.parameters.keys():
+        raise TypeError(
+            f"the options are those of `attention`, but got an unexpected keyword argument {min(unknown)!r}"
+        )
+    arguments = signature.bind(*args, **kwargs)
     arguments.apply_defaults()
     return SimpleNamespace(**arguments.arguments)
 

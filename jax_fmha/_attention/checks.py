@@ -1,7 +1,7 @@
 """Checks of `attention`'s arguments. Each error names the argument, what came and what is allowed."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -79,6 +79,15 @@ def pools(query: Array, key_pages: Any, value_pages: Any) -> tuple[Array, Array]
                 f"but got {shape}"
             )
     key, value = operand("key_pages", key_pages), operand("value_pages", value_pages)
+    for name, spec in (
+        ("key_pages", jax.typeof(key).sharding.spec),
+        ("value_pages", jax.typeof(value).sharding.spec),
+    ):
+        if any(axes for i, axes in enumerate(spec) if i != 2):
+            raise ValueError(
+                f"{name} can be sharded over its heads, but got {spec}; for a pool on each device, use "
+                f"shard_map"
+            )
     pages, size = key.shape[:2]
     if jax.export.is_symbolic_dim(size) or size == 0 or size % step:
         raise ValueError(
@@ -95,7 +104,9 @@ def pools(query: Array, key_pages: Any, value_pages: Any) -> tuple[Array, Array]
     return key, value
 
 
-def paged_options(options: Collection[str]) -> None:
+def paged_options(options: Mapping[str, Any]) -> None:
+    if not flag("is_causal", options.get("is_causal", True)):
+        raise ValueError("paged_attention is always causal, but got is_causal=False")
     if names := [name for name in ("key_value_seq_lengths", "query_offset") if name in options]:
         raise TypeError(
             f"paged_attention takes no {' or '.join(names)}: lengths says where the keys and queries end"

@@ -95,13 +95,13 @@ def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
 def _splits(arrays: Named, options: Options) -> Splits:
     """As finely as XLA might shard, except where that would take copies of a large array."""
     axes, large = options.auto_axes, {name: x for name, x in arrays.items() if name in cuda_problem.LARGE}
-    # A pool of pages may fill most of a device, so only an axis that is named for the batch risks its copies.
-    sharing_devices = axes.devices // axes.for_model if options.page_size else axes.for_batch
+    heads = [x.shape[batch_rank(arrays) + own_labels(name).index(HEADS)] for name, x in large.items()]
+    if options.page_size:  # A pool may fill most of a device, so no guess is worth a copy of it.
+        return {HEADS: math.gcd(axes.devices, *heads)}
     splits: dict[Any, int] = {}
     for axis, size in enumerate(batch_of(arrays)):
         shared = any(x.shape[axis] == 1 for x in large.values())
-        splits[axis] = common_shards(sharing_devices if shared else axes.devices, size)
-    heads = [x.shape[batch_rank(arrays) + own_labels(name).index(HEADS)] for name, x in large.items()]
+        splits[axis] = common_shards(axes.for_batch if shared else axes.devices, size)
     return splits | {
         HEADS: math.lcm(math.gcd(axes.devices, *heads), math.gcd(axes.for_model, arrays["query"].shape[-2]))
     }

@@ -13,7 +13,7 @@ from jax_fmha._backends import is_concrete
 from jax_fmha._split_call import Splits
 
 _HEADER_BYTES = 512
-_TABLE_GRADIENT_VALUES, _MOST_TABLE_COPIES = 2**18, 128
+_TABLE_GRADIENT_VALUES, _MOST_TABLE_COPIES = 2**17, 128
 
 
 def _piece(arrays: Shaped, splits: Splits) -> Shaped:
@@ -75,10 +75,10 @@ def backward_scratch_bytes(arrays: Shaped, splits: Splits, options: Options) -> 
 
 
 def table_copies(size: int) -> int:
-    """Of a table's gradient, for blocks to add to. Any number gives the right result."""
-    return (
-        1 if jax.export.is_symbolic_dim(size) else min(-(-_TABLE_GRADIENT_VALUES // size), _MOST_TABLE_COPIES)
-    )
+    """Of a table's gradient, for blocks to add to: a power of two."""
+    if jax.export.is_symbolic_dim(size):
+        return 1
+    return min(2 ** (_TABLE_GRADIENT_VALUES // size).bit_length(), _MOST_TABLE_COPIES)
 
 
 def gradient_parts(arrays: Shaped, options: Options) -> int:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jax import lax
-
 from jax_fmha import _extension
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.shapes import batch_of, key_count, primal
@@ -16,26 +14,13 @@ Shaped = Mapping[str, Any]  # Arrays by name, or only their shapes and dtypes.
 _MAIN, _PAIRS = ("query", "key", "value", "output", "d_output"), ("mask", "bias")
 LARGE = *_MAIN, *_PAIRS
 
-# The precisions that ask for no more than TF32 gives.
-_ALLOW_TF32 = (
-    lax.Precision.DEFAULT,
-    lax.Precision.HIGH,
-    lax.DotAlgorithmPreset.DEFAULT,
-    lax.DotAlgorithmPreset.TF32_TF32_F32,
-    lax.DotAlgorithmPreset.F16_F16_F16,
-    lax.DotAlgorithmPreset.F16_F16_F32,
-    lax.DotAlgorithmPreset.BF16_BF16_BF16,
-    lax.DotAlgorithmPreset.BF16_BF16_F32,
-)
-
 
 def choices(options: Options) -> dict[str, Any]:
     """The options that the choice of kernels depends on."""
-    precisions = options.precision if isinstance(options.precision, tuple) else (options.precision,)
     return {
         "causal": options.causal,
         "reproducible": options.reproducible,
-        "full_precision": not all(precision in _ALLOW_TF32 for precision in precisions),
+        "full_precision": options.full_precision,
         "forced": options.forced,
     }
 

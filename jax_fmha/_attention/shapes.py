@@ -1,8 +1,7 @@
 """The axes of the arrays that attention's primitives take and give.
 
 Arrays go by name: the fields of `Saved` and `Extras`, `page_table`, `TABLES`, and `d_NAME` for a tangent or a
-    gradient.
-All have the same number of batch dims, and in an operand any of these may have size 1.
+gradient. All have the same number of batch dims, and in an operand any of these may have size 1.
 """
 
 from collections.abc import Iterable, Mapping

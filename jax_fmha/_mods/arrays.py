@@ -220,6 +220,25 @@ class Arrays:
 
         return at
 
+    def _place_of(self, name: str, result: Any, x: Lazy, *, axes: Sequence[int], **_: Any) -> Element:
+        """Of the first extreme, which is NaN if there is one."""
+        code, (axis,), extreme = self._code, axes, self._reduced(name, result, x, axes=axes)
+
+        def at(place: Place) -> Scalar:
+            found = code.constant(0, result.dtype)
+            for i in reversed(range(x.shape[axis])):
+                own = x.at(_woven(len(x.shape), place, {axis: i}))
+                is_it = operations.either(
+                    code,
+                    operations.equal(code, own, extreme(place)),
+                    operations.ELEMENTWISE["ne"](code, own, own),
+                )
+                found = operations.select(code, is_it, found, code.constant(i, result.dtype))
+            return found
+
+        return at
+
+    argmax, argmin = functools.partialmethod(_place_of, "max"), functools.partialmethod(_place_of, "min")
     reduce_sum, reduce_prod = (
         functools.partialmethod(_reduced, "add"),
         functools.partialmethod(_reduced, "mul"),

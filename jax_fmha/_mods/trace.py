@@ -58,7 +58,18 @@ def _checked(role: str, function: Any, inputs: Named) -> Array:
     except TypeError as error:
         names = ", ".join(("score", "b", "h", "p", "j")[is_mask:])
         raise TypeError(f"{role} must take the arguments ({names}), but: {error}") from None
-    result = function(*arguments)
+    try:
+        result = function(*arguments)
+    except (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+    ) as error:
+        raise TypeError(
+            f"{role}'s arguments are traced: index JAX arrays (`jnp.asarray`) rather than NumPy arrays or "
+            f"lists, and use "
+            "`&`, `|`, `jnp.where` and `jnp.minimum` rather than `and`, `or`, `if`, `min` or `a < x < b`"
+        ) from error
     is_array = isinstance(result, jax.Array | np.ndarray | np.generic | int | float)
     found = jnp.asarray(result) if is_array else None
     if (

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "ffi/attention.h"
+#include "ffi/dense.h"
 #include "ffi/launch.h"
 #include "ffi/product.h"
 
@@ -42,7 +43,7 @@ std::vector<Array> next_arrays(std::list<File>& files) {
   for (Array& array : arrays) {
     array.data = files.emplace_back().bytes.data();
     array.value_bytes = next<int>();
-    if (const int dtype = next<int>(); dtype >= 0) array.float_type = DType(dtype);
+    if (const int dtype = next<int>(); dtype >= 0) array.known_type = DType(dtype);
     array.dims.resize(next<int>());
     for (i64& size : array.dims) size = next<i64>();
   }
@@ -96,6 +97,7 @@ int main() {
     if (command == "jax_fmha_attention_forward") attention_forward(call, attributes);
     if (command == "jax_fmha_attention_backward") attention_backward(call, attributes);
     if (command == "jax_fmha_quantized_product") quantized_product(call, attributes);
+    if (command == "jax_fmha_dense_product") dense_product(call, attributes);
   }
   for (const File& file : results) file.save();
 }

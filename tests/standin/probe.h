@@ -144,6 +144,17 @@ class Probe {
     product([](D d, R a, R b) { ptx::mma_8x8x4_f16<false>(d, a, b); },
             in_.float16);  // float m8n8k4 by columns:
     product([](D d, R a, R b) { ptx::mma_8x8x4_f16<true>(d, a, b); }, in_.float16);  // float m8n8k4 by rows:
+
+    const u32* bits = in_.bits.x;
+    int whole[] = {int(bits[6]), int(bits[7]), 0, -1};
+    ptx::mma_16x8x32_i8(whole, bits, bits + 4);
+    each_special([&](int i) { return whole[i % 4]; });  // m16n8k32 int8:
+    each_special(
+        [&](int i) { return ptx::add_byte_products(bits[i], bits[i ^ 1], bits[i ^ 2]); });  // byte products:
+    double wide[kWords], sums[] = {1, 2, 3, 4};
+    for (int i = 0; i < kWords; ++i) wide[i] = ptx::from_bits(in_.float32.x[i]);
+    ptx::mma_16x8x8_f64(sums, wide, wide + 4);
+    each_special([&](int i) { return float(sums[i % 4]); });  // float m16n8k8 f64:
   }
 
   const Input& in_;

@@ -1,6 +1,8 @@
 #include "products.h"
 
 #include <bit>
+#include <cmath>
+#include <cstdint>
 
 #include "fibers.h"
 #include "numbers.h"
@@ -23,7 +25,36 @@ float add_dot(float sum, const float* a, const float* b, int depth) {
   return exact;
 }
 
+// 16 x 8 words by 8 x 8.
+template <class Sum, class Word, class Add>
+void product_of_words(Sum* d, const Word* a, const Word* b, Add add) {
+  struct Operands {
+    Word a[16][8], b_columns[8][8];
+  };
+  static_assert(sizeof(Operands) <= kMailboxBytes);
+  Operands& all = *static_cast<Operands*>(mailbox());
+  const int group = place.thread % 32 / 4, member = place.thread % 4;
+  for (int i = 0; i < 4; ++i) all.a[group + i % 2 * 8][member + i / 2 * 4] = a[i];
+  for (int i = 0; i < 2; ++i) all.b_columns[group][member + i * 4] = b[i];
+  meet_warp("mma.m16n8");
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k)
+      d[i] = add(d[i], all.a[group + i / 2 * 8][k], all.b_columns[member * 2 + i % 2][k]);
+  }
+}
+
 }  // namespace
+
+void product_of_bytes(int* d, const u32* a, const u32* b) {
+  product_of_words(d, a, b, [](u32 sum, u32 x, u32 y) {
+    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(x >> shift) * int8_t(y >> shift);
+    return sum;
+  });
+}
+
+void product_of_doubles(double* d, const double* a, const double* b) {
+  product_of_words(d, a, b, [](double sum, double x, double y) { return std::fma(x, y, sum); });
+}
 
 void product_16x8(float* d, const u32* a, const u32* b, int depth, DType type) {
   struct Operands {

@@ -5,7 +5,7 @@ import numpy as np
 from tests.support import functions, philox
 
 
-def _to_tf32(x):
+def to_tf32(x):
     fraction, exponent = np.frexp(x)
     return np.ldexp(np.round(fraction * 2048) / 2048, exponent)
 
@@ -87,7 +87,7 @@ def dense_attention(
         return np.swapaxes(x, -1, -2)
 
     def product(a, b):
-        return _to_tf32(a) @ _to_tf32(b) if tf32 else a @ b
+        return to_tf32(a) @ to_tf32(b) if tf32 else a @ b
 
     *batch, queries, heads, head_dim = query.shape
     keys, group = key.shape[-3], heads // key.shape[-2]

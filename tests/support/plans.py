@@ -41,6 +41,11 @@ def product(dtype="float16", scale_dtype="float16", **changes):
     )
 
 
+def dense(dtype, layout=(False, False), sizes=(4096, 4096, 4096), batches=1, full_precision=False):
+    dtypes = _extension.DType[dtype], _extension.DType["int32" if dtype == "int8" else dtype]
+    return _extension.DenseProblem(*dtypes, batches, *sizes, *layout, full_precision, "")
+
+
 def oldest_nvrtc():
     """The oldest release that we allow. The dev extra installs it beside any other."""
     files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")

@@ -101,7 +101,12 @@ def _register_bridge(library):
     ctypes.c_void_p.in_dll(bridge, "bridge_callback").value = ctypes.cast(
         _run_lowered_call, ctypes.c_void_p
     ).value
-    for target in (_runtime.ATTENTION_FORWARD, _runtime.ATTENTION_BACKWARD, _runtime.QUANTIZED_PRODUCT):
+    for target in (
+        _runtime.ATTENTION_FORWARD,
+        _runtime.ATTENTION_BACKWARD,
+        _runtime.QUANTIZED_PRODUCT,
+        _runtime.DENSE_PRODUCT,
+    ):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(bridge.bridge), platform="cpu")
 
 

@@ -52,4 +52,10 @@ FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {
   return (word >> 8 * byte & 0xff) * factor + base;
 }
 
+FMHA_DEVICE int add_byte_products(int sum, u32 a, u32 b) {
+  for (int i = 0; i < 4; ++i)
+    sum = u32(sum) + Element<DType::kInt8>(a >> 8 * i) * Element<DType::kInt8>(b >> 8 * i);
+  return sum;
+}
+
 }  // namespace fmha::ptx

@@ -23,4 +23,9 @@ FMHA_DEVICE void mma_8x8x4_f16(float* d, const u32* a, const u32* b) {
   standin::product_8x8x4(d, a, b, kRowsOfB);
 }
 
+FMHA_DEVICE void mma_16x8x32_i8(int* d, const u32* a, const u32* b) { standin::product_of_bytes(d, a, b); }
+FMHA_DEVICE void mma_16x8x8_f64(double* d, const double* a, const double* b) {
+  standin::product_of_doubles(d, a, b);
+}
+
 }  // namespace fmha::ptx

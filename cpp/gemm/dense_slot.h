@@ -1,0 +1,37 @@
+// One step of the dense product along the depth, in shared memory: a tile of a, and then one of b.
+#pragma once
+
+#include "core/dense.h"
+
+namespace fmha {
+
+template <DenseConfig kConfig>
+struct DenseSlot {
+  static constexpr int kB = kConfig.a.bytes(kConfig.dtype);
+  char bytes[kConfig.slot_bytes()];
+
+  // Calls `copy<box, run_bytes>(to, matrix, batch, row, column)` for each box of the step that starts at
+  // `depth`.
+  template <class Matrix, class Copy>
+  FMHA_DEVICE void fill(const DenseParams<Matrix>& params, Work work, int depth, Copy copy) {
+    fill_operand<kConfig.a>(bytes, params.a, work.batch, work.head, depth, copy);
+    fill_operand<kConfig.b>(bytes + kB, params.b, work.batch, work.tile, depth, copy);
+  }
+
+ private:
+  template <DenseOperand kOperand, class Matrix, class Copy>
+  static FMHA_DEVICE void fill_operand(char* to, const Matrix& from, int batch, int tile, int depth,
+                                       Copy copy) {
+    constexpr Box kBox = kOperand.box(kConfig.dtype);
+    constexpr int kBoxes = kOperand.boxes(kConfig.dtype), kBoxBytes = kBox.bytes();
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i) {
+      const int line = tile * kOperand.lines + i * kBox.columns;
+      copy.template operator()<kBox, kOperand.run_bytes>(
+          to + i * kBoxBytes, from, from.batches.template at<kConfig.batch_runs>(batch),
+          kOperand.depth_down ? depth : line, kOperand.depth_down ? line : depth);
+    }
+  }
+};
+
+}  // namespace fmha

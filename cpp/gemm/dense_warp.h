@@ -1,0 +1,63 @@
+// The dense product for any GPU and dtype; docs/gemm.md explains it.
+#pragma once
+
+#include "gemm/dense_results.h"
+#include "gemm/dense_slot.h"
+#include "gemm/depth_warp.h"
+#include "tile/atoms_int8_float64.h"
+#include "tile/warp_product.h"
+
+namespace fmha {
+
+template <DenseConfig kConfig>
+class DenseWarp {
+  static constexpr DType kType = kConfig.dtype;
+  static constexpr DenseOperand kA = kConfig.a, kB = kConfig.b;
+  static constexpr int kDepth = kA.depth, kWarpRows = kA.lines / kConfig.kWarpsDown,
+                       kWarpColumns = kB.lines / kConfig.kWarpsAcross,
+                       kTiles = kWarpRows / fragment::kWarpRows;
+  static constexpr bool kInterleaves = requires { MatrixAtom<kConfig.atom, kType>::kInterleaves; };
+
+  using Slot = DenseSlot<kConfig>;
+  using Results = DenseResults<kConfig, kInterleaves && kA.depth_down, kInterleaves && kB.depth_down>;
+
+  // Lines by depth.
+  template <DenseOperand kOperand>
+  static FMHA_DEVICE auto lines_from(char* bytes, int line) {
+    const StagedTile<kType, kOperand.depth_down ? kDepth : kOperand.lines, kOperand.depth_down> tile{bytes};
+    return operand_from(tile, line, 0).rebased();
+  }
+
+ public:
+  using Params = DenseParams<GlobalMatrix>;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    const DenseJob& job = params.job;
+    const Work work = job.schedule.at(ptx::block_index());
+    const int thread = ptx::thread_index();
+    const u32 warp = ptx::warp_index();
+    const int row = warp % kConfig.kWarpsDown * kWarpRows,
+              column = warp / kConfig.kWarpsDown % kConfig.kWarpsAcross * kWarpColumns;
+
+    const auto fill = [&](char* slot, int depth) {
+      reinterpret_cast<Slot*>(slot)->fill(params, work, depth, [&]<Box kBox, int kRunBytes>(auto&&... from) {
+        stage_box<kBox, DenseConfig::kThreads, kRunBytes>(from..., thread);
+      });
+    };
+    DepthWalk<sizeof(Slot), kConfig.stages, decltype(fill)> walk(ptx::dynamic_shared(),
+                                                                 {0, kDepth, job.depth}, 0, fill);
+    Accumulator<kWarpColumns, SumOf<kType>> sums[kTiles] = {};
+    walk.for_each([&](char* slot, int) {
+      add_product<kConfig.atom, kDepth>(sums, lines_from<kA>(slot, row),
+                                        lines_from<kB>(slot + Slot::kB, column).transposed());
+    });
+
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      Results::store(job, work.batch, work.head * kA.lines + row + tile * fragment::kWarpRows,
+                     work.tile * kB.lines + column, sums[tile]);
+    }
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,117 @@
+// The atoms for int8 and float64, as tile/atoms.h describes them. Both take 8 "words" of depth at a time: a
+// float64, or four int8.
+#pragma once
+
+#include "tile/atoms.h"
+
+namespace fmha {
+
+// Tensor cores want each word's bytes from one row. Where the depth runs down the stored rows, a transposing
+// load gives a lane two adjacent lines in place of two that are 8 apart, and the sums are "interleaved"
+// alike.
+template <Atom kAtom>
+  requires(kAtom == Atom::kAmpere || kAtom == Atom::kTuring)
+struct MatrixAtom<kAtom, DType::kInt8> {
+  static constexpr int kDepth = 32;
+  static constexpr bool kInterleaves = true;
+  using Operand = Vector<u32, 4>;
+
+  template <int kRows, bool kTransposed>
+  static FMHA_DEVICE Operand left(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
+    return kTransposed ? turned(tile, true) : load_quarters<true, false>(tile);
+  }
+  template <int kRows, bool kTransposed>
+  static FMHA_DEVICE Operand right(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
+    return kTransposed ? load_quarters<false, false>(tile) : turned(tile, false);
+  }
+
+  static FMHA_DEVICE void multiply(int* sums, const Operand& a, const Operand& b) {
+    ptx::mma_16x8x32_i8(sums, a.x, b.x);
+    ptx::mma_16x8x32_i8(sums + 4, a.x, b.x + 2);
+  }
+  static FMHA_DEVICE int rearrange(int sum) { return sum; }
+
+ private:
+  // Two matrices bring a lane's four depths, two each. Half the lanes get them in the other order, so that a
+  // matrix's rows fall in different banks.
+  template <class Tile>
+  static FMHA_DEVICE Operand turned(Tile tile, bool is_left) {
+    const int lane = ptx::lane(), taker = lane % 8 / 2, second = lane / 8 % 2 ^ taker / 2;
+    u32 pairs[4];
+    ptx::load_matrices<true>(pairs, tile.own(lane / 16 * 16 + 4 * taker + 2 * second + lane % 2, 0),
+                             tile.distance);
+    Operand words;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int line = is_left ? i % 2 : i / 2, half = is_left ? i / 2 : i % 2;
+      words.x[i] =
+          ptx::pick_bytes(pairs[2 * half], pairs[2 * half + 1], (lane & 2 ? 0x2064 : 0x6420) + line * 0x1111);
+    }
+    return words;
+  }
+};
+
+template <>
+struct MatrixAtom<Atom::kAmpere, DType::kFloat64> {
+  static constexpr int kDepth = 8;
+  using Operand = Vector<double, 4>;
+
+  template <class Tile>
+  static FMHA_DEVICE Operand left(Tile tile) {
+    return read_quarters<double>(tile, true);
+  }
+  template <class Tile>
+  static FMHA_DEVICE Operand right(Tile tile) {
+    return read_quarters<double>(tile, false);
+  }
+
+  static FMHA_DEVICE void multiply(double* sums, const Operand& a, const Operand& b) {
+    ptx::mma_16x8x8_f64(sums, a.x, b.x);
+    ptx::mma_16x8x8_f64(sums + 4, a.x, b.x + 2);
+  }
+  static FMHA_DEVICE double rearrange(double sum) { return sum; }
+};
+
+// No tensor cores. An operand stays in shared memory, and the compiler merges the reads of one word.
+template <Atom kAtom, DType kType>
+  requires((kAtom == Atom::kFma || kAtom == Atom::kDp4a) && kType > DType::kFloat32)
+struct MatrixAtom<kAtom, kType> {
+  static constexpr int kDepth = kType == DType::kInt8 ? 32 : 8;
+
+  static FMHA_DEVICE auto left(auto tile) { return tile; }
+  static FMHA_DEVICE auto right(auto tile) { return tile.transposed(); }
+
+  static FMHA_DEVICE void multiply(SumOf<kType>* sums, auto a, auto b) {
+#pragma unroll
+    for (int depth = 0; depth < kDepth; depth += kDepth / 8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const auto x = word(a, fragment::row(ptx::lane(), fragment::half_of(i)), depth),
+                   y = word(b, fragment::column(ptx::lane(), fragment::slot_of(i)), depth);
+        if constexpr (kType == DType::kInt8) {
+          sums[i] = ptx::add_byte_products(sums[i], x, y);
+        } else {
+          sums[i] += x * y;
+        }
+      }
+    }
+  }
+  static FMHA_DEVICE auto rearrange(SumOf<kType> sum) { return sum; }
+
+ private:
+  template <int kRows, bool kTransposed>
+  static FMHA_DEVICE auto word(StagedTile<kType, kRows, kTransposed> tile, int line, int depth) {
+    if constexpr (kType == DType::kFloat64) {
+      return tile.read(line, depth);
+    } else if constexpr (kTransposed) {
+      const auto byte = [&](int i) {
+        return u32(tile.template read<unsigned char>(line, depth + i)) << 8 * i;
+      };
+      return byte(0) | byte(1) | byte(2) | byte(3);
+    } else {
+      return tile.template read<u32>(line, depth);
+    }
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,164 @@
+"""The public dense product."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_fmha._backends import Implementation, check_implementation, current_precision
+from jax_fmha._gemm import cuda
+from jax_fmha._gemm.operands import Options
+from jax_fmha._gemm.primitive import product
+from jax_fmha._sharding import Named, Shape, varying_alike
+
+_FLOATS = "float16", "bfloat16", "float32"
+_RESULTS = {**dict.fromkeys(_FLOATS, _FLOATS), "float64": ("float64",), "int8": ("int32", *_FLOATS)}
+
+
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike | tuple[ArrayLike, ArrayLike] = 1.0,
+    beta: ArrayLike = 0.0,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Computes `alpha * a @ b + beta * c` in one kernel. Sums are float32, float64 or int32, and rounded
+    once.
+
+    Args:
+        a: `[..., M, K]`; float16, bfloat16, float32, float64 or int8.
+        b: `[..., K, N]`, of the same dtype. The batch dims of the two broadcast.
+        c: broadcasts to `[..., M, N]`. It is not read if `beta` is the Python number 0, as by default.
+        alpha, beta: numbers, which may be traced. For int8, `alpha` may be a pair of scales, `[..., M]` for
+            the rows and `[..., N]` for the columns.
+        transpose_a, transpose_b: the operand is stored with its last two dims swapped. It is not copied.
+        precision: for float32, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
+        out_dtype: the operands' by default. For int8 it is int32 or, with a pair of scales, bfloat16.
+        implementation: as for `attention`, with one more atom, `dp4a`.
+
+    Raises:
+        TypeError, ValueError: for a bad argument.
+    """
+    check_implementation(implementation)
+    a, b = _matrix("a", a), _matrix("b", b)
+    if b.dtype != a.dtype:
+        raise TypeError(f"b must have a's dtype, {a.dtype}, but got {b.dtype}")
+    has_scales = isinstance(alpha, tuple | list)
+    options = Options(
+        precision=current_precision(precision),
+        implementation=implementation,
+        transpose_a=bool(transpose_a),
+        transpose_b=bool(transpose_b),
+        out_dtype=_result_dtype(a.dtype, out_dtype, has_scales),
+    )
+    shape, working = _result_shape(a, b, options), options.working_dtype(a.dtype)
+    arrays: Named = {"a": a, "b": b}
+    if has_scales:
+        arrays |= _scales(alpha, a.dtype, shape)
+    elif not _is_python_number(alpha, 1):
+        arrays["row_scales"] = _number("alpha", alpha, working)
+    if not _is_python_number(beta, 0):
+        arrays |= {"beta": _number("beta", beta, working), "c": _addend(c, shape, working)}
+    arrays = varying_alike(
+        {name: x.reshape((1,) * (len(shape) - x.ndim) + x.shape) for name, x in arrays.items()}
+    )
+    if options.needs_cuda and a.size and b.size:
+        cuda.check_supported(arrays, options)  # Refuses now what lowering would refuse later.
+    return product(arrays, options)
+
+
+def _array(name: str, x: Any) -> Array:
+    if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float) and not hasattr(
+        x, "__jax_array__"
+    ):
+        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
+    return jnp.asarray(x)
+
+
+def _matrix(name: str, x: Any) -> Array:
+    array = _array(name, x)
+    if array.dtype.name not in _RESULTS:
+        raise TypeError(f"{name} must be one of {', '.join(_RESULTS)}, but got {array.dtype}")
+    if array.ndim < 2:
+        raise ValueError(f"{name} must have two dims or more, but got shape {array.shape}")
+    return array
+
+
+def _result_dtype(dtype: np.dtype, given: DTypeLike | None, has_scales: bool) -> np.dtype:
+    is_int8 = dtype == jnp.int8
+    allowed = _FLOATS if is_int8 and has_scales else _RESULTS[dtype.name]
+    default = ("bfloat16" if has_scales else "int32") if is_int8 else dtype
+    if (found := jnp.dtype(default if given is None else given)).name not in allowed:
+        raise TypeError(f"out_dtype must be one of {', '.join(allowed)} for these operands, but got {found}")
+    return found
+
+
+def _result_shape(a: Array, b: Array, options: Options) -> Shape:
+    rows, columns, depth = options.sizes({"a": a, "b": b})
+    if b.shape[-2 + options.transpose_b] != depth:
+        wanted = f"[..., N, {depth}]" if options.transpose_b else f"[..., {depth}, N]"
+        raise ValueError(f"b must have shape {wanted} to go with a, {a.shape}, but got {b.shape}")
+    try:
+        return *jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns
+    except ValueError:
+        raise ValueError(
+            f"the batch dims of a and b must broadcast, but got shapes {a.shape} and {b.shape}"
+        ) from None
+
+
+def _is_python_number(x: Any, value: int) -> bool:
+    return isinstance(x, int | float) and x == value
+
+
+def _number(name: str, x: Any, dtype: np.dtype) -> Array:
+    if isinstance(x, int | float) and (dtype != jnp.int32 or (abs(x) < 2**31 and x == int(x))):
+        return jnp.asarray(x, dtype)
+    array = _array(name, float(x) if isinstance(x, int) else x)
+    if array.ndim or not jnp.isdtype(array.dtype, ("integral", "real floating")):
+        raise TypeError(f"{name} must be a number, but got {array.dtype}{list(array.shape)}")
+    if dtype == jnp.int32 and not jnp.isdtype(array.dtype, "integral"):
+        raise TypeError(f"{name} must be an int32 for an int32 result, but got {x}; give a float out_dtype")
+    return array.astype(dtype)
+
+
+def _fitted(name: str, x: Array, shape: Shape) -> Array:
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} must broadcast to {shape}, but got shape {x.shape}")
+    return x
+
+
+def _addend(c: Any, shape: Shape, working: np.dtype) -> Array:
+    if c is None:
+        raise ValueError("beta must be 0 when there is no c")
+    array = _array("c", c)
+    allowed = ("int32",) if working == jnp.int32 else (*_FLOATS, "float64", "int32")
+    if array.dtype.name not in allowed:
+        raise TypeError(f"c must be one of {', '.join(allowed)} for this result, but got {array.dtype}")
+    return _fitted("c", array, shape)
+
+
+def _scales(alpha: Any, dtype: np.dtype, shape: Shape) -> Named:
+    """Each may also have the result's rank, as a reduction with `keepdims` leaves it."""
+    if dtype != jnp.int8 or len(alpha) != 2:
+        raise TypeError(
+            f"alpha must be a number or, for int8, a pair, but got {len(alpha)} items for {dtype}"
+        )
+    *batch, rows, columns = shape
+    found = {}
+    for i, (name, size, axis) in enumerate((("row_scales", rows, -1), ("column_scales", columns, -2))):
+        x = _array(f"alpha[{i}]", alpha[i]).astype(jnp.float32)
+        if x.ndim == len(shape) and x.shape[axis] == 1:
+            x = x.squeeze(axis)
+        if x.ndim and x.shape[-1] != size:
+            raise ValueError(f"alpha[{i}] must be a number or have shape [..., {size}], but got {x.shape}")
+        found[name] = jnp.expand_dims(jnp.atleast_1d(_fitted(f"alpha[{i}]", x, (*batch, size))), axis)
+    return found

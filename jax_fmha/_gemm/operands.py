@@ -1,0 +1,39 @@
+"""What the dense product's primitive takes. It gives `row_scales * (a @ b) * column_scales + beta * c`.
+
+Operands go by name, and all but `a` and `b` may be absent. All have the result's rank, and broadcast to it
+but for the depth.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fmha._backends import BackendOptions
+
+NAMES = "a", "b", "row_scales", "column_scales", "beta", "c"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(BackendOptions):
+    transpose_a: bool
+    transpose_b: bool
+    out_dtype: np.dtype
+
+    def sizes(self, arrays: Mapping[str, Any]) -> tuple[int, int, int]:
+        """The rows, the columns and the depth."""
+        a, b = arrays["a"].shape, arrays["b"].shape
+        return a[-2 + self.transpose_a], b[-1 - self.transpose_b], a[-1 - self.transpose_a]
+
+    def result_type(self, arrays: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+        batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays.values()))
+        return jax.ShapeDtypeStruct((*batch, *self.sizes(arrays)[:2]), self.out_dtype)
+
+    def working_dtype(self, dtype: np.dtype) -> np.dtype:
+        """What the scales and beta have, and the last step computes in."""
+        if self.out_dtype == jnp.int32:
+            return self.out_dtype
+        return np.dtype(np.float64 if dtype == jnp.float64 else np.float32)

@@ -1,0 +1,124 @@
+"""The dense product as a JAX primitive. Its derivatives are products of the same kind."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jax_fmha._backends import register_backends
+from jax_fmha._gemm import cuda, portable
+from jax_fmha._gemm.operands import NAMES, Options
+from jax_fmha._sharding import Named, Placement, like, summed_to
+
+Names = tuple[str, ...]
+_SCALES = "row_scales", "column_scales"
+
+gemm_p = Primitive("jax_fmha_dense_product")
+
+
+def product(arrays: Mapping[str, Any], options: Options, **changes: Any) -> Array:
+    return gemm_p.bind(*arrays.values(), given=tuple(arrays), options=dataclasses.replace(options, **changes))
+
+
+def _placement(avals: Mapping[str, Any], options: Options) -> Placement:
+    """Shards of the depth are added up, which would count c once for each."""
+    batch, depth = range(avals["a"].ndim - 2), None if "c" in avals else "depth"
+    own = dict.fromkeys((*NAMES, "result"), ("rows", "columns")) | {
+        "a": (depth, "rows") if options.transpose_a else ("rows", depth),
+        "b": ("columns", depth) if options.transpose_b else (depth, "columns"),
+    }
+    return Placement(avals, {name: (*batch, *labels) for name, labels in own.items()})
+
+
+@gemm_p.def_abstract_eval
+def _result_aval(*operands: ShapedArray, given: Names, options: Options) -> ShapedArray:
+    avals = dict(zip(given, operands, strict=True))
+    return _placement(avals, options).aval("result", options.result_type(avals), avals["a"])
+
+
+def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options) -> Array:
+    def local(arrays: Named) -> Named:
+        is_empty = any(0 in x.shape for x in arrays.values())
+        return {"result": (cuda if uses_kernels and not is_empty else portable).product(arrays, options)}
+
+    arrays = dict(zip(given, operands, strict=True))
+    placement = _placement({name: jax.typeof(x) for name, x in arrays.items()}, options)
+    return placement.on_each_shard(local, arrays, {"result": options.result_type(arrays)})["result"]
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
+    leading = (batching.bdim_at_front(x, axis, 1) for x, axis in zip(operands, axes, strict=True))
+    return gemm_p.bind(*leading, **params), 0
+
+
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, given: Names, options: Options
+) -> tuple[Array, Any]:
+    arrays = dict(zip(given, operands, strict=True))
+    result, working = product(arrays, options), options.working_dtype(arrays["a"].dtype)
+    factors = {name: x for name, x in arrays.items() if name not in ("beta", "c")}
+
+    def term(name: str, tangent: Array) -> Array:
+        if name in ("a", "b"):
+            return product(factors | {name: tangent}, options)
+        if name in _SCALES:
+            return tangent * product(
+                {x: y for x, y in factors.items() if x != name}, options, out_dtype=working
+            )
+        return tangent.astype(working) * arrays["c" if name == "beta" else "beta"].astype(working)
+
+    terms = [term(name, x) for name, x in zip(given, tangents, strict=True) if not isinstance(x, ad.Zero)]
+    if not terms:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, like(functools.reduce(jnp.add, (x.astype(result.dtype) for x in terms)), result)
+
+
+def _stacked(arrays: Named, wanted: ShapedArray, options: Options) -> Named:
+    """For a gradient that examples share, their depths are one long depth, if they lie so in memory."""
+    a, b = arrays["a"], arrays["b"]
+    lies_so = options.transpose_a and not options.transpose_b and a.shape[:-2] == b.shape[:-2]
+    is_shared = all(math.prod(x.shape[:-2]) == 1 for x in (wanted, arrays.get("row_scales", wanted)))
+    if not lies_so or not is_shared or any(any(jax.typeof(x).sharding.spec) for x in (a, b)):
+        return arrays
+    return arrays | {
+        name: x.reshape(*wanted.shape[:-2], math.prod(x.shape[:-1]), x.shape[-1])
+        for name, x in (("a", a), ("b", b))
+    }
+
+
+def _transpose(cotangent: Any, *operands: Any, given: Names, options: Options) -> list[Array | None]:
+    """Float operands have no scale but alpha, which is one number."""
+    arrays, cotangent = dict(zip(given, operands, strict=True)), ad.instantiate_zeros(cotangent)
+    flip_a, flip_b = options.transpose_a, options.transpose_b
+
+    def gradient(name: str, wanted: ShapedArray) -> Array:
+        if name == "c":
+            return summed_to(arrays["beta"] * cotangent.astype(arrays["beta"].dtype), wanted)
+        d, other = cotangent.astype(wanted.dtype), arrays["b" if name == "a" else "a"]
+        if name == "a":
+            left, right, flips = (other, d, (flip_b, True)) if flip_a else (d, other, (False, not flip_b))
+        else:
+            left, right, flips = (d, other, (True, flip_a)) if flip_b else (other, d, (not flip_a, False))
+        flipped = dataclasses.replace(options, transpose_a=flips[0], transpose_b=flips[1])
+        factors = _stacked(
+            {"a": left, "b": right} | {x: arrays[x] for x in _SCALES if x in arrays}, wanted, flipped
+        )
+        is_summed = flipped.result_type(factors).shape != wanted.shape
+        dtype = options.working_dtype(wanted.dtype) if is_summed else wanted.dtype
+        return summed_to(product(factors, flipped, out_dtype=dtype), wanted)
+
+    return [gradient(name, x.aval) if ad.is_undefined_primal(x) else None for name, x in arrays.items()]
+
+
+register_backends(gemm_p, _lower)
+batching.primitive_batchers[gemm_p] = _batch
+ad.primitive_jvps[gemm_p] = _jvp
+ad.primitive_transposes[gemm_p] = _transpose
