@@ -1,0 +1,1 @@
+"""The contenders that take `score_mod` and `mask_mod`."""
