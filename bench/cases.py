@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bench.variants import Mask, T5Bias
+
 _USUAL_DTYPE = "bfloat16"
 
 
@@ -19,7 +21,7 @@ class Inputs(NamedTuple):
     key: Array
     value: Array
     d_output: Array
-    bias: Array | None = None
+    bias: Array | None = None  # For each cell, or T5's trained table.
     segment_ids: Array | None = None
     dropout_rng: Array | None = None
 
@@ -45,6 +47,13 @@ def noise(seed: int, size: int, dtype: str) -> Array:
     return jax.random.normal(jax.random.key(seed), (size,), jnp.float32).astype(dtype)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _keys_kept(mask: Mask, batch: int, length: int, causal: bool) -> Array:
+    """For each row."""
+    b, p, j = jnp.indices((batch, length, length))
+    return (mask.keeps(b, p, j) & ((j <= p) | (not causal))).sum(2)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     batch: int
@@ -62,6 +71,9 @@ class Case:
     softcap: float | None = None
     bias: bool = False  # One `[1, N, T, S]` for the whole batch, with its gradient in training.
     dropout_rate: float = 0.0
+    alibi: bool = False
+    t5: T5Bias | None = None
+    mask: Mask | None = None  # Beside the causal mask, but not a window or packing.
     calls_a_dispatch: int = 1  # More than one, where the host might take as long over a call as the GPU.
     outpaced_peers: tuple[str, ...] = ()  # Left out: known to be far slower, and costly to compile.
 
@@ -85,12 +97,15 @@ class Case:
     @property
     def options(self) -> tuple[str, ...]:
         """What the case has beyond plain and causal attention."""
-        names = ("window", "packing", "softcap", "bias", "dropout_rate")
+        names = ("window", "packing", "softcap", "bias", "dropout_rate", "alibi", "t5", "mask")
         return tuple(name for name in names if getattr(self, name))
 
     @property
     def local_window_size(self) -> tuple[int, int] | None:
         return (self.window - 1, 0 if self.causal else self.window - 1) if self.window else None
+
+    def alibi_slopes(self) -> np.ndarray:
+        return np.exp2(-8 * np.arange(1, self.query_heads + 1, dtype=np.float32) / self.query_heads)
 
     def document_bounds(self) -> np.ndarray:
         """Where each document starts in the flattened batch, and the last one ends. None crosses a row."""
@@ -106,6 +121,8 @@ class Case:
         return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
     def _visible_pairs(self) -> int:
+        if self.mask:
+            return int(np.asarray(_keys_kept(self.mask, self.batch, self.length, self.causal)).sum())
         bounds, documents = self.document_bounds(), self._document_of_each_token()
         rows = np.arange(len(documents))
         left, right = self.local_window_size or (self.length, 0 if self.causal else self.length)
@@ -128,12 +145,13 @@ class Case:
             return noise(seed, math.prod(shape), self.dtype).reshape(shape)
 
         tokens = self.batch, self.length
+        table = jnp.asarray(self.t5.table(self.query_heads)) if self.t5 and self.t5.is_trained else None
         return Inputs(
             query=draw(0, *tokens, self.query_heads, self.head_dim),
             key=draw(1, *tokens, self.key_heads, self.head_dim),
             value=draw(2, *tokens, self.key_heads, self.output_dim),
             d_output=draw(3, *tokens, self.query_heads, self.output_dim),
-            bias=draw(4, 1, self.query_heads, self.length, self.length) if self.bias else None,
+            bias=draw(4, 1, self.query_heads, self.length, self.length) if self.bias else table,
             segment_ids=jnp.asarray(self._document_of_each_token().reshape(tokens)) if self.packing else None,
             dropout_rng=jax.random.key(5) if self.dropout_rate else None,
         )

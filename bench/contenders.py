@@ -28,6 +28,8 @@ def ours(case: Case, pass_: Pass, **options: Any) -> JaxProgram:
         "dropout_rate": case.dropout_rate,
     }
     options = {name: value for name, value in own.items() if value} | options
+    if case.alibi:
+        options["alibi_slopes"] = case.alibi_slopes()
     return JaxProgram(functools.partial(jax_fmha.attention, is_causal=case.causal, **options), case, pass_)
 
 
@@ -131,14 +133,19 @@ def xla(case: Case, pass_: Pass) -> JaxProgram:
         return JaxProgram(functools.partial(attend, case), case, pass_)
 
 
-def _load_torch(backend: str) -> Prepare:
+def _require_torch_on_gpu() -> None:
     import torch
+
+    if not torch.cuda.is_available():
+        raise Skip("PyTorch finds no GPU")
+
+
+def _load_torch(backend: str) -> Prepare:
+    _require_torch_on_gpu()
     from torch.nn.attention import SDPBackend
 
     from bench.torch_program import TorchProgram
 
-    if not torch.cuda.is_available():
-        raise Skip("PyTorch finds no GPU")
     return functools.partial(TorchProgram, getattr(SDPBackend, backend))
 
 
@@ -166,6 +173,17 @@ def _load_efficient() -> Prepare:
         return prepare(case, pass_)
 
     return efficient
+
+
+def _load_flex() -> Prepare:
+    _require_torch_on_gpu()
+    from bench.functions.flex import FlexProgram
+
+    def flex(case: Case, pass_: Pass) -> Program:
+        _require_only(case, "t5", "mask")
+        return FlexProgram(case, pass_)
+
+    return flex
 
 
 def _load_fa3() -> Prepare:
@@ -198,6 +216,7 @@ PEERS: dict[str, Callable[[], Prepare]] = {
     "xla": lambda: xla,
     "fa3": _load_fa3,
     "efficient": _load_efficient,  # PyTorch's memory-efficient kernel.
+    "flex": _load_flex,
 }
 
 

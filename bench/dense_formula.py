@@ -7,6 +7,7 @@ statistics, which need a large sample, so its slices cover everything.
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,33 @@ from bench.cases import Case, Inputs
 _CHUNK_ROWS = 1024
 
 
+class _Labels(NamedTuple):
+    """What a slice's cells are in the whole case."""
+
+    sequences: Array
+    query_heads: Array
+    segment_ids: Array | None
+
+
 def _places(case: Case) -> list[tuple[slice, int]]:
     """Each slice's sequences and key head."""
     if case.dropout_rate:
         return [(slice(None), head) for head in range(case.key_heads)]
-    first, last = (slice(None), slice(None)) if case.bias else (slice(1), slice(-1, None))
+    sums_over_batch = case.bias or (case.t5 and case.t5.is_trained)
+    first, last = (slice(None), slice(None)) if sums_over_batch else (slice(1), slice(-1, None))
     return [(first, 0), (last, case.key_heads - 1)]
+
+
+def _labels(case: Case, segment_ids: Array | None) -> _Labels:
+    """Stacked, as the slices are."""
+    groups = jnp.arange(case.query_heads).reshape(case.key_heads, -1)
+    each = (
+        _Labels(
+            jnp.arange(case.batch)[rows], groups[head], None if segment_ids is None else segment_ids[rows]
+        )
+        for rows, head in _places(case)
+    )
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *each)
 
 
 def slices_of(case: Case, arrays: Sequence[Array]) -> list[Array]:
@@ -44,7 +66,7 @@ def _attend_rows(
     rows: Array,
     operands: Sequence[Array],
     causal: Array,
-    segment_ids: Array | None,
+    labels: _Labels,
     dropout_rng: Array | None,
 ) -> Array:
     """The output `[batch, rows, heads, Hv]` of consecutive rows of one slice."""
@@ -57,15 +79,27 @@ def _attend_rows(
     scores *= case.head_dim**-0.5
     if case.softcap:
         scores = case.softcap * jnp.tanh(scores / case.softcap)
-    if bias:
+    p, j = rows[None, None, :, None], jnp.arange(case.length)[None, None, None, :]
+    ahead = j - p
+    if case.alibi:
+        scores -= jnp.asarray(case.alibi_slopes())[labels.query_heads][None, :, None, None] * abs(ahead)
+    if case.t5:
+        table = bias[0] if bias else jnp.asarray(case.t5.table(case.query_heads))[:, labels.query_heads]
+        bucket = case.t5.bucket(p, j)[0, 0]
+        # A gather's gradient would be an atomic addition for each cell, to a few addresses.
+        scores += jnp.einsum("tsk,kn->nts", jax.nn.one_hot(bucket, len(table)), table, precision="highest")[
+            None
+        ]
+    elif bias:
         scores += at_rows(bias[0], 2)
 
-    ahead = jnp.arange(case.length)[None, None, None, :] - rows[None, None, :, None]
     visible = ~causal | (ahead <= 0)
     if case.window:
         visible &= abs(ahead) < case.window
-    if segment_ids is not None:
-        visible &= at_rows(segment_ids, 1)[:, None, :, None] == segment_ids[:, None, None, :]
+    if (ids := labels.segment_ids) is not None:
+        visible &= at_rows(ids, 1)[:, None, :, None] == ids[:, None, None, :]
+    if case.mask:
+        visible &= case.mask.keeps(labels.sequences[:, None, None, None], p, j)
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     if dropout_rng is not None:
         kept = jax.random.bernoulli(
@@ -78,18 +112,17 @@ def _attend_rows(
 def dense_results(case: Case, inputs: Inputs, causal: Array) -> list[Array]:
     """The `slices_of` of the output and the gradients. `causal` overrides the case's."""
     d_output, *operands = slices_of(case, (inputs.d_output, *inputs.differentiable))
-    ids = inputs.segment_ids
-    segment_ids = None if ids is None else jnp.stack([ids[sequences] for sequences, _ in _places(case)])
+    labels = _labels(case, inputs.segment_ids)
     chunk_rows = max(n for n in range(1, _CHUNK_ROWS + 1) if case.length % n == 0)
     # With a checkpoint, or the gradient would keep every chunk's weights.
     attend_rows = jax.checkpoint(functools.partial(_attend_rows, case))
 
-    def attend(operands: Sequence[Array], segment_ids: Array | None) -> Array:
+    def attend(operands: Sequence[Array], labels: _Labels) -> Array:
         chunks = jax.lax.map(
-            lambda rows: attend_rows(rows, operands, causal, segment_ids, inputs.dropout_rng),
+            lambda rows: attend_rows(rows, operands, causal, labels, inputs.dropout_rng),
             jnp.arange(case.length).reshape(-1, chunk_rows),
         )
         return jnp.moveaxis(chunks, 0, 1).reshape(d_output.shape[1:])
 
-    output, pull_back = jax.vjp(lambda *operands: jax.vmap(attend)(operands, segment_ids), *operands)
+    output, pull_back = jax.vjp(lambda *operands: jax.vmap(attend)(operands, labels), *operands)
     return [output, *pull_back(d_output)]

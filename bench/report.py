@@ -63,3 +63,20 @@ def print_race(rows: Sequence[Row], contenders: Sequence[str]) -> None:
             f"geometric mean {ratios['geometric_mean']:.3f}, minimum {ratios['minimum']:.3f}",
             flush=True,
         )
+
+
+def print_costs(rows: Sequence[Row], contenders: Sequence[str], *, ours_title: str) -> None:
+    """For two ways of calling jax_fmha: what the first, `OURS`, adds to the time of the second."""
+
+    def cells(row: Row) -> list[str]:
+        times = (
+            f"{row.entries[name].seconds * 1e3:.3f}" if name in row.entries else "FAILED"
+            for name in contenders
+        )
+        return [row.case, *times, f"{1 / row.ratio - 1:+.1%}" if row.ratio else "-"]
+
+    titles = [f"{ours_title if name == OURS else name}, ms" for name in contenders]
+    for pass_ in Pass:
+        if lines := [cells(row) for row in rows if row.pass_ is pass_]:
+            print_table([pass_, *titles, "cost"], lines)
+    print_notes(rows)

@@ -9,6 +9,7 @@ SUITES = {
     "warp": "the dense cases with the mma.sync kernels, against FlashAttention-2",
     "shapes": "speed at the head dims, lengths and types of real models",
     "options": "speed with packing, a window, a softcap, a bias and dropout",
+    "functions": "score_mod and mask_mod, against the built-in options and flex_attention",
     "reproducible": "what reproducible=True adds to the time of training",
     "decode": "speed of attention over a cache: contiguous, paged and partly filled",
     "quantized": "speed of products with quantized weights, against float16",
