@@ -90,6 +90,7 @@ def test_suite_prints_costs_and_keeps_the_trained_table_out_of_the_mean(settings
     assert records["functions"]["summary"]["training"]["geometric_mean"] == pytest.approx(1.5)
 
 
+@pytest.mark.sampled(0)
 def test_suite_runs_without_pytorch(settings, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert functions.run([PREFIX, TRAINED], dataclasses.replace(settings, passes=(Pass.FORWARD,)))
