@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bench import chain, timing
+from bench import chain, checked_rows, timing
 from bench.chain import Plan
-from bench.decode import attention, rows, step
+from bench.decode import attention, step
 from bench.decode.attention import DecodeCase
 from bench.quantized.cases import Format
 from bench.settings import Settings
@@ -73,7 +73,9 @@ def test_decode_check_sees_the_mask_and_the_length():
 
 def test_speed_up_is_over_the_fastest_peer():
     seconds = {"ours": 2.0, "ours paged": 1.0, "cudnn": 5.0, "xla": 3.0}
-    row = rows.Row("case", {name: rows.Entry(x, 1, 0, True) for name, x in seconds.items()}, {}, 0.1)
+    row = checked_rows.Row(
+        "case", {name: checked_rows.Entry(x, 1, 0, True) for name, x in seconds.items()}, {}, 0.1
+    )
     assert row.time_ratio(row.fastest_peer, "ours") == "1.500"
 
 
@@ -110,10 +112,12 @@ def test_only_our_own_failure_fails_a_suite(name, error, settings, capsys):
     def check(error):
         if error is None:
             raise RuntimeError("no such kernel")
-        return rows.Checked(error, lambda calls: None, 1, 1)
+        return checked_rows.Checked(error, lambda calls: None, 1, 1)
 
-    row = rows.check_and_time("case", {"ours": lambda: check(0.0), name: lambda: check(error)}, 0.1, rounds=1)
-    assert rows.record_rows("decode", [row], decode._print, settings) == (name == "cudnn")
+    row = checked_rows.check_and_time(
+        "case", {"ours": lambda: check(0.0), name: lambda: check(error)}, 0.1, rounds=1
+    )
+    assert checked_rows.record_rows("decode", [row], decode._print, settings) == (name == "cudnn")
     note = (
         f"WRONG: {name} in case" if error else f"skipped {name} in 1 of 1 rows: RuntimeError: no such kernel"
     )

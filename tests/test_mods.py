@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
+from jax_fmha._mods import ordered_take
 from tests.support import combinations, paging
 from tests.support.accuracy import check, violations
 from tests.support.backends import UnderJax
@@ -88,6 +89,74 @@ def test_empty_blocks_are_skipped_in_both_passes(mask_mod, implementation):
     clean = np.asarray(both_passes(x))
     x[:512] = np.nan
     np.testing.assert_allclose(both_passes(x), clean, atol=1e-2, equal_nan=False)
+
+
+def _table_gradient(score_mod, table, x, attend):
+    return jax.jit(
+        jax.grad(lambda w: jnp.sin(attend(x, functools.partial(score_mod, w)).astype(jnp.float32)).sum())
+    )(table)
+
+
+def _dense_causal(x, score_mod):
+    """Hidden cells are not evaluated at all."""
+    x, (p, j) = x[:, 0].astype(jnp.float32), np.tril_indices(len(x))
+    scores = jax.vmap(score_mod, (0, None, None, 0, 0))((x[p] * x[j]).sum(-1) / 4, 0, 0, p, j)
+    weights = jax.nn.softmax(jnp.full((len(x), len(x)), -jnp.inf).at[p, j].set(scores))
+    return jnp.matmul(weights, x, precision="highest")
+
+
+def _distance(p, j):
+    return (p - j).astype(jnp.float32)
+
+
+AWKWARD_SLOPES = {
+    "score-chooses-the-read": lambda w, s, b, h, p, j: (
+        s + w[jnp.clip(jnp.floor(4 * s) + 16, 0, 31).astype(int), 0]
+    ),
+    "branch-not-taken": lambda w, s, b, h, p, j: jax.lax.cond(
+        p > j, lambda: s + w[1, h] * jnp.log(_distance(p, j)), lambda: s
+    ),
+    "wide-read-undefined-where-hidden": lambda w, s, b, h, p, j: (
+        s + w[p % 32] @ w[j % 32] / (8 * _distance(p, j) + 8)
+    ),
+    "one-infinite-slope": lambda w, s, b, h, p, j: s + jnp.sqrt(w[j % 32, 0]) + w[(j + 1) % 32, 0],
+    "product-of-three": lambda w, s, b, h, p, j: (
+        s + w[j % 32, :3][::-1].prod() + sum(w[k, k] * s for k in range(9)) / 9
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD_SLOPES)
+@pytest.mark.sampled(0.3, standin_only=True)
+def test_awkward_slopes(name, implementation):
+    rng = np.random.default_rng(0)
+    x, table = (
+        jnp.asarray(rng.standard_normal((70, 1, 16)) / 2, jnp.bfloat16),
+        rng.random((32, 32), np.float32),
+    )
+    table[0, 0] = 0
+
+    def attend(x, score_mod):
+        return jax_fmha.attention(x, x, x, is_causal=True, score_mod=score_mod, implementation=implementation)
+
+    got, want = (
+        np.asarray(_table_gradient(AWKWARD_SLOPES[name], table, x, f)) for f in (attend, _dense_causal)
+    )
+    finite = np.isfinite(want)
+    assert np.array_equal(np.isfinite(got), finite)
+    assert np.linalg.norm(got[finite] - want[finite]) < 0.02 * np.linalg.norm(want[finite])
+
+
+def test_a_reproducible_gradient_scatters_to_each_value_once():
+    offsets, terms = jnp.array([3, 1, 3, 0, 3, 1]), jnp.array([1.0, 2, 4, 8, 16, 32])
+    found, sums = np.asarray(jax.jit(ordered_take._sums_in_order, static_argnums=0)(4, offsets, terms))
+    assert [(i, x) for i, x in zip(found, sums, strict=True) if i < 4] == [(0, 8), (1, 34), (3, 21)]
+
+
+def test_float64_array_is_refused():
+    with jax.enable_x64(), pytest.raises(TypeError, match=r"reads float64\[8\]; cast it"):
+        times, x = jnp.arange(8.0), jnp.ones((8, 1, 8), jnp.float32)
+        jax_fmha.attention(x, x, x, mask_mod=lambda b, h, p, j: times[p] - times[j] < 2)
 
 
 X = jax.ShapeDtypeStruct((2, 8192, 16, 128), jnp.bfloat16)

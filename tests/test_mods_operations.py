@@ -79,7 +79,7 @@ EXACT = [
     jnp.minimum, jnp.maximum, jnp.fmod, jnp.less, jnp.less_equal, jnp.not_equal,
     lambda a, b: jnp.clip(a, b, 2.0),
     *(lambda a, _, f=f: f(a) for f in (jnp.floor, jnp.ceil, jnp.round, lax.round, jnp.sign, jnp.abs)),
-    lambda a, b: jnp.isfinite(a) ^ jnp.isnan(b),
+    lambda a, b: jnp.copysign(a, jnp.nan_to_num(b)), lambda a, b: jnp.isfinite(a) ^ jnp.isnan(b),
     *(lambda a, _, x=x: a.astype(x) for x in ("bool", "int8", "uint8", "int32", "uint32")),
     *(lambda a, _, x=x: jnp.floor(a.astype(x)) for x in ("float16", "bfloat16")),
 ]  # fmt: skip

@@ -16,8 +16,8 @@ from jax import Array
 import jax_fmha
 from bench.cases import noise
 from bench.chain import JaxChain, Link, plan_chain
+from bench.checked_rows import Checked, Row, check_and_time
 from bench.contenders import OURS
-from bench.decode.rows import Checked, Row, check_and_time
 from bench.progress import progress
 from bench.reference import QUICK_COMPILE, TOLERANCE, relative_error
 from bench.settings import Settings

@@ -14,8 +14,8 @@ from flax import nnx
 from jax import Array
 
 from bench.cases import noise
+from bench.checked_rows import Checked, Row, check_and_time
 from bench.contenders import OURS
-from bench.decode.rows import Checked, Row, check_and_time
 from bench.programs import jax_runner
 from bench.progress import progress
 from bench.quantized.cases import Format

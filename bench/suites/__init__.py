@@ -13,6 +13,7 @@ SUITES = {
     "reproducible": "what reproducible=True adds to the time of training",
     "decode": "speed of attention over a cache: contiguous, paged and partly filled",
     "quantized": "speed of products with quantized weights, against float16",
+    "gemm": "speed of the dense product for each dtype, against XLA's",
     "startup": "time of a kernel's first call, cold and from the disk cache",
     "memory": "temporary memory of training at long lengths",
     "model": "step time and loss of the example transformer",

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from bench.checked_rows import Row, record_rows
 from bench.contenders import OURS
 from bench.decode.attention import EIGHTH, OUR_CONTENDERS, PAGE_SIZE, PAGED, PEERS, DecodeCase, race
-from bench.decode.rows import Row, record_rows
 from bench.settings import Settings
 from bench.table import print_table
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bench.decode.rows import Row, record_rows
+from bench.checked_rows import Row, record_rows
 from bench.decode.step import CUDNN, DTYPE, StepCase, race
 from bench.settings import Settings
 from bench.suites.quantized import FORMATS

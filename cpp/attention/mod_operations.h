@@ -103,10 +103,10 @@ FMHA_LIBRARY(sinh) FMHA_LIBRARY(cosh) FMHA_LIBRARY(tanh) FMHA_LIBRARY(asinh) FMH
 // precision, since it may choose a bucket. A kernel may take a rougher tanh.
 FMHA_FLOAT(score_div, ptx::rounded_product(a, ptx::reciprocal(b)), float a, float b)
 FMHA_FLOAT(score_tanh, tanhf(x), float x)
-    // clang-format on
+// clang-format on
 
-    template <class T, u64 kValueBits>
-    struct constant {
+template <class T, u64 kValueBits>
+struct constant {
   FMHA_DEVICE T operator()() const {
     if constexpr (kIsFloat<T>) {
       return ptx::from_bits(kValueBits);
@@ -129,6 +129,11 @@ struct convert {
       return To(x);
     }
   }
+};
+
+template <class To>
+struct bit_cast {
+  FMHA_ON_ANY(__builtin_bit_cast(To, x), T x)
 };
 
 template <class T>

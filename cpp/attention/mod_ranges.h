@@ -47,11 +47,11 @@ FMHA_MONOTONIC(add, true) FMHA_MONOTONIC(sub, true) FMHA_MONOTONIC(mul, true)
 FMHA_MONOTONIC(min, true) FMHA_MONOTONIC(max, true) FMHA_MONOTONIC(lt, true) FMHA_MONOTONIC(le, true)
 FMHA_MONOTONIC(bit_and, kGreatest<T> == 1) FMHA_MONOTONIC(bit_or, kGreatest<T> == 1)
 FMHA_MONOTONIC(bit_xor, kGreatest<T> == 1)
-    // clang-format on
+// clang-format on
 
-    // `OnValues` runs operations on single values.
-    template <class OnValues>
-    struct OnRanges {
+// `OnValues` runs operations on single values.
+template <class OnValues>
+struct OnRanges {
   OnValues exact;
 
   template <class Op, class... T>

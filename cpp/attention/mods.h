@@ -47,10 +47,10 @@ class ModCells {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       origins_[half] = strip.extras.origins[strip.head_index(half)];
-      rows_[half] = strip.row(half) + origins_[0].key + (Strip::kTransposed ? 0 : offset);
+      rows_[half] = strip.row(half) + origins_[0].shift + (Strip::kTransposed ? 0 : offset);
     }
-    column_ =
-        first_column + fragment::column(ptx::lane(), 0) + origins_[0].key + (Strip::kTransposed ? offset : 0);
+    column_ = first_column + fragment::column(ptx::lane(), 0) + origins_[0].shift +
+              (Strip::kTransposed ? offset : 0);
   }
 
   template <template <Features> class Function, class Run>
@@ -102,8 +102,8 @@ FMHA_DEVICE op::Range<bool> mask_mod_range(const Strip& strip, Span rows, Span c
   for (int i = 0; i < 4; ++i) {
     const op::Range<bool> own =
         MaskMod<kFeatures>::at(run, op::Range<float>{}, single(origin.batch), single(origin.head),
-                               piece(Strip::kTransposed ? columns : rows, origin.key + offset, i / 2),
-                               piece(Strip::kTransposed ? rows : columns, origin.key, i % 2));
+                               piece(Strip::kTransposed ? columns : rows, origin.shift + offset, i / 2),
+                               piece(Strip::kTransposed ? rows : columns, origin.shift, i % 2));
     kept = {kept.low && own.low, kept.high || own.high};
   }
   return kept;
@@ -121,7 +121,7 @@ class ScoreModBlock {
   FMHA_DEVICE void apply(Scores& scores, const Strip& strip, Block block) {
     const ModCells<Strip> cells(strip, block.index * Strip::kColumns);
     const Run run{strip.extras.tables, strip.batch};
-    if constexpr (kMods.gradient_reads > 0) scores_before_.assign(scores);
+    if constexpr (kMods.gradient_reads > 0) scores_before_ = scores;
     if constexpr (kMods.slope) {
       Scores slopes = scores;
       slopes.for_each(
@@ -169,11 +169,12 @@ class ScoreModBlock {
     }
   };
 
-  struct Adding : Run {
+  // With the exact tanh: the derivative by a cap is a difference of terms that nearly cancel.
+  struct Adding : OnValues<Strip::kFeatures> {
     RunningSum sums[greatest(kMods.gradient_reads, 1)];
     float gradient;
 
-    using Run::operator();
+    using OnValues<Strip::kFeatures>::operator();
     template <u64 kRead, u64 kTable>
     FMHA_DEVICE bool operator()(op::add_gradient<kRead, kTable>, int offset, float slope) {
       const Tables::Table& table = this->tables.of[kTable];
@@ -193,15 +194,15 @@ class ScoreModBlock {
 #pragma unroll
       for (int slot = 0; slot < Strip::kColumns / 4; ++slot) {
         run.gradient = gradients.at(half, slot);
-        cells.template call<TableGradients>(run, half, slot,
-                                            scores_before_.get(fragment::element(half, slot)));
+        cells.template call<TableGradients>(run, half, slot, scores_before_.at(half, slot));
       }
     }
 #pragma unroll
     for (RunningSum& sum : run.sums) sum.finish();
   }
 
-  Packed<kType, Strip::kColumns> slopes_, scores_before_;
+  Packed<kType, Strip::kColumns> slopes_;
+  Scores scores_before_;  // Not rounded: one may choose the value that is read, or be huge.
 };
 
 }  // namespace fmha

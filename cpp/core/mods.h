@@ -14,7 +14,8 @@ struct ModFeatures {
 
 // What a head's first cell is called in the user's whole problem, of which a call may be a shard.
 struct Origin {
-  int batch, head, key;
+  int batch, head;
+  int shift;  // Of its keys, and so of its queries' positions too.
 };
 
 // The arrays that the functions close over, each flattened.

@@ -173,8 +173,7 @@ class Llama(nnx.Module):
     def extend(self, tokens: Array, cache: Cache, attend: Attend = causal_attention) -> tuple[Array, Cache]:
         """The logits `[batch, vocabulary]` after `tokens`, and the longer cache. The old one is used up.
 
-        The length is not known while tracing, so tokens that overflow the cache give NaN rather than an
-        error.
+        The length is not known while tracing, so overflowing the cache gives NaN rather than an error.
         """
         x, rotations = self.ends.embed(tokens, cache.length)
         x = jnp.where(cache.length + tokens.shape[1] <= cache.layers[0][0].shape[1], x, jnp.nan)

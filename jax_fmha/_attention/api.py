@@ -75,8 +75,7 @@ def attention(
         dropout_rate: the share of weights to drop, from 0 to 1. The rest are divided by `1 - dropout_rate`.
         dropout_rng: a JAX key. It gives the same pattern on every back end.
         broadcast_dropout: share one pattern over the batch and the heads.
-        score_mod: `(score, b, h, p, j) -> score`, a JAX function of scalars that is compiled into the
-            kernels.
+        score_mod: `(score, b, h, p, j) -> score`, a JAX function of scalars, compiled into the kernels.
             `b` counts the flattened batch. It may index arrays that it closes over, which get gradients.
         mask_mod: `(b, h, p, j) -> bool`, likewise; True keeps a key.
         precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.

@@ -13,7 +13,7 @@ from jax_fmha._attention import dropout
 from jax_fmha._attention.extras import MAX_OFFSET, Extras
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past, resized
-from jax_fmha._mods.program import Program
+from jax_fmha._mods import mapped
 from jax_fmha._sharding import Named, varying_alike
 
 MAX_BLOCK = 512
@@ -160,19 +160,16 @@ class Grid:
         p, j = self._positions(rows, columns)
         return j - p
 
-    def evaluate(
-        self, program: Program, rows: Array, columns: Array, d_tables: Named | None = None, **cells: Array
-    ) -> Array:
-        """A user's function, or a derivative of it, over a block of cells. It may not be broadcast."""
+    def mod_inputs(self, rows: Array, columns: Array, **more_tables: Array) -> tuple[Named, Named]:
+        """A block's indices and the tables, as `_mods/mapped.py` takes them."""
         assert self.extras.origins is not None
-        batch, head, first = jnp.split(self.grouped(self.extras.origins[..., None, :]), 3, -1)
-        p, j = (x + first[..., :1, :1, :, :] for x in self._positions(rows, columns))
+        batch, head, shift = jnp.split(self.grouped(self.extras.origins[..., None, :]), 3, -1)
+        p, j = (x + shift[..., :1, :1, :, :] for x in self._positions(rows, columns))
         tables = {
             name: x[..., None, None, None, None, :]
-            for name, x in {**self.extras.tables, **(d_tables or {})}.items()
+            for name, x in {**self.extras.tables, **more_tables}.items()
         }
-        found = program.over({"batch": batch, "head": head, "query": p, "key": j, **cells}, tables)
-        return jnp.expand_dims(found, range(self.cell_rank - found.ndim))
+        return {"batch": batch, "head": head, "query": p, "key": j}, tables
 
     def visible(self, rows: Array, columns: Array) -> Array:
         """Which keys (columns) each query (row) sees: all the masks together."""
@@ -197,7 +194,7 @@ class Grid:
         if extras.mask is not None:
             masks.append(self.cells(extras.mask, rows, columns))
         if self.options.mods.mask is not None:
-            masks.append(self.evaluate(self.options.mods.mask, rows, columns))
+            masks.append(mapped.values(self.options.mods.mask, *self.mod_inputs(rows, columns)))
         return functools.reduce(jnp.logical_and, masks)
 
     def scan_queries(

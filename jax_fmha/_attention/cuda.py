@@ -73,13 +73,9 @@ def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
     )
     labels = labels_of(arrays, ())
     found = {
-        name: (x if name in cuda_problem.LARGE else for_each_example(x, batch), labels[name])
+        name: (x if name in (*cuda_problem.LARGE, *TABLES) else for_each_example(x, batch), labels[name])
         for name, x in arrays.items()
-        if name not in TABLES
     }
-    for name in _tables(arrays):
-        x = arrays[name]
-        found[name] = x.astype(jnp.float32) if x.dtype == jnp.float64 else x, labels[name]
     if "seeds" in arrays:
         found["seeds"] = jnp.broadcast_to(arrays["seeds"], (*batch, heads, 2)), labels["seeds"]
     if cuda_problem.has_bounds(arrays):

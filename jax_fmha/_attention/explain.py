@@ -91,9 +91,9 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     Args:
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
         *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
-            kernels are those that also give the gradients of a bias and of what `score_mod` reads.
-            With the keywords `page_table` and
-            `lengths` they are those of `paged_attention`, which has only forward kernels of its own.
+            kernels are those that also give the gradients of a bias and of what `score_mod` reads. With the
+            keywords `page_table` and `lengths` they are those of `paged_attention`, which has only a forward
+            pass.
         device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
             By default, the one that the query is committed to, or else JAX's default device.
 

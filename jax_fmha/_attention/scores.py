@@ -1,13 +1,11 @@
 """The portable path's chain from a block of products to a block of weights, and its derivatives."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention import dropout
 from jax_fmha._attention.blocks import Grid, Place
+from jax_fmha._mods import mapped
 from jax_fmha._mods.program import Program
 from jax_fmha._sharding import Named
 
@@ -33,10 +31,12 @@ class Scores:
             numbers = dropout.random_numbers(extras.seeds, place.rows, place.columns)
             self._kept = grid.grouped(numbers >= options.dropout_threshold)
 
-    def _evaluated(self, program: Program, d_tables: Named | None = None, **cells: Array) -> Array:
-        return self.grid.evaluate(
-            program, self.place.rows, self.place.columns, d_tables, score=self._before_mod, **cells
-        )
+    def _mod_inputs(self, **more_tables: Array) -> tuple[Named, Named]:
+        cells, tables = self.grid.mod_inputs(self.place.rows, self.place.columns, **more_tables)
+        return cells | {"score": self._before_mod}, tables
+
+    def _evaluated(self, program: Program, **more_tables: Array) -> Array:
+        return mapped.values(program, *self._mod_inputs(**more_tables))
 
     def through_mod(self, x: Array) -> Array:
         """Multiplies by the derivative of `score_mod`, which may be anything in a hidden cell."""
@@ -45,12 +45,17 @@ class Scores:
 
     def moved_by(self, table: str, d_table: Array) -> Array:
         """The tangent of the values, for one of a table."""
-        tangent, live = dict(self.grid.options.mods.tangents)[table], self.values > -jnp.inf
-        return jnp.where(live, self._evaluated(tangent, {f"d_{table}": d_table}, live=live), 0)
+        tangent = dict(self.grid.options.mods.tangents)[table]
+        return jnp.where(self.values > -jnp.inf, self._evaluated(tangent, **{f"d_{table}": d_table}), 0)
 
     def table_gradient(self, table: str, total: Array, d_values: Array) -> Array:
         """The transpose of that, added to `total`."""
-        return total + jax.vjp(functools.partial(self.moved_by, table), jnp.zeros_like(total))[1](d_values)[0]
+        options, shape = self.grid.options, total[..., None, None, None, None, :].shape
+        tangent = dict(options.mods.tangents)[table]
+        found = mapped.table_gradient(
+            tangent, table, *self._mod_inputs(), shape, d_values, options.reproducible
+        )
+        return total + found.reshape(total.shape)
 
     def alibi(self) -> Array:
         """What a slope of one adds."""

@@ -31,8 +31,7 @@ def gemm(
     out_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Computes `alpha * a @ b + beta * c` in one kernel. Sums are float32, float64 or int32, and rounded
-    once.
+    """Computes `alpha * a @ b + beta * c` in one kernel. Sums are float32, float64 or int32.
 
     Args:
         a: `[..., M, K]`; float16, bfloat16, float32, float64 or int8.

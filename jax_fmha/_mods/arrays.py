@@ -166,6 +166,31 @@ class Arrays:
 
         return at
 
+    def pad(
+        self, _: Any, x: Lazy, filler: Lazy, *, padding_config: Sequence[tuple[int, int, int]]
+    ) -> Element:
+        code = self._code
+
+        def at(place: Place) -> Scalar:
+            inner, inside = [], code.constant(True, BOOL)
+            for index, size, (before, _, gap) in zip(place, x.shape, padding_config, strict=True):
+                moved = self._scalar(self._plus(index, before, -1))
+                inner.append(self._clamped(code(INT32, "div", moved, self._scalar(gap + 1)), size))
+                inside = operations.both(
+                    code,
+                    inside,
+                    operations.equal(code, self._scalar(self._plus(0, inner[-1], gap + 1)), moved),
+                )
+            return operations.select(code, inside, filler.at(()), x.at(tuple(inner)))
+
+        return at
+
+    def rev(self, _: Any, x: Lazy, *, dimensions: Sequence[int]) -> Element:
+        last = {axis: self._plus(self._size(x.shape[axis]), -1) for axis in dimensions}
+        return lambda place: x.at(
+            tuple(self._plus(last[axis], i, -1) if axis in last else i for axis, i in enumerate(place))
+        )
+
     def stack(self, result: Any, *parts: Lazy, axis: int) -> Element:
         def raised(part: Lazy) -> Lazy:
             return Lazy(

@@ -39,6 +39,8 @@ class Code:
         self.constants: dict[Scalar, Any] = {}
         self._numbers: dict[Line, int] = {}
         self._from_score = {self.inputs["score"].line}
+        # The tangent of what does not move. Unlike zero, it stays itself when multiplied by infinity.
+        self.nothing = self(FLOAT32, "same", self.constant(0, FLOAT32))
 
     def __call__(self, dtype: Any, *line: str | int | Scalar) -> Scalar:
         if line not in self._numbers:

@@ -15,6 +15,7 @@ from jax_fmha._mods.program import TABLES, Constant, Operand, Program, Step, bin
 from jax_fmha._sharding import Named
 
 _CALLS = "jit", "closed_call", "remat2"
+_SMALL = 4096  # Values of an array whose single elements are read from it rather than picked out beforehand.
 _PLACEMENTS = "pvary", "reshard", "sharding_constraint"
 
 
@@ -23,6 +24,7 @@ class _Value(NamedTuple):
 
     inner: Operand | None
     outer: Any = None
+    again: Callable[[], "_Value"] | None = None  # Computes it in the program, so that it takes no table.
 
 
 def _known(x: Any, dtype: Any) -> _Value:
@@ -89,6 +91,18 @@ class _Flattener:
             return [
                 self._record(equation.primitive, params, operands, types, source)[0]._replace(outer=outer[0])
             ]
+        if (
+            name in ("slice", "squeeze")
+            and types[0].size == 1
+            and (operands[0].again or np.size(operands[0].outer) in range(2, _SMALL))
+        ):
+            return [
+                _Value(
+                    None,
+                    outer[0],
+                    lambda: self._record(equation.primitive, params, operands, types, source)[0],
+                )
+            ]
         return [_Value(None, x) for x in outer]
 
     def _record(
@@ -107,6 +121,8 @@ class _Flattener:
     def inner(self, value: _Value, source: Any) -> Operand:
         if value.inner is not None:
             return value.inner
+        if value.again:
+            return self.inner(value.again(), source)
         if self.tables is None:
             refuse(self.role, "an array that is a constant of a `custom_jvp` function", source)
         name = next((name for name, x in self.tables.items() if x is value.outer), f"table{len(self.tables)}")

@@ -42,19 +42,25 @@ class Mods:
     def gradient_code(self, tables: Collection[str]) -> str:
         return translate.gradient_code(tuple(x for x in self.tangents if x[0] in tables), self.sizes)
 
+    def check_length(self) -> None:
+        """Writing the code raises if it is too long."""
+        for part in ("score", "mask", "slope"):
+            self.code(part)
+        self.gradient_code(self.tables_for_kernels())
+
     def tables_for_kernels(self) -> list[str]:
         """Those whose gradients the kernels can give."""
         reads = {name: translate.count_reads(tangent, self.sizes) for name, tangent in self.tangents}
         return [name for name, count in reads.items() if count <= _MOST_KERNEL_READS]
 
 
-def _checked(role: str, function: Any, inputs: Named) -> Array:
+def _called(role: str, function: Any, inputs: Named) -> Array:
     if not callable(function):
         raise TypeError(f"{role} must be a function or None, but got {type(function).__name__}")
     is_mask = role == "mask_mod"
     arguments = [inputs[name] for name in CELL[is_mask:]]
     try:
-        inspect.signature(function).bind(*arguments)
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError as error:
         names = ", ".join(("score", "b", "h", "p", "j")[is_mask:])
         raise TypeError(f"{role} must take the arguments ({names}), but: {error}") from None
@@ -111,6 +117,11 @@ def _flat(x: Any, batch_rank: int) -> Array:
             f"an array that score_mod or mask_mod reads can have 1 to 2^31 - 1 values, but got shape "
             f"{x.shape}"
         )
+    if x.dtype == jnp.float64:
+        raise TypeError(
+            f"the kernels have no float64, but score_mod or mask_mod reads float64{list(x.shape)}; cast it "
+            f"to float32 or to integers"
+        )
     sharding = jax.typeof(x).sharding
     whole = jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else jnp.asarray(x)
     return whole.reshape(*(1,) * batch_rank, size)
@@ -123,13 +134,13 @@ def traced(
     tables: Named = {}
     given = {role: x for role, x in (("score_mod", score_mod), ("mask_mod", mask_mod)) if x is not None}
     whole = {
-        role: flattened(role, functools.partial(_checked, role, x), _TYPES, tables)
+        role: flattened(role, functools.partial(_called, role, x), _TYPES, tables)
         for role, x in given.items()
     }
     inputs, sizes = _TYPES | tables, _with_sizes(tables)
     final = {role: translate.checked(flattened(role, program.run, inputs)) for role, program in whole.items()}
     mods = Mods(score=final.get("score_mod"), mask=final.get("mask_mod"), sizes=sizes)
-    mods.code("score"), mods.code("mask")
+    mods.check_length()
 
     def derived(name: str, **tangent: Array) -> Program:
         function = functools.partial(_tangent, whole["score_mod"], name)
@@ -144,5 +155,5 @@ def traced(
             slope=None if slope.result == _ONE else slope,
             tangents=tuple((name, x) for name, x in tangents if x.reads([f"d_{name}"])),
         )
-        mods.code("slope"), mods.gradient_code(mods.tables_for_kernels())
+        mods.check_length()
     return mods, {name: _flat(x, batch_rank) for name, x in tables.items()}

@@ -56,7 +56,7 @@ class _Translator:
 
         def read(offset: Scalar) -> Scalar:
             offsets[offset] = None
-            return self.code.constant(offset == chosen, FLOAT32)
+            return self.code.constant(1, FLOAT32) if offset == chosen else self.code.nothing
 
         return self.result_of(tangent, read), list(offsets)
 
@@ -71,8 +71,14 @@ class _Translator:
                 x.at(tuple(0 if n == 1 else i for n, i in zip(x.shape, place, strict=False)))
                 for x in operands
             )
-            found = operations.ELEMENTWISE[step.name](code, *own, **params)
-            is_narrow = found.dtype == FLOAT32 and result.dtype.itemsize == 2 and found not in code.constants
+            found = operations.ELEMENTWISE[step.name](
+                code, *own, **{name: params[name] for name in operations.PARAMETERS if name in params}
+            )
+            is_narrow = (
+                found.dtype == FLOAT32
+                and result.dtype.itemsize == 2
+                and found not in (*code.constants, code.nothing)
+            )
             return code(FLOAT32, "round_to", TYPE_NAMES[result.dtype.name], found) if is_narrow else found
 
         return [at]
@@ -90,6 +96,8 @@ def checked(program: Program) -> Program:
         for x in (*step.operands, *(number for number, _ in step.results)):
             if str(dtype := (x if isinstance(x, Constant) else program.types[x]).dtype) not in TYPE_NAMES:
                 operations.refuse(program.role, f"the dtype {dtype}", step.source)
+            if step.name == "bitcast_convert_type" and dtype.itemsize != 4:
+                operations.refuse(program.role, f"the bits of {dtype}", step.source)
     return program
 
 

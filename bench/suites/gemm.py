@@ -1,0 +1,95 @@
+"""The dense product for each dtype, against XLA's own."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jax_fmha
+from bench.checked_rows import Checked, Row, check_and_time, record_rows
+from bench.contenders import OURS
+from bench.settings import Settings
+from bench.table import print_table
+
+CHECKED_ROWS = 32
+# Of the norm of the error. TF32 has float16's digits.
+TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1e-3, "float64": 1e-13, "int8": 0.0}
+
+
+@dataclasses.dataclass(frozen=True)
+class GemmCase:
+    dtype: str
+    transpose_b: bool
+    precision: str = "default"
+    size: int = 4096
+
+    @property
+    def name(self) -> str:
+        precision = "" if self.precision == "default" else f" {self.precision}"
+        return f"{self.dtype}{precision} a@b{'.T' * self.transpose_b} {self.size}^3"
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-5 if self.precision == "highest" else TOLERANCES[self.dtype]
+
+
+CASES = [
+    GemmCase(dtype, transpose_b, precision)
+    for dtype, precision in (*((x, "default") for x in TOLERANCES), ("float32", "highest"))
+    for transpose_b in (False, True)
+]
+
+
+def _ours(case: GemmCase, a: Array, b: Array) -> Array:
+    return jax_fmha.gemm(a, b, transpose_b=case.transpose_b, precision=case.precision)
+
+
+def _xla(case: GemmCase, a: Array, b: Array) -> Array:
+    sums = jnp.int32 if case.dtype == "int8" else None
+    return jnp.dot(a, b.T if case.transpose_b else b, precision=case.precision, preferred_element_type=sums)
+
+
+def _row(case: GemmCase, settings: Settings) -> Row:
+    noise = jax.random.normal(jax.random.key(0), (2, case.size, case.size), jnp.float32)
+    a, b = (30 * noise if case.dtype == "int8" else noise).astype(case.dtype)
+    rows = slice(None, None, max(case.size // CHECKED_ROWS - 1, 1))
+    want = np.asarray(a[rows], np.float64) @ np.asarray(b.T if case.transpose_b else b, np.float64)
+
+    def check(multiply: Callable[[GemmCase, Array, Array], Array]) -> Checked:
+        compiled = jax.jit(functools.partial(multiply, case)).lower(a, b).compile()
+
+        def repeat(calls: int) -> None:
+            for _ in range(calls):
+                result = compiled(a, b)
+            result.block_until_ready()
+
+        error = np.linalg.norm(np.asarray(compiled(a, b)[rows], np.float64) - want) / np.linalg.norm(want)
+        return Checked(float(error), repeat, 1, a.nbytes + b.nbytes)
+
+    checks = {name: functools.partial(check, multiply) for name, multiply in ((OURS, _ours), ("xla", _xla))}
+    return check_and_time(case.name, checks, case.tolerance, settings.rounds)
+
+
+def _race(cases: Sequence[GemmCase], settings: Settings) -> Iterator[Row]:
+    for case in cases:
+        with jax.enable_x64(case.dtype == "float64"):
+            row = _row(case, settings)
+        yield row
+
+
+def _print(cases: Sequence[GemmCase], rows: Sequence[Row]) -> None:
+    def cells(case: GemmCase, row: Row) -> list[str]:
+        rates = (
+            row.cell(name, lambda x: f"{2 * case.size**3 / x.seconds / 1e12:,.1f}") for name in (OURS, "xla")
+        )
+        return [row.case, *rates, row.time_ratio("xla", OURS)]
+
+    print_table(["10^12 operations a second", OURS, "xla", "speed-up"], list(map(cells, cases, rows)))
+
+
+def run(cases: Sequence[GemmCase], settings: Settings) -> bool:
+    return record_rows("gemm", _race(cases, settings), functools.partial(_print, cases), settings)
