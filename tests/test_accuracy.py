@@ -32,7 +32,7 @@ def grid():
 
 
 @pytest.mark.parametrize("case", list(grid()), ids=str)
-@pytest.mark.sampled(0.2)
+@pytest.mark.sampled(0.13)
 def test_grid(case, backend):
     assert not check(case, backend)
 

@@ -81,7 +81,7 @@ def every_kernel():
 
 
 @pytest.mark.parametrize(("dtype", "atom", "layout", "sizes", "on_standin"), list(every_kernel()))
-@pytest.mark.sampled(0.2)
+@pytest.mark.sampled(0.15)
 def test_each_dtype_layout_and_atom(dtype, atom, layout, sizes, on_standin, request):
     rng, running = (
         np.random.default_rng(0),

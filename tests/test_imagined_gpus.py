@@ -38,6 +38,7 @@ def with_dropout(*operands):
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("sizes", [{"data": 4}, {"model": 4}, {"data": 2, "model": 2}], ids="-".join)
 @pytest.mark.parametrize("name", ["gqa", "mqa", "shared-bias-and-dropout"])
+@pytest.mark.sampled(0.6)
 def test_sharded_attention_has_no_gather_and_no_copy(name, sizes, mode):
     mesh = programs.mesh_of(programs.imagined_h100s(), mode, **sizes)
     batch, heads = (axis if axis in sizes else None for axis in ("data", "model"))

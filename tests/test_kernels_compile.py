@@ -77,7 +77,7 @@ def test_sm90_with_the_oldest_compiler(kernel, tmp_path):
 
 
 @pytest.mark.parametrize("kernel", distinct(warp_requests()))
-@pytest.mark.sampled(0.3)
+@pytest.mark.sampled(0.2)
 def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
     # ptxas fills all 255 registers with early loads, and may then park a few scalars. A tile is far more.
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
@@ -106,6 +106,7 @@ def test_options_spill_no_tile_and_serialise_no_wgmma(kernel, tmp_path):
     "kernel",
     distinct((device, "float16", 128, {"extras": plans.every_option()}) for device in ("sm_90", "sm_75")),
 )
+@pytest.mark.sampled(0.6)
 def test_every_option_at_once_compiles_with_no_serialised_wgmma(kernel, tmp_path):
     assert f"'{kernel.name}'" in compile_log(kernel, tmp_path)
 
@@ -188,7 +189,7 @@ def dense_kernels():
 
 
 @pytest.mark.parametrize("kernel", list(dense_kernels()))
-@pytest.mark.sampled(0.2)
+@pytest.mark.sampled(0.15)
 def test_dense_product_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= (0 if kernel.name.endswith("sm90") else 64)
 

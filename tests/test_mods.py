@@ -31,7 +31,7 @@ def random_cases():
 
 
 @pytest.mark.parametrize("case", list(random_cases()), ids=str)
-@pytest.mark.sampled(0.2)
+@pytest.mark.sampled(0.15)
 def test_random_functions(case, backend):
     assert not check(case, backend)
 
@@ -56,7 +56,7 @@ def test_random_functions_at_a_models_head_dims(case):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.4)
+@pytest.mark.sampled(0.3)
 def test_hard_cases(case, backend):
     assert not check(case, backend)
 

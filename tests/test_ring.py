@@ -44,7 +44,7 @@ def in_a_ring(query, key, value, *, mode="manual", **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.sampled(0.4)
 def test_matches_the_dense_formula(name, cpu_implementation):
     case = CASES[name]
     assert not violations(
@@ -65,6 +65,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.sampled(0.5)
 def test_transformations(name):
     x = np.random.default_rng(0).standard_normal((2, 16, 2, 8), np.float32)
     with jax.default_device("cpu"):

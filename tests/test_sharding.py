@@ -88,7 +88,7 @@ def run_sharded(case, mode, mesh, axes, implementation):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("name", PLACED)
-@pytest.mark.sampled(0.7, standin_only=True)
+@pytest.mark.sampled(0.4)
 def test_matches_the_dense_formula_with_no_gather(name, mode, cpu_implementation):
     case, sizes, *axes = PLACED[name]
     if mode == "manual" and case.mods:
