@@ -9,7 +9,7 @@ from bench import timing
 from bench.settings import Settings
 from bench.suites import gemm
 
-SMALL = [dataclasses.replace(case, size=48) for case in gemm.CASES[1::2]]
+SMALL = [dataclasses.replace(case, size=48) for case in gemm.CASES[1::2] if not case.atom]
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def settings(tmp_path, monkeypatch):
 def test_every_dtype_is_checked_and_timed(settings, capsys):
     assert gemm.run(SMALL, settings)
     rows = json.loads((settings.out / "gemm.json").read_text())["rows"]
-    assert [len(row["contenders"]) for row in rows] == [2] * 6 and "WRONG" not in capsys.readouterr().out
+    assert [len(row["contenders"]) for row in rows] == [2] * 7 and "WRONG" not in capsys.readouterr().out
 
 
 def test_a_wrong_result_fails(settings, monkeypatch):

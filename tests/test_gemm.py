@@ -70,7 +70,7 @@ def every_kernel():
         sizes = [
             SIZES[0],
             (8, 8, 8),
-            (2056, 2312, 200),
+            (4040, 2040, 328),
             *(() if atom == "sm90" else (*SIZES[1:], (2049, 2307, 133))),
         ]
         yield pytest.param(dtype, atom, layout, sizes, False, id=f"{name}-gpu", marks=pytest.mark.gpu)
@@ -202,6 +202,32 @@ def test_derivatives(name, layout, implementation):
     )
     for x, y in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4 * np.abs(y).max())
+
+
+def test_float16_operands_take_a_cotangent_beyond_their_range():
+    ones = jnp.ones((2, 2), jnp.float16)
+    gradient = jax.grad(lambda a: 1e5 * jax_fmha.gemm(a, ones, alpha=1e-3, out_dtype="float32").sum())(ones)
+    np.testing.assert_allclose(gradient, np.full((2, 2), 200), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [((2, 3, 1), (5, 1)), ((2, 1, 1), (1, 1, 5)), ((1,), ()), ((3,), (2, 5))]
+)
+def test_shapes_of_int8_scales(rows, columns):
+    a, b = np.ones((2, 3, 4), np.int8), np.ones((5, 4), np.int8)
+    scales = [np.arange(np.prod(shape), dtype=np.float32).reshape(shape) + 2 for shape in (rows, columns)]
+    got = jax_fmha.gemm(a, b, alpha=scales, transpose_b=True, out_dtype="float32", implementation="xla")
+    by_row = scales[0] if len(rows) == 3 else scales[0][:, None]
+    np.testing.assert_array_equal(
+        got, np.broadcast_to(4 * by_row * scales[1].reshape(-1, 1, 5 if columns else 1), (2, 3, 5))
+    )
+
+
+def test_shards_of_the_depth_are_added_before_rounding_and_before_c():
+    mesh = programs.mesh_of(jax.devices("cpu"), "explicit", x=2)
+    a = jax.device_put(np.float16([[300, 1, -300, 0]]), jax.NamedSharding(mesh, jax.P(None, "x")))
+    b = jax.device_put(np.float16([[300], [1], [300], [0]]), jax.NamedSharding(mesh, jax.P("x")))
+    assert jax_fmha.gemm(a, b, 5, beta=2) == 11
 
 
 def test_gradients_of_int8_scales():

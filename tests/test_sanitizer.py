@@ -25,7 +25,7 @@ def test_no_error(tool, forced):
         "--tool",
         tool,
         "--kernel-name",
-        "regex=attention_|quantized_",
+        "regex=attention_|quantized_|dense_",
         "--report-api-errors",
         "no",
         "--error-exitcode",

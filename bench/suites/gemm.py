@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,15 +27,21 @@ class GemmCase:
     transpose_b: bool
     precision: str = "default"
     size: int = 4096
+    transpose_a: bool = False
+    atom: str = ""  # Forced, with the shared memory and the copies of the oldest GPU that has it.
 
     @property
     def name(self) -> str:
         precision = "" if self.precision == "default" else f" {self.precision}"
-        return f"{self.dtype}{precision} a@b{'.T' * self.transpose_b} {self.size}^3"
+        product = f"a{'.T' * self.transpose_a}@b{'.T' * self.transpose_b}"
+        return f"{self.dtype}{precision} {product} {self.size}^3 {self.atom}".rstrip()
 
     @property
     def tolerance(self) -> float:
         return 1e-5 if self.precision == "highest" else TOLERANCES[self.dtype]
+
+    def upright(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return a.T if self.transpose_a else a, b.T if self.transpose_b else b
 
 
 CASES = [
@@ -42,22 +49,33 @@ CASES = [
     for dtype, precision in (*((x, "default") for x in TOLERANCES), ("float32", "highest"))
     for transpose_b in (False, True)
 ]
+CASES += [GemmCase("bfloat16", transpose_b, transpose_a=True) for transpose_b in (False, True)]
+CASES += [GemmCase("int8", True, atom="dp4a"), GemmCase("float64", False, atom="fma")]
 
 
 def _ours(case: GemmCase, a: Array, b: Array) -> Array:
-    return jax_fmha.gemm(a, b, transpose_b=case.transpose_b, precision=case.precision)
+    forced: Any = f"cuda:{case.atom}" if case.atom else None
+    return jax_fmha.gemm(
+        a,
+        b,
+        transpose_a=case.transpose_a,
+        transpose_b=case.transpose_b,
+        precision=case.precision,
+        implementation=forced,
+    )
 
 
 def _xla(case: GemmCase, a: Array, b: Array) -> Array:
     sums = jnp.int32 if case.dtype == "int8" else None
-    return jnp.dot(a, b.T if case.transpose_b else b, precision=case.precision, preferred_element_type=sums)
+    return jnp.dot(*case.upright(a, b), precision=case.precision, preferred_element_type=sums)
 
 
 def _row(case: GemmCase, settings: Settings) -> Row:
     noise = jax.random.normal(jax.random.key(0), (2, case.size, case.size), jnp.float32)
     a, b = (30 * noise if case.dtype == "int8" else noise).astype(case.dtype)
     rows = slice(None, None, max(case.size // CHECKED_ROWS - 1, 1))
-    want = np.asarray(a[rows], np.float64) @ np.asarray(b.T if case.transpose_b else b, np.float64)
+    left, right = case.upright(a, b)
+    want = np.asarray(left[rows], np.float64) @ np.asarray(right, np.float64)
 
     def check(multiply: Callable[[GemmCase, Array, Array], Array]) -> Checked:
         compiled = jax.jit(functools.partial(multiply, case)).lower(a, b).compile()

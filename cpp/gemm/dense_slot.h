@@ -7,7 +7,7 @@ namespace fmha {
 
 template <DenseConfig kConfig>
 struct DenseSlot {
-  static constexpr int kB = kConfig.a.bytes(kConfig.dtype);
+  static constexpr int kOffsetOfB = kConfig.a.bytes(kConfig.dtype);
   char bytes[kConfig.slot_bytes()];
 
   // Calls `copy<box, run_bytes>(to, matrix, batch, row, column)` for each box of the step that starts at
@@ -15,7 +15,7 @@ struct DenseSlot {
   template <class Matrix, class Copy>
   FMHA_DEVICE void fill(const DenseParams<Matrix>& params, Work work, int depth, Copy copy) {
     fill_operand<kConfig.a>(bytes, params.a, work.batch, work.head, depth, copy);
-    fill_operand<kConfig.b>(bytes + kB, params.b, work.batch, work.tile, depth, copy);
+    fill_operand<kConfig.b>(bytes + kOffsetOfB, params.b, work.batch, work.tile, depth, copy);
   }
 
  private:

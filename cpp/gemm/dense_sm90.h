@@ -72,7 +72,7 @@ class DenseSm90 {
       add_slots<Left>(sums, ring, depths, [own_row](const Slot& slot, int) {
         return [own_row, &slot](int chunk, Left& left) {
           left = chunk_of<kA, kRows>(slot.bytes, own_row, chunk);
-          return chunk_of<kB, kB.lines>(slot.bytes + Slot::kB, 0, chunk).transposed();
+          return chunk_of<kB, kB.lines>(slot.bytes + Slot::kOffsetOfB, 0, chunk).transposed();
         };
       }).release();
       DenseResults<kConfig>::store(job, work.batch, work.head * kA.lines + warp * fragment::kWarpRows,

@@ -49,7 +49,7 @@ class DenseWarp {
     Accumulator<kWarpColumns, SumOf<kType>> sums[kTiles] = {};
     walk.for_each([&](char* slot, int) {
       add_product<kConfig.atom, kDepth>(sums, lines_from<kA>(slot, row),
-                                        lines_from<kB>(slot + Slot::kB, column).transposed());
+                                        lines_from<kB>(slot + Slot::kOffsetOfB, column).transposed());
     });
 
 #pragma unroll

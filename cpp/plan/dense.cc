@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 namespace fmha {
 namespace {
@@ -12,8 +13,7 @@ struct TileSize {
 
 DenseOperand dense_operand(const DenseProblem& problem, i64 all_lines, int lines, bool depth_down) {
   const i64 row_bytes = (depth_down ? all_lines : problem.depth) * bytes_of(problem.dtype);
-  return {lines, swizzle::kRowBytes / bytes_of(problem.dtype), depth_down,
-          access_bytes(int(row_bytes % 16 + 16))};
+  return {lines, swizzle::kRowBytes / bytes_of(problem.dtype), depth_down, int(std::gcd(row_bytes, i64(16)))};
 }
 
 DenseConfig dense_config(const DenseProblem& p, Atom atom, TileSize tile) {
@@ -63,6 +63,7 @@ DenseConfig choose_dense(const DenseProblem& problem, const Choice& choice, cons
   i64 least_time = std::numeric_limits<i64>::max();
   for (const TileSize tile : tile_sizes(problem, choice)) {
     DenseConfig config = dense_config(problem, choice.atom, tile);
+    // int8 fills only half a slab with the smallest tile's lines, so on the oldest GPUs depth must give way.
     if (config.a.depth_down && config.b.depth_down && !is_asynchronous && 2 * config.slot_bytes() > room)
       config.a.depth = config.b.depth /= 2;
     config.stages = least(room / config.slot_bytes(), is_asynchronous ? kMostStages : 2);

@@ -66,7 +66,7 @@ std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom at
   return found;
 }
 
-WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice) {
+WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice, bool splits_keys) {
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Features features = problem.forward_features();
   features.packed_heads = problem.packed_heads();
@@ -79,10 +79,13 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
         const bool may_run_alone = problem.is_short() && tiling.block_rows == candidates.back().block_rows;
         for (const int chunk_width : widths(problem.dtype)) {
           const WarpForwardConfig config{
-              tiling,    {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
-              value_dim, slice,
-              features,  int(problem.extras.page_size),
-              false};
+              .tiling = tiling,
+              .scores = {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
+              .value_dim = value_dim,
+              .slice = slice,
+              .features = features,
+              .page_size = int(problem.extras.page_size),
+              .splits_keys = splits_keys};
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
             return config;
@@ -170,7 +173,7 @@ TiledKernel tiled(KernelClass kernel, const Config& config, const ConfigText& te
 }  // namespace
 
 TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice, bool splits_keys) {
-  const WarpForwardConfig config = choose_forward(problem, choice);
+  const WarpForwardConfig config = choose_forward(problem, choice, splits_keys);
   return tiled({"attention_forward_warp", "attention/forward_warp.h", "ForwardWarp"}, config,
                ConfigText("WarpForwardConfig")
                    .set("tiling", text(config.tiling))
@@ -179,7 +182,7 @@ TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice, 
                    .set("slice", config.slice)
                    .set("features", config.features)
                    .set("page_size", config.page_size)
-                   .set("splits_keys", splits_keys));
+                   .set("splits_keys", config.splits_keys));
 }
 
 std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice) {

@@ -66,11 +66,8 @@ def _attributes(arrays: Named, options: Options, gradients: Collection[str] = ()
 
 def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
     """The kernels read the large arrays where examples share them. The others are repeated."""
-    batch, (queries, heads), keys = (
-        batch_of(arrays),
-        arrays["query"].shape[-3:-1],
-        key_count(arrays, options.page_size),
-    )
+    batch, (queries, heads) = batch_of(arrays), arrays["query"].shape[-3:-1]
+    keys = key_count(arrays, options.page_size)
     labels = labels_of(arrays, ())
     found = {
         name: (x if name in (*cuda_problem.LARGE, *TABLES) else for_each_example(x, batch), labels[name])
@@ -151,10 +148,8 @@ def backward(arrays: Named, wanted: Collection[str], options: Options) -> Named:
         if name == "d_bias":
             return jax.ShapeDtypeStruct(types[name].shape, jnp.float32), labels[name]
         *batch, size = types[name].shape
-        return jax.ShapeDtypeStruct((*batch, cuda_memory.table_copies(size), size), jnp.float32), (
-            *labels[name],
-            None,
-        )
+        shape = *batch, cuda_memory.table_copies(size), size
+        return jax.ShapeDtypeStruct(shape, jnp.float32), (*labels[name], None)
 
     d_query, d_key, d_value, *sums = _split_call.call(
         _runtime.ATTENTION_BACKWARD,

@@ -34,9 +34,8 @@ def _most_survey_bytes(arrays: Shaped, options: Options) -> int:
         heads = arrays["mask"].shape[-3] if "mask" in arrays else 1
         by_head = options.mods.mask and options.mods.mask.reads(["head"])
         lists = math.prod(batch_of(arrays)) * (arrays["query"].shape[-2] if by_head else heads)
-        total += (
-            lists * ((arrays["query"].shape[-3] + key_count(arrays, options.page_size)) // 64 + 1) * 516 * 4
-        )
+        longest = arrays["query"].shape[-3] + key_count(arrays, options.page_size)
+        total += lists * (longest // 64 + 1) * 516 * 4
     if "mask" in arrays:
         *matrices, rows, columns = arrays["mask"].shape
         total += math.prod(matrices) * (rows // 128 + 1) * (columns // 128 + 1) * 128 * 128 // 8

@@ -1,5 +1,6 @@
 """The public dense product."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -62,7 +63,7 @@ def gemm(
     shape, working = _result_shape(a, b, options), options.working_dtype(a.dtype)
     arrays: Named = {"a": a, "b": b}
     if has_scales:
-        arrays |= _scales(alpha, a.dtype, shape)
+        arrays |= _scales(alpha, a, b, shape, options)
     elif not _is_python_number(alpha, 1):
         arrays["row_scales"] = _number("alpha", alpha, working)
     if not _is_python_number(beta, 0):
@@ -115,7 +116,7 @@ def _result_shape(a: Array, b: Array, options: Options) -> Shape:
 
 
 def _is_python_number(x: Any, value: int) -> bool:
-    return isinstance(x, int | float) and x == value
+    return isinstance(x, int | float | np.number) and bool(x == value)
 
 
 def _number(name: str, x: Any, dtype: np.dtype) -> Array:
@@ -138,26 +139,36 @@ def _fitted(name: str, x: Array, shape: Shape) -> Array:
 def _addend(c: Any, shape: Shape, working: np.dtype) -> Array:
     if c is None:
         raise ValueError("beta must be 0 when there is no c")
-    array = _array("c", c)
+    array = _number("c", c, working) if isinstance(c, int | float) else _array("c", c)
     allowed = ("int32",) if working == jnp.int32 else (*_FLOATS, "float64", "int32")
     if array.dtype.name not in allowed:
         raise TypeError(f"c must be one of {', '.join(allowed)} for this result, but got {array.dtype}")
     return _fitted("c", array, shape)
 
 
-def _scales(alpha: Any, dtype: np.dtype, shape: Shape) -> Named:
-    """Each may also have the result's rank, as a reduction with `keepdims` leaves it."""
-    if dtype != jnp.int8 or len(alpha) != 2:
+def _scale(name: str, given: Any, shape: Shape, kept: Sequence[tuple[int, int]]) -> Array:
+    """As a vector that broadcasts to `shape`. `kept` has each rank and axis that `keepdims` may have left."""
+    x = _array(name, given)
+    if not jnp.isdtype(x.dtype, ("integral", "real floating")):
+        raise TypeError(f"{name} must be real, but got {x.dtype}")
+    axis = next((axis for rank, axis in kept if x.ndim == rank and x.shape[axis] == 1), None)
+    vector = jnp.atleast_1d(x if axis is None else x.squeeze(axis))
+    fits = vector.ndim <= len(shape) and all(
+        n in (1, m) for n, m in zip(vector.shape[::-1], shape[::-1], strict=False)
+    )
+    if not fits or (axis is None and x.size != 1 and vector.shape[-1] != shape[-1]):
+        raise ValueError(f"{name} must be a number or have shape [..., {shape[-1]}], but got {x.shape}")
+    return vector.astype(jnp.float32)
+
+
+def _scales(alpha: Any, a: Array, b: Array, shape: Shape, options: Options) -> Named:
+    if a.dtype != jnp.int8 or len(alpha) != 2:
         raise TypeError(
-            f"alpha must be a number or, for int8, a pair, but got {len(alpha)} items for {dtype}"
+            f"alpha must be a number or, for int8, a pair, but got {len(alpha)} items for {a.dtype}"
         )
-    *batch, rows, columns = shape
-    found = {}
-    for i, (name, size, axis) in enumerate((("row_scales", rows, -1), ("column_scales", columns, -2))):
-        x = _array(f"alpha[{i}]", alpha[i]).astype(jnp.float32)
-        if x.ndim == len(shape) and x.shape[axis] == 1:
-            x = x.squeeze(axis)
-        if x.ndim and x.shape[-1] != size:
-            raise ValueError(f"alpha[{i}] must be a number or have shape [..., {size}], but got {x.shape}")
-        found[name] = jnp.expand_dims(jnp.atleast_1d(_fitted(f"alpha[{i}]", x, (*batch, size))), axis)
-    return found
+    (*batch, rows, columns), rank = shape, len(shape)
+    of_rows = _scale("alpha[0]", alpha[0], (*batch, rows), [(a.ndim, -1 - options.transpose_a), (rank, -1)])
+    of_columns = _scale(
+        "alpha[1]", alpha[1], (*batch, columns), [(b.ndim, -2 + options.transpose_b), (rank, -2)]
+    )
+    return {"row_scales": of_rows[..., :, None], "column_scales": of_columns[..., None, :]}

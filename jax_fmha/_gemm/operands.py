@@ -1,7 +1,7 @@
 """What the dense product's primitive takes. It gives `row_scales * (a @ b) * column_scales + beta * c`.
 
 Operands go by name, and all but `a` and `b` may be absent. All have the result's rank, and broadcast to it
-but for the depth.
+but for the depth. An `alpha` that is one number is a `row_scales` of size 1.
 """
 
 import dataclasses
@@ -15,6 +15,10 @@ import numpy as np
 from jax_fmha._backends import BackendOptions
 
 NAMES = "a", "b", "row_scales", "column_scales", "beta", "c"
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype({"int8": np.int32, "float64": np.float64}.get(dtype.name, np.float32))
 
 
 @dataclasses.dataclass(frozen=True)

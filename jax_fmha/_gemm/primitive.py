@@ -15,8 +15,8 @@ from jax.interpreters import ad, batching
 
 from jax_fmha._backends import register_backends
 from jax_fmha._gemm import cuda, portable
-from jax_fmha._gemm.operands import NAMES, Options
-from jax_fmha._sharding import Named, Placement, like, summed_to
+from jax_fmha._gemm.operands import NAMES, Options, sum_dtype
+from jax_fmha._sharding import Named, Placement, like, sharded_like, summed_to
 
 Names = tuple[str, ...]
 _SCALES = "row_scales", "column_scales"
@@ -29,8 +29,7 @@ def product(arrays: Mapping[str, Any], options: Options, **changes: Any) -> Arra
 
 
 def _placement(avals: Mapping[str, Any], options: Options) -> Placement:
-    """Shards of the depth are added up, which would count c once for each."""
-    batch, depth = range(avals["a"].ndim - 2), None if "c" in avals else "depth"
+    batch, depth = range(avals["a"].ndim - 2), "depth"
     own = dict.fromkeys((*NAMES, "result"), ("rows", "columns")) | {
         "a": (depth, "rows") if options.transpose_a else ("rows", depth),
         "b": ("columns", depth) if options.transpose_b else (depth, "columns"),
@@ -45,13 +44,26 @@ def _result_aval(*operands: ShapedArray, given: Names, options: Options) -> Shap
 
 
 def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options) -> Array:
-    def local(arrays: Named) -> Named:
-        is_empty = any(0 in x.shape for x in arrays.values())
-        return {"result": (cuda if uses_kernels and not is_empty else portable).product(arrays, options)}
-
     arrays = dict(zip(given, operands, strict=True))
     placement = _placement({name: jax.typeof(x) for name, x in arrays.items()}, options)
-    return placement.on_each_shard(local, arrays, {"result": options.result_type(arrays)})["result"]
+
+    def on_each_shard(arrays: Named, options: Options) -> Array:
+        def local(arrays: Named) -> Named:
+            is_empty = any(0 in x.shape for x in arrays.values())
+            return {"result": (cuda if uses_kernels and not is_empty else portable).product(arrays, options)}
+
+        return placement.on_each_shard(local, arrays, {"result": options.result_type(arrays)})["result"]
+
+    if "depth" not in placement.axes:
+        return on_each_shard(arrays, options)
+    # The shards' sums are added before anything is rounded, and c only once.
+    factors = {name: arrays.pop(name) for name in ("a", "b")}
+    sums = on_each_shard(factors, dataclasses.replace(options, out_dtype=sum_dtype(factors["a"].dtype)))
+    shape = options.result_type(factors | arrays).shape
+    model = jax.reshard(
+        jnp.broadcast_to(sums, shape), jax.NamedSharding(placement.mesh, placement.spec("result", shape))
+    )
+    return sharded_like(model, functools.partial(portable.finished, options=options), model, arrays)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
@@ -102,12 +114,19 @@ def _transpose(cotangent: Any, *operands: Any, given: Names, options: Options) -
     def gradient(name: str, wanted: ShapedArray) -> Array:
         if name == "c":
             return summed_to(arrays["beta"] * cotangent.astype(arrays["beta"].dtype), wanted)
-        d, other = cotangent.astype(wanted.dtype), arrays["b" if name == "a" else "a"]
+        # float16 lacks the range for a cotangent of another dtype.
+        widens = wanted.dtype == jnp.float16 and cotangent.dtype != jnp.float16
+        d, other = (
+            x.astype(jnp.float32 if widens else wanted.dtype)
+            for x in (cotangent, arrays["b" if name == "a" else "a"])
+        )
         if name == "a":
             left, right, flips = (other, d, (flip_b, True)) if flip_a else (d, other, (False, not flip_b))
         else:
             left, right, flips = (d, other, (True, flip_a)) if flip_b else (other, d, (not flip_a, False))
         flipped = dataclasses.replace(options, transpose_a=flips[0], transpose_b=flips[1])
+        if widens and options.forced:
+            flipped = dataclasses.replace(flipped, implementation="cuda")
         factors = _stacked(
             {"a": left, "b": right} | {x: arrays[x] for x in _SCALES if x in arrays}, wanted, flipped
         )

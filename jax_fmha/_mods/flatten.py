@@ -1,5 +1,6 @@
 """From a function to a `Program`: nested calls are inlined, and what no cell affects is computed once."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -24,7 +25,7 @@ class _Value(NamedTuple):
 
     inner: Operand | None
     outer: Any = None
-    again: Callable[[], "_Value"] | None = None  # Computes it in the program, so that it takes no table.
+    again: Callable[[], list["_Value"]] | None = None  # Computes it in the program, so it takes no table.
 
 
 def _known(x: Any, dtype: Any) -> _Value:
@@ -53,14 +54,11 @@ class _Flattener:
 
         for equation in jaxpr.eqns:
             # Inside JAX's own jitted functions, no line is the user's.
-            own = (
-                equation.source_info
-                if source is None or source_info_util.summarize(equation.source_info)
-                else source
+            has_line = source is None or source_info_util.summarize(equation.source_info)
+            results = self._apply(
+                equation, read(equation.invars), equation.source_info if has_line else source
             )
-            values.update(
-                zip(equation.outvars, self._apply(equation, read(equation.invars), own), strict=True)
-            )
+            values.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
     def _apply(self, equation: Any, operands: list[_Value], source: Any) -> list[_Value]:
@@ -84,25 +82,15 @@ class _Flattener:
             ]
         if is_final:  # The program may run under another mesh.
             params = {key: None if key.endswith("sharding") else x for key, x in params.items()}
+        record = functools.partial(self._record, equation.primitive, params, operands, types, source)
         if not is_known:
-            return self._record(equation.primitive, params, operands, types, source)
+            return record()
         outer = bind(equation.primitive, params, [x.outer for x in operands])
         if is_spelled_out and (name in ELEMENTWISE or name in _PLACEMENTS):
-            return [
-                self._record(equation.primitive, params, operands, types, source)[0]._replace(outer=outer[0])
-            ]
-        if (
-            name in ("slice", "squeeze")
-            and types[0].size == 1
-            and (operands[0].again or np.size(operands[0].outer) in range(2, _SMALL))
-        ):
-            return [
-                _Value(
-                    None,
-                    outer[0],
-                    lambda: self._record(equation.primitive, params, operands, types, source)[0],
-                )
-            ]
+            return [_Value(record()[0].inner, outer[0])]
+        picks_one = name in ("slice", "squeeze") and types[0].size == 1
+        if picks_one and (operands[0].again or np.size(operands[0].outer) in range(2, _SMALL)):
+            return [_Value(None, outer[0], record)]
         return [_Value(None, x) for x in outer]
 
     def _record(
@@ -122,7 +110,7 @@ class _Flattener:
         if value.inner is not None:
             return value.inner
         if value.again:
-            return self.inner(value.again(), source)
+            return self.inner(value.again()[0], source)
         if self.tables is None:
             refuse(self.role, "an array that is a constant of a `custom_jvp` function", source)
         name = next((name for name, x in self.tables.items() if x is value.outer), f"table{len(self.tables)}")

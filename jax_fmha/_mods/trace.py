@@ -25,14 +25,12 @@ _MOST_KERNEL_READS = 4  # Of one table. Each keeps a running sum in registers.
 
 @dataclasses.dataclass(frozen=True)
 class Mods:
-    """A call's functions. The arrays that they close over are its operands, flattened, and named by
-    `TABLES`."""
+    """A call's functions. The arrays that they close over are among its operands, named by `TABLES`."""
 
     score: Program | None = None
     slope: Program | None = None  # The derivative by the score, unless that is one.
-    tangents: tuple[
-        tuple[str, Program], ...
-    ] = ()  # For each table that moves the score, linear in `d_TABLE`.
+    # For each table that moves the score. Each is linear in `d_TABLE`.
+    tangents: tuple[tuple[str, Program], ...] = ()
     mask: Program | None = None
     sizes: translate.Sizes = "", ()
 
@@ -73,8 +71,8 @@ def _called(role: str, function: Any, inputs: Named) -> Array:
     ) as error:
         raise TypeError(
             f"{role}'s arguments are traced: index JAX arrays (`jnp.asarray`) rather than NumPy arrays or "
-            f"lists, and use "
-            "`&`, `|`, `jnp.where` and `jnp.minimum` rather than `and`, `or`, `if`, `min` or `a < x < b`"
+            "lists, and use `&`, `|`, `jnp.where` and `jnp.minimum` rather than `and`, `or`, `if`, `min` or "
+            "`a < x < b`"
         ) from error
     is_array = isinstance(result, jax.Array | np.ndarray | np.generic | int | float)
     found = jnp.asarray(result) if is_array else None
@@ -90,11 +88,7 @@ def _called(role: str, function: Any, inputs: Named) -> Array:
 
 def _tangent(program: Program, name: str, inputs: Named) -> Array:
     moved = jnp.ones_like(inputs[name]) if name == "score" else inputs[f"d_{name}"]
-    return jax.jvp(
-        lambda x: program.run({key: y for key, y in inputs.items() if key[:2] != "d_"} | {name: x}),
-        (inputs[name],),
-        (moved,),
-    )[1]
+    return jax.jvp(lambda x: program.run(inputs | {name: x}), (inputs[name],), (moved,))[1]
 
 
 def _with_sizes(tables: Named) -> translate.Sizes:

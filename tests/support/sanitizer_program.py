@@ -52,16 +52,31 @@ def program(forced):
         y, pull_back = jax.vjp(lambda x: multiply(x, weight, bias), x)
         return y, pull_back(d_y)
 
-    def everything(inputs, operands, pages):
+    def dense(a):
+        """Tails on every side, with the depth both across and down."""
+        implementation = f"cuda:{forced}"
+        return [
+            jax_fmha.gemm(a, a, **{flip: True}, implementation=implementation)
+            for flip in ("transpose_a", "transpose_b")
+        ]
+
+    def everything(inputs, operands, pages, matrices):
         family = "warp" if forced == "sm90" else forced
         paged = jax_fmha.paged_attention(*pages, **paged_options, implementation=f"cuda:{family}")
-        return list(map(both_passes, cases, inputs, options)), [product(*each) for each in operands], paged
+        return (
+            list(map(both_passes, cases, inputs, options)),
+            [product(*each) for each in operands],
+            paged,
+            list(map(dense, matrices)),
+        )
 
     with jax.default_device("cpu"):
         options = [case.options() for case in cases]
         operands = [case.operands() for case in PRODUCTS if forced in ("sm90", *products.FORCED)]
     pages, paged_options = paging.paged(cases[-1], cases[-1].inputs(), 48)
-    return jax.jit(everything), ([case.inputs()[:4] for case in cases], operands, pages)
+    dtypes = {"tf32": ["float32"], "sm90": ["float16"], "volta": ["float16"]}.get(forced, ["float16", "int8"])
+    matrices = [np.ones((136, 200) if forced == "sm90" else (131, 203), dtype) for dtype in dtypes]
+    return jax.jit(everything), ([case.inputs()[:4] for case in cases], operands, pages, matrices)
 
 
 if __name__ == "__main__":
