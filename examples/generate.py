@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             adapters.restore(args.adapters, model)
     report(options.describe(model, quantization))
 
-    report(f"compiling, and reading a {len(prompt):,}-token prompt\n")
+    report(f"compiling, and reading the prompt's {len(prompt):,} token{'s' * (len(prompt) > 1)}\n")
     generation = Generation(model, prompt, args.tokens, tokenizer.stop_tokens, args.temperature, args.seed)
     for text in tokenizer.stream(prompt, generation):
         print(text, end="", flush=True)

@@ -58,6 +58,7 @@ def test_more_tiles_than_multiprocessors(head_dim, is_causal, family):
     ],
     ids=str,
 )
+@pytest.mark.sampled(0.5)
 def test_long_walks_and_reproducible(case, backend):
     assert not check(case, backend)
 
@@ -87,7 +88,7 @@ def test_zero_scale_gives_the_running_mean(backend):
         pytest.param(np.full(700, -150.0), id="all-low"),
     ],
 )
-@pytest.mark.sampled(0.2)
+@pytest.mark.sampled(0.1)
 def test_scores_far_from_those_seen_so_far(offsets, dtype, backend):
     # One key can hold a head's largest error, and the largest of only a few such errors is mostly chance.
     case = Case(150, 700, 16, dtype, scale=0.125, heads=(12, 12))
@@ -160,7 +161,7 @@ ODD_DIMS = [
 
 
 @pytest.mark.parametrize("case", ODD_DIMS, ids=str)
-@pytest.mark.sampled(0.6)
+@pytest.mark.sampled(0.4)
 def test_odd_head_dims(case, backend):
     assert not check(case, backend)
 

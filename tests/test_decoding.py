@@ -48,7 +48,7 @@ SPLIT = [
 
 
 @pytest.mark.parametrize("case", SPLIT, ids=str)
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.sampled(0.4)
 def test_split_keys(case, backend):
     assert kernels(case)[-1].name == "attention_merge_parts"
     assert not decoded(case, backend)

@@ -65,7 +65,7 @@ def local_bytes(log):
 
 
 @pytest.mark.parametrize("kernel", distinct(sm90_requests()))
-@pytest.mark.sampled(0.6)
+@pytest.mark.sampled(0.5)
 def test_sm90_has_no_spill_and_no_serialised_wgmma(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) == 0
 

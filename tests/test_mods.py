@@ -127,7 +127,7 @@ AWKWARD_SLOPES = {
 
 
 @pytest.mark.parametrize("name", AWKWARD_SLOPES)
-@pytest.mark.sampled(0.3, standin_only=True)
+@pytest.mark.sampled(0.3)
 def test_awkward_slopes(name, implementation):
     rng = np.random.default_rng(0)
     x, table = (

@@ -15,6 +15,16 @@ from jax import lax
 import jax_fmha
 
 
+@pytest.fixture(params=["xla", "standin", pytest.param("cuda:fma", marks=pytest.mark.gpu)])
+def implementation(request):
+    """On a GPU, the smallest blocks: these functions are long, and a kernel has a copy for each cell."""
+    if request.param != "standin":
+        yield request.param
+        return
+    with request.getfixturevalue("standin").as_gpu():
+        yield "cuda:ampere"
+
+
 def values_in_attention(operations, rows, implementation):
     """[row, operation], where `operations(row)` gives a list of floats."""
     heads = len(jax.eval_shape(operations, jnp.int32(0)))

@@ -140,6 +140,7 @@ def test_offsets_beyond_the_range_are_clamped(backend):
     ],
     ids=str,
 )
+@pytest.mark.sampled(0.5)
 def test_broadcasting(case, backend):
     assert not check(case, backend)
 

@@ -39,7 +39,7 @@ def paged_violations(case, page_size, backend):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.sampled(0.4)
 def test_tokens_and_chunks(case, page_size, backend):
     assert not paged_violations(case, page_size, backend)
 

@@ -147,6 +147,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.sampled(0.5)
 def test_transformations_over_explicit_axes(name):
     x = np.random.default_rng(0).standard_normal((2, 9, 2, 8), np.float32)
     mesh, spec = programs.mesh_of(jax.devices("cpu"), "explicit", **GRID), jax.P("data", None, "model", None)

@@ -151,9 +151,9 @@ def paged_attention(
     batch, queries = query.shape[:-3], query.shape[-3]
     key_pages, value_pages = checks.pools(query, key_pages, value_pages)
     table = array_options.page_table(page_table, batch)
-    pages, page_size = key_pages.shape[:2]
+    page_size = key_pages.shape[1]
     key, value = (
-        x.reshape(*(1,) * len(batch), pages * page_size, *x.shape[2:]) for x in (key_pages, value_pages)
+        jax.lax.expand_dims(jax.lax.collapse(x, 0, 2), range(len(batch))) for x in (key_pages, value_pages)
     )
     given = _with_defaults(query, key, value, **options | {"is_causal": True})
 
