@@ -38,7 +38,7 @@ def assert_matches(got, a, b, finish=lambda x: x, tf32=False):
     got = np.asarray(got)
     if got.dtype == np.int32:
         return np.testing.assert_array_equal(
-            got, finish(a.astype(np.int64) @ b.astype(np.int64)).astype(np.int32)
+            got, finish((a.astype(float) @ b.astype(float)).astype(np.int64)).astype(np.int32)
         )
     is_wide = a.dtype == np.float64
     exact = finish(np.matmul(*(x.astype(np.longdouble if is_wide else np.float64) for x in (a, b))))
