@@ -157,7 +157,7 @@ void attention_forward(const Call& call, const AttentionOptions& options) {
   if (call.only_loads) return;
 
   const i64 rows = problem.batches * problem.queries * problem.query_heads;
-  scratch.require_bytes(key_split_offset(problem));
+  scratch.require_bytes(plan.split_offset);
   const ForwardArrays arrays{.query = given.shared(kQuery),
                              .key = given.shared(kKey),
                              .value = given.shared(kValue),

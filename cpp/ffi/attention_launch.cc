@@ -96,9 +96,8 @@ void launch_warp_forward(const AttentionProblem& problem, const ForwardPlan& pla
   const i64 page_size = problem.extras.page_size;
   const Extents key_extents{int(page_size ? arrays.pages.pool_pages * page_size : problem.keys),
                             int(problem.key_heads)};
-  const KeySplit split = plan.split
-                             ? plan.split->in(static_cast<char*>(arrays.scratch) + key_split_offset(problem))
-                             : KeySplit{};
+  const KeySplit split =
+      plan.split ? plan.split->in(static_cast<char*>(arrays.scratch) + plan.split_offset) : KeySplit{};
   launch(plan.scheduled.kernel, stream,
          WarpForwardParams{arrays.query.data, arrays.key.data, arrays.value.data, arrays.output.data,
                            key_extents, job, arrays.pages, split});

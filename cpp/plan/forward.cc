@@ -5,7 +5,11 @@
 
 namespace fmha {
 
+namespace {
+
 i64 key_split_offset(const AttentionProblem& problem) { return kForwardSurveyOffset + survey_bytes(problem); }
+
+}  // namespace
 
 i64 forward_scratch_bytes(const AttentionProblem& problem) {
   check_supported(problem);
@@ -24,9 +28,9 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
   TiledKernel tiled = is_warp ? warp_forward(problem, choice, false) : sm90_forward(problem, choice.target);
   const i64 scratch_bytes =
       problem.forward_scratch_bytes ? problem.forward_scratch_bytes : forward_scratch_bytes(problem);
+  const i64 split_offset = key_split_offset(problem);
   std::optional<KeySplitPlan> split;
-  if (is_warp)
-    split = plan_key_split(problem, tiled, scratch_bytes - key_split_offset(problem), device, choice.target);
+  if (is_warp) split = plan_key_split(problem, tiled, scratch_bytes - split_offset, device, choice.target);
   if (split) tiled = warp_forward(problem, choice, true);
   tiled.kernel.definitions = problem.extras.mods.definitions(problem.forward_features().mods);
 
@@ -37,7 +41,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
                       .longest = longest_tile(problem, false),
                       .sharing_heads = problem.group() / packed_heads,
                       .walked_bytes = problem.keys * problem.key_and_value_bytes()};
-  ForwardPlan plan{choice.family, schedule_kernel(tiled, grid, device, choice.target), split};
+  ForwardPlan plan{choice.family, schedule_kernel(tiled, grid, device, choice.target), split, split_offset};
   if (split) plan.scheduled.kernel.blocks += split->slots * grid.heads * tiled.slices;
   plan.scheduled.survey = plan_survey(problem, false, tiled.held_rows, packed_heads, choice.target);
   return plan;

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_fmha._arguments import broadcasts_to
 from jax_fmha._attention import checks, dropout
 from jax_fmha._sharding import Shape, sharded_like
 
@@ -30,8 +31,7 @@ def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
 
 def _aligned(name: str, x: Array, shape: Shape, meaning: str, whole_last_axis: bool = False) -> Array:
     """`x` with leading dims of size 1, up to the rank of the shape that it must broadcast to."""
-    fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
-    if not fits or (whole_last_axis and x.shape[-1:] != shape[-1:]):
+    if not broadcasts_to(x.shape, shape) or (whole_last_axis and x.shape[-1:] != shape[-1:]):
         last = f", with a last dim of {shape[-1]}" if whole_last_axis else ""
         raise ValueError(f"{name} must broadcast to {meaning}, {shape}{last}, but got shape {x.shape}")
     return x.reshape((1,) * (len(shape) - x.ndim) + x.shape)

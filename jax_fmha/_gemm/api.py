@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fmha import _arguments
 from jax_fmha._backends import Implementation, check_implementation, current_precision
 from jax_fmha._gemm import cuda
 from jax_fmha._gemm.operands import Options
@@ -77,11 +78,7 @@ def gemm(
 
 
 def _array(name: str, x: Any) -> Array:
-    if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float) and not hasattr(
-        x, "__jax_array__"
-    ):
-        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
-    return jnp.asarray(x)
+    return jnp.asarray(x) if isinstance(x, int | float) else _arguments.array(name, x)
 
 
 def _matrix(name: str, x: Any) -> Array:
@@ -130,12 +127,6 @@ def _number(name: str, x: Any, dtype: np.dtype) -> Array:
     return array.astype(dtype)
 
 
-def _fitted(name: str, x: Array, shape: Shape) -> Array:
-    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
-        raise ValueError(f"{name} must broadcast to {shape}, but got shape {x.shape}")
-    return x
-
-
 def _addend(c: Any, shape: Shape, working: np.dtype) -> Array:
     if c is None:
         raise ValueError("beta must be 0 when there is no c")
@@ -143,7 +134,9 @@ def _addend(c: Any, shape: Shape, working: np.dtype) -> Array:
     allowed = ("int32",) if working == jnp.int32 else (*_FLOATS, "float64", "int32")
     if array.dtype.name not in allowed:
         raise TypeError(f"c must be one of {', '.join(allowed)} for this result, but got {array.dtype}")
-    return _fitted("c", array, shape)
+    if not _arguments.broadcasts_to(array.shape, shape):
+        raise ValueError(f"c must broadcast to {shape}, but got shape {array.shape}")
+    return array
 
 
 def _scale(name: str, given: Any, shape: Shape, kept: Sequence[tuple[int, int]]) -> Array:
@@ -153,9 +146,7 @@ def _scale(name: str, given: Any, shape: Shape, kept: Sequence[tuple[int, int]])
         raise TypeError(f"{name} must be real, but got {x.dtype}")
     axis = next((axis for rank, axis in kept if x.ndim == rank and x.shape[axis] == 1), None)
     vector = jnp.atleast_1d(x if axis is None else x.squeeze(axis))
-    fits = vector.ndim <= len(shape) and all(
-        n in (1, m) for n, m in zip(vector.shape[::-1], shape[::-1], strict=False)
-    )
+    fits = _arguments.broadcasts_to(vector.shape, shape)
     if not fits or (axis is None and x.size != 1 and vector.shape[-1] != shape[-1]):
         raise ValueError(f"{name} must be a number or have shape [..., {shape[-1]}], but got {x.shape}")
     return vector.astype(jnp.float32)

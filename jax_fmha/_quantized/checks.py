@@ -7,15 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_fmha._arguments import array as array
 from jax_fmha._quantized.formats import BITS_OF_TABLE_SIZE, FORMATS
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
-
-
-def array(name: str, x: Any) -> Array:
-    if not isinstance(x, jax.Array | np.ndarray | np.generic) and not hasattr(x, "__jax_array__"):
-        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
-    return jnp.asarray(x)
 
 
 def float_array(name: str, x: Any) -> Array:
