@@ -271,13 +271,17 @@ class BackwardSm90 {
         pin(packed_score_gradients);
       }
     } else {
-      ptx::sync_warp();  // Every lane has read its statistics.
+      ptx::fence_async_proxy_as_warp();  // For the statistics.
       walked_scores_.release();
       chain.drop(weights);
       walked_values_.wait();
     }
     if constexpr (kGivesValues) packed_weights.assign(weights), pin(packed_weights);
-    if constexpr (kSumsQueries) query_sums.publish(packed_score_gradients);
+    if constexpr (kSumsQueries) {
+      query_sums.publish(packed_score_gradients);  // Its fence also serves the statistics.
+    } else if constexpr (kHoldsKeys && kGivesScoreSide) {
+      ptx::fence_async_proxy_as_warp();
+    }
 
     // Second turn: the gradients. That of the shift takes no product.
     if constexpr (!kGivesShift) turns.take();

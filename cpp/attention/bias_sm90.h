@@ -39,9 +39,7 @@ class BiasRing {
       } else {
         ring_.wait().read(bias, warp * fragment::kWarpRows);
       }
-      ptx::fence_async_proxy();  // Nothing has used the values yet, so the next copy could overtake the
-                                 // reads.
-      ptx::sync_warp();
+      ptx::fence_async_proxy_as_warp();
       ring_.release();
     }
     return bias;

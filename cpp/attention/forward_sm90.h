@@ -136,6 +136,7 @@ class ForwardSm90 {
       if constexpr (kConfig.queries_in_registers) {
         tile.read(query_registers, (warp & 3) * fragment::kWarpRows);
         pin(query_registers);
+        ptx::fence_async_proxy_as_warp();
       }
     };
     const auto start_scores = [&] {

@@ -56,8 +56,7 @@ class QuerySums {
 
   FMHA_DEVICE void publish(const Packed<kConfig.dtype, kConfig.block_rows>& score_gradients) {
     storage_.score_gradients[at_.stage()].write_transposed(score_gradients, warp_ * fragment::kWarpRows);
-    ptx::fence_async_proxy();
-    ptx::sync_warp();
+    ptx::fence_async_proxy_as_warp();
     arrive_as_warp(barriers_.published[at_.stage()]);
   }
 
@@ -116,8 +115,7 @@ class QuerySums {
     write();
     // All its lanes write the same: picking one takes a register that the consumers do not have.
     if (warp_ == consumer() * kWarpgroupWarps) handover.step = step;
-    ptx::fence_async_proxy();
-    ptx::sync_warp();
+    ptx::fence_async_proxy_as_warp();
     arrive_as_warp(handover.full);
   }
 

@@ -68,6 +68,7 @@ struct ProductSm90 {
       const Decoder<kTiling> decoder(slot, slot.corner(tile, depth), levels, first_result);
       return [decoder, &slot](int chunk, Weights& weights) {
         decoder.decode(weights, chunk * kChunk);
+        if (chunk == 1) ptx::fence_async_proxy_as_warp();
         return XChunk::at(slot.bytes).from_column(chunk * kChunk).transposed();
       };
     });

@@ -48,4 +48,7 @@ FMHA_DEVICE void store_matrices_transposed(void* row, const u32* pairs) {
 // Orders this thread's shared-memory accesses before later ones by TMA or wgmma.
 FMHA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for a whole warp, on whose behalf one lane can then start a copy or arrive at a barrier.
+FMHA_DEVICE void fence_async_proxy_as_warp() { fence_async_proxy(), sync_warp(); }
+
 }  // namespace fmha::ptx

@@ -43,19 +43,21 @@ FMHA_DEVICE u32 load_word(const void* from, int distance) {
   return word;
 }
 
+#define FMHA_CP_ASYNC(options)                                                    \
+  asm volatile(                                                                   \
+      "{.reg .pred outside; setp.eq.u32 outside, %3, 0; "                         \
+      "cp.async." options " [%0], [%1], %2, outside;}" ::"r"(shared_address(to)), \
+      "l"(from), "n"(kBytes), "r"(int(inside))                                    \
+      : "memory")
+
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory. Unless `inside`, it reads nothing and
 // writes zeros.
 template <int kBytes>
 FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
-  const int read = inside ? kBytes : 0;
   if constexpr (kBytes == 16) {  // Only this size can bypass L1.
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(read)
-                 : "memory");
+    FMHA_CP_ASYNC("cg.shared.global.L2::128B");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
-                 "n"(kBytes), "r"(read)
-                 : "memory");
+    FMHA_CP_ASYNC("ca.shared.global");
   }
 }
 

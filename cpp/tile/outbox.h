@@ -17,8 +17,7 @@ template <class Write, class Send>
 FMHA_DEVICE void post(Write write, Send send) {
   drain_outboxes();
   write();
-  ptx::fence_async_proxy();
-  ptx::sync_warp();
+  ptx::fence_async_proxy_as_warp();
   if (ptx::elect_one()) send(), ptx::commit_stores();
 }
 

@@ -60,7 +60,8 @@ class Ring {
     });
   }
 
-  // For the readers.
+  // For the readers. A warp that reads a tile with its own loads needs `fence_async_proxy_as_warp` between
+  // those and the release, or TMA's next copy could overtake them.
   FMHA_DEVICE Slot& wait() {
     barriers_.full[at_.stage()].wait(at_.lap());
     return current();
