@@ -98,6 +98,7 @@ class MallocInfo(ctypes.Structure):
 
 def memory_in_use():
     gc.collect()
+    gc.freeze()  # Or each reading would walk all of JAX's objects again.
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)  # Or a leak would first fill the resident pages that the compilers freed.
     libc.mallinfo2.restype = MallocInfo
@@ -110,7 +111,7 @@ def memory_in_use():
     }
 
 
-THREADS, ROUNDS, CALLS_IN_A_ROUND = 4, 10, 10_000
+THREADS, ROUNDS, CALLS_IN_A_ROUND = 4, 200, 1000
 
 
 @pytest.mark.soak
@@ -142,17 +143,18 @@ def test_calls_from_threads_leak_nothing():
         for _ in range(1 + ROUNDS):  # Pools and caches fill in the first.
             last = list(pool.map(share_of_a_round, range(THREADS)))
             readings.append(memory_in_use())
+    gc.unfreeze()
 
     for results in jax.device_get(last):
         assert not [found for (*_, judge), got in zip(steps, results, strict=True) if (found := judge(got))]
-    growth = {name: np.diff([reading[name] for reading in readings]).tolist() for name in readings[0]}
-    print("Growth in each round, in bytes:", growth)
+    # Under plain JAX too, the heap climbs for tens of thousands of calls and falls back. A leak lifts its floor.
+    floors = {name: np.reshape([x[name] for x in readings[1:]], (2, -1)).min(1) for name in readings[0]}
+    growth = {name: int(late - early) for name, (early, late) in floors.items()}
+    print("Growth of the lowest reading from the first half to the second, in bytes:", growth)
     # Resident pages come and go with fragmentation, so they can show only a large leak.
-    assert sum(growth.pop("resident")) < 2**25
-    for name, rounds in growth.items():
-        # A leak shows in most rounds, and a pool's growth in few. malloc's smallest block has 32 bytes.
-        assert np.median(rounds) < 24 * CALLS_IN_A_ROUND / len(calls), name
-        assert sum(rounds) < 2**24, name
+    assert growth.pop("resident") < 2**25
+    # malloc's smallest block has 32 bytes.
+    assert max(growth.values()) < 24 * (ROUNDS // 2) * CALLS_IN_A_ROUND / len(calls), growth
 
 
 def typed(*shape, dtype=jnp.bfloat16):
