@@ -1,8 +1,10 @@
 """Every code block of the README and docs/ works, and what the pages point to exists."""
 
 import itertools
+import os
 import re
 import subprocess
+import sys
 
 import jax
 import pytest
@@ -10,8 +12,6 @@ import pytest
 from tests.support.commands import check_command
 from tests.support.pages import PAGES, README, Page
 from tests.support.paths import ROOT
-
-ON_CPU = jax.default_backend() == "cpu"
 
 
 def pages_with(language=None):
@@ -29,9 +29,12 @@ def test_each_block_is_of_a_kind_that_is_tested(page):
 
 
 @pages_with("python")
-def test_python_blocks_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
-    if not ON_CPU and any("make_mesh" in block.text for block in page.blocks):
-        pytest.skip("its meshes take the default devices, which must be the four CPUs")
+def test_python_blocks_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys, request):
+    if jax.default_backend() != "cpu":
+        # The pages are written for the four CPUs, and meshes and export ignore `jax.default_device`.
+        command = [sys.executable, "-m", "pytest", request.node.nodeid]
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True)
+        return
     (tmp_path / "tests").symlink_to(
         ROOT / "tests"
     )  # As in a checkout, but what a page writes stays out of it.
@@ -40,8 +43,7 @@ def test_python_blocks_run_and_print_what_the_page_shows(page, tmp_path, monkeyp
     for block in page.blocks:
         if block.language == "python":
             # Blank lines in front, so that an error names the page's own line.
-            with jax.default_device(None if ON_CPU else "cpu"):
-                exec(compile("\n" * (block.line - 1) + block.text, page.path, "exec"), names)
+            exec(compile("\n" * (block.line - 1) + block.text, page.path, "exec"), names)
             jax.block_until_ready([x for x in names.values() if isinstance(x, jax.Array)])
             printed = capsys.readouterr().out
         elif block.language == "text":

@@ -147,7 +147,7 @@ def test_calls_from_threads_leak_nothing():
 
     for results in jax.device_get(last):
         assert not [found for (*_, judge), got in zip(steps, results, strict=True) if (found := judge(got))]
-    # Under plain JAX too, the heap climbs for tens of thousands of calls and falls back. A leak lifts its floor.
+    # Under plain JAX too, the heap climbs for some 40,000 calls and falls back. A leak lifts its floor.
     floors = {name: np.reshape([x[name] for x in readings[1:]], (2, -1)).min(1) for name in readings[0]}
     growth = {name: int(late - early) for name, (early, late) in floors.items()}
     print("Growth of the lowest reading from the first half to the second, in bytes:", growth)

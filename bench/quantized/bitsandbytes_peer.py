@@ -12,7 +12,7 @@ from jax import Array
 
 from bench.chain import Plan
 from bench.programs import Runner, Skip
-from bench.quantized.cases import Format, Weight
+from bench.quantized.cases import Format, Product, Weight
 from bench.quantized.contenders import Contender, Encoding
 from bench.torch_program import to_jax
 
@@ -78,8 +78,10 @@ def contender(format: Format) -> Contender:
     def decode(weight: Weight) -> Array:
         return to_jax([dequantize(*weight)])[0].T.astype(jnp.float32)
 
-    return Contender(
-        f"bitsandbytes {format.name}",
-        Encoding(format.bits, encode, decode),
-        lambda product: _GraphChain(multiply, product.plan(format.bits, format.bits)),
-    )
+    def prepare(product: Product) -> _GraphChain:
+        # Seen in 0.51.0. The fault ends the CUDA context, and so every later case.
+        if format.name == "nf4" and product.shape.outputs % 2:
+            raise Skip("its 4-bit kernel faults on an odd number of outputs")
+        return _GraphChain(multiply, product.plan(format.bits, format.bits))
+
+    return Contender(f"bitsandbytes {format.name}", Encoding(format.bits, encode, decode), prepare)
