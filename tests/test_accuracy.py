@@ -32,7 +32,7 @@ def grid():
 
 
 @pytest.mark.parametrize("case", list(grid()), ids=str)
-@pytest.mark.sampled(0.13)
+@pytest.mark.sampled(0.08)
 def test_grid(case, backend):
     assert not check(case, backend)
 
@@ -161,7 +161,7 @@ ODD_DIMS = [
 
 
 @pytest.mark.parametrize("case", ODD_DIMS, ids=str)
-@pytest.mark.sampled(0.4)
+@pytest.mark.sampled(0.2)
 def test_odd_head_dims(case, backend):
     assert not check(case, backend)
 

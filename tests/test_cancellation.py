@@ -30,7 +30,7 @@ small = functools.partial(Case, head_dim=16, batch=(1,))
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.sampled(0.3)
 def test_one_key_under_dropout(case, backend):
     """Its weight is 1 whatever its score, so the output gives the query and the key no gradient."""
     chosen = np.random.default_rng(0).integers(case.keys, size=(case.queries, 1))
@@ -80,7 +80,7 @@ def check_beside_a_common_term(term, case, backend):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.sampled(0.3)
 def test_gradient_beside_a_common_term(term, case, backend):
     check_beside_a_common_term(term, case, backend)
 

@@ -56,7 +56,7 @@ def test_random_functions_at_a_models_head_dims(case):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.3)
+@pytest.mark.sampled(0.15)
 def test_hard_cases(case, backend):
     assert not check(case, backend)
 

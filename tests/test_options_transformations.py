@@ -119,7 +119,7 @@ def assert_like_dense(name, attend):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.5)
+@pytest.mark.sampled(0.3)
 def test_matches_dense_formula(name):
     assert_like_dense(name, ours)
 

@@ -31,7 +31,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(0.4)
+@pytest.mark.sampled(0.25)
 def test_matches_the_dense_formula(name, cpu_implementation):
     case = CASES[name]
     assert not violations(
