@@ -155,6 +155,8 @@ def test_calls_from_threads_leak_nothing():
     assert growth.pop("resident") < 2**25
     # malloc's smallest block has 32 bytes.
     assert max(growth.values()) < 24 * (ROUNDS // 2) * CALLS_IN_A_ROUND / len(calls), growth
+    for name in growth:  # The floors miss what starts to grow in the second half.
+        assert readings[-1][name] - readings[0][name] < 2**24, name
 
 
 def typed(*shape, dtype=jnp.bfloat16):
