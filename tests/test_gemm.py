@@ -237,6 +237,17 @@ def test_no_layout_is_copied_in_either_pass(layout):
     assert not programs.copied_operands(text, slice(2)) and not programs.collectives(text)
 
 
+def test_portable_int8_on_an_h100_avoids_xlas_int8_kernels():
+    device = jax.sharding.SingleDeviceSharding(programs.imagined_h100s()[0])
+    x = jax.ShapeDtypeStruct((48, 48), "int8", sharding=device)
+    assert (
+        "__triton"
+        in jax.jit(functools.partial(jnp.dot, preferred_element_type="int32")).lower(x, x).compile().as_text()
+    )
+    text = jax.jit(functools.partial(jax_fmha.gemm, implementation="xla")).lower(x, x).compile().as_text()
+    assert "__triton" not in text and "__cublas" not in text
+
+
 HALF, BYTES = np.ones((4, 4), np.float16), np.ones((4, 4), np.int8)
 
 

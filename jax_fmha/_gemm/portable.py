@@ -8,14 +8,22 @@ from jax_fmha._sharding import Named
 
 
 def product(arrays: Named, options: Options) -> Array:
-    a, b = arrays["a"], arrays["b"]
-    sums = jnp.matmul(
-        a.mT if options.transpose_a else a,
-        b.mT if options.transpose_b else b,
-        precision=options.precision if a.dtype == jnp.float32 else lax.Precision.DEFAULT,
-        preferred_element_type=sum_dtype(a.dtype),
-    )
+    a = arrays["a"].mT if options.transpose_a else arrays["a"]
+    b = arrays["b"].mT if options.transpose_b else arrays["b"]
+    if a.dtype == jnp.int8:
+        sums = lax.platform_dependent(a, b, cuda=_widened_sums, default=_sums)
+    else:
+        sums = _sums(a, b, options.precision if a.dtype == jnp.float32 else lax.Precision.DEFAULT)
     return finished(sums, arrays, options)
+
+
+def _sums(a: Array, b: Array, precision: lax.PrecisionLike = lax.Precision.DEFAULT) -> Array:
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=sum_dtype(a.dtype))
+
+
+def _widened_sums(a: Array, b: Array) -> Array:
+    """Some of XLA's untuned int8 kernels give wrong sums. The barrier keeps it from narrowing to them."""
+    return jnp.matmul(*lax.optimization_barrier((a.astype(jnp.int32), b.astype(jnp.int32))))
 
 
 def finished(sums: Array, arrays: Named, options: Options) -> Array:
