@@ -98,7 +98,6 @@ class MallocInfo(ctypes.Structure):
 
 def memory_in_use():
     gc.collect()
-    gc.freeze()  # Or each reading would walk all of JAX's objects again.
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)  # Or a leak would first fill the resident pages that the compilers freed.
     libc.mallinfo2.restype = MallocInfo
@@ -117,7 +116,7 @@ THREADS, ROUNDS, CALLS_IN_A_ROUND = 4, 200, 1000
 @pytest.mark.soak
 @pytest.mark.gpu
 @pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself; run it without -n")
-def test_calls_from_threads_leak_nothing():
+def test_calls_from_threads_leak_nothing(request):
     # Every handler, both families, and the kernels before and after the main ones.
     steps = [
         attention_step(Case(130, 130, mask="bts", is_causal=True), "cuda:sm90"),
@@ -138,12 +137,13 @@ def test_calls_from_threads_leak_nothing():
         return jax.block_until_ready(results)
 
     readings = []
+    request.addfinalizer(gc.unfreeze)
     with ThreadPoolExecutor(THREADS) as pool:
         jax.block_until_ready(list(pool.map(lambda call: call(), calls)))
         for _ in range(1 + ROUNDS):  # Pools and caches fill in the first.
             last = list(pool.map(share_of_a_round, range(THREADS)))
             readings.append(memory_in_use())
-    gc.unfreeze()
+            gc.freeze()  # Or each reading would walk all of JAX's objects again.
 
     for results in jax.device_get(last):
         assert not [found for (*_, judge), got in zip(steps, results, strict=True) if (found := judge(got))]
