@@ -38,7 +38,7 @@ def settings(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "median_seconds", six_seconds_each)
     monkeypatch.setattr(attention, "plan_chain", lambda *_: SHORT)
     monkeypatch.setattr(attention, "DISPATCHES", 2)
-    monkeypatch.setattr(step, "STEPS", 2)
+    monkeypatch.setattr(step, "DISPATCHES", 2)
     return Settings(out=tmp_path, rounds=1, jobs=2)
 
 
@@ -136,7 +136,7 @@ def test_step_suite_checks_and_times_the_examples_model(settings, monkeypatch, c
     monkeypatch.setattr(llama, "FORMATS", [Format("int4", 4, 64)])
     assert llama.run([TINY_STEP], dataclasses.replace(settings, peers=()))
     assert 0 < saved_row(settings, "llama")["contenders"]["ours int4"]["error"] < step.TOLERANCE / 2
-    assert "3000.000" in capsys.readouterr().out
+    assert "750.000" in capsys.readouterr().out
 
 
 @pytest.mark.sampled(0)
@@ -148,7 +148,8 @@ def test_step_suites_peer_reads_16_bit_weights_and_the_cache(settings, monkeypat
     entry = saved_row(settings, "llama")["contenders"]["cudnn"]
     assert 0 < entry["error"] < step.TOLERANCE / 2
     layer, cache = 64 * (256 + 128 + 256 + 128 + 2), 2 * 2 * 64 * 64
-    np.testing.assert_allclose(entry["bytes_a_second"] * 6, 2 * (2 * (layer + cache) + 64 * 97))
+    steps = step.DISPATCHES * step.STEPS_A_DISPATCH
+    np.testing.assert_allclose(entry["bytes_a_second"] * 6, steps * 2 * (2 * (layer + cache) + 64 * 97))
 
 
 @pytest.mark.sampled(0)

@@ -31,7 +31,7 @@ with np.load(ROOT / "tests/data/llama_reference.npz") as file:
     RECORDED = dict(file)
 SHARD = "model-00001-of-00002.safetensors"
 # With these the commands reuse the programs that the other tests compile.
-PROMPT, LIMIT = "seven b", 4
+PROMPT, LIMIT = "seven b", 2 * decoding.STEPS_A_DISPATCH - 1  # The last call of the loop overruns the cache.
 IN_FLOAT32 = ["--dtype", "float32"]
 
 
@@ -87,12 +87,12 @@ def test_generation_is_greedy_and_stops(model):
 
 
 def test_steps_share_one_program_which_updates_the_cache_in_place(model, monkeypatch):
-    step, calls = decoding._step, []
-    monkeypatch.setattr(decoding, "_step", lambda *arguments: calls.append(arguments) or step(*arguments))
+    step, calls = decoding._steps, []
+    monkeypatch.setattr(decoding, "_steps", lambda *arguments: calls.append(arguments) or step(*arguments))
     tokens = iter(Generation(model, TOKENS[0, :8].tolist(), LIMIT))
     next(tokens)
     monkeypatch.setattr(type(model), "extend", lambda *_: pytest.fail("the step was traced again"))
-    assert len(list(tokens)) == len(calls) == LIMIT - 1
+    assert (len(list(tokens)), len(calls)) == (LIMIT - 1, 2)
     assert all(x.is_deleted() for _, _, _, cache, *_ in calls for x in jax.tree.leaves(cache.layers))
 
 

@@ -22,6 +22,7 @@ from bench.quantized.cases import Format
 from bench.reference import QUICK_COMPILE, relative_error
 from bench.settings import Settings
 from examples.llama.config import Config
+from examples.llama.decoding import COMPILER_OPTIONS, STEPS_A_DISPATCH
 from examples.llama.model import Attend, Block, Cache, Ends, Llama, Quantization, causal_attention
 from jax_fmha.flax import QuantizedLinear
 
@@ -29,7 +30,7 @@ DTYPE = "bfloat16"
 CUDNN = "cudnn"
 # Of the logits' relative error in the 2-norm. Rounding to bfloat16 through 32 layers gives about 0.03.
 TOLERANCE = 0.05
-STEPS = 64
+DISPATCHES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class StepCase:
 class State(NamedTuple):
     tokens: Array
     cache: Cache
-    logits: Array
+    logits: Array  # After the tokens.
 
 
 class Contender(NamedTuple):
@@ -92,15 +93,19 @@ def _first_state(case: StepCase) -> State:
 def _compile_step(case: StepCase, contender: Contender, built: Future[Llama]) -> jax.stages.Compiled:
     weights, structure = jax.tree.flatten(built.result())
 
-    def step(weights: list[Array], state: State) -> State:
-        logits, cache = jax.tree.unflatten(structure, weights).extend(
-            state.tokens, state.cache, contender.attend
-        )
-        # The length stays, so that every step has the same context.
-        return State(logits.argmax(-1, keepdims=True), cache._replace(length=state.cache.length), logits)
+    def steps(weights: list[Array], state: State) -> State:
+        model = jax.tree.unflatten(structure, weights)
+
+        def step(_: int, state: State) -> State:
+            tokens = state.logits.argmax(-1, keepdims=True)
+            logits, cache = model.extend(tokens, state.cache, contender.attend)
+            # The length stays, so that every step has the same context.
+            return State(tokens, cache._replace(length=state.cache.length), logits)
+
+        return jax.lax.fori_loop(0, STEPS_A_DISPATCH, step, state)
 
     # The donated state keeps its addresses, so XLA never has to record its graph again.
-    jitted = jax.jit(step, donate_argnames="state", keep_unused=True)
+    jitted = jax.jit(steps, donate_argnames="state", keep_unused=True, compiler_options=COMPILER_OPTIONS)
     return jitted.lower(weights, jax.eval_shape(lambda: _first_state(case))).compile()
 
 
@@ -159,11 +164,13 @@ class _Heat:
             self._state = step(weights, self._state)
             return [self._state.logits]
 
-        expected, runner = self.expected_logits(built), jax_runner(call)
-        error = float(relative_error(runner.results()[0], expected))
+        runner = jax_runner(call)
+        (logits,) = runner.results()
+        error = float(relative_error(logits, self.expected_logits(built)))
         unread = 0 if model.config.tied_embeddings else model.ends.embedding.nbytes
         cache_bytes = sum(x.nbytes for x in jax.tree.leaves(self._state.cache.layers))
-        return Checked(error, runner.repeat, 1, model.nbytes - unread + cache_bytes).in_runs_of(STEPS)
+        bytes_a_step = model.nbytes - unread + cache_bytes
+        return Checked(error, runner.repeat, STEPS_A_DISPATCH, bytes_a_step).in_runs_of(DISPATCHES)
 
 
 def _race_one_model(

@@ -1,14 +1,21 @@
-"""Generates tokens, one compiled step for each."""
+"""Generates tokens, a few in each call of one compiled loop."""
 
 import functools
+import itertools
 import time
 from collections.abc import Container, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from examples.llama.model import Cache, Llama
+
+# Starting a program with hundreds of weights takes the host about as long as a step takes a fast GPU.
+STEPS_A_DISPATCH = 4
+# A block's rotations and its two writes to the cache are small kernels, which can then run side by side.
+COMPILER_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 @functools.partial(jax.jit, static_argnames="temperature")
@@ -26,16 +33,28 @@ def _next_token(
 
 
 # It takes the model as leaves, because flattening the modules would take longer than a GPU's step.
-@functools.partial(jax.jit, static_argnames=("structure", "temperature"), donate_argnames="cache")
-def _step(
+@functools.partial(
+    jax.jit,
+    static_argnames=("structure", "temperature"),
+    donate_argnames="cache",
+    compiler_options=COMPILER_OPTIONS,
+)
+def _steps(
     structure: jax.tree_util.PyTreeDef,
     weights: list[Array],
     token: Array,
     cache: Cache,
     key: Array,
     temperature: float,
-) -> tuple[Array, Cache]:
-    return _next_token(jax.tree.unflatten(structure, weights), token, cache, key, temperature)
+) -> tuple[tuple[Array, Cache], Array]:
+    """The last token with the cache, and all the tokens."""
+    model = jax.tree.unflatten(structure, weights)
+
+    def step(state: tuple[Array, Cache], _: None) -> tuple[tuple[Array, Cache], Array]:
+        token, cache = _next_token(model, *state, key, temperature)
+        return (token, cache), token
+
+    return jax.lax.scan(step, (token, cache), length=STEPS_A_DISPATCH)
 
 
 class Generation:
@@ -56,27 +75,31 @@ class Generation:
 
     def __iter__(self) -> Iterator[int]:
         self._arrivals = []
-        for token in self._tokens():
-            value = token.item()
-            self._arrivals.append(time.perf_counter())
-            if value in self._stop_tokens:
-                return
-            yield value
+        tokens = itertools.islice(self._tokens(), self._limit)
+        return itertools.takewhile(lambda token: token not in self._stop_tokens, tokens)
 
     @property
     def tokens_a_second(self) -> float | None:
-        """From the second token on, which leaves out the prompt and the compilation of the step."""
+        """From the end of the loop's first call, which leaves out the prompt and compilation."""
         timed = self._arrivals[1:]
-        return (len(timed) - 1) / (timed[-1] - timed[0]) if len(timed) > 1 else None
+        return STEPS_A_DISPATCH * (len(timed) - 1) / (timed[-1] - timed[0]) if len(timed) > 1 else None
 
-    def _tokens(self) -> Iterator[Array]:
+    def _tokens(self) -> Iterator[int]:
+        for tokens in self._dispatches():
+            values = np.ravel(jax.device_get(tokens)).tolist()
+            self._arrivals.append(time.perf_counter())
+            yield from values
+
+    def _dispatches(self) -> Iterator[Array]:
+        """The last may run past the limit and the cache's end, where its tokens mean nothing."""
         cache = self._model.empty_cache(1, len(self._prompt) + self._limit)
         weights, structure = jax.tree.flatten(self._model)
         prompt = jnp.array([self._prompt], jnp.int32)
         token, cache = _next_token(self._model, prompt, cache, self._key, self._temperature)
-        for _ in range(self._limit - 1):
-            # The next step is under way while the host waits for this token and prints it.
-            following, cache = _step(structure, weights, token, cache, self._key, self._temperature)
-            yield token
-            token = following
-        yield token
+        tokens = token
+        for _ in range(1, self._limit, STEPS_A_DISPATCH):
+            # The next steps are under way while the host waits for these tokens and prints them.
+            (token, cache), following = _steps(structure, weights, token, cache, self._key, self._temperature)
+            yield tokens
+            tokens = following
+        yield tokens

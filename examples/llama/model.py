@@ -124,7 +124,9 @@ class Ends(nnx.Module):
         """The tokens' vectors, and the cosines and sines `[2, length, head dim / 2]` of their positions."""
         positions = jnp.arange(tokens.shape[1]) + (0 if start is None else start)
         angles = jnp.outer(positions.astype(jnp.float32), jnp.asarray(self.config.rope_frequencies))
-        return self.embedding[...][tokens], jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+        # Without the barrier, XLA computes them again in every block.
+        rotations = jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+        return self.embedding[...][tokens], rotations
 
     @jax.jit
     def logits(self, x: Array) -> Array:
