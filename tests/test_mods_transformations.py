@@ -111,8 +111,10 @@ def test_a_shard_can_add_its_place(check_vma, cpu_implementation):
 @pytest.mark.sampled(0.5)
 def test_export_with_a_table_of_symbolic_size(attend):
     shapes = {"x": "b, t, ...", "gates": "b, t", "table": None, "temperature": None}
-    exported = jax.export.export(jax.jit(gradient(attend)), disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS)(
-        *jax.export.symbolic_args_specs((arrays(0),), (shapes,))
-    )
+    exported = jax.export.export(
+        jax.jit(gradient(attend)),
+        platforms=[jax.config.jax_default_device or jax.export.default_export_platform()],
+        disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS,
+    )(*jax.export.symbolic_args_specs((arrays(0),), (shapes,)))
     reloaded = jax.export.deserialize(exported.serialize())
     assert_close(reloaded.call(arrays(0)), jax.jit(gradient(dense))(arrays(0)))
