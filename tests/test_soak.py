@@ -98,6 +98,8 @@ class MallocInfo(ctypes.Structure):
 
 def memory_in_use():
     gc.collect()
+    # Or each reading would walk all of JAX's objects again. Any later, it would keep garbage for good.
+    gc.freeze()
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)  # Or a leak would first fill the resident pages that the compilers freed.
     libc.mallinfo2.restype = MallocInfo
@@ -143,7 +145,6 @@ def test_calls_from_threads_leak_nothing(request):
         for _ in range(1 + ROUNDS):  # Pools and caches fill in the first.
             last = list(pool.map(share_of_a_round, range(THREADS)))
             readings.append(memory_in_use())
-            gc.freeze()  # Or each reading would walk all of JAX's objects again.
 
     for results in jax.device_get(last):
         assert not [found for (*_, judge), got in zip(steps, results, strict=True) if (found := judge(got))]
