@@ -23,8 +23,9 @@ ON_GPU = jax.default_backend() == "gpu"
 TINY = DecodeCase(batch=2, queries=3, size=32, query_heads=4, key_heads=2, head_dim=64)
 SHORT = Plan(operands=2, length=2, laps=3)
 SIZES = {"vocabulary": 96, "width": 64, "mlp_width": 128, "query_heads": 2, "key_heads": 1, "head_dim": 64}
+# In so narrow a model one token's rounding error can be four times the median, so the batch has many.
 TINY_STEP = step.StepCase(
-    "tiny", dataclasses.replace(llama.LLAMA_3_8B, layers=2, **SIZES), batch=2, context=64
+    "tiny", dataclasses.replace(llama.LLAMA_3_8B, layers=2, **SIZES), batch=16, context=64
 )
 
 
@@ -147,7 +148,7 @@ def test_step_suites_peer_reads_16_bit_weights_and_the_cache(settings, monkeypat
     assert llama.run([TINY_STEP], settings)
     entry = saved_row(settings, "llama")["contenders"]["cudnn"]
     assert 0 < entry["error"] < step.TOLERANCE / 2
-    layer, cache = 64 * (256 + 128 + 256 + 128 + 2), 2 * 2 * 64 * 64
+    layer, cache = 64 * (256 + 128 + 256 + 128 + 2), 2 * TINY_STEP.batch * 64 * 64
     steps = step.DISPATCHES * step.STEPS_A_DISPATCH
     np.testing.assert_allclose(entry["bytes_a_second"] * 6, steps * 2 * (2 * (layer + cache) + 64 * 97))
 
