@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import shutil
+import types
 
 import huggingface_hub
 import jax
@@ -31,7 +32,7 @@ with np.load(ROOT / "tests/data/llama_reference.npz") as file:
     RECORDED = dict(file)
 SHARD = "model-00001-of-00002.safetensors"
 # With these the commands reuse the programs that the other tests compile.
-PROMPT, LIMIT = "seven b", 2 * decoding.STEPS_A_DISPATCH - 1  # The last call of the loop overruns the cache.
+PROMPT, LIMIT = "seven b", 2 * decoding.STEPS_A_DISPATCH - 1  # The last call of the loop overruns the limit.
 IN_FLOAT32 = ["--dtype", "float32"]
 
 
@@ -94,6 +95,28 @@ def test_steps_share_one_program_which_updates_the_cache_in_place(model, monkeyp
     monkeypatch.setattr(type(model), "extend", lambda *_: pytest.fail("the step was traced again"))
     assert (len(list(tokens)), len(calls)) == (LIMIT - 1, 2)
     assert all(x.is_deleted() for _, _, _, cache, *_ in calls for x in jax.tree.leaves(cache.layers))
+
+
+def test_steps_past_the_limit_make_no_nan(model, monkeypatch):
+    step, results = decoding._steps, []
+    monkeypatch.setattr(decoding, "_steps", lambda *given: results.append(step(*given)) or results[-1])
+    list(Generation(model, TOKENS[0, :8].tolist(), LIMIT))
+    (_, cache), _ = results[-1]
+    assert cache.length > 8 + LIMIT
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(cache.layers))
+
+
+@pytest.mark.parametrize("stops", [False, True], ids=["limit", "stop-token"])
+def test_rate_counts_the_steps_that_it_times(model, monkeypatch, stops):
+    prompt = TOKENS[1, :8].tolist()
+    stop_tokens = list(Generation(model, prompt, LIMIT))[1:2] if stops else ()
+    step, calls = decoding._steps, []
+    monkeypatch.setattr(decoding, "_steps", lambda *arguments: calls.append(None) or step(*arguments))
+    # By this clock every call takes two seconds, and ends before it returns, as on a CPU.
+    monkeypatch.setattr(decoding, "time", types.SimpleNamespace(perf_counter=lambda: 2.0 * len(calls)))
+    generation = Generation(model, prompt, LIMIT, stop_tokens)
+    assert len(list(generation)) == (1 if stops else LIMIT)
+    assert generation.tokens_a_second == decoding.STEPS_A_DISPATCH / 2
 
 
 def test_sampling_follows_the_tempered_distribution():

@@ -57,6 +57,24 @@ def _steps(
     return jax.lax.scan(step, (token, cache), length=STEPS_A_DISPATCH)
 
 
+class _Stopwatch:
+    """Times the loop's calls after the first, which leaves out the prompt and compilation."""
+
+    def __init__(self) -> None:
+        self._calls: list[Array] = []
+        self._start = 0.0
+
+    def add(self, tokens: Array) -> None:
+        if not self._calls:
+            jax.block_until_ready(tokens)
+            self._start = time.perf_counter()
+        self._calls.append(tokens)
+
+    def tokens_a_second(self) -> float | None:
+        timed = jax.block_until_ready(self._calls[1:])
+        return STEPS_A_DISPATCH * len(timed) / (time.perf_counter() - self._start) if timed else None
+
+
 class Generation:
     """Iterating over it gives the tokens that follow a prompt, until a stop token or the limit."""
 
@@ -71,28 +89,18 @@ class Generation:
     ) -> None:
         self._model, self._prompt, self._limit = model, prompt, limit
         self._stop_tokens, self._temperature, self._key = stop_tokens, temperature, jax.random.key(seed)
-        self._arrivals: list[float] = []
+        self.tokens_a_second: float | None = None  # Set when an iteration ends, if it had calls to time.
 
     def __iter__(self) -> Iterator[int]:
-        self._arrivals = []
-        tokens = itertools.islice(self._tokens(), self._limit)
-        return itertools.takewhile(lambda token: token not in self._stop_tokens, tokens)
+        stopwatch = _Stopwatch()
+        batches = (np.ravel(jax.device_get(tokens)).tolist() for tokens in self._dispatches(stopwatch))
+        tokens = itertools.islice(itertools.chain.from_iterable(batches), self._limit)
+        yield from itertools.takewhile(lambda token: token not in self._stop_tokens, tokens)
+        self.tokens_a_second = stopwatch.tokens_a_second()
 
-    @property
-    def tokens_a_second(self) -> float | None:
-        """From the end of the loop's first call, which leaves out the prompt and compilation."""
-        timed = self._arrivals[1:]
-        return STEPS_A_DISPATCH * (len(timed) - 1) / (timed[-1] - timed[0]) if len(timed) > 1 else None
-
-    def _tokens(self) -> Iterator[int]:
-        for tokens in self._dispatches():
-            values = np.ravel(jax.device_get(tokens)).tolist()
-            self._arrivals.append(time.perf_counter())
-            yield from values
-
-    def _dispatches(self) -> Iterator[Array]:
-        """The last may run past the limit and the cache's end, where its tokens mean nothing."""
-        cache = self._model.empty_cache(1, len(self._prompt) + self._limit)
+    def _dispatches(self, stopwatch: _Stopwatch) -> Iterator[Array]:
+        """The last may run past the limit."""
+        cache = self._model.empty_cache(1, len(self._prompt) + self._limit, spare=STEPS_A_DISPATCH)
         weights, structure = jax.tree.flatten(self._model)
         prompt = jnp.array([self._prompt], jnp.int32)
         token, cache = _next_token(self._model, prompt, cache, self._key, self._temperature)
@@ -100,6 +108,7 @@ class Generation:
         for _ in range(1, self._limit, STEPS_A_DISPATCH):
             # The next steps are under way while the host waits for these tokens and prints them.
             (token, cache), following = _steps(structure, weights, token, cache, self._key, self._temperature)
+            stopwatch.add(following)
             yield tokens
             tokens = following
         yield tokens

@@ -161,9 +161,10 @@ class Llama(nnx.Module):
     def nbytes(self) -> int:
         return sum(x.nbytes for x in jax.tree.leaves(self))
 
-    def empty_cache(self, batch: int, size: int) -> Cache:
+    def empty_cache(self, batch: int, size: int, spare: int = 0) -> Cache:
+        """The `spare` slots are for steps whose results are dropped, so they may pass the longest context."""
         self.config.check_context(size)
-        shape = batch, size, self.config.key_heads, self.config.head_dim
+        shape = batch, size + spare, self.config.key_heads, self.config.head_dim
         layers = [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks]
         return Cache(layers, jnp.int32(0))
 
