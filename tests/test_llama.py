@@ -52,6 +52,20 @@ def model(folder):
     return Checkpoint(str(folder)).load("float32")
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    """Each call of the decoding loop, with the cache that it was given and the one that it returned."""
+    steps, recorded = decoding._steps, []
+
+    def spy(structure, weights, token, given, *rest):
+        (token, returned), tokens = steps(structure, weights, token, given, *rest)
+        recorded.append(types.SimpleNamespace(given=given, returned=returned))
+        return (token, returned), tokens
+
+    monkeypatch.setattr(decoding, "_steps", spy)
+    return recorded
+
+
 def tokenizer_in(folder):
     return Tokenizer(Checkpoint(str(folder)))
 
@@ -87,31 +101,25 @@ def test_generation_is_greedy_and_stops(model):
     assert list(Generation(model, prompt, LIMIT, stop_tokens={answer[1]})) == answer[:1]
 
 
-def test_steps_share_one_program_which_updates_the_cache_in_place(model, monkeypatch):
-    step, calls = decoding._steps, []
-    monkeypatch.setattr(decoding, "_steps", lambda *arguments: calls.append(arguments) or step(*arguments))
+def test_steps_share_one_program_which_updates_the_cache_in_place(model, calls, monkeypatch):
     tokens = iter(Generation(model, TOKENS[0, :8].tolist(), LIMIT))
     next(tokens)
     monkeypatch.setattr(type(model), "extend", lambda *_: pytest.fail("the step was traced again"))
     assert (len(list(tokens)), len(calls)) == (LIMIT - 1, 2)
-    assert all(x.is_deleted() for _, _, _, cache, *_ in calls for x in jax.tree.leaves(cache.layers))
+    assert all(x.is_deleted() for call in calls for x in jax.tree.leaves(call.given.layers))
 
 
-def test_steps_past_the_limit_make_no_nan(model, monkeypatch):
-    step, results = decoding._steps, []
-    monkeypatch.setattr(decoding, "_steps", lambda *given: results.append(step(*given)) or results[-1])
+def test_steps_past_the_limit_make_no_nan(model, calls):
     list(Generation(model, TOKENS[0, :8].tolist(), LIMIT))
-    (_, cache), _ = results[-1]
+    cache = calls[-1].returned
     assert cache.length > 8 + LIMIT
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(cache.layers))
 
 
 @pytest.mark.parametrize("stops", [False, True], ids=["limit", "stop-token"])
-def test_rate_counts_the_steps_that_it_times(model, monkeypatch, stops):
+def test_rate_counts_the_steps_that_it_times(model, calls, monkeypatch, stops):
     prompt = TOKENS[1, :8].tolist()
     stop_tokens = list(Generation(model, prompt, LIMIT))[1:2] if stops else ()
-    step, calls = decoding._steps, []
-    monkeypatch.setattr(decoding, "_steps", lambda *arguments: calls.append(None) or step(*arguments))
     # By this clock every call takes two seconds, and ends before it returns, as on a CPU.
     monkeypatch.setattr(decoding, "time", types.SimpleNamespace(perf_counter=lambda: 2.0 * len(calls)))
     generation = Generation(model, prompt, LIMIT, stop_tokens)
