@@ -15,9 +15,14 @@ from bench.cases import Case, Inputs, Pass
 from bench.programs import Runner
 
 
+def wait_for_torch() -> None:
+    """Waiting for the whole device would ruin a CUDA graph that XLA is recording on another thread."""
+    torch.cuda.current_stream().synchronize()
+
+
 def to_jax(tensors: Sequence[torch.Tensor]) -> list[Array]:
     """The tensors must be contiguous."""
-    torch.cuda.synchronize()
+    wait_for_torch()
     # Passed flat: an axis of size 1 can have any stride, which JAX would take for another layout.
     return jax.block_until_ready([jnp.from_dlpack(x.flatten()).reshape(*x.shape) for x in tensors])
 
@@ -55,7 +60,7 @@ def torch_runner(
         with context():
             for _ in range(dispatches * case.calls_a_dispatch):
                 call()
-        torch.cuda.synchronize()
+        wait_for_torch()
 
     return Runner(results, repeat)
 

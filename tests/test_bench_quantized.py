@@ -12,11 +12,12 @@ import pytest
 import jax_fmha
 from bench import chain, cli, timing
 from bench.chain import JaxChain, Plan
-from bench.quantized import race, report
+from bench.quantized import contenders, race, report
 from bench.quantized.cases import Product, QuantizedCase, Shape
 from bench.quantized.rows import TOLERANCE, Entry, Row, geometric_means
 from bench.settings import Settings
 from bench.suites import quantized
+from tests.support.graphs import recording_graphs
 
 _, NF4, INT8 = quantized.FORMATS
 TINY = Product(Shape(inputs=128, outputs=24), rows=3)
@@ -146,3 +147,14 @@ def test_our_wrong_or_missing_result_fails_the_suite_but_does_not_stop_it(settin
 def test_only_our_own_error_decides_a_row(entries, passed):
     entries = {name: Entry(1.0, error, SHORT, 0) for name, error in entries.items()}
     assert dataclasses.replace(timed_row(TINY), entries=entries).passed == passed
+
+
+@pytest.mark.gpu
+def test_bitsandbytes_spares_the_graphs_of_another_thread():
+    pytest.importorskip("bitsandbytes")
+    encoding = contenders.bitsandbytes(QuantizedCase(NF4, TINY)).encoding
+    weight = TINY.shape.weight(0)
+    with recording_graphs():
+        decoded = [encoding.decode(encoding.encode(weight)) for _ in range(300)]
+    exact = weight.astype(jnp.float32)
+    assert jnp.linalg.norm(decoded[-1] - exact) < 0.15 * jnp.linalg.norm(exact)

@@ -13,6 +13,7 @@ import jax_fmha
 from tests.support import backends
 from tests.support.case import Case
 from tests.support.dense import dense_attention
+from tests.support.graphs import recording_graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -58,6 +59,18 @@ def test_threads_compile_and_run_at_once():
         results = list(pool.map(lambda inputs: jax.device_get(step(*inputs)), problems * 8))
     for inputs, got in zip(problems * 8, results, strict=True):
         assert_same_bits(got, step(*inputs))
+
+
+def test_loading_kernels_spares_the_graphs_of_another_thread():
+    inputs = Case(64, 64).inputs()[:3]
+
+    def first_call(factor):
+        # No other test has these functions, so each is a kernel that is not loaded yet.
+        return jax_fmha.attention(*inputs, score_mod=lambda s, b, h, p, j: s * factor).block_until_ready()
+
+    with recording_graphs(), ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(first_call, [1 + n / 1009 for n in range(1, 25)]))
+    assert all(jnp.isfinite(output).all() for output in outputs)
 
 
 LARGE = Case(2100, 2100, 128, is_causal=True, heads=(8, 4), batch=(4,))

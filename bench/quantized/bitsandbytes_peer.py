@@ -14,7 +14,7 @@ from bench.chain import Plan
 from bench.programs import Runner, Skip
 from bench.quantized.cases import Format, Product, Weight
 from bench.quantized.contenders import Contender, Encoding
-from bench.torch_program import to_jax
+from bench.torch_program import to_jax, wait_for_torch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _GraphChain:
         def repeat(calls: int) -> None:
             for _ in range(calls * self.plan.laps):
                 graph.replay()
-            torch.cuda.synchronize()
+            wait_for_torch()
 
         def results() -> list[Array]:
             repeat(1)
@@ -72,7 +72,7 @@ def contender(format: Format) -> Contender:
         weight = quantize(
             torch.from_dlpack(source.block_until_ready()).T.contiguous(), blocksize=format.block_size
         )
-        torch.cuda.synchronize()  # JAX may reuse the source's memory as soon as this returns.
+        wait_for_torch()  # JAX may reuse the source's memory as soon as this returns.
         return weight
 
     def decode(weight: Weight) -> Array:
