@@ -15,6 +15,9 @@ from examples.llama.tokenizer import Tokenizer
 from examples.text import read_prose
 from tests.support.paths import ROOT
 
+# It downloads 270 MB. The default run holds a tiny model to transformers instead, in test_llama.py.
+pytestmark = pytest.mark.sampled(0)
+
 with np.load(ROOT / "tests/data/llama_reference.npz") as file:
     RECORDED = {name.removeprefix("smollm."): x for name, x in file.items()}
 PROMPT, ANSWER = RECORDED["prompt"].tolist(), RECORDED["answer"].tolist()
@@ -42,12 +45,10 @@ def test_tokens_and_logits_are_those_of_transformers(checkpoint):
     np.testing.assert_allclose(np.log(np.exp(np.float64(logits)).sum(-1)), RECORDED["log_sum_exp"], atol=1e-3)
 
 
-@pytest.mark.sampled(0)
 def test_greedy_answer_is_that_of_transformers(checkpoint):
     assert list(Generation(checkpoint.load("float32"), PROMPT, len(ANSWER))) == ANSWER
 
 
-@pytest.mark.sampled(0)
 @pytest.mark.parametrize("format", ["dynamic8", "int8", "uint8"])
 def test_8_bits_keep_the_perplexity_within_1_percent(checkpoint, format):
     dtype = "bfloat16" if jax.default_backend() == "gpu" else "float32"
