@@ -7,6 +7,9 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),compile)
 ifeq ($(CUDA),)
 export JAX_PLATFORMS ?= cpu
 endif
+# Most installed modules are never imported, so Python compiles each on first use and keeps the result.
+export PIP_COMPILE := 0
+unexport PYTHONDONTWRITEBYTECODE
 CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
 
 .PHONY: demo generate finetune test test-install test-soak bench lint format
@@ -45,10 +48,10 @@ format: .venv/installed
 # Python files are used in place; a change to the C++ installs again.
 .venv/installed: pyproject.toml CMakeLists.txt $(filter cpp/%,$(CPP))
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,$(GPU_EXTRA)]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,$(GPU_EXTRA)]'
 	touch $@
 
 # Without a GPU, the tests still need XLA's GPU compiler. JAX names the release that fits it.
 .venv/xla-gpu: | .venv/installed
-	$(BIN)/python -m pip install --quiet --no-compile 'jax[cuda13-local]' 'nvidia-cuda-nvcc>=13'
+	$(BIN)/python -m pip install --quiet 'jax[cuda13-local]' 'nvidia-cuda-nvcc>=13'
 	touch $@
