@@ -1,6 +1,7 @@
 import collections
 import os
 import shutil
+import sys
 
 # Test processes share one GPU, and autotuning would cost more than the tiny programs here take.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -24,6 +25,12 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the cases that `sampled` leaves out")
+
+
+def pytest_configure(config):
+    # XLA's older CPU emitters compile much faster. The flag is in jax 0.10, the last for Python 3.11.
+    if sys.version_info < (3, 12) and not config.getoption("thorough"):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_collection_modifyitems(config, items):

@@ -32,7 +32,7 @@ def grid():
 
 
 @pytest.mark.parametrize("case", list(grid()), ids=str)
-@pytest.mark.sampled(0.08)
+@pytest.mark.sampled(0.05)
 def test_grid(case, backend):
     assert not check(case, backend)
 
@@ -88,7 +88,7 @@ def test_zero_scale_gives_the_running_mean(backend):
         pytest.param(np.full(700, -150.0), id="all-low"),
     ],
 )
-@pytest.mark.sampled(0.1)
+@pytest.mark.sampled(0.05)
 def test_scores_far_from_those_seen_so_far(offsets, dtype, backend):
     # One key can hold a head's largest error, and the largest of only a few such errors is mostly chance.
     case = Case(150, 700, 16, dtype, scale=0.125, heads=(12, 12))

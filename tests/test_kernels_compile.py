@@ -77,7 +77,7 @@ def test_sm90_with_the_oldest_compiler(kernel, tmp_path):
 
 
 @pytest.mark.parametrize("kernel", distinct(warp_requests()))
-@pytest.mark.sampled(0.2)
+@pytest.mark.sampled(0.1)
 def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
     # ptxas fills all 255 registers with early loads, and may then park a few scalars. A tile is far more.
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64

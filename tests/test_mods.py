@@ -31,7 +31,7 @@ def random_cases():
 
 
 @pytest.mark.parametrize("case", list(random_cases()), ids=str)
-@pytest.mark.sampled(0.15)
+@pytest.mark.sampled(0.08)
 def test_random_functions(case, backend):
     assert not check(case, backend)
 

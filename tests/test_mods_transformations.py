@@ -81,7 +81,7 @@ def attend(implementation):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.1)
+@pytest.mark.sampled(0.05)
 def test_matches_the_dense_formula(name, attend):
     assert_close(*(jax.jit(TRANSFORMATIONS[name](f))(arrays(0)) for f in (attend, dense)))
 

@@ -90,7 +90,7 @@ def test_tiles_add_in_order(head_dim, options):
 
 
 @pytest.mark.parametrize(("forced", "case"), ON_STANDIN, ids=str)
-@pytest.mark.sampled(0.3)
+@pytest.mark.sampled(0.15)
 def test_combination_on_the_standin(forced, case, standin):
     assert not check(case, OnStandIn(standin, forced))
 

@@ -43,6 +43,7 @@ def test_pattern_is_as_defined_for_typed_and_raw_keys():
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
+@pytest.mark.sampled(0.5)
 def test_rate_is_true_to_a_part_in_a_thousand(rate):
     # 2^27 weights: the bound is 3.8 standard deviations at the lower rate.
     query, value = jnp.zeros((4096, 8, 1)), jnp.ones((4096, 1, 1))

@@ -44,6 +44,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", [dataclasses.replace(c, seed=i) for i, c in enumerate(CASES)], ids=str)
+@pytest.mark.sampled(0.5, standin_only=True)
 def test_accuracy(case, backend):
     case, backend = backend.fit(case)
     assert not products.violations(backend, *case.operands())

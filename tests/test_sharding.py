@@ -88,7 +88,7 @@ def run_sharded(case, mode, mesh, axes, implementation):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("name", PLACED)
-@pytest.mark.sampled(0.4)
+@pytest.mark.sampled(0.25)
 def test_matches_the_dense_formula_with_no_gather(name, mode, cpu_implementation):
     case, sizes, *axes = PLACED[name]
     if mode == "manual" and case.mods:
@@ -148,7 +148,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.5)
+@pytest.mark.sampled(0.25)
 def test_transformations_over_explicit_axes(name):
     x = np.random.default_rng(0).standard_normal((2, 9, 2, 8), np.float32)
     mesh, spec = programs.mesh_of(jax.devices("cpu"), "explicit", **GRID), jax.P("data", None, "model", None)
