@@ -34,6 +34,10 @@ Labelled = tuple[Any, Labels]  # An array or a result's type, or None if it is a
 _BATCH_AXIS = re.compile(r"data|batch|replica|dp$", re.IGNORECASE)
 _MODEL_AXIS = re.compile(r"model|tensor|head|[tm]p$", re.IGNORECASE)
 
+# Earlier releases fold slices into a call only behind a flag, and then crash: they cannot fuse a constant
+# operand, and they give a handler's initialize stage the buffers of other calls.
+_XLA_CAN_PASS_SLICES = jax.__version_info__ >= (0, 11, 1)
+
 
 @dataclasses.dataclass(frozen=True)
 class AutoAxes:
@@ -108,6 +112,13 @@ class _Form:
         return stored.reshape(self.shape)
 
 
+def _unfused(x: Array) -> Array:
+    """Keeps XLA's dynamic-slice fusion from folding a slice or an update of `x` into the call. With an update
+    folded in, a result may lie on an operand or be misaligned, and the call may be cloned. Each array gets a
+    barrier of its own, because the fusion can look through one on a tuple."""
+    return jax.lax.optimization_barrier(x) if math.prod(x.shape) != 0 else x
+
+
 def call(
     target: str,
     operands: Sequence[Labelled],
@@ -128,15 +139,16 @@ def call(
     scratch.word = "a" * len(splits)  # Its copies are one buffer to the handler.
     dtypes = *(x.dtype for x, _ in results), np.dtype(np.uint8)
     forms = *forms_out, scratch, *forms_in
+    arrays = [form.split(x) for form, (x, _) in zip(forms_in, operands, strict=True)]
     found = _call_p.bind(
-        *(form.split(x) for form, (x, _) in zip(forms_in, operands, strict=True)),
+        *(arrays if _XLA_CAN_PASS_SLICES else map(_unfused, arrays)),
         target=target,
         results=tuple(zip((form.split_shape for form in forms), dtypes, strict=False)),
         layouts=tuple(form.major_to_minor[::-1] for form in forms),
         split_count=len(splits),
         attributes=(*attributes.items(), ("split_axes", " ".join(form.word for form in forms).strip())),
     )
-    return [form.joined(x) for form, x in zip(forms_out, found, strict=False)]
+    return [form.joined(_unfused(x)) for form, x in zip(forms_out, found, strict=False)]
 
 
 def _sharding_rule(context: Any, split_count: int) -> ir.Attribute:

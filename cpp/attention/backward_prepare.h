@@ -33,8 +33,9 @@ class BackwardPrepare {
       return static_cast<const Value*>(array) + own * kConfig.value_dim;
     };
 
-    const float log_sum_exp = real && leader ? params.residual[row] : -ptx::infinity();
-    float delta = real && leader && params.residual_gradient ? -params.residual_gradient[row] : 0;
+    const float log_sum_exp = real && leader ? load_operand(params.residual + row) : -ptx::infinity();
+    float delta =
+        real && leader && params.residual_gradient ? -load_operand(params.residual_gradient + row) : 0;
     if (real) {
       const float dot = partial_dot(row_in(params.output, params.output_batches),
                                     row_in(params.output_gradient, params.output_gradient_batches));
@@ -56,6 +57,11 @@ class BackwardPrepare {
   }
 
  private:
+  static FMHA_DEVICE void load_floats(float* to, const Value* from) {
+    const auto run = load_operand(reinterpret_cast<const Vector<Value, kRun>*>(from));
+    read_floats<kConfig.dtype, kRun>(to, &run);
+  }
+
   static FMHA_DEVICE float partial_dot(const Value* output, const Value* gradient) {
     float sum = 0;
 #pragma unroll 4
@@ -63,8 +69,8 @@ class BackwardPrepare {
       const int column = first + ptx::thread_index() % kLanesPerQuery * kRun;
       if (kConfig.value_dim % (kLanesPerQuery * kRun) != 0 && column >= kConfig.value_dim) break;
       float x[kRun], y[kRun];
-      read_floats<kConfig.dtype, kRun>(x, output + column);
-      read_floats<kConfig.dtype, kRun>(y, gradient + column);
+      load_floats(x, output + column);
+      load_floats(y, gradient + column);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         // Delta must cancel against the passes' own products, so it sees the gradient as they do.

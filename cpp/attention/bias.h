@@ -37,7 +37,7 @@ class BiasBlock {
           const int column = fragment::column(0, slot);
           Vector<Value, kRun> run = {};
           if (!kByColumn || column < columns_left_ - own)
-            run = *reinterpret_cast<const Vector<Value, kRun>*>(lines[half] + along(column));
+            run = load_operand(reinterpret_cast<const Vector<Value, kRun>*>(lines[half] + along(column)));
           float values[kRun];
           read_floats<kFormat.dtype, kRun>(values, &run);
 #pragma unroll
@@ -91,7 +91,8 @@ class BiasBlock {
     for (int i = 0; i < 2 * kLoads; ++i) {
       const int column = i / 2 * 32, half = i % 2;
       if (column < columns_left_ - own)
-        runs[i / 2][half] = *reinterpret_cast<const Vector<u32, 4>*>(bias + offset(half, own) + column);
+        runs[i / 2][half] =
+            load_operand(reinterpret_cast<const Vector<u32, 4>*>(bias + offset(half, own) + column));
     }
 #pragma unroll
     for (int i = 0; i < 2 * kLoads; ++i) {

@@ -11,7 +11,8 @@ namespace fmha {
 template <class Strip, class Use>
 FMHA_DEVICE void draw_dropout(const Strip& strip, Block block, Use use) {
   static_assert(Strip::kHeads == 1, "a draw serves two rows of one head");
-  const auto seed = reinterpret_cast<const Vector<u32, 2>*>(strip.extras.seeds)[strip.head_index(0)];
+  const auto seed =
+      load_operand(reinterpret_cast<const Vector<u32, 2>*>(strip.extras.seeds) + strip.head_index(0));
   const u32 threshold = strip.extras.dropout_threshold << 16;
 #pragma unroll
   for (int square = 0; square < Strip::kColumns / 16; ++square) {

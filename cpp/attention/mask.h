@@ -9,11 +9,12 @@ namespace fmha {
 template <class Strip>
 FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first_column) {
   const int *row_ids = strip.row_segments(), *column_ids = strip.column_segments();
-  int waiting[] = {row_ids[strip.real_row(0)], row_ids[strip.real_row(1)]}, in_own_slot[4];
+  int waiting[] = {load_operand(row_ids + strip.real_row(0)), load_operand(row_ids + strip.real_row(1))};
+  int in_own_slot[4];
 #pragma unroll
   for (int lane = 0; lane < 4; ++lane) {
-    in_own_slot[lane] =
-        column_ids[least(first_column + fragment::column(lane, ptx::lane()), strip.columns() - 1)];
+    in_own_slot[lane] = load_operand(
+        column_ids + least(first_column + fragment::column(lane, ptx::lane()), strip.columns() - 1));
   }
   u32 alike[2] = {};
   while (ptx::any_lane(greatest(waiting[0], waiting[1]) >= 0)) {

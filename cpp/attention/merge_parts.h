@@ -46,7 +46,7 @@ class MergeParts {
     const int head = index % extras.heads, query = index / extras.heads % extras.queries,
               batch = index / extras.heads / extras.queries;
     if (batch >= params.batches) return;
-    const int length = kFeatures.bounds ? extras.bounds[batch].queries : extras.queries;
+    const int length = kFeatures.bounds ? load_operand(extras.bounds + batch).queries : extras.queries;
     ptx::wait_for_previous_kernel();
     const Span slots = params.split.slots_used[batch];
     if (slots.size() == 1) return;

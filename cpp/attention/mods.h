@@ -58,7 +58,7 @@ struct OnValues {
   FMHA_DEVICE auto operator()(op::read<T, kTable>, int offset) const {
     const Tables::Table& table = tables.of[kTable];
     const i64 first = i64(table.batches.at<kFeatures.sharing.runs>(batch)) * table.size;
-    return op::widened(static_cast<const T*>(table.values)[first + offset]);
+    return op::widened(load_operand(static_cast<const T*>(table.values) + (first + offset)));
   }
 };
 
@@ -70,7 +70,7 @@ class ModCells {
     const int offset = strip.extras.template query_offset<Strip::kFeatures>(strip.batch);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      origins_[half] = strip.extras.origins[strip.head_index(half)];
+      origins_[half] = load_operand(strip.extras.origins + strip.head_index(half));
       rows_[half] = strip.row(half) + origins_[0].shift + (Strip::kTransposed ? 0 : offset);
     }
     column_ = first_column + fragment::column(ptx::lane(), 0) + origins_[0].shift +
@@ -111,7 +111,7 @@ FMHA_DEVICE void apply_mask_mod(u32 (&visible)[2], const Strip& strip, int first
 template <class Strip>
 FMHA_DEVICE op::Range<bool> mask_mod_range(const Strip& strip, Span rows, Span columns) {
   constexpr Features kFeatures = Strip::kFeatures;
-  const Origin origin = strip.extras.origins[strip.head_index(0)];
+  const Origin origin = load_operand(strip.extras.origins + strip.head_index(0));
   const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
   const op::OnRanges<OnValues<Strip::kFeatures>> run{{strip.extras.tables, strip.batch}};
   const auto single = [](int x) { return op::Range<int>{x, x}; };

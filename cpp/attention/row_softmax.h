@@ -26,8 +26,9 @@ struct RowSoftmax {
   FMHA_DEVICE float finish(int length) {
     float factor = kFeatures.dropout ? extras.kept_scale : 1;
     if constexpr (kFeatures.sinks) {
-      const float sink =
-          query < length ? extras.sinks[extras.head_index(batch, head)] * kFromNatural : -ptx::infinity();
+      const float sink = query < length
+                             ? load_operand(extras.sinks + extras.head_index(batch, head)) * kFromNatural
+                             : -ptx::infinity();
       const float base = fmaxf(totals.base, sink), shrink = weight(totals.base, base),
                   own = weight(sink, base);
       totals = {base, totals.exact * shrink + own, totals.as_used * shrink + own};

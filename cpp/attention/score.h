@@ -46,7 +46,7 @@ FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip
     const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
 #pragma unroll
     for (int half = 0; half < kLeads; ++half) {
-      slopes[half] = strip.extras.slopes[strip.head_index(half)];
+      slopes[half] = load_operand(strip.extras.slopes + strip.head_index(half));
       leads[half] = strip.column(block, 0) - strip.row(half) + (Strip::kTransposed ? offset : -offset);
     }
   }

@@ -85,9 +85,9 @@ class BlockGradient {
   FMHA_DEVICE float above_whole_residual(float score, int half, int slot) const {
     const i64 index =
         strip_.extras.query_index(strip_.batch, strip_.query(block_, half, slot), strip_.head(half));
-    const float residual = job_.residual[index];
+    const float residual = load_operand(job_.residual + index);
     return score - (residual == -ptx::infinity() ? ptx::infinity() : residual) -
-           strip_.extras.remainder[index];
+           load_operand(strip_.extras.remainder + index);
   }
 
   const BackwardJob& job_;

@@ -49,10 +49,12 @@ class Survey {
   };
 
   static FMHA_DEVICE Ids ids_of(const int* segments, Span rows) {
-    Ids ids{segments[rows.begin], segments[rows.begin]};
+    const int first = load_operand(segments + rows.begin);
+    Ids ids{first, first};
 #pragma unroll 4
     for (int row = rows.begin + ptx::lane(); row < rows.end; row += kWarpSize) {
-      ids = {least(ids.least, segments[row]), greatest(ids.greatest, segments[row])};
+      const int id = load_operand(segments + row);
+      ids = {least(ids.least, id), greatest(ids.greatest, id)};
     }
 #pragma unroll
     for (int bit = 1; bit < kWarpSize; bit *= 2) {

@@ -6,6 +6,7 @@
 #include "core/block_list.h"
 #include "core/mask_bits.h"
 #include "core/mods.h"
+#include "core/operand.h"
 
 namespace fmha {
 
@@ -76,14 +77,14 @@ struct Extras {
 
   template <Features kFeatures>
   FMHA_CONSTEXPR int query_offset(int batch) const {
-    return kFeatures.bounds ? clamp(bounds[batch].offset, -kMaxLength, kMaxLength) : 0;
+    return kFeatures.bounds ? clamp(load_operand(bounds + batch).offset, -kMaxLength, kMaxLength) : 0;
   }
 
   // `whole` is the band of the arrays' sizes, at no offset.
   template <Features kFeatures, bool kTransposed>
   FMHA_CONSTEXPR Band band_of(const Band& whole, int batch) const {
     if constexpr (!kFeatures.bounds) return whole;
-    const Bounds own = bounds[batch];
+    const Bounds own = load_operand(bounds + batch);
     const int offset = query_offset<kFeatures>(batch);
     return kTransposed ? whole.within(own.keys, own.queries, -offset)
                        : whole.within(own.queries, own.keys, offset);

@@ -1,7 +1,7 @@
 // A paged cache: where each batch's keys lie in a pool that all share.
 #pragma once
 
-#include "core/base.h"
+#include "core/operand.h"
 
 namespace fmha {
 
@@ -17,7 +17,8 @@ struct PageTable {
   // Any row, and any page number, gives a row of the pool.
   FMHA_CONSTEXPR int row_in_pool(int row, int page_size) const {
     const int entry = floor_div(row, page_size);
-    return clamp(pages[least(entry, entries - 1)], 0, pool_pages - 1) * page_size + (row - entry * page_size);
+    const int page = clamp(load_operand(pages + least(entry, entries - 1)), 0, pool_pages - 1);
+    return page * page_size + (row - entry * page_size);
   }
 };
 

@@ -37,6 +37,7 @@ class AttentionCall {
   AttentionCall(const Call& call, const AttentionOptions& options, int first_table)
       : call_(call), options_(options), batch_(call.results.at(0).batch(3)) {
     require(options.tables >= 0 && options.tables <= Tables::kMost, "a call has too many tables");
+    call.require_separate_results(first_table + options.tables);
     for (int i = 0; i < options.tables; ++i) {
       const Array& table = call.operands.at(first_table + i);
       tables_.of[i] = {table.data, nullptr, int(table.last(1)), 0, batch_map(table.batch(1), batch_)};
@@ -56,20 +57,21 @@ class AttentionCall {
     }
   }
 
-  const Array& operator[](Operand which) const { return call_.operands.at(which); }
+  const Array& operator[](int which) const { return call_.operands.at(which); }
 
   // For the arrays that examples may share. The others have every batch dim.
   SharedArray shared(const Array& array) const {
-    return array.present() ? SharedArray{array.aligned(), batch_map(array.batch(3), batch_)} : SharedArray{};
+    return array.present() ? SharedArray{array.data, batch_map(array.batch(3), batch_)} : SharedArray{};
   }
-  SharedArray shared(Operand which) const { return shared((*this)[which]); }
+  SharedArray shared(int which) const { return shared((*this)[which]); }
+  SharedArray written(const Array& result) const { return {result.aligned(), shared(result).batches}; }
 
   PairShape pair_shape(const Array& array) const {
     if (!array.present()) return {};
     return {shared(array).batches.batches(), array.last(3), array.last(2), array.last(1)};
   }
 
-  AttentionProblem problem(std::initializer_list<Operand> main_operands) const {
+  AttentionProblem problem(std::initializer_list<int> main_operands) const {
     const AttentionCall& self = *this;
     const Array &query = self[kQuery], &value = self[kValue];
     AttentionProblem problem{
@@ -98,11 +100,12 @@ class AttentionCall {
                    .bias_dtype = self[kBias].dtype(),
                    .page_size = options_.page_size,
                    .mods = {std::string(options_.score_mod), std::string(options_.score_slope),
-                            std::string(options_.table_gradients), std::string(options_.mask_mod)}}};
-    for (const Operand which : main_operands)
+                            std::string(options_.table_gradients), std::string(options_.mask_mod)}},
+        .misaligned = call_.misaligned(main_operands, {kBias, kSeeds})};
+    for (const int which : main_operands)
       problem.shares_operands |= shared(which).batches.batches() < problem.batches;
     if (problem.shares_operands) {
-      for (const Operand which : main_operands) problem.allow(shared(which).batches);
+      for (const int which : main_operands) problem.allow(shared(which).batches);
     }
     for (const Operand which : {kMask, kBias}) problem.allow(shared(which).batches);
     for (const Tables::Table& table : tables_.of) problem.allow(table.batches);
@@ -190,7 +193,7 @@ void attention_forward(const Call& call, const AttentionOptions& options) {
                              .value = given.shared(kValue),
                              .pages = given.pages(problem),
                              .extras = given.extras(problem),
-                             .output = given.shared(output),
+                             .output = given.written(output),
                              .unscaled_output = wants_unscaled ? call.results[3].aligned() : nullptr,
                              .residual = residual.holding<float>(rows),
                              .remainder = remainder.holding<float>(rows),
@@ -217,7 +220,7 @@ void attention_backward(const Call& call, const AttentionOptions& options) {
   key_gradient.require_bytes(bytes_a_column * problem.head_dim);
   value_gradient.require_bytes(bytes_a_column * problem.value_dim);
   const GradientArrays gradients{query_gradient.aligned(), key_gradient.aligned(), value_gradient.aligned(),
-                                 given.shared(bias_gradient), given.pair_shape(bias_gradient)};
+                                 given.written(bias_gradient), given.pair_shape(bias_gradient)};
   launch_backward(problem, plan, given.backward_arrays(problem, plan), gradients, given.values(),
                   call.stream);
 }

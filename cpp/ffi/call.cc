@@ -7,6 +7,25 @@
 #include <string>
 
 namespace fmha {
+namespace {
+
+uintptr_t address_of(const Array& array) { return reinterpret_cast<uintptr_t>(array.data); }
+
+bool overlap(const Array& a, const Array& b) {
+  return std::max(address_of(a), address_of(b)) <
+         std::min(address_of(a) + a.bytes(), address_of(b) + b.bytes());
+}
+
+// _split_call.py keeps XLA from folding updates into the calls that it lowers.
+std::invalid_argument folded_result(const std::string& fault) {
+  return std::invalid_argument(
+      "XLA placed a result " + fault +
+      ", by folding an update of a larger array into the call. If the program was exported "
+      "with jax_fmha 0.1.0, export it again; or set "
+      "XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
+}
+
+}  // namespace
 
 i64 Array::size() const { return std::accumulate(dims.begin(), dims.end(), i64(1), std::multiplies()); }
 
@@ -22,15 +41,13 @@ std::span<const i64> Array::batch(int own_dims) const {
   return std::span(dims).first(dims.size() - own_dims);
 }
 
+bool Array::rows_are_aligned() const {
+  return !present() || address_of(*this) % access_bytes(int(last(1) % 16 + 16) * value_bytes) == 0;
+}
+
 void* Array::aligned() const {
-  if (!present()) return nullptr;
-  const int alignment = access_bytes(int(last(1) % 16 + 16) * value_bytes);
-  if (reinterpret_cast<uintptr_t>(data) % alignment != 0) {
-    throw std::invalid_argument("a buffer is not aligned to " + std::to_string(alignment) +
-                                " bytes, which happens when XLA passes a slice of a flat array in place; put "
-                                "that slice through jax.lax.optimization_barrier");
-  }
-  return data;
+  if (!rows_are_aligned()) throw folded_result("at a misaligned address");
+  return present() ? data : nullptr;
 }
 
 void Array::require_bytes(i64 needed) const {
@@ -78,6 +95,26 @@ void Call::merge_splits(std::string_view split_axes) {
       runtime::clear_bytes(static_cast<char*>(array.data) + array.bytes(), all_bytes - array.bytes(), stream);
     }
   }
+}
+
+void Call::require_separate_results(int operand_count) const {
+  if (only_loads) return;
+  for (const Array& result : results) {
+    const auto overlaps = [&](const Array& other) { return &other != &result && overlap(result, other); };
+    if (std::any_of(operands.begin(), operands.begin() + least(operand_count, operands.size()), overlaps) ||
+        std::ranges::any_of(results, overlaps))
+      throw folded_result("on top of another of the call's arrays");
+  }
+}
+
+Misaligned Call::misaligned(std::initializer_list<int> matrices, std::initializer_list<int> rows) const {
+  const auto in_rows = [&](int index) { return !operands.at(index).rows_are_aligned(); };
+  const auto in_values = [](const Array& array) {
+    return array.present() && address_of(array) % array.value_bytes != 0;
+  };
+  if (std::ranges::any_of(matrices, in_rows)) return Misaligned::kMatrices;
+  return std::ranges::any_of(rows, in_rows) || std::ranges::any_of(operands, in_values) ? Misaligned::kOthers
+                                                                                        : Misaligned::kNone;
 }
 
 }  // namespace fmha

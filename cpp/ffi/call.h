@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "plan/kernel.h"
+#include "plan/dispatch.h"
 #include "runtime/driver.h"
 
 namespace fmha {
@@ -26,8 +26,9 @@ struct Array {
   i64 last(int back) const;  // `last(1)` is the last dim.
   std::span<const i64> batch(int own_dims) const;
 
-  // An operand can be a slice of a larger buffer, and kernels use the widest accesses that a row allows.
-  void* aligned() const;
+  // An array can be a slice of a larger buffer, and kernels use the widest accesses that a row allows.
+  bool rows_are_aligned() const;
+  void* aligned() const;  // A result's data. Null if it is absent.
 
   // Null if it is absent.
   template <class T>
@@ -58,6 +59,12 @@ struct Call {
 
   // Undoes the split form of jax_fmha/_split_call.py, which explains `split_axes`.
   void merge_splits(std::string_view split_axes);
+
+  // Throws if a result overlaps another, or one of the operands that the operation takes.
+  void require_separate_results(int operand_count) const;
+
+  // Kernels load `matrices` and `rows` by whole runs of a row, and other operands value by value.
+  Misaligned misaligned(std::initializer_list<int> matrices, std::initializer_list<int> rows = {}) const;
 };
 
 }  // namespace fmha

@@ -10,13 +10,14 @@ void dense_product(const Call& call, const DenseOptions& options) {
   const Array &a = call.operands.at(0), &b = call.operands.at(1), &row_scales = call.operands.at(2),
               &column_scales = call.operands.at(3), &beta = call.operands.at(4), &c = call.operands.at(5),
               &result = call.results.at(0);
+  call.require_separate_results(6);
   MatrixBatch batch(result);
   const Matrices left = batch.add(a), right = batch.add(b);
   const auto broadcast = [&](const Array& array) {
     const Matrices x = batch.add(array);
     return Broadcast{x.data, x.batches, int(x.rows), int(x.columns)};
   };
-  DenseJob job{.result = result.data,
+  DenseJob job{.result = result.aligned(),
                .row_scales = broadcast(row_scales),
                .column_scales = broadcast(column_scales),
                .beta = broadcast(beta),
@@ -38,7 +39,8 @@ void dense_product(const Call& call, const DenseOptions& options) {
                              .scales_rows = row_scales.present(),
                              .scales_columns = column_scales.present(),
                              .addend_dtype = c.present() ? std::optional(c.dtype()) : std::nullopt,
-                             .batch_runs = batch.runs()};
+                             .batch_runs = batch.runs(),
+                             .misaligned = call.misaligned({0, 1})};
   const DensePlan& plan = planned<plan_dense>(call, problem);
   if (call.only_loads) return;
 
@@ -46,7 +48,6 @@ void dense_product(const Call& call, const DenseOptions& options) {
               b.last(1 + options.transpose_b) == problem.columns &&
               b.last(2 - options.transpose_b) == problem.depth && beta.present() == c.present(),
           "the operands of gemm do not agree");
-  for (const Array* array : {&a, &b, &result}) array->aligned();
   job.schedule = plan.schedule;
   if (plan.family == Family::kSm90) {
     const Box a_box = plan.config.a.box(problem.dtype), b_box = plan.config.b.box(problem.dtype);

@@ -28,10 +28,11 @@ void quantized_product(const Call& call, const ProductOptions& options) {
   const Array &x = call.operands.at(0), &codes = call.operands.at(1), &scales = call.operands.at(2),
               &offsets = call.operands.at(3), &table = call.operands.at(4), &bias = call.operands.at(5);
   const Array &y = call.results.at(0), &scratch = call.results.at(1);
+  call.require_separate_results(6);
   MatrixBatch batch(y);
   const ProductArrays arrays{batch.add(x),       batch.add(codes), batch.add(scales),
                              batch.add(offsets), batch.add(table), batch.add(bias),
-                             bias.dtype(),       y.data,           scratch.data};
+                             bias.dtype(),       y.aligned(),      scratch.aligned()};
   const ProductProblem problem{.dtype = x.dtype(),
                                .batches = batch.size(),
                                .tokens = y.last(2),
@@ -46,11 +47,11 @@ void quantized_product(const Call& call, const ProductOptions& options) {
                                .transposed = options.transposed,
                                .forced = std::string(options.forced),
                                .batch_runs = batch.runs(),
-                               .scratch_bytes = scratch.bytes()};
+                               .scratch_bytes = scratch.bytes(),
+                               .misaligned = call.misaligned({0, 1, 2, 3})};
   const ProductPlan& plan = planned<plan_product>(call, problem);
   if (call.only_loads) return;
 
-  for (const Array* array : {&x, &codes, &scales, &offsets, &y, &scratch}) array->aligned();
   check_arrays(problem, arrays);
   launch_product(problem, plan, arrays, call.stream);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dense.h"
+#include "core/operand.h"
 #include "tile/store.h"
 
 namespace fmha {
@@ -34,17 +35,18 @@ class DenseResults {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + (kRowsInterleaved ? lane / 4 * 2 + half : fragment::row(lane, half));
-      const auto row_of = [&]<class T>(const Broadcast& array, T) {
-        return static_cast<const T*>(array.data) + array.row_offset<kRuns>(batch, row);
+      const auto load = [&]<class T>(const Broadcast& array, T, int column_offset = 0) {
+        return load_operand(static_cast<const T*>(array.data) + array.row_offset<kRuns>(batch, row) +
+                            column_offset);
       };
-      const Number row_scale = kEpilogue.scales_rows ? *row_of(job.row_scales, Number()) : 1;
-      const Number beta = kEpilogue.adds ? *row_of(job.beta, Number()) : 0;
+      const Number row_scale = kEpilogue.scales_rows ? load(job.row_scales, Number()) : 1;
+      const Number beta = kEpilogue.adds ? load(job.beta, Number()) : 0;
       const auto finished = [&](int slot, int column) {
         Number x = as_number(sums.at(half, slot)) * row_scale;
         if constexpr (kEpilogue.scales_columns)
-          x *= row_of(job.column_scales, Number())[job.column_scales.column_offset(column)];
+          x *= load(job.column_scales, Number(), job.column_scales.column_offset(column));
         if constexpr (kEpilogue.adds)
-          x += beta * widened(row_of(job.c, Element<kEpilogue.addend_dtype>())[job.c.column_offset(column)]);
+          x += beta * widened(load(job.c, Element<kEpilogue.addend_dtype>(), job.c.column_offset(column)));
         return x;
       };
       const auto column_of = [&](int pair) {

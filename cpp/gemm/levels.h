@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/gemm.h"
+#include "core/operand.h"
 #include "tile/registers.h"
 
 namespace fmha {
@@ -24,7 +25,7 @@ class Levels {
                (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits)) {
     if constexpr (kFormat.has_table && !kInFloat32) {
       constexpr int kOne = 0x3f800000, kBound = 100 << 23;
-      int exponent = clamp(table_[ptx::lane() % 16] & kExponent, kOne - kBound, kOne + kBound);
+      int exponent = clamp(load_operand(table_ + ptx::lane() % 16) & kExponent, kOne - kBound, kOne + kBound);
 #pragma unroll
       for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::exchange(exponent, bit));
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
@@ -41,7 +42,7 @@ class Levels {
       const int byte = floor_div(first + thread, kEntryBytes / 16);
       char* to = entries_ + (first + thread) * 16;
       if constexpr (kInFloat32) {
-        const float own = kFormat.has_table ? ptx::from_bits(table_[byte]) : byte - kMiddle;
+        const float own = kFormat.has_table ? ptx::from_bits(load_operand(table_ + byte)) : byte - kMiddle;
         *reinterpret_cast<Vector<float, 4>*>(to) = {own, own, own, own};
       } else {
         const auto both = [&](int lane) {
@@ -91,7 +92,7 @@ class Levels {
   FMHA_DEVICE float dithered(int code, int term) const {
     if constexpr (!kFormat.has_table) return (code - kMiddle) * inverse_;
     constexpr int kSixteenth = 1 << (kType == DType::kFloat16 ? 9 : 12);
-    const int bits = table_[code];
+    const int bits = load_operand(table_ + code);
     return ptx::from_bits(bits + (bits & kExponent ? (2 * term - 7) * kSixteenth : 0)) * inverse_;
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gemm.h"
+#include "core/operand.h"
 #include "tile/registers.h"
 
 namespace fmha {
@@ -31,8 +32,8 @@ class ResultRun {
     for (int i = 0; i < kResultRun; ++i) {
       const i64 at =
           i64(job.bias_batches.at<kBatchRuns>(batch)) * job.results + least(first + i, job.results - 1);
-      bias_[i] = job.bias_dtype == DType::kFloat32 ? static_cast<const u32*>(job.bias)[at]
-                                                   : static_cast<const u16*>(job.bias)[at];
+      bias_[i] = job.bias_dtype == DType::kFloat32 ? load_operand(static_cast<const u32*>(job.bias) + at)
+                                                   : load_operand(static_cast<const u16*>(job.bias) + at);
     }
   }
 

@@ -33,7 +33,11 @@ DenseConfig dense_config(const DenseProblem& p, Atom atom, TileSize tile) {
 Needs needs_of(const DenseProblem& problem) {
   const DenseConfig config = dense_config(problem, {}, {});
   const bool suits_sm90 = bytes_of(problem.dtype) == 2 && least(config.a.run_bytes, config.b.run_bytes) == 16;
-  return {problem.dtype, problem.full_precision, problem.forced, suits_sm90,
+  return {problem.dtype,
+          problem.full_precision,
+          problem.forced,
+          problem.misaligned,
+          suits_sm90,
           suits_sm90 ? "and the values are 16-bit, in aligned rows"
                      : "the sm90 kernel takes float16 and bfloat16, in rows of a multiple of 8 values"};
 }

@@ -19,6 +19,7 @@ struct DenseProblem {
   bool scales_rows = false, scales_columns = false;
   std::optional<DType> addend_dtype = {};
   int batch_runs = 1;  // As in Sharing.
+  Misaligned misaligned = Misaligned::kNone;
 
   auto operator<=>(const DenseProblem&) const = default;
 };

@@ -58,7 +58,8 @@ Choice force(const AtomFacts& atom, const Needs& needs, const Device& device) {
                                     described_devices().at(atom.weakest_device).shared_bytes_per_block);
   return {Family::kWarp,
           atom.atom,
-          {device.compute_capability, atom.compute_capability, shared_bytes},
+          {device.compute_capability, atom.compute_capability, shared_bytes,
+           needs.misaligned != Misaligned::kNone},
           "the atom is forced, with the instructions and the shared memory of " + atom.weakest_device};
 }
 
@@ -95,12 +96,16 @@ Choice dispatch(const Needs& needs, const Device& device) {
           "the CUDA kernels need compute capability 5.0 or later, and this GPU has " + version(capability));
   if (const AtomFacts* atom = forced_atom(needs)) return force(*atom, needs, device);
 
-  const Target target{capability, capability, device.shared_bytes_per_block};
+  const Target target{capability, capability, device.shared_bytes_per_block,
+                      needs.misaligned != Misaligned::kNone};
   const std::string obstacle =
       needs.forced == "warp" ? "the warp family is forced"
       : capability != 90     ? "the sm90 kernels need compute capability 9.0, not " + version(capability)
-      : needs.suits_sm90     ? ""
-                             : needs.why;
+      : !needs.suits_sm90    ? needs.why
+      : needs.misaligned == Misaligned::kMatrices
+          ? "XLA passes a slice in place at an address that TMA cannot load from "
+            "(jax.lax.optimization_barrier on the slice makes it a copy)"
+          : "";
   if (obstacle.empty()) {
     return {Family::kSm90, {}, target, "the GPU is a Hopper, " + needs.why};
   }

@@ -12,11 +12,19 @@ namespace fmha {
 
 enum class Family { kSm90, kWarp };
 
+// Whether XLA passes an operand in place at an address that is not aligned for the usual loads.
+enum class Misaligned {
+  kNone,
+  kOthers,    // Only operands that threads can load themselves, in either family.
+  kMatrices,  // One that the sm90 family must load with TMA.
+};
+
 // What an operation says of a problem, for the choice.
 struct Needs {
   DType dtype;
   bool full_precision;  // Float32 operands must not be rounded to TF32.
   std::string forced;   // The name of a family or an atom, or empty to leave the choice to `dispatch`.
+  Misaligned misaligned;
   bool suits_sm90;
   std::string why;  // Why it does, or does not.
 };

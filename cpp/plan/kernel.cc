@@ -83,6 +83,7 @@ KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, cons
                                 " blocks, more than a grid holds");
   }
   std::string source = "#define FMHA_INSTRUCTION_SET " + std::to_string(target.instruction_set) + "\n";
+  if (target.misaligned_operands) source += "#define FMHA_MISALIGNED_OPERANDS\n";
   source += "#include \"" + kernel.header + "\"\nusing namespace fmha;\n" + kernel.definitions;
   source += "using Kernel = " + kernel.name + "<" + config.str() + ">;\n";
   // TMA reads its tensor maps in place, which takes this qualifier; the oldest targets lack it.

@@ -14,6 +14,7 @@ struct Target {
   int compute_capability;
   int instruction_set;  // As in ptx/target.h.
   int shared_bytes;
+  bool misaligned_operands;  // As in core/operand.h.
 
   // How many blocks find shared memory on a multiprocessor. The driver takes 1 KiB for each.
   int room_for(int block_bytes) const { return (shared_bytes + 1024) / (block_bytes + 1024); }

@@ -10,7 +10,7 @@ namespace {
 
 Needs needs_of(const AttentionProblem& problem) {
   const auto verdict = [&](bool suits_sm90, const std::string& why) {
-    return Needs{problem.dtype, problem.full_precision, problem.forced, suits_sm90, why};
+    return Needs{problem.dtype, problem.full_precision, problem.forced, problem.misaligned, suits_sm90, why};
   };
   if (problem.dtype == DType::kFloat32)
     return verdict(false, "the sm90 kernels take float16 and bfloat16, not float32");
@@ -79,7 +79,9 @@ BiasFormat AttentionProblem::bias_format() const {
   return {true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run, 0};
 }
 
-bool AttentionProblem::may_stage_bias() const { return bias_format().run == 8 && bias_format().by_query; }
+bool AttentionProblem::may_stage_bias() const {
+  return bias_format().run == 8 && bias_format().by_query && misaligned == Misaligned::kNone;
+}
 
 Features AttentionProblem::features() const {
   return {.bounds = extras.bounds,

@@ -47,6 +47,7 @@ struct AttentionProblem {
   // What a program fixed when it was lowered, or zero to leave the choice to the planner.
   int parts = 0;  // As in BackwardBuffers.
   i64 forward_scratch_bytes = 0;
+  Misaligned misaligned = Misaligned::kNone;
 
   auto operator<=>(const AttentionProblem&) const = default;
 

@@ -22,6 +22,7 @@ struct ProductProblem {
   int batch_runs = 0;  // As in Sharing.
   i64 scratch_bytes =
       1ll << 62;  // What the caller has. With less than product_scratch_bytes, a plan may be slower.
+  Misaligned misaligned = Misaligned::kNone;
 
   auto operator<=>(const ProductProblem&) const = default;
 

@@ -1,6 +1,7 @@
 // Matrices in shared memory that a block's own threads fill, as the warp family uses them.
 #pragma once
 
+#include "core/operand.h"
 #include "core/warp_tiling.h"
 #include "ptx/memory.h"
 #include "ptx/target.h"
@@ -12,14 +13,14 @@ namespace fmha {
 // zeros.
 template <int kBytes>
 FMHA_DEVICE void stage_bytes(void* to, const void* from, bool inside) {
-  if constexpr (ptx::kInstructionSet >= 80 && kBytes >= 4) {
+  if constexpr (ptx::kInstructionSet >= 80 && kBytes >= 4 && !kMisalignedOperands) {
     ptx::start_copy<kBytes>(to, from, inside);
   } else if constexpr (kBytes >= 4) {
     using Run = Vector<u32, kBytes / 4>;
-    *static_cast<Run*>(to) = inside ? *static_cast<const Run*>(from) : Run{};
+    *static_cast<Run*>(to) = inside ? load_operand(static_cast<const Run*>(from)) : Run{};
   } else {
     using Run = Element<kBytes == 2 ? DType::kFloat16 : DType::kInt8>;
-    *static_cast<Run*>(to) = inside ? *static_cast<const Run*>(from) : 0;
+    *static_cast<Run*>(to) = inside ? load_operand(static_cast<const Run*>(from)) : 0;
   }
 }
 
