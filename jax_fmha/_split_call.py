@@ -13,7 +13,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_fmha import _extension
+from jax_fmha import _extension, _slice_fusion
 from jax_fmha._sharding import Labels, Shape
 
 Splits = Mapping[Hashable, int]
@@ -33,10 +33,6 @@ Labelled = tuple[Any, Labels]  # An array or a result's type, or None if it is a
 
 _BATCH_AXIS = re.compile(r"data|batch|replica|dp$", re.IGNORECASE)
 _MODEL_AXIS = re.compile(r"model|tensor|head|[tm]p$", re.IGNORECASE)
-
-# Earlier releases fold slices into a call only behind a flag, and then crash: they cannot fuse a constant
-# operand, and they give a handler's initialize stage the buffers of other calls.
-_XLA_CAN_PASS_SLICES = jax.__version_info__ >= (0, 11, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,13 +108,6 @@ class _Form:
         return stored.reshape(self.shape)
 
 
-def _unfused(x: Array) -> Array:
-    """Keeps XLA's dynamic-slice fusion from folding a slice or an update of `x` into the call. With an update
-    folded in, a result may lie on an operand or be misaligned, and the call may be cloned. Each array gets a
-    barrier of its own, because the fusion can look through one on a tuple."""
-    return jax.lax.optimization_barrier(x) if math.prod(x.shape) != 0 else x
-
-
 def call(
     target: str,
     operands: Sequence[Labelled],
@@ -126,8 +115,10 @@ def call(
     scratch_bytes: int,
     splits: Splits,
     attributes: Mapping[str, Any],
+    unrelated: Collection[int] = (),
 ) -> list[Array]:
-    """`scratch_bytes` is for one piece of the call, cut by all its splits."""
+    """`scratch_bytes` is for one piece of the call, cut by all its splits. `unrelated` is as in
+    _slice_fusion.py."""
     splits = {label: count for label, count in splits.items() if count > 1}
     # As an empty constant of a shard_map, it would crash the compiler of jax 0.11.2.
     absent = jnp.zeros(0, jnp.float32), (None,)
@@ -140,15 +131,15 @@ def call(
     dtypes = *(x.dtype for x, _ in results), np.dtype(np.uint8)
     forms = *forms_out, scratch, *forms_in
     arrays = [form.split(x) for form, (x, _) in zip(forms_in, operands, strict=True)]
-    found = _call_p.bind(
-        *(arrays if _XLA_CAN_PASS_SLICES else map(_unfused, arrays)),
+    *found, _ = _call_p.bind(
+        *_slice_fusion.operands(arrays, unrelated),
         target=target,
         results=tuple(zip((form.split_shape for form in forms), dtypes, strict=False)),
         layouts=tuple(form.major_to_minor[::-1] for form in forms),
         split_count=len(splits),
         attributes=(*attributes.items(), ("split_axes", " ".join(form.word for form in forms).strip())),
     )
-    return [form.joined(_unfused(x)) for form, x in zip(forms_out, found, strict=False)]
+    return [form.joined(x) for form, x in zip(forms_out, _slice_fusion.results(found), strict=True)]
 
 
 def _sharding_rule(context: Any, split_count: int) -> ir.Attribute:

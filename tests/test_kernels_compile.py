@@ -4,6 +4,7 @@ import itertools
 import re
 import shutil
 import subprocess
+import types
 
 import jax
 import numpy as np
@@ -220,6 +221,25 @@ def test_dense_product_keeps_its_tiles_in_registers(kernel, tmp_path):
     for oldest in {int(re.search(r"\d+", kernel.architecture)[0]) < 75, True}:
         log = compile_log(kernel, tmp_path, oldest)
         assert local_bytes(log) <= (0 if kernel.name.endswith("sm90") else 64)
+
+
+def misaligned_kernels():
+    requests = [(device, "float16", 64, {"extras": plans.every_option()}) for device in ("sm_90", "sm_80")]
+    kernels = [
+        *(param.values[0] for param in distinct(requests)),
+        *(_extension.product_kernels(plans.product(forced=x), plans.H100)[0] for x in ("sm90", "warp")),
+        *(_extension.dense_kernel(plans.dense(x), plans.DEVICES["sm_61"]) for x in ("int8", "float64")),
+    ]
+    for kernel in kernels:
+        source = "#define FMHA_MISALIGNED_OPERANDS\n" + kernel.source
+        misaligned = types.SimpleNamespace(source=source, architecture=kernel.architecture)
+        yield pytest.param(misaligned, id=f"{kernel.architecture}-{kernel.name}")
+
+
+@pytest.mark.parametrize("kernel", list(misaligned_kernels()))
+@pytest.mark.sampled(0.4)
+def test_kernel_for_misaligned_operands_compiles_with_no_serialised_wgmma(kernel, tmp_path):
+    assert "registers" in compile_log(kernel, tmp_path, oldest=True)
 
 
 def test_target_that_the_compiler_lacks_is_named(tmp_path):

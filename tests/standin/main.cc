@@ -1,9 +1,8 @@
 // Makes one call on the stand-in. tests/support/standin.py writes the command to standard input: its name,
-// its operands and its results, each in a file, and then its attributes. The results' files are rewritten.
+// its operands and its results, each in a file, and then its attributes. The files are rewritten.
 #include <fstream>
 #include <iomanip>
 #include <iostream>
-#include <list>
 #include <map>
 #include <sstream>
 
@@ -29,19 +28,27 @@ std::string next_text() {
   return text;
 }
 
-// Each has an allocation of just its size, so that AddressSanitizer sees an access past either end.
+// Each has an allocation of just its size, so that AddressSanitizer sees an access past either end. A
+// misaligned one starts `shift` bytes into it.
 struct File {
-  std::string path = next_text();
-  std::vector<char> bytes = std::vector<char>(std::filesystem::file_size(path));
+  int shift;
+  std::vector<char> bytes;
 
-  File() { std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size()); }
-  void save() const { std::ofstream(path, std::ios::binary).write(bytes.data(), bytes.size()); }
+  File(const std::string& path, int shift) : shift(shift), bytes(shift + std::filesystem::file_size(path)) {
+    std::ifstream(path, std::ios::binary).read(data(), bytes.size() - shift);
+  }
+  char* data() { return bytes.data() + shift; }
+  void save(const std::string& path) {
+    std::ofstream(path, std::ios::binary).write(data(), bytes.size() - shift);
+  }
 };
 
-std::vector<Array> next_arrays(std::list<File>& files) {
+// Arrays that name one file share its memory.
+std::vector<Array> next_arrays(std::map<std::string, File>& files) {
   std::vector<Array> arrays(next<int>());
   for (Array& array : arrays) {
-    array.data = files.emplace_back().bytes.data();
+    const std::string path = next_text();
+    array.data = files.try_emplace(path, path, next<int>()).first->second.data();
     array.value_bytes = next<int>();
     if (const int dtype = next<int>(); dtype >= 0) array.known_type = DType(dtype);
     array.dims.resize(next<int>());
@@ -83,8 +90,8 @@ struct Attributes {
 int main() {
   std::cin.exceptions(std::ios::failbit);
   const std::string command = next_text();
-  std::list<File> operands, results;
-  Call call{next_arrays(operands), next_arrays(results), nullptr, false};
+  std::map<std::string, File> files;
+  Call call{next_arrays(files), next_arrays(files), nullptr, false};
   const Attributes attributes;
   if (command == "kernel") {  // Its parameters are two pointers.
     const KernelPlan kernel{
@@ -100,5 +107,5 @@ int main() {
     if (command == "jax_fmha_quantized_product") quantized_product(call, attributes);
     if (command == "jax_fmha_dense_product") dense_product(call, attributes);
   }
-  for (const File& file : results) file.save();
+  for (auto& [path, file] : files) file.save(path);
 }

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import itertools
 import math
 import os
 import shlex
@@ -65,9 +66,9 @@ def _text(value):
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def _fields(file, array):
+def _fields(file, shift, array):
     dtype = _extension.DType.__members__.get(array.dtype.name)
-    return _text(file), array.itemsize, -1 if dtype is None else dtype.value, array.ndim, *array.shape
+    return _text(file), shift, array.itemsize, -1 if dtype is None else dtype.value, array.ndim, *array.shape
 
 
 _lowered_calls = []  # The bridge gets an index into this.
@@ -108,6 +109,8 @@ def _register_bridge(library):
 class StandIn:
     """Test processes share `program_folder`; `kernel_folder` keeps the compiled `kernel_sources`."""
 
+    shifts = (0,)  # How many bytes past an aligned address a call's operands start, in turn.
+
     def __init__(self, program_folder, kernel_folder=None, kernel_sources=CPP):
         self.program_folder, self.folder = program_folder, kernel_folder or program_folder
         program_folder.mkdir(exist_ok=True)
@@ -134,13 +137,16 @@ class StandIn:
     def call(self, command, operands, results, **attributes):
         """Fills the results."""
         with tempfile.TemporaryDirectory() as folder:
-            fields, files = [command], []
-            for arrays in (operands, results):
+
+            def file_of(array):
+                return Path(folder, f"{array.ctypes.data}-{array.nbytes}")
+
+            fields = [command]
+            for arrays, shifts in ((operands, self.shifts), (results, [0])):
                 fields.append(len(arrays))
-                for array in arrays:
-                    files.append(Path(folder, str(len(files))))
-                    files[-1].write_bytes(array.tobytes())
-                    fields += _fields(files[-1], array)
+                for array, shift in zip(arrays, itertools.cycle(shifts)):
+                    file_of(array).write_bytes(array.tobytes())
+                    fields += _fields(file_of(array), shift * (array.size > 0), array)
             fields += [len(attributes), *(_text(x) for pair in attributes.items() for x in pair)]
             process = subprocess.run(
                 self.program_folder / "standin",
@@ -152,8 +158,8 @@ class StandIn:
                 timeout=600,
             )
             assert process.returncode == 0, process.stderr
-            for file, result in zip(files[len(operands) :], results, strict=True):
-                result[...] = np.fromfile(file, result.dtype).reshape(result.shape)
+            for result in results:
+                result[...] = np.fromfile(file_of(result), result.dtype).reshape(result.shape)
 
     @contextlib.contextmanager
     def as_gpu(self):
