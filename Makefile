@@ -12,7 +12,7 @@ export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
 
-.PHONY: demo generate finetune test test-install test-soak bench lint format
+.PHONY: demo generate finetune test test-install test-fusion test-soak bench lint format
 
 demo: .venv/installed
 	$(BIN)/python -m examples.train_transformer $(ARGS)
@@ -26,10 +26,14 @@ test: .venv/installed $(if $(CUDA),,.venv/xla-gpu)
 test-install: .venv/installed
 	$(BIN)/python -m pytest -m install $(ARGS)
 
+test-fusion: .venv-fusion/installed
+	JAX_PLATFORMS=cpu .venv-fusion/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal tests/test_xla_programs.py $(ARGS)
+
 # The search for leaks reads the whole GPU's memory, so it runs alone.
 test-soak: .venv/installed
 	$(BIN)/python -m pytest -m soak tests/test_soak.py::test_calls_from_threads_leak_nothing
 	$(BIN)/python -m pytest -m soak tests/test_soak.py::test_random_problems -n auto --maxprocesses 16 --maxschedchunk 1 $(ARGS)
+	$(BIN)/python -m pytest -m soak tests/test_xla_programs.py -n auto --maxprocesses 16 $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
@@ -54,4 +58,11 @@ format: .venv/installed
 # Without a GPU, the tests still need XLA's GPU compiler. JAX names the release that fits it.
 .venv/xla-gpu: | .venv/installed
 	$(BIN)/python -m pip install --quiet 'jax[cuda13-local]' 'nvidia-cuda-nvcc>=13'
+	touch $@
+
+# Python 3.11 gets no JAX that folds slices into custom calls. This release does, and clones calls too.
+.venv-fusion/installed: pyproject.toml CMakeLists.txt $(filter cpp/%,$(CPP))
+	PYENV_VERSION=3.12 python3.12 -m venv .venv-fusion
+	.venv-fusion/bin/python -m pip install --quiet --editable '.[compile]' 'jax[cuda13-local]==0.11.2' \
+		'nvidia-cuda-nvcc>=13' flatbuffers pytest pytest-xdist
 	touch $@

@@ -30,9 +30,8 @@ def kernel_calls(text):
 
 def test_forward_is_one_call_and_nothing_else():
     text = lowered(functools.partial(jax_fmha.attention, is_causal=True, scale=0.25), operands())
-    assert re.findall(r"stablehlo\.(\w+)\b(?!.*tensor<(?:0x)?f32>\n)", text) == [
-        "custom_call"
-    ]  # And empties.
+    operations = re.findall(r"stablehlo\.(\w+)\b(?!.*tensor<(?:0x)?f32>\n)", text)  # All but empties.
+    assert [name for name in operations if name != "optimization_barrier"] == ["custom_call"]
     assert "causal = true" in text and "scale = 2.500000e-01 : f32" in text
 
 

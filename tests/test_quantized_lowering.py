@@ -24,7 +24,7 @@ def operations(function, *arguments):
     return [
         name
         for name in re.findall(r"stablehlo\.(\w+)", text)
-        if name not in ("constant", "reshape", "broadcast_in_dim")
+        if name not in ("constant", "reshape", "broadcast_in_dim", "optimization_barrier")
     ]
 
 

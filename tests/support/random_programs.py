@@ -47,8 +47,9 @@ def _attention(context, *operands, **options):
     return jax_fmha.attention(*operands, **options, implementation=context.implementation)
 
 
-# A narrow window keeps the outputs about as large as the values.
-LOCAL = {"is_causal": True, "local_window_size": (3, 0)}
+# A narrow window keeps the outputs about as large as the values. At the usual scale, a loop of self-attention
+# would magnify each rounding error hundreds of times.
+LOCAL = {"is_causal": True, "local_window_size": (3, 0), "scale": 1 / 64}
 
 
 def attention(context, x, y, z):
