@@ -1,7 +1,7 @@
 """The network, with its cache of keys and values.
 
-The blocks are a list and not a scanned stack, because before jax 0.11.1 XLA copies each layer's weights out of a
-stack. Each piece is jitted, so a call outside `jit` compiles one block, however many there are.
+The blocks are a list and not a scanned stack, because before jax 0.11.1 XLA copies each layer's weights out
+of a stack. Each piece is jitted, so a call outside `jit` compiles one block, however many there are.
 """
 
 import dataclasses
