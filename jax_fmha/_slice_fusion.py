@@ -21,20 +21,24 @@ def _barrier(x: Array) -> Array:
     return jax.lax.optimization_barrier(x) if x.size != 0 else x
 
 
-def _likely_size(x: Array) -> int:
-    return math.prod(1024 if jax.export.is_symbolic_dim(size) else size for size in x.shape)
+def _bytes(x: Array) -> int:
+    return x.size * x.dtype.itemsize
 
 
-def operands(arrays: Sequence[Array], unrelated: Collection[int]) -> list[Array]:
-    """XLA fails to compile a call that folds both a slice and a slice of that, as `x[:, -1:]` and `x` are if
-    `x` is scanned over. Arrays of one size cannot nest, so only the largest of each dtype stay in place, and
-    those at the `unrelated` positions, which share their values with no other."""
-    related = sorted((x for i, x in enumerate(arrays) if i not in unrelated), key=_likely_size)
-    largest = {x.dtype: x.size for x in related}
-    return [
-        x if _CAN_FOLD_SLICES and (i in unrelated or x.size == largest[x.dtype]) else _barrier(x)
-        for i, x in enumerate(arrays)
-    ]
+def _likely_bytes(x: Array) -> int:
+    return math.prod(1024 if jax.export.is_symbolic_dim(n) else n for n in x.shape) * x.dtype.itemsize
+
+
+def operands(arrays: Sequence[Array], in_place: Collection[int]) -> list[Array]:
+    """XLA fails to compile a call that folds both a slice and a slice of that, as `x` and `x[:, -1:]` are if
+    `x` is scanned over. So slices are folded only for the positions `in_place`, which cannot nest, or else
+    for the largest operand; and for operands of just their size."""
+    kept = [arrays[i] for i in in_place] or [max(arrays, key=_likely_bytes)]
+
+    def may_fold(i: int) -> bool:
+        return i in in_place or all(_bytes(arrays[i]) == _bytes(x) for x in kept)
+
+    return [x if _CAN_FOLD_SLICES and may_fold(i) else _barrier(x) for i, x in enumerate(arrays)]
 
 
 def results(arrays: Sequence[Array]) -> list[Array]:

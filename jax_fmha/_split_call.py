@@ -115,9 +115,9 @@ def call(
     scratch_bytes: int,
     splits: Splits,
     attributes: Mapping[str, Any],
-    unrelated: Collection[int] = (),
+    in_place: Collection[int] = (),
 ) -> list[Array]:
-    """`scratch_bytes` is for one piece of the call, cut by all its splits. `unrelated` is as in
+    """`scratch_bytes` is for one piece of the call, cut by all its splits. `in_place` is as in
     _slice_fusion.py."""
     splits = {label: count for label, count in splits.items() if count > 1}
     # As an empty constant of a shard_map, it would crash the compiler of jax 0.11.2.
@@ -132,7 +132,7 @@ def call(
     forms = *forms_out, scratch, *forms_in
     arrays = [form.split(x) for form, (x, _) in zip(forms_in, operands, strict=True)]
     *found, _ = _call_p.bind(
-        *_slice_fusion.operands(arrays, unrelated),
+        *_slice_fusion.operands(arrays, in_place),
         target=target,
         results=tuple(zip((form.split_shape for form in forms), dtypes, strict=False)),
         layouts=tuple(form.major_to_minor[::-1] for form in forms),

@@ -13,6 +13,7 @@ import pytest
 from jax import lax
 
 import jax_fmha
+from jax_fmha import _slice_fusion
 from tests.support import accuracy, backends, paging, products
 from tests.support.buffers import needs_slices_in_place, slices_in_place
 from tests.support.case import Case
@@ -80,7 +81,7 @@ def test_bias_that_is_a_misaligned_slice(implementation):
 
 def in_slices(function, shifts, least):
     """Like `jax.jit`, but each array reaches the function as a view of bytes that starts at the next shift.
-    XLA must pass at least so many of them in place."""
+    XLA may pass any of them in place, and must pass at least so many."""
 
     def call(*arguments):
         leaves, tree = jax.tree.flatten(arguments)
@@ -100,9 +101,9 @@ def in_slices(function, shifts, least):
             )
             return function(*tree.unflatten(views))
 
-        compiled = (
-            jax.jit(unpacked, compiler_options={"xla_gpu_graph_min_graph_size": 1}).lower(*blobs).compile()
-        )
+        with mock.patch.object(_slice_fusion, "operands", lambda arrays, _: arrays):
+            lowered = jax.jit(unpacked).lower(*blobs)
+        compiled = lowered.compile({"xla_gpu_graph_min_graph_size": 1})
         assert slices_in_place(compiled.as_text()) >= least
         return compiled(*blobs)
 
@@ -113,7 +114,7 @@ def on_gpu(test):
     return pytest.mark.gpu(needs_slices_in_place(test))
 
 
-# XLA passes a slice in place only if it is a multiple of 256 bytes, and the largest operand of its dtype.
+# XLA passes a slice in place only if it is a multiple of 256 bytes.
 MISALIGNED = Case(384, 384, 64, heads=(4, 4), is_causal=True)
 
 

@@ -168,17 +168,29 @@ def test_a_clone_would_be_noticed(as_in_release_0_1):
 
 
 @needs_slices_in_place
-def test_scan_reads_stacked_weights_and_caches_in_place():
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_scan_reads_stacked_quantized_weights_and_caches_in_place(tokens):
     def layer(x, parts):
-        weight, dense, keys, values = parts
-        x = jax_fmha.gemm(jax_fmha.quantized_matmul(x, weight), dense)
-        return jax_fmha.attention(x.reshape(2, 1, 4, 64), keys, values).reshape(x.shape), None
+        weight, keys, values = parts
+        query = jax_fmha.quantized_matmul(x, weight).reshape(2, tokens, 2, 128)
+        return jnp.tile(jax_fmha.attention(query, keys, values).reshape(-1, 128), 2), None
 
-    cache = normal((3, 2, 512, 4, 64))
-    stacks = jax.tree.map(lambda x: np.stack([x] * 3), weight()), normal((3, 256, 256)), cache, cache
+    weights = jax.tree.map(lambda x: np.stack([x] * 3), weight())
+    stacks = weights, normal((3, 2, 512, 1, 128)), normal((3, 2, 512, 1, 64))
     function = jax.jit(lambda x, stacks: lax.scan(layer, x, stacks)[0])
-    # All but the weight's table of 16 values.
-    assert slices_in_place(Compiled.of(function, normal((2, 256)), stacks).hlo) == 5
+    # All but the weight's table of 16 values, which is too small for XLA.
+    assert slices_in_place(Compiled.of(function, normal((2 * tokens, 256)), stacks).hlo) == 4
+
+
+@needs_slices_in_place
+@pytest.mark.parametrize("weight_is_first", [False, True])
+def test_gemm_reads_its_larger_operand_in_place(weight_is_first):
+    def layer(x, w):
+        return jax_fmha.gemm(w, x) if weight_is_first else jax_fmha.gemm(x, w), None
+
+    function = jax.jit(lambda x, stack: lax.scan(layer, x, stack)[0])
+    x = normal((256, 16) if weight_is_first else (16, 256))
+    assert slices_in_place(Compiled.of(function, x, normal((3, 256, 256))).hlo) == 1
 
 
 def last_token(attention, x):
@@ -193,21 +205,30 @@ def with_its_own_bias(attention, x):
     return attention(x, x, x, x.ravel()[:128])
 
 
+def with_one_latent_row(attention, x):
+    row = x.reshape(1, 1, 1, -1)
+    return attention(row, row, row[..., :128])
+
+
+def with_a_view_as_bias(attention, x):
+    return attention(x, x, x, x.ravel()[:256].view(jnp.float32))
+
+
 def scanned(layer, implementation=None):
     attention = functools.partial(jax_fmha.attention, implementation=implementation)
     return jax.jit(lambda stack: lax.map(functools.partial(layer, attention), stack))
 
 
-each_nesting = pytest.mark.parametrize("layer", [last_token, over_a_prefix, with_its_own_bias])
+NESTINGS = last_token, over_a_prefix, with_its_own_bias
 ELEMENTS = normal((3, 1, 128, 2, 64))
 
 
-@each_nesting
+@pytest.mark.parametrize("layer", [*NESTINGS, with_one_latent_row, with_a_view_as_bias])
 def test_operand_that_is_a_slice_of_another_compiles(layer):
     assert programs.kernel_calls(Compiled.of(scanned(layer), ELEMENTS).hlo) == {"forward": 1}
 
 
-@each_nesting
+@pytest.mark.parametrize("layer", NESTINGS)
 def test_operand_that_is_a_slice_of_another_is_right(layer, implementation):
     want = [layer(jax.nn.dot_product_attention, x) for x in ELEMENTS.astype(np.float32)]
     assert_close(scanned(layer, implementation)(ELEMENTS), np.stack(want), 0.01)

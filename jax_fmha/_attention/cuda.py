@@ -118,6 +118,8 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
         cuda_memory.forward_scratch_bytes(arrays, splits, options),
         splits,
         _attributes(arrays, options),
+        # A cache is never copied. Values that are some of the keys' columns are contiguous only in one row.
+        in_place=(1, 2) if math.prod(arrays["key"].shape[:-1]) != 1 else (),
     )
     return dict(zip(names, results, strict=True))
 

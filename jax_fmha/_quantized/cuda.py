@@ -90,7 +90,7 @@ def fused(operands: Operands, options: Options) -> Array:
         scratch_bytes // math.prod(splits.values()),
         splits,
         _attributes(options),
-        unrelated=range(1, 5),  # The weight's arrays.
+        in_place=range(1, 5),  # The weight's arrays.
     )
     return y if adds_bias else portable.with_bias(y, operands)
 
