@@ -46,8 +46,9 @@ def _check_module(module, arguments):
 
 
 def _check_make(arguments):
+    installs = ".venv/installed", ".venv/xla-gpu", ".venv-fusion/installed"
+    command = ["make", "--dry-run", *(f"--assume-old={x}" for x in installs), *arguments]
     # No MAKEFLAGS or ARGS from a `make` that runs these tests.
-    command = ["make", "--dry-run", "--assume-old=.venv/installed", "--assume-old=.venv/xla-gpu", *arguments]
     lines = subprocess.check_output(command, cwd=ROOT, env={"PATH": os.environ["PATH"]}, text=True)
     for line in lines.splitlines():
         check_command(line)
@@ -72,7 +73,7 @@ def check_command(line):
         _check_variable(words.pop(0).partition("=")[0])
     if not words:
         return
-    match [words[0].removeprefix(".venv/bin/"), *words[1:]]:
+    match [re.sub(r"^\.venv[\w-]*/bin/", "", words[0]), *words[1:]]:
         case ["make", *arguments]:
             _check_make(arguments)
         case ["pip", "install", requirement]:
