@@ -25,7 +25,7 @@ def operations(implementation=None):
         return jax_fmha.gemm(a, b, alpha=1 / 16, implementation=implementation).reshape(x.shape)
 
     def quantized_matmul(x, *_):
-        y = jax_fmha.quantized_matmul(x.reshape(-1, 256), weight(), implementation=implementation or "cuda")
+        y = jax_fmha.quantized_matmul(x.reshape(-1, 256), weight(), implementation=implementation)
         return y.reshape(x.shape)
 
     return {f.__name__: f for f in (attention, gemm, quantized_matmul)}
@@ -139,9 +139,9 @@ def test_program_exported_by_release_0_1_is_refused_only_where_it_overlaps(name,
     np.testing.assert_array_equal(np.asarray(got), want)
 
 
-def scanned_gradient(wrap=lambda layer: layer, implementation=None):
+def scanned_gradient(wrap=lambda layer: layer):
     def layer(x, w):
-        return x + jax_fmha.attention(x * w, x, x, implementation=implementation), None
+        return x + jax_fmha.attention(x * w, x, x), None
 
     def loss(x, weights):
         return lax.scan(wrap(layer), x, weights)[0].astype(jnp.float32).sum()
@@ -238,15 +238,15 @@ def test_operand_that_is_a_slice_of_another_is_right(layer, implementation):
 @pytest.mark.sampled(0.25 if jax.__version_info__ < (0, 11, 1) else 1)
 def test_generated_program_has_no_overlap_and_no_clone(seed):
     program = random_programs.program(seed)
-    compiled = Compiled.of(program.jitted(None, "cuda"), *program.arguments())
+    compiled = Compiled.of(program.jitted("cuda"), *program.arguments())
     assert programs.kernel_calls(compiled.hlo), program
     assert not compiled.overlaps() and not compiled.clones(), program
 
 
 def assert_program_is_right(program, device, **options):
     with jax.default_device("cpu"):
-        want = program.jitted("plain", "cpu")(*program.arguments())
-    function = program.jitted(None, {"gpu": "cuda"}.get(device.platform, "cpu"), **options)
+        want = program.jitted("cpu", is_plain=True)(*program.arguments())
+    function = program.jitted({"gpu": "cuda"}.get(device.platform, "cpu"), **options)
     for _ in range(2):  # The second run replays CUDA graphs.
         assert_close(function(*jax.device_put(program.arguments(), device)), want, 0.01)
 

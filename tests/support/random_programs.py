@@ -24,7 +24,7 @@ SPARE = 16  # Values at the end of `flat`, so that its slices can start anywhere
 class Context(NamedTuple):
     """What steps only read."""
 
-    implementation: Any  # Or "plain".
+    is_plain: bool  # Plain formulas stand in for our operations.
     blob: Any  # The bytes of float16 values, after one spare byte.
     weights: Any  # A stack of quantized weights.
     flag: Any
@@ -42,9 +42,9 @@ def _plain_attention(query, key, value, bias=None, **options):
 
 
 def _attention(context, *operands, **options):
-    if context.implementation == "plain":
+    if context.is_plain:
         return _plain_attention(*operands, **options)
-    return jax_fmha.attention(*operands, **options, implementation=context.implementation)
+    return jax_fmha.attention(*operands, **options)
 
 
 # A narrow window keeps the outputs about as large as the values. At the usual scale, a loop of self-attention
@@ -62,7 +62,7 @@ def with_bias(context, x, y, z):
 
 def with_table(context, x, y, z):
     table = _first(z, HEADS, x.shape[1])
-    if context.implementation == "plain":
+    if context.is_plain:
         return _plain_attention(x, y, y, table[:, None], **LOCAL)
     return _attention(context, x, y, y, score_mod=lambda s, b, h, p, j: s + table[h, j], **LOCAL)
 
@@ -74,33 +74,28 @@ def decoding(context, x, y, z):
 def paged(context, x, y, z):
     pools, length = [a.reshape(-1, PAGE_SIZE, HEADS, HEAD_DIM) for a in (y, z)], 40
     query, table = x[:1, :1], np.int32([[5, 2, 7]])
-    if context.implementation == "plain":
+    if context.is_plain:
         cache = (pool[table].reshape(1, -1, HEADS, HEAD_DIM)[:, :length] for pool in pools)
         return x.at[:1, :1].set(_plain_attention(query, *cache))
-    options = {"implementation": context.implementation}
-    return x.at[:1, :1].set(jax_fmha.paged_attention(query, *pools, table, np.int32([length]), **options))
+    return x.at[:1, :1].set(jax_fmha.paged_attention(query, *pools, table, np.int32([length])))
 
 
 def gemm(context, x, y, z):
     a, b, c, alpha = x.reshape(-1, WIDTH), _first(y, WIDTH, WIDTH), z.reshape(-1, WIDTH), 1 / 32
-    if context.implementation == "plain":
+    if context.is_plain:
         return (
             (alpha * jnp.float32(a) @ jnp.float32(b) + 0.75 * jnp.float32(c)).astype(x.dtype).reshape(x.shape)
         )
-    return jax_fmha.gemm(a, b, c, alpha=alpha, beta=0.75, implementation=context.implementation).reshape(
-        x.shape
-    )
+    return jax_fmha.gemm(a, b, c, alpha=alpha, beta=0.75).reshape(x.shape)
 
 
 def quantized(context, x, y, z):
     weight = jax.tree.map(lambda stack: stack[context.index], context.weights)
     rows, bias = x.reshape(-1, WIDTH), _first(z, WIDTH)
-    if context.implementation == "plain":
+    if context.is_plain:
         product = jnp.float32(rows) @ jax_fmha.dequantize(weight, jnp.float32)
         return (product + jnp.float32(bias)).astype(x.dtype).reshape(x.shape)
-    return jax_fmha.quantized_matmul(rows, weight, bias, implementation=context.implementation).reshape(
-        x.shape
-    )
+    return jax_fmha.quantized_matmul(rows, weight, bias).reshape(x.shape)
 
 
 OPERATIONS = {f.__name__: f for f in (attention, with_bias, with_table, decoding, paged, gemm, quantized)}
@@ -229,19 +224,17 @@ class Program:
             np.bool_(self.seed % 5),
         )
 
-    def jitted(self, implementation, platform, **options):
+    def jitted(self, platform, is_plain=False, **options):
         def run(state, cotangent, blob, weights, flag):
             def forward(state):
-                return _run(
-                    self.steps, state, Context(implementation, blob, weights, flag, 1, state["stack"][0])
-                )
+                return _run(self.steps, state, Context(is_plain, blob, weights, flag, 1, state["stack"][0]))
 
             if not self.is_differentiated:
                 return forward(state)
             final, pull_back = jax.vjp(forward, state)
             return final, pull_back(cotangent)
 
-        if self.is_exported and implementation != "plain":
+        if self.is_exported and not is_plain:
             export = jax.export.export(
                 jax.jit(run), platforms=[platform], disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS
             )
