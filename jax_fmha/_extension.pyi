@@ -50,6 +50,9 @@ class ExtraShapes:
         bias_gradient: bool = False,
         page_size: int = 0,
         mods: ModCode = ...,
+        traced_scale: bool = False,
+        centers_keys: bool = False,
+        scale_gradient: bool = False,
     ) -> None: ...
 
 class AttentionProblem:

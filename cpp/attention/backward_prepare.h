@@ -47,8 +47,8 @@ class BackwardPrepare {
     if (leader) {
       // For padding and for a query that saw no key, +inf makes every weight zero.
       const bool blind = log_sum_exp == -ptx::infinity();
-      const float stored = statistics::stored_form(log_sum_exp);
-      if (!blind && statistics::is_large(stored)) scratch.header->has_large_scores = true;
+      const float stored = log_sum_exp * kLog2E;
+      if (!blind && fabsf(stored) > kLargestPlainScore) scratch.header->has_large_scores = true;
       float* of_head = scratch.statistics_of(batch, head);
       of_head[statistics::offset(statistics::kLogSumExp, query)] = blind ? ptx::infinity() : stored;
       of_head[statistics::offset(statistics::kDelta, query)] = blind ? 0 : delta;

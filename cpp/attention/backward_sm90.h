@@ -2,8 +2,9 @@
 #pragma once
 
 #include "attention/bias_sm90.h"
+#include "attention/centered_keys_sm90.h"
 #include "attention/query_sums_sm90.h"
-#include "attention/softmax_gradient.h"
+#include "attention/row_sums.h"
 #include "attention/statistics.h"
 #include "core/sm90_kernels.h"
 #include "tile/product.h"
@@ -25,6 +26,11 @@ class BackwardSm90 {
   static constexpr bool kNeedsScoreGradient = kPass.needs_score_gradient();
   static constexpr bool kGivesScoreSide = kPass.gives_held_score_gradient(),
                         kGivesValues = kPass.value_gradient, kGivesShift = kPass.gives_shift_gradient();
+  static constexpr bool kCentersTile = kConfig.centers_tile(),
+                        kCentersRows = kFeatures.centers_keys && !kHoldsKeys;
+  // Each consumer's sums in order take an assistant. The others center the keys.
+  static constexpr int kAdders = kPass.in_order * kConsumers,
+                       kCenterers = kCentersTile * (kAssistants - kAdders);
 
   using HeldScoreTile = SharedTile<kType, kHeldRows, kConfig.head_dim>;
   using HeldValueTile = SharedTile<kType, kHeldRows, kConfig.value_dim>;
@@ -32,15 +38,19 @@ class BackwardSm90 {
   using WalkedValueTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
   using WarpStrip = Strip<kFeatures, kBlockRows, kHoldsKeys>;
   using Biases = BiasRing<WarpStrip, kHeldRows>;
+  using Centered = CenteredKeys<HeldScoreTile, kType, kHeldRows, kConfig.head_dim, kCenterers>;
+  using Center = KeyCenter<kType, kConfig.head_dim>;
 
   struct Storage {
     HeldScoreTile held_scores[kConfig.held_score_stages];
     WalkedScoreTile walked_scores[kConfig.kWalkedScoreStages];
     WalkedValueTile walked_values[kConfig.walked_value_stages];
-    // The bias, the held values and the query sums, in the kernels that have them. As members they would take
-    // a swizzle period each even when absent. The 16 bytes more are because an array cannot be empty.
-    char optional[Biases::kBytes + kNeedsScoreGradient * sizeof(HeldValueTile) +
-                  kSumsQueries * sizeof(typename QuerySums<kConfig>::Storage) + 16];
+    // The bias, the held values, the centered keys and the query sums, in the kernels that have them. As
+    // members they would take a swizzle period each even when absent. The 16 bytes more are because an array
+    // cannot be empty.
+    static constexpr int kCenteredAt = Biases::kBytes + kNeedsScoreGradient * sizeof(HeldValueTile),
+                         kQuerySumsAt = kCenteredAt + kCentersTile * sizeof(HeldScoreTile);
+    char optional[kQuerySumsAt + kSumsQueries * sizeof(typename QuerySums<kConfig>::Storage) + 16];
     ColumnStatistics<kBlockRows> statistics[kConfig.kWalkedScoreStages];
     RingBarriers<kConfig.held_score_stages> held_score_barriers;
     RingBarriers<1> held_value_barriers;
@@ -48,14 +58,15 @@ class BackwardSm90 {
     RingBarriers<kConfig.walked_value_stages> walked_value_barriers;
     typename QuerySums<kConfig>::Barriers query_sum_barriers;
     typename Biases::Barriers bias_barriers;
+    typename Centered::Barriers centered_barriers;
     WorkQueue::Storage queue;
 
     FMHA_DEVICE auto& held_values() {
       return reinterpret_cast<HeldValueTile(&)[1]>(optional[Biases::kBytes]);
     }
+    FMHA_DEVICE auto& centered_keys() { return reinterpret_cast<HeldScoreTile&>(optional[kCenteredAt]); }
     FMHA_DEVICE auto& query_sums() {
-      return *reinterpret_cast<typename QuerySums<kConfig>::Storage*>(optional + Biases::kBytes +
-                                                                      kSumsQueries * sizeof(HeldValueTile));
+      return reinterpret_cast<typename QuerySums<kConfig>::Storage&>(optional[kQuerySumsAt]);
     }
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes());
@@ -73,7 +84,7 @@ class BackwardSm90 {
   struct Gradients {
     Accumulator<HeldScoreTile::kColumns> score_side;
     Accumulator<HeldValueTile::kColumns> values;
-    ShiftGradient shift;
+    RowSums<kType, WarpStrip> rows;
   };
 
  public:
@@ -83,7 +94,7 @@ class BackwardSm90 {
     BackwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
                           [&](int warp) { self.consume(warp); },
-                          [&](int consumer) { self.assist(consumer); });
+                          [&](int assistant) { self.assist(assistant); });
   }
 
  private:
@@ -96,17 +107,19 @@ class BackwardSm90 {
         held_values_(shared.held_values(), shared.held_value_barriers),
         walked_scores_(shared.walked_scores, shared.walked_score_barriers),
         walked_values_(shared.walked_values, shared.walked_value_barriers),
-        biases_(shared.optional, shared.bias_barriers) {}
+        biases_(shared.optional, shared.bias_barriers),
+        centered_keys_(shared.centered_keys(), shared.centered_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
-    shared_.held_score_barriers.init(kWarps);
+    shared_.held_score_barriers.init(kWarps + kCenterers);
     shared_.held_value_barriers.init(kWarps);
     shared_.walked_score_barriers.init(kWarps);
     shared_.walked_value_barriers.init(kWarps);
     shared_.query_sum_barriers.init();
     shared_.bias_barriers.init(kWarps);
-    shared_.queue.barriers.init(kWarps);
+    if constexpr (kCentersTile) shared_.centered_barriers.init(kWarps);
+    shared_.queue.barriers.init(kWarps + kCenterers);
   }
 
   FMHA_DEVICE auto blocks_of(Work work) const {
@@ -166,7 +179,20 @@ class BackwardSm90 {
                         head + rows.value.head_shift);
   }
 
-  FMHA_DEVICE void assist(int consumer) {
+  FMHA_DEVICE void assist(int assistant) {
+    assistant < kAdders ? add_in_order(assistant) : center_keys(assistant - kAdders);
+  }
+
+  FMHA_DEVICE void center_keys(int writer) {
+    if constexpr (kCentersTile) {
+      for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
+        if (job_.walk_of(kPass, work, blocks_of(work).positions).steps_left > 0)
+          centered_keys_.write(writer, held_scores_, {job_, work.batch, job_.held_head(kPass, work)});
+      }
+    }
+  }
+
+  FMHA_DEVICE void add_in_order(int consumer) {
     if constexpr (kPass.in_order) {
       static_assert(!kFeatures.surveyed(), "the tiles that visit a block must be consecutive");
       QuerySums<kConfig>(shared_.query_sums(), shared_.query_sum_barriers, consumer * kWarpgroupWarps)
@@ -187,6 +213,7 @@ class BackwardSm90 {
       RowStatistics row_statistics;
       if constexpr (!kHoldsKeys)
         row_statistics.load(job_.scratch.statistics_of(work.batch, work.head), first_row);
+      const float scale = job_.extras.scale_of<kFeatures>(work.batch, job_.scale);
       Gradients gradients{};
 
       const auto blocks = blocks_of(work);
@@ -200,7 +227,7 @@ class BackwardSm90 {
       for (; walk.steps_left > 0; route.advance(walk)) {
         const WarpStrip strip{job_.extras, work.batch, job_.query_head(kPass, work, walk.member), first_row};
         const Block block = blocks.at(walk.position);
-        const BlockGradient<kType, WarpStrip> chain(job_, strip, block);
+        const BlockGradient<kType, WarpStrip> chain(job_, strip, block, scale);
         typename QuerySums<kConfig>::Share share;
         if constexpr (kHoldsKeys) {
           step(warp, turns, walk, chain, mask, shared_.statistics[walked_scores_.stage()], gradients,
@@ -217,11 +244,15 @@ class BackwardSm90 {
                                                         gradients.values,
                                                         value_gradient_scale<kFeatures>(job_));
       }
+      if constexpr (kCentersRows) {
+        gradients.rows.remove_center(Center(job_, work.batch, job_.first_walked_head(kPass, work)),
+                                     gradients.score_side, 0);
+      }
       if constexpr (kGivesScoreSide) {
         store_gradient<kType, kPass, kConfig.head_dim>(job_.held_score_gradient, job_, work, first_row, 0,
-                                                       gradients.score_side, job_.scale);
+                                                       gradients.score_side, scale);
       }
-      if constexpr (kGivesShift) gradients.shift.store(job_, work, first_row);
+      if constexpr (kGivesShift) gradients.rows.store(job_, work, first_row);
     }
     if constexpr (kSumsQueries) query_sums.finish();
   }
@@ -253,7 +284,9 @@ class BackwardSm90 {
     const auto bias = biases_.take(warp);
     finish_product<kNeedsScoreGradient>(weights);
     const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
-    if (!kSumsQueries && last) held_scores_.release();
+    if ((!kSumsQueries || kCentersTile) && last) held_scores_.release();
+    Accumulator<kBlockRows> products;
+    if constexpr (kFeatures.scale_gradient) products = weights;
     chain.recover_weights(weights, log_sum_exp, mask, large_scores_, bias);
 
     if constexpr (kNeedsScoreGradient) {
@@ -263,10 +296,13 @@ class BackwardSm90 {
       if constexpr (!kGivesValues) walked_values_.release();
       if constexpr (kGivesShift) {
         walked_scores_.release();
-        chain.pull_back_softmax(score_gradients, weights, delta);
-        gradients.shift.add(score_gradients);
+        gradients.rows.add(chain, score_gradients, weights, products, delta);
       } else {
-        chain.pull_back(score_gradients, weights, delta);
+        if constexpr (kCentersRows) {
+          gradients.rows.pull_back(chain, score_gradients, weights, delta);
+        } else {
+          chain.pull_back(score_gradients, weights, delta);
+        }
         packed_score_gradients.assign(score_gradients);
         pin(packed_score_gradients);
       }
@@ -283,6 +319,8 @@ class BackwardSm90 {
       ptx::fence_async_proxy_as_warp();
     }
 
+    const auto keys = kCentersTile ? centered_keys_.wait() : held_scores;
+
     // Second turn: the gradients. That of the shift takes no product.
     if constexpr (!kGivesShift) turns.take();
     if constexpr (kGivesValues) start_product(gradients.values, packed_weights, walked_values, true);
@@ -294,14 +332,14 @@ class BackwardSm90 {
       walked_values_.release();
     }
     // Only now, so that the share can have the registers that the weights had.
-    if constexpr (kSumsQueries) query_sums.start(share, held_scores), turns.pass();
+    if constexpr (kSumsQueries) query_sums.start(share, keys), turns.pass();
     if constexpr (kGivesScoreSide) {
       finish_product<kSumsQueries>(gradients.score_side);
       walked_scores_.release();
     }
     if constexpr (kSumsQueries) {
       finish_product<0>(share);
-      if (last) held_scores_.release();
+      if (last) kCentersTile ? centered_keys_.release() : held_scores_.release();
     }
   }
 
@@ -315,6 +353,7 @@ class BackwardSm90 {
   Ring<WalkedScoreTile, kConfig.kWalkedScoreStages> walked_scores_;
   Ring<WalkedValueTile, kConfig.walked_value_stages> walked_values_;
   Biases biases_;
+  Centered centered_keys_;
 };
 
 }  // namespace fmha

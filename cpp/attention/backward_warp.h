@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/query_sums_warp.h"
-#include "attention/softmax_gradient.h"
+#include "attention/row_sums.h"
 #include "attention/statistics.h"
 #include "core/warp_kernels.h"
 #include "tile/dot_products.h"
@@ -28,6 +28,7 @@ class BackwardWarp {
                         kSumsQueries = kPass.sums_queries();
   static constexpr bool kGivesScoreSide = kPass.gives_held_score_gradient(),
                         kGivesValues = kPass.value_gradient, kGivesShift = kPass.gives_shift_gradient();
+  static constexpr bool kCentersRows = kFeatures.centers_keys && !kHoldsKeys;
 
   using Scores = DotProducts<kTiling, kConfig.scores>;
   using WeightGradients = DotProducts<kTiling, kConfig.values>;
@@ -52,6 +53,7 @@ class BackwardWarp {
       : params_(params),
         job_(params.job),
         large_scores_(has_large_scores(job_)),
+        scale_(job_.extras.scale_of<kFeatures>(work.batch, job_.scale)),
         work_(work),
         band_(job_.band_of<kFeatures, kPass>(work)),
         blocks_(job_.blocks_of<kFeatures, kPass>(work, kHeldRows, kBlockRows)),
@@ -82,6 +84,9 @@ class BackwardWarp {
   }
   FMHA_DEVICE auto walked_values(Walk at) const {
     return walked<WeightGradients>(params_.walked_value, job_.walked_batches.value, at);
+  }
+  FMHA_DEVICE KeyCenter<kType, kConfig.scores.dim> key_center() const {
+    return {job_, work_.batch, kHoldsKeys ? job_.held_head(kPass, work_) : first_head_};
   }
   FMHA_DEVICE int first_walked_row(Walk at) const { return blocks_.at(at.position).index * kBlockRows; }
   FMHA_DEVICE int first_row(int tile) const {
@@ -150,12 +155,14 @@ class BackwardWarp {
                                                          first_column_, value_gradient_[tile],
                                                          value_gradient_scale<kFeatures>(job_));
       }
+      if constexpr (kCentersRows)
+        row_sums_[tile].remove_center(key_center(), score_side_gradient_[tile], first_column_);
       if constexpr (kGivesScoreSide) {
         store_gradient<kType, kPass, kConfig.scores.dim>(job_.held_score_gradient, job_, work_,
                                                          first_row(tile), first_column_,
-                                                         score_side_gradient_[tile], job_.scale);
+                                                         score_side_gradient_[tile], scale_);
       }
-      if constexpr (kGivesShift) shift_gradient_[tile].store(job_, work_, first_row(tile));
+      if constexpr (kGivesShift) row_sums_[tile].store(job_, work_, first_row(tile));
     }
   }
 
@@ -181,15 +188,20 @@ class BackwardWarp {
     Packed<kType, kBlockRows> packed_weights[kTiles], score_gradients[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      BlockGradient<kType, WarpStrip> chain(job_, {job_.extras, work_.batch, head, first_row(tile)}, block);
+      BlockGradient<kType, WarpStrip> chain(job_, {job_.extras, work_.batch, head, first_row(tile)}, block,
+                                            scale_);
+      auto products = weights[tile];
       chain.recover_weights(weights[tile], statistic(tile, statistics::kLogSumExp), masks[tile],
                             large_scores_);
+      const auto delta = statistic(tile, statistics::kDelta);
       if constexpr (kGivesShift) {
-        chain.pull_back_softmax(gradients[tile], weights[tile], statistic(tile, statistics::kDelta));
-        shift_gradient_[tile].add(gradients[tile]);
+        row_sums_[tile].add(chain, gradients[tile], weights[tile], products, delta);
       } else if constexpr (kNeedsScoreGradient) {
-        chain.pull_back(gradients[tile], weights[tile], statistic(tile, statistics::kDelta),
-                        first_column_ == 0);
+        if constexpr (kCentersRows) {
+          row_sums_[tile].pull_back(chain, gradients[tile], weights[tile], delta, first_column_ == 0);
+        } else {
+          chain.pull_back(gradients[tile], weights[tile], delta, first_column_ == 0);
+        }
         score_gradients[tile].assign(gradients[tile]);
       } else {
         chain.drop(weights[tile]);
@@ -204,7 +216,7 @@ class BackwardWarp {
     if constexpr (kGivesScoreSide)
       add_product<kTiling.atom>(score_side_gradient_, score_gradients, WalkedTile{stage});
     if constexpr (kSumsQueries) {
-      query_sums.add_to(job_.scratch, work_.batch, head, block.index, scores_.resident());
+      query_sums.add_to(job_.scratch, work_.batch, head, block.index, scores_.resident(), key_center());
     }
   }
 
@@ -223,6 +235,7 @@ class BackwardWarp {
   const Params& params_;
   const BackwardJob& job_;
   bool large_scores_;
+  float scale_;
   Work work_;
   Band band_;
   TileBlocks<kFeatures.surveyed()> blocks_;
@@ -234,7 +247,7 @@ class BackwardWarp {
   // An accumulator cannot be empty; one that the pass does not give is never touched, and costs nothing.
   Accumulator<greatest(kScoreColumns, 16)> score_side_gradient_[kTiles] = {};
   Accumulator<greatest(kValueColumns, 16)> value_gradient_[kTiles] = {};
-  ShiftGradient shift_gradient_[kTiles];
+  RowSums<kType, WarpStrip> row_sums_[kTiles];
 };
 
 }  // namespace fmha

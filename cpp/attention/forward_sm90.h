@@ -167,7 +167,7 @@ class ForwardSm90 {
       const Span positions = blocks.positions;
       const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
       Softmax softmax({job_.extras, work.batch, work.head, first_row}, job_.band_of<kFeatures>(work),
-                      job_.scale);
+                      job_.extras.scale_of<kFeatures>(work.batch, job_.scale));
       const auto release_score_operands = [&](int position) {
         keys_.release();
         if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))

@@ -108,7 +108,8 @@ class ForwardWarp {
     }
 
     auto softmax = per_tile<kTiles>([&](int tile) {
-      return Softmax({job_.extras, work_.batch, work_.head * kHeads, first_row(tile)}, band_, job_.scale);
+      return Softmax({job_.extras, work_.batch, work_.head * kHeads, first_row(tile)}, band_,
+                     job_.extras.scale_of<kFeatures>(work_.batch, job_.scale));
     });
     Output output[kTiles] = {};
     // From last to first, so that the block that a mask cuts is also the one that must look for a maximum.

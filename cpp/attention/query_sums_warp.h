@@ -2,6 +2,7 @@
 // memory.
 #pragma once
 
+#include "attention/key_center.h"
 #include "core/warp_kernels.h"
 #include "tile/warp_product.h"
 
@@ -15,6 +16,7 @@ class WarpQuerySums {
   static constexpr int kTiles = kTiling.row_tiles, kBlockRows = kTiling.block_rows,
                        kWarpRows = kTiling.warp_rows();
   using Tile = StagedTile<kTiling.dtype, kTiling.held_rows()>;
+  using Center = KeyCenter<kTiling.dtype, kConfig.scores.dim>;
 
  public:
   FMHA_DEVICE WarpQuerySums(char* memory, int warp) : score_gradients_{memory}, warp_(warp) {}
@@ -33,7 +35,8 @@ class WarpQuerySums {
   }
 
   // All warps call this, after `write`. They must meet at another barrier before they write again.
-  FMHA_DEVICE void add_to(const BackwardScratch& scratch, int batch, int head, int block, Tile keys) const {
+  FMHA_DEVICE void add_to(const BackwardScratch& scratch, int batch, int head, int block, Tile keys,
+                          Center center) const {
     constexpr QuerySumLayout kLayout = kConfig.query_sums();
     constexpr int kDims = WarpBackwardConfig::kSumDims, kQueries = kLayout.chunk_queries;
     constexpr int kChunks = kBlockRows / kQueries, kPieces = kChunks * ceil_div(kConfig.scores.dim, kDims);
@@ -44,8 +47,8 @@ class WarpQuerySums {
       // The last piece may take in unwritten columns of the keys' last slab, and give sums that nothing
       // reads.
       Accumulator<kQueries> share[kDims / fragment::kWarpRows] = {};
-      add_product<kTiling.atom, kTiling.held_rows()>(share, keys.from(0, first_dim).rebased().transposed(),
-                                                     score_gradients_.from(0, chunk * kQueries).rebased());
+      multiply(share, keys.from(0, first_dim).rebased(), center, first_dim,
+               score_gradients_.from(0, chunk * kQueries).rebased());
 
       float* sums = scratch.query_sums_of(batch, head, kLayout.dims) +
                     kLayout.offset(block * kChunks + chunk, 0, first_dim);
@@ -63,6 +66,26 @@ class WarpQuerySums {
   }
 
  private:
+  // Shared memory has no room for a centered copy of the keys, so they are centered as they are read.
+  template <int kDimTiles, int kQueries>
+  static FMHA_DEVICE void multiply(Accumulator<kQueries> (&share)[kDimTiles], Tile keys, Center center,
+                                   int first_dim, Tile score_gradients) {
+    using Multiplier = MatrixAtom<kTiling.atom, kTiling.dtype>;
+    constexpr bool kCenters = kConfig.features.centers_keys;
+    u32 offsets[2 * kDimTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kDimTiles * kCenters; ++i)
+      offsets[i] = center.offsets_at(first_dim + 8 * i + fragment::row(ptx::lane(), 0));
+    const auto left = [&](int tile, int depth) {
+      auto pairs = Multiplier::left(keys.from(depth, tile * fragment::kWarpRows).transposed());
+#pragma unroll
+      for (int i = 0; i < 4 * kCenters; ++i)
+        pairs.x[i] = center.half_distances(pairs.x[i], offsets[2 * tile + i % 2]);
+      return pairs;
+    };
+    add_product_of<Multiplier, kTiling.held_rows(), kTiling.held_rows()>(share, left, score_gradients);
+  }
+
   Tile score_gradients_;
   int warp_;
 };

@@ -3,6 +3,7 @@
 
 #include "attention/dropout.h"
 #include "attention/mask.h"
+#include "attention/row_softmax.h"
 #include "attention/score.h"
 #include "core/backward.h"
 #include "tile/store.h"
@@ -22,25 +23,18 @@ class BlockGradient {
   using Scores = typename Strip::Scores;
 
  public:
-  FMHA_DEVICE BlockGradient(const BackwardJob& job, const Strip& strip, Block block)
-      : job_(job), strip_(strip), block_(block) {}
+  FMHA_DEVICE BlockGradient(const BackwardJob& job, const Strip& strip, Block block, float scale)
+      : job_(job), strip_(strip), block_(block), scale_(scale) {}
 
   // Turns dot products into the weights that the forward pass gave them before dropout.
   template <class LogSumExp>
   FMHA_DEVICE void recover_weights(Scores& products, const LogSumExp& log_sum_exp,
                                    const WarpMask<Strip>& mask, bool large_scores,
                                    const typename Strip::StagedBias& bias = {}) {
-    if constexpr (kNatural) alter_scores<kType>(products, strip_, block_, job_.scale, bias, slopes_);
-    const float scale = kNatural ? kLog2E : job_.scale * kLog2E;
+    if constexpr (kNatural) alter_scores<kType>(products, strip_, block_, scale_, bias, slopes_);
+    const float scale = kNatural ? kLog2E : scale_ * kLog2E;
     if (large_scores) {
-      // Rounded just as the residual was, a row's top score cancels against it exactly.
-      products.for_each([&](float& x, int half, int slot) {
-        const float score = kNatural ? x : ptx::rounded_product(ptx::rounded_product(x, scale), kLn2);
-        const float exponent = kFeatures.may_be_huge()
-                                   ? above_whole_residual(score, half, slot)
-                                   : score - statistics::natural_form(log_sum_exp(half, slot));
-        x = ptx::exp2(exponent > 0 ? 0 : exponent * kLog2E);
-      });
+      recover_large_weights(products, scale);
     } else {
       products.for_each([&](float& x, int half, int slot) {
         x = ptx::exp2(score_above<kType>(log_sum_exp(half, slot), x, scale));
@@ -60,10 +54,10 @@ class BlockGradient {
   FMHA_DEVICE void pull_back(Scores& gradients, Scores& weights, const Delta& delta,
                              bool adds_to_options = true) const {
     pull_back_softmax(gradients, weights, delta);
-    pull_back_scores<kType>(gradients, strip_, block_, slopes_, adds_to_options);
+    pull_back_scores(gradients, adds_to_options);
   }
 
-  // The same, but only as far as the final scores.
+  // Its first half, as far as the final scores.
   template <class Delta>
   FMHA_DEVICE void pull_back_softmax(Scores& gradients, Scores& weights, const Delta& delta) const {
     const auto through_softmax = [&](int i, float gradient) {
@@ -80,19 +74,55 @@ class BlockGradient {
     }
   }
 
+  // Its second half.
+  FMHA_DEVICE void pull_back_scores(Scores& gradients, bool adds_to_options) const {
+    fmha::pull_back_scores<kType>(gradients, strip_, block_, slopes_, adds_to_options);
+  }
+
+  FMHA_DEVICE float cap_slope(int half, int slot) const {
+    return slopes_.cap.get(fragment::element(half, slot));
+  }
+
  private:
-  // Huge scores tie, and their residual then has no digits left for the number of them.
-  FMHA_DEVICE float above_whole_residual(float score, int half, int slot) const {
-    const i64 index =
-        strip_.extras.query_index(strip_.batch, strip_.query(block_, half, slot), strip_.head(half));
-    const float residual = load_operand(job_.residual + index);
-    return score - (residual == -ptx::infinity() ? ptx::infinity() : residual) -
-           load_operand(strip_.extras.remainder + index);
+  // Huge scores tie, and their residual then has no digits left for the number of them: the remainder has.
+  FMHA_DEVICE void recover_large_weights(Scores& scores, float scale) const {
+    const Extras& extras = strip_.extras;
+    float residual, remainder;
+    const auto load = [&](int query, int head) {
+      const i64 index = extras.query_index(strip_.batch, least(query, extras.queries - 1), head);
+      residual = load_operand(job_.residual + index);
+      if (residual == -ptx::infinity()) residual = ptx::infinity();
+      remainder = extras.remainder ? load_operand(extras.remainder + index) : 0;
+    };
+    const auto recover = [&](int half, int slot, float residual, float remainder) {
+      float& x = scores.x[fragment::element(half, slot)];
+      const auto [high, low] = NaturalScore::of<kNatural>(kNatural ? x : ptx::rounded_product(x, scale));
+      const float exponent = (high - residual) + (extras.remainder ? low : 0) - remainder;
+      x = ptx::exp2(exponent > 0 ? 0 : exponent * kLog2E);
+    };
+    if constexpr (Strip::kTransposed) {
+      // Each lane loads for one query. With loads for all its columns in flight, registers would spill.
+#pragma unroll
+      for (int slot = 0; slot < Strip::kColumns / 4; ++slot) {
+        if (slot % 8 == 0) load(block_.index * Strip::kColumns + slot * 4 + ptx::lane(), strip_.head(0));
+        const int lane = fragment::column(ptx::lane(), slot % 8);
+        const float own = ptx::from_lane(residual, lane), lost = ptx::from_lane(remainder, lane);
+        recover(0, slot, own, lost), recover(1, slot, own, lost);
+      }
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        load(strip_.row(half), strip_.head(half));
+#pragma unroll
+        for (int slot = 0; slot < Strip::kColumns / 4; ++slot) recover(half, slot, residual, remainder);
+      }
+    }
   }
 
   const BackwardJob& job_;
   Strip strip_;
   Block block_;
+  float scale_;
   ScoreSlopes<kType, Strip> slopes_;
 };
 
@@ -111,26 +141,5 @@ FMHA_DEVICE void store_gradient(void* array, const BackwardJob& job, Work work, 
                                                 work.head);
   store<kStored>(rows, first_column, gradient, {scale, scale});
 }
-
-// The sums of 16 queries' score gradients, which would be zero but for rounding, a sink or the residual.
-struct ShiftGradient {
-  float sums[2] = {};
-
-  template <int kColumns>
-  FMHA_DEVICE void add(Accumulator<kColumns>& score_gradients) {
-    score_gradients.for_each([&](float x, int half, int) { sums[half] += x; });
-  }
-
-  FMHA_DEVICE void store(const BackwardJob& job, Work work, int first_row) const {
-    const GlobalRows<float, 1> rows(job.held_score_gradient, job.gradient_extents(), work.batch, first_row,
-                                    work.head);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = fragment::row(ptx::lane(), half);
-      const float sum = row_sum(sums[half]);
-      if (rows.has(row) && ptx::lane() % 4 == 0) *rows.at(row) = sum;
-    }
-  }
-};
 
 }  // namespace fmha

@@ -19,7 +19,7 @@ struct Pass {
   bool in_order;      // Tiles add to the sums of the queries' gradient in the order of their keys.
 
   FMHA_CONSTEXPR bool holds_keys() const { return key_gradient || value_gradient; }
-  // With none of the three, it gives the gradient of a shift of each query's final scores: one float.
+  // With none of the three, it gives the gradient of a shift of each query's final scores; see RowSums.
   FMHA_CONSTEXPR bool gives_shift_gradient() const { return !query_gradient && !holds_keys(); }
   FMHA_CONSTEXPR bool needs_score_gradient() const {
     return query_gradient || key_gradient || !value_gradient;
@@ -48,6 +48,8 @@ struct BackwardJob {
   const float* residual;
   Extras extras;
   SideBatches held_batches, walked_batches;
+  const void* key_centers;  // [batch, key head, dim]
+  int key_heads;
 
   FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
@@ -116,6 +118,7 @@ struct FinishParams {
   BackwardScratch scratch;
   int queries, batches;
   float scale;
+  const float* scales;  // A further factor for each batch, or null.
 };
 
 }  // namespace fmha

@@ -16,15 +16,6 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
   return query / 16 * 32 + kind * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
-// A large log-sum-exp would not survive the change of base, so it is doubled instead, which is exact.
-FMHA_CONSTEXPR bool is_large(float stored) {
-  return stored > kLargestPlainScore || stored < -kLargestPlainScore;
-}
-FMHA_CONSTEXPR float stored_form(float log_sum_exp) {
-  return log_sum_exp * (is_large(log_sum_exp * kLog2E) ? 2 : kLog2E);
-}
-FMHA_CONSTEXPR float natural_form(float stored) { return stored * (is_large(stored) ? 0.5f : kLn2); }
-
 }  // namespace statistics
 
 // One head's float32 sums of the queries' gradient. They are transposed and in register order, so that a

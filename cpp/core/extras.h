@@ -19,7 +19,9 @@ struct BiasFormat {
 };
 
 struct Features {
-  bool bounds, segments, mask, softcap, alibi, sinks, dropout;
+  bool bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale;
+  bool centers_keys,
+      scale_gradient;  // The first is for the queries' gradient, the second for the shift pass.
   BiasFormat bias;
   bool bias_gradient;
   ModFeatures mods;
@@ -28,9 +30,7 @@ struct Features {
       1;  // Each query takes this many adjacent rows of a tile, one for each of adjacent heads.
 
   FMHA_CONSTEXPR bool surveyed() const { return segments || mask || mods.mask; }
-  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || may_be_huge(); }
-  // Scores such as -1e9 leave a residual no digits for the row's sum, so it has a remainder.
-  FMHA_CONSTEXPR bool may_be_huge() const { return bias.present || mods.score; }
+  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present || mods.score; }
 };
 
 // What one batch has of its own.
@@ -60,7 +60,7 @@ struct Extras {
   const void* bias;
   PairLayout mask_layout, bias_layout, bias_gradient_layout;
   float* bias_gradient;         // Zero at first.
-  float* remainder;             // What float32 lost of each residual, if scores may be huge.
+  float* remainder;             // What float32 lost of each residual, or null.
   const float *slopes, *sinks;  // [batch, head]
   const u32* seeds;             // [batch, head, 2]
   float softcap;
@@ -69,10 +69,16 @@ struct Extras {
   BlockLists lists;
   const Origin* origins;  // [batch, head]
   Tables tables;
+  const float* scales;  // [batch]
 
   FMHA_CONSTEXPR i64 head_index(int batch, int head) const { return i64(batch) * heads + head; }
   FMHA_CONSTEXPR i64 query_index(int batch, int query, int head) const {
     return (i64(batch) * queries + query) * heads + head;
+  }
+
+  template <Features kFeatures>
+  FMHA_CONSTEXPR float scale_of(int batch, float fixed) const {
+    return kFeatures.traced_scale ? load_operand(scales + batch) : fixed;
   }
 
   template <Features kFeatures>

@@ -51,6 +51,8 @@ struct Sm90BackwardConfig {
   int held_score_stages, walked_value_stages;
   Features features;
 
+  FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.sums_queries(); }
+
   // The consumers split a step's share by slabs of the head dim or, if there is only one, by queries.
   FMHA_CONSTEXPR QuerySumLayout query_sums() const {
     const int slabs = swizzle::slabs(head_dim);
@@ -66,6 +68,7 @@ struct Sm90BackwardConfig {
     if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kHeldRows, value_dim);
     bytes += features.bias.stages * (pass.holds_keys() ? swizzle::tile_bytes(block_rows, kHeldRows)
                                                        : swizzle::tile_bytes(kHeldRows, block_rows));
+    if (centers_tile()) bytes += swizzle::tile_bytes(kHeldRows, head_dim);
     if (pass.sums_queries()) {
       bytes += 2 * swizzle::tile_bytes(block_rows, kHeldRows) + block_rows * query_sums().dims * 4;
     }

@@ -31,13 +31,17 @@ enum Operand {
   kBackwardOperands
 };
 
-// The first result has the call's batch dims. The tables follow the other operands.
+// The first result has the call's batch dims. The tables follow the other operands, and then come those that
+// the options announce.
 class AttentionCall {
  public:
   AttentionCall(const Call& call, const AttentionOptions& options, int first_table)
       : call_(call), options_(options), batch_(call.results.at(0).batch(3)) {
     require(options.tables >= 0 && options.tables <= Tables::kMost, "a call has too many tables");
-    call.require_separate_results(first_table + options.tables);
+    int count = first_table + options.tables;
+    if (options.has_scales.value_or(false)) scales_ = call.operands.at(count++);
+    if (options.has_key_centers.value_or(false)) key_centers_ = call.operands.at(count++);
+    call.require_separate_results(count);
     for (int i = 0; i < options.tables; ++i) {
       const Array& table = call.operands.at(first_table + i);
       tables_.of[i] = {table.data, nullptr, int(table.last(1)), 0, batch_map(table.batch(1), batch_)};
@@ -100,8 +104,12 @@ class AttentionCall {
                    .bias_dtype = self[kBias].dtype(),
                    .page_size = options_.page_size,
                    .mods = {std::string(options_.score_mod), std::string(options_.score_slope),
-                            std::string(options_.table_gradients), std::string(options_.mask_mod)}},
+                            std::string(options_.table_gradients), std::string(options_.mask_mod)},
+                   .traced_scale = scales_.present(),
+                   .centers_keys = key_centers_.present()},
         .misaligned = call_.misaligned(main_operands, {kBias, kSeeds})};
+    if (!key_centers_.rows_are_aligned())
+      problem.misaligned = std::max(problem.misaligned, Misaligned::kOthers);
     for (const int which : main_operands)
       problem.shares_operands |= shared(which).batches.batches() < problem.batches;
     if (problem.shares_operands) {
@@ -130,7 +138,8 @@ class AttentionCall {
             .sinks = self[kSinks].holding<float>(heads),
             .seeds = self[kSeeds].holding<u32>(2 * heads),
             .origins = self[kOrigins].holding<Origin>(heads),
-            .tables = tables_};
+            .tables = tables_,
+            .scales = scales_.holding<float>(problem.batches)};
   }
 
   PageTable pages(const AttentionProblem& problem) const {
@@ -155,6 +164,8 @@ class AttentionCall {
             .remainder = self[kRemainder].holding<float>(rows),
             .output_gradient = shared(kOutputGradient),
             .residual_gradient = self[kResidualGradient].holding<float>(rows),
+            .key_centers = key_centers_.holding<char>(problem.batches * problem.key_heads * problem.head_dim *
+                                                      bytes_of(problem.dtype)),
             .scratch = call_.results.back().aligned()};
   }
 
@@ -167,6 +178,7 @@ class AttentionCall {
   const AttentionOptions& options_;
   std::span<const i64> batch_;
   Tables tables_{};
+  Array scales_{nullptr, 0, {}, {0}}, key_centers_ = scales_;
 };
 
 }  // namespace
@@ -225,14 +237,17 @@ void attention_backward(const Call& call, const AttentionOptions& options) {
                   call.stream);
 }
 
-// The operands are those of the backward call, and the result is [..., query, head, 1].
+// The operands are those of the backward call, and the result is [..., query, head, 1], or has the three
+// columns of RowSums.
 void attention_shift_gradient(const Call& call, const AttentionOptions& options) {
   const AttentionCall given(call, options, kBackwardOperands);
-  const AttentionProblem problem = given.backward_problem();
+  AttentionProblem problem = given.backward_problem();
+  problem.extras.scale_gradient = call.results.at(0).last(1) > 1;
   const BackwardPlan& plan = planned<plan_shift_gradient>(call, problem);
   if (call.only_loads) return;
 
-  float* sums = call.results.at(0).holding<float>(problem.batches * problem.queries * problem.query_heads);
+  const i64 rows = problem.batches * problem.queries * problem.query_heads;
+  float* sums = call.results[0].holding<float>(rows * (problem.extras.scale_gradient ? 3 : 1));
   launch_backward(problem, plan, given.backward_arrays(problem, plan), {sums}, given.values(), call.stream);
 }
 

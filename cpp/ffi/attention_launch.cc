@@ -71,7 +71,8 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
           .kept_scale = values.kept_scale,
           .lists = {},
           .origins = arrays.origins,
-          .tables = arrays.tables};
+          .tables = arrays.tables,
+          .scales = arrays.scales};
 }
 
 // Lists the blocks that a kernel is to visit, if it needs that, and returns the extras for it.
@@ -192,7 +193,9 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                           .extras = surveyed(extras, scheduled, band, arrays.extras.mask,
                                              memory + plan.buffers.survey_offset, stream),
                           .held_batches = held.batches(),
-                          .walked_batches = walked.batches()};
+                          .walked_batches = walked.batches(),
+                          .key_centers = arrays.key_centers,
+                          .key_heads = int(problem.key_heads)};
     if (plan.family == Family::kWarp) {
       launch(scheduled.kernel, stream,
              WarpBackwardParams{held.score.data, held.value.data, walked.score.data, walked.value.data,
@@ -219,7 +222,8 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                         .scratch = scratch,
                         .queries = int(problem.queries),
                         .batches = int(problem.batches),
-                        .scale = values.scale});
+                        .scale = values.scale * (problem.extras.centers_keys ? 2 : 1),  // See KeyCenter.
+                        .scales = arrays.extras.scales});
   }
 }
 

@@ -22,6 +22,7 @@ struct ExtraArrays {
   const u32* seeds;
   const Origin* origins;
   Tables tables;
+  const float* scales;
 };
 
 // What a call fixes that does not affect the choice of kernels.
@@ -48,6 +49,7 @@ struct BackwardArrays {
   float* remainder;
   SharedArray output_gradient;
   const float* residual_gradient;  // Null for zeros.
+  const void* key_centers;
   void* scratch;
 };
 

@@ -51,11 +51,21 @@ T attribute_of(const AttributeMap& attributes, std::string_view name) {
   return std::get<Held>(found->second);
 }
 
+template <class T, class Attributes>
+void read_attribute(const Attributes& attributes, std::string_view name, T& field) {
+  field = attribute_of<T>(attributes, name);
+}
+
+template <class T, class Attributes>
+void read_attribute(const Attributes& attributes, std::string_view name, std::optional<T>& field) {
+  if (attributes.contains(std::string(name))) field = attribute_of<T>(attributes, name);
+}
+
 template <class Options, void (*kOperation)(const Call&, const Options&), class Attributes>
 void operate(Call& call, const Attributes& attributes) {
   call.merge_splits(attribute_of<std::string_view>(attributes, "split_axes"));
   Options options;
-  options.read([&]<class T>(std::string_view name, T& field) { field = attribute_of<T>(attributes, name); });
+  options.read([&](std::string_view name, auto& field) { read_attribute(attributes, name, field); });
   kOperation(call, options);
 }
 

@@ -45,12 +45,13 @@ void bind_planner(nb::module_& m) {
            "gradients"_a, "mask"_a);
   nb::class_<ExtraShapes>(m, "ExtraShapes")
       .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool, i64,
-                    ModCode>(),
+                    ModCode, bool, bool, bool>(),
            "window_left"_a = Band::kUnlimited, "window_right"_a = Band::kUnlimited, "bounds"_a = false,
            "segments"_a = false, "softcap"_a = false, "alibi"_a = false, "sinks"_a = false,
            "dropout"_a = false, "mask"_a = PairShape{}, "bias"_a = PairShape{},
            "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false, "page_size"_a = 0,
-           "mods"_a = ModCode{});
+           "mods"_a = ModCode{}, "traced_scale"_a = false, "centers_keys"_a = false,
+           "scale_gradient"_a = false);
   nb::class_<AttentionProblem>(m, "AttentionProblem")
       .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes,
                     bool, int>(),

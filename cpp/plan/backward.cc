@@ -20,8 +20,10 @@ int choose_parts(const AttentionProblem& problem) {
 
 // Summing the queries' gradient saves two products of seven, but its float32 sums
 // cost more than those products when there are few keys or queries. Wider heads leave it no registers.
+// Under a softcap, only a pass that holds queries can center the keys.
 bool may_sum_queries(const AttentionProblem& problem) {
   return !(problem.reproducible && problem.features().surveyed()) &&
+         !(problem.extras.softcap && problem.extras.centers_keys) &&
          std::min(problem.queries, problem.keys) > 256 && problem.dtype != DType::kFloat32 &&
          std::max(problem.head_dim, problem.value_dim) <= 256;
 }

@@ -36,7 +36,10 @@ ConfigText& ConfigText::set(std::string_view field, const Features& value) {
                                  {"softcap", value.softcap},
                                  {"alibi", value.alibi},
                                  {"sinks", value.sinks},
-                                 {"dropout", value.dropout}}) {
+                                 {"dropout", value.dropout},
+                                 {"traced_scale", value.traced_scale},
+                                 {"centers_keys", value.centers_keys},
+                                 {"scale_gradient", value.scale_gradient}}) {
     if (on) text.set(name, true);
   }
   if (const BiasFormat& bias = value.bias; bias.present) {

@@ -91,6 +91,9 @@ Features AttentionProblem::features() const {
           .alibi = extras.alibi,
           .sinks = extras.sinks,
           .dropout = extras.dropout,
+          .traced_scale = extras.traced_scale,
+          .centers_keys = extras.centers_keys,
+          .scale_gradient = extras.scale_gradient,
           .bias = bias_format(),
           .bias_gradient = extras.bias_gradient,
           .mods = extras.mods.features(),
@@ -99,7 +102,7 @@ Features AttentionProblem::features() const {
 
 Features AttentionProblem::forward_features() const {
   Features used = features();
-  used.bias_gradient = used.mods.slope = false;
+  used.bias_gradient = used.centers_keys = used.scale_gradient = used.mods.slope = false;
   used.mods.gradient_reads = 0;
   return used;
 }
@@ -116,7 +119,9 @@ Features AttentionProblem::backward_features(Pass pass) const {
   used.sinks = false;  // The residual holds them.
   used.bias_gradient &= pass.query_gradient;
   used.mods.gradient_reads *= pass.query_gradient;
-  used.mods.slope &= pass.gives_held_score_gradient();
+  used.centers_keys &= pass.query_gradient;
+  used.scale_gradient &= pass.gives_shift_gradient();
+  used.mods.slope &= pass.gives_held_score_gradient() || used.scale_gradient;
   return used;
 }
 

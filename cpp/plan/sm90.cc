@@ -72,9 +72,10 @@ int most_block_rows(const AttentionProblem& problem, Pass pass) {
   if (pass.sums_queries())
     return greatest(problem.head_dim, problem.value_dim) > 64 ? 64 : long_chain ? 96 : 128;
   // A row of the block takes a register in the scores and their gradients, and half as much again when
-  // packed. A bias or the softcap's slopes take a quarter more.
+  // packed. A bias or the softcap's slopes take a quarter more, and the scale's gradient a half.
   const int free = (pass.needs_score_gradient() ? 232 : 208) - gradient_registers;
-  const int quarters = (pass.needs_score_gradient() ? 6 : 4) + long_chain;
+  const int quarters =
+      (pass.needs_score_gradient() ? 6 : 4) + long_chain + 2 * problem.backward_features(pass).scale_gradient;
   const int rows = free * 4 / quarters;
   // Storing two gradients that end inside a slab takes a few more.
   const bool ragged = pass.key_gradient && pass.value_gradient &&
@@ -101,6 +102,7 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
                                 .held_score_stages = held_score_stages,
                                 .walked_value_stages = walked_value_stages,
                                 .features = problem.backward_features(pass)};
+      if (config.centers_tile() && held_score_stages > 1) continue;  // The copy frees the keys' slot early.
       config.features.bias.stages = problem.may_stage_bias();
       if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
     }

@@ -18,7 +18,7 @@ int accumulator_budget(Atom atom) {
   return loads_16_bit_matrices(atom) ? 192 : atom == Atom::kFma ? 96 : 160;
 }
 
-// For a kernel with these columns of results, and one or two blocks of scores, in registers.
+// For a kernel with these columns of results, and up to three blocks of scores, in registers.
 std::vector<WarpTiling> tilings(DType dtype, Atom atom, int result_columns, int score_blocks) {
   // The long steps of the FMA atom gain nothing from large blocks, and take long to compile.
   const int most_rows = atom == Atom::kFma ? 32 : loads_16_bit_matrices(atom) ? 128 : 64;
@@ -101,6 +101,10 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
   throw std::invalid_argument("no forward kernel fits this GPU's shared memory");
 }
 
+int score_blocks(const AttentionProblem& problem, Pass pass) {
+  return 1 + pass.needs_score_gradient() + problem.backward_features(pass).scale_gradient;
+}
+
 std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& problem, Pass pass,
                                                     const Choice& choice) {
   if (greatest(problem.head_dim, problem.value_dim) > kWidest) return std::nullopt;
@@ -109,8 +113,7 @@ std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& prob
   const Chunking scores{int(problem.head_dim), round_up(problem.head_dim, 16), true};
   const Chunking values{int(problem.value_dim), round_up(problem.value_dim, 16), true};
   const int columns = pass.gives_held_score_gradient() * scores.chunk + pass.value_gradient * values.chunk;
-  for (const WarpTiling tiling :
-       tilings(problem.dtype, choice.atom, columns, 1 + pass.needs_score_gradient())) {
+  for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, columns, score_blocks(problem, pass))) {
     const WarpBackwardConfig config{tiling,
                                     pass,
                                     scores,
@@ -133,7 +136,7 @@ std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& pro
     const int slice = piece(pass.value_gradient ? value_dim : head_dim, slice_width, problem.dtype);
     for (const int residents : {2, 1, 0}) {
       for (const WarpTiling tiling :
-           tilings(problem.dtype, choice.atom, slice + kOverhead, 1 + pass.needs_score_gradient())) {
+           tilings(problem.dtype, choice.atom, slice + kOverhead, score_blocks(problem, pass))) {
         for (const int chunk_width : widths(problem.dtype)) {
           const Chunking scores{head_dim, piece(head_dim, chunk_width, problem.dtype), residents >= 1};
           const Chunking values{value_dim, piece(value_dim, chunk_width, problem.dtype), residents == 2};

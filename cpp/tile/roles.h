@@ -8,13 +8,14 @@
 
 namespace fmha {
 
+constexpr int kAssistants = kWarpgroupWarps - 1;
+
 // Runs `init()` in one thread, then `produce()` in one warp beside `consume(warp)` in all the consumers,
 // whose warps are numbered from zero. The producer is a whole warp so that its state can live in uniform
-// registers: it has very few others. Each consumer can also have a warp like it, which runs
-// `assist(consumer)`.
+// registers: it has very few others. The kAssistants other warps of its warpgroup, which are like it, can run
+// `assist(index)`.
 template <int kConsumers, int kResident = 1, class Init, class Produce, class Consume, class... Assist>
 FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume, Assist... assist) {
-  static_assert(sizeof...(Assist) == 0 || kConsumers < kWarpgroupWarps);
   const int warp = ptx::warp_index();
   if (ptx::thread_index() == 0) {
     init();
@@ -25,7 +26,7 @@ FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume, Assist..
     ptx::shrink_registers<sm90::producer_registers(kConsumers)>();
     if (warp == 0) {
       produce();
-    } else if (warp <= kConsumers) {
+    } else {
       (assist(warp - 1), ...);
     }
   } else {

@@ -13,7 +13,6 @@ from jax_fmha._attention import array_options, checks
 from jax_fmha._attention.cuda_problem import problem_of
 from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.primitives import attend
 from jax_fmha._attention.shapes import key_count
 from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
@@ -58,8 +57,8 @@ def attention(
         value: `[..., S, K, Hv]`.
         bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded.
         mask: bools that broadcast likewise; True keeps a key.
-        scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work. A traced
-            value is multiplied into the query, which rounds that once more.
+        scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work. It may
+            be traced, and then has a gradient.
         is_causal: the query at position `p` sees keys `j <= p`.
         query_seq_lengths, key_value_seq_lengths: ints `[...]`, clamped to the arrays' lengths. What lies past
             them, NaN included, reaches no result or gradient.
@@ -220,9 +219,8 @@ def _attend_to(
     if device is not None and extras.query_lengths is not None:
         extras = extras._replace(query_lengths=extras.query_lengths.clip(0) - device * query.shape[-3])
     if isinstance(scale, jax.core.Tracer):
-        # NaN in the padding would reach the scale's gradient.
-        unscaled = fill_past(extras.query_lengths, query).astype("float32")
-        query, scale = (unscaled * checks.traced_scale(scale)).astype(query.dtype), 1.0
+        extras = extras._replace(scale=jax.lax.expand_dims(checks.traced_scale(scale), range(query.ndim - 3)))
+        scale = 1.0
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
         causal=checks.flag("is_causal", given.is_causal),
@@ -236,7 +234,7 @@ def _attend_to(
         mods=mods,
         page_size=page_size,
     )
-    operands = {**operands, "query": query, **extras.by_name()}
+    operands = operands | extras.by_name()
     arrays = {name: varying_alike(x, (operands, device)) for name, x in operands.items()}
     if options.needs_cuda and is_concrete(arrays) and query.size and keys:
         problem_of(arrays, options)  # Refuses now what lowering would refuse later.

@@ -70,7 +70,7 @@ class Place(NamedTuple):
     visible: Array
 
 
-def _for_each_cell(per_example: Array) -> Array:
+def for_each_cell(per_example: Array) -> Array:
     return per_example[..., None, None, None, None]
 
 
@@ -84,6 +84,7 @@ class Grid:
         self.dtype = query.dtype
         self.cell_rank = query.ndim + 1
         self.extras, self.options = extras, options
+        self.scale = options.scale if extras.scale is None else for_each_cell(extras.scale)
         self._operands = query, key, extras
 
     def split_queries(self, x: Array) -> Array:
@@ -115,10 +116,7 @@ class Grid:
         """The dot product of each query's row with each key's."""
         return self._product("...gth,...sh->...gts", query_side, key_side)
 
-    def sum_over_keys(self, pairs: Array, key_side: Array, unrounded: bool = False) -> Array:
-        if unrounded:
-            wide = key_side.astype(jnp.float32)
-            return jnp.einsum("...gts,...sh->...gth", pairs, wide, precision=lax.Precision.HIGHEST)
+    def sum_over_keys(self, pairs: Array, key_side: Array) -> Array:
         return self._product("...gts,...sh->...gth", pairs, key_side)
 
     def sum_over_queries(self, pairs: Array, query_side: Array) -> Array:
@@ -157,7 +155,7 @@ class Grid:
 
     def _positions(self, rows: Array, columns: Array) -> tuple[Array, Array]:
         (i, j), offset = self._coordinates(rows, columns), self.extras.query_offset
-        return i if offset is None else i + _for_each_cell(offset.clip(-MAX_OFFSET, MAX_OFFSET)), j
+        return i if offset is None else i + for_each_cell(offset.clip(-MAX_OFFSET, MAX_OFFSET)), j
 
     def distances(self, rows: Array, columns: Array) -> Array:
         """How far each key lies after each query's position."""
@@ -185,7 +183,7 @@ class Grid:
         masks = [i < self.queries.length, j < self.keys.length]
         for index, lengths in ((i, extras.query_lengths), (j, extras.key_lengths)):
             if lengths is not None:
-                masks.append(index < _for_each_cell(lengths))
+                masks.append(index < for_each_cell(lengths))
         if self.options.causal:
             masks.append(distances <= 0)
         if self.options.window is not None:

@@ -43,6 +43,8 @@ _OPERANDS = (
     "origins",
 )
 _BACKWARD_OPERANDS = *_OPERANDS, "output", "residual", "remainder", "d_output", "d_residual"
+# These follow the tables. A call that has one says so, by this attribute.
+_ANNOUNCED = {"scale": "has_scales", "key_center": "has_key_centers"}
 
 
 def _tables(arrays: Named) -> list[str]:
@@ -54,6 +56,7 @@ def _attributes(arrays: Named, options: Options, gradients: Collection[str] = ()
     return {
         **dict(zip(functions, cuda_problem.mod_code(options, gradients), strict=True)),
         "tables": len(_tables(arrays)),
+        **{attribute: True for name, attribute in _ANNOUNCED.items() if name in arrays},
         "scale": np.float32(options.scale),
         "softcap": np.float32(options.softcap or 0),
         "kept_scale": np.float32(options.dropout_scale),
@@ -82,7 +85,8 @@ def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
             for name, x in defaults.items()
         ]
         found["bounds"] = jnp.stack(bounds, -1), (*range(len(batch)), None)
-    return [found.get(name, (None, ())) for name in (*names, *_tables(arrays))]
+    last = *_tables(arrays), *(name for name in _ANNOUNCED if name in arrays)
+    return [found.get(name, (None, ())) for name in (*names, *last)]
 
 
 def _splits(arrays: Named, options: Options) -> Splits:
@@ -103,7 +107,8 @@ def _splits(arrays: Named, options: Options) -> Splits:
 def _with_key_heads(arrays: Named, shards: int) -> Named:
     """Repeats key heads, where there are too few for each shard to have its own."""
     repeats = shards // math.gcd(shards, arrays["key"].shape[-2])
-    return arrays | {name: jnp.repeat(arrays[name], repeats, -2) for name in ("key", "value") if repeats > 1}
+    names = arrays.keys() & {"key", "value", "key_center"}
+    return arrays | {name: jnp.repeat(arrays[name], repeats, -2) for name in sorted(names) if repeats > 1}
 
 
 def forward(arrays: Named, wanted: Names, options: Options) -> Named:
@@ -124,22 +129,23 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     return dict(zip(names, results, strict=True))
 
 
-def shift_gradient(arrays: Named, options: Options) -> Array:
+def shift_pass(arrays: Named, wanted: Names, options: Options) -> Named:
+    """`wanted` is the first of the sums in cpp/attention/row_sums.h, or all three."""
     splits = _splits(arrays, options)
     arrays = _with_key_heads(arrays, splits[HEADS])
     rows, labels = result_types(arrays, ["shift"], options)["shift"], labels_of(arrays, ["shift"])["shift"]
     (sums,) = _split_call.call(
         _runtime.ATTENTION_SHIFT_GRADIENT,
         _operands(arrays, _BACKWARD_OPERANDS, options),
-        [(jax.ShapeDtypeStruct((*rows.shape, 1), rows.dtype), (*labels, None))],
+        [(jax.ShapeDtypeStruct((*rows.shape, len(wanted)), rows.dtype), (*labels, None))],
         cuda_memory.backward_scratch_bytes(arrays, splits, options),
         splits,
-        _attributes(arrays, options),
+        _attributes(arrays, options, wanted[1:]),
     )
-    return sums.squeeze(-1)
+    return {name: sums[..., i] for i, name in enumerate(wanted)}
 
 
-def backward(arrays: Named, wanted: Collection[str], options: Options) -> Named:
+def backward(arrays: Named, wanted: Names, options: Options) -> Named:
     splits, key_heads = _splits(arrays, options), arrays["key"].shape[-2]
     arrays = _with_key_heads(arrays, splits[HEADS])
     main, summed = ("d_query", "d_key", "d_value"), [f"d_{name}" for name in ("bias", *_tables(arrays))]
@@ -184,5 +190,5 @@ def backward(arrays: Named, wanted: Collection[str], options: Options) -> Named:
     found = {"d_query": d_query, "d_key": added(d_key), "d_value": added(d_value)}
     for name, x in zip(summed, sums, strict=True):
         if name in wanted:
-            found[name] = (x if name == "d_bias" else x.sum(-2)).astype(types[name].dtype)
-    return found
+            found[name] = x if name == "d_bias" else x.sum(-2)
+    return {name: found[name] for name in wanted}

@@ -68,6 +68,9 @@ def _extra_shapes(arrays: Shaped, options: Options, gradients: Collection[str]) 
         bias_gradient="d_bias" in gradients,
         mods=_extension.ModCode(*mod_code(options, gradients)),
         page_size=options.page_size,
+        traced_scale="scale" in arrays,
+        centers_keys="key_center" in arrays,
+        scale_gradient="d_scale" in gradients,
     )
 
 

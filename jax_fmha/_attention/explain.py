@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from jax_fmha import _extension
-from jax_fmha._attention import checks, passes
+from jax_fmha._attention import cancellation, checks, passes
 from jax_fmha._attention.api import attention, paged_attention
 from jax_fmha._attention.cuda_problem import problem_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.primitives import forward_p
-from jax_fmha._attention.shifts import may_shift_rows
+from jax_fmha._attention.shapes import primal, shared_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,15 +86,32 @@ def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], 
     return {name: checks.operand_type(name, x.aval) for name, x in named}, forward.params["options"]
 
 
+def _backward_kernels(
+    arrays: dict[str, jax.ShapeDtypeStruct], options: Options, gpu: _extension.Device
+) -> list[_extension.KernelPlan]:
+    gradients = [name for name in passes.kernel_gradients(options) if primal(name) in arrays]
+    if "bias" in arrays:
+        options = dataclasses.replace(options, bias_sums=shared_axes([arrays["bias"]], 2))
+    remedies = cancellation.remedies(True, arrays, gradients, options)
+    center = {"key_center": arrays["key"]} if remedies.centers_keys else {}
+    kernels = _extension.backward_kernels(problem_of(arrays | center, options, gradients), gpu)
+    if not remedies.shift_pass:
+        return kernels
+    return (
+        _extension.shift_gradient_kernels(problem_of(arrays, options, {"d_scale"} & set(gradients)), gpu)
+        + kernels
+    )
+
+
 def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
     """Says which kernels `attention` would run with these arguments, and why. Nothing is compiled or run.
 
     Args:
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
         *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
-            kernels are those that also give the gradients of a bias and of what `score_mod` reads. With the
-            keywords `page_table` and `lengths` they are those of `paged_attention`, which has only a forward
-            pass.
+            kernels are those that also give the gradients of a bias, a traced scale and what `score_mod`
+            reads. With the keywords `page_table` and `lengths` they are those of `paged_attention`,
+            which has only a forward pass.
         device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
             By default, the one that the query is committed to, or else JAX's default device.
 
@@ -110,13 +127,8 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else forced)
     if not all(x.size for x in arrays.values()):
         return Explanation("xla", None, "an array is empty, so the results are constants")
-    gradients = {
-        f"d_{name}": x for name, x in arrays.items() if f"d_{name}" in passes.kernel_gradients(options)
-    }
-    problem = problem_of(arrays, options, gradients)
+    problem = problem_of(arrays, options)
     choice = _extension.dispatch(problem, gpu)
     forward = tuple(map(_kernel, _extension.forward_kernels(problem, gpu)))
-    backward = [] if options.page_size else _extension.backward_kernels(problem, gpu)
-    if backward and may_shift_rows(gradients, options):
-        backward[:0] = _extension.shift_gradient_kernels(problem_of(arrays, options), gpu)
+    backward = [] if options.page_size else _backward_kernels(arrays, options, gpu)
     return Explanation(choice.family, choice.atom, choice.reason, forward, tuple(map(_kernel, backward)))

@@ -16,6 +16,7 @@ class Extras(NamedTuple):
     query_offset: Array | None = None  # int32 [...]; a back end clamps it to +-MAX_OFFSET.
     query_segments: Array | None = None  # int32 [..., T].
     key_segments: Array | None = None  # int32 [..., S]; given with `query_segments`, or not at all.
+    scale: Array | None = None  # float32 [...], in place of the options' own.
     slopes: Array | None = None  # float32 [..., N].
     sinks: Array | None = None  # float32 [..., N].
     seeds: Array | None = None  # uint32 [..., N|1, 2]: Philox's key for each head's dropout.

@@ -14,30 +14,28 @@ from jax_fmha._sharding import Named
 Pass = Callable[[bool, Named, Names, Options], Named]
 
 
-def _is_empty(arrays: Named) -> bool:
+def is_empty(arrays: Named) -> bool:
     return any(0 in x.shape for x in arrays.values())
 
 
-def _zeros(arrays: Named, wanted: Names, options: Options) -> Named:
+def zeros(arrays: Named, wanted: Names, options: Options) -> Named:
     return {name: jnp.zeros(x.shape, x.dtype) for name, x in result_types(arrays, wanted, options).items()}
 
 
 def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    if uses_kernels and not _is_empty(arrays):
+    if uses_kernels and not is_empty(arrays):
         return cuda.forward(arrays, wanted, options)
     if options.page_size:
         arrays, options = pages.gathered(arrays, options)
     arrays = unshared(arrays)
     query, key, value, extras = arrays["query"], arrays["key"], arrays["value"], extras_of(arrays)
-    if _is_empty(arrays):
-        return _zeros(arrays, wanted, options) | {"residual": sinks.logits(query.shape[:-1], extras)}
+    if is_empty(arrays):
+        return zeros(arrays, wanted, options) | {"residual": sinks.logits(query.shape[:-1], extras)}
     return portable.forward(query, key, value, extras, options=options)
 
 
 def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
     """It has no kernel."""
-    if _is_empty(arrays):
-        return _zeros(arrays, wanted, options)
     arrays = unshared(arrays)
     tangents = {primal(name): x for name, x in arrays.items() if name != primal(name)}
     d_output, d_residual = portable.tangent(saved_of(arrays), tangents, options=options)
@@ -47,23 +45,14 @@ def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
 def kernel_gradients(options: Options) -> Names:
     """Kernels add to the gradients of the bias and the tables in no fixed order."""
     summed = () if options.reproducible else ("bias", *options.mods.tables_for_kernels())
-    return tuple(f"d_{name}" for name in ("query", "key", "value", *summed))
+    return tuple(f"d_{name}" for name in ("query", "key", "value", "scale", *summed))
 
 
 def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    """The kernels give what they can, and a walk in plain JAX gives the rest."""
-    if _is_empty(arrays):
-        return _zeros(arrays, wanted, options)
-    if "d_output" not in arrays:
-        arrays = arrays | {"d_output": jnp.zeros_like(arrays["output"])}
-    found: Named = {}
-    if uses_kernels and (from_kernels := set(wanted) & set(kernel_gradients(options))):
-        found = cuda.backward(arrays, from_kernels, options)
-    if uses_kernels and "d_shift" in wanted:
-        found["d_shift"] = cuda.shift_gradient(arrays, options)
-    if rest := result_types(arrays, (name for name in wanted if name not in found), options):
-        arrays = unshared(arrays)
-        found |= portable.gradients(
-            saved_of(arrays), arrays["d_output"], arrays.get("d_residual"), rest, options=options
-        )
-    return found
+    """The kernels give either the shift pass's sums, or some of `kernel_gradients`."""
+    if uses_kernels:
+        return (cuda.shift_pass if "d_shift" in wanted else cuda.backward)(arrays, wanted, options)
+    types, arrays = result_types(arrays, wanted, options), unshared(arrays)
+    return portable.gradients(
+        saved_of(arrays), arrays["d_output"], arrays.get("d_residual"), types, options=options
+    )

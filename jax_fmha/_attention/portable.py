@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention import sinks
-from jax_fmha._attention.blocks import Grid, Place
+from jax_fmha._attention.blocks import Grid, Place, for_each_cell
 from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past
-from jax_fmha._attention.saved import Saved, weights_from
+from jax_fmha._attention.saved import Saved, delta_of, weights_from
 from jax_fmha._attention.scores import Scores
 from jax_fmha._attention.shapes import primal
-from jax_fmha._attention.shifts import may_shift_rows
 from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Named
 
@@ -61,12 +60,12 @@ def forward(query: Array, key: Array, value: Array, extras: Extras, *, options: 
 
 def _split_statistics(grid: Grid, saved: Saved) -> list[Array]:
     """The arguments of `weights_from` after the scores."""
-    return [grid.split_queries(x[..., None]) for x in (saved.residual, saved.remainder) if x is not None]
+    return [grid.split_queries(x[..., None]) for x in (saved.residual, saved.remainder)]
 
 
 def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, Array]:
-    """The tangents of the output and the residual, from any of the query, key, value, bias, slopes,
-    tables and shift. Both are float32, for in a ring the hops' shares may cancel."""
+    """The tangents of the output and the residual, from any of the query, key, value, scale, bias,
+    slopes, tables and shift. Both are float32, for in a ring the hops' shares may cancel."""
     query, key, value = saved[:3]
     grid = Grid(query, key, saved.extras, options)
     d_query, d_key, d_value = (
@@ -74,7 +73,6 @@ def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, 
     )
     keys, values, d_keys, d_values = map(grid.split_keys, (key, value, d_key, d_value))
     d_shift = tangents.get("shift", jnp.zeros_like(saved.residual))
-    unrounded = "shift" in tangents or may_shift_rows(tangents, options)
 
     def query_block(_: None, rows: Array, blocks: Arrays) -> tuple[None, Arrays]:
         q, d_q, out, row_shift, *statistics = blocks
@@ -82,7 +80,9 @@ def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, 
         def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
             scores = Scores(grid, place, q, keys[block])
             weights = weights_from(scores.values, *statistics)
-            d_scores = options.scale * (grid.pairs(d_q, keys[block]) + grid.pairs(q, d_keys[block]))
+            d_scores = grid.scale * (grid.pairs(d_q, keys[block]) + grid.pairs(q, d_keys[block]))
+            if "scale" in tangents:
+                d_scores += for_each_cell(tangents["scale"]) * scores.products
             d_scores = scores.biased(
                 scores.through_cap(d_scores), tangents.get("bias"), tangents.get("slopes")
             )
@@ -90,7 +90,7 @@ def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, 
             for name in filter(tangents.__contains__, TABLES):
                 d_scores += scores.moved_by(name, tangents[name])
             moved = weights * jnp.where(place.visible, d_scores, 0)
-            mixed = grid.sum_over_keys(scores.dropped(moved), values[block], unrounded)
+            mixed = grid.sum_over_keys(scores.dropped(moved), values[block])
             mixed += grid.sum_over_keys(scores.dropped(weights), d_values[block])
             return carry[0] + mixed, carry[1] + moved.sum(-1, keepdims=True)
 
@@ -113,14 +113,13 @@ def gradients(
     *,
     options: Options,
 ) -> Named:
-    """Any of the gradients of the query, key, value, bias, slopes, tables and shift, in one walk."""
+    """Any of the gradients of the query, key, value, bias, slopes and tables, and the shift pass's sums."""
     wanted = {primal(name): x for name, x in results.items()}
     query, key, value, extras = saved[:4]
     grid = Grid(query, key, extras, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
-    delta = (saved.output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1) * options.dropout_scale
-    if d_residual is not None:
-        delta -= d_residual
+    delta = delta_of(saved, d_output, d_residual, options)
+    row_sums = [name for name in ("shift", "row_scale", "mean_by_scale") if name in wanted]
 
     def query_block(sums: Named, rows: Array, blocks: Arrays) -> tuple[Named, Named]:
         q, d_out, row_delta, *statistics = blocks
@@ -135,6 +134,8 @@ def gradients(
             updates: dict[str, Callable[[Array], Array]] = {
                 "query": lambda x: x + grid.sum_over_keys(d_products, keys[block]),
                 "shift": lambda x: x + d_modified.sum(-1, keepdims=True),
+                "row_scale": lambda x: x + (d_modified * scores.by_scale()).sum(-1, keepdims=True),
+                "mean_by_scale": lambda x: x + (weights * scores.by_scale()).sum(-1, keepdims=True),
                 "key": lambda x: x.at[block].add(grid.sum_over_queries(d_products, q)),
                 "value": lambda x: x.at[block].add(grid.sum_over_queries(scores.dropped(weights), d_out)),
                 "bias": lambda x: grid.add_cells(x, d_scores, rows, place.columns),
@@ -146,11 +147,11 @@ def gradients(
             }
             return {name: updates[name](total) for name, total in sums.items()}
 
-        own = {name: x for name, x in (("query", _zeros(q)), ("shift", _zeros(q, 1))) if name in wanted}
+        own = {name: _zeros(q, 1) for name in row_sums} | ({"query": _zeros(q)} if "query" in wanted else {})
         sums = grid.fold_keys(key_block, sums | own, rows)
         own = {name: sums.pop(name) for name in own}
         if "query" in own:
-            own["query"] = (own["query"] * options.scale).astype(query.dtype)
+            own["query"] = (own["query"] * grid.scale).astype(query.dtype)
         return sums, own
 
     slopes = None if extras.slopes is None else extras.slopes[..., None, None]
@@ -159,14 +160,14 @@ def gradients(
     start = {name: _zeros(x) for name, x in summed.items() if name in wanted and x is not None}
     blocks = (*map(grid.split_queries, (query, d_output, delta[..., None])), *_split_statistics(grid, saved))
     sums, of_rows = grid.scan_queries(query_block, start, blocks)
+    sums |= {name: grid.join_queries(of_rows[name])[..., 0] for name in row_sums}
+    scale = options.scale if extras.scale is None else extras.scale[..., None, None, None]
     finish = {
         "query": lambda: grid.join_queries(of_rows["query"]),
-        "shift": lambda: grid.join_queries(of_rows["shift"])[..., 0],
-        "key": lambda: grid.join_keys(sums["key"] * options.scale).astype(key.dtype),
+        "key": lambda: (grid.join_keys(sums["key"]) * scale).astype(key.dtype),
         "value": lambda: grid.join_keys(sums["value"] * options.dropout_scale).astype(value.dtype),
         "slopes": lambda: sums["slopes"][..., 0, 0],
     }
     return {
-        f"d_{name}": finish[name]() if name in finish else sums[name].astype(x.dtype)
-        for name, x in wanted.items()
+        name: finish[primal(name)]() if primal(name) in finish else sums[primal(name)] for name in results
     }

@@ -21,13 +21,12 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_fmha._attention import explicit, pages, passes, ring, sinks
+from jax_fmha._attention import cancellation, explicit, pages, passes, ring, sinks
 from jax_fmha._attention.batching import batch
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.passes import Pass
-from jax_fmha._attention.saved import Saved, saved_of
-from jax_fmha._attention.shapes import Names, primal, result_types
-from jax_fmha._attention.shifts import may_shift_rows
+from jax_fmha._attention.saved import saved_of
+from jax_fmha._attention.shapes import Names, primal, result_types, shared_axes
 from jax_fmha._backends import register_backends
 from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Named, summed_to, varying_alike
@@ -47,10 +46,7 @@ def _lower(
     compute: Pass, uses_kernels: bool, *operands: Array, given: Names, wanted: Names, options: Options
 ) -> list[Array]:
     def local(arrays: Named) -> Named:
-        on_one_device = functools.partial(compute, uses_kernels)
-        if options.ring_axis is not None:
-            return ring.around(on_one_device, arrays, wanted, options)
-        found = on_one_device(arrays, wanted, options)
+        found = compute(uses_kernels, arrays, wanted, options)
         return {
             name: found[name].astype(x.dtype) for name, x in result_types(arrays, wanted, options).items()
         }
@@ -65,8 +61,8 @@ def _result_avals(*operands: ShapedArray, given: Names, wanted: Names, options: 
     return [placement.aval(name, types[name], avals["query"]) for name in wanted]
 
 
-def _define(compute: Pass) -> Primitive:
-    primitive = Primitive(f"jax_fmha_attention_{compute.__name__}")
+def _define(name: str, compute: Pass) -> Primitive:
+    primitive = Primitive(f"jax_fmha_attention_{name}")
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_avals)
     batching.primitive_batchers[primitive] = functools.partial(batch, primitive)
@@ -74,15 +70,15 @@ def _define(compute: Pass) -> Primitive:
     return primitive
 
 
-forward_p, tangent_p, backward_p = map(_define, (passes.forward, passes.tangent, passes.backward))
+forward_p = _define("forward", functools.partial(ring.over_all_keys, passes.forward))
+tangent_p = _define("tangent", cancellation.tangent)
+backward_p = _define("backward", cancellation.backward)
 
 
 def attend(arrays: Named, options: Options) -> tuple[Array, Array]:
     """The output and the residual."""
-    may_be_huge = "bias" in arrays or options.mods.score is not None
-    results = _bind(
-        forward_p, arrays, ["output", "residual", *(["remainder"] if may_be_huge else [])], options
-    )
+    merged = [] if options.ring_axis is None else ["remainder"]
+    results = _bind(forward_p, arrays, ["output", "residual", *merged], options)
     return results["output"], results["residual"]
 
 
@@ -100,26 +96,6 @@ def _jvp_of(function: Callable[..., Any], primals: Sequence[Array], tangents: Se
     return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 
 
-def _walks(moving: Named, options: Options) -> list[tuple[Named, Options]]:
-    """A shift's gradient mends only the walk that rounds as it does, so plain JAX's walk needs its own."""
-    rest = {name: x for name, x in moving.items() if name not in passes.kernel_gradients(options)}
-    if options.implementation == "xla" or not may_shift_rows(rest, options):
-        return [(moving, options)]
-    of_kernels = {name: x for name, x in moving.items() if name not in rest}
-    return [(of_kernels, options), (rest, dataclasses.replace(options, implementation="xla"))]
-
-
-def _walked_tangent(arrays: Named, saved: Saved, moving: Named, options: Options) -> tuple[Array, Array]:
-    d_output, mean = _bind(tangent_p, arrays | moving, ("d_output", "d_residual"), options).values()
-    if may_shift_rows(moving, options):
-        # Moving a row's scores and its sink back by their mean changes nothing, but for the same rounding
-        # error as their common term brought in. Transposed, this corrects sum(dO * O) before it is used.
-        d_output += _bind(tangent_p, arrays | {"d_shift": -mean}, ("d_output",), options)["d_output"]
-        if "sinks" in arrays:
-            d_output += sinks.tangent(saved, -mean)[0]
-    return d_output, mean
-
-
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, given: Names, wanted: Names, options: Options
 ) -> tuple[Sequence[Array], Sequence[Any]]:
@@ -133,7 +109,8 @@ def _forward_jvp(
 
     arrays = dict(zip(given, primals, strict=True))
     # A row with one key then gives that key's value exactly, and its score's gradient cancels to zero.
-    needed = dict.fromkeys((*wanted, *(["unscaled_output"] if options.dropout_rate else [])))
+    unscaled = ["unscaled_output"] if options.dropout_rate else []
+    needed = dict.fromkeys((*wanted, "remainder", *unscaled))
     results = {
         name: checkpoint_name(x, CHECKPOINT_NAME)
         for name, x in _bind(forward_p, arrays, needed, options).items()
@@ -149,7 +126,8 @@ def _forward_jvp(
         terms.append(sinks.tangent(saved, d_sinks[..., None, :]))
     if "d_bias" in moving and moving["d_bias"].shape[-1] == 1 and options.mods.score is None:
         terms.append(sinks.row_bias_tangent(saved, moving.pop("d_bias")))
-    terms += (_walked_tangent(arrays, saved, *walk) for walk in _walks(moving, options) if walk[0])
+    if moving:
+        terms.append(_bind(tangent_p, arrays | moving, ("d_output", "d_residual"), options).values())
     totals = (functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True))
     found = dict(zip(("output", "residual"), totals, strict=False))
     if found and "unscaled_output" in wanted:
@@ -168,11 +146,6 @@ def _linear_jvp(
     return primitive.bind(*operands, **params), tangents_out
 
 
-def _shared_axes(avals: Sequence[ShapedArray], own_dims: int) -> tuple[int, ...]:
-    """Those, from the end, on which all have size 1."""
-    return tuple(i for i in range(-avals[0].ndim, -own_dims) if all(x.shape[i] == 1 for x in avals))
-
-
 def _transpose(
     other: Primitive, cotangents: Sequence[Any], *operands: Any, given: Names, wanted: Names, options: Options
 ) -> list[Array | None]:
@@ -180,9 +153,9 @@ def _transpose(
     primals = {name: x for name, x in arrays.items() if not name.startswith("d_")}
     unknown = {name: x.aval for name, x in arrays.items() if ad.is_undefined_primal(x)}
     if "d_bias" in unknown:
-        options = dataclasses.replace(options, bias_sums=_shared_axes([unknown["d_bias"]], 2))
+        options = dataclasses.replace(options, bias_sums=shared_axes([unknown["d_bias"]], 2))
     if tables := [x for name, x in unknown.items() if primal(name) in TABLES]:
-        options = dataclasses.replace(options, table_sums=_shared_axes(tables, 1))
+        options = dataclasses.replace(options, table_sums=shared_axes(tables, 1))
     moving = _nonzero(wanted, cotangents)
     results = _bind(other, primals | moving, unknown, options) if moving else {}
     return [summed_to(results[name], unknown[name]) if name in results else None for name in given]
@@ -199,8 +172,8 @@ def _drop_unused_gradients(used: Sequence[bool], *rest: Any) -> tuple[list[bool]
 
 
 ad.primitive_jvps[forward_p] = _forward_jvp
-ad.primitive_jvps[tangent_p] = functools.partial(_linear_jvp, tangent_p, passes.tangent)
-ad.primitive_jvps[backward_p] = functools.partial(_linear_jvp, backward_p, passes.backward)
+ad.primitive_jvps[tangent_p] = functools.partial(_linear_jvp, tangent_p, cancellation.tangent)
+ad.primitive_jvps[backward_p] = functools.partial(_linear_jvp, backward_p, cancellation.backward)
 ad.primitive_transposes[tangent_p] = functools.partial(_transpose, backward_p)
 ad.primitive_transposes[backward_p] = functools.partial(_transpose, tangent_p)
 partial_eval.dce_rules[backward_p] = _drop_unused_gradients

@@ -5,7 +5,6 @@ and nothing is kept from hop to hop.
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,9 @@ from jax import Array, lax
 
 from jax_fmha._attention import sinks
 from jax_fmha._attention.extras import MAX_OFFSET
-from jax_fmha._attention.merge import merged, merged_with_remainders
+from jax_fmha._attention.merge import merged_with_remainders
 from jax_fmha._attention.options import Options
+from jax_fmha._attention.passes import Pass
 from jax_fmha._attention.saved import extras_of
 from jax_fmha._attention.shapes import KEY_SIDE, QUERY_SIDE, Names, batch_rank, primal, result_types
 from jax_fmha._sharding import Named, Shape, varying_alike
@@ -114,9 +114,10 @@ def _by_side(arrays: Named) -> tuple[Named, Named]:
     return {name: x for name, x in arrays.items() if name not in travelling}, travelling
 
 
-def around(
-    compute: Callable[[Named, Names, Options], Named], arrays: Named, wanted: Names, options: Options
-) -> Named:
+def over_all_keys(compute: Pass, uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
+    """Runs the pass once, or round the ring if there is one."""
+    if options.ring_axis is None:
+        return compute(uses_kernels, arrays, wanted, options)
     ring, types = _Ring(arrays, options), result_types(arrays, wanted, options)
     arrays = varying_alike(arrays, ring.index)
     totals = {name: jnp.zeros(ring.shape_in_pieces(name, x.shape), jnp.float32) for name, x in types.items()}
@@ -135,12 +136,13 @@ def around(
         arriving = ring.shifted((keys if passes_keys else {}) | following, 1)
         totals = own | {name: arriving.pop(name) for name in following}
         present = keys if ids is None else keys | {"key_segments": ids[ring.source(hop)]}
-        found = compute(varying_alike(staying | present | ring.bounds(staying, hop)), wanted, in_pieces)
+        found = compute(
+            uses_kernels, varying_alike(staying | present | ring.bounds(staying, hop)), wanted, in_pieces
+        )
         if "residual" not in wanted:
             return arriving, {name: x + ring.summed(name, found[name]) for name, x in totals.items()}
         parts = ([totals[name], *jnp.split(found[name], ring.pieces, ring.rank + 1)] for name in wanted)
-        merge = merged_with_remainders if "remainder" in wanted else merged
-        return arriving, dict(zip(wanted, merge(*parts), strict=True))
+        return arriving, dict(zip(wanted, merged_with_remainders(*parts), strict=True))
 
     first, last = ring.hops[0], ring.hops[-1]
     keys, totals = lax.fori_loop(

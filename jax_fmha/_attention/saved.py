@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention.extras import Extras
+from jax_fmha._attention.options import Options
 from jax_fmha._mods.program import TABLES
 
 
@@ -17,9 +18,8 @@ class Saved(NamedTuple):
     extras: Extras
     output: Array  # The tangent and backward primitives take it before dropout's scale.
     residual: Array
-    # What float32 lost of the residual, kept when there is a bias or a `score_mod`. Beside scores of -1e9
-    # that is the whole logarithm of the row's sum.
-    remainder: Array | None
+    # What float32 lost of the residual. Beside scores of -1e9 that is the whole logarithm of the row's sum.
+    remainder: Array
 
 
 def extras_of(arrays: Mapping[str, Array]) -> Extras:
@@ -30,7 +30,13 @@ def extras_of(arrays: Mapping[str, Array]) -> Extras:
 
 def saved_of(arrays: Mapping[str, Array]) -> Saved:
     query, key, value, output, residual = (arrays[x] for x in ("query", "key", "value", "output", "residual"))
-    return Saved(query, key, value, extras_of(arrays), output, residual, arrays.get("remainder"))
+    return Saved(query, key, value, extras_of(arrays), output, residual, arrays["remainder"])
+
+
+def delta_of(saved: Saved, d_output: Array, d_residual: Array | None, options: Options) -> Array:
+    """What the softmax's derivative takes from the gradient of each of a row's weights."""
+    delta = (saved.output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1) * options.dropout_scale
+    return delta if d_residual is None else delta - d_residual
 
 
 def weights_from(scores: Array, base: Array, remainder: Array | None = None) -> Array:

@@ -16,7 +16,8 @@ class Scores:
     def __init__(self, grid: Grid, place: Place, query: Array, key: Array) -> None:
         self.grid, self.place = grid, place
         options, extras = grid.options, grid.extras
-        scores = grid.pairs(query, key) * options.scale
+        self.products = grid.pairs(query, key)
+        scores = self.products * grid.scale
         self._tanh = None
         if options.softcap is not None:
             self._tanh = jnp.tanh(scores / options.softcap)
@@ -72,6 +73,10 @@ class Scores:
     def through_cap(self, x: Array) -> Array:
         """Multiplies by the derivative of the cap."""
         return x if self._tanh is None else x * (1 - self._tanh) * (1 + self._tanh)
+
+    def by_scale(self) -> Array:
+        """The derivative of the values by the scale."""
+        return self.through_mod(self.through_cap(jnp.where(self.place.visible, self.products, 0)))
 
     def dropped(self, x: Array) -> Array:
         """Dropout, which is its own derivative, without its scale: a weight of 1 must survive rounding."""

@@ -3,11 +3,13 @@
 Arrays go by name: the fields of `Saved` and `Extras`, `page_table`, `TABLES`, and `d_NAME` for a tangent or a
 gradient. All have the same number of batch dims, and in an operand any of these may have size 1.
 
-Two more serve only the derivatives. `unscaled_output` is the output before dropout's scale. `shift` is a zero
-that is added to each of a row's final scores, so that only `d_shift` is ever an array.
+More serve only the derivatives. `unscaled_output` is the output before dropout's scale, and `key_center` is
+that of key_center.py. `shift` is a zero that is added to each of a row's final scores, so that only `d_shift`
+is ever an array. `d_row_scale` is a row's share of the scale's gradient, and `mean_by_scale` is the
+derivative of its residual by the scale.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,15 +23,18 @@ from jax_fmha._sharding import Labels, Named, Shape
 Names = tuple[str, ...]
 
 HEADS = "heads"
+_ROW_NUMBERS = "residual", "remainder", "shift", "row_scale", "mean_by_scale"
 # The first axis after the batch dims is the sequence.
-QUERY_SIDE = "query", "output", "residual", "remainder", "shift", "query_segments"
+QUERY_SIDE = "query", "output", *_ROW_NUMBERS, "query_segments"
 KEY_SIDE = "key", "value", "key_segments"
 
 _OWN_LABELS: dict[str, Labels] = {
-    **dict.fromkeys(("query", "key", "value", "output", "unscaled_output"), (None, HEADS, None)),
-    **dict.fromkeys(("residual", "remainder", "shift"), (None, HEADS)),
+    **dict.fromkeys(
+        ("query", "key", "value", "output", "unscaled_output", "key_center"), (None, HEADS, None)
+    ),
+    **dict.fromkeys(_ROW_NUMBERS, (None, HEADS)),
     **dict.fromkeys(("bias", "mask"), (HEADS, None, None)),
-    **dict.fromkeys(("query_lengths", "key_lengths", "query_offset"), ()),
+    **dict.fromkeys(("query_lengths", "key_lengths", "query_offset", "scale"), ()),
     **dict.fromkeys(("query_segments", "key_segments", "page_table", *TABLES), (None,)),
     **dict.fromkeys(("slopes", "sinks"), (HEADS,)),
     **dict.fromkeys(("seeds", "origins"), (HEADS, None)),
@@ -76,6 +81,11 @@ def unshared(arrays: Named) -> Named:
     }
 
 
+def shared_axes(arrays: Sequence[Any], own_dims: int) -> tuple[int, ...]:
+    """Those, from the end, on which all have size 1."""
+    return tuple(i for i in range(-arrays[0].ndim, -own_dims) if all(x.shape[i] == 1 for x in arrays))
+
+
 def result_types(
     arrays: Mapping[str, Any], wanted: Iterable[str], options: Options
 ) -> dict[str, jax.ShapeDtypeStruct]:
@@ -85,7 +95,7 @@ def result_types(
     def type_of(name: str) -> jax.ShapeDtypeStruct:
         if name in ("output", "unscaled_output"):
             return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1], arrays["value"].shape[-1]), query.dtype)
-        if name in ("residual", "remainder", "shift"):
+        if name in _ROW_NUMBERS:
             return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1]), jnp.float32)
         shape = [*batch, *arrays[name].shape[len(batch) :]]
         if name == "bias":

@@ -16,7 +16,7 @@ def logits(rows: Shape, extras: Extras) -> Array:
     return fill_past(extras.query_lengths, jnp.broadcast_to(extras.sinks[..., None, :], rows), -jnp.inf)
 
 
-def _weights(saved: Saved) -> Array:
+def weights(saved: Saved) -> Array:
     return weights_from(logits(saved.residual.shape, saved.extras), saved.residual, saved.remainder)
 
 
@@ -28,7 +28,7 @@ def tangent(saved: Saved, d_sinks: Array) -> tuple[Array, Array]:
     """What the sinks add to the tangents of the output and the residual. `d_sinks` is [..., T|1, N]. JAX
     transposes it."""
     # Transposed, this fill stops the cotangents of rows past the length.
-    d_residual = fill_past(saved.extras.query_lengths, _weights(saved) * d_sinks)
+    d_residual = fill_past(saved.extras.query_lengths, weights(saved) * d_sinks)
     return _scaled(saved, -d_residual), d_residual
 
 
@@ -36,4 +36,4 @@ def row_bias_tangent(saved: Saved, d_bias: Array) -> tuple[Array, Array]:
     """Likewise for a bias that is the same for all of a row's keys, which moves them only against the sink.
     Summed over the keys, its gradient would be the rounding errors of terms that cancel."""
     shift = jnp.where(saved.residual == -jnp.inf, 0, d_bias.squeeze(-1).mT.astype(jnp.float32))
-    return _scaled(saved, _weights(saved) * shift), (1 - _weights(saved)) * shift
+    return _scaled(saved, weights(saved) * shift), (1 - weights(saved)) * shift

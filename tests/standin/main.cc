@@ -77,10 +77,19 @@ struct Attributes {
     }
   }
 
+  template <class T>
+  void read(const std::string& name, T& field) const {
+    field = get<T>(name);
+  }
+  template <class T>
+  void read(const std::string& name, std::optional<T>& field) const {
+    if (texts.contains(name)) field = get<T>(name);
+  }
+
   template <class Options>
   operator Options() const {
     Options options;
-    options.read([&]<class T>(const char* name, T& field) { field = get<T>(name); });
+    options.read([&](const char* name, auto& field) { read(name, field); });
     return options;
   }
 };
