@@ -284,7 +284,7 @@ class BackwardSm90 {
     const auto bias = biases_.take(warp);
     finish_product<kNeedsScoreGradient>(weights);
     const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
-    if ((!kSumsQueries || kCentersTile) && last) held_scores_.release();
+    if (!kSumsQueries && last) held_scores_.release();
     Accumulator<kBlockRows> products;
     if constexpr (kFeatures.scale_gradient) products = weights;
     chain.recover_weights(weights, log_sum_exp, mask, large_scores_, bias);
@@ -293,6 +293,7 @@ class BackwardSm90 {
       finish_product<0>(score_gradients);
       const auto delta = statistics.read(statistics::kDelta);
       if (last) held_values_.release();
+      if (kCentersTile && last) held_scores_.release();
       if constexpr (!kGivesValues) walked_values_.release();
       if constexpr (kGivesShift) {
         walked_scores_.release();
@@ -319,8 +320,6 @@ class BackwardSm90 {
       ptx::fence_async_proxy_as_warp();
     }
 
-    const auto keys = kCentersTile ? centered_keys_.wait() : held_scores;
-
     // Second turn: the gradients. That of the shift takes no product.
     if constexpr (!kGivesShift) turns.take();
     if constexpr (kGivesValues) start_product(gradients.values, packed_weights, walked_values, true);
@@ -332,7 +331,10 @@ class BackwardSm90 {
       walked_values_.release();
     }
     // Only now, so that the share can have the registers that the weights had.
-    if constexpr (kSumsQueries) query_sums.start(share, keys), turns.pass();
+    if constexpr (kSumsQueries) {
+      query_sums.start(share, kCentersTile ? centered_keys_.wait(held_scores_.lap() ^ last) : held_scores);
+      turns.pass();
+    }
     if constexpr (kGivesScoreSide) {
       finish_product<kSumsQueries>(gradients.score_side);
       walked_scores_.release();

@@ -25,10 +25,10 @@ class KeyCenter {
   FMHA_DEVICE u32 offsets_at(int column) const {
     return column < kDim ? offsets_of(load_operand(values_ + column) * 0x10001u) : 0;
   }
-  // For 8 adjacent columns.
-  FMHA_DEVICE Vector<u32, 4> offsets_from(int column) const {
-    Vector<u32, 4> run = {};
-    if (column < kDim) run = load_operand(reinterpret_cast<const Vector<u32, 4>*>(values_ + column));
+  // For 4 adjacent columns.
+  FMHA_DEVICE Vector<u32, 2> offsets_from(int column) const {
+    Vector<u32, 2> run = {};
+    if (column < kDim) run = load_operand(reinterpret_cast<const Vector<u32, 2>*>(values_ + column));
 #pragma unroll
     for (u32& pair : run.x) pair = offsets_of(pair);
     return run;

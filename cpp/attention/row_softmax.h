@@ -6,21 +6,6 @@
 
 namespace fmha {
 
-// A score in natural units, as the sum of two floats. Both passes convert by this, so that a row's top score
-// cancels exactly against its residual and remainder.
-struct NaturalScore {
-  float high, low;
-
-  template <bool kNatural>
-  static FMHA_DEVICE NaturalScore of(float score) {
-    if constexpr (kNatural) return {score, 0};
-    const float high = ptx::rounded_product(score, kLn2);
-    // Any larger, it would leave the remainder no digits for the number of scores that tie.
-    constexpr float kMost = 16;
-    return {high, fminf(fmaxf(fmaf(score, kLn2, -high), -kMost), kMost)};
-  }
-};
-
 template <Features kFeatures>
 struct RowSoftmax {
   // Plain scores are in base 2, which costs nothing. Altered ones stay natural: a bias may be float32's
@@ -64,8 +49,8 @@ struct RowSoftmax {
     const float log_sum_exp = kNatural ? fmaf(log_total, kLn2, base) : (base + log_total) * kLn2;
     residual[index] = log_sum_exp;
     if (extras.remainder) {
-      const auto [high, low] = NaturalScore::of<kNatural>(base);
-      extras.remainder[index] = totals.exact == 0 ? 0 : fmaf(log_total, kLn2, (high - log_sum_exp) + low);
+      const float top = kNatural ? base : ptx::rounded_product(base, kLn2);
+      extras.remainder[index] = totals.exact == 0 ? 0 : fmaf(log_total, kLn2, top - log_sum_exp);
     }
   }
 };

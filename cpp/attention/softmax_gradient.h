@@ -3,7 +3,6 @@
 
 #include "attention/dropout.h"
 #include "attention/mask.h"
-#include "attention/row_softmax.h"
 #include "attention/score.h"
 #include "core/backward.h"
 #include "tile/store.h"
@@ -96,8 +95,9 @@ class BlockGradient {
     };
     const auto recover = [&](int half, int slot, float residual, float remainder) {
       float& x = scores.x[fragment::element(half, slot)];
-      const auto [high, low] = NaturalScore::of<kNatural>(kNatural ? x : ptx::rounded_product(x, scale));
-      const float exponent = (high - residual) + (extras.remainder ? low : 0) - remainder;
+      // Rounded just as the forward pass rounded it, a row's top score cancels exactly.
+      const float score = kNatural ? x : ptx::rounded_product(ptx::rounded_product(x, scale), kLn2);
+      const float exponent = score - residual - remainder;
       x = ptx::exp2(exponent > 0 ? 0 : exponent * kLog2E);
     };
     if constexpr (Strip::kTransposed) {

@@ -38,12 +38,6 @@ struct Strip {
 
   // For reading: a cell past the end is hidden, so any other will do in its place.
   FMHA_DEVICE int real_row(int half) const { return least(row(half), rows() - 1); }
-  FMHA_DEVICE int real_column(Block block, int slot) const {
-    return least(column(block, slot), columns() - 1);
-  }
-  FMHA_DEVICE int query(Block block, int half, int slot) const {
-    return kTransposed ? real_column(block, slot) : real_row(half);
-  }
 
   FMHA_DEVICE const int* row_segments() const {
     return (kTransposed ? extras.key_segments : extras.query_segments) + i64(batch) * rows();

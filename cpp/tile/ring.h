@@ -41,6 +41,7 @@ class Ring {
       : slots_(slots), barriers_(barriers), at_(at) {}
 
   FMHA_DEVICE u32 stage() const { return at_.stage(); }
+  FMHA_DEVICE u32 lap() const { return at_.lap(); }
   FMHA_DEVICE Slot& current() const { return slots_[at_.stage()]; }
 
   // For the producer: waits for a free slot and calls `write(slot, barrier)` in one lane, which must arrive
