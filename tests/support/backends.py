@@ -108,7 +108,8 @@ class _Backend:
         with self.running() as calls:
             results = both_passes(case, inputs, options, self.implementation)
         shifts = calls.count(_runtime.ATTENTION_SHIFT_GRADIENT)
-        assert shifts <= (self.implementation != "xla" and "score_mod" in case.options() | options)
+        may_need_shifts = (case.options() | options).keys() & {"score_mod", "bias", "softcap", "scale"}
+        assert shifts <= (self.implementation != "xla" and bool(may_need_shifts))
         assert len(calls) - shifts == (0 if self.implementation == "xla" else 2)
         return results
 

@@ -37,8 +37,13 @@ class Case:
     sinks: bool = False
     dropout: float = 0.0
     broadcast_dropout: bool = False
-    gradients: tuple[str, ...] = ("bias", "sinks")  # The options to differentiate by, if they are given.
+    gradients: tuple[str, ...] = (
+        "bias",
+        "sinks",
+        "scale",
+    )  # The options to differentiate by, if they are given.
     mods: str | int | None = None  # As `functions.functions` takes it. Float tables are differentiated by.
+    traced_scale: bool = False
 
     def __str__(self):
         changed = [f for f in dataclasses.fields(self)[4:] if getattr(self, f.name) != f.default]
@@ -102,6 +107,8 @@ class Case:
         found = dict(zip(("query_seq_lengths", "key_value_seq_lengths"), self._lengths(), strict=True))
         found |= {"scale": self.scale, "is_causal": self.is_causal, "softcap": self.softcap}
         found |= {"local_window_size": self.window, "query_offset": self.offset}
+        if self.traced_scale:
+            found["scale"] = np.asarray(self.head_dim**-0.5 if self.scale is None else self.scale, np.float32)
         if self.offset == "each":
             ends = -(self.queries // 3), self.keys - self.queries // 2
             found["query_offset"] = np.asarray(rng.integers(min(ends), max(ends) + 1, self.batch), np.int32)

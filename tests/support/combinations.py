@@ -91,5 +91,6 @@ def drawn(seed, count, head_dims=HEAD_DIMS):
             fixed["precision"] = rng.choice(["highest", "default"])
         if "bias" in features:
             fixed["bias_dtype"] = rng.choice([None, None, "float32", "float32", "float16", "bfloat16"])
-            fixed["gradients"] = rng.choice([("bias", "sinks")] * 4 + [("sinks",)])
+            fixed["gradients"] = rng.choice([Case.gradients] * 4 + [("sinks",)])
+        fixed["traced_scale"] = i % 5 == 3
         yield with_features(rng, features, i % 2 == 0, head_dim=head_dim, value_dim=value_dim, **fixed)

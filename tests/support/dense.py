@@ -47,6 +47,7 @@ def dense_attention(
     *,
     dtype,
     tf32=False,
+    wide_softmax=False,
     scale=None,
     is_causal=False,
     bias=None,
@@ -70,6 +71,7 @@ def dense_attention(
 ):
     """Rounds every intermediate array to `dtype`: float64 gives the reference, and the inputs' dtype gives
     the plain formula, whose error is the yardstick. `tf32` also rounds the operands of products to TF32.
+    `wide_softmax` keeps the scores, the softmax and its derivative in float32, as `jax.nn` does.
     `first_row` says, for dropout, where the queries lie in a longer array. `with_terms` also returns what
     each option's gradient is the sum of. The rest is as in `attention`, with the functions and `tables` of
     functions.py."""
@@ -79,6 +81,9 @@ def dense_attention(
         """A bias and its gradient may be wider than the inputs, and then stay so."""
         wider = like is not None and like.dtype.itemsize > np.dtype(dtype).itemsize
         return x if wider else x.astype(dtype).astype(working)
+
+    def inner(x, like=None):
+        return x if wide_softmax else rounded(x, like)
 
     def by_head(x):
         return np.swapaxes(x.astype(working), -2, -3)
@@ -94,19 +99,20 @@ def dense_attention(
     real_queries, real_keys = _inside(query_seq_lengths, queries), _inside(key_value_seq_lengths, keys)
     q, d_o, d_r = (np.where(real_queries, by_head(x), 0) for x in (query, d_output, d_residual[..., None]))
     k, v = (np.where(real_keys, np.repeat(by_head(x), group, axis=-3), 0) for x in (key, value))
-    scale = working(head_dim**-0.5 if scale is None else scale)
+    given_scale, scale = scale, working(head_dim**-0.5 if scale is None else scale)
     positions = np.arange(queries)[:, None] + _per_example(query_offset).clip(-(2**29), 2**29)
     distances = np.arange(keys) - positions
 
-    scores = rounded(rounded(product(q, transposed(k))) * scale)
+    products = inner(product(q, transposed(k)))
+    scores = inner(products * scale)
     if softcap is not None:
-        tanh = rounded(np.tanh(scores / working(softcap)))
-        scores = rounded(tanh * working(softcap))
+        tanh = inner(np.tanh(scores / working(softcap)))
+        scores = inner(tanh * working(softcap))
     if alibi_slopes is not None:
         alibi = -np.abs(distances).astype(working)
-        scores = rounded(scores + alibi_slopes.astype(working)[..., None, None] * alibi, alibi_slopes)
+        scores = inner(scores + alibi_slopes.astype(working)[..., None, None] * alibi, alibi_slopes)
     if bias is not None:
-        scores = rounded(scores + bias.astype(working), bias)
+        scores = inner(scores + bias.astype(working), bias)
     visible = _visible(distances, mask, is_causal, local_window_size, segment_ids)
     visible = visible & real_queries & transposed(real_keys)
     if mask_mod is not None:
@@ -115,7 +121,7 @@ def dense_attention(
         # A hidden cell takes the place of one where any function here is defined.
         safe = np.where(visible, positions, keys), scores.shape, np.where(visible, scores, 0)
         scores, through_mod = functions.on_all_cells(score_mod, tables, *safe)
-        scores = np.where(np.abs(scores) < 1e4, rounded(scores), scores).astype(working)
+        scores = np.where(np.abs(scores) < 1e4, inner(scores), scores).astype(working)
     scores = np.where(visible, scores, -np.inf)
     sink = working(-np.inf) if sinks is None else sinks.astype(working)[..., None, None]
     sink = np.where(real_queries, sink, -np.inf)
@@ -124,21 +130,22 @@ def dense_attention(
     empty = top == -np.inf
     weights, sink_weight = (np.exp(x - np.where(empty, 0, top)) for x in (scores, sink))
     total = np.where(empty, 1, weights.sum(-1, keepdims=True) + sink_weight)
-    weights, sink_weight = rounded(weights / total), rounded(sink_weight / total)
+    weights, sink_weight = inner(weights / total), inner(sink_weight / total)
 
-    kept_weights, d_weights = weights, rounded(product(d_o, transposed(v)))
+    kept_weights, d_weights = rounded(weights), rounded(product(d_o, transposed(v)))
     if dropout_rate:
         patterns = ((), 1) if broadcast_dropout else (batch, heads)
         kept = philox.kept(dropout_rng, dropout_rate, *patterns, first_row + np.arange(queries), keys)
         factors = kept * working(0 if dropout_rate == 1 else 1 / (1 - dropout_rate))
         kept_weights, d_weights = rounded(weights * factors), rounded(d_weights * factors)
     delta = (weights * d_weights).sum(-1, keepdims=True) - d_r
-    d_scores = rounded(weights * (d_weights - delta))
+    d_scores = inner(weights * (d_weights - delta))
     d_modified, d_tables = d_scores, {}
     if score_mod is not None:
         d_scores, d_tables = through_mod(d_modified)
-        d_scores = rounded(d_scores.astype(working))
-    d_products = rounded((d_scores if softcap is None else rounded(d_scores * (1 - tanh * tanh))) * scale)
+        d_scores = inner(d_scores.astype(working))
+    d_uncapped = d_scores if softcap is None else inner(d_scores * (1 - tanh * tanh))
+    d_products = rounded(d_uncapped * scale)
 
     def over_group(x):
         return x.reshape(*batch, heads // group, group, *x.shape[-2:]).sum(-3)
@@ -156,6 +163,8 @@ def dense_attention(
         total = unbroadcast(summands, (*option.shape, *more_axes))
         results[name], terms[name] = rounded(total.reshape(option.shape), option), (summands, total.shape)
 
+    if isinstance(given_scale, np.ndarray):
+        add_gradient("d_scale", given_scale, d_uncapped * np.where(visible, products, 0))
     if bias is not None:
         add_gradient("d_bias", bias, d_scores, more_axes=())
     if alibi_slopes is not None:

@@ -12,6 +12,7 @@ def problem(dtype="bfloat16", head_dim=128, **changes):
     sizes = {"batches": 4, "queries": 4096, "keys": 4096, "query_heads": 16, "key_heads": 16}
     flags = {"causal": False, "reproducible": False, "full_precision": False, "forced": ""}
     dims = {"head_dim": head_dim, "value_dim": head_dim}
+    changes.setdefault("extras", extras())
     return _extension.AttentionProblem(dtype=_extension.DType[dtype], **(sizes | flags | dims | changes))
 
 
@@ -21,13 +22,14 @@ def kernels(problem, device=H100):
 
 def extras(mask=None, bias=None, bias_dtype="bfloat16", **flags):
     """`mask` and `bias` are shapes."""
+    flags.setdefault("centers_keys", True)
     shapes = {"mask": _extension.PairShape(*mask or ()), "bias": _extension.PairShape(*bias or ())}
     return _extension.ExtraShapes(**shapes, bias_dtype=_extension.DType[bias_dtype], **flags)
 
 
 def every_option():
     flags = dict.fromkeys(
-        ("bounds", "segments", "softcap", "alibi", "sinks", "dropout", "bias_gradient"), True
+        ("bounds", "segments", "softcap", "alibi", "sinks", "dropout", "bias_gradient", "traced_scale"), True
     )
     return extras((4, 1, 4096, 4096), (1, 16, 4096, 4096), window_left=1023, **flags)
 

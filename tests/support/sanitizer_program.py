@@ -25,7 +25,7 @@ ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal
 OPTIONS = [
     Case(200, 136, heads=(4, 2), bias="nts", mask="bts", lengths="qk", offset="each", sinks=True, alibi=True),
     Case(150, 277, 128, bias="bts", bias_dtype="float32", segments="shuffled", softcap=5.0, dropout=0.2),
-    Case(150, 140, mods="every-index"),
+    Case(150, 140, mods="every-index", traced_scale=True),
 ]
 # Packed heads and split keys, together and in pages.
 SHORT = [Case(3, 480, 72, heads=(6, 2), is_causal=True, lengths="k", offset="each", mask="bnts", sinks=True)]
@@ -44,7 +44,11 @@ def program(forced):
                 query, key, value, **functions.closed(options | moving), implementation=f"cuda:{forced}"
             )
 
-        moving = {name: options[name] for name in ("bias", "table_weights", "table_gates") if name in options}
+        moving = {
+            name: options[name]
+            for name in ("bias", "scale", "table_weights", "table_gates")
+            if name in options
+        }
         output, pull_back = jax.vjp(attend, *inputs[:3], moving)
         return output, *pull_back(inputs[3])
 
