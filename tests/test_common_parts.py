@@ -211,6 +211,6 @@ def test_tied_scores_share_their_weight_in_forward_mode(attention, cpu_implement
     query, key = (x * x.dtype.type(4096) for x in (query, np.broadcast_to(key[:, :1], key.shape)))
     attend = functools.partial(attention, query, key, implementation=cpu_implementation)
     with jax.default_device("cpu"):
-        found = jax.jit(lambda: jax.jvp(attend, (value,), (d_value,)))()
+        found = jax.jit(functools.partial(jax.jvp, attend))((value,), (d_value,))
     for got, x in zip(found, (value, d_value), strict=True):
         assert error(got, x.astype(np.float64).mean(1, keepdims=True)) < 0.005
