@@ -1,9 +1,10 @@
 # Everything installs into .venv. Pass PYTHON=... to choose the interpreter.
 PYTHON ?= python3
 BIN := .venv/bin
-# The driver decides which CUDA release can run; without one, no CUDA extra is needed.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),compile)
+# CUDA 13 needs driver 580 and compute capability 7.5, and CUDA 12 driver 525. The oldest card decides.
+CUDA := $(firstword $(sort $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| LC_ALL=C awk -F, '$$1 + 0 >= 525 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? 13 : 12) }')))
+GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),compile)
 ifeq ($(CUDA),)
 export JAX_PLATFORMS ?= cpu
 endif
