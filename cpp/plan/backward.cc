@@ -53,7 +53,8 @@ TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int held_rows, in
             .longest = pass.in_order ? TileGrid::Longest::kFirst : longest,
             .sharing_heads = parts,
             .walked_bytes = problem.queries * problem.group() * row_bytes,
-            .fewest_in_section = pass.in_order ? alternating : 1};
+            .fewest_in_section = pass.in_order ? alternating : 1,
+            .tiles_wait = pass.in_order};
   }
   return {.tiles = ceil_div(problem.queries, held_rows),
           .heads = int(problem.query_heads),

@@ -39,7 +39,7 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
           tiled.held_rows,
           tiled.block_rows,
           schedule,
-          uneven && schedule.size() > blocks,
+          grid.tiles_wait || (uneven && schedule.size() > blocks),
           {}};
 }
 

@@ -13,6 +13,7 @@ struct TileGrid {
   int sharing_heads;          // This many consecutive heads walk over the same data...
   i64 walked_bytes;           // ...which has this size.
   int fewest_in_section = 1;  // Of those groups of heads, even if they overflow L2.
+  bool tiles_wait = false;    // For earlier ones, as in WorkQueue.
 };
 
 // Among the tiles of queries, or of keys.

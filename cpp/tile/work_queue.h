@@ -19,13 +19,12 @@ class WorkQueue {
 
   // For the producer: calls `load(work, draw_next)` for each of the block's tiles. `load` calls `draw_next`
   // once, shortly before its end: drawing sooner balances the blocks worse, and later exposes the latency.
-  // If tiles wait for earlier ones, even the first is drawn, so that none belongs to a block that has yet to
-  // start.
+  // If tiles wait for earlier ones, there must be `tickets`, however few the tiles. Even the first is then
+  // drawn, so that none belongs to a block that has yet to start: CUDA does not promise that it will.
   template <bool kTilesWait = false, class Load>
   FMHA_DEVICE void produce(const Schedule& schedule, u32* tickets, Load load) {
-    const bool draws_first = kTilesWait && tickets;
-    const int dealt = draws_first ? 0 : ptx::block_count();
-    int ticket = draws_first ? ptx::fetch_and_increment(tickets) : ptx::block_index() - dealt;
+    const int dealt = kTilesWait ? 0 : ptx::block_count();
+    int ticket = kTilesWait ? ptx::fetch_and_increment(tickets) : ptx::block_index() - dealt;
     while (true) {
       const int index = ptx::uniform(ticket) + dealt;
       const Work work = uniform(schedule.at(index));

@@ -1,0 +1,26 @@
+// Tiles that wait for earlier ones are drawn from the counter, however few they are.
+#include "check.h"
+#include "plan/devices.cc"
+#include "plan/dispatch.cc"
+#include "plan/kernel.cc"
+#include "plan/mod_code.cc"
+#include "plan/problem.cc"
+#include "plan/schedule.cc"
+
+using namespace fmha;
+
+int main() {
+  const Device device = described_devices().at("sm_90");
+  const Target target{90, 90, device.shared_bytes_per_block, false};
+  const TiledKernel tiled{.config = ConfigText("Config")};
+  for (int tiles = 1; tiles <= 300; ++tiles) {
+    for (const int heads : {1, 3}) {
+      for (const bool wait : {false, true}) {
+        const TileGrid grid{tiles, heads, 1, TileGrid::Longest::kFirst, 1, 1 << 20, 1, wait};
+        const bool draws = schedule_kernel(tiled, grid, device, target).draws_tickets;
+        CHECK(draws == (wait || tiles * heads > device.multiprocessors));
+      }
+    }
+  }
+  report();
+}
