@@ -110,6 +110,54 @@ def test_int8_linear_layer(layout, implementation):
     assert_matches(got, a, b, lambda x: x * rows * columns + bias)
 
 
+def beyond_int32(depth):
+    """Operands, of which one pair of a row and a column has the largest sum that there is."""
+    rng = np.random.default_rng(7)
+    a, b = drawn(rng, (3, depth), "int8"), drawn(rng, (depth, 2), "int8")
+    a[0], b[:, 0] = -128, -128
+    return a, b
+
+
+@pytest.mark.parametrize(("depth", "layout"), [(2**17, LAYOUTS[1]), (2**18 + 5, LAYOUTS[2])], ids=str)
+@pytest.mark.sampled(0.5, standin_only=True)
+def test_int8_sums_do_not_wrap_round_in_a_float_result(depth, layout, implementation):
+    a, b = beyond_int32(depth)
+    rows, columns = np.float32([[1e-3], [2e-3], [3e-3]]), np.float32([1e-3, 0.5e-3])
+    *operands, flips = stored(a, b, layout)
+    got = jax_fmha.gemm(
+        *operands,
+        7,
+        alpha=(rows, columns),
+        beta=1,
+        out_dtype="float16",
+        **flips,
+        implementation=implementation,
+    )
+    assert_matches(got, a, b, lambda x: x * rows * columns + 7)
+
+
+def test_int8_sums_do_not_wrap_round_over_shards_or_a_symbolic_depth():
+    a, b = beyond_int32(2**17)
+    multiply = jax.jit(functools.partial(jax_fmha.gemm, out_dtype="float32"))
+    mesh = programs.mesh_of(jax.devices("cpu"), "explicit", x=2)
+    specs = tuple(jax.NamedSharding(mesh, spec) for spec in (jax.P(None, "x"), jax.P("x")))
+    assert_matches(multiply(*jax.device_put((a, b), specs)), a, b)
+    exported = jax.export.export(multiply, disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS)(
+        *jax.export.symbolic_args_specs((a, b), ("_, k", "k, _"))
+    )
+    for depth in (2**17, 40):
+        assert_matches(exported.call(a[:, :depth], b[:depth]), a[:, :depth], b[:depth])
+
+
+@pytest.mark.parametrize(("size", "alpha"), [(1e-3, 1e6), (300, 1e-9)])
+@pytest.mark.sampled(0.5, standin_only=True)
+def test_alpha_and_sums_beyond_the_range_of_float16(size, alpha, implementation):
+    a, b = (
+        drawn(np.random.default_rng(8), shape, "float16") * np.float16(size) for shape in ((8, 64), (64, 8))
+    )
+    assert_matches(jax_fmha.gemm(a, b, alpha=alpha, implementation=implementation), a, b, lambda x: alpha * x)
+
+
 def test_c_is_not_read_when_beta_is_zero_and_empty_arrays(implementation):
     a, multiply = np.ones((3, 0), np.float16), functools.partial(jax_fmha.gemm, implementation=implementation)
     np.testing.assert_array_equal(multiply(a, a.T, np.full((3, 3), np.nan, np.float16)), np.zeros((3, 3)))

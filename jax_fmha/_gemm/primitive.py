@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_fmha._backends import register_backends
-from jax_fmha._gemm import cuda, portable
+from jax_fmha._gemm import cuda, long_depth, portable
 from jax_fmha._gemm.operands import NAMES, Options, sum_dtype
 from jax_fmha._sharding import Named, Placement, like, sharded_like, summed_to
 
@@ -50,7 +50,10 @@ def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options)
     def on_each_shard(arrays: Named, options: Options) -> Array:
         def local(arrays: Named) -> Named:
             is_empty = any(0 in x.shape for x in arrays.values())
-            return {"result": (cuda if uses_kernels and not is_empty else portable).product(arrays, options)}
+            backend = (cuda if uses_kernels and not is_empty else portable).product
+            if long_depth.may_wrap(arrays, options):
+                return {"result": long_depth.in_pieces(backend, arrays, options)}
+            return {"result": backend(arrays, options)}
 
         return placement.on_each_shard(local, arrays, {"result": options.result_type(arrays)})["result"]
 
@@ -58,7 +61,8 @@ def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options)
         return on_each_shard(arrays, options)
     # The shards' sums are added before anything is rounded, and c only once.
     factors = {name: arrays.pop(name) for name in ("a", "b")}
-    sums = on_each_shard(factors, dataclasses.replace(options, out_dtype=sum_dtype(factors["a"].dtype)))
+    dtype = jnp.dtype(jnp.float32) if long_depth.may_wrap(factors, options) else sum_dtype(factors["a"].dtype)
+    sums = on_each_shard(factors, dataclasses.replace(options, out_dtype=dtype))
     shape = options.result_type(factors | arrays).shape
     model = jax.reshard(
         jnp.broadcast_to(sums, shape), jax.NamedSharding(placement.mesh, placement.spec("result", shape))
