@@ -35,13 +35,15 @@ def passes(cache, environment):
 
 def test_sound_machine(tmp_path):
     printed = passes(tmp_path / "cache", fake_driver.environment(fake_driver.build(tmp_path), 99010))
-    assert "Fake 0 (--gpu sm_90 --multiprocessors 114)" in printed and "CUDA 99.1" in printed
+    assert (
+        "Fake 0 (--gpu sm_90 --multiprocessors 114 --largest-cluster 4)" in printed and "CUDA 99.1" in printed
+    )
 
 
 @pytest.mark.gpu
 def test_real_gpu(tmp_path):
     printed = passes(tmp_path, os.environ)
-    assert "--gpu sm_90" in printed and "runs on NVIDIA" in printed
+    assert "--gpu sm_90" in printed and "--largest-cluster 8" in printed and "runs on NVIDIA" in printed
 
 
 @pytest.fixture
@@ -52,6 +54,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(_extension, "driver_version", lambda: 99000)
     monkeypatch.setattr(_extension, "device_names", lambda: ["H100"])
     monkeypatch.setattr(_extension, "describe_device", lambda _: _extension.Device(90, 1, 1, 1))
+    monkeypatch.setattr(_extension, "largest_cluster", lambda _: 8)
     monkeypatch.setattr(doctor, "_check_operations", lambda _: None)  # It would replace this process's cache.
     return monkeypatch
 
@@ -81,6 +84,13 @@ def test_no_driver_is_a_fault_unless_jax_is_to_use_the_cpu(machine, capsys):
 def test_unfit_nvrtc(module, name, value, message, machine, capsys):
     machine.setattr(module, name, lambda *_: value)
     assert message in faults(capsys)
+
+
+@pytest.mark.parametrize("version", ["11.8", "12.6"])
+def test_nvrtc_that_is_too_old_for_the_kernels(version, machine, capsys, tmp_path):
+    library = fake_driver.build_nvrtc(tmp_path, version)
+    machine.setattr(_runtime, "nvrtc_library", lambda: str(library))
+    assert f"NVRTC {version} at {library} is too old: the kernels need 12.8 or later" in faults(capsys)
 
 
 def test_jax_without_its_cuda_plugin(machine, capsys):

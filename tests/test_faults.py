@@ -63,6 +63,12 @@ def test_no_nvrtc(driver, tmp_path):
     assert "cannot load the kernel fill: NVRTC" in errors and "cuda13 or cuda12 extra" in errors
 
 
+def test_nvrtc_too_old_for_the_kernels(driver, tmp_path):
+    library = fake_driver.build_nvrtc(tmp_path, "12.6")
+    _, errors = run(tmp_path, LOAD, library, env=driver(13000))
+    assert f"kernel fill: NVRTC 12.6 at {library} is too old" in errors and "cuda13 or cuda12 extra" in errors
+
+
 def test_nvrtc_too_old_for_the_gpu(driver, tmp_path):
     _, errors = run(tmp_path, LOAD.replace("sm_90a", "sm_121"), plans.oldest_nvrtc(), env=driver(13000))
     assert "cannot compile for sm_121; install a newer NVRTC" in errors

@@ -125,6 +125,16 @@ def test_number_of_multiprocessors_reaches_the_planner(precompile, monkeypatch):
     assert counts[0] == counts[1] + 1, "only the large GPU splits the keys and merges the parts"
 
 
+def test_largest_cluster_reaches_the_planner(precompile, monkeypatch, tmp_path):
+    weight = jax.eval_shape(lambda x: jax_fmha.quantize(x, "nf4"), typed(16384, 128))
+    (tmp_path / "product").write_text(lowered(jax_fmha.quantized_matmul, typed(1, 16384), weight))
+    kernels = []
+    monkeypatch.setattr("jax_fmha._commands.precompile._compile", kernels.extend)
+    for flag in ("", "--largest-cluster 4", "--largest-cluster 1"):
+        precompile(f"product --gpu H100 {flag}")
+    assert [kernel.blocks for kernel in kernels] == [8, 4, 1]
+
+
 @pytest.mark.parametrize(
     ("line", "settings", "message"),
     [

@@ -102,6 +102,13 @@ def legal_problems():
         )  # fmt: skip
 
 
+@pytest.mark.parametrize("largest", [1, 2, 7])
+def test_clusters_fit_a_part_of_a_hopper(largest):
+    device = _extension.Device(90, 16, plans.H100.shared_bytes_per_block, 6 << 20, largest)
+    sources = "".join(_extension.product_kernels(problem, device)[0].source for problem in legal_problems())
+    assert max(map(int, re.findall(r"__cluster_dims__\((\d+)", sources)), default=1) == largest
+
+
 @pytest.mark.parametrize("name", plans.DEVICES)
 def test_every_legal_problem_gets_a_plan_that_fits(name):
     device = plans.DEVICES[name]

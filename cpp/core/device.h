@@ -10,6 +10,8 @@ struct Device {
   int multiprocessors;
   int shared_bytes_per_block;
   int l2_bytes;
+  int largest_cluster =
+      8;  // Every whole GPU that has clusters allows this many blocks; a part of one may not.
 };
 
 }  // namespace fmha

@@ -1,6 +1,8 @@
 // Loads and launches planned kernels.
 #pragma once
 
+#include <algorithm>
+
 #include "ffi/call.h"
 #include "plan/kernel.h"
 #include "runtime/kernels.h"
@@ -31,7 +33,13 @@ const Plan& planned(const Call& call, const Problem& problem) {
   }
   static auto& plans = *new runtime::OnceMap<std::pair<u64, Problem>, Plan>;
   return plans.get({runtime::current_context_id(), problem}, [&] {
-    Plan made = kPlanner(problem, runtime::current_device());
+    Device device = runtime::current_device();
+    Plan made = kPlanner(problem, device);
+    // Asking loads a kernel, which most programs can do without.
+    if (std::ranges::any_of(made.kernels(), [](const KernelPlan& kernel) { return kernel.cluster > 1; })) {
+      device.largest_cluster = runtime::current_largest_cluster();
+      made = kPlanner(problem, device);
+    }
     load_all(made.kernels());
     return made;
   });

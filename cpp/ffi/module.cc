@@ -33,12 +33,13 @@ void bind_planner(nb::module_& m) {
       .value("int8", DType::kInt8)
       .value("int32", DType::kInt32);
   nb::class_<Device>(m, "Device")
-      .def(nb::init<int, int, int, int>(), "compute_capability"_a, "multiprocessors"_a,
-           "shared_bytes_per_block"_a, "l2_bytes"_a)
+      .def(nb::init<int, int, int, int, int>(), "compute_capability"_a, "multiprocessors"_a,
+           "shared_bytes_per_block"_a, "l2_bytes"_a, "largest_cluster"_a = Device{}.largest_cluster)
       .def_ro("compute_capability", &Device::compute_capability)
       .def_ro("multiprocessors", &Device::multiprocessors)
       .def_ro("shared_bytes_per_block", &Device::shared_bytes_per_block)
-      .def_ro("l2_bytes", &Device::l2_bytes);
+      .def_ro("l2_bytes", &Device::l2_bytes)
+      .def_ro("largest_cluster", &Device::largest_cluster);
   nb::class_<PairShape>(m, "PairShape").def(nb::init<>()).def(nb::init<i64, i64, i64, i64>());
   nb::class_<ModCode>(m, "ModCode")
       .def(nb::init<std::string, std::string, std::string, std::string>(), "score"_a, "slope"_a,
@@ -161,6 +162,7 @@ void bind_driver(nb::module_& m) {
   m.def("driver_version", &runtime::driver_version);
   m.def("device_names", &runtime::device_names);
   m.def("describe_device", &runtime::describe_device);
+  m.def("largest_cluster", &runtime::largest_cluster);
   m.def("load_kernel", [](const std::string& source, const std::string& architecture,
                           const std::string& name) { runtime::get_kernel(source, architecture, name, 0); });
 }

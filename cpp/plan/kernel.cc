@@ -97,8 +97,13 @@ KernelPlan instantiate(const KernelClass& kernel, const ConfigText& config, cons
             ") void " + entry + "(const " + in_place + "Kernel::Params params) { Kernel::run(params); }\n";
   // wgmma and setmaxnreg exist only in the architecture-specific target.
   const std::string suffix = target.compute_capability == 90 ? "a" : "";
-  return {entry,       source,  "sm_" + std::to_string(target.compute_capability) + suffix,
-          int(blocks), threads, shared_bytes};
+  return {entry,
+          source,
+          "sm_" + std::to_string(target.compute_capability) + suffix,
+          int(blocks),
+          threads,
+          shared_bytes,
+          placement.cluster};
 }
 
 }  // namespace fmha

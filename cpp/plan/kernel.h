@@ -25,6 +25,7 @@ struct KernelPlan {
   std::string source;  // A few lines that instantiate a kernel class.
   std::string architecture;
   int blocks, threads, shared_bytes;
+  int cluster = 1;
   bool overlaps_previous = false;  // It then calls `ptx::wait_for_previous_kernel`.
 };
 

@@ -8,8 +8,6 @@
 namespace fmha {
 namespace {
 
-constexpr int kLargestCluster = 8;
-
 // A cluster cannot span two of the GPU's groups of multiprocessors, and some of these are left over.
 int usable_multiprocessors(const Device& device, int cluster) {
   return greatest(cluster <= 2 ? device.multiprocessors : device.multiprocessors * 9 / 10 / cluster * cluster,
@@ -69,7 +67,7 @@ Sm90GemmConfig sm90_product(const ProductProblem& problem, const Device& device)
     const int least_depth = tokens > 128 ? 64 : 128,
               most_depth = tokens <= 32 && problem.bits == 4 ? 256 : least_depth;
     for (int depth = least_depth; depth <= most_depth; depth *= 2) {
-      for (int parts = 1; parts <= kLargestCluster; ++parts) {
+      for (int parts = 1; parts <= device.largest_cluster; ++parts) {
         for (const int resident : {1, 2}) consider({plain_tiling(problem, tokens, depth), parts, resident});
       }
     }

@@ -1,8 +1,11 @@
 #include "runtime/driver.h"
 
+#include <algorithm>
+#include <memory>
 #include <stdexcept>
 
 #include "runtime/library.h"
+#include "runtime/once_map.h"
 
 namespace fmha::runtime {
 namespace {
@@ -17,6 +20,10 @@ enum DeviceAttribute {
 };
 constexpr int kMaxDynamicSharedSizeBytes = 8, kProgrammaticStreamSerialization = 6;
 constexpr int kInterleaveNone = 0, kSwizzleNone = 0, kSwizzle128B = 3, kL2Promotion128B = 2, kFillZeros = 0;
+
+// In PTX, which the driver compiles itself, so that it needs no entry in the cache.
+constexpr char kEmptyKernel[] =
+    ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n";
 
 struct LaunchAttribute {
   int id;
@@ -71,6 +78,21 @@ Device current_device() {
   return describe_device(device);
 }
 
+// Of blocks that each take a multiprocessor's shared memory, so the answer holds for smaller ones too.
+int current_largest_cluster() {
+  static const Call<int*, Function, const LaunchConfig*> get_size("cuOccupancyMaxPotentialClusterSize");
+  static auto& sizes = *new OnceMap<u64, int>;
+  return sizes.get(current_context_id(), [] {
+    const Device device = current_device();
+    const int shared_bytes = device.shared_bytes_per_block;
+    const LaunchConfig config{
+        {device.largest_cluster, 1, 1}, {kWarpSize, 1, 1}, shared_bytes, nullptr, nullptr, 0};
+    int size;
+    get_size(&size, load_function(kEmptyKernel, "empty", shared_bytes), &config);
+    return std::clamp(size, 1, device.largest_cluster);
+  });
+}
+
 int driver_version() {
   static const Call<int*> get_version("cuDriverGetVersion");
   int version;
@@ -105,6 +127,17 @@ Device describe_device(int device) {
           .multiprocessors = attribute(kMultiprocessorCount),
           .shared_bytes_per_block = attribute(kMaxSharedMemoryPerBlockOptin),
           .l2_bytes = attribute(kL2CacheSize)};
+}
+
+int largest_cluster(int device) {
+  static const Call<void**, int> retain("cuDevicePrimaryCtxRetain");
+  static const Call<void*> push("cuCtxPushCurrent_v2");
+  static const auto pop = driver().function<int(void**)>("cuCtxPopCurrent_v2");
+  void* context;
+  retain(&context, device);
+  push(context);
+  const std::unique_ptr<void*, int (*)(void**)> pushed(&context, pop);
+  return current_largest_cluster();
 }
 
 Function load_function(const std::string& cubin, const std::string& name, int shared_bytes) {

@@ -15,12 +15,16 @@ using Function = struct OpaqueFunction*;
 
 // Unique for the life of the process, unlike a context's address.
 u64 current_context_id();
-Device current_device();
 
-// These three need no context.
+// A Device's `largest_cluster` is left at its default, since the driver tells it only of a loaded kernel.
+Device current_device();
+int current_largest_cluster();  // From sm_90 on.
+
+// These four need no context. The last starts the device's primary one.
 int driver_version();                     // The newest CUDA that it supports, as major * 1000 + minor * 10.
 std::vector<std::string> device_names();  // In the order of the driver's numbers.
 Device describe_device(int device);
+int largest_cluster(int device);
 
 // The module stays loaded as long as its context lives.
 Function load_function(const std::string& cubin, const std::string& name, int shared_bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
 namespace fmha::runtime {
 
@@ -17,6 +18,11 @@ Nvrtc::Nvrtc(const std::filesystem::path& library) : library_(library) {
   int minor;
   call("nvrtcVersion", &major_, &minor);
   const std::string version = std::to_string(major_) + "." + std::to_string(minor);
+  if (std::pair(major_, minor) < std::pair(12, 8)) {
+    throw std::runtime_error("NVRTC " + version + " at " + library.string() +
+                             " is too old: the kernels need 12.8 or later; install jax_fmha with its cuda13 "
+                             "or cuda12 extra, which brings a newer one");
+  }
   // The version has no patch number, so the file's size stands in for one.
   identity_ = "NVRTC " + version + " (" + std::to_string(std::filesystem::file_size(library)) + " bytes)";
   // NVRTC opens this by bare name, and some of its wheels give the loader no way to find it.

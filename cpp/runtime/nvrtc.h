@@ -21,6 +21,7 @@ struct Binary {
 
 class Nvrtc {
  public:
+  // Throws std::runtime_error if the release is too old for the kernels' source.
   explicit Nvrtc(const std::filesystem::path& library);
 
   // Tells releases of the compiler apart.

@@ -48,6 +48,8 @@ def _gpus(report: _Report, needed: bool) -> list[_extension.Device]:
         for number, name in enumerate(_extension.device_names()):
             gpus.append(gpu := _extension.describe_device(number))
             flags = f"--gpu sm_{gpu.compute_capability} --multiprocessors {gpu.multiprocessors}"
+            if gpu.compute_capability == 90:  # Only its kernels use clusters.
+                flags += f" --largest-cluster {_extension.largest_cluster(number)}"
             report.say(f"GPU {number}", f"{name} ({flags})")
         report.say("driver", f"CUDA {version // 1000}.{version % 1000 // 10}")
     return gpus

@@ -51,6 +51,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--multiprocessors", type=_size, metavar="COUNT", help="if your model has another number, such as 114"
     )
+    parser.add_argument(
+        "--largest-cluster",
+        type=int,
+        choices=range(1, described["sm_90"].largest_cluster + 1),
+        metavar="BLOCKS",
+        help="if a part of a Hopper, such as a MIG instance, allows under 8",
+    )
     plain = parser.add_argument_group("both passes of plain attention, with no file")
     plain.add_argument(
         "--attention",
@@ -65,13 +72,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def _device(name: str, multiprocessors: int | None) -> _extension.Device:
+def _device(name: str, multiprocessors: int | None, largest_cluster: int | None) -> _extension.Device:
     like = _extension.described_devices()[_MODELS.get(name, name)]
     return _extension.Device(
         like.compute_capability,
         multiprocessors or like.multiprocessors,
         like.shared_bytes_per_block,
         like.l2_bytes,
+        largest_cluster or like.largest_cluster,
     )
 
 
@@ -129,7 +137,7 @@ def run(given: argparse.Namespace) -> int:
         raise ValueError("give a program or --attention")
     if (given.dtype or given.causal) and not given.attention:
         raise ValueError("--dtype and --causal go with --attention; a program has its own dtypes and masks")
-    device = _device(given.gpu, given.multiprocessors)
+    device = _device(given.gpu, given.multiprocessors, given.largest_cluster)
     kernels = [kernel for file in given.programs for kernel in _file_kernels(file, device)]
     for sizes in given.attention:
         kernels += kernels_of(_attention_program(sizes, given.dtype or "bfloat16", given.causal), device)

@@ -35,6 +35,7 @@ void clear_bytes(void* first, size_t count, Stream) { memset(first, 0, count); }
 
 u64 current_context_id() { return 0; }
 Device current_device() { return described_devices().at("sm_90"); }
+int current_largest_cluster() { return current_device().largest_cluster; }
 std::future<void> compile_ahead(const std::string&, const std::string&) { return {}; }
 
 TensorMap make_tensor_map(const void*, ArrayShape, Box, bool) {
