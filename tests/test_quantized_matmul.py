@@ -130,6 +130,107 @@ def test_scales_and_tables_beyond_the_range_of_float16(table_size, weight_size, 
     assert not products.violations(backend, x, weight, None, d_y)
 
 
+def small_operands(case):
+    """Their products with float16's largest number are in its range."""
+    x, _, bias, d_y = case.operands()
+    return x / 1024, bias, d_y / 1024
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Product(3, 1024, 24, "int8", bias="float32", seed=1),
+        Product(20, 101, 37, "int4", 48, seed=2),
+        Product(2, 100, 24, "uint8", seed=3),
+        Product(2, 128, 24, "uint4", None, seed=4),
+        Product(2, 99, 24, "nf4", seed=0),
+        Product(130, 64, 130, "fp4", seed=0),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled(0.5, standin_only=True)
+def test_weights_up_to_the_largest_float16(case, backend):
+    case, backend = backend.fit(case)
+    x, bias, d_y = small_operands(case)
+    values = np.random.default_rng(1).uniform(-65504, 65504, (case.inputs, case.outputs))
+    values[::16], values[-1] = 65504, -65504
+    weight = jax_fmha.quantize(values.astype(np.float16), case.format, block_size=case.block_size)
+    assert not products.violations(backend, x, weight, bias, d_y)
+
+
+@pytest.mark.parametrize(("format", "scale"), [("int8", 3e4), ("int4", 3e4), ("uint8", 1e3)])
+@pytest.mark.sampled(0.5, standin_only=True)
+def test_large_scale_of_a_block_with_small_codes(format, scale, backend):
+    case, backend = backend.fit(Product(3, 100, 24, format, seed=1))
+    x, bias, d_y = small_operands(case)
+    rng, weight = np.random.default_rng(1), case.operands()[1]
+    codes = np.array(weight.codes)
+    small = {"int8": [126, 128, 129], "int4": [0x68, 0x89, 0x97], "uint8": [0, 1, 3]}[format]
+    codes[:, 5] = rng.choice(small, len(codes))
+    weight = dataclasses.replace(weight, codes=codes, scales=weight.scales.at[:, 5].set(scale))
+    assert not products.violations(backend, x, weight, bias, d_y)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unused", "used", "scale"),
+    [
+        ("float16", 1e6, 1e3, 1),  # The scale overflows.
+        ("float16", 1, 1e-7, 1e3),  # The levels underflow.
+        ("float16", 1e30, 1e-10, 1e10),
+        ("bfloat16", 1e30, 1e-20, 1),
+        ("bfloat16", 1e30, 1, 1e20),
+    ],
+)
+@pytest.mark.sampled(0.6, standin_only=True)
+def test_16_values_of_which_the_largest_goes_unused(dtype, unused, used, scale, backend):
+    case, backend = backend.fit(Product(3, 101, 24, dtype=dtype, seed=1))
+    if case.dtype != dtype:
+        pytest.skip("this atom takes only float16")
+    x, _, _, d_y = case.operands()
+    rng, size = np.random.default_rng(1), case.inputs * case.outputs
+    # Code 0 also pads the weight.
+    table, codes = [unused, *np.linspace(-used, used, 15)], rng.integers(1, 16, (size // 2, 2)) @ [16, 1]
+    scales = (scale * rng.uniform(0.5, 1, -(-size // 64))).astype(np.float32)
+    weight = jax_fmha.QuantizedWeight.from_flat_blocks(
+        codes.astype(np.uint8), scales, table, shape=(case.outputs, case.inputs), block_size=64
+    )
+    assert not products.violations(backend, x, weight, None, d_y)
+
+
+def test_256_values_of_which_the_one_that_pads_overflows(backend):
+    case, backend = backend.fit(Product(3, 100, 24, seed=1))
+    x, _, _, d_y = case.operands()
+    values = np.random.default_rng(1).uniform(0, 1000, (case.inputs, case.outputs)).astype(np.float32)
+    weight = jax_fmha.quantize(values, [-1e6, *np.linspace(0, 1, 255)])
+    weight = dataclasses.replace(weight, codes=weight.codes | 128, scales=weight.scales * 1e3)
+    assert not products.violations(backend, x, weight, None, d_y)
+
+
+@pytest.mark.parametrize("format", ["int8", "uint4", "nf4"])
+@pytest.mark.sampled(0.5, standin_only=True)
+def test_rounding_of_tiny_scales_does_not_add_up_over_positive_inputs(format, backend):
+    case, backend = backend.fit(Product(4, 2048, 32, format, None, seed=1))
+    x, _, _, d_y = case.operands()
+    values = np.random.default_rng(1).uniform(0, 4e-7, (case.inputs, case.outputs)).astype(np.float32)
+    values[0] = np.linspace(4e-7, 5e-7, case.outputs)
+    weight = jax_fmha.quantize(values, format, block_size=None)
+    assert not products.violations(backend, 100 * np.abs(x), weight, None, 100 * np.abs(d_y))
+
+
+def test_large_weights_in_a_stack_and_beside_a_nan(implementation):
+    rng = np.random.default_rng(1)
+    x = (rng.standard_normal((2, 3, 64)) / 1024).astype(np.float16)
+    x[1, 2, 60] = np.nan
+    weights = jax_fmha.quantize(rng.uniform(-6e4, 6e4, (2, 64, 16)).astype(np.float16), "nf4")
+    weights = dataclasses.replace(weights, table=weights.table * np.float32([[1], [-1]]))
+    y = np.asarray(
+        jax.vmap(lambda *a: jax_fmha.quantized_matmul(*a, implementation=implementation))(x, weights)
+    )
+    decoded = products.decoded(weights)
+    assert not products.violation(y[0], x[0], decoded[0]) and np.isnan(y[1, 2]).all()
+    assert not products.violation(y[1, :2], x[1, :2], decoded[1])
+
+
 def test_rounding_of_the_table_does_not_add_up_over_positive_inputs(backend):
     case, backend = backend.fit(Product(4, 14336, 16, dtype="bfloat16", weight_dtype="bfloat16", seed=1))
     x, _, _, d_y = case.operands()

@@ -46,6 +46,12 @@ struct GemmTiling {
   FMHA_CONSTEXPR bool looks_up() const {
     return format.has_table || format.bits == 4 || dtype != DType::kFloat16;
   }
+  // An 8-bit code that is looked up has a float32 level. Other levels are scaled in 16 bits.
+  FMHA_CONSTEXPR bool scales_in_float32() const { return format.bits == 8 && looks_up(); }
+  // Weights are decoded to this many times their size, and the sums divided by it. Otherwise a small scale
+  // or offset would lose digits in float16, and all of its block's weights would err the same way.
+  FMHA_CONSTEXPR float gain() const { return dtype == DType::kFloat16 && !scales_in_float32() ? 32 : 1; }
+
   FMHA_CONSTEXPR int table_offset() const { return groups * stages * slot_bytes(); }
   FMHA_CONSTEXPR int table_bytes() const { return looks_up() ? 256 * table_copies * 4 : 0; }
 
@@ -69,7 +75,13 @@ struct GemmTile {
 // A thread finishes this many adjacent results at once.
 constexpr int kResultRun = 4;
 
+template <class Matrix>
+struct GemmOperands {
+  Matrix x, codes, scales, offsets;
+};
+
 struct GemmJob {
+  GemmOperands<GlobalMatrix> operands;
   const float* table;
   const void* bias;  // May be null.
   u16* y;
@@ -93,9 +105,8 @@ struct GemmJob {
   }
 };
 
-template <class Matrix>
-struct GemmParams {
-  Matrix x, codes, scales, offsets;
+struct Sm90GemmParams {
+  GemmOperands<MappedMatrix> maps;
   GemmJob job;
 };
 
@@ -118,11 +129,6 @@ struct WarpGemmConfig {
   FMHA_CONSTEXPR int threads() const { return tiling.groups * group_warps() * kWarpSize; }
 };
 
-struct SumPartsConfig {
-  static constexpr int kThreads = 128;
-
-  DType dtype;
-  int batch_runs;
-};
+constexpr int kSumPartsThreads = 128;
 
 }  // namespace fmha

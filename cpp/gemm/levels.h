@@ -8,14 +8,15 @@
 
 namespace fmha {
 
-// An 8-bit code that is looked up has a float32 level, and its weight is rounded once. Other levels are
-// 16-bit, and counted in a unit: a power of two that brings the largest between 1 and 2. A scale times the
-// unit is then as large as its block's weights can be, so float16 has range for it.
+// A float32 level's weight is rounded once. 16-bit levels are counted in a unit: a power of two that brings
+// the largest between 1 and 2. A scale times the unit is then as large as its block's weights can be. Where
+// 16 bits still lack the range, a weight is infinite or NaN, never just wrong, and ResultRun mends its sums.
 template <GemmTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
-  static constexpr bool kInFloat32 = kFormat.bits == 8 && kTiling.looks_up();
+  static constexpr bool kInFloat32 = kTiling.scales_in_float32();
+  static constexpr float kGain = kTiling.gain();
   static constexpr int kMiddle = 1 << (kFormat.bits - 1), kEntryBytes = kTiling.table_copies * 4;
 
  public:
@@ -25,10 +26,13 @@ class Levels {
                (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits)) {
     if constexpr (kFormat.has_table && !kInFloat32) {
       constexpr int kOne = 0x3f800000, kBound = 100 << 23;
-      int exponent = clamp(load_operand(table_ + ptx::lane() % 16) & kExponent, kOne - kBound, kOne + kBound);
+      const int own = load_operand(table_ + ptx::lane() % 16);
+      int exponent = clamp(own & kExponent, kOne - kBound, kOne + kBound);
 #pragma unroll
       for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::exchange(exponent, bit));
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
+      if (ptx::any_lane(loses_digits(ptx::from_bits(own)))) inverse_ = ptx::infinity();
+      unit_ *= kGain;
     }
   }
 
@@ -64,21 +68,25 @@ class Levels {
     if constexpr (kInFloat32) {
       return Vector<float, 2>{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
     } else {
-      // Under the high byte 0x4c, a code is the float16 number 16 + code / 64.
-      constexpr u32 kOnes = 0x3c003c00, kMinus18s = 0xcc80cc80;
-      return ptx::multiply_add<kType>(ptx::pick_bytes(word, 0x4c, 0x4040 + low + (high << 8)), kOnes,
-                                      kMinus18s);
+      // Under the high byte 0x48, a code is the float16 number 8 + code / 128.
+      constexpr u32 kOnes = 0x3c003c00, kMinusNines = 0xc880c880;
+      return ptx::multiply_add<kType>(ptx::pick_bytes(word, 0x48, 0x4040 + low + (high << 8)), kOnes,
+                                      kMinusNines);
     }
   }
 
   // Two weights, from their levels, scales and offsets.
   template <class Pair>
   FMHA_DEVICE u32 weights(Pair levels, const float (&scales)[2], const float (&offsets)[2]) const {
-    const auto middle = [&](int i) { return kFormat.has_offsets ? fmaf(scales[i], kMiddle, offsets[i]) : 0; };
     if constexpr (kInFloat32) {
+      const auto middle = [&](int i) {
+        return kFormat.has_offsets ? fmaf(scales[i], kMiddle, offsets[i]) : 0;
+      };
       return ptx::pack<kType>(fmaf(levels.x[0], scales[0], middle(0)),
                               fmaf(levels.x[1], scales[1], middle(1)));
     } else {
+      // The integers' unit is their middle.
+      const auto middle = [&](int i) { return fmaf(offsets[i], kGain, scales[i] * unit_); };
       return ptx::multiply_add<kType>(levels, ptx::pack<kType>(scales[0] * unit_, scales[1] * unit_),
                                       kFormat.has_offsets ? ptx::pack<kType>(middle(0), middle(1)) : 0);
     }
@@ -86,6 +94,15 @@ class Levels {
 
  private:
   static constexpr int kExponent = 0x7f800000;
+
+  // Whether an entry is too far below the table's largest for a 16-bit level. In float16, an error under
+  // 2^-36 does no harm: no scale that stays finite can bring it to half the least weight.
+  FMHA_DEVICE bool loses_digits(float entry) const {
+    constexpr bool kIsHalf = kType == DType::kFloat16;
+    constexpr float kRounding = kIsHalf ? 0x1p-11f : 0x1p-8f, kHarmless = kIsHalf ? 0x1p-41f * kGain : 0;
+    const float kept = ptx::unpack<kType>(ptx::pack<kType>(entry * inverse_, 0), 0) * unit_;
+    return fabsf(kept - entry) > fabsf(entry) * kRounding + kHarmless * unit_;
+  }
 
   // A level that always rounded the same way would give a sum an error that grows with its length. So each of
   // 8 adjacent terms moves it by another part of a last place first, and on average it rounds to itself.
@@ -97,8 +114,8 @@ class Levels {
   }
 
   char* entries_;
-  const int* table_;  // The bits of its floats.
-  float unit_ = kMiddle / 2, inverse_ = 2.f / kMiddle;
+  const int* table_;                                        // The bits of its floats.
+  float unit_ = kMiddle * kGain, inverse_ = 1.f / kMiddle;  // The first has the gain too.
 };
 
 }  // namespace fmha

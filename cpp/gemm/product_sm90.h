@@ -10,7 +10,7 @@ namespace fmha {
 // It computes y's transpose, so that the decoded weights are the operand that wgmma takes from registers.
 template <Sm90GemmConfig kConfig>
 struct ProductSm90 {
-  using Params = GemmParams<MappedMatrix>;
+  using Params = Sm90GemmParams;
 
   static constexpr GemmTiling kTiling = kConfig.tiling;
   static constexpr int kThreads = kConfig.kConsumers * kWarpgroupSize, kStages = kTiling.stages;
@@ -22,8 +22,8 @@ struct ProductSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     if (ptx::thread_index() == kWarpSize) {
-      ptx::prefetch_map(params.codes.map), ptx::prefetch_map(params.scales.map),
-          ptx::prefetch_map(params.x.map);
+      ptx::prefetch_map(params.maps.codes.map), ptx::prefetch_map(params.maps.scales.map),
+          ptx::prefetch_map(params.maps.x.map);
     }
     char* shared = ptx::dynamic_shared();
     auto& barriers = *reinterpret_cast<RingBarriers<kStages>*>(shared + kTiling.shared_bytes());
@@ -45,19 +45,19 @@ struct ProductSm90 {
     const bool weight_read_once = params.job.tokens <= kTiling.tokens;
     fill_slots(
         ring, depths(params.job, tile), bytes, [&](Slot<kTiling>& slot, int depth, ptx::Barrier& full) {
-          slot.fill(params, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
-            const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
-            weight_read_once && &from != &params.x ? ptx::stream_box(to, from.map, at, full)
-                                                   : ptx::load_box(to, from.map, at, full);
-          });
+          slot.fill(
+              params.maps, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
+                const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
+                weight_read_once && &from != &params.maps.x ? ptx::stream_box(to, from.map, at, full)
+                                                            : ptx::load_box(to, from.map, at, full);
+              });
         });
   }
 
   static FMHA_DEVICE void consume(const GemmJob& job, const GemmTile& tile, SlotRing ring, int warp) {
     const int thread = warp * kWarpSize + ptx::lane();
     const int first_result = (warp & (kThreads / kWarpSize - 1)) * fragment::kWarpRows;
-    const ResultRun<kTiling.dtype, kTiling.batch_runs> results(
-        job, tile.batch, tile.first_result + Sums::first_of_run(thread));
+    const ResultRun<kTiling> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
     const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
     levels.template fill<kThreads>(thread);
     sync_consumers();
@@ -77,11 +77,14 @@ struct ProductSm90 {
     sync_consumers();
     block_sums.write(0, first_result, sums);
     kConfig.parts > 1 ? ptx::sync_cluster() : sync_consumers();
-    Sums::for_own_tokens(job, tile, tile.part * kThreads + thread, kConfig.parts * kThreads, [&](int token) {
-      const SumRun& own = block_sums.run(0, token, thread);
-      results.store(tile.first_token + token, add_runs(kConfig.parts, [&](int part) {
-                      return kConfig.parts > 1 ? ptx::read_from_block(part, own) : own;
-                    }));
+    results.finish([&](auto take) {
+      Sums::for_own_tokens(job, tile, tile.part * kThreads + thread, kConfig.parts * kThreads,
+                           [&](int token) {
+                             const SumRun& own = block_sums.run(0, token, thread);
+                             take(tile.first_token + token, add_runs(kConfig.parts, [&](int part) {
+                                    return kConfig.parts > 1 ? ptx::read_from_block(part, own) : own;
+                                  }));
+                           });
     });
     if constexpr (kConfig.parts > 1) ptx::sync_cluster();  // Others may still be reading this block's sums.
   }

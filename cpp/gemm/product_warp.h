@@ -9,7 +9,7 @@ namespace fmha {
 
 template <WarpGemmConfig kConfig>
 struct ProductWarp {
-  using Params = GemmParams<GlobalMatrix>;
+  using Params = GemmJob;
 
   static constexpr GemmTiling kTiling = kConfig.tiling;
   static constexpr int kTiles = kConfig.row_tiles, kGroupWarps = kConfig.group_warps(),
@@ -19,8 +19,7 @@ struct ProductWarp {
 
   using Sums = BlockSums<kTiling>;
 
-  static FMHA_DEVICE void run(const Params& params) {
-    const GemmJob& job = params.job;
+  static FMHA_DEVICE void run(const GemmJob& job) {
     const GemmTile tile = job.tile(ptx::block_index(), kTiling.tokens, kTiling.results, job.parts);
     const int thread = ptx::thread_index(), warp = ptx::warp_index(), group = floor_div(warp, kGroupWarps);
     const auto first_result = [&](int i) {
@@ -33,13 +32,12 @@ struct ProductWarp {
         stage_box<kBox, kGroupThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row, column,
                                        thread & (kGroupThreads - 1));
       };
-      reinterpret_cast<Slot<kTiling>*>(stage)->fill(params, tile, depth, copy);
+      reinterpret_cast<Slot<kTiling>*>(stage)->fill(job.operands, tile, depth, copy);
     };
     DepthWalk<kSlotBytes, kTiling.stages, decltype(fill)> walk(
         ptx::dynamic_shared() + group * kTiling.stages * kSlotBytes,
         {tile.part * kRound, job.parts * kRound, job.depth}, group * kTiling.depth, fill);
-    const ResultRun<kTiling.dtype, kTiling.batch_runs> results(
-        job, tile.batch, tile.first_result + Sums::first_of_run(thread));
+    const ResultRun<kTiling> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
     const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
     levels.template fill<kThreads>(thread);
 
@@ -63,11 +61,14 @@ struct ProductWarp {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) block_sums.write(group, first_result(i), sums[i]);
     ptx::sync_block();
-    Sums::for_own_tokens(job, tile, thread, kThreads, [&](int token) {
-      const SumRun total = add_runs(kTiling.groups, [&](int i) { return block_sums.run(i, token, thread); });
-      job.parts == 1 ? results.store(tile.first_token + token, total)
-                     : results.store_part(tile.part, tile.first_token + token, total);
-    });
+    const auto for_own_sums = [&](auto take) {
+      Sums::for_own_tokens(job, tile, thread, kThreads, [&](int token) {
+        take(tile.first_token + token,
+             add_runs(kTiling.groups, [&](int i) { return block_sums.run(i, token, thread); }));
+      });
+    };
+    if (job.parts == 1) return results.finish(for_own_sums);
+    for_own_sums([&](int token, SumRun total) { results.store_part(tile.part, token, total); });
   }
 };
 

@@ -24,18 +24,18 @@ struct Slot {
 
   // Calls `copy<box>(to, matrix, row, column)` for each box of the step that starts at `depth`.
   template <class Matrix, class Copy>
-  FMHA_DEVICE void fill(const GemmParams<Matrix>& params, const GemmTile& tile, int depth, Copy copy) {
+  FMHA_DEVICE void fill(const GemmOperands<Matrix>& from, const GemmTile& tile, int depth, Copy copy) {
     constexpr Box kX = kTiling.x_box(), kScale = kTiling.scale_box();
     const WeightCorner at = corner(tile, depth);
     const int code_row = floor_div(at.input, kTiling.format.codes_in_byte());
     const int scale_row = floor_div(at.input, kTiling.format.block_size);
-    copy.template operator()<kTiling.code_box()>(bytes + kCodes, params.codes, code_row, at.output);
-    copy.template operator()<kScale>(bytes + kScales, params.scales, scale_row, at.output);
+    copy.template operator()<kTiling.code_box()>(bytes + kCodes, from.codes, code_row, at.output);
+    copy.template operator()<kScale>(bytes + kScales, from.scales, scale_row, at.output);
     if constexpr (kTiling.format.has_offsets)
-      copy.template operator()<kScale>(bytes + kOffsets, params.offsets, scale_row, at.output);
+      copy.template operator()<kScale>(bytes + kOffsets, from.offsets, scale_row, at.output);
 #pragma unroll
     for (int slab = 0; slab < kTiling.depth / kX.columns; ++slab) {
-      copy.template operator()<kX>(bytes + slab * kX.bytes(), params.x, tile.first_token,
+      copy.template operator()<kX>(bytes + slab * kX.bytes(), from.x, tile.first_token,
                                    depth + slab * kX.columns);
     }
   }

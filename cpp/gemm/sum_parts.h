@@ -5,19 +5,20 @@
 
 namespace fmha {
 
-template <SumPartsConfig kConfig>
+template <GemmTiling kTiling>
 struct SumParts {
   using Params = GemmJob;
 
   static FMHA_DEVICE void run(const GemmJob& job) {
-    const GemmTile tile = job.tile(ptx::block_index(), 1, kConfig.kThreads * kResultRun, 1);
+    const GemmTile tile = job.tile(ptx::block_index(), 1, kSumPartsThreads * kResultRun, 1);
     const int first = tile.first_result + ptx::thread_index() * kResultRun;
     if (first >= job.results) return;
-    const ResultRun<kConfig.dtype, kConfig.batch_runs> results(job, tile.batch, first);
-    results.store(tile.first_token, add_runs(job.parts, [&](int part) {
-                    const i64 index = job.partial_sum_index(part, tile.batch, tile.first_token, first);
-                    return *reinterpret_cast<const SumRun*>(job.partial_sums + index);
-                  }));
+    const ResultRun<kTiling> results(job, tile.batch, first);
+    const SumRun total = add_runs(job.parts, [&](int part) {
+      const i64 index = job.partial_sum_index(part, tile.batch, tile.first_token, first);
+      return *reinterpret_cast<const SumRun*>(job.partial_sums + index);
+    });
+    results.finish([&](auto take) { take(tile.first_token, total); });
   }
 };
 

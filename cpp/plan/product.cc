@@ -74,10 +74,9 @@ ProductPlan plan_warp(const ProductProblem& problem, const Device& device, const
                                tiling.shared_bytes()),
                    {}};
   if (parts > 1) {
-    plan.sum_parts = instantiate(
-        {"quantized_product_sum_parts", "gemm/sum_parts.h", "SumParts"},
-        ConfigText("SumPartsConfig").set("dtype", problem.dtype).set("batch_runs", problem.batch_runs),
-        target, problem.tiles(1, SumPartsConfig::kThreads * kResultRun), SumPartsConfig::kThreads, 0);
+    plan.sum_parts =
+        instantiate({"quantized_product_sum_parts", "gemm/sum_parts.h", "SumParts"}, tiling_text(tiling),
+                    target, problem.tiles(1, kSumPartsThreads * kResultRun), kSumPartsThreads, 0);
   }
   return plan;
 }
