@@ -218,6 +218,12 @@ def test_dtype_casts_the_operands():
     )
 
 
+def test_integers_are_promoted_as_flax_does():
+    query, key, value = (jnp.round(x).astype(int) for x in operands(np.float32))
+    found = (f(query, key, value, precision="highest") for f in (attention_fn, linen.dot_product_attention))
+    np.testing.assert_allclose(*found, atol=1e-5, strict=True)
+
+
 def test_mixed_dtypes_are_promoted_as_flax_does():
     query, key, value = operands()
     portable = make_attention_fn(implementation="xla")

@@ -2,6 +2,7 @@
 
 import functools
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,7 +118,22 @@ def test_precision_is_lost_only_in_nnx():
 
 
 def test_causal_query_in_decode_mode():
-    """nnx passes the last query, its whole cache, and a mask of what is filled."""
+    def decoded(is_causal, **options):
+        layer = nnx.MultiHeadAttention(1, 8, decode=True, rngs=nnx.Rngs(0), **options)
+        layer.init_cache((1, 4, 8))
+        step = nnx.jit(lambda layer, x: layer(x, is_causal=is_causal))
+        return np.stack([step(layer, QUERY[:, i]) for i in range(4)])
+
+    filled, theirs = decoded(False), decoded(True)
+    close(decoded(True, attention_fn=jax_fmha.flax.attention_fn), filled)
+    version = tuple(map(int, flax.__version__.split(".")[:3]))
+    if version <= (0, 12, 8):
+        close(theirs, filled[[0] * 4])
+    elif version >= (0, 12, 12):
+        close(theirs, filled)
+
+
+def test_causal_query_in_a_direct_call():
     options = {"mask": np.ones((1, 1, 1, 4)), "is_causal": True}
     theirs, ours = (
         jax.jit(functools.partial(f, **options))(QUERY[:, 3:], KEY, VALUE) for f in FLAX_AND_OURS[1:]

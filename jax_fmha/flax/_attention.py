@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 from jax_fmha._attention import array_options, checks
 from jax_fmha._attention.api import attention
 from jax_fmha._backends import check_implementation
+from jax_fmha.flax._caller import calling_layer
 
 _LAYER_OWNS_DROPOUT = "set dropout on the layer, which knows when it is training"
 _UNUSABLE_OPTIONS = {
@@ -51,10 +53,16 @@ def _refuse_unfusable(module: object, **einsums: object) -> None:
             raise ValueError(f"{name} must be None: fused attention computes its own products")
 
 
-def _decoding_position(mask: Array, query: Array, key: Array) -> Array:
-    """In decode mode a layer passes one query and its whole cache, and only the mask says how far it is."""
+def _position(mask: Array | None, query: Array, key: Array) -> Array | int:
+    """That of a lone query, whose keys may be a cache."""
+    if (caller := calling_layer()) is not None:
+        return caller.position(mask)
+    if mask is None:
+        return 0
+    # Of any other layer's cache, only the mask says how far it is filled.
     batch, keys = query.shape[:-3], key.shape[-3]
-    kept = jnp.asarray(array_options.mask(mask, (*batch, query.shape[-2], 1, keys))).any((-3, -2))
+    cells = (*batch, query.shape[-2], 1, keys)
+    kept = jnp.asarray(array_options.mask(jnp.asarray(mask, bool), cells)).any((-3, -2))
     return jnp.where(kept, jnp.arange(keys, dtype=jnp.int32).reshape((1,) * len(batch) + (keys,)), 0).max(-1)
 
 
@@ -68,19 +76,59 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 
     Args:
         **options: arguments of `jax_fmha.attention` to fix for every call, such as `is_causal=True`. The
-            mask, dropout and precision come from the layer.
+            mask, dropout and precision come from the layer. An array may be an `nnx.Variable`, and
+            `score_mod` and `mask_mod` may read some.
+
+    Returns:
+        A function, or if the options have variables an `nnx.Module` that shares them, so that they are
+        trained and saved with the layer.
 
     Raises:
         TypeError: for an option that is unknown or that a layer cannot use.
     """
     _check_names(options)
     check_implementation(options.get("implementation"))
-    # Flax compares functions by identity, so equal options must give the same one, or jit traces anew.
-    plain = all(map(_is_plain, options.values()))
-    return (_shared_attention_fn if plain else _new_attention_fn)(**dict(sorted(options.items())))
+    checks.flag("is_causal", options.get("is_causal", False))
+    if _may_have_variables():
+        from jax_fmha.flax import _variables
+
+        if held := _variables.held_options(options):
+            fixed = {name: x for name, x in options.items() if name not in held}
+            return _variables.AttentionFn(_shared(_new_maker, fixed), held)
+    return _shared(_new_attention_fn, options)
 
 
-def _new_attention_fn(**options: Any) -> Callable[..., Array]:
+def _may_have_variables() -> bool:
+    """Flax is optional, and slow to load."""
+    return "flax.nnx" in sys.modules
+
+
+def _set_up_linen_mods(options: dict[str, Any]) -> None:
+    """A linen module makes its parameters in its first call, which must not be inside `attention`'s trace."""
+    linen = sys.modules.get("flax.linen")
+    for name, scores in (("score_mod", 1), ("mask_mod", 0)):
+        if linen is not None and isinstance(mod := options.get(name), linen.Module):
+            mod(*[jnp.float32(0)] * scores, *[jnp.int32(0)] * 4)
+
+
+def _shared(make: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """Flax compares functions by identity, so equal options must give the same one, or jit traces anew."""
+    if all(map(_is_plain, options.values())):
+        return _made_once(make, **dict(sorted(options.items())))
+    return make(**options)
+
+
+@functools.lru_cache(None, typed=True)
+def _made_once(make: Callable[..., Any], **options: Any) -> Any:
+    return make(**options)
+
+
+def _new_maker(**fixed: Any) -> Callable[..., Callable[..., Array]]:
+    return lambda variables, **options: _new_attention_fn(variables, **fixed, **options)
+
+
+def _new_attention_fn(variables: Collection[Any] = (), /, **options: Any) -> Callable[..., Array]:
+    """`variables` are those that `score_mod` and `mask_mod` may read."""
     always_causal = checks.flag("is_causal", options.pop("is_causal", False))
     fixed_bias, fixed_offset = options.pop("bias", None), options.pop("query_offset", None)
     uses_positions = any(
@@ -116,25 +164,25 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
         )
         if bias is not None and fixed_bias is not None:
             raise ValueError("bias was given both to make_attention_fn and to this call; give it once")
+        _set_up_linen_mods(options)
+        if _may_have_variables():
+            from jax_fmha.flax import _variables
+
+            _variables.check_mods(options, variables)
         if dtype is None:
             with jax.numpy_dtype_promotion("standard"):
                 dtype = jnp.result_type(query, key, value)
-        mask = None if mask is None else jnp.asarray(mask, bool)  # Flax's masks are float32.
+            dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
         # nnx passes is_causal=False unless told otherwise, which must not undo a fixed True.
         is_causal, offset = checks.flag("is_causal", is_causal) or always_causal, fixed_offset
-        if (
-            (is_causal or uses_positions)
-            and offset is None
-            and mask is not None
-            and query.shape[-3:-2] == (1,)
-        ):
-            offset = _decoding_position(mask, query, key)
+        if (is_causal or uses_positions) and offset is None and query.shape[-3:-2] == (1,):
+            offset = _position(mask, query, key)
         return attention(
             jnp.asarray(query, dtype),
             jnp.asarray(key, dtype),
             jnp.asarray(value, dtype),
             bias=fixed_bias if bias is None else bias,
-            mask=mask,
+            mask=None if mask is None else jnp.asarray(mask, bool),  # Flax's masks are float32.
             is_causal=is_causal,
             query_offset=offset,
             dropout_rate=0.0 if deterministic else dropout_rate,
@@ -147,6 +195,4 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
     return attention_fn
 
 
-_shared_attention_fn = functools.lru_cache(None, typed=True)(_new_attention_fn)
-
-attention_fn = make_attention_fn()
+attention_fn = _shared(_new_attention_fn, {})

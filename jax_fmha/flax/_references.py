@@ -1,0 +1,161 @@
+"""Finds the objects that a function refers to, and copies it with others in their place."""
+
+import collections
+import contextlib
+import copy
+import dis
+import functools
+from collections.abc import Callable, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+_LEAVES = type, ModuleType, jax.Array, np.ndarray, np.generic, str, bytes, int, float, type(None)
+_LIBRARIES = "flax", "jax", "jax_fmha", "numpy"  # Their globals hold nothing of a model's.
+
+
+@functools.lru_cache(1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    own = tuple(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+    return sum((_global_names(x) for x in code.co_consts if isinstance(x, CodeType)), own)
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The name is not yet bound.
+            values[name] = cell.cell_contents
+    return values
+
+
+def _function_parts(function: FunctionType) -> dict[Any, Any]:
+    code, scope = function.__code__, function.__globals__
+    is_library = str(scope.get("__name__")).partition(".")[0] in _LIBRARIES
+    return {
+        **{name: scope[name] for name in (() if is_library else _global_names(code)) if name in scope},
+        **_closure(function),
+        "__defaults__": function.__defaults__,
+        "__kwdefaults__": function.__kwdefaults__,
+    }
+
+
+def _is_jitted(x: Any) -> bool:
+    return callable(x) and all(hasattr(type(x), name) for name in ("lower", "trace"))
+
+
+def _parts(x: Any) -> dict[Any, Any]:
+    """What `x` refers to directly, by name."""
+    if isinstance(x, _LEAVES):
+        return {}
+    if isinstance(x, FunctionType):
+        return _function_parts(x)
+    if isinstance(x, MethodType):
+        return {"__func__": x.__func__, "self": x.__self__}
+    if isinstance(x, functools.partial):
+        return {"func": x.func, "args": x.args, "keywords": x.keywords}
+    if isinstance(x, dict):
+        return dict(x)
+    if isinstance(x, list | tuple):
+        return dict(enumerate(x))
+    if _is_jitted(x):
+        return {"__wrapped__": x.__wrapped__}
+    with contextlib.suppress(TypeError):  # An extension's object need not show its state.
+        state = object.__getstate__(x)
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        return (attributes or {}) | (slots or {})
+    return dict(getattr(x, "__dict__", {}))
+
+
+class References:
+    """All that `root` leads to through closures, defaults, globals, partials, containers and attributes.
+
+    Attributes:
+        found: the instances of `kind` among them, each by its shortest path, such as "self.table".
+    """
+
+    def __init__(self, root: Any, kind: type) -> None:
+        self.found: dict[str, Any] = {}
+        self._root = root
+        self._parts: dict[int, dict[Any, Any]] = {}
+        self._holders: dict[int, list[int]] = collections.defaultdict(list)
+        queue: collections.deque[tuple[tuple[str, ...], Any]] = collections.deque([((), root)])
+        while queue:
+            path, x = queue.popleft()
+            if id(x) in self._parts:
+                continue
+            is_found = isinstance(x, kind)
+            if is_found:
+                self.found[".".join(path)] = x
+            self._parts[id(x)] = {} if is_found else _parts(x)
+            for name, part in self._parts[id(x)].items():
+                self._holders[id(part)].append(id(x))
+                queue.append(((*path, str(name)), part))
+
+    def replaced(self, replacements: Mapping[int, Any]) -> Any:
+        """`root` with the objects of these ids replaced. Only what leads to one is copied."""
+        affected, pending = set(), list(replacements)
+        while pending:
+            if (key := pending.pop()) not in affected:
+                affected.add(key)
+                pending += self._holders[key]
+        copies = dict(replacements)
+
+        def copied(x: Any) -> Any:
+            if id(x) in affected and id(x) not in copies:
+                parts = self._parts[id(x)]
+                changed = {name: part for name, part in parts.items() if id(part) in affected}
+                if (immutable := _rebuilt(x, parts, copied)) is not None:
+                    return immutable
+                # The copy is on record before it is filled, since its parts may lead back to it.
+                copies[id(x)], put = _shell(x)
+                for name, part in changed.items():
+                    put(name, copied(part))
+            return copies.get(id(x), x)
+
+        return copied(self._root)
+
+
+def _rebuilt(x: Any, parts: dict[Any, Any], copied: Callable[[Any], Any]) -> Any:
+    """The copy of an object that can only be made from finished parts, or else None."""
+    if isinstance(x, MethodType):
+        return MethodType(*map(copied, parts.values()))
+    if isinstance(x, functools.partial):
+        function, args, keywords = map(copied, parts.values())
+        return functools.partial(function, *args, **keywords)
+    if isinstance(x, tuple):
+        return tuple.__new__(type(x), map(copied, x))
+    return copied(parts["__wrapped__"]) if _is_jitted(x) else None  # Its cached trace has the old objects.
+
+
+def _shell(x: Any) -> tuple[Any, Callable[[Any, Any], None]]:
+    """A shallow copy, and a function that sets one of its parts."""
+    if isinstance(x, FunctionType):
+        return _function_shell(x)
+    new = copy.copy(x)
+    if new is x:
+        raise TypeError(
+            f"score_mod or mask_mod reaches an nnx variable through a {type(x).__name__}, which cannot be "
+            "copied; have the function close over the variable itself"
+        )
+    return new, new.__setitem__ if isinstance(x, dict | list) else functools.partial(object.__setattr__, new)
+
+
+def _function_shell(old: FunctionType) -> tuple[FunctionType, Callable[[Any, Any], None]]:
+    cells = {name: CellType() for name in old.__code__.co_freevars}
+    for name, value in _closure(old).items():
+        cells[name].cell_contents = value
+    new = FunctionType(old.__code__, dict(old.__globals__), None, old.__defaults__, tuple(cells.values()))
+    new.__kwdefaults__ = old.__kwdefaults__
+    vars(new).update(vars(old))
+
+    def put(name: str, part: Any) -> None:
+        if name in cells:
+            cells[name].cell_contents = part
+        elif name in ("__defaults__", "__kwdefaults__"):
+            setattr(new, name, part)
+        else:
+            new.__globals__[name] = part
+
+    return new, put
