@@ -103,7 +103,8 @@ def test_stacked_layers(quantized):
         block = nnx.Sequential(nnx.Linear(WIDTH, WIDTH, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0)))
         return convert(block) if quantized == "before stacking" else block
 
-    stack = convert(make(np.stack([KERNEL, KERNEL.T])))
+    stack = make(np.stack([KERNEL, KERNEL.T]))
+    stack = convert(stack) if quantized == "after stacking" else stack
     first, second = np.asarray(dequantize(stack.layers[0].kernel.get_value()))
     assert_close(second, KERNEL.T, 5e-3)
     assert_close(nnx.vmap(lambda block: block(X))(stack), [X @ first, X @ second])

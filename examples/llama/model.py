@@ -143,7 +143,7 @@ class Llama(nnx.Module):
     ) -> None:
         self.config = config
         self.ends = Ends(config, tensors)
-        if quantization:
+        if quantization and not config.tied_embeddings:
             jax_fmha.flax.quantize_model(self.ends, HEAD_FORMAT, block_size=quantization.block_size)
         self.blocks: nnx.List[Block] = nnx.List()
         rngs = nnx.Rngs(seed)

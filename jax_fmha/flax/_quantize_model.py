@@ -39,7 +39,8 @@ def quantize_model(
     """Replaces each `nnx.Linear` in `model` with a `QuantizedLinear`, in place, and returns `model`.
 
     Shared layers stay shared and stacked ones stacked. Subclasses of `nnx.Linear` are left alone, since
-    they may compute something else. After an error the model is unchanged.
+    they may compute something else. Each new layer keeps the old one's options, attributes and metadata.
+    After an error the model is unchanged.
 
     Args:
         model: an nnx module. Pass `nnx.clone(model)` to keep the original.
@@ -48,6 +49,9 @@ def quantize_model(
         dtype: what the new layers cast their input to; by default each keeps its own `dtype`.
         lora_rank, lora_alpha, implementation: as in `QuantizedLinear`.
         rngs: needed only for adapters.
+
+    Raises:
+        ValueError: if there is no layer to replace.
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, but got {type(model).__name__}")
@@ -57,9 +61,15 @@ def quantize_model(
         )
     is_chosen = nnx.filterlib.to_predicate(filter)
     nodes = [(path, x) for path, x in nnx.iter_graph(model, graph=True) if isinstance(x, nnx.Pytree)]
+    linears = [(path, x) for path, x in nodes if type(x) is nnx.Linear]
+    if not linears:
+        raise ValueError(
+            f"model must contain an nnx.Linear, but this {type(model).__name__} has none; subclasses of "
+            "nnx.Linear, nnx.LinearGeneral and layers that are already quantized are left alone"
+        )
     replacements = {}
-    for path, node in nodes:
-        if type(node) is nnx.Linear and is_chosen(path, node):
+    for path, node in linears:
+        if is_chosen(path, node):
             replacement = QuantizedLinear.from_linear(
                 node,
                 format,
@@ -70,10 +80,15 @@ def quantize_model(
                 implementation=implementation,
                 rngs=rngs,
             )
-            replacement.bias = node.bias  # The variable itself, which may be tied or carry metadata.
+            replacement.bias = node.bias  # The variable itself, which may be tied.
             replacements[id(node)] = replacement
-    for _, node in nodes:
-        for name, value in list(vars(node).items()):
+    if not replacements:
+        raise ValueError(
+            f"filter must choose a layer, but {filter!r} chooses none of the model's {len(linears)}, whose "
+            f"paths are such as {linears[0][0]}"
+        )
+    for holder in (replacements.get(id(x), x) for _, x in nodes):
+        for name, value in list(vars(holder).items()):
             if (swapped := _swapped(value, replacements)) is not value:
-                setattr(node, name, swapped)
+                setattr(holder, name, swapped)
     return model

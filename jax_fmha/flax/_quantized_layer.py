@@ -1,14 +1,20 @@
 """What the quantized layers of nnx and linen share: their start and their arithmetic."""
 
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jax_fmha._backends import check_implementation, current_precision
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.api import quantized_matmul
+from jax_fmha._quantized.decode import dequantize
 from jax_fmha._quantized.quantize import FormatLike, quantize
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
 from jax_fmha._sharding import sharded_like
@@ -46,20 +52,82 @@ def initial_lora_b(shape: tuple[int, ...], rank: int, dtype: DTypeLike) -> Array
     return jnp.zeros((*shape[:-2], rank, shape[-1]), dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A layer's options for `x @ kernel + bias`. None stands for Flax's default."""
+
+    dtype: DTypeLike | None
+    precision: lax.PrecisionLike
+    implementation: Any
+    dot_general: Callable[..., Array] | None
+    promote: Callable[[Array, Array, Array | None], Any] | None
+    # Keywords of `dot_general`, which a layer's own need not take unless Flax passes them.
+    keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> tuple[Array, Array]:
+        """The input as it was multiplied, and the result."""
+        if self.promote is not None:
+            return self._decoded("promote_dtype", *self.promote(x, dequantize(weight), bias))
+        x = jnp.asarray(x, self.dtype)
+        if self.dtype is None and not jnp.issubdtype(x.dtype, jnp.inexact):
+            x = x.astype(weight.dtype)
+        result = jax.dtypes.canonicalize_dtype(self.keywords.get("preferred_element_type", x.dtype))
+        with jax.numpy_dtype_promotion("standard"):
+            wide = jnp.promote_types(x.dtype, result)
+        if (reason := self._need_to_decode(wide)) is not None:
+            kernel = dequantize(weight, jnp.float32).astype(x.dtype)
+            return self._decoded(reason, x, kernel, None if bias is None else bias.astype(x.dtype))
+        # The product has its input's dtype, and widening it afterwards would not bring its digits back.
+        x = x.astype(wide)
+        with self._at_precision():
+            y = quantized_matmul(x, weight, bias, implementation=self.implementation)
+        if (sharding := self.keywords.get("out_sharding")) is not None:
+            y = jax.reshard(y, sharding)
+        return x, y.astype(result) if bias is None else y  # Flax's bias promotes a narrower product.
+
+    def _need_to_decode(self, dtype: jnp.dtype) -> str | None:
+        """Names what `quantized_matmul` cannot do."""
+        if self.dot_general is not None:
+            return "dot_general"
+        if isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+            return "precision"
+        return None if dtype.name in checks.FLOAT_DTYPES else "dtype"
+
+    def _at_precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision is None:
+            return contextlib.nullcontext()
+        precision: Any = current_precision(self.precision)
+        highest = max(precision, key=lambda x: x.value) if isinstance(precision, tuple) else precision
+        return jax.default_matmul_precision(
+            highest.name.lower() if isinstance(highest, lax.Precision) else highest.name
+        )
+
+    def _decoded(self, reason: str, x: Array, kernel: Array, bias: Array | None) -> tuple[Array, Array]:
+        check_implementation(self.implementation)
+        if self.implementation not in (None, "xla"):
+            raise ValueError(
+                f"implementation must be None or 'xla' for a layer whose {reason} needs the decoded weight, "
+                f"but got {self.implementation!r}"
+            )
+        dot_general = lax.dot_general if self.dot_general is None else self.dot_general
+        y = dot_general(
+            x, kernel, (((x.ndim - 1,), (0,)), ((), ())), precision=self.precision, **self.keywords
+        )
+        return x, y if bias is None else y + lax.expand_dims(bias, range(y.ndim - 1))
+
+
 def apply(
+    product: Product,
     x: Array,
     weight: QuantizedWeight,
     bias: Array | None,
     lora: tuple[Array, Array] | None,
-    *,
     lora_alpha: float | None,
-    dtype: DTypeLike | None,
-    implementation: Any,
 ) -> Array:
-    x = jnp.asarray(x, dtype)
-    y = quantized_matmul(x, weight, bias, implementation=implementation)
+    x, y = product(x, weight, bias)
     if lora is None:
         return y
     a, b = (factor.astype(x.dtype) for factor in lora)
-    update = sharded_like(y, lambda x, a, b: jnp.dot(jnp.dot(x, a), b), x, a, b)
-    return y + (update if lora_alpha is None else update * (lora_alpha / len(b)))
+    dot = functools.partial(jnp.dot, precision=product.precision)
+    update = sharded_like(y, lambda x, a, b: dot(dot(x, a), b), x, a, b)
+    return y + (update if lora_alpha is None else update * (lora_alpha / len(b))).astype(y.dtype)

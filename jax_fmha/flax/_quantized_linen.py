@@ -1,25 +1,38 @@
 """The quantized layer for linen."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
+from flax.linen import dtypes
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha._quantized.quantize import FormatLike
 from jax_fmha._quantized.weight import QuantizedWeight
 from jax_fmha.flax import _quantized_layer as layer
+from jax_fmha.flax._weight_sharding import specs_of
 
 COLLECTION = "quantized"
+
+
+def _unboxed(tree: Any) -> Any:
+    """Unlike `linen.unbox`, it applies no sharding constraint."""
+
+    def is_box(x: Any) -> bool:
+        return isinstance(x, linen.Partitioned)
+
+    return jax.tree.map(lambda x: x.value if is_box(x) else x, tree, is_leaf=is_box)
 
 
 class QuantizedDense(linen.Module):
     """`linen.Dense` with a frozen, quantized kernel, and optionally a LoRA adapter.
 
     The kernel is in the collection "quantized"; "params" has only `bias`, `lora_a` and `lora_b`. The
-    attributes mean what `QuantizedLinear`'s arguments do.
+    attributes mean what `QuantizedLinear`'s arguments and `linen.Dense`'s attributes do.
     """
 
     features: int
@@ -33,6 +46,10 @@ class QuantizedDense(linen.Module):
     lora_rank: int = 0
     lora_alpha: float | None = None
     implementation: str | None = None
+    precision: jax.lax.PrecisionLike = None
+    promote_dtype: Callable[..., Any] = dtypes.promote_dtype
+    dot_general: Callable[..., Array] | None = None
+    dot_general_cls: Any = None
 
     @linen.compact
     def __call__(self, inputs: Array) -> Array:
@@ -50,15 +67,16 @@ class QuantizedDense(linen.Module):
                 self.param("lora_a", layer.initial_lora_a, shape, rank, dtype),
                 self.param("lora_b", lambda _: layer.initial_lora_b(shape, rank, dtype)),
             )
-        return layer.apply(
-            inputs,
-            weight,
-            bias,
-            lora,
-            lora_alpha=self.lora_alpha,
-            dtype=self.dtype,
-            implementation=self.implementation,
+        dot_general = self.dot_general if self.dot_general_cls is None else self.dot_general_cls()
+        promote = functools.partial(self.promote_dtype, dtype=self.dtype)
+        product = layer.Product(
+            self.dtype,
+            self.precision,
+            self.implementation,
+            dot_general=None if dot_general is jax.lax.dot_general else dot_general,
+            promote=None if self.promote_dtype is dtypes.promote_dtype else promote,
         )
+        return layer.apply(product, inputs, weight, bias, lora, self.lora_alpha)
 
     @linen.nowrap
     def variables_from(
@@ -71,23 +89,32 @@ class QuantizedDense(linen.Module):
             bias: `[..., features]`, if and only if the layer uses one.
             rng: a key; needed only for an adapter.
         """
-        weight = self._quantized(kernel)
+        stored = self._quantized(kernel)
+        weight = _unboxed(stored)
         self._check_outputs(weight)
         if self.use_bias != (bias is not None):
             raise ValueError(
                 f"bias must be {'an array' if self.use_bias else 'None'} with use_bias={self.use_bias}"
             )
-        params = {} if bias is None else {"bias": layer.checked_bias(bias, weight)}
+        params = {}
+        if bias is not None:
+            value = layer.checked_bias(_unboxed(bias), weight)
+            params["bias"] = bias.replace_boxed(value) if isinstance(bias, linen.Partitioned) else value
         if layer.has_lora(self.lora_rank):
             if rng is None:
                 raise ValueError("rng must be a key when lora_rank is given, but got None")
             params["lora_a"] = layer.initial_lora_a(rng, weight.shape, self.lora_rank, self.param_dtype)
             params["lora_b"] = layer.initial_lora_b(weight.shape, self.lora_rank, self.param_dtype)
-        return {"params": params, COLLECTION: {"kernel": weight}}
+        return {"params": params, COLLECTION: {"kernel": stored}}
 
     @linen.nowrap
     def _quantized(self, kernel: Any) -> QuantizedWeight:
-        return layer.as_quantized(kernel, self.format, self.block_size)
+        """A kernel's axis names go to each of the weight's arrays."""
+        if not isinstance(kernel, linen.Partitioned):
+            return layer.as_quantized(kernel, self.format, self.block_size)
+        weight = layer.as_quantized(kernel.value, self.format, self.block_size)
+        specs = specs_of(weight, kernel.names, kernel.mesh)
+        return jax.tree.map(lambda x, spec: kernel.replace(value=x, names=tuple(spec)), weight, specs)
 
     @linen.nowrap
     def _check_outputs(self, weight: QuantizedWeight) -> None:

@@ -1,22 +1,81 @@
 """The quantized layer for nnx."""
 
+import functools
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha._quantized.quantize import FormatLike, quantize
+from jax_fmha._quantized.quantize import FormatLike
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
 from jax_fmha.flax import _quantized_layer as layer
+from jax_fmha.flax._weight_sharding import shardings_of, specs_of
 
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+_KEPT_OPTIONS = "dtype", "param_dtype", "precision", "dot_general", "promote_dtype", "preferred_element_type"
 
 
 class QuantizedKernel(nnx.Variable[QuantizedWeight]):
     """Holds a `QuantizedWeight`. It is no `nnx.Param`, so gradients and optimizers pass it by."""
+
+    def replace(self, *args: Any, **updates: Any) -> Any:
+        return super().replace(*map(self._for_each_array, args), **updates)
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        super().set_value(self._for_each_array(value), **options)
+
+    def _for_each_array(self, value: Any) -> Any:
+        """nnx takes the weight for one array when it gives it a spec, or an abstract value on a mesh."""
+        weight = self.get_raw_value()
+        if isinstance(weight, QuantizedWeight):
+            if isinstance(value, jax.P):
+                return specs_of(weight, value, self.get_metadata("mesh", None))
+            if isinstance(value, jax.ShapeDtypeStruct) and isinstance(value.sharding, jax.NamedSharding):
+                return jax.tree.map(_abstract, weight, shardings_of(weight, value.sharding))
+        return value
+
+
+def _abstract(x: Any, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+def _constrained(kernel: QuantizedKernel) -> QuantizedWeight:
+    """The weight, sharded as its metadata says, if there is a mesh."""
+    weight, sharding = kernel.get_value(), kernel.get_metadata("out_sharding")
+    if isinstance(sharding, jax.NamedSharding):
+        mesh, shardings = sharding.mesh, shardings_of(weight, sharding)
+    elif (mesh := kernel.get_metadata("mesh", None) or jax.sharding.get_abstract_mesh()).empty:
+        return weight
+    else:
+        specs = nnx.get_partition_spec(kernel).get_value()
+        shardings = jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
+    return (jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint)(weight, shardings)
+
+
+def _quantized(kernel: nnx.Variable[Any], format: FormatLike, block_size: int | None) -> QuantizedKernel:
+    """It has `kernel`'s metadata, and lies on the devices as that does."""
+    value = kernel.get_value()
+    weight = layer.as_quantized(value, format, block_size)
+    # The hooks are for a float array, and have been applied.
+    metadata = {
+        name: x
+        for name, x in kernel.get_metadata(exclude_required=True).items()
+        if not name.startswith("on_")
+    }
+    quantized = QuantizedKernel(weight)  # Given the metadata, this would shard all the arrays by one spec.
+    quantized.set_metadata(quantized.get_metadata() | metadata)
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        if isinstance(value.sharding, jax.NamedSharding):
+            quantized.set_value(jax.device_put(weight, shardings_of(weight, value.sharding)))
+    elif metadata.get("out_sharding"):
+        quantized.set_value(_constrained(quantized))
+    return quantized
 
 
 class QuantizedLinear(nnx.Module):
@@ -26,6 +85,8 @@ class QuantizedLinear(nnx.Module):
 
     Args:
         in_features, out_features, use_bias, param_dtype, bias_init, rngs: as in `nnx.Linear`.
+        precision, preferred_element_type, kernel_metadata, bias_metadata: likewise.
+        dot_general, promote_dtype: likewise. Your own gets the decoded weight, so no kernel runs.
         format, block_size: as in `jax_fmha.quantize`.
         dtype: the input is cast to it. With None the input's own dtype is that of the result.
         kernel_init: gives a float kernel, which is quantized, or a `QuantizedWeight`.
@@ -49,19 +110,28 @@ class QuantizedLinear(nnx.Module):
         lora_rank: int = 0,
         lora_alpha: float | None = None,
         implementation: str | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        dot_general: Callable[..., Array] = jax.lax.dot_general,
+        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        preferred_element_type: DTypeLike | None = None,
+        kernel_metadata: Mapping[str, Any] = MappingProxyType({}),
+        bias_metadata: Mapping[str, Any] = MappingProxyType({}),
         rngs: nnx.Rngs,
     ) -> None:
         shape = (in_features, out_features)
-        weight = layer.as_quantized(kernel_init(rngs.params(), shape, param_dtype), format, block_size)
+        initial = kernel_init(rngs.params(), shape, param_dtype)
+        if isinstance(initial, QuantizedWeight):  # nnx would give all its arrays one spec.
+            kernel_metadata = {**kernel_metadata, "eager_sharding": False}
+        self.kernel = _quantized(nnx.Variable(initial, **kernel_metadata), format, block_size)
+        weight = self.kernel.get_value()
         if weight.shape[-2:] != shape:
             raise ValueError(f"kernel_init must give shape {shape}, but gave {weight.shape}")
         bias = lora_a = lora_b = None
         if use_bias:
-            bias = nnx.Param(bias_init(rngs.params(), layer.bias_shape(weight), param_dtype))
+            bias = nnx.Param(bias_init(rngs.params(), layer.bias_shape(weight), param_dtype), **bias_metadata)
         if layer.has_lora(lora_rank):
             lora_a = nnx.LoRAParam(layer.initial_lora_a(rngs.params(), weight.shape, lora_rank, param_dtype))
             lora_b = nnx.LoRAParam(layer.initial_lora_b(weight.shape, lora_rank, param_dtype))
-        self.kernel = QuantizedKernel(weight)
         self.bias: nnx.Variable[Array] | None = nnx.data(bias)
         self.lora_a: nnx.Variable[Array] | None = nnx.data(lora_a)
         self.lora_b: nnx.Variable[Array] | None = nnx.data(lora_b)
@@ -73,6 +143,10 @@ class QuantizedLinear(nnx.Module):
         self.lora_rank = lora_rank
         self.lora_alpha = lora_alpha
         self.implementation = implementation
+        self.precision = precision
+        self.dot_general = dot_general
+        self.promote_dtype = promote_dtype
+        self.preferred_element_type = preferred_element_type
 
     @classmethod
     def from_weight(
@@ -88,7 +162,7 @@ class QuantizedLinear(nnx.Module):
         Args:
             weight, bias: `[..., in, out]` and `[..., out]`. Leading dims make a stack of layers.
             rngs: needed only for an adapter.
-            **options: `dtype`, `param_dtype`, `lora_rank`, `lora_alpha` and `implementation`.
+            **options: the constructor's, except those that `weight` and `bias` settle.
         """
         weight = checked_weight("weight", weight)
         if not isinstance(rngs, nnx.Rngs) and layer.has_lora(options.get("lora_rank", 0)):
@@ -115,21 +189,38 @@ class QuantizedLinear(nnx.Module):
         block_size: int | None = 64,
         **options: Any,
     ) -> Self:
-        """A layer with `linear`'s kernel quantized, and its bias and dtypes. Options are `from_weight`'s."""
+        """A layer with `linear`'s kernel quantized, and all else that it has. Options are `from_weight`'s."""
         if not isinstance(linear, nnx.Linear):
             raise TypeError(f"linear must be an nnx.Linear, but got {type(linear).__name__}")
-        weight = quantize(linear.kernel[...], format, block_size=block_size)
+        kernel = _quantized(linear.kernel, format, block_size)
         bias = None if linear.bias is None else linear.bias[...]
-        options = {"dtype": linear.dtype, "param_dtype": linear.param_dtype, **options}
-        return cls.from_weight(weight, bias, **options)
+        options = {name: getattr(linear, name) for name in _KEPT_OPTIONS} | options
+        new = cls.from_weight(kernel.get_value(), bias, **options)
+        if "kernel_metadata" not in options:
+            new.kernel = kernel
+        if linear.bias is not None and "bias_metadata" not in options:
+            new.bias = linear.bias.copy()
+        for name, x in vars(linear).items():
+            if name not in vars(new):
+                setattr(new, name, nnx.data(x) if nnx.has_data(x) else x)
+        return new
 
-    def __call__(self, inputs: Array) -> Array:
-        return layer.apply(
-            inputs,
-            self.kernel.get_value(),
-            None if self.bias is None else self.bias[...],
-            None if self.lora_a is None or self.lora_b is None else (self.lora_a[...], self.lora_b[...]),
-            lora_alpha=self.lora_alpha,
-            dtype=self.dtype,
-            implementation=self.implementation,
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        keywords = {"out_sharding": out_sharding}
+        if self.preferred_element_type is not None:
+            keywords["preferred_element_type"] = self.preferred_element_type
+
+        def promote(*arrays: Array | None) -> Any:
+            return self.promote_dtype(arrays, dtype=self.dtype)
+
+        product = layer.Product(
+            self.dtype,
+            self.precision,
+            self.implementation,
+            dot_general=None if self.dot_general is jax.lax.dot_general else self.dot_general,
+            promote=None if self.promote_dtype is dtypes.promote_dtype else promote,
+            keywords=keywords,
         )
+        bias = None if self.bias is None else self.bias[...]
+        lora = None if self.lora_a is None or self.lora_b is None else (self.lora_a[...], self.lora_b[...])
+        return layer.apply(product, inputs, self.kernel.get_value(), bias, lora, self.lora_alpha)

@@ -1,0 +1,40 @@
+"""From the sharding of a float kernel to those of its quantized arrays."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jax_fmha._quantized.weight import QuantizedWeight
+
+
+def specs_of(weight: QuantizedWeight, axes: Iterable[Any], mesh: Any = None) -> Any:
+    """`weight` with a spec for each array, from the `axes` of a kernel `[..., in, out]`.
+
+    A dim stays whole if the mesh, by default the current one, does not divide it.
+    """
+    axes, sizes = tuple(axes), (mesh or jax.sharding.get_abstract_mesh()).shape
+
+    def fitted(entry: Any, size: int) -> Any:
+        names = entry if isinstance(entry, tuple) else (entry,)
+        return None if size % math.prod(sizes.get(name, 1) for name in names) else entry
+
+    def spec(x: Any) -> jax.P:
+        entries = [fitted(entry, size) for entry, size in zip(axes, x.shape, strict=False)]
+        if x.shape[-2] == 1 and len(entries) > (inputs := x.ndim - 2):  # One block for all the inputs.
+            entries[inputs] = None
+        return jax.P(*entries)
+
+    specs = jax.tree.map(spec, dataclasses.replace(weight, table=None))
+    stack = jax.P(*tuple(specs.codes)[: weight.codes.ndim - 2], None)
+    return dataclasses.replace(specs, table=None if weight.table is None else stack)
+
+
+def shardings_of(weight: QuantizedWeight, kernel: jax.NamedSharding) -> Any:
+    specs = specs_of(weight, kernel.spec, kernel.mesh)
+    return jax.tree.map(
+        functools.partial(jax.NamedSharding, kernel.mesh, memory_kind=kernel.memory_kind), specs
+    )
