@@ -124,7 +124,7 @@ class ForwardWarp {
       const ValueTile value_tile{stages.advance([&](char* stage) {
         if (position > positions.begin) scores.load(stage, keys.from(first_key(position - 1)));
       })};
-      if (kTiling.only_copies(warp_)) continue;
+      if (only_copies<kTiling>(warp_)) continue;
       typename Softmax::Weights weights[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
@@ -133,7 +133,7 @@ class ForwardWarp {
       add_product<kTiling.atom>(output, weights, value_tile);
     }
 
-    if (kTiling.only_copies(warp_)) return;
+    if (only_copies<kTiling>(warp_)) return;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) write_rows(first_row(tile), softmax.of[tile], output[tile]);
   }

@@ -10,8 +10,8 @@ struct Device {
   int multiprocessors;
   int shared_bytes_per_block;
   int l2_bytes;
-  int largest_cluster =
-      8;  // Every whole GPU that has clusters allows this many blocks; a part of one may not.
+  // Every whole GPU that has clusters allows this many blocks; a part of one may not.
+  int largest_cluster = 8;
 };
 
 }  // namespace fmha

@@ -18,7 +18,6 @@ struct WarpTiling {
   int block_rows;
   int copying_warps = 0;  // Further ones, which hold no rows: one warp cannot start copies fast enough.
 
-  FMHA_CONSTEXPR bool only_copies(int warp) const { return copying_warps > 0 && warp >= warps; }
   FMHA_CONSTEXPR int threads() const { return (warps + copying_warps) * kWarpSize; }
   FMHA_CONSTEXPR int warp_rows() const { return row_tiles * fragment::kWarpRows; }
   FMHA_CONSTEXPR int held_rows() const { return warps * warp_rows(); }
@@ -30,6 +29,12 @@ struct WarpTiling {
     return swizzle::tile_bytes(block_rows, columns, bytes_of(dtype));
   }
 };
+
+// Not a member, which nvcc could call at run time only on a local copy.
+template <WarpTiling kTiling>
+FMHA_CONSTEXPR bool only_copies(int warp) {
+  return kTiling.copying_warps > 0 && warp >= kTiling.warps;
+}
 
 // The dot products of held rows with walked rows, summed over `dim` columns a chunk at a time.
 struct Chunking {

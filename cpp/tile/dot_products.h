@@ -48,7 +48,7 @@ class DotProducts {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       char* stage = stages.advance(
           [&](char* next) { chunk + 1 < kChunks ? load(next, walked, chunk + 1) : load_next(next); });
-      if (!kTiling.only_copies(warp)) add(result, warp, stage, chunk);
+      if (!only_copies<kTiling>(warp)) add(result, warp, stage, chunk);
     }
   }
 
