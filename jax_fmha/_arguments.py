@@ -10,10 +10,15 @@ from jax import Array
 from jax_fmha._sharding import Shape
 
 
+def in_jax(x: Any) -> Array:
+    """Under an eager `grad` or `vmap`, `jnp.asarray` would copy what is already a JAX array."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
 def array(name: str, x: Any) -> Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic) and not hasattr(x, "__jax_array__"):
         raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
-    return jnp.asarray(x)
+    return in_jax(x)
 
 
 def broadcasts_to(own: Shape, shape: Shape) -> bool:

@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, xla
 
 from jax_fmha._split_call import AutoAxes
 
@@ -95,15 +94,7 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
 
 def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
     """Lowers the primitive to `lower(uses_kernels, *operands, **params)`, and lets it be called eagerly."""
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def bind(params: tuple[tuple[str, Any], ...], *operands: Array) -> Any:
-        return primitive.bind(*operands, **dict(params))
-
-    @primitive.def_impl
-    def _(*operands: Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return bind(tuple(params.items()), *operands)
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 
     def rule(
         on_cuda: bool,

@@ -1,6 +1,7 @@
 """The public attention functions."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,8 @@ from jax_fmha._attention.options import Options
 from jax_fmha._attention.primitives import attend
 from jax_fmha._attention.shapes import key_count
 from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
+from jax_fmha._eager import one_program
+from jax_fmha._mods.program import TABLES
 from jax_fmha._mods.trace import Mods, traced
 from jax_fmha._sharding import Named, varying_alike
 
@@ -151,18 +154,14 @@ def paged_attention(
     key_pages, value_pages = checks.pools(query, key_pages, value_pages)
     table = array_options.page_table(page_table, batch)
     page_size = key_pages.shape[1]
-    key, value = (
-        jax.lax.expand_dims(jax.lax.collapse(x, 0, 2), range(len(batch))) for x in (key_pages, value_pages)
-    )
-    given = _with_defaults(query, key, value, **options | {"is_causal": True})
+    given = _with_defaults(query, key_pages, value_pages, **options | {"is_causal": True})
 
     filled = array_options.lengths("lengths", lengths, batch, table.shape[-1] * page_size)
     new = given.query_seq_lengths
     new = queries if new is None else array_options.lengths("query_seq_lengths", new, batch, queries)
     given.key_value_seq_lengths, given.query_offset = filled, filled - new
-    return _attend_to(
-        {"query": query, "key": key, "value": value, "page_table": table}, given, page_size=page_size
-    )
+    operands = {"query": query, "key": key_pages, "value": value_pages, "page_table": table}
+    return _attend_to(operands, given, page_size=page_size)
 
 
 def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
@@ -181,8 +180,8 @@ def _extras(given: SimpleNamespace, query: Array, keys: int, drops: bool, in_rin
     query_segments, key_segments = array_options.segments(given.segment_ids, batch, queries, keys, in_ring)
     shared = checks.flag("broadcast_dropout", given.broadcast_dropout)
     return Extras(
-        bias=array_options.bias(given.bias, (*batch, heads, queries, keys)),
-        mask=array_options.mask(given.mask, (*batch, heads, queries, keys)),
+        bias=array_options.as_given("bias", given.bias, "floats"),
+        mask=array_options.as_given("mask", given.mask, "bools"),
         query_lengths=array_options.per_example("query_seq_lengths", given.query_seq_lengths, batch),
         key_lengths=array_options.per_example("key_value_seq_lengths", given.key_value_seq_lengths, batch),
         query_offset=array_options.query_offset(given.query_offset, batch),
@@ -211,7 +210,7 @@ def _attend_to(
     extras = _extras(given, query, keys, rate > 0, ring_axis is not None)
     mods = Mods()
     if given.score_mod is not None or given.mask_mod is not None:
-        mods, tables = traced(given.score_mod, given.mask_mod, query.ndim - 3)
+        mods, tables = traced(given.score_mod, given.mask_mod)
         extras = extras._replace(
             origins=array_options.origins(query.shape[:-3], query.shape[-2]), tables=tables
         )
@@ -235,8 +234,43 @@ def _attend_to(
         page_size=page_size,
     )
     operands = operands | extras.by_name()
-    arrays = {name: varying_alike(x, (operands, device)) for name, x in operands.items()}
-    if options.needs_cuda and is_concrete(arrays) and query.size and keys:
-        problem_of(arrays, options)  # Refuses now what lowering would refuse later.
-    output, residual = attend(arrays, options)
-    return (output, residual) if checks.flag("return_residual", given.return_residual) else output
+    return_residual = checks.flag("return_residual", given.return_residual)
+    # Kept for the backward pass, a residual of -inf would be a program's result, which debug_infs refuses.
+    return _run(OrderedDict(operands), device, options, return_residual, recomputes=jax.debug_infs.value)
+
+
+def _with_batch_dims(operands: Named, page_size: int) -> Named:
+    """The arrays that may be large get the primitive's ranks only here, where a reshape is no copy."""
+    *batch, queries, heads, _ = operands["query"].shape
+    cells = *batch, heads, queries, key_count(operands, page_size)
+
+    def reshaped(name: str, x: Array) -> Any:
+        if name in ("bias", "mask"):
+            return (array_options.bias if name == "bias" else array_options.mask)(x, cells)
+        if name in ("key", "value") and page_size:
+            return jax.lax.expand_dims(jax.lax.collapse(x, 0, 2), range(len(batch)))
+        return x.reshape(*(1,) * len(batch), x.size) if name in TABLES else x
+
+    return {name: reshaped(name, x) for name, x in operands.items()}
+
+
+@one_program("options", "return_residual", "recomputes")
+def _run(
+    operands: OrderedDict[str, Array],
+    device: Array | None,
+    options: Options,
+    return_residual: bool,
+    recomputes: bool,
+) -> Any:
+    """The operands keep their order, because the first that is sharded decides for the others."""
+
+    def run() -> Any:
+        arrays = _with_batch_dims(operands, options.page_size)
+        arrays = {name: varying_alike(x, (arrays, device)) for name, x in arrays.items()}
+        keys = key_count(arrays, options.page_size)
+        if options.needs_cuda and is_concrete(arrays) and arrays["query"].size and keys:
+            problem_of(arrays, options)  # Refuses now what lowering would refuse later.
+        output, residual = attend(arrays, options)
+        return (output, residual) if return_residual else output
+
+    return (jax.jit(jax.checkpoint(run, prevent_cse=False)) if recomputes else run)()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_fmha._arguments import broadcasts_to
+from jax_fmha._arguments import broadcasts_to, in_jax
 from jax_fmha._attention import checks, dropout
 from jax_fmha._sharding import Shape, sharded_like
 
@@ -18,15 +18,20 @@ _DTYPES = {"floats": jnp.floating, "integers": jnp.integer, "bools": jnp.bool_}
 
 def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
     """What is not yet a JAX array stays in NumPy, where 64-bit integers keep their values."""
-    in_jax = hasattr(x, "__jax_array__") or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    is_jax = hasattr(x, "__jax_array__") or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
     try:
-        array = jnp.asarray(x) if in_jax else np.asarray(x)
+        array = in_jax(x) if is_jax else np.asarray(x)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}") from error
     if not jnp.issubdtype(array.dtype, _DTYPES[holding]):
         came = array.dtype if array.dtype.kind not in "OUS" else type(x).__name__
         raise TypeError(f"{name} must be an array of {holding}, but got {came}")
     return array
+
+
+def as_given(name: str, x: Any, holding: str) -> Array | None:
+    """A bias or a mask, before `bias` or `mask` gives it its rank."""
+    return None if x is None else in_jax(_array(name, x, holding))
 
 
 def _aligned(name: str, x: Array, shape: Shape, meaning: str, whole_last_axis: bool = False) -> Array:

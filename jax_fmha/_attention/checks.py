@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_fmha import _extension
+from jax_fmha._arguments import array, in_jax
 from jax_fmha._attention.extras import MAX_OFFSET
 from jax_fmha._sharding import spec_of
 
@@ -19,9 +20,7 @@ MAX_DISTANCE = 2 * MAX_OFFSET
 
 
 def operand(name: str, x: Any) -> Array:
-    if not isinstance(x, jax.Array | np.ndarray) and not hasattr(x, "__jax_array__"):
-        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
-    x = jnp.asarray(x)
+    x = array(name, x)
     if x.dtype.name not in DTYPES:
         raise TypeError(f"{name} must be float16, bfloat16 or float32, but got {x.dtype}")
     if x.ndim < 3:
@@ -114,12 +113,22 @@ def paged_options(options: Mapping[str, Any]) -> None:
         )
 
 
-def partial_results(outputs: Any, residuals: Any) -> tuple[list[Array], list[Array]]:
-    for name, parts in (("outputs", outputs), ("residuals", residuals)):
-        if not isinstance(parts, tuple | list) and not getattr(parts, "ndim", 0):
+def parts(outputs: Any, residuals: Any) -> tuple[Any, Any]:
+    """Each as a list of arrays or as a stack, which an eager call would copy to take apart."""
+    for name, x in (("outputs", outputs), ("residuals", residuals)):
+        if not isinstance(x, tuple | list) and not getattr(x, "ndim", 0):
             raise TypeError(
-                f"{name} must be a sequence of arrays or a stack of them, but got {type(parts).__name__}"
+                f"{name} must be a sequence of arrays or a stack of them, but got {type(x).__name__}"
             )
+    return (
+        [operand(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
+        if isinstance(outputs, tuple | list)
+        else in_jax(outputs),
+        list(map(in_jax, residuals)) if isinstance(residuals, tuple | list) else in_jax(residuals),
+    )
+
+
+def partial_results(outputs: Any, residuals: Any) -> tuple[list[Array], list[Array]]:
     if not 0 < len(outputs) == len(residuals):
         raise ValueError(
             "outputs and residuals must have equally many parts, 1 or more, "

@@ -1,9 +1,11 @@
 """Says which kernels a call to `attention` would run, and why."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from jax_fmha import _extension
 from jax_fmha._attention import cancellation, checks, passes
@@ -70,6 +72,11 @@ def _kernel(plan: _extension.KernelPlan) -> Kernel:
     return Kernel(*(getattr(plan, field.name) for field in dataclasses.fields(Kernel)))
 
 
+def _equations(program: Any) -> Iterator[JaxprEqn]:
+    for equation in program.eqns:
+        yield from _equations(equation.params["jaxpr"]) if "jaxpr" in equation.params else [equation]
+
+
 def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], Options]:
     """The forward primitive's operands, by name, and its options."""
     leaves, tree = jax.tree.flatten((args, kwargs))
@@ -81,7 +88,7 @@ def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], 
     program = jax.make_jaxpr(call)(
         {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
     )
-    (forward,) = (equation for equation in program.eqns if equation.primitive is forward_p)
+    (forward,) = (equation for equation in _equations(program) if equation.primitive is forward_p)
     named = zip(forward.params["given"], forward.invars, strict=True)
     return {name: checks.operand_type(name, x.aval) for name, x in named}, forward.params["options"]
 

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_fmha._attention import checks
 from jax_fmha._attention.saved import weights_from
+from jax_fmha._eager import one_program
 
 
 def merged(outputs: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array, Array]:
@@ -48,6 +49,11 @@ def merge_attention(
         The output, in the outputs' dtype, and the float32 residual. Both are differentiable. A row that
         saw no key in any part gives zeros and `-inf`.
     """
+    return _run(*checks.parts(outputs, residuals))
+
+
+@one_program()
+def _run(outputs: Sequence[Array] | Array, residuals: Sequence[Array] | Array) -> tuple[Array, Array]:
     parts, logs = checks.partial_results(outputs, residuals)
     output, residual = merged(parts, logs)
     return output.astype(parts[0].dtype), residual

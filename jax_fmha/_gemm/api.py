@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha import _arguments
 from jax_fmha._backends import Implementation, check_implementation, current_precision
+from jax_fmha._eager import one_program
 from jax_fmha._gemm import cuda
 from jax_fmha._gemm.operands import Options
 from jax_fmha._gemm.primitive import product
@@ -69,10 +70,13 @@ def gemm(
         arrays["row_scales"] = _number("alpha", alpha, working)
     if not _is_python_number(beta, 0):
         arrays |= {"beta": _number("beta", beta, working), "c": _addend(c, shape, working)}
-    arrays = varying_alike(
-        {name: x.reshape((1,) * (len(shape) - x.ndim) + x.shape) for name, x in arrays.items()}
-    )
-    if options.needs_cuda and a.size and b.size:
+    return _run(arrays, options, len(shape))
+
+
+@one_program("options", "rank")
+def _run(arrays: Named, options: Options, rank: int) -> Array:
+    arrays = varying_alike({name: x.reshape((1,) * (rank - x.ndim) + x.shape) for name, x in arrays.items()})
+    if options.needs_cuda and arrays["a"].size and arrays["b"].size:
         cuda.check_supported(arrays, options)  # Refuses now what lowering would refuse later.
     return product(arrays, options)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_fmha._arguments import in_jax
 from jax_fmha._mods import translate
 from jax_fmha._mods.code import is_float
 from jax_fmha._mods.flatten import flattened
@@ -104,7 +105,7 @@ def _with_sizes(tables: Named) -> translate.Sizes:
     return name, sizes
 
 
-def _flat(x: Any, batch_rank: int) -> Array:
+def _whole(x: Any) -> Array:
     size = math.prod(x.shape)
     if isinstance(size, int) and not 0 < size < 2**31:
         raise ValueError(
@@ -117,12 +118,11 @@ def _flat(x: Any, batch_rank: int) -> Array:
             f"to float32 or to integers"
         )
     aval = jax.typeof(x)
-    whole = jax.reshard(x, aval.sharding.update(spec=jax.P())) if any(spec_of(aval)) else jnp.asarray(x)
-    return whole.reshape(*(1,) * batch_rank, size)
+    return jax.reshard(x, aval.sharding.update(spec=jax.P())) if any(spec_of(aval)) else in_jax(x)
 
 
 def traced(
-    score_mod: Callable[..., Array] | None, mask_mod: Callable[..., Array] | None, batch_rank: int
+    score_mod: Callable[..., Array] | None, mask_mod: Callable[..., Array] | None
 ) -> tuple[Mods, Named]:
     """The functions, and the arrays that they read. It raises for what the kernels cannot do."""
     tables: Named = {}
@@ -150,4 +150,4 @@ def traced(
             tangents=tuple((name, x) for name, x in tangents if x.reads([f"d_{name}"])),
         )
         mods.check_length()
-    return mods, {name: _flat(x, batch_rank) for name, x in tables.items()}
+    return mods, {name: _whole(x) for name, x in tables.items()}

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jax_fmha import _extension
 from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
+from jax_fmha._eager import one_program
 from jax_fmha._quantized import checks, cuda
 from jax_fmha._quantized.operands import Operands, Options
 from jax_fmha._quantized.primitive import product
@@ -53,4 +54,7 @@ def quantized_matmul(
     options = Options(precision, implementation, w.layout, transposed=False)
     if options.needs_cuda and is_concrete(x) and x.size and options.results:
         _extension.product_scratch_bytes(cuda.problem_of(operands, options))  # Refuses what no GPU takes.
-    return product(operands, options)
+    return _run(operands, options)
+
+
+_run = one_program("options")(product)

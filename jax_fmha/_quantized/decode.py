@@ -2,12 +2,12 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_fmha._eager import one_program
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.layout import Layout, unpack
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
@@ -61,7 +61,7 @@ def decode(
     return values
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
+@one_program("dtype")
 def _dequantize(weight: QuantizedWeight, dtype: np.dtype) -> Array:
     values = decode(weight.codes, weight.scales, weight.offsets, weight.table, weight.layout)
     return values[..., : weight.layout.outputs].astype(dtype)

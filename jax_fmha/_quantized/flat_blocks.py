@@ -1,13 +1,12 @@
 """Rearranges bitsandbytes' layout, whose blocks run over the flattened `[out, in]` weight, into ours."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_fmha._eager import one_program
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.layout import Layout, pack, unpack
 
@@ -18,7 +17,7 @@ def _layout(inputs: int, outputs: int, bits: int, block_size: int) -> Layout:
     return Layout(inputs, outputs, bits, block_size, skew=inputs % block_size)
 
 
-@functools.partial(jax.jit, static_argnames="layout")
+@one_program("layout")
 def _rearrange(codes: Array, scales: Array, ends: Array, layout: Layout) -> tuple[Array, Array]:
     flat = unpack(codes.reshape(codes.size, 1), layout.bits, layout.inputs * layout.outputs)
     codes = pack(flat.reshape(layout.outputs, layout.inputs).T, layout.bits)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_fmha._eager import one_program
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.decode import for_each_input
 from jax_fmha._quantized.formats import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
@@ -105,7 +106,7 @@ def _encode(slab: Array, table: Array | None, layout: Layout, format: str) -> _E
     return encoded._replace(codes=pack(encoded.codes, layout.bits))
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "format"))
+@one_program("layout", "format")
 def _quantize(weight: Array, table: Array | None, layout: Layout, format: str) -> QuantizedWeight:
     weight, table = lax.stop_gradient((weight, table))
     slabs = min(max(weight.size // _LEAST_SLAB_VALUES, 1), _MOST_SLABS)
