@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
-from jax_fmha._split_call import AutoAxes
+from jax_fmha._auto_axes import AutoAxes
 
 Implementation = Literal[
     "cuda",
@@ -62,6 +62,9 @@ class BackendOptions:
         precisions = self.precision if isinstance(self.precision, tuple) else (self.precision,)
         return not all(precision in _ALLOW_TF32 for precision in precisions)
 
+    def told(self, axes: AutoAxes) -> Self:
+        return dataclasses.replace(self, auto_axes=axes)
+
     def uses_kernels(self, on_cuda: bool) -> bool:
         if self.needs_cuda and not on_cuda:
             raise ValueError(
@@ -104,7 +107,7 @@ def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
         **params: Any,
     ) -> Any:
         function = functools.partial(lower, options.uses_kernels(on_cuda))
-        options = dataclasses.replace(options, auto_axes=AutoAxes.of(context))
+        options = options.told(AutoAxes.of(context))
         return mlir.lower_fun(function, primitive.multiple_results)(
             context, *operands, options=options, **params
         )

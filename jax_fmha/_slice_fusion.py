@@ -25,7 +25,7 @@ def _bytes(x: Array) -> int:
     return x.size * x.dtype.itemsize
 
 
-def _likely_bytes(x: Array) -> int:
+def likely_bytes(x: Array | jax.ShapeDtypeStruct) -> int:
     return math.prod(1024 if jax.export.is_symbolic_dim(n) else n for n in x.shape) * x.dtype.itemsize
 
 
@@ -33,7 +33,7 @@ def operands(arrays: Sequence[Array], in_place: Collection[int]) -> list[Array]:
     """XLA fails to compile a call that folds both a slice and a slice of that, as `x` and `x[:, -1:]` are if
     `x` is scanned over. So slices are folded only for the positions `in_place`, which cannot nest, or else
     for the largest operand; and for operands of just their size."""
-    kept = [arrays[i] for i in in_place] or [max(arrays, key=_likely_bytes)]
+    kept = [arrays[i] for i in in_place] or [max(arrays, key=likely_bytes)]
 
     def may_fold(i: int) -> bool:
         return i in in_place or all(_bytes(arrays[i]) == _bytes(x) for x in kept)

@@ -3,17 +3,15 @@
 XLA cuts a custom call only along leading dims that all its arrays have. So each label that may be sharded
 is split as `[count, rest]`, and the counts go to the front, with layouts that leave the bytes where they are.
 An array that lacks a label gets a copy for each of the count. Of those that reach a device, the handler uses
-the first, and in a result it clears the others, so that their sum is right.
+the first, and in a result it clears the others, so that their sum is right. If the count is that of the
+label's shards, which _auto_axes.py tells, each device has one copy, and that is the array itself.
 
 The attribute `split_axes` has a word for each array, results first, with a letter for each split: the axis
 that it was taken from ("a" is the first), or "-".
 """
 
-import dataclasses
 import itertools
-import math
-import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,46 +28,6 @@ from jax_fmha._sharding import Labels, Shape
 
 Splits = Mapping[Hashable, int]
 Labelled = tuple[Any, Labels]  # An array or a result's type, or None if it is absent.
-
-_BATCH_AXIS = re.compile(r"data|batch|replica|dp$", re.IGNORECASE)
-_MODEL_AXIS = re.compile(r"model|tensor|head|[tm]p$", re.IGNORECASE)
-
-
-@dataclasses.dataclass(frozen=True)
-class AutoAxes:
-    """How many ways XLA may shard a call. It decides only after lowering, so where a needless split would
-    cost copies, the axes' names rule some out."""
-
-    devices: int = 1
-    for_batch: int = 1
-    for_model: int = 1
-
-    @classmethod
-    def of(cls, context: Any) -> "AutoAxes":
-        program = context.module_context.axis_context
-        meshes = (*(aval.sharding.mesh for aval in context.avals_in), getattr(program, "abstract_mesh", None))
-        mesh = next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
-        sizes = (
-            {"": getattr(program, "num_devices", 1)}
-            if mesh is None
-            else {str(a): mesh.shape[a] for a in mesh.auto_axes}
-        )
-
-        def all_but(names: re.Pattern[str]) -> int:
-            return math.prod(size for name, size in sizes.items() if not names.search(name))
-
-        return cls(math.prod(sizes.values()), all_but(_MODEL_AXIS), all_but(_BATCH_AXIS))
-
-
-def most_shards(devices: int, suits: Callable[[int], bool]) -> int:
-    return next(
-        count for count in range(devices, 0, -1) if count == 1 or (devices % count == 0 and suits(count))
-    )
-
-
-def common_shards(devices: int, size: int) -> int:
-    """Their greatest common divisor, where the size may be symbolic."""
-    return most_shards(devices, lambda count: size % count == 0)
 
 
 def check_batch_runs(arrays: Iterable[Any], batch: Shape) -> None:
@@ -120,6 +78,9 @@ def call(
     """`scratch_bytes` is for one piece of the call, cut by all its splits. `in_place` is as in
     _slice_fusion.py."""
     splits = {label: count for label, count in splits.items() if count > 1}
+    if len(splits) == 1:
+        # A shard would have the shape of a stack's slice, and XLA would transpose the whole stack to suit it.
+        splits["nothing"] = 1
     # As an empty constant of a shard_map, it would crash the compiler of jax 0.11.2.
     absent = jnp.zeros(0, jnp.float32), (None,)
     operands, results = (
@@ -142,7 +103,7 @@ def call(
     return [form.joined(x) for form, x in zip(forms_out, _slice_fusion.results(found), strict=True)]
 
 
-def _sharding_rule(context: Any, split_count: int) -> ir.Attribute:
+def _sharding_rule(context: Any, split_count: int) -> str:
     """Tells Shardy that the leading dims are alike in all arrays, and that no other dims are."""
     names = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in itertools.count(1)))
     sizes: dict[str, int] = {}
@@ -158,7 +119,7 @@ def _sharding_rule(context: Any, split_count: int) -> ir.Attribute:
         for avals in (context.avals_in, context.avals_out)
     )
     listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
-    return ir.Attribute.parse(f"#sdy.op_sharding_rule<({operands})->({results}) {{{listed}}}, custom>")
+    return f"#sdy.op_sharding_rule<({operands})->({results}) {{{listed}}}, custom>"
 
 
 def _lower(
@@ -172,8 +133,14 @@ def _lower(
 ) -> Any:
     partitioning = {}
     if split_count:
-        partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(split_count)})
-        partitioning["sdy.sharding_rule"] = _sharding_rule(context, split_count)
+        frontend, sharding_rule = {"num_batch_dims": str(split_count)}, _sharding_rule(context, split_count)
+        if all(isinstance(size, int) for aval in context.avals_out for size in aval.shape):
+            partitioning["sdy.sharding_rule"] = ir.Attribute.parse(sharding_rule)
+        else:
+            # Until its sizes are known, the call has its results' shapes as further operands, and would not
+            # fit the rule. XLA reads this form of it only when it compiles.
+            frontend["xla.sdy.sharding_rule"] = sharding_rule
+        partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute(frontend)
     rule = jax.ffi.ffi_lowering(
         target,
         operand_layouts=layouts[len(results) :],

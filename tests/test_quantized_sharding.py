@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._split_call import AutoAxes
 from jax_fmha.flax._quantized_layer import apply
 from tests.support import products, programs
 from tests.support.products import Product
@@ -113,7 +112,7 @@ def test_shards_that_cut_a_block_are_refused():
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["cuda:sm90", "cuda:warp"])
 def test_split_form_on_one_gpu(implementation, monkeypatch):
-    monkeypatch.setattr(AutoAxes, "of", lambda _: AutoAxes(4, 4, 4))
+    programs.split_every_label(monkeypatch)
     multiply = functools.partial(jax_fmha.quantized_matmul, implementation=implementation)
     assert_like_dense(jax.jit(functools.partial(both_passes, multiply))(*CASE.operands()), CASE)
 

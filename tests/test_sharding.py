@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._split_call import AutoAxes
 from tests.support import programs
 from tests.support.accuracy import check, violations
 from tests.support.backends import UnderJax, both_passes
@@ -204,7 +203,7 @@ def test_reduced_axes_are_refused(name, kind):
 @pytest.mark.parametrize("implementation", ["cuda:sm90", "cuda:warp"])
 @pytest.mark.parametrize("name", ["gqa", "mqa", "several-pieces-on-a-device", "options", "functions"])
 def test_split_form_on_one_gpu(name, implementation, monkeypatch):
-    monkeypatch.setattr(AutoAxes, "of", lambda _: AutoAxes(4, 4, 4))
+    programs.split_every_label(monkeypatch)
     assert not check(
         dataclasses.replace(PLACED[name][0], queries=300, keys=328, head_dim=64), UnderJax(implementation)
     )

@@ -1,7 +1,7 @@
 """Calls to the CUDA kernels; cpp/ffi/attention.cc receives them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -23,9 +23,10 @@ from jax_fmha._attention.shapes import (
     own_labels,
     result_types,
 )
+from jax_fmha._auto_axes import Result, by_shards, common_shards
 from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Named
-from jax_fmha._split_call import Labelled, Splits, common_shards
+from jax_fmha._split_call import Labelled, Splits
 
 _OPERANDS = (
     "query",
@@ -89,19 +90,45 @@ def _operands(arrays: Named, names: Names, options: Options) -> list[Labelled]:
     return [found.get(name, (None, ())) for name in (*names, *last)]
 
 
+def _costly_labels(arrays: Named, options: Options) -> list[Hashable]:
+    """Those that a large array lacks, or has too few of, so that a needless split would copy it."""
+    if options.page_size:  # A pool may fill most of a device, and is split only where no copy can come of it.
+        return []
+    large = [x for name, x in arrays.items() if name in (*cuda_problem.LARGE, *TABLES)]
+    batch = (axis for axis, size in enumerate(batch_of(arrays)) if any(x.shape[axis] != size for x in large))
+    return [*batch, HEADS]
+
+
 def _splits(arrays: Named, options: Options) -> Splits:
-    """As finely as XLA might shard, except where that would take copies of a large array."""
-    axes, large = options.auto_axes, {name: x for name, x in arrays.items() if name in cuda_problem.LARGE}
+    """As finely as XLA might shard; the costly labels, as it does."""
+    axes, costly = options.auto_axes, _costly_labels(arrays, options)
+    large = {name: x for name, x in arrays.items() if name in cuda_problem.LARGE}
     heads = [x.shape[batch_rank(arrays) + own_labels(name).index(HEADS)] for name, x in large.items()]
-    if options.page_size:  # A pool may fill most of a device, so no guess is worth a copy of it.
+    if options.page_size:
         return {HEADS: math.gcd(axes.devices, *heads)}
-    splits: dict[Any, int] = {}
-    for axis, size in enumerate(batch_of(arrays)):
-        shared = any(x.shape[axis] == 1 for x in large.values())
-        splits[axis] = common_shards(axes.for_batch if shared else axes.devices, size)
-    return splits | {
-        HEADS: math.lcm(math.gcd(axes.devices, *heads), math.gcd(axes.for_model, arrays["query"].shape[-2]))
+    free = 1 if _tables(arrays) else math.gcd(axes.devices, *heads)
+    splits: dict[Hashable, int] = {
+        axis: common_shards(axes.shards(axis) if axis in costly else axes.devices, size)
+        for axis, size in enumerate(batch_of(arrays))
     }
+    return splits | {HEADS: math.lcm(free, math.gcd(axes.shards(HEADS), arrays["query"].shape[-2]))}
+
+
+def _as_sharded(call: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function that takes the arrays first and the options last, and calls `_splits`."""
+
+    def each_way(arrays: Named, *rest: Any) -> Result:
+        *others, options = rest
+        labels = labels_of(arrays, ())
+        return by_shards(
+            options.auto_axes,
+            _costly_labels(arrays, options),
+            [(x, labels[name]) for name, x in arrays.items()],
+            lambda axes: _splits(arrays, options.told(axes)),
+            lambda axes: call(arrays, *others, options.told(axes)),
+        )
+
+    return each_way
 
 
 def _with_key_heads(arrays: Named, shards: int) -> Named:
@@ -111,6 +138,7 @@ def _with_key_heads(arrays: Named, shards: int) -> Named:
     return arrays | {name: jnp.repeat(arrays[name], repeats, -2) for name in sorted(names) if repeats > 1}
 
 
+@_as_sharded
 def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     splits = _splits(arrays, options)
     arrays = _with_key_heads(arrays, splits[HEADS])
@@ -129,6 +157,7 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     return dict(zip(names, results, strict=True))
 
 
+@_as_sharded
 def shift_pass(arrays: Named, wanted: Names, options: Options) -> Named:
     """`wanted` is the first of the sums in cpp/attention/row_sums.h, or all three."""
     splits = _splits(arrays, options)
@@ -145,6 +174,7 @@ def shift_pass(arrays: Named, wanted: Names, options: Options) -> Named:
     return {name: sums[..., i] for i, name in enumerate(wanted)}
 
 
+@_as_sharded
 def backward(arrays: Named, wanted: Names, options: Options) -> Named:
     splits, key_heads = _splits(arrays, options), arrays["key"].shape[-2]
     arrays = _with_key_heads(arrays, splits[HEADS])

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._backends import BackendOptions
+from jax_fmha._sharding import Labels
 
 NAMES = "a", "b", "row_scales", "column_scales", "beta", "c"
+DEPTH = "depth"
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
@@ -31,6 +33,14 @@ class Options(BackendOptions):
         """The rows, the columns and the depth."""
         a, b = arrays["a"].shape, arrays["b"].shape
         return a[-2 + self.transpose_a], b[-1 - self.transpose_b], a[-1 - self.transpose_a]
+
+    def labels(self, arrays: Mapping[str, Any]) -> dict[str, Labels]:
+        """Those of each operand, and of "result"."""
+        own = dict.fromkeys((*NAMES, "result"), ("rows", "columns")) | {
+            "a": (DEPTH, "rows") if self.transpose_a else ("rows", DEPTH),
+            "b": ("columns", DEPTH) if self.transpose_b else (DEPTH, "columns"),
+        }
+        return {name: (*range(arrays["a"].ndim - 2), *labels) for name, labels in own.items()}
 
     def result_type(self, arrays: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
         batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays.values()))

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching
 
 from jax_fmha._backends import register_backends
 from jax_fmha._gemm import cuda, long_depth, portable
-from jax_fmha._gemm.operands import NAMES, Options, sum_dtype
+from jax_fmha._gemm.operands import DEPTH, Options, sum_dtype
 from jax_fmha._sharding import Named, Placement, like, sharded_like, summed_to
 
 Names = tuple[str, ...]
@@ -28,24 +28,15 @@ def product(arrays: Mapping[str, Any], options: Options, **changes: Any) -> Arra
     return gemm_p.bind(*arrays.values(), given=tuple(arrays), options=dataclasses.replace(options, **changes))
 
 
-def _placement(avals: Mapping[str, Any], options: Options) -> Placement:
-    batch, depth = range(avals["a"].ndim - 2), "depth"
-    own = dict.fromkeys((*NAMES, "result"), ("rows", "columns")) | {
-        "a": (depth, "rows") if options.transpose_a else ("rows", depth),
-        "b": ("columns", depth) if options.transpose_b else (depth, "columns"),
-    }
-    return Placement(avals, {name: (*batch, *labels) for name, labels in own.items()})
-
-
 @gemm_p.def_abstract_eval
 def _result_aval(*operands: ShapedArray, given: Names, options: Options) -> ShapedArray:
     avals = dict(zip(given, operands, strict=True))
-    return _placement(avals, options).aval("result", options.result_type(avals), avals["a"])
+    return Placement(avals, options.labels(avals)).aval("result", options.result_type(avals), avals["a"])
 
 
 def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options) -> Array:
     arrays = dict(zip(given, operands, strict=True))
-    placement = _placement({name: jax.typeof(x) for name, x in arrays.items()}, options)
+    placement = Placement({name: jax.typeof(x) for name, x in arrays.items()}, options.labels(arrays))
 
     def on_each_shard(arrays: Named, options: Options) -> Array:
         def local(arrays: Named) -> Named:
@@ -57,7 +48,7 @@ def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options)
 
         return placement.on_each_shard(local, arrays, {"result": options.result_type(arrays)})["result"]
 
-    if "depth" not in placement.axes:
+    if DEPTH not in placement.axes:
         return on_each_shard(arrays, options)
     # The shards' sums are added before anything is rounded, and c only once.
     factors = {name: arrays.pop(name) for name in ("a", "b")}

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha import _extension, _runtime, _split_call
+from jax_fmha._auto_axes import AutoAxes, by_shards, common_shards, most_shards
 from jax_fmha._backends import is_concrete
 from jax_fmha._quantized import portable
 from jax_fmha._quantized.operands import INPUTS, OUTPUTS, TOKENS, Operands, Options
-from jax_fmha._split_call import common_shards, most_shards
 
 MOST_FUSED_TOKENS = 1536
 
@@ -47,21 +47,26 @@ def _padded(x: Array, multiple: int) -> Array:
     return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padding)]) if padding else x
 
 
+def _costly_labels(operands: Operands) -> list[Hashable]:
+    """Those that the weight, y or x lacks, so that a needless split would copy it."""
+    shared = (axis for axis, size in enumerate(operands.batch) if operands.codes.shape[axis] != size)
+    return [*shared, (TOKENS, 0), INPUTS, OUTPUTS]
+
+
 def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
-    """As finely as XLA might shard. A piece must need no padding."""
-    axes, layout = options.auto_axes, options.layout
-    splits: dict[Hashable, int] = {}
-    for axis, size in enumerate(operands.batch):
-        splits[axis] = common_shards(
-            axes.for_batch if operands.codes.shape[axis] == 1 else axes.devices, size
-        )
+    """As finely as XLA might shard; the costly labels, as it does. A piece must need no padding."""
+    axes, layout, costly = options.auto_axes, options.layout, _costly_labels(operands)
+    splits: dict[Hashable, int] = {
+        axis: common_shards(axes.shards(axis) if axis in costly else axes.devices, size)
+        for axis, size in enumerate(operands.batch)
+    }
     return splits | {
-        (TOKENS, 0): common_shards(axes.for_batch, operands.tokens),
+        (TOKENS, 0): common_shards(axes.shards((TOKENS, 0)), operands.tokens),
         OUTPUTS: most_shards(
-            axes.for_model, lambda n: layout.outputs % (16 * n) == 0 and bool(layout.shard(1, n))
+            axes.shards(OUTPUTS), lambda n: layout.outputs % (16 * n) == 0 and bool(layout.shard(1, n))
         ),
         INPUTS: most_shards(
-            axes.for_model, lambda n: layout.inputs % (16 * n) == 0 and bool(layout.shard(n, 1))
+            axes.shards(INPUTS), lambda n: layout.inputs % (16 * n) == 0 and bool(layout.shard(n, 1))
         ),
     }
 
@@ -95,12 +100,24 @@ def fused(operands: Operands, options: Options) -> Array:
     return y if adds_bias else portable.with_bias(y, operands)
 
 
+def _takes_kernels(operands: Operands, options: Options) -> bool:
+    most = MOST_FUSED_TOKENS * options.auto_axes.shards((TOKENS, 0))
+    suits_xla = operands.x.dtype == jnp.float32 or (is_concrete(operands.x) and operands.tokens > most)
+    return options.needs_cuda or not suits_xla
+
+
 def product(operands: Operands, options: Options) -> Array:
-    is_empty = 0 in (*operands.x.shape, *operands.batch, options.results)
-    many_tokens = (
-        is_concrete(operands.x) and operands.tokens > MOST_FUSED_TOKENS * options.auto_axes.for_batch
-    )
-    suits_xla = operands.x.dtype == jnp.float32 or many_tokens
-    return (portable.product if is_empty or (suits_xla and not options.needs_cuda) else fused)(
-        operands, options
-    )
+    if 0 in (*operands.x.shape, *operands.batch, options.results):
+        return portable.product(operands, options)
+
+    def plan(axes: AutoAxes) -> dict[Hashable, int] | None:
+        return _splits(operands, options.told(axes)) if _takes_kernels(operands, options.told(axes)) else None
+
+    def run(axes: AutoAxes) -> Array:
+        return (portable.product if plan(axes) is None else fused)(operands, options.told(axes))
+
+    # As over Explicit axes, the weight alone says how it is cut.
+    labels = options.labels(operands)
+    labels |= {name: (*labels[name][:-1], None) for name in ("x", "bias")}
+    arrays = [(x, labels[name]) for name, x in operands.present().items()]
+    return by_shards(options.auto_axes, _costly_labels(operands), arrays, plan, run)

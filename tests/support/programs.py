@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from jax_fmha import _auto_axes
+
 H100 = """
 gpu_device_info {
   cuda_compute_capability { major: 9 }
@@ -49,6 +51,13 @@ def copied_operands(text, which=slice(3)):
                 name = made_by[name][1]
             copied += [name] * (made_by[name][0] != "parameter")
     return copied
+
+
+def split_every_label(monkeypatch):
+    """On one device, calls take the form for four shards of each label."""
+    axes = _auto_axes.AutoAxes(jax.sharding.AbstractMesh((4,), ("x",)))
+    monkeypatch.setattr(_auto_axes.AutoAxes, "of", lambda _: axes)
+    monkeypatch.setattr(_auto_axes.AutoAxes, "shards", lambda *_: 4)
 
 
 def mesh_of(devices, mode, **sizes):
