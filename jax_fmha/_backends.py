@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
@@ -83,6 +84,18 @@ def check_implementation(x: Any) -> None:
         raise ValueError(
             f"implementation must be None or one of {typing.get_args(Implementation)}, but got {x!r}"
         )
+
+
+def implementation_for(name: str, dtype: np.dtype, given: Implementation | None) -> Implementation | None:
+    """For an operation whose kernels have no float64."""
+    if dtype != jnp.float64:
+        return given
+    if given not in (None, "xla"):
+        raise TypeError(
+            f'implementation="{given}" has no kernel for float64; cast {name} to a narrower float, or leave '
+            "implementation out, and it runs as plain JAX"
+        )
+    return "xla"
 
 
 def current_precision(x: Any) -> jax.lax.PrecisionLike:

@@ -14,6 +14,8 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
+from jax_fmha._dtypes import sum_dtype
+
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
 Labels = tuple[Hashable | None, ...]
@@ -56,7 +58,7 @@ def like(tangent: Array, primal: Array) -> Array:
 def summed_to(x: Array, aval: ShapedArray) -> Array:
     """The cotangent of an operand of the same rank, which was broadcast and resharded to become like `x`."""
     if axes := [axis for axis, size in enumerate(aval.shape) if size != x.shape[axis]]:
-        x = x.sum(axes, jnp.float64 if x.dtype == jnp.float64 else jnp.float32, keepdims=True)
+        x = x.sum(axes, sum_dtype(x.dtype), keepdims=True)
     return _resharded(x.astype(aval.dtype), aval)
 
 

@@ -56,7 +56,6 @@ def test_residual():
 
 UNBATCHED = {"query": QUERY[0], "key": KEY[0], "value": VALUE[0]}
 ONLY_THEIRS = {
-    "float64": dict.fromkeys(UNBATCHED, np.float64(QUERY)),
     "integers": dict.fromkeys(UNBATCHED, np.int32(QUERY)),
     "lists": dict.fromkeys(UNBATCHED, QUERY.tolist()),
     "no length": dict.fromkeys(UNBATCHED, QUERY[0, 0]),
@@ -77,10 +76,9 @@ ONLY_OURS = {
 def test_arguments_that_only_one_takes(name):
     arguments = {"query": QUERY, "key": KEY, "value": VALUE} | (ONLY_THEIRS | ONLY_OURS)[name]
     takes, refuses = BOTH if name in ONLY_THEIRS else BOTH[::-1]
-    with jax.enable_x64(name == "float64"):
-        assert jax.eval_shape(lambda: takes(**arguments)).size
-        with pytest.raises((TypeError, ValueError)):
-            jax.eval_shape(lambda: refuses(**arguments))
+    assert jax.eval_shape(lambda: takes(**arguments)).size
+    with pytest.raises((TypeError, ValueError)):
+        jax.eval_shape(lambda: refuses(**arguments))
 
 
 def test_mask_and_bias_may_have_a_batch_dim_that_the_query_lacks():

@@ -151,7 +151,7 @@ def test_empty_arrays(shape, outputs):
         (
             {"x": np.ones((2, 96), np.int32)},
             TypeError,
-            "x must be float16, bfloat16 or float32, but got int32",
+            "x must be float16, bfloat16, float32 or float64, but got int32",
         ),
         (
             {"x": np.ones((96, 2), np.float16)},

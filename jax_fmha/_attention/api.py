@@ -16,7 +16,14 @@ from jax_fmha._attention.extras import Extras
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.primitives import attend
 from jax_fmha._attention.shapes import key_count
-from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
+from jax_fmha._backends import (
+    Implementation,
+    check_implementation,
+    current_precision,
+    implementation_for,
+    is_concrete,
+)
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._eager import one_program
 from jax_fmha._mods.program import TABLES
 from jax_fmha._mods.trace import Mods, traced
@@ -55,7 +62,8 @@ def attention(
     Any options combine, in this order: scale, softcap, ALiBi and bias, `score_mod`, masks, softmax, dropout.
 
     Args:
-        query: `[..., T, N, H]`; float16, bfloat16 or float32.
+        query: `[..., T, N, H]`; float16, bfloat16, float32, or float64, which has no kernels: it runs as
+            plain JAX on every platform, and all that is otherwise float32 is then float64.
         key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`.
         value: `[..., S, K, Hv]`.
         bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded.
@@ -187,8 +195,10 @@ def _extras(given: SimpleNamespace, query: Array, keys: int, drops: bool, in_rin
         query_offset=array_options.query_offset(given.query_offset, batch),
         query_segments=query_segments,
         key_segments=key_segments,
-        slopes=array_options.per_head("alibi_slopes", given.alibi_slopes, batch, heads),
-        sinks=array_options.per_head("sinks", given.sinks, batch, heads),
+        slopes=array_options.per_head(
+            "alibi_slopes", given.alibi_slopes, batch, heads, sum_dtype(query.dtype)
+        ),
+        sinks=array_options.per_head("sinks", given.sinks, batch, heads, sum_dtype(query.dtype)),
         seeds=array_options.dropout_seeds(given.dropout_rng, batch, heads, shared) if drops else None,
     )
 
@@ -210,7 +220,7 @@ def _attend_to(
     extras = _extras(given, query, keys, rate > 0, ring_axis is not None)
     mods = Mods()
     if given.score_mod is not None or given.mask_mod is not None:
-        mods, tables = traced(given.score_mod, given.mask_mod)
+        mods, tables = traced(given.score_mod, given.mask_mod, sum_dtype(query.dtype))
         extras = extras._replace(
             origins=array_options.origins(query.shape[:-3], query.shape[-2]), tables=tables
         )
@@ -218,8 +228,8 @@ def _attend_to(
     if device is not None and extras.query_lengths is not None:
         extras = extras._replace(query_lengths=extras.query_lengths.clip(0) - device * query.shape[-3])
     if isinstance(scale, jax.core.Tracer):
-        extras = extras._replace(scale=jax.lax.expand_dims(checks.traced_scale(scale), range(query.ndim - 3)))
-        scale = 1.0
+        scale = checks.traced_scale(scale, sum_dtype(query.dtype))
+        extras, scale = extras._replace(scale=jax.lax.expand_dims(scale, range(query.ndim - 3))), 1.0
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
         causal=checks.flag("is_causal", given.is_causal),
@@ -228,7 +238,7 @@ def _attend_to(
         dropout_rate=rate,
         precision=current_precision(given.precision),
         reproducible=checks.flag("reproducible", given.reproducible),
-        implementation=given.implementation,
+        implementation=implementation_for("the operands", query.dtype, given.implementation),
         ring_axis=ring_axis,
         mods=mods,
         page_size=page_size,
@@ -245,8 +255,10 @@ def _with_batch_dims(operands: Named, page_size: int) -> Named:
     cells = *batch, heads, queries, key_count(operands, page_size)
 
     def reshaped(name: str, x: Array) -> Any:
-        if name in ("bias", "mask"):
-            return (array_options.bias if name == "bias" else array_options.mask)(x, cells)
+        if name == "bias":
+            return array_options.bias(x, cells, sum_dtype(operands["query"].dtype))
+        if name == "mask":
+            return array_options.mask(x, cells)
         if name in ("key", "value") and page_size:
             return jax.lax.expand_dims(jax.lax.collapse(x, 0, 2), range(len(batch)))
         return x.reshape(*(1,) * len(batch), x.size) if name in TABLES else x

@@ -49,12 +49,12 @@ def _for_cells(name: str, x: Array, cells: Shape) -> Array:
     return _aligned(name, x, cells, "[..., N, T, S]")
 
 
-def bias(x: Any, cells: Shape) -> Array | None:
+def bias(x: Any, cells: Shape, widest: np.dtype) -> Array | None:
     if x is None:
         return None
     array = _array("bias", x, "floats")
-    dtype = array.dtype if array.dtype.name in checks.DTYPES else jnp.float32
-    return _for_cells("bias", jnp.asarray(array).astype(dtype), cells)
+    is_taken = array.dtype.name in checks.DTYPES and array.dtype.itemsize <= widest.itemsize
+    return _for_cells("bias", jnp.asarray(array).astype(array.dtype if is_taken else widest), cells)
 
 
 def mask(x: Any, cells: Shape) -> Array | None:
@@ -91,10 +91,10 @@ def query_offset(x: Any, batch: Shape) -> Array | None:
     return None if isinstance(x, int | np.integer) and x == 0 else per_example("query_offset", x, batch)
 
 
-def per_head(name: str, x: Any, batch: Shape, heads: int) -> Array | None:
+def per_head(name: str, x: Any, batch: Shape, heads: int, dtype: np.dtype) -> Array | None:
     if x is None:
         return None
-    array = jnp.asarray(_array(name, x, "floats")).astype(jnp.float32)
+    array = jnp.asarray(_array(name, x, "floats")).astype(dtype)
     return _aligned(name, array, (*batch, heads), "[..., N]", whole_last_axis=True)
 
 

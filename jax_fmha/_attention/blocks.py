@@ -13,10 +13,16 @@ from jax_fmha._attention import dropout
 from jax_fmha._attention.extras import MAX_OFFSET, Extras
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past, resized
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._mods import mapped
 from jax_fmha._sharding import Named, varying_alike
 
 MAX_BLOCK = 512
+_PRECISIONS = {
+    "float16": lax.Precision.HIGH,
+    "bfloat16": lax.Precision.DEFAULT,
+    "float64": lax.Precision.HIGHEST,
+}
 
 Carry = TypeVar("Carry")
 Tree = TypeVar("Tree")
@@ -81,11 +87,14 @@ class Grid:
     def __init__(self, query: Array, key: Array, extras: Extras, options: Options) -> None:
         self.queries, self.keys = Axis(query.shape[-3]), Axis(key.shape[-3])
         self.key_heads = key.shape[-2]
-        self.dtype = query.dtype
+        self.dtype, self.sum_dtype = query.dtype, sum_dtype(query.dtype)
         self.cell_rank = query.ndim + 1
         self.extras, self.options = extras, options
         self.scale = options.scale if extras.scale is None else for_each_cell(extras.scale)
         self._operands = query, key, extras
+
+    def zeros(self, like: Array | jax.ShapeDtypeStruct, dim: int | None = None) -> Array:
+        return jnp.zeros(like.shape if dim is None else (*like.shape[:-1], dim), self.sum_dtype)
 
     def split_queries(self, x: Array) -> Array:
         x = fill_past(self.extras.query_lengths, x)
@@ -103,14 +112,12 @@ class Grid:
         return jnp.moveaxis(self.keys.join(blocks), -2, -3)
 
     def _product(self, subscripts: str, a: Array, b: Array) -> Array:
-        """Operands are rounded to the input dtype and sums are float32, as in the kernels."""
+        """Operands are rounded to the input dtype and sums are not, as in the kernels."""
         # A CPU has no float16 product. TF32 and better hold every float16 exactly.
         half = self.dtype == jnp.float16
         a, b = (x.astype(jnp.float32 if half else self.dtype) for x in (a, b))
-        precision = {"float16": lax.Precision.HIGH, "bfloat16": lax.Precision.DEFAULT}.get(
-            self.dtype.name, self.options.precision
-        )
-        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+        precision = _PRECISIONS.get(self.dtype.name, self.options.precision)
+        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=self.sum_dtype)
 
     def pairs(self, query_side: Array, key_side: Array) -> Array:
         """The dot product of each query's row with each key's."""

@@ -12,9 +12,10 @@ from jax import Array
 from jax_fmha import _extension
 from jax_fmha._arguments import array, in_jax
 from jax_fmha._attention.extras import MAX_OFFSET
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._sharding import spec_of
 
-DTYPES = ("float16", "bfloat16", "float32")
+DTYPES = ("float16", "bfloat16", "float32", "float64")
 # No key lies further than this from a query's position, and it fits in int32.
 MAX_DISTANCE = 2 * MAX_OFFSET
 
@@ -22,7 +23,7 @@ MAX_DISTANCE = 2 * MAX_OFFSET
 def operand(name: str, x: Any) -> Array:
     x = array(name, x)
     if x.dtype.name not in DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16 or float32, but got {x.dtype}")
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}")
     if x.ndim < 3:
         raise ValueError(f"{name} must have shape [..., length, heads, head_dim], but got {x.shape}")
     if any(map(jax.export.is_symbolic_dim, x.shape[-2:])):
@@ -146,13 +147,13 @@ def partial_results(outputs: Any, residuals: Any) -> tuple[list[Array], list[Arr
             raise ValueError(
                 f"residuals[{i}] must have shape {first.shape[:-1]}, but got {np.shape(residual)}"
             )
-    return outputs, [jnp.asarray(x, jnp.float32) for x in residuals]
+    return outputs, [x.astype(sum_dtype(first.dtype)) for x in residuals]
 
 
-def traced_scale(x: Array) -> Array:
+def traced_scale(x: Array, dtype: np.dtype) -> Array:
     if x.ndim or not jnp.isdtype(x.dtype, ("real floating", "integral")):
         raise TypeError(f"scale must be a number, but got {x.dtype}{list(x.shape)}")
-    return x.astype(jnp.float32)
+    return x.astype(dtype)
 
 
 def _concrete_scalar(name: str, x: Any, kinds: str, allowed: str) -> Any:

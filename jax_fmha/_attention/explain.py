@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_fmha import _extension
@@ -130,8 +131,9 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
     arrays, options = _trace(*operands, *args, **kwargs)
 
     if not options.uses_kernels(gpu is not None) or gpu is None:
-        forced = 'implementation="xla" forces plain JAX'
-        return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else forced)
+        is_wide = arrays["query"].dtype == jnp.float64
+        reason = "no kernel takes float64" if is_wide else 'implementation="xla" forces plain JAX'
+        return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else reason)
     if not all(x.size for x in arrays.values()):
         return Explanation("xla", None, "an array is empty, so the results are constants")
     problem = problem_of(arrays, options)

@@ -7,9 +7,10 @@ from jax import Array
 
 
 class Extras(NamedTuple):
-    """Each has as many batch dims as the query, and any of them may have size 1."""
+    """Each has as many batch dims as the query, and any of them may have size 1. With a float64 query,
+    float32 here stands for float64."""
 
-    bias: Array | None = None  # float16, bfloat16 or float32 [..., N|1, T|1, S|1].
+    bias: Array | None = None  # Floats [..., N|1, T|1, S|1].
     mask: Array | None = None  # bool [..., N|1, T|1, S|1].
     query_lengths: Array | None = None  # int32 [...]; a back end clamps it to [0, T].
     key_lengths: Array | None = None  # int32 [...]; a back end clamps it to [0, S].

@@ -12,12 +12,12 @@ from jax_fmha._eager import one_program
 
 
 def merged(outputs: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array, Array]:
-    """In float32. Part by part, so that nothing is stacked."""
+    """In the residuals' dtype. Part by part, so that nothing is stacked."""
     top = lax.stop_gradient(jnp.stack(residuals).max(0))
     weights = [weights_from(residual, top) for residual in residuals]
     total = jnp.where(top == -jnp.inf, 1, sum(weights[1:], weights[0]))
     terms = [
-        (weight / total)[..., None] * x.astype(jnp.float32)
+        (weight / total)[..., None] * x.astype(total.dtype)
         for weight, x in zip(weights, outputs, strict=True)
     ]
     return sum(terms[1:], terms[0]), top + jnp.log(total)
@@ -46,8 +46,8 @@ def merge_attention(
         residuals: likewise of `[..., T, N]`, as `return_residual=True` gives them.
 
     Returns:
-        The output, in the outputs' dtype, and the float32 residual. Both are differentiable. A row that
-        saw no key in any part gives zeros and `-inf`.
+        The output, in the outputs' dtype, and the residual, as `attention` gives it. Both are differentiable.
+        A row that saw no key in any part gives zeros and `-inf`.
     """
     return _run(*checks.parts(outputs, residuals))
 

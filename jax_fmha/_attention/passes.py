@@ -8,6 +8,7 @@ from jax_fmha._attention import cuda, pages, portable, sinks
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.saved import extras_of, saved_of
 from jax_fmha._attention.shapes import Names, primal, result_types, unshared
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._sharding import Named
 
 # Its first argument is whether to use the kernels. It may give more than is wanted, and in more bits.
@@ -30,7 +31,9 @@ def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
     arrays = unshared(arrays)
     query, key, value, extras = arrays["query"], arrays["key"], arrays["value"], extras_of(arrays)
     if is_empty(arrays):
-        return zeros(arrays, wanted, options) | {"residual": sinks.logits(query.shape[:-1], extras)}
+        return zeros(arrays, wanted, options) | {
+            "residual": sinks.logits(query.shape[:-1], sum_dtype(query.dtype), extras)
+        }
     return portable.forward(query, key, value, extras, options=options)
 
 

@@ -21,10 +21,6 @@ from jax_fmha._sharding import Named
 Arrays = tuple[Array, ...]
 
 
-def _zeros(like: Array | jax.ShapeDtypeStruct, dim: int | None = None) -> Array:
-    return jnp.zeros(like.shape if dim is None else (*like.shape[:-1], dim), jnp.float32)
-
-
 def forward(query: Array, key: Array, value: Array, extras: Extras, *, options: Options) -> Named:
     grid = Grid(query, key, extras, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
@@ -44,13 +40,15 @@ def forward(query: Array, key: Array, value: Array, extras: Extras, *, options: 
                 output * shrink + grid.sum_over_keys(scores.dropped(weights), values[block]),
             )
 
-        start: Arrays = (sink, weights_from(sink, sink), _zeros(q, value.shape[-1]))
+        start: Arrays = (sink, weights_from(sink, sink), grid.zeros(q, value.shape[-1]))
         top, total, output = grid.fold_keys(key_block, start, rows)
         total = jnp.where(total == 0, 1, total)
         outputs = ((output * scale / total).astype(query.dtype) for scale in (options.dropout_scale, 1))
         return None, (*outputs, top, jnp.log(total))
 
-    blocks = tuple(map(grid.split_queries, (query, sinks.logits(query.shape[:-1], extras)[..., None])))
+    blocks = tuple(
+        map(grid.split_queries, (query, sinks.logits(query.shape[:-1], grid.sum_dtype, extras)[..., None]))
+    )
     output, unscaled, top, log_total = map(grid.join_queries, grid.scan_queries(query_block, None, blocks)[1])
     top, log_total = fill_past(extras.query_lengths, top[..., 0], -jnp.inf), log_total[..., 0]
     residual = top + log_total
@@ -65,7 +63,7 @@ def _split_statistics(grid: Grid, saved: Saved) -> list[Array]:
 
 def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, Array]:
     """The tangents of the output and the residual, from any of the query, key, value, scale, bias,
-    slopes, tables and shift. Both are float32, for in a ring the hops' shares may cancel."""
+    slopes, tables and shift. Neither is rounded, for in a ring the hops' shares may cancel."""
     query, key, value = saved[:3]
     grid = Grid(query, key, saved.extras, options)
     d_query, d_key, d_value = (
@@ -94,9 +92,9 @@ def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, 
             mixed += grid.sum_over_keys(scores.dropped(weights), d_values[block])
             return carry[0] + mixed, carry[1] + moved.sum(-1, keepdims=True)
 
-        start: Arrays = (_zeros(q, value.shape[-1]), _zeros(q, 1))
+        start: Arrays = (grid.zeros(q, value.shape[-1]), grid.zeros(q, 1))
         mixed, d_log_sum_exp = grid.fold_keys(key_block, start, rows)
-        d_out = (mixed - d_log_sum_exp * out.astype(jnp.float32)) * options.dropout_scale
+        d_out = (mixed - d_log_sum_exp * out.astype(mixed.dtype)) * options.dropout_scale
         return None, (d_out, d_log_sum_exp)
 
     query_side = query, d_query, saved.output, d_shift[..., None]
@@ -147,7 +145,9 @@ def gradients(
             }
             return {name: updates[name](total) for name, total in sums.items()}
 
-        own = {name: _zeros(q, 1) for name in row_sums} | ({"query": _zeros(q)} if "query" in wanted else {})
+        own = {name: grid.zeros(q, 1) for name in row_sums} | (
+            {"query": grid.zeros(q)} if "query" in wanted else {}
+        )
         sums = grid.fold_keys(key_block, sums | own, rows)
         own = {name: sums.pop(name) for name in own}
         if "query" in own:
@@ -157,7 +157,7 @@ def gradients(
     slopes = None if extras.slopes is None else extras.slopes[..., None, None]
     summed = {"key": keys, "value": values, "bias": wanted.get("bias"), "slopes": slopes}
     summed |= {name: wanted.get(name) for name in TABLES}
-    start = {name: _zeros(x) for name, x in summed.items() if name in wanted and x is not None}
+    start = {name: grid.zeros(x) for name, x in summed.items() if name in wanted and x is not None}
     blocks = (*map(grid.split_queries, (query, d_output, delta[..., None])), *_split_statistics(grid, saved))
     sums, of_rows = grid.scan_queries(query_block, start, blocks)
     sums |= {name: grid.join_queries(of_rows[name])[..., 0] for name in row_sums}

@@ -17,6 +17,7 @@ from jax_fmha._attention.options import Options
 from jax_fmha._attention.passes import Pass
 from jax_fmha._attention.saved import extras_of
 from jax_fmha._attention.shapes import KEY_SIDE, QUERY_SIDE, Names, batch_rank, primal, result_types
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._sharding import Named, Shape, varying_alike
 
 
@@ -30,6 +31,7 @@ class _Ring:
 
     def __init__(self, arrays: Named, options: Options) -> None:
         self.axis, self.rank = options.ring_axis, batch_rank(arrays)
+        self.sum_dtype = sum_dtype(arrays["query"].dtype)
         self.size, self.index = lax.axis_size(self.axis), lax.axis_index(self.axis)
         self.queries, self.keys = arrays["query"].shape[-3], arrays["key"].shape[-3]
         aligned = self.queries == self.keys != 0 and "query_offset" not in arrays
@@ -83,7 +85,7 @@ class _Ring:
     def summed(self, name: str, x: Array) -> Array:
         """Over the other side's pieces."""
         axes = [self.rank + i for i, size in enumerate(self._piece_dims(name)) if size == 1]
-        return x.sum(axes, jnp.float32, keepdims=True)
+        return x.sum(axes, self.sum_dtype, keepdims=True)
 
     def bounds(self, arrays: Named, hop: Array | int) -> Named:
         """The offset, the lengths and the origins of each pair of pieces, which say where it lies in the
@@ -120,9 +122,13 @@ def over_all_keys(compute: Pass, uses_kernels: bool, arrays: Named, wanted: Name
         return compute(uses_kernels, arrays, wanted, options)
     ring, types = _Ring(arrays, options), result_types(arrays, wanted, options)
     arrays = varying_alike(arrays, ring.index)
-    totals = {name: jnp.zeros(ring.shape_in_pieces(name, x.shape), jnp.float32) for name, x in types.items()}
+    totals = {
+        name: jnp.zeros(ring.shape_in_pieces(name, x.shape), ring.sum_dtype) for name, x in types.items()
+    }
     if "residual" in wanted:
-        logits = varying_alike(sinks.logits(types["residual"].shape, extras_of(arrays)), arrays)
+        logits = varying_alike(
+            sinks.logits(types["residual"].shape, ring.sum_dtype, extras_of(arrays)), arrays
+        )
         totals["residual"] = ring.in_pieces("residual", logits)
     totals = varying_alike(totals, arrays)
     staying, keys = _by_side({name: ring.in_pieces(name, x) for name, x in arrays.items() if name != "sinks"})

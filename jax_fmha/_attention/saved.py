@@ -35,7 +35,8 @@ def saved_of(arrays: Mapping[str, Array]) -> Saved:
 
 def delta_of(saved: Saved, d_output: Array, d_residual: Array | None, options: Options) -> Array:
     """What the softmax's derivative takes from the gradient of each of a row's weights."""
-    delta = (saved.output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1) * options.dropout_scale
+    dtype = saved.residual.dtype
+    delta = (saved.output.astype(dtype) * d_output.astype(dtype)).sum(-1) * options.dropout_scale
     return delta if d_residual is None else delta - d_residual
 
 

@@ -60,14 +60,14 @@ class Scores:
 
     def alibi(self) -> Array:
         """What a slope of one adds."""
-        return -jnp.abs(self.grid.distances(self.place.rows, self.place.columns)).astype(jnp.float32)
+        return -jnp.abs(self.grid.distances(self.place.rows, self.place.columns)).astype(self.grid.sum_dtype)
 
     def biased(self, x: Array, bias: Array | None, slopes: Array | None) -> Array:
         """Adds ALiBi and the bias. It is linear, so it serves their tangents too."""
         if slopes is not None:
             x += self.grid.grouped(slopes[..., None, None]) * self.alibi()
         if bias is not None:
-            x += self.grid.cells(bias, self.place.rows, self.place.columns).astype(jnp.float32)
+            x += self.grid.cells(bias, self.place.rows, self.place.columns).astype(self.grid.sum_dtype)
         return x
 
     def through_cap(self, x: Array) -> Array:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention.options import Options
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._mods.program import TABLES
 from jax_fmha._sharding import Labels, Named, Shape
 
@@ -96,7 +97,7 @@ def result_types(
         if name in ("output", "unscaled_output"):
             return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1], arrays["value"].shape[-1]), query.dtype)
         if name in _ROW_NUMBERS:
-            return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1]), jnp.float32)
+            return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1]), sum_dtype(query.dtype))
         shape = [*batch, *arrays[name].shape[len(batch) :]]
         if name == "bias":
             shape[-3] = query.shape[-2]

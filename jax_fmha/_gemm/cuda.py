@@ -10,8 +10,9 @@ from jax import Array
 from jax_fmha import _extension, _runtime, _split_call
 from jax_fmha._auto_axes import AutoAxes, by_shards, common_shards
 from jax_fmha._backends import is_concrete
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._gemm import portable
-from jax_fmha._gemm.operands import DEPTH, NAMES, Options, sum_dtype
+from jax_fmha._gemm.operands import DEPTH, NAMES, Options
 from jax_fmha._sharding import Named
 from jax_fmha._slice_fusion import likely_bytes
 from jax_fmha._split_call import Splits

@@ -19,10 +19,6 @@ NAMES = "a", "b", "row_scales", "column_scales", "beta", "c"
 DEPTH = "depth"
 
 
-def sum_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype({"int8": np.int32, "float64": np.float64}.get(dtype.name, np.float32))
-
-
 @dataclasses.dataclass(frozen=True)
 class Options(BackendOptions):
     transpose_a: bool

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fmha._gemm.operands import Options, sum_dtype
+from jax_fmha._dtypes import sum_dtype
+from jax_fmha._gemm.operands import Options
 from jax_fmha._sharding import Named
 
 

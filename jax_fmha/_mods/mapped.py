@@ -95,7 +95,7 @@ def table_gradient(
     d_scores: Array,
     in_order: bool,
 ) -> Array:
-    """The transpose of a table's tangent program, in float32. `shape` has size 1 where examples add up."""
+    """The transpose of a table's tangent program, unrounded. `shape` has size 1 where examples add up."""
     own, (*batch, size) = tangent.types[f"d_{table}"], shape
     firsts = (jnp.arange(math.prod(batch), dtype=jnp.int32) * size).reshape(batch)
 

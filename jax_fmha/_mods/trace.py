@@ -19,8 +19,6 @@ from jax_fmha._mods.flatten import flattened
 from jax_fmha._mods.program import CELL, TABLES, Constant, Program
 from jax_fmha._sharding import Named, spec_of
 
-_TYPES = {name: jax.ShapeDtypeStruct((), jnp.float32 if name == "score" else jnp.int32) for name in CELL}
-_ONE = Constant(np.float32(1).tobytes(), np.dtype(np.float32))
 _MOST_KERNEL_READS = 4  # Of one table. Each keeps a running sum in registers.
 
 
@@ -84,7 +82,7 @@ def _called(role: str, function: Any, inputs: Named) -> Array:
     ):
         came = type(result).__name__ if found is None else f"{found.dtype}{list(found.shape)}"
         raise TypeError(f"{role} must return one {'bool' if is_mask else 'number'}, but got {came}")
-    return found if is_mask else found.astype(jnp.float32)
+    return found if is_mask else found.astype(inputs["score"].dtype)
 
 
 def _tangent(program: Program, name: str, inputs: Named) -> Array:
@@ -105,14 +103,14 @@ def _with_sizes(tables: Named) -> translate.Sizes:
     return name, sizes
 
 
-def _whole(x: Any) -> Array:
+def _whole(x: Any, score_dtype: np.dtype) -> Array:
     size = math.prod(x.shape)
     if isinstance(size, int) and not 0 < size < 2**31:
         raise ValueError(
             f"an array that score_mod or mask_mod reads can have 1 to 2^31 - 1 values, but got shape "
             f"{x.shape}"
         )
-    if x.dtype == jnp.float64:
+    if x.dtype == jnp.float64 != score_dtype:
         raise TypeError(
             f"the kernels have no float64, but score_mod or mask_mod reads float64{list(x.shape)}; cast it "
             f"to float32 or to integers"
@@ -122,16 +120,16 @@ def _whole(x: Any) -> Array:
 
 
 def traced(
-    score_mod: Callable[..., Array] | None, mask_mod: Callable[..., Array] | None
+    score_mod: Callable[..., Array] | None, mask_mod: Callable[..., Array] | None, score_dtype: np.dtype
 ) -> tuple[Mods, Named]:
     """The functions, and the arrays that they read. It raises for what the kernels cannot do."""
     tables: Named = {}
+    types = {name: jax.ShapeDtypeStruct((), score_dtype if name == "score" else jnp.int32) for name in CELL}
     given = {role: x for role, x in (("score_mod", score_mod), ("mask_mod", mask_mod)) if x is not None}
     whole = {
-        role: flattened(role, functools.partial(_called, role, x), _TYPES, tables)
-        for role, x in given.items()
+        role: flattened(role, functools.partial(_called, role, x), types, tables) for role, x in given.items()
     }
-    inputs, sizes = _TYPES | tables, _with_sizes(tables)
+    inputs, sizes = types | tables, _with_sizes(tables)
     final = {role: translate.checked(flattened(role, program.run, inputs)) for role, program in whole.items()}
     mods = Mods(score=final.get("score_mod"), mask=final.get("mask_mod"), sizes=sizes)
     mods.check_length()
@@ -146,8 +144,8 @@ def traced(
         tangents = ((name, derived(name, **{f"d_{name}": tables[name]})) for name in floats)
         mods = dataclasses.replace(
             mods,
-            slope=None if slope.result == _ONE else slope,
+            slope=None if slope.result == Constant(score_dtype.type(1).tobytes(), score_dtype) else slope,
             tangents=tuple((name, x) for name, x in tangents if x.reads([f"d_{name}"])),
         )
         mods.check_length()
-    return mods, {name: _whole(x) for name, x in tables.items()}
+    return mods, {name: _whole(x, score_dtype) for name, x in tables.items()}

@@ -6,7 +6,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fmha import _extension
-from jax_fmha._backends import Implementation, check_implementation, current_precision, is_concrete
+from jax_fmha._backends import (
+    Implementation,
+    check_implementation,
+    current_precision,
+    implementation_for,
+    is_concrete,
+)
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._eager import one_program
 from jax_fmha._quantized import checks, cuda
 from jax_fmha._quantized.operands import Operands, Options
@@ -25,10 +32,10 @@ def quantized_matmul(
     """Computes `x @ dequantize(w) + bias`, with sums in float32 that are rounded once.
 
     Args:
-        x: `[..., in]`; float16 or bfloat16. float32 works too, but has no kernel: XLA multiplies it by
-            decoded slabs of the weight.
+        x: `[..., in]`; float16 or bfloat16. float32 and float64 work too, but have no kernel: XLA
+            multiplies them by decoded slabs of the weight. For float64 the sums are float64.
         w: one weight, `[in, out]`. Use `jax.vmap` or `jax.lax.scan` over a stack of them.
-        bias: `[out]`; float16, bfloat16 or float32.
+        bias: `[out]`; any of these floats.
         implementation: as in `attention`. `"cuda"` runs the kernels however many rows x has.
 
     Returns:
@@ -49,9 +56,10 @@ def quantized_matmul(
             raise ValueError(
                 f"bias must have shape {w.shape[1:]} for a weight {w.shape}, but got {bias.shape}"
             )
+        bias = bias.astype(sum_dtype(x.dtype)) if bias.dtype == jnp.float64 else bias
     precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     operands = varying_alike(Operands(x, w.codes, w.scales, w.offsets, w.table, bias))
-    options = Options(precision, implementation, w.layout, transposed=False)
+    options = Options(precision, implementation_for("x", x.dtype, implementation), w.layout, transposed=False)
     if options.needs_cuda and is_concrete(x) and x.size and options.results:
         _extension.product_scratch_bytes(cuda.problem_of(operands, options))  # Refuses what no GPU takes.
     return _run(operands, options)

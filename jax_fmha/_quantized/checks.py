@@ -15,8 +15,8 @@ FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 
 def float_array(name: str, x: Any) -> Array:
     x = array(name, x)
-    if x.dtype.name not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16 or float32, but got {x.dtype}")
+    if x.dtype.name not in (*FLOAT_DTYPES, "float64"):
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}")
     return x
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fmha._backends import is_concrete
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._quantized.decode import decode
 from jax_fmha._quantized.operands import Operands, Options
 
@@ -31,7 +32,8 @@ def _multiply(x: Array, weight: Array, options: Options, dtype: jnp.dtype | None
 def with_bias(sums: Array, operands: Operands) -> Array:
     if operands.bias is not None:
         bias = jnp.expand_dims(operands.bias, range(operands.bias.ndim - 1, sums.ndim - 1))
-        sums = sums.astype(jnp.float32) + bias.astype(jnp.float32)
+        dtype = sum_dtype(operands.x.dtype)
+        sums = sums.astype(dtype) + bias.astype(dtype)
     return sums.astype(operands.x.dtype)
 
 
@@ -51,30 +53,28 @@ def decoded_at_once(operands: Operands, options: Options) -> Array:
     # Fused into the product, the decoding would be repeated for each tile of tokens.
     weight = lax.optimization_barrier(weight)
     # XLA sums in float32 whatever the result's dtype, and asking for that dtype would cost a pass.
-    sums_dtype = None if operands.bias is None else jnp.dtype(jnp.float32)
+    sums_dtype = None if operands.bias is None else sum_dtype(operands.x.dtype)
     return with_bias(_multiply(operands.x, weight, options, sums_dtype), operands)
 
 
 def _slab_by_slab(operands: Operands, options: Options) -> Array:
-    outputs, float32 = options.layout.outputs, jnp.dtype(jnp.float32)
+    outputs, dtype = options.layout.outputs, sum_dtype(operands.x.dtype)
     width = min(outputs, max(-(-outputs // _SLABS), _LEAST_SLAB_WIDTH))
 
     def add_slab(slab: Array, sums: Array) -> Array:
         first = jnp.minimum(slab * width, outputs - width)  # The last may overlap the one before.
         weight = _decoded(operands, options, first, width)
         if not options.transposed:
-            part = jnp.broadcast_to(
-                _multiply(operands.x, weight, options, float32), (*sums.shape[:-1], width)
-            )
+            part = jnp.broadcast_to(_multiply(operands.x, weight, options, dtype), (*sums.shape[:-1], width))
             return lax.dynamic_update_slice_in_dim(sums, part, first, axis=-1)
         is_new = (
             lax.broadcasted_iota(first.dtype, (*[1] * (sums.ndim - 1), width), sums.ndim - 1)
             >= slab * width - first
         )
         x = lax.dynamic_slice_in_dim(operands.x, first, width, axis=-1)
-        return sums + _multiply(jnp.where(is_new, x, 0), jnp.where(is_new, weight, 0), options, float32)
+        return sums + _multiply(jnp.where(is_new, x, 0), jnp.where(is_new, weight, 0), options, dtype)
 
-    zeros = jnp.zeros_like(operands.x, float32, options.result_type(operands).shape)
+    zeros = jnp.zeros_like(operands.x, dtype, options.result_type(operands).shape)
     return with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
 
 

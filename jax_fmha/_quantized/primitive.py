@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_fmha._backends import register_backends
+from jax_fmha._dtypes import sum_dtype
 from jax_fmha._quantized import cuda, explicit, portable
 from jax_fmha._quantized.decode import decode
 from jax_fmha._quantized.operands import Operands, Options
@@ -60,16 +61,14 @@ def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) ->
 def _tangent_through_weight(operands: Operands, tangents: Operands, options: Options) -> Array:
     """For those who train scales or tables. It has no kernel, and goes through a decoded weight."""
 
-    def in_float32(operands: Operands, options: Options) -> Array:
+    def decoded(operands: Operands, options: Options) -> Array:
         weight = decode(*operands[1:5], options.layout)[..., : options.layout.outputs]
-        x = operands.x.astype(jnp.float32)
+        x, weight = (array.astype(sum_dtype(operands.x.dtype)) for array in (operands.x, weight))
         y = jnp.matmul(x, weight.mT if options.transposed else weight, precision=options.precision)
         return y.astype(operands.x.dtype)
 
     def multiply(scales: Array, offsets: Array | None, table: Array | None) -> Array:
-        return _computed(
-            in_float32, Operands(operands.x, operands.codes, scales, offsets, table, None), options
-        )
+        return _computed(decoded, Operands(operands.x, operands.codes, scales, offsets, table, None), options)
 
     given = tuple(None if tangent is None else ad.instantiate_zeros(tangent) for tangent in tangents[2:5])
     return jax.jvp(multiply, operands[2:5], given)[1]
@@ -96,7 +95,8 @@ def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
         cotangents[0] = summed_to(product(operands._replace(x=d_y, bias=None), reverse), operands.x.aval)
     if ad.is_undefined_primal(operands.bias):
         cotangents[-1] = summed_to(
-            d_y.sum(range(operands.codes.ndim - 2, d_y.ndim - 1), jnp.float32), operands.bias.aval
+            jnp.sum(d_y, range(operands.codes.ndim - 2, d_y.ndim - 1), sum_dtype(d_y.dtype)),
+            operands.bias.aval,
         )
     return cotangents
 

@@ -96,6 +96,7 @@ def _encode_with_offsets(values: Array, layout: Layout, weight_dtype: np.dtype) 
 @functools.partial(jax.jit, static_argnames=("layout", "format"))
 def _encode(slab: Array, table: Array | None, layout: Layout, format: str) -> _Encoded:
     values = slab.astype(np.float32)
+    slab = values if slab.dtype == np.float64 else slab  # No scale is wider than float32.
     if table is not None:
         # A named table peaks at 1, so its scale is one of the weights and loses nothing in their dtype.
         encoded = _encode_with_table(values, table, layout, (values if format == OWN_TABLE else slab).dtype)
@@ -149,7 +150,7 @@ def quantize(
     A block of zeros decodes to zeros. A block with a NaN or an infinity decodes to NaN throughout.
 
     Args:
-        weight: float16, bfloat16 or float32 `[..., in, out]`, as Flax stores a kernel.
+        weight: floats `[..., in, out]`, as Flax stores a kernel. float64 is first rounded to float32.
         format: "dynamic8", "nf4", "fp4", "int8", "int4", "uint8", "uint4", or a table of 256 or 16 values.
         block_size: how many inputs of one output share a scale: 16 or more, or None for all of them.
     """

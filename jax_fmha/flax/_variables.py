@@ -63,7 +63,9 @@ def _read_by(role: str, function: Any, known: Collection[Any] = ()) -> Variables
         given = dict(enumerate(leaves)) | dict(zip(numbers, arrays, strict=True))
         stand_ins = jax.tree.unflatten(structure, given.values())
         copy = references.replaced(dict(zip(map(id, candidates.values()), stand_ins, strict=True)))
-        return traced(**dict.fromkeys(_MODS) | {role: copy}, batch_rank=0)[1]
+        return traced(
+            **dict.fromkeys(_MODS) | {role: copy}, score_dtype=jax.dtypes.canonicalize_dtype(float)
+        )[1]
 
     jaxpr = jax.make_jaxpr(arrays_read)(*(leaves[i] for i in numbers)).jaxpr
     used = {id(x) for atoms in (jaxpr.outvars, *(x.invars for x in jaxpr.eqns)) for x in atoms}

@@ -1,0 +1,7 @@
+"""The dtype that every operation adds in."""
+
+import numpy as np
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype({"int8": np.int32, "float64": np.float64}.get(dtype.name, np.float32))
