@@ -5,6 +5,7 @@
 
 #include "ffi/attention.h"
 #include "ffi/dense.h"
+#include "ffi/key_center.h"
 #include "ffi/product.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -111,6 +112,7 @@ std::map<std::string, Handlers> handlers_by_target() {
       {"jax_fmha_attention_forward", handlers_of<AttentionOptions, attention_forward>()},
       {"jax_fmha_attention_backward", handlers_of<AttentionOptions, attention_backward>()},
       {"jax_fmha_attention_shift_gradient", handlers_of<AttentionOptions, attention_shift_gradient>()},
+      {"jax_fmha_attention_key_center", handlers_of<KeyCenterOptions, attention_key_center>()},
       {"jax_fmha_quantized_product", handlers_of<ProductOptions, quantized_product>()},
       {"jax_fmha_dense_product", handlers_of<DenseOptions, dense_product>()},
   };

@@ -14,6 +14,7 @@
 #include "plan/dense.h"
 #include "plan/devices.h"
 #include "plan/forward.h"
+#include "plan/key_center.h"
 #include "plan/product.h"
 #include "runtime/kernels.h"
 
@@ -79,6 +80,8 @@ void bind_planner(nb::module_& m) {
   m.attr("PAGE_SIZE_STEP") = kPageSizeStep;
   m.attr("MOST_SHORT_QUERIES") = kMostShortQueries;
   m.attr("MOST_SPLIT_BYTES") = kMostSplitBytes;
+  m.attr("FEWEST_KEYS_IN_GROUP") = kFewestKeysInGroup;
+  m.attr("MOST_KEY_GROUPS") = kMostKeyGroups;
   m.attr("FORCIBLE_NAMES") = forcible_names();
   m.def("batch_runs", [](const std::vector<i64>& own, const std::vector<i64>& batch) {
     return batch_map(own, batch).run_count();
@@ -92,6 +95,9 @@ void bind_planner(nb::module_& m) {
   });
   m.def("backward_kernels", [](const AttentionProblem& problem, const Device& device) {
     return plan_backward(problem, device).kernels();
+  });
+  m.def("key_center_kernel", [](DType dtype, i64 heads, i64 head_dim, i64 keys, const Device& device) {
+    return plan_key_center({dtype, heads, head_dim, key_samples(keys)}, device).kernel;
   });
   m.def("shift_gradient_kernels", [](const AttentionProblem& problem, const Device& device) {
     return plan_shift_gradient(problem, device).kernels();

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_fmha import _extension
-from jax_fmha._attention import cancellation, checks, passes
+from jax_fmha._attention import cancellation, checks, key_center, passes
 from jax_fmha._attention.api import attention, paged_attention
 from jax_fmha._attention.cuda_problem import problem_of
 from jax_fmha._attention.options import Options
@@ -103,12 +103,13 @@ def _backward_kernels(
     remedies = cancellation.remedies(True, arrays, gradients, options)
     center = {"key_center": arrays["key"]} if remedies.centers_keys else {}
     kernels = _extension.backward_kernels(problem_of(arrays | center, options, gradients), gpu)
-    if not remedies.shift_pass:
-        return kernels
-    return (
-        _extension.shift_gradient_kernels(problem_of(arrays, options, {"d_scale"} & set(gradients)), gpu)
-        + kernels
-    )
+    if remedies.centers_keys:
+        kernels.insert(0, key_center.kernel(arrays, options, gpu))
+    if remedies.shift_pass:
+        kernels[:0] = _extension.shift_gradient_kernels(
+            problem_of(arrays, options, {"d_scale"} & set(gradients)), gpu
+        )
+    return kernels
 
 
 def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **kwargs: Any) -> Explanation:

@@ -8,6 +8,7 @@
 
 #include "ffi/attention.h"
 #include "ffi/dense.h"
+#include "ffi/key_center.h"
 #include "ffi/launch.h"
 #include "ffi/product.h"
 
@@ -113,6 +114,7 @@ int main() {
     if (command == "jax_fmha_attention_forward") attention_forward(call, attributes);
     if (command == "jax_fmha_attention_backward") attention_backward(call, attributes);
     if (command == "jax_fmha_attention_shift_gradient") attention_shift_gradient(call, attributes);
+    if (command == "jax_fmha_attention_key_center") attention_key_center(call, attributes);
     if (command == "jax_fmha_quantized_product") quantized_product(call, attributes);
     if (command == "jax_fmha_dense_product") dense_product(call, attributes);
   }

@@ -7,7 +7,7 @@ using Unary = float(float) noexcept;
 using Binary = float(float, float) noexcept;
 Unary acosf, acoshf, asinf, asinhf, atanf, atanhf, cbrtf, ceilf, cosf, coshf, erff, erfcf, expf, exp2f,
     expm1f, fabsf, floorf, logf, log1pf, log2f, rintf, roundf, sinf, sinhf, sqrtf, tanf, tanhf;
-Binary atan2f, copysignf, fmaxf, fmodf, powf;
+Binary atan2f, copysignf, fmaxf, fminf, fmodf, powf;
 float fmaf(float, float, float) noexcept;
 }
 

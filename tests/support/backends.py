@@ -108,9 +108,8 @@ class _Backend:
         with self.running() as calls:
             results = both_passes(case, inputs, options, self.implementation)
         shifts = calls.count(_runtime.ATTENTION_SHIFT_GRADIENT)
-        may_need_shifts = (case.options() | options).keys() & {"score_mod", "bias", "softcap", "scale"}
-        assert shifts <= (self.implementation != "xla" and bool(may_need_shifts))
-        assert len(calls) - shifts == (0 if self.implementation == "xla" else 2)
+        assert shifts <= bool((case.options() | options).keys() & {"score_mod", "bias", "softcap", "scale"})
+        assert len(calls) == (0 if self.implementation == "xla" else 3)  # One is that, or the keys' center.
         return results
 
     def forward(self, case, function, *operands, **options):
