@@ -9,13 +9,17 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_fmha import DISABLED_EXPORT_CHECKS
-from tests.support.stored_programs import FOLDER, FUNCTIONS, arguments, exported_today, jitted
+from jax_fmha._commands.program_kernels import kernels_of
+from tests.support import plans
+from tests.support.stored_programs import FOLDER, FOLDERS, FUNCTIONS, arguments, exported_today, jitted
 
-each_program = pytest.mark.parametrize("name", FUNCTIONS)
+each_file = pytest.mark.parametrize(
+    "path", sorted(FOLDERS.glob("*/*.bin")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 
 
-def stored(name):
-    return jax.export.deserialize(bytearray((FOLDER / f"{name}.bin").read_bytes()))
+def stored(path):
+    return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
 def kernel_calls(exported):
@@ -47,34 +51,44 @@ def kernel_calls(exported):
         return calls
 
 
-@each_program
-def test_stored_program_makes_the_calls_of_today(name):
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_newest_stored_program_makes_the_calls_of_today(name):
     """If this fails, tests/data/README.md says what to do."""
-    then, now = stored(name), exported_today(name)
+    then, now = stored(FOLDER / f"{name}.bin"), exported_today(name)
     assert (then.platforms, then.in_tree, then.in_avals) == (("cuda",), now.in_tree, now.in_avals)
     for old, new in zip(kernel_calls(then), kernel_calls(now), strict=True):
         # Attention needs enough scratch memory. A product takes any amount.
-        assert old.pop("scratch_bytes") >= new.pop("scratch_bytes") * (name == "attention")
+        assert old.pop("scratch_bytes") >= new.pop("scratch_bytes") * ("attention" in name)
         assert old == new
 
 
 def test_stored_programs_call_every_handler():
-    called = {call["target"] for name in FUNCTIONS for call in kernel_calls(stored(name))}
+    called = {call["target"] for path in FOLDER.glob("*.bin") for call in kernel_calls(stored(path))}
     assert called == {check.is_custom_call() for check in DISABLED_EXPORT_CHECKS}
 
 
-@each_program
-def test_stored_program_names_no_source_file(name):
-    assert not re.findall(rb"[\w/.-]+\.py\b", (FOLDER / f"{name}.bin").read_bytes())
+@each_file
+def test_handlers_plan_every_stored_call(path):
+    names = {kernel.name for kernel in kernels_of(stored(path).mlir_module().encode(), plans.H100)}
+    for start in (
+        ("attention_forward", "attention_backward") if "attention" in path.stem else ("quantized", "dense")
+    ):
+        assert any(name.startswith(start) for name in names), names
 
 
-@each_program
+@each_file
+def test_stored_program_names_no_source_file(path):
+    assert not re.findall(rb"[\w/.-]+\.py\b", path.read_bytes())
+
+
+@each_file
 @pytest.mark.gpu
-def test_stored_program_gives_the_values_of_the_portable_path(name):
+def test_stored_program_gives_the_values_of_the_portable_path(path):
+    name = path.stem
     # On the CPU, because XLA:GPU gets this small int8 product wrong when its tuning is off, as it is here.
     with jax.default_device("cpu"):
         expected = jitted(name, "xla")(*arguments(name))
-    results = stored(name).call(*arguments(name)), expected
+    results = stored(path).call(*arguments(name)), expected
     for got, want in zip(*map(jax.tree.leaves, results), strict=True):
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         np.testing.assert_allclose(got, want, rtol=0, atol=0.01 * abs(want[np.isfinite(want)]).max())

@@ -8,7 +8,8 @@ import numpy as np
 import jax_fmha
 from tests.support.paths import ROOT
 
-FOLDER = ROOT / "tests/data/exported/version_1"
+FOLDERS = ROOT / "tests/data/exported"
+FOLDER = FOLDERS / "version_2"  # Of the calls that today's code makes.
 
 
 def _attention(query, key, value, bias, table, slopes, sinks, d_output, d_residual, fixed, implementation):
@@ -33,6 +34,16 @@ def _attention(query, key, value, bias, table, slopes, sinks, d_output, d_residu
 
     results, pull_back = jax.vjp(attend, query, key, value, bias, table)
     return results, pull_back((d_output, d_residual))
+
+
+def _scaled_attention(query, key, value, d_output, scale, lengths, implementation):
+    def attend(*operands):
+        return jax_fmha.attention(
+            *operands, scale=scale, key_value_seq_lengths=lengths, implementation=implementation
+        )
+
+    output, pull_back = jax.vjp(attend, query, key, value)
+    return output, pull_back(d_output)
 
 
 def _products(x, weight, bias, d_y, a, b, c, scales, implementation):
@@ -60,6 +71,15 @@ def arguments(name):
         a, b = (rng.integers(-9, 9, (rows, 32), np.int8) for rows in (24, 40))
         quantized = normal(8, 64), weight, normal(32), normal(8, 32)
         return *quantized, a, b, normal(24, 40, dtype=np.float32), (uniform(24), uniform(40))
+    if name == "scaled_attention":
+        return (
+            normal(2, 80, 4, 16),
+            normal(2, 96, 2, 16) + 3,
+            normal(2, 96, 2, 16),
+            normal(2, 80, 4, 16),
+            np.float32(0.2),
+            np.int32([96, 50]),
+        )
     fixed = {
         "mask": rng.random((80, 96)) < 0.9,
         "segment_ids": tuple(np.arange(rows, dtype=np.int32) // 50 for rows in (80, 96)),
@@ -73,7 +93,7 @@ def arguments(name):
     return *operands, uniform(4, 96), uniform(4), normal(4, dtype=np.float32), *cotangents, fixed
 
 
-FUNCTIONS = {"attention": _attention, "products": _products}
+FUNCTIONS = {"attention": _attention, "scaled_attention": _scaled_attention, "products": _products}
 
 
 def jitted(name, implementation=None):
