@@ -67,22 +67,31 @@ def sizes(types):
     return [math.prod(map(int, dims.split("x")[:-1])) for dims in re.findall(r"tensor<([\dx]*)", types)]
 
 
+def programs_of(call, folder):
+    """The sizes of the operands and of the results of each program that it compiles."""
+    jax.config.update("jax_dump_ir_to", str(folder))
+    try:
+        jax.block_until_ready(call())
+    finally:
+        jax.config.update("jax_dump_ir_to", "")
+    texts = (path.read_text() for path in folder.glob("*compile.mlir"))
+    return [tuple(map(sizes, re.search(r"public @main\((.*)\) -> (.*)", text).groups())) for text in texts]
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_large_operand_goes_to_one_program_whose_results_are_small(name, tmp_path):
     function, make = CALLS[name]
     arguments = make()
     large = jax.tree.leaves(arguments[-1])[0].size
-    jax.config.update("jax_dump_ir_to", str(tmp_path))
-    try:
-        jax.block_until_ready(function(*arguments))
-    finally:
-        jax.config.update("jax_dump_ir_to", "")
-    programs = [
-        re.search(r"public @main\((.*)\) -> (.*)", path.read_text()).groups()
-        for path in tmp_path.glob("*compile.mlir")
-    ]
-    assert sum(large in sizes(operands) for operands, _ in programs) == 1
-    assert sum(size for _, results in programs for size in sizes(results)) < large / 2
+    programs = programs_of(lambda: function(*arguments), tmp_path)
+    assert sum(large in operands for operands, _ in programs) == 1
+    assert sum(sum(results) for _, results in programs) < large / 2
+
+
+@pytest.mark.parametrize("format", ["dynamic8", "uint4"])
+def test_quantize_is_one_program(format, tmp_path):
+    kernel = ones(505, 96)
+    assert len(programs_of(lambda: jax_fmha.quantize(kernel, format), tmp_path)) == 1
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import jax.test_util
 import numpy as np
 import pytest
-from flax import nnx
 
 import jax_fmha
 from tests.support import paging
@@ -107,6 +106,7 @@ def test_memory_is_linear():
 
 
 def test_flax_layer():
+    nnx = pytest.importorskip("flax.nnx")
     layer = functools.partial(nnx.MultiHeadAttention, 2, 8, decode=False, param_dtype=jnp.float64)
     ours = layer(rngs=nnx.Rngs(0), attention_fn=jax_fmha.flax.make_attention_fn())
     query, key, value = (np.asarray(part(normal(3, 5, 8))) for part in (ours.query, ours.key, ours.value))
