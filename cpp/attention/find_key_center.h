@@ -48,9 +48,10 @@ class FindKeyCenter {
 #pragma unroll
     for (int distance = kLanes; distance < kWarpSize; distance *= 2) totals.add(totals.of_lane(distance));
     Totals* of_warps = reinterpret_cast<Totals*>(ptx::dynamic_shared()) + ptx::lane() % kLanes;
-    if (ptx::lane() < kLanes) of_warps[ptx::warp_index() * kLanes] = totals;
+    const int own_warp = ptx::warp_index();
+    if (ptx::lane() < kLanes) of_warps[own_warp * kLanes] = totals;
     ptx::sync_block();
-    if (ptx::warp_index() > 0) return;
+    if (own_warp > 0) return;
 #pragma unroll
     for (int warp = 1; warp < kConfig.warps; ++warp) totals.add(of_warps[warp * kLanes]);
 
