@@ -55,7 +55,7 @@ def test_sharded_attention_has_no_gather_and_no_copy(name, sizes, mode):
         specs = tuple(x.sharding.spec for x in operands)
         function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0])
     text = trained(function, operands, query).as_text()
-    assert programs.kernel_calls(text) == BOTH
+    assert programs.passes(text) == BOTH
     assert set(programs.collectives(text)) == ({"all-reduce"} if is_summed else set())
     assert not programs.copied_operands(text)
 
@@ -93,7 +93,7 @@ def test_vmap_copies_no_operand(name):
     mesh = programs.mesh_of(programs.imagined_h100s(), "auto", x=1)
     operands = [typed(mesh, (*batch, 1024, 8, 64)) for batch in batches]
     text = trained(function, operands, typed(mesh, jax.eval_shape(function, *operands).shape)).as_text()
-    assert programs.kernel_calls(text) == BOTH and not programs.copied_operands(text)
+    assert programs.passes(text) == BOTH and not programs.copied_operands(text)
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

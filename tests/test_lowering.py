@@ -38,7 +38,7 @@ def test_forward_is_one_call_and_nothing_else():
 @pytest.mark.parametrize("head_dim", [20, 72, 128, 512])
 def test_training_is_one_call_for_each_pass_with_no_padded_copy(head_dim):
     text = lowered(training(reproducible=True), operands(head_dim=head_dim))
-    assert kernel_calls(text) == ["forward", "backward"]
+    assert kernel_calls(text) == ["forward", "key_center", "backward"]
     assert "reproducible = true" in text
     assert not re.search(r"stablehlo\.(transpose|dot_general|while|pad)", text)
 
@@ -56,7 +56,7 @@ def with_bias(argnums):
 
 def test_shared_bias_and_its_gradient_are_never_expanded():
     text = lowered(*with_bias((0, 1, 2, 3)))
-    assert kernel_calls(text) == ["forward", "backward"]
+    assert kernel_calls(text) == ["forward", "shift_gradient", "backward"]
     assert set(re.findall(r"tensor<([\dx]*)1024x1024x(\w+)>", text)) == {
         (batch, dtype) for batch in ("8x", "1x8x") for dtype in ("bf16", "f32")
     } - {("8x", "f32")}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha.flax._quantized_layer import apply
+from jax_fmha.flax._quantized_layer import Product, apply
 from tests.support import products, programs
 from tests.support.products import Product
 
@@ -130,14 +130,6 @@ def test_quantize_dequantize_and_lora_keep_explicit_sharding(spec):
     x, a, b = kernel.T[:4], kernel[:, :2], kernel[:2]
     with jax.set_mesh(mesh):
         lora = jax.device_put(a, jax.P("model")), jax.device_put(b, jax.P())
-        y = apply(
-            jax.device_put(x, jax.P(None, "model")),
-            weight,
-            None,
-            lora,
-            lora_alpha=None,
-            dtype=None,
-            implementation=None,
-        )
+        y = apply(Product(*[None] * 5), jax.device_put(x, jax.P(None, "model")), weight, None, lora, None)
     assert y.sharding.spec == jax.P(None, spec[1])
     np.testing.assert_allclose(y, x @ (np.asarray(decoded) + a @ b), atol=1e-3)

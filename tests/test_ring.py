@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._attention import ring
+from jax_fmha._attention import portable
 from tests.support import programs
 from tests.support.accuracy import violations
 from tests.support.backends import both_passes
@@ -67,16 +67,13 @@ def visible_pairs(monkeypatch, **options):
     def count(device, queries, keys, offsets):
         seen[device].append(sum(np.tri(queries, keys, offset).sum() for offset in offsets.ravel()))
 
-    def recording(compute, arrays, wanted, options):
-        def record(own, *rest):
-            sizes = own["query"].shape[-3], own["key"].shape[-3]
-            jax.debug.callback(count, jax.lax.axis_index("sequence"), *sizes, own["query_offset"])
-            return compute(own, *rest)
+    def recording(query, key, value, extras, options):
+        sizes = query.shape[-3], key.shape[-3]
+        jax.debug.callback(count, jax.lax.axis_index("sequence"), *sizes, extras.query_offset)
+        return forward(query, key, value, extras, options=options)
 
-        return around(record, arrays, wanted, options)
-
-    around = ring.around
-    monkeypatch.setattr(ring, "around", recording)
+    forward = portable.forward
+    monkeypatch.setattr(portable, "forward", recording)
     x = np.ones((1, 64, 1, 8), np.float32)
     jax.block_until_ready(jax.jit(functools.partial(in_a_ring, is_causal=True, **options))(x, x, x))
     return np.array(seen)

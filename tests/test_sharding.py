@@ -103,8 +103,7 @@ def test_matches_the_dense_formula_with_no_gather(name, mode, cpu_implementation
     found, keys_are_whole = programs.collectives(text), name == "fewer-key-heads-than-shards"
     assert found["all-gather"] <= 2 * keys_are_whole and not found["all-to-all"]
     if cpu_implementation != "xla":
-        for_tables = {"shift_gradient": 1} if case.mods else {}
-        assert programs.kernel_calls(text) == {"forward": 1, "backward": 1} | for_tables
+        assert programs.passes(text) == {"forward": 1, "backward": 1}
 
 
 def test_dropout_under_shard_map_differs_by_shard_if_its_key_does():

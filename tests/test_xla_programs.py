@@ -159,7 +159,7 @@ LAYERS = normal((2, 128, 2, 64)), normal((3, 64)) / 8
 )
 def test_no_kernel_runs_twice_under_scan(wrap):
     compiled = Compiled.of(scanned_gradient(wrap), *LAYERS)
-    assert programs.kernel_calls(compiled.hlo) == {"forward": 1, "backward": 1} and not compiled.clones()
+    assert programs.passes(compiled.hlo) == {"forward": 1, "backward": 1} and not compiled.clones()
 
 
 @pytest.mark.skipif(not (0, 11, 1) <= jax.__version_info__ < (0, 12), reason="only these releases clone")

@@ -37,6 +37,13 @@ def kernel_calls(text):
     return collections.Counter(re.findall(r'custom_call_target="jax_fmha_[a-z]+_(\w+)"', text))
 
 
+def passes(text):
+    """The same, without the call that must come before each backward one, and is of one of two kinds."""
+    calls = kernel_calls(text)
+    assert calls.pop("key_center", 0) + calls.pop("shift_gradient", 0) == calls["backward"]
+    return calls
+
+
 def collectives(text):
     return collections.Counter(re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(", text))
 
@@ -49,7 +56,8 @@ def copied_operands(text, which=slice(3)):
         for name in re.findall(r"%[\w.-]+", operands)[which]:
             while made_by[name][0] == "bitcast":
                 name = made_by[name][1]
-            copied += [name] * (made_by[name][0] != "parameter")
+            is_absent = f"{name} = f32[0]" in text
+            copied += [name] * (made_by[name][0] != "parameter" and not is_absent)
     return copied
 
 
