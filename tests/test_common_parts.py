@@ -41,7 +41,7 @@ def jax_nn(query, key, value, **options):
 
 
 def pulled_back(function, primals, cotangent):
-    return jax.jit(lambda primals: jax.vjp(function, *primals)[1](cotangent))(primals)
+    return jax.jit(lambda primals, cotangent: jax.vjp(function, *primals)[1](cotangent))(primals, cotangent)
 
 
 def assert_near_the_yardstick(case, inputs, got, **options):
@@ -53,13 +53,15 @@ def assert_near_the_yardstick(case, inputs, got, **options):
         assert error(got[name], want[name]) <= 3 * error(yardstick[name], want[name]), name
 
 
+@pytest.mark.parametrize("is_causal", [True, False])
 @pytest.mark.parametrize("length", [256, 320])  # From 257 on, the pass that holds keys gives dQ.
-def test_biases_of_the_projections(length, implementation):
-    inputs = with_common_parts(one(length, length, is_causal=True))
-    want = dense_attention(*inputs, is_causal=True, dtype=np.float64)
-    ours = functools.partial(jax_fmha.attention, is_causal=True, implementation=implementation)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        theirs = pulled_back(functools.partial(jax_nn, is_causal=True), inputs[:3], inputs[3])
+def test_biases_of_the_projections(length, is_causal, implementation):
+    inputs = with_common_parts(one(length, length, is_causal=is_causal))
+    want = dense_attention(*inputs, is_causal=is_causal, dtype=np.float64)
+    ours = functools.partial(jax_fmha.attention, is_causal=is_causal, implementation=implementation)
+    # On the CPU, where it does not round the score gradients.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.default_device("cpu"):
+        theirs = pulled_back(functools.partial(jax_nn, is_causal=is_causal), inputs[:3], inputs[3])
     for name, got, other in zip(GRADIENTS, pulled_back(ours, inputs[:3], inputs[3]), theirs, strict=True):
         assert error(got, want[name]) <= 3 * error(other, want[name]), name
 

@@ -81,7 +81,7 @@ def test_symbolic_program_runs_in_another_process(tmp_path):
 def test_symbolic_kernel_calls_on_the_standin(standin):
     with standin.as_gpu() as calls:
         assert_like_a_direct_call(exported("cuda:ampere", platforms=["cpu"]).call)
-    assert len(calls) == 5
+    assert len(calls) == 6
 
 
 def test_one_export_serves_both_platforms():

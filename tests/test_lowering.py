@@ -56,7 +56,7 @@ def with_bias(argnums):
 
 def test_shared_bias_and_its_gradient_are_never_expanded():
     text = lowered(*with_bias((0, 1, 2, 3)))
-    assert kernel_calls(text) == ["forward", "shift_gradient", "backward"]
+    assert kernel_calls(text) == ["forward", "key_center", "shift_gradient", "backward"]
     assert set(re.findall(r"tensor<([\dx]*)1024x1024x(\w+)>", text)) == {
         (batch, dtype) for batch in ("8x", "1x8x") for dtype in ("bf16", "f32")
     } - {("8x", "f32")}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha.flax._quantized_layer import Product, apply
+from jax_fmha.flax import _quantized_layer
 from tests.support import products, programs
 from tests.support.products import Product
 
@@ -130,6 +130,13 @@ def test_quantize_dequantize_and_lora_keep_explicit_sharding(spec):
     x, a, b = kernel.T[:4], kernel[:, :2], kernel[:2]
     with jax.set_mesh(mesh):
         lora = jax.device_put(a, jax.P("model")), jax.device_put(b, jax.P())
-        y = apply(Product(*[None] * 5), jax.device_put(x, jax.P(None, "model")), weight, None, lora, None)
+        y = _quantized_layer.apply(
+            _quantized_layer.Product(*[None] * 5),
+            jax.device_put(x, jax.P(None, "model")),
+            weight,
+            None,
+            lora,
+            None,
+        )
     assert y.sharding.spec == jax.P(None, spec[1])
     np.testing.assert_allclose(y, x @ (np.asarray(decoded) + a @ b), atol=1e-3)

@@ -300,11 +300,11 @@ class BackwardSm90 {
         gradients.rows.add(chain, score_gradients, weights, products, delta);
       } else {
         if constexpr (kCentersRows) {
-          gradients.rows.pull_back(chain, score_gradients, weights, delta);
+          gradients.rows.pull_back(chain, packed_score_gradients, score_gradients, weights, delta);
         } else {
           chain.pull_back(score_gradients, weights, delta);
+          packed_score_gradients.assign(score_gradients);
         }
-        packed_score_gradients.assign(score_gradients);
         pin(packed_score_gradients);
       }
     } else {

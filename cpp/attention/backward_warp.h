@@ -198,11 +198,12 @@ class BackwardWarp {
         row_sums_[tile].add(chain, gradients[tile], weights[tile], products, delta);
       } else if constexpr (kNeedsScoreGradient) {
         if constexpr (kCentersRows) {
-          row_sums_[tile].pull_back(chain, gradients[tile], weights[tile], delta, first_column_ == 0);
+          row_sums_[tile].pull_back(chain, score_gradients[tile], gradients[tile], weights[tile], delta,
+                                    first_column_ == 0);
         } else {
           chain.pull_back(gradients[tile], weights[tile], delta, first_column_ == 0);
+          score_gradients[tile].assign(gradients[tile]);
         }
-        score_gradients[tile].assign(gradients[tile]);
       } else {
         chain.drop(weights[tile]);
       }

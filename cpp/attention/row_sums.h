@@ -46,30 +46,38 @@ class RowSums {
     }
   }
 
-  // `BlockGradient::pull_back`, for a pass that gives the queries' gradient and centers the keys.
+  // `BlockGradient::pull_back` and the rounding after it, for a pass that gives the queries' gradient and
+  // centers the keys.
   template <class Delta>
-  FMHA_DEVICE void pull_back(const Chain& chain, Scores& gradients, Scores& weights, const Delta& delta,
-                             bool adds_to_options = true) {
+  FMHA_DEVICE void pull_back(const Chain& chain, Packed<kType, Strip::kColumns>& rounded, Scores& gradients,
+                             Scores& weights, const Delta& delta, bool adds_to_options = true) {
     if constexpr (kFeatures.softcap) {
       weights.for_each([&](float x, int half, int slot) { means_[half] += x * chain.cap_slope(half, slot); });
     }
     chain.pull_back_softmax(gradients, weights, delta);
-    gradients.for_each([&](float x, int half, int) { sums_[half] += x; });
+    if constexpr (kFeatures.softcap) gradients.for_each([&](float x, int half, int) { sums_[half] += x; });
     chain.pull_back_scores(gradients, adds_to_options);
+    rounded.assign(gradients);
+    gradients.for_each([&](float x, int half, int slot) {
+      const float used = rounded.get(fragment::element(half, slot));
+      excess_[half] += kFeatures.softcap ? used - x : used;
+    });
   }
 
-  // The error in a row's sum is spread as its weights are, so it meets the softcap's mean slope.
+  // Under a softcap the gradients have a true sum, so only their errors are taken out: their rounding, and
+  // that of delta, which is spread as the weights are and so meets the mean slope.
   template <int kDim, int kColumns>
   FMHA_DEVICE void remove_center(KeyCenter<kType, kDim> center, Accumulator<kColumns>& gradient,
                                  int first_column) const {
     const auto factor = [&](int half) {
-      return row_sum(sums_[half]) * (kFeatures.softcap ? row_sum(means_[half]) : 1);
+      return row_sum(kFeatures.softcap ? fmaf(sums_[half], row_sum(means_[half]), excess_[half])
+                                       : excess_[half]);
     };
     center.subtract_from(gradient, first_column, {factor(0), factor(1)});
   }
 
  private:
-  float sums_[2] = {}, scale_gradients_[2] = {};
+  float sums_[2] = {}, scale_gradients_[2] = {}, excess_[2] = {};
   float means_[2] = {};  // By the weights: of the derivative by the scale, or of the softcap's slope.
 };
 

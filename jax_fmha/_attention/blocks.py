@@ -126,6 +126,13 @@ class Grid:
     def sum_over_keys(self, pairs: Array, key_side: Array) -> Array:
         return self._product("...gts,...sh->...gth", pairs, key_side)
 
+    def cancelling_sum_over_keys(self, pairs: Array, key_side: Array) -> Array:
+        """With what rounding takes from `pairs`, which a part common to the keys would multiply."""
+        if self.dtype == self.sum_dtype and (self.options.full_precision or self.dtype == jnp.float64):
+            return self.sum_over_keys(pairs, key_side)
+        high = lax.reduce_precision(pairs, exponent_bits=8, mantissa_bits=7)
+        return self.sum_over_keys(high, key_side) + self.sum_over_keys(pairs - high, key_side)
+
     def sum_over_queries(self, pairs: Array, query_side: Array) -> Array:
         return self._product("...gts,...gth->...sh", pairs, query_side)
 

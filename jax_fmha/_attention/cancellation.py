@@ -23,9 +23,9 @@ _HIDES_BY_EXAMPLE = "key_lengths", "query_offset", "query_segments", "mask", "sl
 
 
 class Remedies(NamedTuple):
-    shift_pass: bool = False
-    centers_keys: bool = False
-    balances_bias: bool = False
+    shift_pass: bool
+    centers_keys: bool
+    balances_bias: bool
 
 
 def _rows_move_alone(arrays: Shaped) -> bool:
@@ -51,9 +51,9 @@ def remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], option
     """The cheapest for these gradients. Those of the keys and values sum over rows, and need none."""
     needy = set(wanted) - {"d_key", "d_value"}
     cheap = {"d_query": _can_center, "d_bias": _can_balance} if uses_kernels else {}
-    if all(name in cheap and cheap[name](arrays, options) for name in needy):
-        return Remedies(centers_keys="d_query" in needy, balances_bias="d_bias" in needy)
-    return Remedies(shift_pass=True)
+    served = {name for name in needy if name in cheap and cheap[name](arrays, options)}
+    # The center also serves after a shift pass, against the rounding of the score gradients themselves.
+    return Remedies(served != needy, "d_query" in served, served == needy and "d_bias" in served)
 
 
 def _true_sums(arrays: Named, options: Options) -> Array:
@@ -65,17 +65,15 @@ def _true_sums(arrays: Named, options: Options) -> Array:
     return jnp.where(saved.residual == -jnp.inf, 0, sums)
 
 
-def _after_shift_pass(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
+def _shift_pass(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> tuple[Named, Named]:
+    """The operand that corrects delta, and the scale's gradient if it is wanted."""
     of_scale = ("d_row_scale", "mean_by_scale") if "d_scale" in wanted else ()
     sums = ring.over_all_keys(passes.backward, uses_kernels, arrays, ("d_shift", *of_scale), options)
     error = sums["d_shift"] - _true_sums(arrays, options)
     found = {}
     if of_scale:
         found["d_scale"] = (sums["d_row_scale"] - error * sums["mean_by_scale"]).sum((-2, -1))
-    if rest := tuple(name for name in wanted if name not in found):
-        corrected = arrays | {"d_residual": arrays.get("d_residual", 0) - error}  # It is taken from delta.
-        found |= ring.over_all_keys(passes.backward, uses_kernels, corrected, rest, options)
-    return found
+    return {"d_residual": arrays.get("d_residual", 0) - error}, found
 
 
 def _balanced(d_bias: Array, true_sums: Array) -> Array:
@@ -88,10 +86,10 @@ def _balanced(d_bias: Array, true_sums: Array) -> Array:
 
 def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
     chosen = remedies(uses_kernels, arrays, wanted, options)
-    if chosen.shift_pass:
-        return _after_shift_pass(uses_kernels, arrays, wanted, options)
     center = {"key_center": key_center(arrays, options)} if chosen.centers_keys else {}
-    found = ring.over_all_keys(passes.backward, uses_kernels, arrays | center, wanted, options)
+    corrected, found = _shift_pass(uses_kernels, arrays, wanted, options) if chosen.shift_pass else ({}, {})
+    if rest := tuple(name for name in wanted if name not in found):
+        found |= ring.over_all_keys(passes.backward, uses_kernels, arrays | center | corrected, rest, options)
     if center and _rows_move_alone(arrays):
         query, scale = (
             arrays["query"],

@@ -130,7 +130,7 @@ def gradients(
             d_scores = scores.through_mod(d_modified)
             d_products = scores.through_cap(d_scores)
             updates: dict[str, Callable[[Array], Array]] = {
-                "query": lambda x: x + grid.sum_over_keys(d_products, keys[block]),
+                "query": lambda x: x + grid.cancelling_sum_over_keys(d_products, keys[block]),
                 "shift": lambda x: x + d_modified.sum(-1, keepdims=True),
                 "row_scale": lambda x: x + (d_modified * scores.by_scale()).sum(-1, keepdims=True),
                 "mean_by_scale": lambda x: x + (weights * scores.by_scale()).sum(-1, keepdims=True),

@@ -109,7 +109,8 @@ class _Backend:
             results = both_passes(case, inputs, options, self.implementation)
         shifts = calls.count(_runtime.ATTENTION_SHIFT_GRADIENT)
         assert shifts <= bool((case.options() | options).keys() & {"score_mod", "bias", "softcap", "scale"})
-        assert len(calls) == (0 if self.implementation == "xla" else 3)  # One is that, or the keys' center.
+        centers = calls.count(_runtime.ATTENTION_KEY_CENTER)
+        assert centers <= 1 and len(calls) - shifts - centers == (0 if self.implementation == "xla" else 2)
         return results
 
     def forward(self, case, function, *operands, **options):

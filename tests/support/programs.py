@@ -38,9 +38,9 @@ def kernel_calls(text):
 
 
 def passes(text):
-    """The same, without the call that must come before each backward one, and is of one of two kinds."""
+    """The same, without the calls that may each come once before a backward one."""
     calls = kernel_calls(text)
-    assert calls.pop("key_center", 0) + calls.pop("shift_gradient", 0) == calls["backward"]
+    assert max(calls.pop("key_center", 0), calls.pop("shift_gradient", 0)) == calls["backward"]
     return calls
 
 
