@@ -9,8 +9,6 @@ MAX_LENGTH: int
 PAGE_SIZE_STEP: int
 MOST_SHORT_QUERIES: int
 MOST_SPLIT_BYTES: int
-FEWEST_KEYS_IN_GROUP: int
-MOST_KEY_GROUPS: int
 
 class DType(enum.Enum):
     float16 = 0
@@ -61,6 +59,7 @@ class ExtraShapes:
         traced_scale: bool = False,
         centers_keys: bool = False,
         scale_gradient: bool = False,
+        key_flags: bool = False,
     ) -> None: ...
 
 class AttentionProblem:

@@ -44,19 +44,22 @@ def pulled_back(function, primals, cotangent):
     return jax.jit(lambda primals, cotangent: jax.vjp(function, *primals)[1](cotangent))(primals, cotangent)
 
 
-def assert_near_the_yardstick(case, inputs, got, **options):
+def assert_near_the_yardstick(case, inputs, got, centered=True, **options):
+    """Without a center, the kernels keep the rounding of each score's gradient, and so does the yardstick."""
     options = case.options() | options
     tf32 = case.dtype == "float32" and case.precision != "highest"
     want = dense_attention(*inputs, **options, dtype=np.float64)
-    yardstick = dense_attention(*inputs, **options, dtype=jnp.dtype(case.dtype), tf32=tf32, wide_softmax=True)
+    yardstick = dense_attention(
+        *inputs, **options, dtype=jnp.dtype(case.dtype), tf32=tf32, wide_softmax=True, wide_gradients=centered
+    )
     for name in GRADIENTS:
         assert error(got[name], want[name]) <= 3 * error(yardstick[name], want[name]), name
 
 
-@pytest.mark.parametrize("is_causal", [True, False])
+@pytest.mark.parametrize(("is_causal", "key_part"), [(True, 16), (False, 16), (True, 3)])  # 3 raises no flag.
 @pytest.mark.parametrize("length", [256, 320])  # From 257 on, the pass that holds keys gives dQ.
-def test_biases_of_the_projections(length, is_causal, implementation):
-    inputs = with_common_parts(one(length, length, is_causal=is_causal))
+def test_biases_of_the_projections(length, is_causal, key_part, implementation):
+    inputs = with_common_parts(one(length, length, is_causal=is_causal), key_part)
     want = dense_attention(*inputs, is_causal=is_causal, dtype=np.float64)
     ours = functools.partial(jax_fmha.attention, is_causal=is_causal, implementation=implementation)
     # On the CPU, where it does not round the score gradients.
@@ -91,7 +94,7 @@ def test_biases_of_the_projections(length, is_causal, implementation):
 def test_with_options(case, backend):
     case, backend = backend.fit(case)
     inputs = with_common_parts(case)
-    assert_near_the_yardstick(case, inputs, backend.run(case, inputs))
+    assert_near_the_yardstick(case, inputs, backend.run(case, inputs), not (case.softcap or case.mods))
 
 
 @pytest.mark.parametrize("garbage", [0.0, 3e4])
@@ -114,13 +117,58 @@ def test_hidden_keys_may_hold_anything(hidden_by, garbage, implementation):
 
 
 @pytest.mark.parametrize("length", [200, 300])
-def test_large_keys_do_not_spoil_a_document_of_small_ones(length, implementation):
-    case, ids = one(length, length, 32), (np.arange(length) >= 40).astype(np.int32)
+def test_large_keys_do_not_spoil_a_short_document_of_small_ones(length, implementation):
+    case, ids = one(length, length, 32), np.digitize(np.arange(length), [3, 15]).astype(np.int32)
     inputs = case.inputs()
-    inputs[1][:, 40:] += inputs[1].dtype.type(1000)
-    got = both_passes(case, inputs, {"segment_ids": ids}, implementation)["d_query"][:, :40]
-    want = dense_attention(*inputs, segment_ids=ids, dtype=np.float64)["d_query"][:, :40]
+    inputs[1][:, ids != 1] += inputs[1].dtype.type(1000)
+    got = both_passes(case, inputs, {"segment_ids": ids}, implementation)["d_query"][:, ids == 1]
+    want = dense_attention(*inputs, segment_ids=ids, dtype=np.float64)["d_query"][:, ids == 1]
+    assert error(got, want) < 0.05 * np.abs(want).max()
+
+
+def test_one_large_key_of_a_short_example_is_no_common_part(implementation):
+    case, lengths = one(1024, 1024, 16, is_causal=True), np.int32([16])
+    inputs, options = case.inputs(), {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    inputs[1][:, 0] = -30 * np.abs(inputs[1][:, 0])
+    inputs[0][...] = np.abs(inputs[0])
+    got = both_passes(case, inputs, options, implementation)["d_query"]
+    want = dense_attention(*inputs, **options, is_causal=True, dtype=np.float64)["d_query"]
     assert error(got, want) < 0.02 * np.abs(want).max()
+
+
+@pytest.mark.parametrize("length", [256, 320])
+@pytest.mark.parametrize("odd_one", ["zero-padding", "first-key", "document", "one-head"])
+@pytest.mark.sampled(0.6)
+def test_part_that_some_keys_lack(odd_one, length, implementation):
+    case, options = one(length, length, 32, is_causal=True, heads=(4, 2)), {}
+    inputs, plain = with_common_parts(case), case.inputs()
+    if odd_one == "zero-padding":
+        for x in inputs:
+            x[:, -6:] = 0
+    elif odd_one == "document":
+        inputs[1][:, 100:] *= inputs[1].dtype.type(-1)
+        options["segment_ids"] = (np.arange(length) >= 100).astype(np.int32)
+    else:
+        which = np.s_[:, 0] if odd_one == "first-key" else np.s_[:, :, 0]
+        inputs[1][which] = plain[1][which]
+    got = both_passes(case, inputs, options, implementation)
+    assert_near_the_yardstick(case, inputs, got, odd_one != "document", **options)
+
+
+@pytest.mark.parametrize("length", [256, 320])
+def test_gain_on_the_keys(length, implementation):
+    """Its gradient holds the common part times the sum of the keys' gradients, which should be zero."""
+    inputs = with_common_parts(one(length, length, is_causal=True))
+    key = np.float64(inputs[1])
+    want = (dense_attention(*inputs, is_causal=True, dtype=np.float64)["d_key"] * key).sum((0, 1, 2))
+
+    def gain_gradient(attention):
+        d_key = pulled_back(functools.partial(attention, is_causal=True), inputs[:3], inputs[3])[1]
+        return (np.float64(d_key) * key).sum((0, 1, 2))
+
+    got = gain_gradient(functools.partial(jax_fmha.attention, implementation=implementation))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        assert error(got, want) <= 3 * error(gain_gradient(jax_nn), want)
 
 
 def test_float16_keys_far_from_their_common_part(implementation):
@@ -139,7 +187,7 @@ def test_in_a_ring(options, cpu_implementation):
     ring = functools.partial(in_a_ring, is_causal=True, **options, implementation=cpu_implementation)
     with jax.default_device("cpu"):
         got = dict(zip(GRADIENTS, pulled_back(ring, inputs[:3], inputs[3]), strict=True))
-    assert_near_the_yardstick(case, inputs, got, **options)
+    assert_near_the_yardstick(case, inputs, got, cpu_implementation == "xla", **options)
 
 
 def test_forward_mode(implementation):

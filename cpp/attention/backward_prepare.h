@@ -33,6 +33,9 @@ class BackwardPrepare {
       return static_cast<const Value*>(array) + own * kConfig.value_dim;
     };
 
+    const i64 thread = i64(ptx::block_index()) * kThreads + ptx::thread_index();
+    if (thread < params.flag_count && params.key_flags[thread]) scratch.header->has_flagged_head = true;
+
     const float log_sum_exp = real && leader ? load_operand(params.residual + row) : -ptx::infinity();
     float delta =
         real && leader && params.residual_gradient ? -load_operand(params.residual_gradient + row) : 0;

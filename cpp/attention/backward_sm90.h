@@ -91,6 +91,7 @@ class BackwardSm90 {
   using Params = Sm90BackwardParams;
 
   static FMHA_DEVICE void run(const Params& params) {
+    if (params.job.is_idle<kFeatures>()) return;
     BackwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
                           [&](int warp) { self.consume(warp); },
@@ -299,12 +300,9 @@ class BackwardSm90 {
         walked_scores_.release();
         gradients.rows.add(chain, score_gradients, weights, products, delta);
       } else {
-        if constexpr (kCentersRows) {
-          gradients.rows.pull_back(chain, packed_score_gradients, score_gradients, weights, delta);
-        } else {
-          chain.pull_back(score_gradients, weights, delta);
-          packed_score_gradients.assign(score_gradients);
-        }
+        chain.pull_back(score_gradients, weights, delta);
+        packed_score_gradients.assign(score_gradients);
+        if constexpr (kCentersRows) gradients.rows.add_rounded(packed_score_gradients);
         pin(packed_score_gradients);
       }
     } else {

@@ -40,6 +40,7 @@ class BackwardWarp {
   using Params = WarpBackwardParams;
 
   static FMHA_DEVICE void run(const Params& params) {
+    if (params.job.is_idle<kFeatures>()) return;
     BackwardWarp(params, params.job.schedule.at(floor_div(ptx::block_index(), kSlices))).walk();
   }
 
@@ -197,13 +198,9 @@ class BackwardWarp {
       if constexpr (kGivesShift) {
         row_sums_[tile].add(chain, gradients[tile], weights[tile], products, delta);
       } else if constexpr (kNeedsScoreGradient) {
-        if constexpr (kCentersRows) {
-          row_sums_[tile].pull_back(chain, score_gradients[tile], gradients[tile], weights[tile], delta,
-                                    first_column_ == 0);
-        } else {
-          chain.pull_back(gradients[tile], weights[tile], delta, first_column_ == 0);
-          score_gradients[tile].assign(gradients[tile]);
-        }
+        chain.pull_back(gradients[tile], weights[tile], delta, first_column_ == 0);
+        score_gradients[tile].assign(gradients[tile]);
+        if constexpr (kCentersRows) row_sums_[tile].add_rounded(score_gradients[tile]);
       } else {
         chain.drop(weights[tile]);
       }

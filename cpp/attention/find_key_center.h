@@ -1,5 +1,5 @@
-// Finds what KeyCenter reads. Any center gives the same gradient but for rounding: a near one removes that,
-// and a far one would multiply it. So it is zero unless the sample shows a common part.
+// Finds what KeyCenter reads, from a sample of the keys, and flags the heads that need more than a center.
+// A near center removes rounding errors, and a far one would multiply them, so in doubt it is zero.
 #pragma once
 
 #include "core/key_center.h"
@@ -13,117 +13,172 @@ template <KeyCenterConfig kConfig>
 class FindKeyCenter {
   static constexpr DType kType = kConfig.dtype;
   using Value = Element<kType>;
-  static constexpr int kDim = kConfig.head_dim, kLanes = kConfig.row_lanes, kChunks = kConfig.chunks();
-  static constexpr int kColumns = KeyCenterConfig::kLaneColumns, kInFlight = KeyCenterConfig::kRowsInFlight;
+  static constexpr int kDim = kConfig.head_dim, kLanes = kConfig.row_lanes;
+  static constexpr int kColumns = KeyCenterConfig::kLaneColumns, kInFlight = KeyCenterConfig::kGroupsInFlight;
   static constexpr int kRun = access_bytes(kDim * sizeof(Value)) / sizeof(Value);
   static constexpr int kRowsAtOnce = kConfig.warps * kWarpSize / kLanes;
 
-  // Over some of the sampled keys, of which a lane has kColumns columns.
+  // A common part is large at so many times the keys' spread. Few heads of trained models reach it.
+  static constexpr float kLarge = 5;
+  // A row may see only the smallest key, which would lose its digits to a center of more times its size.
+  static constexpr float kMostOverSmallest = 16;
+
+  struct Columns {
+    float x[kColumns];
+  };
+
   struct Totals {
-    float sums[kColumns], count, squares, least_square;
+    Columns sums;
+    float count, squares, pairs, alike_pairs;
 
     FMHA_DEVICE void add(const Totals& other) {
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) sums[i] += other.sums[i];
-      count += other.count, squares += other.squares, least_square = fminf(least_square, other.least_square);
-    }
-    FMHA_DEVICE Totals of_lane(int lane_xor) const {
-      Totals other{{},
-                   ptx::exchange(count, lane_xor),
-                   ptx::exchange(squares, lane_xor),
-                   ptx::exchange(least_square, lane_xor)};
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i) other.sums[i] = ptx::exchange(sums[i], lane_xor);
-      return other;
+      for (int i = 0; i < kColumns; ++i) sums.x[i] += other.sums.x[i];
+      count += other.count, squares += other.squares, pairs += other.pairs, alike_pairs += other.alike_pairs;
     }
   };
-  static_assert(sizeof(Totals) == KeyCenterConfig::kLaneFloats * sizeof(float));
+
+  struct Smallest {
+    float square;
+
+    FMHA_DEVICE void add(Smallest other) { square = fminf(square, other.square); }
+  };
 
  public:
   using Params = KeyCenterParams;
 
   static FMHA_DEVICE void run(const Params& params) {
-    const u32 head = u32(ptx::block_index()) / kChunks;  // It counts through the batch.
-    Totals totals = own_totals(params, head);
-#pragma unroll
-    for (int distance = kLanes; distance < kWarpSize; distance *= 2) totals.add(totals.of_lane(distance));
-    Totals* of_warps = reinterpret_cast<Totals*>(ptx::dynamic_shared()) + ptx::lane() % kLanes;
-    const int own_warp = ptx::warp_index();
-    if (ptx::lane() < kLanes) of_warps[own_warp * kLanes] = totals;
-    ptx::sync_block();
-    if (own_warp > 0) return;
-#pragma unroll
-    for (int warp = 1; warp < kConfig.warps; ++warp) totals.add(of_warps[warp * kLanes]);
-
-    const float factor = factor_of(totals);
-    Value* center = static_cast<Value*>(params.centers) + i64(head) * kDim;
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      if (ptx::lane() < kLanes && column(i) < kDim)
-        center[column(i)] = rounded(factor == 0 ? 0 : totals.sums[i] * factor);
-    }
+    bool flagged = false;
+#pragma unroll 1
+    for (int first = 0; first < kDim; first += kLanes * kColumns)
+      flagged |= FindKeyCenter(params, first).find();
+    if (ptx::thread_index() == 0) params.flags[ptx::block_index()] = flagged;
   }
 
  private:
-  static FMHA_DEVICE int column(int i) {
-    return u32(ptx::block_index()) % kChunks * kLanes * kColumns +
-           (i / kRun * kLanes + ptx::lane() % kLanes) * kRun + i % kRun;
-  }
+  FMHA_DEVICE FindKeyCenter(const Params& params, int first_column)
+      : params_(params),
+        keys_(params.key, params.extents, ptx::block_index() / params.extents.heads, 0,
+              ptx::block_index() % params.extents.heads),
+        first_column_(first_column) {}
 
-  static FMHA_DEVICE float squared_norm(const float (&x)[kColumns]) {
-    float sum = 0;
+  // Stores the center, and says whether the common part is large.
+  FMHA_DEVICE bool find() const {
+    const Totals totals = over_block(sample());
+    const float share = 1 / fmaxf(totals.count, 1), freedom = fminf(totals.count - 1, 64);
+    Columns mean = totals.sums;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) sum += x[i] * x[i];
+    for (float& x : mean.x) x *= share;
+    const float common = square_of(mean), spread = fmaxf(totals.squares * share - common, 0);
+    // Neighbours also show a part that only a document has, or that changes with the position.
+    const bool large =
+        (freedom > 0 && common > kLarge * kLarge * spread) || 16 * totals.alike_pairs > totals.pairs;
+    // To be worth one more rounding of the keys, it must be twice what chance gives, and 1/4 of the spread.
+    float factor = freedom > 0 && common * freedom > 4 * spread;
+    if (large && factor > 0)
+      factor = fminf(kMostOverSmallest * sqrtf(over_block(smallest()).square / common), 1);
+    Value* center = static_cast<Value*>(params_.centers) + i64(ptx::block_index()) * kDim;
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) sum += ptx::exchange(sum, distance);
-    return sum;
+    for (int i = 0; i < kColumns; ++i) {
+      if (ptx::thread_index() < kLanes && column(i) < kDim)
+        center[column(i)] = rounded(factor > 0 ? mean.x[i] * factor : 0);
+    }
+    return large;
   }
 
-  static FMHA_DEVICE int sampled_key(const Params& params, u32 head, int sample) {
-    if (sample >= params.sample_count) return -1;
-    if (params.samples) return load_operand(params.samples + i64(head) * params.sample_count + sample);
-    return sample + 1 < params.sample_count ? sample * params.step : params.last;
-  }
-
-  static FMHA_DEVICE Totals own_totals(const Params& params, u32 head) {
-    const u32 heads = params.extents.heads;
-    const GlobalRows<const Value, kDim> keys(params.key, params.extents, head / heads, 0, head % heads);
-    Totals totals{.least_square = ptx::infinity()};
+  FMHA_DEVICE Totals sample() const {
+    Totals totals{};
 #pragma unroll 1
-    for (int first = 0; first < params.sample_count; first += kInFlight * kRowsAtOnce) {
-      Vector<Value, kRun> runs[kInFlight][kColumns / kRun] = {};
-      bool exists[kInFlight];
+    for (int first = 0; first < params_.groups; first += kInFlight * kRowsAtOnce) {
+      Columns ends[kInFlight][2];
 #pragma unroll
-      for (int row = 0; row < kInFlight; ++row) {
-        const int key = sampled_key(params, head, first + row * kRowsAtOnce + ptx::thread_index() / kLanes);
-        exists[row] = key >= 0 && keys.has(key);
-#pragma unroll
-        for (int i = 0; i < kColumns; i += kRun) {
-          if (exists[row] && column(i) < kDim)
-            runs[row][i / kRun] =
-                load_operand(reinterpret_cast<const Vector<Value, kRun>*>(keys.at(key) + column(i)));
-        }
+      for (int i = 0; i < kInFlight; ++i) {
+        const int group = least(first + i * kRowsAtOnce + ptx::thread_index() / kLanes, params_.groups);
+        int low = group * params_.group_size, high = least(low + params_.group_size, params_.reach) - 1;
+        while (low <= high && !is_seen(low)) ++low;
+        while (low < high && !is_seen(high)) --high;
+        ends[i][0] = load(low, low <= high), ends[i][1] = load(high, low < high);
       }
 #pragma unroll
-      for (int row = 0; row < kInFlight; ++row) {
-        Totals one{.count = 1};
+      for (const auto& [a, b] : ends) {
+        Columns step;
 #pragma unroll
-        for (int i = 0; i < kColumns; i += kRun) read_floats<kType, kRun>(one.sums + i, &runs[row][i / kRun]);
-        one.squares = one.least_square = squared_norm(one.sums);
-        if (exists[row] && one.squares < ptx::infinity()) totals.add(one);
+        for (int i = 0; i < kColumns; ++i) step.x[i] = a.x[i] - b.x[i];
+        const float of_a = square_of(a), of_b = square_of(b), of_step = square_of(step);
+        const bool paired = counts(of_a) && counts(of_b), alike = of_a + of_b > kLarge * kLarge * of_step;
+        if (counts(of_a)) totals.add({a, 1, of_a, 0, 0});
+        if (counts(of_b)) totals.add({b, 1, of_b, float(paired), float(paired && alike)});
       }
     }
     return totals;
   }
 
-  // What the sums are multiplied by.
-  static FMHA_DEVICE float factor_of(const Totals& totals) {
-    const float share = 1 / fmaxf(totals.count, 1), common = squared_norm(totals.sums) * share * share;
-    // To be worth one more rounding of the keys, it must be twice what chance gives, and 1/4 of the spread.
-    const float spread = totals.squares * share - common, freedom = fminf(fmaxf(totals.count - 1, 1), 64);
-    if (!(common * freedom > 4 * fmaxf(spread, 0))) return 0;
-    // A row may see only the smallest key, so the center is never more than four times that.
-    return share * fminf(4 * sqrtf(totals.least_square / common), 1);
+  // Of all the seen keys.
+  FMHA_DEVICE Smallest smallest() const {
+    Smallest found{ptx::infinity()};
+#pragma unroll 4
+    for (int first = 0; first < params_.reach; first += kRowsAtOnce) {
+      const int key = first + ptx::thread_index() / kLanes;
+      const float square = square_of(load(key, key < params_.reach && is_seen(key)));
+      if (counts(square)) found.add({square});
+    }
+    return found;
+  }
+
+  // Each lane gets the total of those that have its columns.
+  template <class T>
+  static FMHA_DEVICE T over_block(T own) {
+    using Floats = float[sizeof(T) / sizeof(float)];
+    static_assert(sizeof(T) <= KeyCenterConfig::kLaneFloats * sizeof(float));
+#pragma unroll
+    for (int distance = kLanes; distance < kWarpSize; distance *= 2) {
+      T other = own;
+#pragma unroll
+      for (float& x : reinterpret_cast<Floats&>(other)) x = ptx::exchange(x, distance);
+      own.add(other);
+    }
+    T* of_warps = reinterpret_cast<T*>(ptx::dynamic_shared()) + ptx::lane() % kLanes;
+    const int warp = ptx::warp_index();
+    if (ptx::lane() < kLanes) of_warps[warp * kLanes] = own;
+    ptx::sync_block();
+    own = of_warps[0];
+#pragma unroll
+    for (int other = 1; other < kConfig.warps; ++other) own.add(of_warps[other * kLanes]);
+    ptx::sync_block();
+    return own;
+  }
+
+  // A key of zeros is padding, or one that was not loaded. It loses no digits to any center.
+  static FMHA_DEVICE bool counts(float square) { return square > 0 && square < ptx::infinity(); }
+
+  FMHA_DEVICE bool is_seen(int key) const {
+    return !params_.seen || params_.seen[i64(ptx::block_index()) * params_.extents.rows + key];
+  }
+
+  FMHA_DEVICE int column(int i) const {
+    return first_column_ + (i / kRun * kLanes + ptx::lane() % kLanes) * kRun + i % kRun;
+  }
+
+  FMHA_DEVICE Columns load(int key, bool exists) const {
+    Columns found;
+#pragma unroll
+    for (int i = 0; i < kColumns; i += kRun) {
+      Vector<Value, kRun> run = {};
+      if (exists && column(i) < kDim)
+        run = load_operand(reinterpret_cast<const Vector<Value, kRun>*>(keys_.at(key) + column(i)));
+      read_floats<kType, kRun>(found.x + i, &run);
+    }
+    return found;
+  }
+
+  // The squared norm, over the lanes of a row.
+  static FMHA_DEVICE float square_of(const Columns& row) {
+    float sum = 0;
+#pragma unroll
+    for (const float x : row.x) sum += x * x;
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) sum += ptx::exchange(sum, distance);
+    return sum;
   }
 
   static FMHA_DEVICE Value rounded(float x) {
@@ -133,6 +188,10 @@ class FindKeyCenter {
       return Value(ptx::pack<kType>(x, 0));
     }
   }
+
+  const Params& params_;
+  GlobalRows<const Value, kDim> keys_;
+  int first_column_;
 };
 
 }  // namespace fmha

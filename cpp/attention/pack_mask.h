@@ -16,6 +16,7 @@ class PackMask {
   using Params = PackMaskParams;
 
   static FMHA_DEVICE void run(const Params& params) {
+    if (params.needed && !*params.needed) return;
     const MaskBits& bits = params.bits;
     const u32 index = ptx::block_index(), bands = ceil_div(bits.rows, PackMaskConfig::kWarps * kWarpSize);
     const int group = index / bands % bits.groups(), matrix = index / bands / bits.groups();

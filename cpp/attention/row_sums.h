@@ -32,6 +32,27 @@ class RowSums {
   }
 
   FMHA_DEVICE void store(const BackwardJob& job, Work work, int first_row) const {
+    if constexpr (kFeatures.key_flags) {
+      if (job.is_flagged(work)) correct_delta(job, work, first_row);
+    } else {
+      store_sums(job, work, first_row);
+    }
+  }
+
+  // For a pass that gives the queries' gradient, and centers the keys.
+  FMHA_DEVICE void add_rounded(const Packed<kType, Strip::kColumns>& gradients) {
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += gradients.get(i);
+  }
+
+  template <int kDim, int kColumns>
+  FMHA_DEVICE void remove_center(KeyCenter<kType, kDim> center, Accumulator<kColumns>& gradient,
+                                 int first_column) const {
+    center.subtract_from(gradient, first_column, {row_sum(sums_[0]), row_sum(sums_[1])});
+  }
+
+ private:
+  FMHA_DEVICE void store_sums(const BackwardJob& job, Work work, int first_row) const {
     const GlobalRows<float, kFeatures.scale_gradient ? 3 : 1> rows(
         job.held_score_gradient, job.gradient_extents(), work.batch, first_row, work.head);
 #pragma unroll
@@ -46,39 +67,31 @@ class RowSums {
     }
   }
 
-  // `BlockGradient::pull_back` and the rounding after it, for a pass that gives the queries' gradient and
-  // centers the keys.
-  template <class Delta>
-  FMHA_DEVICE void pull_back(const Chain& chain, Packed<kType, Strip::kColumns>& rounded, Scores& gradients,
-                             Scores& weights, const Delta& delta, bool adds_to_options = true) {
-    if constexpr (kFeatures.softcap) {
-      weights.for_each([&](float x, int half, int slot) { means_[half] += x * chain.cap_slope(half, slot); });
+  // Adds to delta what a row's sum has beyond its true one, as `_shift_pass` does in
+  // jax_fmha/_attention/cancellation.py.
+  FMHA_DEVICE void correct_delta(const BackwardJob& job, Work work, int first_row) const {
+    const Extras& extras = job.extras;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = first_row + fragment::row(ptx::lane(), half);
+      float error = row_sum(sums_[half]);
+      if (query >= extras.queries || ptx::lane() % 4 != 0) continue;
+      const i64 index = extras.query_index(work.batch, query, work.head);
+      const float residual = load_operand(job.residual + index);
+      if (residual == -ptx::infinity()) continue;
+      float& delta =
+          job.scratch.statistics_of(work.batch, work.head)[statistics::offset(statistics::kDelta, query)];
+      if (job.residual_gradient) error -= load_operand(job.residual_gradient + index);
+      if (extras.sinks) {
+        const float sink = load_operand(extras.sinks + extras.head_index(work.batch, work.head));
+        error -= delta * ptx::exp2((sink - residual - load_operand(extras.remainder + index)) * kLog2E);
+      }
+      delta += error;
     }
-    chain.pull_back_softmax(gradients, weights, delta);
-    if constexpr (kFeatures.softcap) gradients.for_each([&](float x, int half, int) { sums_[half] += x; });
-    chain.pull_back_scores(gradients, adds_to_options);
-    rounded.assign(gradients);
-    gradients.for_each([&](float x, int half, int slot) {
-      const float used = rounded.get(fragment::element(half, slot));
-      excess_[half] += kFeatures.softcap ? used - x : used;
-    });
   }
 
-  // Under a softcap the gradients have a true sum, so only their errors are taken out: their rounding, and
-  // that of delta, which is spread as the weights are and so meets the mean slope.
-  template <int kDim, int kColumns>
-  FMHA_DEVICE void remove_center(KeyCenter<kType, kDim> center, Accumulator<kColumns>& gradient,
-                                 int first_column) const {
-    const auto factor = [&](int half) {
-      return row_sum(kFeatures.softcap ? fmaf(sums_[half], row_sum(means_[half]), excess_[half])
-                                       : excess_[half]);
-    };
-    center.subtract_from(gradient, first_column, {factor(0), factor(1)});
-  }
-
- private:
-  float sums_[2] = {}, scale_gradients_[2] = {}, excess_[2] = {};
-  float means_[2] = {};  // By the weights: of the derivative by the scale, or of the softcap's slope.
+  float sums_[2] = {}, scale_gradients_[2] = {};
+  float means_[2] = {};  // Of the scores' derivatives by the scale, by the weights.
 };
 
 }  // namespace fmha

@@ -78,10 +78,6 @@ class BlockGradient {
     fmha::pull_back_scores<kType>(gradients, strip_, block_, slopes_, adds_to_options);
   }
 
-  FMHA_DEVICE float cap_slope(int half, int slot) const {
-    return slopes_.cap.get(fragment::element(half, slot));
-  }
-
  private:
   // Huge scores tie, and their residual then has no digits left for the number of them: the remainder has.
   FMHA_DEVICE void recover_large_weights(Scores& scores, float scale) const {

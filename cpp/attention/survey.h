@@ -19,6 +19,7 @@ class Survey {
   using Params = SurveyParams;
 
   static FMHA_DEVICE void run(const Params& params) {
+    if (params.needed && !*params.needed) return;
     const u32 index = ptx::block_index();
     const int tile = index % params.tiles, head = index / params.tiles % params.heads,
               batch = index / params.tiles / params.heads;

@@ -49,7 +49,9 @@ struct BackwardJob {
   Extras extras;
   SideBatches held_batches, walked_batches;
   const void* key_centers;  // [batch, key head, dim]
+  const bool* key_flags;    // [batch, key head]
   int key_heads;
+  const float* residual_gradient;  // Null for zeros.
 
   FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
@@ -61,12 +63,24 @@ struct BackwardJob {
     return pass.holds_keys() ? first_walked_head(pass, work) + member : work.head;
   }
 
+  // For the shift pass. As a rule no head is flagged, and it has nothing to do.
+  template <Features kFeatures>
+  FMHA_CONSTEXPR bool is_idle() const {
+    return kFeatures.key_flags && !scratch.header->has_flagged_head;
+  }
+  FMHA_CONSTEXPR bool is_flagged(Work work) const {
+    return key_flags[i64(work.batch) * key_heads + floor_div(work.head, group)];
+  }
+
   template <Features kFeatures, Pass kPass>
   FMHA_CONSTEXPR Band band_of(Work work) const {
     return extras.band_of<kFeatures, kPass.holds_keys()>(band, work.batch);
   }
   template <Features kFeatures, Pass kPass>
   FMHA_CONSTEXPR auto blocks_of(Work work, int held_rows, int block_rows) const {
+    if constexpr (kFeatures.key_flags) {
+      if (!is_flagged(work)) return TileBlocks<kFeatures.surveyed()>{};
+    }
     return extras.blocks_of<kFeatures>(band_of<kFeatures, kPass>(work), work.batch, held_head(kPass, work),
                                        work.tile, held_rows, block_rows);
   }
@@ -102,6 +116,8 @@ struct PrepareParams {
   BackwardScratch scratch;
   int queries;
   float kept_scale;
+  const bool* key_flags;  // As in BackwardJob.
+  int flag_count;
 };
 
 // The kernel after a pass that sums the queries' gradient: it scales and rounds the sums.

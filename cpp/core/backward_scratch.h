@@ -36,9 +36,9 @@ struct QuerySumLayout {
 struct BackwardScratch {
   // Zero when the first kernel starts.
   struct Header {
-    u32 tickets[3];  // A counter for each pass.
-    u32 has_large_scores;
-    u32 padding[60];  // Aligns what follows to 256 bytes.
+    u32 tickets[4];  // A counter for each pass.
+    u32 has_large_scores, has_flagged_head;
+    u32 padding[58];  // Aligns what follows to 256 bytes.
   };
 
   static constexpr int kQueriesForTurn = 16;

@@ -20,8 +20,9 @@ struct BiasFormat {
 
 struct Features {
   bool bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale;
-  bool centers_keys,
-      scale_gradient;  // The first is for the queries' gradient, the second for the shift pass.
+  bool centers_keys;    // In the queries' gradient.
+  bool scale_gradient;  // From the shift pass.
+  bool key_flags;       // The shift pass takes only flagged heads, and corrects delta itself.
   BiasFormat bias;
   bool bias_gradient;
   ModFeatures mods;
@@ -120,6 +121,7 @@ struct PackMaskParams {
   const bool* mask;
   PairLayout layout;
   MaskBits bits;
+  const u32* needed;  // Unless it is null, zero here makes the kernel return at once.
 };
 
 // The kernel that fills the lists, before each kernel that reads them.
@@ -136,6 +138,7 @@ struct SurveyParams {
   int tiles, heads;
   int members;  // The query heads that share a list.
   int held_rows, block_rows;
+  const u32* needed;  // As in PackMaskParams.
 };
 
 }  // namespace fmha

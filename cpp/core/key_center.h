@@ -1,29 +1,29 @@
-// The kernel that estimates the part which each head's keys have in common, from a sample of them.
+// The kernel that looks for a part which each head's keys have in common.
 #pragma once
 
 #include "core/tensor.h"
 
 namespace fmha {
 
-// A block takes one head, or a chunk of a wide one, which then counts as a head of its own.
+// A block takes one head. Each chunk of a wide one's columns has a center of its own.
 struct KeyCenterConfig {
-  static constexpr int kLaneColumns = 8, kLaneFloats = kLaneColumns + 3, kRowsInFlight = 4;
+  static constexpr int kLaneColumns = 8, kLaneFloats = kLaneColumns + 4, kGroupsInFlight = 2;
 
   DType dtype;
   int head_dim;
   int row_lanes;  // A power of two.
   int warps;
 
-  FMHA_CONSTEXPR int chunks() const { return ceil_div(head_dim, row_lanes * kLaneColumns); }
   FMHA_CONSTEXPR int shared_bytes() const { return warps * row_lanes * kLaneFloats * 4; }
 };
 
 struct KeyCenterParams {
   const void* key;
-  void* centers;       // [batch, head, dim]
-  const int* samples;  // [batch, head, sample]: a key, or -1 for none. Null for every `step`th and `last`.
+  const bool* seen;  // [batch, head, key], or null for all of the first `reach`.
+  void* centers;     // [batch, head, dim]
+  bool* flags;       // [batch, head]: whether the part is large enough to need the shift pass.
   Extents extents;
-  int sample_count, step, last;
+  int reach, groups, group_size;  // The first and the last seen key of each group are sampled.
 };
 
 }  // namespace fmha

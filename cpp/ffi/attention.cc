@@ -41,6 +41,7 @@ class AttentionCall {
     int count = first_table + options.tables;
     if (options.has_scales.value_or(false)) scales_ = call.operands.at(count++);
     if (options.has_key_centers.value_or(false)) key_centers_ = call.operands.at(count++);
+    if (options.has_key_flags.value_or(false)) key_flags_ = call.operands.at(count++);
     call.require_separate_results(count);
     for (int i = 0; i < options.tables; ++i) {
       const Array& table = call.operands.at(first_table + i);
@@ -106,7 +107,8 @@ class AttentionCall {
                    .mods = {std::string(options_.score_mod), std::string(options_.score_slope),
                             std::string(options_.table_gradients), std::string(options_.mask_mod)},
                    .traced_scale = scales_.present(),
-                   .centers_keys = key_centers_.present()},
+                   .centers_keys = key_centers_.present(),
+                   .key_flags = key_flags_.present()},
         .misaligned = call_.misaligned(main_operands, {kBias, kSeeds})};
     if (!key_centers_.rows_are_aligned())
       problem.misaligned = std::max(problem.misaligned, Misaligned::kOthers);
@@ -154,6 +156,7 @@ class AttentionCall {
   BackwardArrays backward_arrays(const AttentionProblem& problem, const BackwardPlan& plan) const {
     const AttentionCall& self = *this;
     const i64 rows = problem.batches * problem.queries * problem.query_heads;
+    require(!key_flags_.present() || self[kRemainder].present(), "flags need the residual's remainder");
     call_.results.back().require_bytes(plan.buffers.scratch_bytes);
     return {.query = shared(kQuery),
             .key = shared(kKey),
@@ -166,6 +169,7 @@ class AttentionCall {
             .residual_gradient = self[kResidualGradient].holding<float>(rows),
             .key_centers = key_centers_.holding<char>(problem.batches * problem.key_heads * problem.head_dim *
                                                       bytes_of(problem.dtype)),
+            .key_flags = key_flags_.holding<bool>(problem.batches * problem.key_heads),
             .scratch = call_.results.back().aligned()};
   }
 
@@ -178,7 +182,7 @@ class AttentionCall {
   const AttentionOptions& options_;
   std::span<const i64> batch_;
   Tables tables_{};
-  Array scales_{nullptr, 0, {}, {0}}, key_centers_ = scales_;
+  Array scales_{nullptr, 0, {}, {0}}, key_centers_ = scales_, key_flags_ = scales_;
 };
 
 }  // namespace

@@ -15,8 +15,8 @@ struct AttentionOptions {
   bool causal, reproducible, full_precision;
   std::string_view forced;
   std::string_view score_mod, score_slope, table_gradients, mask_mod;  // As in ModCode.
-  // Whether these operands follow the tables, in this order. A call that has neither need not say so.
-  std::optional<bool> has_scales, has_key_centers;
+  // Whether these operands follow the tables, in this order. A call that has none need not say so.
+  std::optional<bool> has_scales, has_key_centers, has_key_flags;
 
   template <class Read>
   void read(Read read) {
@@ -27,7 +27,8 @@ struct AttentionOptions {
         read("score_slope", score_slope);
     read("table_gradients", table_gradients), read("mask_mod", mask_mod);
     read("reproducible", reproducible), read("full_precision", full_precision), read("forced", forced);
-    read("has_scales", has_scales), read("has_key_centers", has_key_centers);
+    read("has_scales", has_scales), read("has_key_centers", has_key_centers),
+        read("has_key_flags", has_key_flags);
   }
 };
 

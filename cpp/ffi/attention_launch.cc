@@ -77,17 +77,17 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
 
 // Lists the blocks that a kernel is to visit, if it needs that, and returns the extras for it.
 Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& band, const SharedArray& mask,
-                char* memory, runtime::Stream stream) {
+                char* memory, runtime::Stream stream, const u32* needed = nullptr) {
   if (const auto& survey = scheduled.survey) {
     extras.mask = survey->bits, extras.lists = survey->lists;
     extras.mask.words = reinterpret_cast<u32*>(memory);
     extras.lists.words = reinterpret_cast<int*>(memory + survey->bits.bytes());
     if (survey->pack_mask)
       launch(*survey->pack_mask, stream,
-             PackMaskParams{static_cast<const bool*>(mask.data), extras.mask_layout, extras.mask});
+             PackMaskParams{static_cast<const bool*>(mask.data), extras.mask_layout, extras.mask, needed});
     launch(survey->kernel, stream,
            SurveyParams{extras, band, survey->tiles, survey->heads, survey->members, scheduled.held_rows,
-                        scheduled.block_rows});
+                        scheduled.block_rows, needed});
   }
   return extras;
 }
@@ -163,7 +163,9 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                        .residual_gradient = arrays.residual_gradient,
                        .scratch = scratch,
                        .queries = int(problem.queries),
-                       .kept_scale = values.kept_scale});
+                       .kept_scale = values.kept_scale,
+                       .key_flags = arrays.key_flags,
+                       .flag_count = arrays.key_flags ? int(problem.batches * problem.key_heads) : 0});
 
   const Side queries = query_side(problem, arrays.query, arrays.output_gradient, problem.extras.bounds),
              keys = key_side(problem, arrays.key, arrays.value);
@@ -181,6 +183,8 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
   for (const auto& [pass, scheduled] : plan.passes) {
     const Side &held = pass.holds_keys() ? keys : queries, &walked = pass.holds_keys() ? queries : keys;
     const Band band = pass.holds_keys() ? problem.band().transposed() : problem.band();
+    const u32* needed =
+        problem.backward_features(pass).key_flags ? &scratch.header->has_flagged_head : nullptr;
     const BackwardJob job{.held_score_gradient = pass.holds_keys() ? gradients.key : gradients.query,
                           .value_gradient = gradients.value,
                           .scratch = scratch,
@@ -191,11 +195,13 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                           .scale = values.scale,
                           .residual = arrays.residual,
                           .extras = surveyed(extras, scheduled, band, arrays.extras.mask,
-                                             memory + plan.buffers.survey_offset, stream),
+                                             memory + plan.buffers.survey_offset, stream, needed),
                           .held_batches = held.batches(),
                           .walked_batches = walked.batches(),
                           .key_centers = arrays.key_centers,
-                          .key_heads = int(problem.key_heads)};
+                          .key_flags = arrays.key_flags,
+                          .key_heads = int(problem.key_heads),
+                          .residual_gradient = arrays.residual_gradient};
     if (plan.family == Family::kWarp) {
       launch(scheduled.kernel, stream,
              WarpBackwardParams{held.score.data, held.value.data, walked.score.data, walked.value.data,

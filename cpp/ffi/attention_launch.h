@@ -50,6 +50,7 @@ struct BackwardArrays {
   SharedArray output_gradient;
   const float* residual_gradient;  // Null for zeros.
   const void* key_centers;
+  const bool* key_flags;
   void* scratch;
 };
 

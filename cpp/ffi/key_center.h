@@ -8,7 +8,7 @@
 namespace fmha {
 
 struct KeyCenterOptions {
-  int64_t reach;  // Without samples, no query sees more keys than the first so many.
+  int64_t reach;  // No query sees more keys than the first so many.
 
   template <class Read>
   void read(Read read) {
@@ -16,7 +16,7 @@ struct KeyCenterOptions {
   }
 };
 
-// The operands are the key and, unless they are absent, the samples of KeyCenterParams.
+// The operands are `key` and `seen`, and the results `centers` and `flags`, as in KeyCenterParams.
 void attention_key_center(const Call& call, const KeyCenterOptions& options);
 
 }  // namespace fmha

@@ -47,13 +47,13 @@ void bind_planner(nb::module_& m) {
            "gradients"_a, "mask"_a);
   nb::class_<ExtraShapes>(m, "ExtraShapes")
       .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool, i64,
-                    ModCode, bool, bool, bool>(),
+                    ModCode, bool, bool, bool, bool>(),
            "window_left"_a = Band::kUnlimited, "window_right"_a = Band::kUnlimited, "bounds"_a = false,
            "segments"_a = false, "softcap"_a = false, "alibi"_a = false, "sinks"_a = false,
            "dropout"_a = false, "mask"_a = PairShape{}, "bias"_a = PairShape{},
            "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false, "page_size"_a = 0,
            "mods"_a = ModCode{}, "traced_scale"_a = false, "centers_keys"_a = false,
-           "scale_gradient"_a = false);
+           "scale_gradient"_a = false, "key_flags"_a = false);
   nb::class_<AttentionProblem>(m, "AttentionProblem")
       .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes,
                     bool, int>(),
@@ -80,8 +80,6 @@ void bind_planner(nb::module_& m) {
   m.attr("PAGE_SIZE_STEP") = kPageSizeStep;
   m.attr("MOST_SHORT_QUERIES") = kMostShortQueries;
   m.attr("MOST_SPLIT_BYTES") = kMostSplitBytes;
-  m.attr("FEWEST_KEYS_IN_GROUP") = kFewestKeysInGroup;
-  m.attr("MOST_KEY_GROUPS") = kMostKeyGroups;
   m.attr("FORCIBLE_NAMES") = forcible_names();
   m.def("batch_runs", [](const std::vector<i64>& own, const std::vector<i64>& batch) {
     return batch_map(own, batch).run_count();
@@ -97,7 +95,7 @@ void bind_planner(nb::module_& m) {
     return plan_backward(problem, device).kernels();
   });
   m.def("key_center_kernel", [](DType dtype, i64 heads, i64 head_dim, i64 keys, const Device& device) {
-    return plan_key_center({dtype, heads, head_dim, key_samples(keys)}, device).kernel;
+    return plan_key_center({dtype, heads, head_dim, key_groups(keys)}, device).kernel;
   });
   m.def("shift_gradient_kernels", [](const AttentionProblem& problem, const Device& device) {
     return plan_shift_gradient(problem, device).kernels();

@@ -20,10 +20,9 @@ int choose_parts(const AttentionProblem& problem) {
 
 // Summing the queries' gradient saves two products of seven, but its float32 sums
 // cost more than those products when there are few keys or queries. Wider heads leave it no registers.
-// Under a softcap, only a pass that holds queries can center the keys.
 bool may_sum_queries(const AttentionProblem& problem) {
   return !(problem.reproducible && problem.features().surveyed()) &&
-         !(problem.extras.softcap && problem.extras.centers_keys) &&
+
          std::min(problem.queries, problem.keys) > 256 && problem.dtype != DType::kFloat32 &&
          std::max(problem.head_dim, problem.value_dim) <= 256;
 }
@@ -147,7 +146,11 @@ BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device
   const PassOptions options{may_sum_queries(problem) && (can_order || !problem.reproducible), in_parts,
                             problem.group() > 1 && (problem.windowed() || problem.features().surveyed()),
                             problem.reproducible};
-  return plan_passes(problem, device, options.ways());
+  Ways ways = options.ways();
+  if (problem.extras.key_flags) {
+    for (std::vector<Pass>& way : ways) way.insert(way.begin(), Pass{});
+  }
+  return plan_passes(problem, device, ways);
 }
 
 BackwardPlan plan_shift_gradient(const AttentionProblem& problem, const Device& device) {

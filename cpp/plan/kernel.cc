@@ -39,7 +39,8 @@ ConfigText& ConfigText::set(std::string_view field, const Features& value) {
                                  {"dropout", value.dropout},
                                  {"traced_scale", value.traced_scale},
                                  {"centers_keys", value.centers_keys},
-                                 {"scale_gradient", value.scale_gradient}}) {
+                                 {"scale_gradient", value.scale_gradient},
+                                 {"key_flags", value.key_flags}}) {
     if (on) text.set(name, true);
   }
   if (const BiasFormat& bias = value.bias; bias.present) {

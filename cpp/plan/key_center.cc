@@ -6,13 +6,14 @@
 
 namespace fmha {
 
-int key_samples(i64 keys) { return 2 * least(ceil_div(int(keys), kFewestKeysInGroup), kMostKeyGroups); }
+// More would cost time, and gain nothing beside the spread of a row's own keys.
+int key_groups(i64 keys) { return least(ceil_div(int(keys), 16), 256); }
 
 KeyCenterPlan plan_key_center(const KeyCenterProblem& problem, const Device& device) {
   const int dim = problem.head_dim;
   const int lanes = least(std::bit_ceil<u32>(ceil_div(dim, KeyCenterConfig::kLaneColumns)), kWarpSize);
   // The time is that of a few loads' latency, so all samples are in flight at once if they can be.
-  const int warps = ceil_div(int(problem.samples) * lanes, KeyCenterConfig::kRowsInFlight * kWarpSize);
+  const int warps = ceil_div(int(problem.groups) * lanes, KeyCenterConfig::kGroupsInFlight * kWarpSize);
   const KeyCenterConfig config{problem.dtype, dim, lanes, least(std::bit_ceil<u32>(warps), 16)};
   const ConfigText text = ConfigText("KeyCenterConfig")
                               .set("dtype", config.dtype)
@@ -21,8 +22,8 @@ KeyCenterPlan plan_key_center(const KeyCenterProblem& problem, const Device& dev
                               .set("warps", config.warps);
   const Needs needs{problem.dtype, true, "warp", problem.misaligned, false, ""};
   return {instantiate({"attention_key_center", "attention/find_key_center.h", "FindKeyCenter"}, text,
-                      dispatch(needs, device).target, problem.heads * config.chunks(),
-                      config.warps * kWarpSize, config.shared_bytes())};
+                      dispatch(needs, device).target, problem.heads, config.warps * kWarpSize,
+                      config.shared_bytes())};
 }
 
 }  // namespace fmha

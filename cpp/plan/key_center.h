@@ -5,13 +5,10 @@
 
 namespace fmha {
 
-// Two keys are sampled from each group. More would cost time, and gain nothing beside a row's own spread.
-constexpr int kFewestKeysInGroup = 16, kMostKeyGroups = 256;
-
 struct KeyCenterProblem {
   DType dtype;
   i64 heads;  // Of the whole batch.
-  i64 head_dim, samples;
+  i64 head_dim, groups;
   Misaligned misaligned = Misaligned::kNone;
 
   auto operator<=>(const KeyCenterProblem&) const = default;
@@ -23,7 +20,7 @@ struct KeyCenterPlan {
   std::vector<KernelPlan> kernels() const { return {kernel}; }
 };
 
-int key_samples(i64 keys);
+int key_groups(i64 keys);  // Two keys are sampled from each.
 KeyCenterPlan plan_key_center(const KeyCenterProblem& problem, const Device& device);
 
 }  // namespace fmha

@@ -94,6 +94,7 @@ Features AttentionProblem::features() const {
           .traced_scale = extras.traced_scale,
           .centers_keys = extras.centers_keys,
           .scale_gradient = extras.scale_gradient,
+          .key_flags = extras.key_flags,
           .bias = bias_format(),
           .bias_gradient = extras.bias_gradient,
           .mods = extras.mods.features(),
@@ -102,7 +103,7 @@ Features AttentionProblem::features() const {
 
 Features AttentionProblem::forward_features() const {
   Features used = features();
-  used.bias_gradient = used.centers_keys = used.scale_gradient = used.mods.slope = false;
+  used.bias_gradient = used.centers_keys = used.scale_gradient = used.key_flags = used.mods.slope = false;
   used.mods.gradient_reads = 0;
   return used;
 }
@@ -121,6 +122,7 @@ Features AttentionProblem::backward_features(Pass pass) const {
   used.mods.gradient_reads *= pass.query_gradient;
   used.centers_keys &= pass.query_gradient;
   used.scale_gradient &= pass.gives_shift_gradient();
+  used.key_flags &= pass.gives_shift_gradient();
   used.mods.slope &= pass.gives_held_score_gradient() || used.scale_gradient;
   return used;
 }

@@ -30,7 +30,7 @@ struct ExtraShapes {
   bool bias_gradient = false;
   i64 page_size = 0;  // Zero where each batch's keys lie together.
   ModCode mods = {};
-  bool traced_scale = false, centers_keys = false, scale_gradient = false;
+  bool traced_scale = false, centers_keys = false, scale_gradient = false, key_flags = false;
 
   auto operator<=>(const ExtraShapes&) const = default;
 };

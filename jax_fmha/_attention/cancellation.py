@@ -10,9 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fmha._attention import passes, ring, sinks
+from jax_fmha._attention import key_center, passes, ring, sinks
 from jax_fmha._attention.cuda_problem import Shaped
-from jax_fmha._attention.key_center import key_center
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.saved import delta_of, saved_of
 from jax_fmha._attention.shapes import Names, batch_of, primal, result_types
@@ -23,20 +22,9 @@ _HIDES_BY_EXAMPLE = "key_lengths", "query_offset", "query_segments", "mask", "sl
 
 
 class Remedies(NamedTuple):
-    shift_pass: bool
-    centers_keys: bool
+    shift_pass: bool  # For every head, as a call of its own.
+    of_keys: tuple[str, ...]  # Which of key_center.py's results the main call takes.
     balances_bias: bool
-
-
-def _rows_move_alone(arrays: Shaped) -> bool:
-    """Whether a shift of a row's scores changes a result, so that their gradients have a true sum."""
-    return "sinks" in arrays or "d_residual" in arrays
-
-
-def _can_center(arrays: Shaped, options: Options) -> bool:
-    # The center's share of a true sum is added back afterwards, which takes the slopes and a single center.
-    adds_back = options.softcap is None and options.ring_axis is None
-    return options.mods.slope is None and (adds_back or not _rows_move_alone(arrays))
 
 
 def _can_balance(arrays: Shaped, options: Options) -> bool:
@@ -48,12 +36,16 @@ def _can_balance(arrays: Shaped, options: Options) -> bool:
 
 
 def remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], options: Options) -> Remedies:
-    """The cheapest for these gradients. Those of the keys and values sum over rows, and need none."""
-    needy = set(wanted) - {"d_key", "d_value"}
-    cheap = {"d_query": _can_center, "d_bias": _can_balance} if uses_kernels else {}
-    served = {name for name in needy if name in cheap and cheap[name](arrays, options)}
-    # The center also serves after a shift pass, against the rounding of the score gradients themselves.
-    return Remedies(served != needy, "d_query" in served, served == needy and "d_bias" in served)
+    """The cheapest for these gradients. That of the values needs none."""
+    needy = set(wanted) - {"d_value"}
+    if not uses_kernels or options.ring_axis is not None:  # In a ring, no call has all of a row's keys.
+        return Remedies(bool(needy), (), False)
+    balances = "d_bias" in needy and _can_balance(arrays, options)
+    shift_pass = bool(needy - {"d_query", "d_key", *["d_bias"] * balances})
+    # With slopes other than 1, the gradients that multiply the keys have no known sum.
+    centers = "d_query" in needy and options.softcap is None and options.mods.slope is None
+    of_keys = ("key_center",) * centers + ("key_flags",) * (bool(needy) and not shift_pass)
+    return Remedies(shift_pass, of_keys, balances and not shift_pass)
 
 
 def _true_sums(arrays: Named, options: Options) -> Array:
@@ -77,7 +69,7 @@ def _shift_pass(uses_kernels: bool, arrays: Named, wanted: Names, options: Optio
 
 
 def _balanced(d_bias: Array, true_sums: Array) -> Array:
-    """Takes each row's error from its cells by their sizes, which lie where the weights that spread it do."""
+    """Takes each row's error from its cells. It was spread by the weights, for which their sizes stand in."""
     summed = [axis for axis, size in enumerate(d_bias.shape[:-2]) if size == 1]
     error = d_bias.sum(-1, keepdims=True) - true_sums.mT[..., None].sum(summed, keepdims=True)
     total = jnp.abs(d_bias).sum(-1, keepdims=True)
@@ -86,11 +78,13 @@ def _balanced(d_bias: Array, true_sums: Array) -> Array:
 
 def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
     chosen = remedies(uses_kernels, arrays, wanted, options)
-    center = {"key_center": key_center(arrays, options)} if chosen.centers_keys else {}
+    of_keys = key_center.find(arrays, options) if chosen.of_keys else {}
+    center = {name: of_keys[name] for name in chosen.of_keys}
     corrected, found = _shift_pass(uses_kernels, arrays, wanted, options) if chosen.shift_pass else ({}, {})
     if rest := tuple(name for name in wanted if name not in found):
         found |= ring.over_all_keys(passes.backward, uses_kernels, arrays | center | corrected, rest, options)
-    if center and _rows_move_alone(arrays):
+    if "key_center" in center and arrays.keys() & {"sinks", "d_residual"}:
+        # The rows have true sums, whose share of the center the kernels left out too.
         query, scale = (
             arrays["query"],
             arrays["scale"][..., None, None] if "scale" in arrays else options.scale,
@@ -113,7 +107,7 @@ def _for_plain_jax(after_kernels: bool, arrays: Named, options: Options) -> Name
 
 
 def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    """The kernels give what they can, and plain JAX the rest. A remedy serves only what rounds as it does."""
+    """The kernels give what they can, and plain JAX the rest. Each corrects its own rounding."""
     if passes.is_empty(arrays):
         return passes.zeros(arrays, wanted, options)
     if "d_output" not in arrays:

@@ -45,7 +45,7 @@ _OPERANDS = (
 )
 _BACKWARD_OPERANDS = *_OPERANDS, "output", "residual", "remainder", "d_output", "d_residual"
 # These follow the tables. A call that has one says so, by this attribute.
-_ANNOUNCED = {"scale": "has_scales", "key_center": "has_key_centers"}
+_ANNOUNCED = {"scale": "has_scales", "key_center": "has_key_centers", "key_flags": "has_key_flags"}
 
 
 def _tables(arrays: Named) -> list[str]:
@@ -134,7 +134,7 @@ def _as_sharded(call: Callable[..., Result]) -> Callable[..., Result]:
 def _with_key_heads(arrays: Named, shards: int) -> Named:
     """Repeats key heads, where there are too few for each shard to have its own."""
     repeats = shards // math.gcd(shards, arrays["key"].shape[-2])
-    names = arrays.keys() & {"key", "value", "key_center"}
+    names = arrays.keys() & {"key", "value", "key_center", "key_flags"}
     return arrays | {name: jnp.repeat(arrays[name], repeats, -2) for name in sorted(names) if repeats > 1}
 
 

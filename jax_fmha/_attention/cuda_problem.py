@@ -70,6 +70,7 @@ def _extra_shapes(arrays: Shaped, options: Options, gradients: Collection[str]) 
         page_size=options.page_size,
         traced_scale="scale" in arrays,
         centers_keys="key_center" in arrays,
+        key_flags="key_flags" in arrays,
         scale_gradient="d_scale" in gradients,
     )
 

@@ -101,9 +101,9 @@ def _backward_kernels(
     if "bias" in arrays:
         options = dataclasses.replace(options, bias_sums=shared_axes([arrays["bias"]], 2))
     remedies = cancellation.remedies(True, arrays, gradients, options)
-    center = {"key_center": arrays["key"]} if remedies.centers_keys else {}
+    center = dict.fromkeys(remedies.of_keys, arrays["key"])
     kernels = _extension.backward_kernels(problem_of(arrays | center, options, gradients), gpu)
-    if remedies.centers_keys:
+    if remedies.of_keys:
         kernels.insert(0, key_center.kernel(arrays, options, gpu))
     if remedies.shift_pass:
         kernels[:0] = _extension.shift_gradient_kernels(

@@ -3,10 +3,10 @@
 Arrays go by name: the fields of `Saved` and `Extras`, `page_table`, `TABLES`, and `d_NAME` for a tangent or a
 gradient. All have the same number of batch dims, and in an operand any of these may have size 1.
 
-More serve only the derivatives. `unscaled_output` is the output before dropout's scale, and `key_center` is
-that of key_center.py. `shift` is a zero that is added to each of a row's final scores, so that only `d_shift`
-is ever an array. `d_row_scale` is a row's share of the scale's gradient, and `mean_by_scale` is the
-derivative of its residual by the scale.
+More serve only the derivatives. `unscaled_output` is the output before dropout's scale, and key_center.py
+gives `key_center` and `key_flags`. `shift` is a zero that is added to each of a row's final scores, so that
+only `d_shift` is ever an array. `d_row_scale` is a row's share of the scale's gradient, and `mean_by_scale`
+is the derivative of its residual by the scale.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +31,7 @@ KEY_SIDE = "key", "value", "key_segments"
 
 _OWN_LABELS: dict[str, Labels] = {
     **dict.fromkeys(
-        ("query", "key", "value", "output", "unscaled_output", "key_center"), (None, HEADS, None)
+        ("query", "key", "value", "output", "unscaled_output", "key_center", "key_flags"), (None, HEADS, None)
     ),
     **dict.fromkeys(_ROW_NUMBERS, (None, HEADS)),
     **dict.fromkeys(("bias", "mask"), (HEADS, None, None)),

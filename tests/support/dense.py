@@ -48,6 +48,7 @@ def dense_attention(
     dtype,
     tf32=False,
     wide_softmax=False,
+    wide_gradients=False,
     scale=None,
     is_causal=False,
     bias=None,
@@ -71,7 +72,8 @@ def dense_attention(
 ):
     """Rounds every intermediate array to `dtype`: float64 gives the reference, and the inputs' dtype gives
     the plain formula, whose error is the yardstick. `tf32` also rounds the operands of products to TF32.
-    `wide_softmax` keeps the scores, the softmax and their gradients in float32, as `jax.nn` does on a CPU.
+    `wide_softmax` keeps the scores and the softmax in float32, as `jax.nn` does, and `wide_gradients` their
+    gradients too, as it does on a CPU.
     `first_row` says, for dropout, where the queries lie in a longer array. `with_terms` also returns what
     each option's gradient is the sum of. The rest is as in `attention`, with the functions and `tables` of
     functions.py."""
@@ -145,7 +147,7 @@ def dense_attention(
         d_scores, d_tables = through_mod(d_modified)
         d_scores = inner(d_scores.astype(working))
     d_uncapped = d_scores if softcap is None else inner(d_scores * (1 - tanh * tanh))
-    d_products = inner(d_uncapped * scale)
+    d_products = d_uncapped * scale if wide_gradients else rounded(d_uncapped * scale)
 
     def over_group(x):
         return x.reshape(*batch, heads // group, group, *x.shape[-2:]).sum(-3)

@@ -22,7 +22,7 @@ def kernels(problem, device=H100):
 
 def extras(mask=None, bias=None, bias_dtype="bfloat16", **flags):
     """`mask` and `bias` are shapes."""
-    flags.setdefault("centers_keys", True)
+    flags = {"centers_keys": not flags.get("softcap"), "key_flags": True} | flags
     shapes = {"mask": _extension.PairShape(*mask or ()), "bias": _extension.PairShape(*bias or ())}
     return _extension.ExtraShapes(**shapes, bias_dtype=_extension.DType[bias_dtype], **flags)
 

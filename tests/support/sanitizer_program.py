@@ -81,7 +81,10 @@ def program(forced):
     pages, paged_options = paging.paged(cases[-1], cases[-1].inputs(), 48)
     dtypes = {"tf32": ["float32"], "sm90": ["float16"], "volta": ["float16"]}.get(forced, ["float16", "int8"])
     matrices = [np.ones((136, 200) if forced == "sm90" else (131, 203), dtype) for dtype in dtypes]
-    return jax.jit(everything), ([case.inputs()[:4] for case in cases], operands, pages, matrices)
+    inputs = [case.inputs()[:4] for case in cases]
+    for _, key, *_ in inputs:  # This flags a head, for the shift pass.
+        key[..., 0, :] += key.dtype.type(8)
+    return jax.jit(everything), (inputs, operands, pages, matrices)
 
 
 if __name__ == "__main__":
