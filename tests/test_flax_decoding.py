@@ -89,9 +89,10 @@ def test_decoding_on_each_back_end(run, implementation):
 
 
 @LAYERS
-def test_lone_query_outside_decode_mode_is_the_first(run):
+def test_lone_query_outside_decode_mode_is_at_the_last_kept_key(run):
     function = make_attention_fn(is_causal=True, local_window_size=2)
-    close(run(function, False, TOKENS[:, :1]), run(dense("window"), False)[:, :1])
+    found, expected = run(function, False, TOKENS[:, -1:]), run(dense("window"), False)
+    close(found[0], expected[0, -1:])  # The second sequence masks its last key.
 
 
 def test_linen_starts_a_cache_of_one_token():
@@ -115,9 +116,40 @@ def test_position_reaches_a_wrapped_function(run):
         close(run(wrapper, True), run(dense("window"), False))
 
 
+def shard_map(function):
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(function, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+
+
+def eagerly(function, decode):
+    layer = nnx.MultiHeadAttention(HEADS, WIDTH, decode=decode, attention_fn=function, rngs=nnx.Rngs(0))
+    layer.init_cache(TOKENS.shape)
+    return np.concatenate([layer(x, mask=KEPT) for x in np.split(TOKENS, LENGTH if decode else 1, 1)], 1)
+
+
+@pytest.mark.parametrize("run", [by_linen, by_nnx, eagerly])
+@pytest.mark.parametrize("transform", [shard_map, jax.vmap, jax.checkpoint, jax.jit])
+def test_position_passes_through_a_transformation(run, transform):
+    function = make_attention_fn(local_window_size=2)
+
+    def wrapper(*operands, mask, **_):
+        return transform(lambda q, k, v, mask: function(q, k, v, mask=mask))(*operands, mask)
+
+    close(run(wrapper, True), run(dense("window"), False))
+
+
+@pytest.mark.parametrize("transform", [shard_map, jax.vmap])
+def test_transformation_that_keeps_no_trace_may_be_applied_once(transform):
+    function = make_attention_fn(local_window_size=2)
+    once = transform(lambda q, k, v, mask: function(q, k, v, mask=mask))
+    for run in (by_nnx, by_nnx, eagerly):
+        close(run(lambda *operands, mask, **_: once(*operands, mask), True), run(dense("window"), False))
+
+
 @pytest.mark.parametrize("run", [by_linen, by_nnx])
-def test_trace_that_would_keep_one_steps_position_is_refused(run):
-    jitted = jax.jit(make_attention_fn(local_window_size=2))
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint])
+def test_trace_that_would_keep_one_steps_position_is_refused(run, transform):
+    jitted = transform(make_attention_fn(local_window_size=2))
     with pytest.raises(ValueError, match="transform the whole layer"):
         run(lambda *operands, mask, **_: jitted(*operands, mask=mask), True)
 

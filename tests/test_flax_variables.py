@@ -12,6 +12,7 @@ import optax
 import pytest
 from flax import linen, nnx
 
+from jax_fmha import from_state_dict, to_state_dict
 from jax_fmha.flax import make_attention_fn
 
 LENGTH, HEADS, WIDTH = 6, 2, 16
@@ -77,7 +78,6 @@ def loss(model):
 
 
 def gradient_of(model, variable, gradients):
-    """nnx lists a shared variable under its first path."""
     (path,) = (path for path, x in nnx.to_flat_state(nnx.state(model)) if x is variable)
     return dict(nnx.to_flat_state(gradients))[path][...]
 
@@ -210,7 +210,7 @@ def expected_of(variable):
 @BUILDS
 def test_optimizer_steps_are_seen_with_one_trace(build, value):
     model, traces = Model(build, value), []
-    is_table = nnx.PathContains("attention_fn")
+    is_table = nnx.PathContains("table")
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=is_table)
 
     @nnx.jit
@@ -278,16 +278,43 @@ def test_variable_that_holds_a_reference(build, value):
     close(nnx.jit(loss)(model), expected_for(2 * TABLE)[0])
 
 
-def test_only_what_is_read_is_shared():
-    def paths(build):
-        return {path for path, _ in nnx.to_flat_state(nnx.state(Model(build)))}
+@BUILDS
+@pytest.mark.parametrize("route", ["replace", "merge", "state dict"])
+def test_state_has_only_the_models_own_paths(build, value, route):
+    saved = nnx.state(Model(lambda self: make_attention_fn(), 2 * value))
+    graph, state = nnx.split(nnx.eval_shape(lambda: Model(build, value)))
+    if route == "replace":
+        nnx.replace_by_pure_dict(state, nnx.to_pure_dict(saved))
+    else:
+        state = (
+            nnx.to_pure_dict(saved) if route == "merge" else from_state_dict(to_state_dict(saved), like=state)
+        )
+    close(nnx.merge(graph, state)(), expected_for(2 * TABLE)[0])
 
-    plain = paths(lambda self: make_attention_fn())
-    assert paths(reading_self) ^ plain == {
-        ("table",),
-        ("attention", "attention_fn", "score_mod", "self.table"),
-    }
-    assert paths(lambda self: make_attention_fn(mask_mod=lambda b, h, p, j: j < len(self.unread))) == plain
+
+@BUILDS
+def test_model_as_a_pytree(build, value):
+    gradients = jax.jit(jax.grad(loss))(Model(build, value))
+    close(gradients.table[...].reshape(TABLE.shape), expected_for(TABLE)[1])
+
+
+def test_only_named_attributes_are_followed():
+    class Vocabulary(dict):
+        def __iter__(self):
+            raise AssertionError
+
+    config = types.SimpleNamespace(keys=4, vocabulary=Vocabulary(a=1), unread=nnx.Param(1.0))
+    function = make_attention_fn(mask_mod=lambda b, h, p, j: j < config.keys)
+    assert not isinstance(function, nnx.Module)
+    close(Model(lambda self: function)(), dense_loss(mask=POSITIONS < 4))
+
+
+def test_variable_may_be_read_concretely():
+    model = Model(
+        lambda self: make_attention_fn(mask_mod=lambda b, h, p, j: j < int(self.keys.get_value()[0]))
+    )
+    model.keys = nnx.Variable(np.int32([4]))
+    close(model(), dense_loss(mask=POSITIONS < 4))
 
 
 def test_attribute_that_is_no_variable_may_be_set_later():
@@ -296,28 +323,123 @@ def test_attribute_that_is_no_variable_may_be_set_later():
     close(jax.jit(loss)(model), dense_loss(mask=POSITIONS < 4))
 
 
-def test_variable_that_is_set_later_is_refused():
+def test_variable_may_be_set_later():
     model = Model(lambda self: make_attention_fn(score_mod=lambda *cell: add(self.later, *cell)))
     model.later = nnx.Param(jnp.asarray(TABLE))
-    with pytest.raises(ValueError, match=r"self\.later.*call make_attention_fn after"):
+    assert_trained(model, model.later)
+
+
+@BUILDS
+@pytest.mark.parametrize("made", [lambda f: f(), lambda f: nnx.clone(f()), lambda f: nnx.jit(f)()])
+def test_variable_may_be_replaced(build, value, made):
+    model = made(lambda: Model(build, -value))
+    model.table = nnx.Param(jnp.asarray(value))
+    close(model(), expected_for(TABLE)[0])
+    assert_trained(model, expected=expected_of)
+
+
+def test_variable_of_no_constructor_that_is_set_later_is_refused():
+    holder = types.SimpleNamespace()
+    model = Model(lambda self: make_attention_fn(score_mod=lambda *cell: add(holder.later, *cell)))
+    holder.later = nnx.Param(jnp.asarray(TABLE))
+    with pytest.raises(ValueError, match=r"holder\.later.*after the variable is set"):
         nnx.grad(loss)(model)
 
 
-def test_variable_that_was_replaced_is_refused():
+@pytest.mark.parametrize("form", SCORE_MODS)
+def test_variable_of_no_constructor_belongs_to_the_layer(form):
+    holder = Model(lambda self: None)
+    function = make_attention_fn(score_mod=SCORE_MODS[form](holder))
+    assert len(nnx.state(function)) == 1
+    assert_trained(Model(lambda self: function), holder.table)
+
+
+def through(layer):
+    return (layer(X) * WEIGHTS).sum()
+
+
+def test_layer_of_the_right_copy_is_called_from_outside():
     model = Model(reading_self)
-    model.table = nnx.Param(jnp.asarray(TABLE))
-    with pytest.raises(ValueError, match=r"self\.table.*in place"):
-        nnx.grad(loss)(model)
+    other = nnx.clone(model)
+    other.table[...] *= 2
+    close(
+        [through(model.attention), through(other.attention)],
+        [expected_of(x.table)[0] for x in (model, other)],
+    )
+    close(nnx.jit(nnx.grad(lambda x: through(x.attention)))(other)["table"][...], expected_of(other.table)[1])
+
+
+def test_model_transforms_its_layer():
+    class Remat(Model):
+        def __call__(self):
+            return nnx.remat(lambda layer: through(layer))(self.attention)
+
+    model = Remat(reading_self)
+    model()
+    assert_trained(model)
+
+
+def test_layer_without_its_model_is_refused():
+    kept = nnx.remat(through)
+
+    class Remat(Model):
+        def __call__(self):
+            return kept(self.attention)
+
+    model = Remat(reading_self)
+    for run in (loss, lambda x: nnx.jit(through)(x.attention), lambda x: through(nnx.clone(x).attention)):
+        with pytest.raises(ValueError, match="transform the whole Remat"):
+            run(model)
+
+
+def test_layer_without_its_model_reads_what_is_no_variable():
+    model = Model(lambda self: make_attention_fn(mask_mod=lambda b, h, p, j: j < self.keys))
+    model.keys = 4
+    close(nnx.jit(through)(model.attention), dense_loss(mask=POSITIONS < 4))
+
+
+class OwnLayer(nnx.Module):
+    def __init__(self, is_owner=True):
+        sinks = nnx.Param(jnp.asarray(TABLE[:, 0]))
+        if is_owner:
+            self.sinks = sinks
+        self.attend = functools.partial(make_attention_fn(sinks=sinks), dtype=jnp.float32)
+
+    def __call__(self, x):
+        return self.attend(x, x, x)
+
+
+@pytest.mark.parametrize("call", [lambda layer, x: layer(x), lambda layer, x: layer.attend(x, x, x)])
+def test_without_a_layer_of_flax(call):
+    x = X.reshape(2, LENGTH, HEADS, -1)
+    gradient = nnx.jit(nnx.grad(lambda layer: call(layer, x).sum()))
+    close(gradient(OwnLayer())["sinks"][...], jax.grad(lambda s: dense(x, x, x, sinks=s).sum())(TABLE[:, 0]))
+    with pytest.raises(ValueError, match="would not be trained"):
+        gradient(OwnLayer(is_owner=False))
 
 
 def wrapped(function):
     return lambda *operands, **options: function(*operands, **options)
 
 
+@pytest.mark.parametrize("wrap", [wrapped, functools.partial])
+def test_function_may_be_wrapped(wrap):
+    assert_trained(Model(lambda self: wrap(reading_self(self))))
+
+
+def test_wrapper_may_read_what_is_no_variable():
+    def build(self):
+        self.attend = reading_self(self)
+        return lambda *args, **kwargs: self.attend(*args, **kwargs)
+
+    assert_trained(Model(build))
+
+
 HIDDEN = {
-    "wrapper": lambda self: wrapped(reading_self(self)),
-    "partial": lambda self: functools.partial(reading_self(self)),
+    "variable of no module": lambda self: wrapped(make_attention_fn(bias=nnx.Param(TABLE[:, None]))),
     "made in a closure": lambda self: lambda *args, **kwargs: reading_self(self)(*args, **kwargs),
+    "read in a closure": lambda self: lambda *args, **_: make_attention_fn(bias=self.table[:, None])(*args),
+    "read for the call": lambda self: lambda *args, **_: make_attention_fn()(*args, bias=self.table[:, None]),
 }
 
 
@@ -325,7 +447,8 @@ HIDDEN = {
 @pytest.mark.parametrize("run", [nnx.grad(loss), lambda model: nnx.clone(model)()], ids=["grad", "clone"])
 def test_variables_that_a_function_hides_from_nnx_are_refused(form, run):
     model = Model(HIDDEN[form])
-    close(model(), expected_for(TABLE)[0])
+    if "module" not in form:
+        close(model(), expected_for(TABLE)[0])
     with pytest.raises(ValueError, match=r"wrap it in an nnx\.Module"):
         run(model)
 

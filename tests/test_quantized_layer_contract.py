@@ -240,6 +240,20 @@ def test_nnx_gives_each_array_a_sharding_that_fits(block_size, scales):
             assert placed(weight.table, mesh)
 
 
+@pytest.mark.parametrize("how", ["converted", "directly"])
+def test_kernel_that_is_not_sharded_eagerly_keeps_names_that_the_mesh_lacks(how):
+    metadata = {"out_sharding": ("embed", "mlp"), "eager_sharding": False}
+    make = {
+        "converted": lambda: converted(linear(kernel_metadata=metadata)),
+        "directly": lambda: linear(QuantizedLinear, format="int8", kernel_metadata=metadata),
+    }[how]
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        ours = nnx.jit(make)()
+        y = ours(X)
+    assert ours.kernel.out_sharding == ("embed", "mlp") and not ours.kernel.eager_sharding
+    np.testing.assert_allclose(y, X @ np.asarray(dequantize(quantize(KERNEL, "int8"))) + BIAS, atol=0.01)
+
+
 def test_stacked_kernel_keeps_its_axis_names():
     mesh, names = mesh_of(AxisType.Auto), {nnx.PARTITION_NAME: "data"}
     with jax.set_mesh(mesh):

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -55,11 +55,11 @@ def _refuse_unfusable(module: object, **einsums: object) -> None:
 
 def _position(mask: Array | None, query: Array, key: Array) -> Array | int:
     """That of a lone query, whose keys may be a cache."""
-    if (caller := calling_layer()) is not None:
-        return caller.position(mask)
+    if (caller := calling_layer()) is not None and (position := caller.cache_position()) is not None:
+        return position
     if mask is None:
         return 0
-    # Of any other layer's cache, only the mask says how far it is filled.
+    # Of any other cache, only the mask says how far it is filled.
     batch, keys = query.shape[:-3], key.shape[-3]
     cells = (*batch, query.shape[-2], 1, keys)
     kept = jnp.asarray(array_options.mask(jnp.asarray(mask, bool), cells)).any((-3, -2))
@@ -80,8 +80,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
             `score_mod` and `mask_mod` may read some.
 
     Returns:
-        A function, or if the options have variables an `nnx.Module` that shares them, so that they are
-        trained and saved with the layer.
+        A function, or an `nnx.Module` if the options have variables that belong to no module whose
+        `__init__` is running. Either way the variables are trained and saved with the model.
 
     Raises:
         TypeError: for an option that is unknown or that a layer cannot use.
@@ -89,13 +89,14 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     _check_names(options)
     check_implementation(options.get("implementation"))
     checks.flag("is_causal", options.get("is_causal", False))
+    # Flax compares functions by identity, so equal options must give the same one, or jit traces anew.
+    if all(map(_is_plain, options.values())):
+        return _shared_attention_fn(**dict(sorted(options.items())))
     if _may_have_variables():
         from jax_fmha.flax import _variables
 
-        if held := _variables.held_options(options):
-            fixed = {name: x for name, x in options.items() if name not in held}
-            return _variables.AttentionFn(_shared(_new_maker, fixed), held)
-    return _shared(_new_attention_fn, options)
+        return _variables.bound(_new_attention_fn, options)
+    return _new_attention_fn(**options)
 
 
 def _may_have_variables() -> bool:
@@ -111,24 +112,7 @@ def _set_up_linen_mods(options: dict[str, Any]) -> None:
             mod(*[jnp.float32(0)] * scores, *[jnp.int32(0)] * 4)
 
 
-def _shared(make: Callable[..., Any], options: dict[str, Any]) -> Any:
-    """Flax compares functions by identity, so equal options must give the same one, or jit traces anew."""
-    if all(map(_is_plain, options.values())):
-        return _made_once(make, **dict(sorted(options.items())))
-    return make(**options)
-
-
-@functools.lru_cache(None, typed=True)
-def _made_once(make: Callable[..., Any], **options: Any) -> Any:
-    return make(**options)
-
-
-def _new_maker(**fixed: Any) -> Callable[..., Callable[..., Array]]:
-    return lambda variables, **options: _new_attention_fn(variables, **fixed, **options)
-
-
-def _new_attention_fn(variables: Collection[Any] = (), /, **options: Any) -> Callable[..., Array]:
-    """`variables` are those that `score_mod` and `mask_mod` may read."""
+def _new_attention_fn(**options: Any) -> Callable[..., Array]:
     always_causal = checks.flag("is_causal", options.pop("is_causal", False))
     fixed_bias, fixed_offset = options.pop("bias", None), options.pop("query_offset", None)
     uses_positions = any(
@@ -168,7 +152,7 @@ def _new_attention_fn(variables: Collection[Any] = (), /, **options: Any) -> Cal
         if _may_have_variables():
             from jax_fmha.flax import _variables
 
-            _variables.check_mods(options, variables)
+            _variables.check_wrapper()
         if dtype is None:
             with jax.numpy_dtype_promotion("standard"):
                 dtype = jnp.result_type(query, key, value)
@@ -195,4 +179,6 @@ def _new_attention_fn(variables: Collection[Any] = (), /, **options: Any) -> Cal
     return attention_fn
 
 
-attention_fn = _shared(_new_attention_fn, {})
+_shared_attention_fn = functools.lru_cache(None, typed=True)(_new_attention_fn)
+
+attention_fn = make_attention_fn()

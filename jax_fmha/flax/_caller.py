@@ -1,68 +1,94 @@
 """The Flax layer that is calling an `attention_fn`.
 
 A layer passes neither itself nor its cache index, and nnx keeps no list of the modules that are running. So
-the layer is found on Python's call stack.
+they are found on Python's call stack.
 """
 
 import dataclasses
 import inspect
-import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jax_fmha.flax._references import LIBRARIES
+
 _LINEN, _NNX = "MultiHeadDotProductAttention.__call__", "MultiHeadAttention.__call__"
+_KEEP_TRACES = {"pjit", "ad_checkpoint", "control_flow"}  # `vmap`, `grad` and `shard_map` keep none.
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def stack() -> list[FrameType]:
+    """The frames outside this package, from the innermost."""
+    frames, frame = [], inspect.currentframe().f_back  # type: ignore[union-attr]
     while frame is not None:
-        yield frame
+        if _module_path(frame)[0] != "jax_fmha":
+            frames.append(frame)
         frame = frame.f_back
+    return frames
+
+
+def self_of(frame: FrameType) -> Any:
+    """The object whose method is running, if any."""
+    code = frame.f_code
+    is_method = code.co_argcount and "." in code.co_qualname.rpartition("<locals>.")[2]
+    return frame.f_locals.get(code.co_varnames[0]) if is_method else None
 
 
 def _module_path(frame: FrameType) -> list[str]:
     return str(frame.f_globals.get("__name__")).split(".")
 
 
-def _is_transformation(frame: FrameType) -> bool:
+def is_transformation(frame: FrameType) -> bool:
     path = _module_path(frame)
     return path[0] == "jax" and path[-1] != "traceback_util"  # Which also wraps linen's `apply`.
 
 
+def may_reuse_trace(frames: Sequence[FrameType]) -> bool:
+    """Whether JAX may skip the first of `frames` when the last runs again, and keep what the first read.
+
+    It keeps a trace for each function, so one that these frames define is traced every time.
+    """
+    function = None
+    for i, frame in enumerate(frames):
+        path = _module_path(frame)
+        if path[0] not in LIBRARIES:
+            function = frame.f_code
+        elif path[0] == "jax" and _KEEP_TRACES.intersection(path):
+            is_defined_here = function and any(function in x.f_code.co_consts for x in frames[i:])
+            if not is_defined_here:
+                return True
+    return False
+
+
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    frame: FrameType
-    is_behind_transformation: bool
+    frames: list[FrameType]  # Up to the layer's.
 
-    def position(self, mask: Any) -> Array | int:
-        """That of the layer's one query. `mask` is the one that `attention_fn` got."""
-        arguments = self.frame.f_locals
-        layer, is_linen = arguments["self"], self.frame.f_code.co_qualname == _LINEN
-        if not (layer.decode if is_linen or arguments["decode"] is None else arguments["decode"]):
-            return 0
-        # JAX would keep this step's index in the trace, and use that trace for the next step.
-        if self.is_behind_transformation and mask is not arguments["mask"]:
+    @property
+    def layer(self) -> Any:
+        return self_of(self.frames[-1])
+
+    def cache_position(self) -> Array | None:
+        """That of the layer's one query, or None outside decode mode."""
+        layer, frame = self.layer, self.frames[-1]
+        is_linen, given = frame.f_code.co_qualname == _LINEN, frame.f_locals.get("decode")
+        if not (layer.decode if is_linen or given is None else given):
+            return None
+        if may_reuse_trace(self.frames):
             raise ValueError(
-                "in decode mode attention_fn reads the layer's cache index, which cannot pass through "
-                "a jax.jit or jax.checkpoint around attention_fn alone; transform the whole layer instead"
+                "in decode mode attention_fn reads the layer's cache index, but a jax.jit or jax.checkpoint "
+                "between the two would keep one step's. Apply it to a lambda that your wrapper makes in each "
+                "call, or transform the whole layer instead"
             )
         filled = layer.get_variable("cache", "cache_index") if is_linen else layer.cache_index[...]
         return jnp.maximum(filled - 1, 0)  # The layer has counted this token, except in linen's `init`.
 
-    def owners(self) -> Iterator[Any]:
-        """The layer, and each object whose method led to it within the same JAX transformation."""
-        for frame in itertools.takewhile(lambda x: not _is_transformation(x), _outwards(self.frame)):
-            if frame.f_code.co_varnames[:1] == ("self",):
-                yield frame.f_locals.get("self")
-
 
 def calling_layer() -> Caller | None:
-    is_behind_transformation = False
-    for frame in _outwards(inspect.currentframe().f_back):  # type: ignore[union-attr]
+    frames = stack()
+    for i, frame in enumerate(frames):
         if frame.f_code.co_qualname in (_LINEN, _NNX) and _module_path(frame)[0] == "flax":
-            return Caller(frame, is_behind_transformation)
-        is_behind_transformation |= _is_transformation(frame)
+            return Caller(frames[: i + 1])
     return None

@@ -58,7 +58,9 @@ def _constrained(kernel: QuantizedKernel) -> QuantizedWeight:
     return (jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint)(weight, shardings)
 
 
-def _quantized(kernel: nnx.Variable[Any], format: FormatLike, block_size: int | None) -> QuantizedKernel:
+def _quantized(
+    kernel: nnx.Variable[Any], format: FormatLike, block_size: int | None, eager_sharding: bool | None
+) -> QuantizedKernel:
     """It has `kernel`'s metadata, and lies on the devices as that does."""
     value = kernel.get_value()
     weight = layer.as_quantized(value, format, block_size)
@@ -68,12 +70,13 @@ def _quantized(kernel: nnx.Variable[Any], format: FormatLike, block_size: int | 
         for name, x in kernel.get_metadata(exclude_required=True).items()
         if not name.startswith("on_")
     }
-    quantized = QuantizedKernel(weight)  # Given the metadata, this would shard all the arrays by one spec.
+    # Given the metadata, this would shard all the arrays by one spec.
+    quantized = QuantizedKernel(weight, eager_sharding=eager_sharding)
     quantized.set_metadata(quantized.get_metadata() | metadata)
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         if isinstance(value.sharding, jax.NamedSharding):
             quantized.set_value(jax.device_put(weight, shardings_of(weight, value.sharding)))
-    elif metadata.get("out_sharding"):
+    elif quantized.eager_sharding and metadata.get("out_sharding"):
         quantized.set_value(_constrained(quantized))
     return quantized
 
@@ -121,8 +124,12 @@ class QuantizedLinear(nnx.Module):
         shape = (in_features, out_features)
         initial = kernel_init(rngs.params(), shape, param_dtype)
         if isinstance(initial, QuantizedWeight):  # nnx would give all its arrays one spec.
-            kernel_metadata = {**kernel_metadata, "eager_sharding": False}
-        self.kernel = _quantized(nnx.Variable(initial, **kernel_metadata), format, block_size)
+            kernel = nnx.Variable(initial, **{**kernel_metadata, "eager_sharding": False})
+            eager_sharding = kernel_metadata.get("eager_sharding")
+        else:
+            kernel = nnx.Variable(initial, **kernel_metadata)
+            eager_sharding = kernel.eager_sharding
+        self.kernel = _quantized(kernel, format, block_size, eager_sharding)
         weight = self.kernel.get_value()
         if weight.shape[-2:] != shape:
             raise ValueError(f"kernel_init must give shape {shape}, but gave {weight.shape}")
@@ -192,7 +199,7 @@ class QuantizedLinear(nnx.Module):
         """A layer with `linear`'s kernel quantized, and all else that it has. Options are `from_weight`'s."""
         if not isinstance(linear, nnx.Linear):
             raise TypeError(f"linear must be an nnx.Linear, but got {type(linear).__name__}")
-        kernel = _quantized(linear.kernel, format, block_size)
+        kernel = _quantized(linear.kernel, format, block_size, linear.kernel.eager_sharding)
         bias = None if linear.bias is None else linear.bias[...]
         options = {name: getattr(linear, name) for name in _KEPT_OPTIONS} | options
         new = cls.from_weight(kernel.get_value(), bias, **options)

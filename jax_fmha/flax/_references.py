@@ -5,21 +5,34 @@ import contextlib
 import copy
 import dis
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-_LEAVES = type, ModuleType, jax.Array, np.ndarray, np.generic, str, bytes, int, float, type(None)
-_LIBRARIES = "flax", "jax", "jax_fmha", "numpy"  # Their globals hold nothing of a model's.
+LIBRARIES = "flax", "jax", "jax_fmha", "numpy"  # Their globals hold nothing of a model's.
+_LEAVES = str, int, float, type(None), bytes, type, np.ndarray, np.generic, jax.Array
+_IMPLICIT_NAMES = "__call__", "__getitem__", "__getattr__"
+Predicate = Callable[[Any], bool]
 
 
 @functools.lru_cache(1024)
 def _global_names(code: CodeType) -> tuple[str, ...]:
     own = tuple(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
     return sum((_global_names(x) for x in code.co_consts if isinstance(x, CodeType)), own)
+
+
+@functools.lru_cache(1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    """The attributes that it may read. A string may be for `getattr`."""
+    own = frozenset([*code.co_names, *(x for x in code.co_consts if isinstance(x, str))])
+    return own.union(*(_names_in(x) for x in code.co_consts if isinstance(x, CodeType)))
+
+
+def _package(scope: Mapping[str, Any]) -> str:
+    return str(scope.get("__name__")).partition(".")[0]
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:
@@ -32,7 +45,9 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 
 def _function_parts(function: FunctionType) -> dict[Any, Any]:
     code, scope = function.__code__, function.__globals__
-    is_library = str(scope.get("__name__")).partition(".")[0] in _LIBRARIES
+    if _package(scope) == "jax_fmha":  # An `attention_fn` sees to its own variables.
+        return {}
+    is_library = _package(scope) in LIBRARIES
     return {
         **{name: scope[name] for name in (() if is_library else _global_names(code)) if name in scope},
         **_closure(function),
@@ -45,9 +60,9 @@ def _is_jitted(x: Any) -> bool:
     return callable(x) and all(hasattr(type(x), name) for name in ("lower", "trace"))
 
 
-def _parts(x: Any) -> dict[Any, Any]:
-    """What `x` refers to directly, by name."""
-    if isinstance(x, _LEAVES):
+def _parts(x: Any, names: set[str]) -> dict[Any, Any]:
+    """What `x` refers to directly, by name. Of its attributes only `names`, unless it is a container."""
+    if isinstance(x, ModuleType):
         return {}
     if isinstance(x, FunctionType):
         return _function_parts(x)
@@ -61,37 +76,69 @@ def _parts(x: Any) -> dict[Any, Any]:
         return dict(enumerate(x))
     if _is_jitted(x):
         return {"__wrapped__": x.__wrapped__}
+    attributes = getattr(x, "__dict__", {})
     with contextlib.suppress(TypeError):  # An extension's object need not show its state.
-        state = object.__getstate__(x)
-        attributes, slots = state if isinstance(state, tuple) else (state, None)
-        return (attributes or {}) | (slots or {})
-    return dict(getattr(x, "__dict__", {}))
+        if isinstance(state := object.__getstate__(x), tuple):
+            attributes = (state[0] or {}) | state[1]  # With the slots.
+    is_container = hasattr(type(x), "__getitem__") or hasattr(type(x), "__getattr__")
+    return {name: part for name, part in attributes.items() if is_container or name in names}
+
+
+def _methods(x: Any, names: set[str]) -> Iterator[Any]:
+    """The functions of these names that `x` has from its class, or as a Python module."""
+    if isinstance(x, ModuleType):
+        scopes = [] if _package(vars(x)) in LIBRARIES else [vars(x)]
+    else:
+        scopes = [vars(base) for base in type(x).__mro__[:-1]]  # type: ignore[misc]
+    for member in (scope[name] for scope in scopes for name in names.intersection(scope)):
+        for wrapped in ("fget", "func", "__func__"):  # A property, or a static method.
+            member = getattr(member, wrapped, member)
+        if callable(member) or isinstance(member, ModuleType):
+            yield member
+
+
+def _names_used(root: Any, is_end: Predicate, is_never_called: Predicate) -> set[str]:
+    """The attributes that the functions within reach name. Each name may bring more within reach."""
+    names, count = set(_IMPLICIT_NAMES), 0
+    while count != (count := len(names)):
+        queue, seen = [root], set()
+        for x in queue:
+            if id(x) not in seen and not is_end(x):
+                seen.add(id(x))
+                if isinstance(x, FunctionType):
+                    names |= _names_in(x.__code__)
+                methods = _methods(x, names - {"__call__"} if is_never_called(x) else names)
+                queue += [y for y in (*_parts(x, names).values(), *methods) if not _is_leaf(y)]
+    return names
+
+
+def _is_leaf(x: Any) -> bool:
+    return isinstance(x, _LEAVES)
 
 
 class References:
-    """All that `root` leads to through closures, defaults, globals, partials, containers and attributes.
+    """What `root` leads to through closures, defaults, globals, partials, containers and named attributes.
 
     Attributes:
-        found: the instances of `kind` among them, each by its shortest path, such as "self.table".
+        found: the objects for which `is_end` holds, each by its shortest path, such as `("self", "table")`.
     """
 
-    def __init__(self, root: Any, kind: type) -> None:
-        self.found: dict[str, Any] = {}
-        self._root = root
+    def __init__(self, root: Any, is_end: Predicate, is_never_called: Predicate) -> None:
+        self.found: dict[tuple[str, ...], Any] = {}
+        self._root, names = root, _names_used(root, is_end, is_never_called)
         self._parts: dict[int, dict[Any, Any]] = {}
         self._holders: dict[int, list[int]] = collections.defaultdict(list)
-        queue: collections.deque[tuple[tuple[str, ...], Any]] = collections.deque([((), root)])
-        while queue:
-            path, x = queue.popleft()
+        queue: list[tuple[tuple[str, ...], Any]] = [((), root)]
+        for path, x in queue:
             if id(x) in self._parts:
                 continue
-            is_found = isinstance(x, kind)
-            if is_found:
-                self.found[".".join(path)] = x
-            self._parts[id(x)] = {} if is_found else _parts(x)
+            if is_found := is_end(x):
+                self.found[path] = x
+            self._parts[id(x)] = {} if is_found else _parts(x, names)
             for name, part in self._parts[id(x)].items():
-                self._holders[id(part)].append(id(x))
-                queue.append(((*path, str(name)), part))
+                if not _is_leaf(part):
+                    self._holders[id(part)].append(id(x))
+                    queue.append(((*path, str(name)), part))
 
     def replaced(self, replacements: Mapping[int, Any]) -> Any:
         """`root` with the objects of these ids replaced. Only what leads to one is copied."""

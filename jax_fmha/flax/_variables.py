@@ -1,25 +1,25 @@
-"""Makes the nnx variables among `make_attention_fn`'s options a part of the layer.
+"""Has `make_attention_fn`'s options read the variables of the nnx model that is running.
 
 nnx transforms a copy of the model. A function in it is not copied, and would go on reading the variables that
-it was made with: they would get no gradient, and their values would be stale.
+it was made with: they would get no gradient, and their values would be stale. So each call looks up what
+belongs to a module that was being built, by its path in the running copy. That leaves the model's state as
+it is. Any other variable becomes an attribute of the `attention_fn`.
 """
 
-import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from jax import Array
 
-from jax_fmha._mods.trace import traced
+from jax_fmha.flax import _owners
 from jax_fmha.flax._caller import calling_layer
 from jax_fmha.flax._references import References
 
-_MODS = "score_mod", "mask_mod"
-_NUMBERS = jax.Array, jax.Ref, np.ndarray, np.generic, int, float
+Options = dict[str, Any]
 Variables = dict[str, nnx.Variable[Any]]
 
 
@@ -27,133 +27,146 @@ def _is_variable(x: Any) -> bool:
     return isinstance(x, nnx.Variable)
 
 
-def _value(x: Any) -> Any:
-    return x.get_value() if _is_variable(x) else x
+def _references(root: Any, is_end: Callable[[Any], bool]) -> References:
+    return References(root, is_end, is_never_called=_owners.attends)
 
 
-def _variables_in(node: Any) -> list[nnx.Variable[Any]]:
-    return [x for _, x in nnx.iter_graph(node, graph=True) if _is_variable(x)]
+def _nodes(module: nnx.Pytree) -> dict[int, tuple[Any, ...]]:
+    """The path of each module and variable in it, by id."""
+    nodes = nnx.iter_graph(module, graph=True)
+    return {id(x): path for path, x in nodes if isinstance(x, nnx.Pytree | nnx.Variable)}
 
 
-def _plain(x: nnx.Variable[Any], *value: Any) -> nnx.Variable[Any]:
-    """A copy that holds a value, since a kernel cannot read a mutable reference."""
-    return x.copy(*value, ref=False, hijax=False)
+def _child(x: Any, key: Any) -> Any:
+    is_item = isinstance(x, dict) or (isinstance(key, int) and not isinstance(x, nnx.Pytree))
+    return x[key] if is_item else getattr(x, str(key))
 
 
-def _type_of(x: Any) -> Any:
-    return jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype) if isinstance(x, _NUMBERS) else x
-
-
-def _read_by(role: str, function: Any, known: Collection[Any] = ()) -> Variables:
-    """The variables whose values a function uses, apart from the known ones.
-
-    Through `self` it may reach a whole model. Sharing all that would rename every parameter.
-    """
-    references, known_ids = References(function, nnx.Variable), set(map(id, known))
-    candidates = {path: x for path, x in references.found.items() if id(x) not in known_ids}
-    if not candidates:
-        return {}
-    # Only their types, since the arrays may have been donated, or belong to a trace that has ended.
-    plain = [_plain(x, jax.tree.map(_type_of, x.get_raw_value())) for x in candidates.values()]
-    leaves, structure = jax.tree.flatten(plain)
-    paths = [path for path, x in zip(candidates, plain, strict=True) for _ in jax.tree.leaves(x)]
-    numbers = [i for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)]
-
-    def arrays_read(*arrays: Array) -> Any:
-        given = dict(enumerate(leaves)) | dict(zip(numbers, arrays, strict=True))
-        stand_ins = jax.tree.unflatten(structure, given.values())
-        copy = references.replaced(dict(zip(map(id, candidates.values()), stand_ins, strict=True)))
-        return traced(
-            **dict.fromkeys(_MODS) | {role: copy}, score_dtype=jax.dtypes.canonicalize_dtype(float)
-        )[1]
-
-    jaxpr = jax.make_jaxpr(arrays_read)(*(leaves[i] for i in numbers)).jaxpr
-    used = {id(x) for atoms in (jaxpr.outvars, *(x.invars for x in jaxpr.eqns)) for x in atoms}
+def _readable(options: Options) -> Options:
+    """With values for variables, except in a function. A kernel cannot read a mutable reference."""
+    references = _references(options, _is_variable)
+    mutable = (x for x in references.found.values() if x.ref or x.hijax)
+    options = references.replaced({id(x): x.copy(ref=False, hijax=False) for x in mutable})
     return {
-        paths[i]: candidates[paths[i]] for i, x in zip(numbers, jaxpr.invars, strict=True) if id(x) in used
+        name: x
+        if callable(x) and not _is_variable(x)
+        else jax.tree.map(lambda x: x.get_value() if _is_variable(x) else x, x, is_leaf=_is_variable)
+        for name, x in options.items()
     }
 
 
-class _Mod(nnx.Module):
-    """A `score_mod` or `mask_mod`, with the variables that it reads as attributes."""
+class _Binding:
+    """Options, and where to find the modules and variables that they refer to. It is opaque to nnx."""
 
-    def __init__(self, function: Callable[..., Array], variables: Variables) -> None:
-        for path, variable in variables.items():
-            setattr(self, path, variable)
+    def __init__(self, options: Options) -> None:
+        self._options, builders = options, _owners.being_built()
+        self.is_from_constructor = bool(builders)
+        self._places: dict[int, tuple[Any, nnx.Pytree, tuple[Any, ...]]] = {}
+        paths_in = functools.cache(lambda i: _nodes(builders[i]))
 
-        # As a closure it is opaque to nnx, so `variables` stay the ones that `function` refers to.
-        def reading(current: Variables) -> Callable[..., Array]:
-            replacements = {id(x): current[path] for path, x in variables.items()}
-            return References(function, nnx.Variable).replaced(replacements)
+        def is_end(x: Any) -> bool:
+            for i, owner in enumerate(builders if isinstance(x, nnx.Pytree | nnx.Variable) else ()):
+                if (path := () if x is owner else paths_in(i).get(id(x))) is not None:
+                    _owners.mark(owner)
+                    self._places[id(x)] = x, owner, path
+                    return True
+            return _is_variable(x)
 
-        self._reading, self._paths = reading, tuple(variables)
+        self.loose: Variables = {}  # Those of no module that is being built.
+        for path, x in _references(options, is_end).found.items():
+            if id(x) not in self._places:
+                name = next(key for key in reversed(path) if key.isidentifier())
+                self.loose[f"{name}_{len(self.loose)}" if name in self.loose else name] = x
 
-    def current(self) -> tuple[Callable[..., Array], Variables]:
-        """The function as it reads this module's values, and the variables through which it does."""
-        variables = {path: _plain(getattr(self, path)) for path in self._paths}
-        return self._reading(variables), variables
+    def current(self, held: Variables) -> Options:
+        """`held` are the present copies of the loose variables."""
+        new = {id(x): held[name] for name, x in self.loose.items()}
+        references = _references(self._options, lambda x: _is_variable(x) or id(x) in self._places)
+        copies: dict[int, Any] = {}
+        for path, x in references.found.items():
+            if id(x) in self._places:
+                _, owner, place = self._places[id(x)]
+                if id(owner) not in copies:
+                    copies[id(owner)] = _owners.running_copy(owner)
+                if copies[id(owner)] is not None:
+                    new[id(x)] = functools.reduce(_child, place, copies[id(owner)])
+                elif any(
+                    _is_variable(y) and id(y) in _nodes(owner)
+                    for y in _references(self._options, _is_variable).found.values()
+                ):
+                    raise ValueError(
+                        f"{path[0]} reads variables of the {type(owner).__name__} that called "
+                        "make_attention_fn, but a part of it is running without it, so they would be stale "
+                        f"and not trained. Copy or transform the whole {type(owner).__name__}, and call it "
+                        "or keep it in a local variable; or make them attributes of the part"
+                    )
+            elif id(x) not in new:
+                raise ValueError(
+                    f"{path[0]} reads the nnx variable {'.'.join(path[1:])}, which would not be trained, "
+                    "since it did not when make_attention_fn was called; call make_attention_fn in the "
+                    "__init__ of the variable's module, or after the variable is set"
+                )
+        return _readable(references.replaced(new))
 
 
-def held_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that have variables, in a form in which nnx finds them."""
-    held = {}
-    for name, x in options.items():
-        if name in _MODS:
-            # It may need an attribute that `__init__` sets later. `check_mods` traces it again.
-            with contextlib.suppress(Exception):
-                if variables := _read_by(name, x):
-                    held[name] = _Mod(x, variables)
-        elif any(map(_is_variable, jax.tree.leaves(x, is_leaf=_is_variable))):
-            held[name] = x
-    return held
-
-
-def check_mods(options: Mapping[str, Any], held: Collection[Any]) -> None:
-    for role in _MODS:
-        if paths := _read_by(role, options.get(role), held):
-            raise ValueError(
-                f"{role} reads the nnx variable {', '.join(paths)}, which would not be trained, since it did "
-                f"not when make_attention_fn was called; call make_attention_fn after all that {role} "
-                "reads is set, and update a variable in place rather than replace it"
-            )
-
-
-def _check_in_model(variables: Collection[Any]) -> None:
-    if (caller := calling_layer()) is None:
+def check_wrapper() -> None:
+    """A function between the layer and ours may have read variables already, too early to replace them."""
+    if (caller := calling_layer()) is None or not isinstance(layer := caller.layer, nnx.Pytree):
         return
-    missing = set(map(id, variables))
-    for owner in caller.owners():
-        if isinstance(owner, nnx.Pytree) and not (missing := missing - set(map(id, _variables_in(owner)))):
-            return
-    raise ValueError(
-        "make_attention_fn was given nnx variables that are not those of the model that is running, so they "
-        "would not be trained: nnx does not look inside a function that wraps attention_fn, nor inside a "
-        "linen layer. Give the result to an nnx layer itself, or wrap it in an nnx.Module; or call "
-        "make_attention_fn in the model's __call__, with values such as `self.sinks[...]`"
-    )
+    function = vars(layer)["attention_fn"]
+    if isinstance(function, nnx.Pytree) or not _references(function, _is_variable).found:
+        return
+    reached = _references(function, lambda x: isinstance(x, nnx.Pytree)).found.values()
+    layers = [x for x, *_ in _owners.lineages(reached) if vars(x).get("attention_fn") is function]
+    if layers and not any(x is layer for x in layers):
+        raise ValueError(
+            "the layer's attention_fn reads variables of the model that it was made in, but a copy is "
+            "running, so they would be stale and not trained. Call make_attention_fn in __init__ with the "
+            "variables themselves, or wrap it in an nnx.Module that holds them"
+        )
 
 
 class AttentionFn(nnx.Module):
-    """An `attention_fn` whose options with variables are its attributes."""
+    """An `attention_fn` whose attributes are the variables that no other module has."""
 
-    def __init__(self, make: Callable[..., Callable[..., Array]], held: dict[str, Any]) -> None:
-        for name, x in held.items():
-            setattr(self, name, nnx.data(x))
-        self._make, self._names = make, tuple(sorted(held))
+    def __init__(self, make: Callable[..., Callable[..., Array]], binding: _Binding) -> None:
+        for name, x in binding.loose.items():
+            setattr(self, name, x)
+        self._make, self._bind, self._names = make, lambda: binding, tuple(binding.loose)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """linen passes only the keywords that this names."""
-        return inspect.signature(self._make(()))
+        return inspect.signature(self._make())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        _check_in_model(_variables_in(self))
-        options: dict[str, Any] = {}
-        readable: list[nnx.Variable[Any]] = []
-        for name in self._names:
-            if name in _MODS:
-                options[name], variables = getattr(self, name).current()
-                readable += variables.values()
-            else:
-                options[name] = jax.tree.map(_value, getattr(self, name), is_leaf=_is_variable)
-        return self._make(readable, **options)(*args, **kwargs)
+        held, binding = {name: getattr(self, name) for name in self._names}, self._bind()
+        if binding.is_from_constructor or calling_layer() is not None:
+            self._check_in_model(held.values())
+        return self._make(**binding.current(held))(*args, **kwargs)
+
+    def _check_in_model(self, variables: Collection[Any]) -> None:
+        missing = set(map(id, variables))
+        for module in _owners.enclosing():
+            if not (missing := missing - _nodes(module).keys()):
+                return
+        raise ValueError(
+            "make_attention_fn was given nnx variables that are not those of the model that is running, so "
+            "they would not be trained: nnx does not look inside a function that wraps attention_fn, nor "
+            "inside a linen layer. Make them attributes of the module whose __init__ calls "
+            "make_attention_fn, before that call; or give the result to an nnx layer itself, or wrap it in "
+            "an nnx.Module"
+        )
+
+
+def bound(make: Callable[..., Callable[..., Array]], options: Options) -> Callable[..., Array]:
+    """`make(**options)`, made anew in each call from the variables as they are then."""
+    binding = _Binding(options)
+    if binding.loose:
+        return AttentionFn(make, binding)
+
+    @functools.wraps(make())  # linen passes only the keywords that the signature names.
+    def attention_fn(*args: Any, **kwargs: Any) -> Array:
+        return make(**binding.current({}))(*args, **kwargs)
+
+    return attention_fn
