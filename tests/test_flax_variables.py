@@ -379,6 +379,18 @@ def test_model_transforms_its_layer():
     assert_trained(model)
 
 
+def test_scanned_layers_share_their_models_variable():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.table = nnx.Param(jnp.asarray(TABLE))
+            self.layers = nnx.vmap(lambda _: layer_with(reading_self(self)))(np.arange(2))
+
+        def __call__(self):
+            return nnx.scan(lambda layer: through(layer), in_axes=0, out_axes=0)(self.layers).mean()
+
+    assert_trained(Stack())
+
+
 def test_layer_without_its_model_is_refused():
     kept = nnx.remat(through)
 

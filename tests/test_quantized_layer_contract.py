@@ -85,6 +85,8 @@ def precisions(jaxpr):
             yield equation.params["options"].precision
         elif equation.primitive.name == "dot_general":
             yield equation.params["precision"]
+        elif equation.primitive.name == "jit":
+            yield from precisions(equation.params["jaxpr"])
 
 
 @pytest.mark.parametrize("precision", ["highest", lax.Precision.HIGH, "default", "F32_F32_F32"])
