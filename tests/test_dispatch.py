@@ -122,10 +122,11 @@ def test_plain_jax_is_explained_too():
         explain(cpu, implementation="cuda:warp")
 
 
-def test_shift_pass_is_listed_only_where_a_kernel_gives_a_tables_gradient():
+def test_shift_pass_is_for_all_heads_only_where_a_kernel_gives_a_tables_gradient():
     def has_it(table, **options):
         explanation = explain("sm_90", score_mod=lambda s, b, h, p, j: s + jnp.asarray(table)[h], **options)
-        return "attention_backward_sm90_shift" in str(explanation)
+        (kernel,) = (kernel for kernel in explanation.backward if kernel.name.endswith("_shift"))
+        return "key_flags" not in kernel.source
 
     assert has_it(np.ones(4, np.float32))
     assert not has_it(np.ones(4, np.int32)) and not has_it(np.ones(4, np.float32), reproducible=True)

@@ -129,7 +129,7 @@ def test_ring_computes_while_keys_travel():
         re.search(rf"^{re.escape(name)} .*?^}}", text, re.M | re.S)[0]
         for name in re.findall(r"body=(%[\w.-]+)", text)
     ]
-    assert len(loops) == 2
+    assert len(loops) == 3  # The forward, shift and backward passes.
     for loop in loops:
         events = re.findall(r"collective-permute-(start|done)\(|custom_call_target=\"(jax_fmha)", loop)
         order = [start_or_done or kernel for start_or_done, kernel in events]

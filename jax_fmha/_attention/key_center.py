@@ -66,10 +66,10 @@ def _reach(arrays: Shaped, options: Options) -> int | None:
 
 
 def find(arrays: Named, options: Options) -> Named:
-    """`key_center` is like one key of each head, and `key_flags` is one bool for each."""
+    """`key_center` is like one key of each head, and `key_flags` is a 0 or a 1 for each."""
     key, reach, labels = arrays["key"], _reach(arrays, options), labels_of(arrays, ())["key"]
     (*batch, _, heads, dim), devices = key.shape, options.auto_axes.devices
-    types = {"key_center": (dim, key.dtype), "key_flags": (1, bool)}
+    types = {"key_center": (dim, key.dtype), "key_flags": (1, jnp.uint8)}
     splits: dict[Hashable, int] = {axis: common_shards(devices, size) for axis, size in enumerate(batch)}
     found = _split_call.call(
         _runtime.ATTENTION_KEY_CENTER,

@@ -52,12 +52,11 @@ def copied_operands(text, which=slice(3)):
     """Which of these operands of each handler are anything but an argument of the program, where it lies."""
     made_by = {name: rest for name, *rest in re.findall(r"(%[\w.-]+) = .*?[ )}]([a-z-]+)\((%[\w.-]+)?", text)}
     copied = []
-    for operands in re.findall(r'custom-call\((.*?)\), custom_call_target="jax_fmha', text):
-        for name in re.findall(r"%[\w.-]+", operands)[which]:
+    for operands, target in re.findall(r'custom-call\((.*?)\), custom_call_target="(jax_fmha\w+)', text):
+        for name in re.findall(r"%[\w.-]+", operands)[slice(1) if "key_center" in target else which]:
             while made_by[name][0] == "bitcast":
                 name = made_by[name][1]
-            is_absent = f"{name} = f32[0]" in text
-            copied += [name] * (made_by[name][0] != "parameter" and not is_absent)
+            copied += [name] * (made_by[name][0] != "parameter")
     return copied
 
 
