@@ -27,6 +27,14 @@ class FindKeyCenter {
     float x[kColumns];
   };
 
+  // In whole words, which need no unpacking until they are used.
+  using Word = Element<kRun * sizeof(Value) >= 4 ? DType::kFloat32 : kType>;
+  using Run = Vector<Word, kRun * sizeof(Value) / sizeof(Word)>;
+
+  struct Stored {
+    Run runs[kColumns / kRun];
+  };
+
   struct Totals {
     Columns sums;
     float count, squares, pairs, alike_pairs;
@@ -90,7 +98,7 @@ class FindKeyCenter {
     Totals totals{};
 #pragma unroll 1
     for (int first = 0; first < params_.groups; first += kInFlight * kRowsAtOnce) {
-      Columns ends[kInFlight][2];
+      Stored ends[kInFlight][2];  // Nothing may use one before all the loads have started.
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int group = least(first + i * kRowsAtOnce + ptx::thread_index() / kLanes, params_.groups);
@@ -100,7 +108,8 @@ class FindKeyCenter {
         ends[i][0] = load(low, low <= high), ends[i][1] = load(high, low < high);
       }
 #pragma unroll
-      for (const auto& [a, b] : ends) {
+      for (const auto& pair : ends) {
+        const Columns a = widened(pair[0]), b = widened(pair[1]);
         Columns step;
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) step.x[i] = a.x[i] - b.x[i];
@@ -119,7 +128,7 @@ class FindKeyCenter {
 #pragma unroll 4
     for (int first = 0; first < params_.reach; first += kRowsAtOnce) {
       const int key = first + ptx::thread_index() / kLanes;
-      const float square = square_of(load(key, key < params_.reach && is_seen(key)));
+      const float square = square_of(widened(load(key, key < params_.reach && is_seen(key))));
       if (counts(square)) found.add({square});
     }
     return found;
@@ -159,15 +168,20 @@ class FindKeyCenter {
     return first_column_ + (i / kRun * kLanes + ptx::lane() % kLanes) * kRun + i % kRun;
   }
 
-  FMHA_DEVICE Columns load(int key, bool exists) const {
-    Columns found;
+  FMHA_DEVICE Stored load(int key, bool exists) const {
+    Stored found = {};
 #pragma unroll
     for (int i = 0; i < kColumns; i += kRun) {
-      Vector<Value, kRun> run = {};
       if (exists && column(i) < kDim)
-        run = load_operand(reinterpret_cast<const Vector<Value, kRun>*>(keys_.at(key) + column(i)));
-      read_floats<kType, kRun>(found.x + i, &run);
+        found.runs[i / kRun] = load_operand(reinterpret_cast<const Run*>(keys_.at(key) + column(i)));
     }
+    return found;
+  }
+
+  static FMHA_DEVICE Columns widened(const Stored& stored) {
+    Columns found;
+#pragma unroll
+    for (int i = 0; i < kColumns; i += kRun) read_floats<kType, kRun>(found.x + i, stored.runs + i / kRun);
     return found;
   }
 

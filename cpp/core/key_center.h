@@ -7,7 +7,7 @@ namespace fmha {
 
 // A block takes one head. Each chunk of a wide one's columns has a center of its own.
 struct KeyCenterConfig {
-  static constexpr int kLaneColumns = 8, kLaneFloats = kLaneColumns + 4, kGroupsInFlight = 2;
+  static constexpr int kLaneColumns = 8, kLaneFloats = kLaneColumns + 4, kGroupsInFlight = 4;
 
   DType dtype;
   int head_dim;
