@@ -84,7 +84,7 @@ def test_tiles_add_in_order(head_dim, options):
     case = Case(400, 900, head_dim, heads=(4, 2), batch=(9,), reproducible=True, **options)
     inputs, backend = case.inputs(), UnderJax("cuda:sm90")
     explanation = jax_fmha.explain(*inputs[:3], **case.options(), reproducible=True)
-    assert ".in_order = true" in explanation.backward[1].source
+    assert ".in_order = true" in explanation.backward[-2].source
     first, again = (backend.run(case, inputs) for _ in range(2))
     assert not violations(case, inputs, first) and first["d_query"].tobytes() == again["d_query"].tobytes()
 
