@@ -14,7 +14,7 @@ execute_process(
           "import importlib.util; print(importlib.util.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB HOST_SOURCES CONFIGURE_DEPENDS cpp/ffi/*.cc cpp/plan/*.cc cpp/runtime/*.cc)
+file(GLOB_RECURSE HOST_SOURCES CONFIGURE_DEPENDS cpp/*.cc)
 nanobind_add_module(_extension STABLE_ABI NB_STATIC ${HOST_SOURCES})
 # Reading the standard headers once for several files shortens the build.
 set_target_properties(_extension PROPERTIES UNITY_BUILD ON)
@@ -25,4 +25,5 @@ target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _extension LIBRARY DESTINATION jax_fmha)
 # The kernels ship as source, for NVRTC to compile on first use.
-install(DIRECTORY cpp/core cpp/ptx cpp/tile cpp/attention cpp/gemm DESTINATION jax_fmha/_kernels)
+install(DIRECTORY cpp/ DESTINATION jax_fmha/_kernels
+        FILES_MATCHING PATTERN "*.h" PATTERN host EXCLUDE PATTERN runtime EXCLUDE)

@@ -1,4 +1,4 @@
-"""Calls a handler in a form that XLA can partition over Auto axes; cpp/ffi/call.cc undoes that form.
+"""Calls a handler in a form that XLA can partition over Auto axes; cpp/host/call.cc undoes that form.
 
 XLA cuts a custom call only along leading dims that all its arrays have. So each label that may be sharded
 is split as `[count, rest]`, and the counts go to the front, with layouts that leave the bytes where they are.

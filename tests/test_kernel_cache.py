@@ -12,7 +12,7 @@ from jax_fmha import _runtime
 from jax_fmha.__main__ import main
 from tests.support import plans
 
-SOURCE = '#include "core/base.h"\nextern "C" __global__ void fill(int* x) { *x = fmha::kWarpSize; }'
+SOURCE = '#include "base/base.h"\nextern "C" __global__ void fill(int* x) { *x = fmha::kWarpSize; }'
 
 
 def compile_afresh(cache, source=SOURCE, architecture="sm_90a", **options):
@@ -43,7 +43,7 @@ def test_source_architecture_and_headers_are_all_in_the_key(tmp_path):
     headers = shutil.copytree(_runtime.KERNEL_SOURCES, tmp_path / "headers")
     original = compile_afresh(cache).cubin
     assert compile_afresh(cache, headers=headers).from_disk, "where the headers lie is no part of the key"
-    base = headers / "core/base.h"
+    base = headers / "base/base.h"
     base.write_text(base.read_text().replace("kWarpSize = 32", "kWarpSize = 33"))
     assert compile_afresh(cache, headers=headers).cubin != original
     assert compile_afresh(cache, architecture="sm_80").cubin != original

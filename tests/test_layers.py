@@ -26,5 +26,5 @@ def test_layer_rules(name):
     assert set(re.findall(r'#include "(.*?)[/"]', text)) <= MAY_INCLUDE[layer] | {layer}
     assert layer not in COMPILED_BY_NVRTC or "#include <" not in text, "NVRTC has no standard headers"
     assert layer == "ptx" or not re.search(r"\basm\b", text)
-    assert name == "ffi/module.cc" or "nanobind" not in text
+    assert name == "host/module.cc" or "nanobind" not in text
     assert layer != "runtime" or "attention" not in text.lower(), "the runtime knows no operation"

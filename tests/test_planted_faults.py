@@ -39,15 +39,20 @@ def test_portable_path(fault, monkeypatch):
 
 # The header, its text, the faulty text, and a result that must show it.
 FAULTS = {
-    "mask-off-by-one": ("core/band.h", "some.begin + high + 1)", "some.begin + high + 2)", "output"),
+    "mask-off-by-one": (
+        "attention/params/band.h",
+        "some.begin + high + 1)",
+        "some.begin + high + 2)",
+        "output",
+    ),
     "dropped-forward-tile": (
-        "core/forward.h",
+        "attention/params/forward.h",
         "blocks.positions.end = ",
         "blocks.positions.begin += work.tile == schedule.tiles - 1, blocks.positions.end = ",
         "output",
     ),
     "dropped-backward-tile": (
-        "core/schedule.h",
+        "base/schedule.h",
         "least(each, steps - first)}",
         "least(each, steps - first) - (steps == 4)}",
         "d_key",
@@ -56,7 +61,7 @@ FAULTS = {
 # A GPU shows these only now and then.
 RACES = {
     "no-barrier-between-stages": ("tile/staged.h", "ptx::sync_block();", "", "output"),
-    "no-barrier-before-query-sums": ("attention/query_sums_warp.h", "ptx::sync_block();", "", "d_query"),
+    "no-barrier-before-query-sums": ("attention/warp/dq_accumulator.h", "ptx::sync_block();", "", "d_query"),
 }
 
 
@@ -77,9 +82,9 @@ def test_standin(name, standin, tmp_path):
 
 
 PRODUCT_FAULTS = {
-    "scale-of-the-block-before": ("core/weight_format.h", "+ phase) /", "+ phase / 2) /", "y"),
+    "scale-of-the-block-before": ("gemm/params/weight_format.h", "+ phase) /", "+ phase / 2) /", "y"),
     "no-barrier-before-the-sums": (
-        "gemm/product_warp.h",
+        "gemm/warp/quantized.h",
         "sums[i]);\n    ptx::sync_block();",
         "sums[i]);",
         "y",

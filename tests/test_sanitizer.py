@@ -52,8 +52,8 @@ def test_no_error(tool, forced, tmp_path):
 def entry_points():
     """The planner's source names each kernel beside its header. A backward pass adds the gradients that it
     gives to that name, and only planning shows which of those a family has."""
-    source = "".join(path.read_text() for path in CPP.glob("plan/*.cc"))
-    classes = set(re.findall(r'"(\w+)",\s*"\w+/\w+\.h"', source))
+    source = "".join(path.read_text() for path in CPP.rglob("*.cc"))
+    classes = set(re.findall(r'"(\w+)",\s*"[\w/]+\.h"', source))
     choices = {
         "head_dim": range(8, 257, 24),
         "value_dim": range(16, 257, 48),

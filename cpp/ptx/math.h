@@ -1,7 +1,7 @@
 // Scalar arithmetic and conversions.
 #pragma once
 
-#include "core/base.h"
+#include "base/base.h"
 #include "ptx/target.h"
 
 namespace fmha::ptx {

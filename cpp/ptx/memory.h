@@ -1,7 +1,7 @@
 // Loads, stores and copies that threads make themselves.
 #pragma once
 
-#include "core/vector.h"
+#include "base/vector.h"
 #include "ptx/thread.h"
 
 namespace fmha::ptx {

@@ -2,7 +2,7 @@
 // are spread over the lanes as the PTX manual says for each shape.
 #pragma once
 
-#include "core/base.h"
+#include "base/base.h"
 #include "ptx/target.h"
 
 namespace fmha::ptx {

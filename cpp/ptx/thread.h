@@ -1,7 +1,7 @@
 // A thread's place in the grid, and exchanges within its warp.
 #pragma once
 
-#include "core/base.h"
+#include "base/base.h"
 #include "ptx/target.h"
 
 namespace fmha::ptx {

@@ -1,7 +1,7 @@
 // Asynchronous copies by the tensor memory accelerator. One thread issues each.
 #pragma once
 
-#include "core/tensor.h"
+#include "base/tensor.h"
 #include "ptx/barrier.h"
 
 namespace fmha::ptx {

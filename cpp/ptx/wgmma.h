@@ -1,7 +1,7 @@
 // Hopper's asynchronous warpgroup matrix product: 64 x width x 16, into float32.
 #pragma once
 
-#include "core/swizzle.h"
+#include "base/swizzle.h"
 
 namespace fmha::ptx {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/device.h"
-#include "core/tensor.h"
+#include "base/device.h"
+#include "base/tensor.h"
 
 namespace fmha::runtime {
 

@@ -1,5 +1,5 @@
 // The ways a warp can multiply 16 rows x kDepth by kDepth x 16 columns, all into the layout of
-// core/fragment.h.
+// base/fragment.h.
 //
 // `left` reads the left operand from a tile's window or from registers, `right` reads the right one from a
 // window, and `multiply` adds their product to 8 sums a lane. Around a run of products the sums pass through

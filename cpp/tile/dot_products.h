@@ -1,7 +1,7 @@
 // The dot products of a block's held rows with a block of walked rows, for rows of any width.
 #pragma once
 
-#include "tile/warp_product.h"
+#include "tile/warp_mma.h"
 
 namespace fmha {
 

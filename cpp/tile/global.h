@@ -2,8 +2,8 @@
 // `stride()` apart.
 #pragma once
 
-#include "core/pages.h"
-#include "core/tensor.h"
+#include "base/pages.h"
+#include "base/tensor.h"
 #include "ptx/memory.h"
 #include "ptx/thread.h"
 

@@ -1,8 +1,8 @@
-// Matrices in registers: 16 rows for each warp, laid out as core/fragment.h says.
+// Matrices in registers: 16 rows for each warp, laid out as base/fragment.h says.
 #pragma once
 
-#include "core/fragment.h"
-#include "core/vector.h"
+#include "base/fragment.h"
+#include "base/vector.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 

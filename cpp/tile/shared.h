@@ -1,7 +1,7 @@
 // Matrices of 16-bit values in shared memory, and copies to and from them.
 #pragma once
 
-#include "core/swizzle.h"
+#include "base/swizzle.h"
 #include "ptx/tma.h"
 #include "tile/registers.h"
 

@@ -1,8 +1,8 @@
 // Matrices in shared memory that a block's own threads fill, as the warp family uses them.
 #pragma once
 
-#include "core/operand.h"
-#include "core/warp_tiling.h"
+#include "base/operand.h"
+#include "base/warp_tiling.h"
 #include "ptx/memory.h"
 #include "ptx/target.h"
 #include "tile/global.h"

@@ -1,4 +1,4 @@
-"""Calls to the CUDA kernels; cpp/ffi/attention.cc receives them."""
+"""Calls to the CUDA kernels; cpp/attention/host/call.cc receives them."""
 
 import math
 from collections.abc import Callable, Collection, Hashable
@@ -159,7 +159,7 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
 
 @_as_sharded
 def shift_pass(arrays: Named, wanted: Names, options: Options) -> Named:
-    """`wanted` is the first of the sums in cpp/attention/row_sums.h, or all three."""
+    """`wanted` is the first of the sums in cpp/attention/softmax/row_sums.h, or all three."""
     splits = _splits(arrays, options)
     arrays = _with_key_heads(arrays, splits[HEADS])
     rows, labels = result_types(arrays, ["shift"], options)["shift"], labels_of(arrays, ["shift"])["shift"]

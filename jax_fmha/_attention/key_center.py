@@ -1,6 +1,6 @@
 """The part that a head's keys have in common, which the kernels keep out of the queries' gradient.
 
-cpp/attention/find_key_center.h finds it among the keys that some query sees: a hidden key may hold anything.
+cpp/attention/auxiliary/find_key_center.h finds it among the keys that some query sees: a hidden key may hold anything.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The call to the dense product's kernels; cpp/ffi/dense.cc receives it."""
+"""The call to the dense product's kernels; cpp/gemm/host/dense_call.cc receives it."""
 
 import dataclasses
 import math

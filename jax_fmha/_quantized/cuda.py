@@ -1,4 +1,4 @@
-"""The product on CUDA; cpp/ffi/product.cc receives the calls. x is `[*batch, tokens, depth]`."""
+"""The product on CUDA; cpp/gemm/host/quantized_call.cc receives the calls. x is `[*batch, tokens, depth]`."""
 
 import math
 from collections.abc import Hashable

@@ -1,5 +1,5 @@
 // Every small band, span of rows and block width, against the dense mask.
-#include "core/band.h"
+#include "attention/params/band.h"
 
 #include <initializer_list>
 

@@ -1,5 +1,5 @@
 // A list gives back every block that went into it, in order, even when they outnumber its entries.
-#include "core/block_list.h"
+#include "attention/params/block_mask.h"
 
 #include <random>
 #include <vector>

@@ -1,6 +1,6 @@
 // Whatever the batches' lengths, each block of keys is in one part, each part finds a place and a slot, and
 // the longest part follows the blocks that are filled.
-#include "core/key_split.h"
+#include "attention/params/split_kv.h"
 
 #include <numeric>
 #include <random>

@@ -1,10 +1,10 @@
 // Register, shared-memory and scratch layouts each give every cell its own place.
 #include <set>
 
+#include "attention/params/backward_scratch.h"
+#include "base/fragment.h"
+#include "base/swizzle.h"
 #include "check.h"
-#include "core/backward_scratch.h"
-#include "core/fragment.h"
-#include "core/swizzle.h"
 
 using namespace fmha;
 

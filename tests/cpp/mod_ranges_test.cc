@@ -5,7 +5,7 @@
 // The prelude comes first.
 #include <random>
 
-#include "attention/mod_ranges.h"
+#include "attention/softmax/mod_ranges.h"
 #include "check.h"
 
 using namespace fmha::op;

@@ -1,5 +1,5 @@
 // Every small schedule gives each tile once, and the parts of every small walk give each step once.
-#include "core/schedule.h"
+#include "base/schedule.h"
 
 #include <set>
 #include <tuple>

@@ -1,11 +1,11 @@
 // Tiles that wait for earlier ones are drawn from the counter, however few they are.
+#include "attention/host/mod_code.cc"
+#include "attention/host/problem.cc"
+#include "attention/host/schedule.cc"
 #include "check.h"
-#include "plan/devices.cc"
-#include "plan/dispatch.cc"
-#include "plan/kernel.cc"
-#include "plan/mod_code.cc"
-#include "plan/problem.cc"
-#include "plan/schedule.cc"
+#include "host/devices.cc"
+#include "host/dispatch.cc"
+#include "host/kernel.cc"
 
 using namespace fmha;
 

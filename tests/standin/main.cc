@@ -6,11 +6,11 @@
 #include <map>
 #include <sstream>
 
-#include "ffi/attention.h"
-#include "ffi/dense.h"
-#include "ffi/key_center.h"
-#include "ffi/launch.h"
-#include "ffi/product.h"
+#include "attention/host/call.h"
+#include "attention/host/key_center_call.h"
+#include "gemm/host/dense_call.h"
+#include "gemm/host/quantized_call.h"
+#include "host/launch.h"
 
 using namespace fmha;
 

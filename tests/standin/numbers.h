@@ -1,7 +1,7 @@
 // Number formats narrower than float32, from their definitions.
 #pragma once
 
-#include "core/base.h"
+#include "base/base.h"
 
 namespace standin {
 

@@ -1,7 +1,7 @@
 // A warp's matrix products, with operands spread over the lanes as the PTX manual says.
 #pragma once
 
-#include "core/base.h"
+#include "base/base.h"
 
 namespace standin {
 

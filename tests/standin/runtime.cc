@@ -5,7 +5,7 @@
 #include <fstream>
 
 #include "fibers.h"
-#include "plan/devices.h"
+#include "host/devices.h"
 #include "runtime/kernels.h"
 
 namespace fmha::runtime {

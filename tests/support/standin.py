@@ -45,8 +45,11 @@ def _build_program(folder):
     rest = [
         SOURCES / "main.cc",
         SOURCES / "runtime.cc",
-        *(path for path in CPP.glob("ffi/*.cc") if path.stem not in ("handlers", "module")),
-        *CPP.glob("plan/*.cc"),
+        *sorted(
+            path
+            for path in CPP.rglob("*.cc")
+            if path.parent.name != "runtime" and path.stem not in ("handlers", "module")
+        ),
     ]
     objects = [compiled("hot.o", hot, ["-O2"]), compiled("rest.o", rest, [])]
     subprocess.run(

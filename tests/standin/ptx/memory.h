@@ -1,7 +1,7 @@
 // Stands in for cpp/ptx/memory.h. Accesses go through `Vector`, so that the sanitizer checks their alignment.
 #pragma once
 
-#include "core/vector.h"
+#include "base/vector.h"
 #include "ptx/thread.h"
 
 namespace fmha::ptx {

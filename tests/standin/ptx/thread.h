@@ -1,7 +1,7 @@
 // Stands in for cpp/ptx/thread.h.
 #pragma once
 
-#include "core/base.h"
+#include "base/base.h"
 #include "fibers.h"
 
 namespace fmha::ptx {

@@ -1,0 +1,51 @@
+// The kernel after a backward pass that sums the queries' gradient: scales, rounds and transposes the sums.
+#pragma once
+
+#include "attention/params/backward.h"
+#include "base/swizzle.h"
+#include "tile/store.h"
+
+namespace fmha {
+
+// A warp takes 16 queries and one slab of one head.
+template <FinishConfig kConfig>
+struct BackwardFinish {
+  using Params = FinishParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    constexpr QuerySumLayout kLayout = kConfig.sums;
+    constexpr int kRows = fragment::kWarpRows, kDims = swizzle::kSlabColumns;
+    constexpr u32 kSlabs = kLayout.dims / kDims, kWarps = FinishConfig::kThreads / kWarpSize;
+    // Last first, since the sums written last are still in L2.
+    const u32 index = (ptx::block_count() - 1 - ptx::block_index()) * kWarps + ptx::warp_index();
+    const u32 heads = params.scratch.heads, blocks = ceil_div(params.queries, kRows), rest = index / kSlabs;
+    const int head = rest % heads, query = rest / heads % blocks * kRows, batch = rest / heads / blocks;
+    const int first_dim = index % kSlabs * kDims, chunk = floor_div(query, kLayout.chunk_queries);
+    if (batch >= params.batches) return;
+
+    const float* sums = params.scratch.query_sums_of(batch, head, kLayout.dims);
+    float runs[kDims / 16][2][4];
+#pragma unroll
+    for (int i = 0; i < kDims / 8; ++i) {
+      const i64 offset =
+          kLayout.offset(chunk, query - chunk * kLayout.chunk_queries + i % 2 * 8, first_dim + i / 2 * 16);
+
+#pragma unroll
+      for (int j = 0; j < 4; j += kLayout.run) {
+        read_floats<DType::kFloat32, kLayout.run>(runs[i / 2][i % 2] + j,
+                                                  sums + offset + kLayout.position(ptx::lane(), j));
+      }
+    }
+
+    const float scale = params.scales ? params.scale * load_operand(params.scales + batch) : params.scale;
+    const Extents extents{params.queries, params.scratch.heads};
+    const GlobalRows<u16, kConfig.head_dim> rows(params.query_gradient, extents, batch, query, head);
+    store_pairs<kDims>(rows, first_dim, [&](int i) {
+      // Register i is for the (i / 2)th 8 dims and the (i % 2)th 8 queries.
+      const float* pair = runs[i / 4][i % 2] + i / 2 % 2 * 2;
+      return ptx::transpose_8x8(ptx::pack<kConfig.dtype>(pair[0] * scale, pair[1] * scale));
+    });
+  }
+};
+
+}  // namespace fmha

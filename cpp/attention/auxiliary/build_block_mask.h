@@ -1,0 +1,107 @@
+// The kernel that lists, for each tile, the blocks in which segments, the dense mask and `mask_mod` leave
+// something visible.
+#pragma once
+
+#include "attention/softmax/mask.h"
+#include "tile/global.h"
+
+namespace fmha {
+
+// A block takes one tile, and each of its warps one of the tile's blocks at a time.
+template <SurveyConfig kConfig>
+class Survey {
+  static constexpr Features kFeatures = kConfig.features;
+  static constexpr int kWarps = SurveyConfig::kWarps;
+  enum Finding { kSomeSeen = 1, kSomeHidden = 2 };
+  using WarpStrip = Strip<kFeatures, MaskBits::kGroupColumns, kConfig.holds_keys>;
+
+ public:
+  using Params = SurveyParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    if (params.needed && !*params.needed) return;
+    const u32 index = ptx::block_index();
+    const int tile = index % params.tiles, head = index / params.tiles % params.heads,
+              batch = index / params.tiles / params.heads;
+    const Band band = params.extras.band_of<kFeatures, kConfig.holds_keys>(params.band, batch);
+    const Span blocks = band.blocks_seen_by(tile, params.held_rows, params.block_rows);
+    const Span rows{tile * params.held_rows, least((tile + 1) * params.held_rows, band.rows)};
+    const Span heads{head * params.members, (head + 1) * params.members};
+    int* findings = reinterpret_cast<int*>(ptx::dynamic_shared());
+    block_list::Writer writer{params.extras.lists.of(batch, head, tile)};
+    const int warp = ptx::warp_index();
+    for (int first = blocks.begin; first < blocks.end; first += kWarps) {
+      const int own = first + warp;
+      const int found =
+          own < blocks.end ? inspect(params.extras, batch, heads, rows, own, params.block_rows) : 0;
+      if (ptx::lane() == 0) findings[warp] = found;
+      ptx::sync_block();
+      for (int i = 0; i < kWarps && ptx::thread_index() == 0; ++i) {
+        if (findings[i] & kSomeSeen) writer.add({first + i, bool(findings[i] & kSomeHidden)});
+      }
+      ptx::sync_block();
+    }
+    if (ptx::thread_index() == 0) writer.finish();
+  }
+
+ private:
+  struct Ids {
+    int least, greatest;
+  };
+
+  static FMHA_DEVICE Ids ids_of(const int* segments, Span rows) {
+    const int first = load_operand(segments + rows.begin);
+    Ids ids{first, first};
+#pragma unroll 4
+    for (int row = rows.begin + ptx::lane(); row < rows.end; row += kWarpSize) {
+      const int id = load_operand(segments + row);
+      ids = {least(ids.least, id), greatest(ids.greatest, id)};
+    }
+#pragma unroll
+    for (int bit = 1; bit < kWarpSize; bit *= 2) {
+      ids = {least(ids.least, ptx::exchange(ids.least, bit)),
+             greatest(ids.greatest, ptx::exchange(ids.greatest, bit))};
+    }
+    return ids;
+  }
+
+  static FMHA_DEVICE int inspect(const Extras& extras, int batch, Span heads, Span rows, int block,
+                                 int width) {
+    const WarpStrip first{extras, batch, heads.begin, rows.begin};
+    const Span columns{block * width, least((block + 1) * width, first.columns())};
+    bool is_whole = !kFeatures.mask;
+    if constexpr (kFeatures.segments) {
+      const Ids ours = ids_of(first.row_segments(), rows), theirs = ids_of(first.column_segments(), columns);
+      if (greatest(greatest(ours.least, theirs.least), 0) > least(ours.greatest, theirs.greatest))
+        return kSomeHidden;
+      is_whole &= ours.least == ours.greatest && theirs.least == theirs.greatest;
+    }
+    if constexpr (kFeatures.mods.mask) {
+      bool may_be_seen = false;
+      for (int head = heads.begin; head < heads.end; ++head) {
+        const op::Range<bool> kept = mask_mod_range(WarpStrip{extras, batch, head, 0}, rows, columns);
+        is_whole &= kept.low, may_be_seen |= kept.high;
+      }
+      if (!may_be_seen) return kSomeHidden;
+    }
+    if (is_whole) return kSomeSeen;
+
+    const u32 slots = ~0u >> (kWarpSize - width / MaskBits::kLanes);
+    u32 any = 0, all = slots;
+    for (int head = heads.begin; head < heads.end; ++head) {
+#pragma unroll(kFeatures.mods.mask ? 1 : 4)
+      for (int row = rows.begin; row < rows.end; row += fragment::kWarpRows) {
+        u32 visible[] = {slots, slots};
+        apply_surveyed_masks(visible, WarpStrip{extras, batch, head, row}, columns.begin, width);
+        any |= visible[0] | visible[1], all &= visible[0] & visible[1];
+        // Loads gain more from overlapping than from stopping early.
+        if (kFeatures.mods.mask && ptx::any_lane(any != 0) && ptx::any_lane(all != slots))
+          return kSomeSeen | kSomeHidden;
+      }
+    }
+    const int seen = ptx::any_lane(any != 0) * kSomeSeen;
+    return seen | ptx::any_lane(all != slots) * kSomeHidden;
+  }
+};
+
+}  // namespace fmha

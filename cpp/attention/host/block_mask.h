@@ -1,0 +1,28 @@
+// The kernels that find which blocks segments, a dense mask and `mask_mod` leave visible, and the memory for
+// what they write.
+#pragma once
+
+#include <optional>
+
+#include "attention/host/problem.h"
+
+namespace fmha {
+
+// The memory has the mask's bits, and then the lists. Neither has its address yet.
+struct SurveyPlan {
+  std::optional<KernelPlan> pack_mask;
+  MaskBits bits;
+  KernelPlan kernel;
+  int tiles, heads, members;
+  BlockLists lists;
+};
+
+// Enough for any device's tiles, held on either side.
+i64 survey_bytes(const AttentionProblem& problem);
+
+// Nothing, if the problem has none of those masks. A tile visits a block for all of `tile_heads` query
+// heads, or for none.
+std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool holds_keys, int held_rows,
+                                      int tile_heads, const Target& target);
+
+}  // namespace fmha

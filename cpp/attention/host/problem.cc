@@ -1,0 +1,140 @@
+#include "attention/host/problem.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "base/pages.h"
+
+namespace fmha {
+namespace {
+
+Needs needs_of(const AttentionProblem& problem) {
+  const auto verdict = [&](bool suits_sm90, const std::string& why) {
+    return Needs{problem.dtype, problem.full_precision, problem.forced, problem.misaligned, suits_sm90, why};
+  };
+  if (problem.dtype == DType::kFloat32)
+    return verdict(false, "the sm90 kernels take float16 and bfloat16, not float32");
+  for (const i64 dim : {problem.head_dim, problem.value_dim}) {
+    if (dim % 8 != 0 || dim > 256) {
+      return verdict(false, "the sm90 kernels take head dims that are multiples of 8 up to 256, not " +
+                                std::to_string(dim));
+    }
+  }
+  if (problem.extras.page_size) return verdict(false, "the sm90 kernels take no pages");
+  if (problem.is_short() && problem.forced != "sm90") {
+    return verdict(false, "up to " + std::to_string(kMostShortQueries) +
+                              " queries would leave most of an sm90 tile empty");
+  }
+  return verdict(true, "the values are 16-bit, and the head dims are multiples of 8 up to 256");
+}
+
+void check_limits(const AttentionProblem& p) {
+  using std::to_string;
+  const auto refuse = [](const std::string& limit, const std::string& got) {
+    throw std::invalid_argument("the CUDA kernels take " + limit + ", but got " + got +
+                                "; implementation=\"xla\" has no such limit");
+  };
+  require(std::min({p.batches, p.queries, p.keys, p.query_heads, p.key_heads, p.head_dim, p.value_dim}) > 0,
+          "the CUDA kernels take no empty array");
+  require(std::max(p.dtype, p.extras.bias_dtype) <= DType::kFloat32,
+          "attention takes float16, bfloat16 and float32");
+  require(p.query_heads % p.key_heads == 0, "the query heads must be a multiple of the key heads");
+  require(p.extras.page_size >= 0 && p.extras.page_size % kPageSizeStep == 0,
+          "the page size must be a multiple of " + to_string(kPageSizeStep));
+  const i64 dim = std::max(p.head_dim, p.value_dim), length = std::max(p.queries, p.keys);
+  if (dim > kMaxHeadDim) refuse("head dims up to " + to_string(kMaxHeadDim), to_string(dim));
+  if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
+  // A ragged tensor map counts the rows of all batches and heads in an int.
+  for (const auto& [rows, heads] : {std::pair{p.queries, p.query_heads}, {p.keys, p.key_heads}}) {
+    if (p.extras.bounds && !p.extras.page_size && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
+      refuse("(batch * length + 1) * heads under 2^31 with lengths or an offset",
+             "(" + to_string(p.batches) + " * " + to_string(rows) + " + 1) * " + to_string(heads));
+    }
+  }
+  // Blocks, warps and steps are counted in ints, and none covers less than 8 padded rows x 256 columns.
+  // Pages have only a forward pass, whose grid does not grow with the keys.
+  const i64 rows = (p.extras.page_size ? p.queries : length) + 256;
+  const double padded_rows = double(p.batches) * double(p.query_heads) * double(rows);
+  if (padded_rows * ceil_div(dim, 256) > double(1ll << 33)) {
+    refuse("batch * heads * (length + 256) * ceil(head_dim / 256) up to 2^33",
+           to_string(p.batches) + " * " + to_string(p.query_heads) + " * " + to_string(rows) + " * " +
+               to_string(ceil_div(dim, 256)));
+  }
+}
+
+}  // namespace
+
+Band AttentionProblem::band() const {
+  const auto limit = [](i64 reach) {
+    return int(std::clamp<i64>(reach, -Band::kUnlimited, Band::kUnlimited));
+  };
+  return {int(queries), int(keys), -limit(extras.window_left),
+          least(limit(extras.window_right), causal ? 0 : Band::kUnlimited)};
+}
+
+BiasFormat AttentionProblem::bias_format() const {
+  const PairShape& bias = extras.bias;
+  if (!bias.batches) return {};
+  const int run = bias.keys % 8 == 0 && extras.bias_dtype != DType::kFloat32 ? 8 : bias.keys % 2 == 0 ? 2 : 1;
+  return {true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run, 0};
+}
+
+bool AttentionProblem::may_stage_bias() const {
+  return bias_format().run == 8 && bias_format().by_query && misaligned == Misaligned::kNone;
+}
+
+Features AttentionProblem::features() const {
+  return {.bounds = extras.bounds,
+          .segments = extras.segments,
+          .mask = extras.mask.batches > 0,
+          .softcap = extras.softcap,
+          .alibi = extras.alibi,
+          .sinks = extras.sinks,
+          .dropout = extras.dropout,
+          .traced_scale = extras.traced_scale,
+          .centers_keys = extras.centers_keys,
+          .scale_gradient = extras.scale_gradient,
+          .key_flags = extras.key_flags,
+          .bias = bias_format(),
+          .bias_gradient = extras.bias_gradient,
+          .mods = extras.mods.features(),
+          .sharing = {shares_operands, batch_runs}};
+}
+
+Features AttentionProblem::forward_features() const {
+  Features used = features();
+  used.bias_gradient = used.centers_keys = used.scale_gradient = used.key_flags = used.mods.slope = false;
+  used.mods.gradient_reads = 0;
+  return used;
+}
+
+int AttentionProblem::packed_heads() const {
+  if (!is_short() || extras.dropout) return 1;  // Dropout draws for 16 queries of one head at once.
+  int heads = least(group(), kMostShortRows / queries);
+  while (group() % heads != 0) --heads;
+  return heads;
+}
+
+Features AttentionProblem::backward_features(Pass pass) const {
+  Features used = features();
+  used.sinks = false;  // The residual holds them.
+  used.bias_gradient &= pass.query_gradient;
+  used.mods.gradient_reads *= pass.query_gradient;
+  used.centers_keys &= pass.query_gradient;
+  used.scale_gradient &= pass.gives_shift_gradient();
+  used.key_flags &= pass.gives_shift_gradient();
+  used.mods.slope &= pass.gives_held_score_gradient() || used.scale_gradient;
+  return used;
+}
+
+void check_supported(const AttentionProblem& problem) {
+  check_limits(problem);
+  check_forced(needs_of(problem));
+}
+
+Choice dispatch(const AttentionProblem& problem, const Device& device) {
+  check_limits(problem);
+  return dispatch(needs_of(problem), device);
+}
+
+}  // namespace fmha

@@ -1,0 +1,115 @@
+#include "attention/host/split_kv.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "base/fragment.h"
+
+namespace fmha {
+namespace {
+
+// A thread may have 255 registers, which leaves a multiprocessor room for this many warps.
+constexpr int kResidentWarps = 8;
+constexpr int kMostMultiprocessors = 192;
+constexpr int kMostWaves = 4, kLongPartKeys = 512;
+
+int tile_rows(const AttentionProblem& problem) { return problem.queries * problem.packed_heads(); }
+i64 tiles_of_a_batch(const AttentionProblem& problem) { return problem.query_heads / problem.packed_heads(); }
+
+// A part's float32 outputs should be small beside the keys and values that it reads.
+int fewest_keys(const AttentionProblem& problem) { return greatest(64, 2 * tile_rows(problem)); }
+
+int most_keys_seen(const AttentionProblem& problem) {
+  const Band band = problem.band();
+  if (!problem.extras.bounds) return band.seen_by_any({0, band.rows}).size();
+  return int(std::min(problem.keys, i64(band.high) - band.low + band.rows));
+}
+
+i64 table_bytes(const AttentionProblem& problem) {
+  return round_up(problem.batches * sizeof(Span), sizeof(RowTotals));
+}
+
+i64 slot_totals_bytes(const AttentionProblem& problem) {
+  return problem.queries * problem.query_heads * sizeof(RowTotals);
+}
+
+i64 slot_bytes(const AttentionProblem& problem) {
+  const i64 outputs = problem.queries * problem.query_heads * round_up(problem.value_dim, KeySplit::kRun);
+  return slot_totals_bytes(problem) + outputs * sizeof(float);
+}
+
+// For a GPU that runs this many tiles at once, with so much memory. Zero means no split.
+//
+// One wave of blocks has enough loads in flight, and more would only add results to merge. But if whole parts
+// cannot nearly fill a wave, or the batches overflow it, a few tiles would run on by themselves. Several
+// waves of shorter, but still long, parts make that end short.
+int count_slots(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
+  if (!problem.is_short() || problem.batches > KeySplit::kMostBatches) return 0;
+  const int keys = most_keys_seen(problem);
+  const bool countable = problem.batches * ceil_div(problem.keys, 16) <= std::numeric_limits<int>::max();
+  if (keys < 2 * fewest_keys(problem) || !countable) return 0;
+  const i64 wave = tiles_at_once / tiles_of_a_batch(problem);
+  const bool fills_wave =
+      problem.batches <= wave && (2 * problem.batches <= wave || 8 * problem.batches >= 7 * wave);
+  const i64 most =
+      std::max(kMostWaves * wave, problem.batches <= kMostWaves * wave ? 2 * problem.batches : 0);
+  const i64 wanted = fills_wave ? wave : std::clamp(problem.batches * (keys / kLongPartKeys), wave, most);
+  const i64 slots =
+      std::min({wanted, problem.batches * ceil_div(keys, fewest_keys(problem)),
+                (std::min(bytes, kMostSplitBytes) - table_bytes(problem)) / slot_bytes(problem)});
+  // Without bounds all batches are alike, and so all are split or none.
+  return slots < (problem.extras.bounds ? 2 : 2 * problem.batches) ? 0 : int(slots);
+}
+
+KernelPlan plan_merge(const AttentionProblem& problem, int column_lanes, const Target& target) {
+  Features features = problem.forward_features();
+  features.segments = features.mask = features.mods.mask = false, features.sharing = {};
+  const ConfigText config = ConfigText("MergeConfig")
+                                .set("dtype", problem.dtype)
+                                .set("value_dim", int(problem.value_dim))
+                                .set("features", features);
+  const i64 warps = problem.batches * problem.queries * problem.query_heads *
+                    ceil_div(problem.value_dim, column_lanes * KeySplit::kRun);
+  constexpr int kWarps = MergeConfig::kWarps;
+  KernelPlan merge =
+      instantiate({"attention_merge_parts", "attention/auxiliary/split_kv_reduce.h", "MergeParts"}, config,
+                  target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0);
+  merge.overlaps_previous = target.instruction_set >= 90;
+  return merge;
+}
+
+}  // namespace
+
+KeySplit KeySplitPlan::in(char* memory) const {
+  return {slots, fewest_blocks, reinterpret_cast<Span*>(memory),
+          reinterpret_cast<RowTotals*>(memory + totals_offset),
+          reinterpret_cast<float*>(memory + outputs_offset)};
+}
+
+i64 key_split_bytes(const AttentionProblem& problem) {
+  const int warps = ceil_div(tile_rows(problem), fragment::kWarpRows);
+  const i64 most = kMostMultiprocessors * kResidentWarps / warps;
+  // A smaller GPU can want more slots: the largest that takes several waves wants the most.
+  const i64 crowded = std::min(most, 2 * problem.batches * tiles_of_a_batch(problem) - 1);
+  const int slots =
+      greatest(count_slots(problem, most, kMostSplitBytes), count_slots(problem, crowded, kMostSplitBytes));
+  return slots ? table_bytes(problem) + slots * slot_bytes(problem) : 0;
+}
+
+std::optional<KeySplitPlan> plan_key_split(const AttentionProblem& problem, const TiledKernel& tiled,
+                                           i64 bytes, const Device& device, const Target& target) {
+  const int resident = least(target.room_for(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
+  const int slots = count_slots(problem, device.multiprocessors * resident / tiled.slices, bytes);
+  if (slots == 0) return std::nullopt;
+  // A lane has four parts or more to add, and adjacent lanes read at least 64 bytes.
+  const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(slots / problem.batches / 4, 1, 8));
+  return KeySplitPlan{slots,
+                      ceil_div(fewest_keys(problem), tiled.block_rows),
+                      table_bytes(problem),
+                      table_bytes(problem) + slots * slot_totals_bytes(problem),
+                      plan_merge(problem, column_lanes, target),
+                      column_lanes};
+}
+
+}  // namespace fmha

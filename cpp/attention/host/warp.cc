@@ -1,0 +1,212 @@
+#include "attention/host/warp.h"
+
+#include <bit>
+
+#include "attention/warp/config.h"
+
+// Each choice lists its candidates, best first, and takes the first that fits.
+
+namespace fmha {
+namespace {
+
+constexpr int kWidest = 256;  // Columns of a chunk or a slice.
+
+bool loads_16_bit_matrices(Atom atom) { return atom == Atom::kAmpere || atom == Atom::kTuring; }
+
+// The registers that an atom's own operands leave for accumulators.
+int accumulator_budget(Atom atom) {
+  return loads_16_bit_matrices(atom) ? 192 : atom == Atom::kFma ? 96 : 160;
+}
+
+// For a kernel with these columns of results, and up to three blocks of scores, in registers.
+std::vector<WarpTiling> tilings(DType dtype, Atom atom, int result_columns, int score_blocks) {
+  // The long steps of the FMA atom gain nothing from large blocks, and take long to compile.
+  const int most_rows = atom == Atom::kFma ? 32 : loads_16_bit_matrices(atom) ? 128 : 64;
+  std::vector<WarpTiling> found;
+  for (const int row_tiles : {2, 1}) {
+    for (int rows = most_rows; rows * bytes_of(dtype) >= 64; rows /= 2) {
+      if (row_tiles * (result_columns + score_blocks * rows) / 2 > accumulator_budget(atom)) continue;
+      // Short steps cost more in barriers than sharing the loads saves.
+      if (row_tiles == 2 && rows < most_rows && score_blocks * rows * bytes_of(dtype) < 128) continue;
+      found.push_back({dtype, atom, row_tiles == 2 || atom == Atom::kFma ? 4 : 8, row_tiles, rows});
+    }
+  }
+  return found;
+}
+
+// Few warps can keep neither the tensor cores nor the memory busy, so several such blocks should fit.
+int blocks_wanted(WarpTiling tiling) {
+  return clamp((tiling.atom == Atom::kFma ? 4 : 8) * kWarpSize / tiling.threads(), 1, 4);
+}
+
+bool fits(int blocks, int shared_bytes, const Target& target) {
+  return target.room_for(shared_bytes) >= blocks;
+}
+
+// The width of equal pieces of `dim`, none wider than `most`.
+int piece(int dim, int most, DType dtype) {
+  if (dim <= most) return round_up(dim, 16);
+  return round_up(ceil_div(dim, ceil_div(dim, most)), swizzle::kRowBytes / bytes_of(dtype));
+}
+
+std::vector<int> widths(DType dtype) {
+  std::vector<int> found;
+  for (int most = kWidest; most * bytes_of(dtype) >= swizzle::kRowBytes; most /= 2) found.push_back(most);
+  return found;
+}
+
+// A short problem's tile has only the warps that its rows and its copies need.
+std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom atom, int slice) {
+  std::vector<WarpTiling> found = tilings(problem.dtype, atom, slice, 1);
+  if (!problem.is_short()) return found;
+  std::erase_if(found, [](WarpTiling tiling) { return tiling.row_tiles > 1; });
+  constexpr int kMostCopiers = 4, kBytesOfACopier = 8192;
+  for (WarpTiling& tiling : found) {
+    tiling.warps =
+        std::bit_ceil<u32>(ceil_div(problem.queries * problem.packed_heads(), fragment::kWarpRows));
+    const int copiers = std::bit_floor<u32>(least(tiling.block_bytes(slice) / kBytesOfACopier, kMostCopiers));
+    // The FMA atom is bound by its products, and needs the registers for warps that make them.
+    if (atom != Atom::kFma) tiling.copying_warps = greatest(copiers - tiling.warps, 0);
+  }
+  return found;
+}
+
+WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice) {
+  const int head_dim = problem.head_dim, value_dim = problem.value_dim;
+  Features features = problem.forward_features();
+  features.packed_heads = problem.packed_heads();
+  for (const int slice_width : widths(problem.dtype)) {
+    const int slice = piece(value_dim, slice_width, problem.dtype);
+    const std::vector<WarpTiling> candidates = forward_tilings(problem, choice.atom, slice);
+    for (const bool resident : {true, false}) {
+      for (const WarpTiling tiling : candidates) {
+        // A short problem's time goes with how often it reads the keys, which is once for each slice.
+        const bool may_run_alone = problem.is_short() && tiling.block_rows == candidates.back().block_rows;
+        for (const int chunk_width : widths(problem.dtype)) {
+          const WarpForwardConfig config{
+              .tiling = tiling,
+              .scores = {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
+              .value_dim = value_dim,
+              .slice = slice,
+              .features = features,
+              .page_size = int(problem.extras.page_size),
+              .splits_keys = false};  // `plan_forward` decides it from this tiling, and adds it to the text.
+          if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
+          if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
+            return config;
+        }
+      }
+    }
+  }
+  throw std::invalid_argument("no forward kernel fits this GPU's shared memory");
+}
+
+int score_blocks(const AttentionProblem& problem, Pass pass) {
+  return 1 + pass.needs_score_gradient() + problem.backward_features(pass).scale_gradient;
+}
+
+std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& problem, Pass pass,
+                                                    const Choice& choice) {
+  if (greatest(problem.head_dim, problem.value_dim) > kWidest) return std::nullopt;
+  // Only this atom has both the transposing loads and the shared memory for it.
+  if (pass.sums_queries() && choice.atom != Atom::kAmpere) return std::nullopt;
+  const Chunking scores{int(problem.head_dim), round_up(problem.head_dim, 16), true};
+  const Chunking values{int(problem.value_dim), round_up(problem.value_dim, 16), true};
+  const int columns = pass.gives_held_score_gradient() * scores.chunk + pass.value_gradient * values.chunk;
+  for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, columns, score_blocks(problem, pass))) {
+    const WarpBackwardConfig config{tiling,
+                                    pass,
+                                    scores,
+                                    values,
+                                    0,
+                                    choice.target.instruction_set >= 90 ? 4 : 1,
+                                    problem.backward_features(pass)};
+    if (fits(blocks_wanted(tiling), config.shared_bytes(), choice.target)) return config;
+  }
+  return std::nullopt;
+}
+
+std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& problem, Pass pass,
+                                                     const Choice& choice) {
+  if (pass.query_gradient + pass.key_gradient + pass.value_gradient > 1) return std::nullopt;
+  const int head_dim = problem.head_dim, value_dim = problem.value_dim;
+  // The addresses of more operands, and a loop within the loop, take as many registers as this many columns.
+  constexpr int kOverhead = 64;
+  for (const int slice_width : widths(problem.dtype)) {
+    const int slice = piece(pass.value_gradient ? value_dim : head_dim, slice_width, problem.dtype);
+    for (const int residents : {2, 1, 0}) {
+      for (const WarpTiling tiling :
+           tilings(problem.dtype, choice.atom, slice + kOverhead, score_blocks(problem, pass))) {
+        for (const int chunk_width : widths(problem.dtype)) {
+          const Chunking scores{head_dim, piece(head_dim, chunk_width, problem.dtype), residents >= 1};
+          const Chunking values{value_dim, piece(value_dim, chunk_width, problem.dtype), residents == 2};
+          const WarpBackwardConfig config{
+              tiling, pass, scores, values, slice, 1, problem.backward_features(pass)};
+          if (fits(blocks_wanted(tiling), config.shared_bytes(), choice.target)) return config;
+        }
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+ConfigText text(WarpTiling tiling) {
+  return ConfigText("WarpTiling")
+      .set("dtype", tiling.dtype)
+      .set("atom", tiling.atom)
+      .set("warps", tiling.warps)
+      .set("row_tiles", tiling.row_tiles)
+      .set("block_rows", tiling.block_rows)
+      .set("copying_warps", tiling.copying_warps);
+}
+
+ConfigText text(Chunking chunking) {
+  return ConfigText("Chunking")
+      .set("dim", chunking.dim)
+      .set("chunk", chunking.chunk)
+      .set("resident", chunking.resident);
+}
+
+template <class Config>
+TiledKernel tiled(KernelClass kernel, const Config& config, const ConfigText& text) {
+  const WarpTiling tiling = config.tiling;
+  return {kernel,
+          text,
+          tiling.held_rows() / config.features.packed_heads,
+          tiling.block_rows,
+          config.slices(),
+          tiling.threads(),
+          config.shared_bytes()};
+}
+
+}  // namespace
+
+TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice) {
+  const WarpForwardConfig config = choose_forward(problem, choice);
+  return tiled({"attention_forward_warp", "attention/warp/forward.h", "ForwardWarp"}, config,
+               ConfigText("WarpForwardConfig")
+                   .set("tiling", text(config.tiling))
+                   .set("scores", text(config.scores))
+                   .set("value_dim", config.value_dim)
+                   .set("slice", config.slice)
+                   .set("features", config.features)
+                   .set("page_size", config.page_size));
+}
+
+std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice) {
+  std::optional<WarpBackwardConfig> config = choose_whole_pass(problem, pass, choice);
+  if (!config) config = choose_sliced_pass(problem, pass, choice);
+  if (!config) return std::nullopt;
+  return TiledPass{pass, config->query_sums(),
+                   tiled({"attention_backward_warp", "attention/warp/backward.h", "BackwardWarp"}, *config,
+                         ConfigText("WarpBackwardConfig")
+                             .set("tiling", text(config->tiling))
+                             .set("pass", pass)
+                             .set("scores", text(config->scores))
+                             .set("values", text(config->values))
+                             .set("slice", config->slice)
+                             .set("sum_run", config->sum_run)
+                             .set("features", config->features))};
+}
+
+}  // namespace fmha

@@ -1,0 +1,68 @@
+// The layout of the backward pass's scratch memory.
+#pragma once
+
+#include "base/base.h"
+
+namespace fmha {
+
+// Two floats for each query: its log-sum-exp in base 2, and delta = sum(dO * O) - dResidual. Within 16
+// queries, the four whose columns one lane holds are adjacent, so that one 16-byte load gets them.
+namespace statistics {
+
+enum Kind { kLogSumExp, kDelta };
+constexpr int kPerQuery = 2, kBytesPerQuery = 4 * kPerQuery;
+
+FMHA_CONSTEXPR int offset(Kind kind, int query) {
+  return query / 16 * 32 + kind * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
+}
+
+}  // namespace statistics
+
+// One head's float32 sums of the queries' gradient. They are transposed and in register order, so that a
+// warp adds its 16 dims x `chunk_queries` queries with one contiguous copy.
+struct QuerySumLayout {
+  int chunk_queries, dims;
+  int run;  // How many of its floats a lane adds at once: 4, or 1 where there is no wider atomic addition.
+
+  // Where a lane's float i of 4 is, among the 128 that `offset` finds.
+  FMHA_CONSTEXPR int position(int lane, int i) const { return (i / run * kWarpSize + lane) * run + i % run; }
+
+  // Where the 128 floats for 8 queries of a chunk and 16 dims start.
+  FMHA_CONSTEXPR i64 offset(int chunk, int query, int dim) const {
+    return (i64(chunk) * dims + dim) * chunk_queries + query * 16;
+  }
+};
+
+struct BackwardScratch {
+  // Zero when the first kernel starts.
+  struct Header {
+    u32 tickets[4];  // A counter for each pass.
+    u32 has_large_scores, has_flagged_head;
+    u32 padding[58];  // Aligns what follows to 256 bytes.
+  };
+
+  static constexpr int kQueriesForTurn = 16;
+
+  Header* header;
+  u32* all_turns;  // For each piece of the sums, how many tiles have had their turn. Zero at first too.
+  float* all_statistics;
+  float* all_query_sums;
+  int heads, padded_queries;
+
+  FMHA_CONSTEXPR float* statistics_of(int batch, int head) const {
+    return all_statistics + first_query(batch, head) * statistics::kPerQuery;
+  }
+  FMHA_CONSTEXPR u32* turns_of(int batch, int head) const {
+    return all_turns + first_query(batch, head) / kQueriesForTurn;
+  }
+  FMHA_CONSTEXPR float* query_sums_of(int batch, int head, int dims) const {
+    return all_query_sums + first_query(batch, head) * dims;
+  }
+
+ private:
+  FMHA_CONSTEXPR i64 first_query(int batch, int head) const {
+    return i64(batch * heads + head) * padded_queries;
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,66 @@
+// The blocks that a tile visits: all of a span, or those that a survey of the masks has listed.
+#pragma once
+
+#include "base/base.h"
+
+namespace fmha {
+
+struct Block {
+  int index;
+  bool cut;  // A surveyed mask may hide some of it.
+};
+
+// A list is its length, and then an entry for each block, in rising order. So that the lists take memory
+// linear in the lengths, the last entry that fits stands for its block and all that follow it.
+namespace block_list {
+
+constexpr int kCapacity = 512;
+
+FMHA_CONSTEXPR int words(int columns) { return 1 + least(ceil_div(columns, 16), kCapacity); }
+FMHA_CONSTEXPR int entry(Block block) { return block.index * 2 + block.cut; }
+
+FMHA_CONSTEXPR Block at(const int* list, int position) {
+  const int entry = list[1 + least(position, kCapacity - 1)];
+  return {(entry >> 1) + greatest(position - (kCapacity - 1), 0), bool(entry & 1)};
+}
+
+// An empty list still has an entry, for kernels that must visit something.
+struct Writer {
+  int* list;
+  int length = 0, last = 0;
+
+  FMHA_CONSTEXPR void add(Block block) {
+    if (length < kCapacity) list[1 + length] = entry({block.index, block.cut || length == kCapacity - 1});
+    length += length < kCapacity ? 1 : block.index - last;
+    last = block.index;
+  }
+  FMHA_CONSTEXPR void finish() const {
+    list[0] = length;
+    if (length == 0) list[1] = entry({0, true});
+  }
+};
+
+}  // namespace block_list
+
+// One list for each tile. A step is zero along an axis that the masks do not vary on.
+struct BlockLists {
+  int* words;
+  i64 batch_step, head_step;
+  int tile_step;
+
+  FMHA_CONSTEXPR int* of(int batch, int head, int tile) const {
+    return words + batch * batch_step + head * head_step + i64(tile) * tile_step;
+  }
+};
+
+template <bool kListed>
+struct TileBlocks {
+  Span positions;
+  const int* list;
+
+  FMHA_CONSTEXPR Block at(int position) const {
+    return kListed ? block_list::at(list, position) : Block{position, false};
+  }
+};
+
+}  // namespace fmha

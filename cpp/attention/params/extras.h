@@ -1,0 +1,144 @@
+// Attention's optional operands: which of them a kernel is compiled for, and where they are.
+#pragma once
+
+#include "attention/params/band.h"
+#include "attention/params/block_mask.h"
+#include "attention/params/mask_bits.h"
+#include "attention/params/mods.h"
+#include "base/batch_map.h"
+#include "base/operand.h"
+
+namespace fmha {
+
+struct BiasFormat {
+  bool present;
+  DType dtype;
+  bool by_query, by_key;  // Whether it varies along them.
+  int run;                // How many adjacent values one aligned load can bring: 1, 2 or 8.
+  int stages;  // Blocks of it that wait in shared memory. With none, each warp loads its own cells.
+};
+
+struct Features {
+  bool bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale;
+  bool centers_keys;    // In the queries' gradient.
+  bool scale_gradient;  // From the shift pass.
+  bool key_flags;       // The shift pass takes only flagged heads, and corrects delta itself.
+  BiasFormat bias;
+  bool bias_gradient;
+  ModFeatures mods;
+  Sharing sharing;
+  int packed_heads =
+      1;  // Each query takes this many adjacent rows of a tile, one for each of adjacent heads.
+
+  FMHA_CONSTEXPR bool surveyed() const { return segments || mask || mods.mask; }
+  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present || mods.score; }
+};
+
+// What one batch has of its own.
+struct Bounds {
+  int queries, keys, offset;
+};
+
+// An array that broadcasts to [batch, head, query, key].
+struct PairLayout {
+  BatchMap batches;
+  int heads;
+  int query_stride, key_stride;
+  i64 matrix_size;
+
+  template <Features kFeatures>
+  FMHA_CONSTEXPR int matrix(int batch, int head) const {
+    return batches.at<kFeatures.sharing.runs>(batch) * heads + least(head, heads - 1);
+  }
+  FMHA_CONSTEXPR i64 offset(int query, int key) const { return i64(query) * query_stride + key * key_stride; }
+};
+
+struct Extras {
+  int queries, keys, heads;
+  const Bounds* bounds;                      // [batch]
+  const int *query_segments, *key_segments;  // [batch, row]
+  MaskBits mask;
+  const void* bias;
+  PairLayout mask_layout, bias_layout, bias_gradient_layout;
+  float* bias_gradient;         // Zero at first.
+  float* remainder;             // What float32 lost of each residual, or null.
+  const float *slopes, *sinks;  // [batch, head]
+  const u32* seeds;             // [batch, head, 2]
+  float softcap;
+  u32 dropout_threshold;  // Of 65,536.
+  float kept_scale;
+  BlockLists lists;
+  const Origin* origins;  // [batch, head]
+  Tables tables;
+  const float* scales;  // [batch]
+
+  FMHA_CONSTEXPR i64 head_index(int batch, int head) const { return i64(batch) * heads + head; }
+  FMHA_CONSTEXPR i64 query_index(int batch, int query, int head) const {
+    return (i64(batch) * queries + query) * heads + head;
+  }
+
+  template <Features kFeatures>
+  FMHA_CONSTEXPR float scale_of(int batch, float fixed) const {
+    return kFeatures.traced_scale ? load_operand(scales + batch) : fixed;
+  }
+
+  template <Features kFeatures>
+  FMHA_CONSTEXPR int query_offset(int batch) const {
+    return kFeatures.bounds ? clamp(load_operand(bounds + batch).offset, -kMaxLength, kMaxLength) : 0;
+  }
+
+  // `whole` is the band of the arrays' sizes, at no offset.
+  template <Features kFeatures, bool kTransposed>
+  FMHA_CONSTEXPR Band band_of(const Band& whole, int batch) const {
+    if constexpr (!kFeatures.bounds) return whole;
+    const Bounds own = load_operand(bounds + batch);
+    const int offset = query_offset<kFeatures>(batch);
+    return kTransposed ? whole.within(own.keys, own.queries, -offset)
+                       : whole.within(own.queries, own.keys, offset);
+  }
+
+  // `band` is the batch's own, and its rows are the tile's.
+  template <Features kFeatures>
+  FMHA_CONSTEXPR auto blocks_of(const Band& band, int batch, int head, int tile, int tile_rows,
+                                int block_columns) const {
+    if constexpr (kFeatures.surveyed()) {
+      const int* list = lists.of(batch, head, tile);
+      return TileBlocks<true>{{0, list[0]}, list};
+    } else {
+      return TileBlocks<false>{band.blocks_seen_by(tile, tile_rows, block_columns), nullptr};
+    }
+  }
+};
+
+// The kernel that fills MaskBits. Each warp takes 32 rows of one group.
+struct PackMaskConfig {
+  static constexpr int kWarps = 4;
+
+  bool holds_keys;
+};
+
+struct PackMaskParams {
+  const bool* mask;
+  PairLayout layout;
+  MaskBits bits;
+  const u32* needed;  // Unless it is null, zero here makes the kernel return at once.
+};
+
+// The kernel that fills the lists, before each kernel that reads them.
+struct SurveyConfig {
+  static constexpr int kWarps = 16, kSharedBytes = kWarps * sizeof(int);
+
+  Features features;
+  bool holds_keys;
+};
+
+struct SurveyParams {
+  Extras extras;
+  Band band;  // Its rows are the held side's.
+  int tiles, heads;
+  int members;  // The query heads that share a list.
+  int held_rows, block_rows;
+  const u32* needed;  // As in PackMaskParams.
+};
+
+}  // namespace fmha

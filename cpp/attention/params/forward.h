@@ -1,0 +1,37 @@
+// What a forward kernel of either family is told, besides where its operands are.
+#pragma once
+
+#include "attention/params/extras.h"
+#include "base/schedule.h"
+#include "base/tensor.h"
+
+namespace fmha {
+
+struct ForwardJob {
+  float* residual;
+  Schedule schedule;
+  Band band;
+  int group;  // The schedule's heads for each key head.
+  float scale;
+  Extras extras;
+  BatchMap query_batches, key_batches, value_batches;
+
+  FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, extras.heads}; }
+  FMHA_CONSTEXPR int key_head(Work work) const { return floor_div(work.head, group); }
+
+  template <Features kFeatures>
+  FMHA_CONSTEXPR Band band_of(Work work) const {
+    return extras.band_of<kFeatures, false>(band, work.batch);
+  }
+
+  // Never empty: a tile that sees no key takes one block, all masked, and so writes its zeros.
+  template <Features kFeatures>
+  FMHA_CONSTEXPR auto blocks_of(Work work, int tile_queries, int block_keys) const {
+    auto blocks = extras.blocks_of<kFeatures>(band_of<kFeatures>(work), work.batch, work.head, work.tile,
+                                              tile_queries, block_keys);
+    blocks.positions.end = greatest(blocks.positions.end, blocks.positions.begin + 1);
+    return blocks;
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,29 @@
+// The kernel that looks for a part which each head's keys have in common.
+#pragma once
+
+#include "base/tensor.h"
+
+namespace fmha {
+
+// A block takes one head. Each chunk of a wide one's columns has a center of its own.
+struct KeyCenterConfig {
+  static constexpr int kLaneColumns = 8, kLaneFloats = kLaneColumns + 4, kGroupsInFlight = 4;
+
+  DType dtype;
+  int head_dim;
+  int row_lanes;  // A power of two.
+  int warps;
+
+  FMHA_CONSTEXPR int shared_bytes() const { return warps * row_lanes * kLaneFloats * 4; }
+};
+
+struct KeyCenterParams {
+  const void* key;
+  const bool* seen;  // [batch, head, key], or null for all of the first `reach`.
+  void* centers;     // [batch, head, dim]
+  bool* flags;       // [batch, head]: whether the part is large enough to need the shift pass.
+  Extents extents;
+  int reach, groups, group_size;  // The first and the last seen key of each group are sampled.
+};
+
+}  // namespace fmha

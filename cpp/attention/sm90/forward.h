@@ -1,0 +1,222 @@
+// The forward kernel for Hopper; docs/forward-kernel.md explains its schedule.
+#pragma once
+
+#include "attention/sm90/bias.h"
+#include "attention/sm90/config.h"
+#include "attention/softmax/softmax.h"
+#include "tile/epilogue_staging.h"
+#include "tile/tile_scheduler.h"
+#include "tile/warp_specialization.h"
+#include "tile/warpgroup_mma.h"
+
+namespace fmha {
+
+template <Sm90ForwardConfig kConfig>
+class ForwardSm90 {
+  static constexpr DType kType = kConfig.dtype;
+  static constexpr Features kFeatures = kConfig.features;
+  static constexpr int kConsumers = kConfig.consumers, kBlockKeys = kConfig.block_keys;
+  static constexpr int kTileQueries = kConfig.tile_queries();
+
+  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.head_dim>;
+  using KeyTile = SharedTile<kType, kBlockKeys, kConfig.head_dim>;
+  using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
+  using QueryRing = Ring<QueryTile, kConfig.query_stages>;
+  using WarpStrip = Strip<kFeatures, kBlockKeys>;
+  using Biases = BiasRing<WarpStrip, kTileQueries>;
+  using Softmax = OnlineSoftmax<kType, WarpStrip>;
+  using Output = Accumulator<ValueTile::kColumns>;
+
+  // Each consumer has its own ring of queries, so that its next tile need not wait for the other consumers.
+  struct Storage {
+    QueryTile queries[kConsumers][kConfig.query_stages];
+    KeyTile keys[kConfig.key_stages];
+    ValueTile values[kConfig.value_stages];
+    RowOutbox<kType, kConfig.outbox_columns> outboxes[kConsumers * kWarpgroupWarps];
+    char biases[Biases::kBytes + 16];  // An array cannot be empty.
+    RingBarriers<kConfig.query_stages> query_barriers[kConsumers];
+    RingBarriers<kConfig.key_stages> key_barriers;
+    RingBarriers<kConfig.value_stages> value_barriers;
+    typename Biases::Barriers bias_barriers;
+    WorkQueue::Storage queue;
+  };
+  static_assert(sizeof(Storage) == kConfig.shared_bytes());
+
+ public:
+  using Params = Sm90ForwardParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    ForwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
+    run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+                          [&](int warp) { self.consume(warp); });
+  }
+
+ private:
+  FMHA_DEVICE ForwardSm90(const Params& params, Storage& shared)
+      : params_(params),
+        job_(params.job),
+        shared_(shared),
+        queue_(shared.queue),
+        keys_(shared.keys, shared.key_barriers),
+        values_(shared.values, shared.value_barriers),
+        biases_(shared.biases, shared.bias_barriers) {}
+
+  FMHA_DEVICE void init() {
+    constexpr int kWarps = kConsumers * kWarpgroupWarps;
+    for (auto& barriers : shared_.query_barriers) barriers.init(kWarpgroupWarps);
+    shared_.key_barriers.init(kWarps);
+    shared_.value_barriers.init(kWarps);
+    shared_.bias_barriers.init(kWarps);
+    shared_.queue.barriers.init(kWarps);
+  }
+
+  FMHA_DEVICE auto blocks_of(Work work) const {
+    return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
+  }
+
+  FMHA_DEVICE QueryRing queries_of(int consumer, Cursor<kConfig.query_stages> at = {}) {
+    return {shared_.queries[consumer], shared_.query_barriers[consumer], at};
+  }
+
+  // Blocks go from last to first: the last is the one that a mask cuts, and the first one taken has to look
+  // for a maximum anyway, so one slow block does both.
+  FMHA_DEVICE void produce() {
+    Cursor<kConfig.query_stages> query_cursor;
+    queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+      const auto blocks = blocks_of(work);
+      const Span positions = blocks.positions;
+      const auto key_rows = [&](const BatchMap& batches) {
+        return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
+                                             job_.band.columns, params_.key_heads,
+                                             job_.band_of<kFeatures>(work).columns);
+      };
+      const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
+      const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
+      const int key_head = job_.key_head(work),
+                bias_matrix = job_.extras.bias_layout.matrix<kFeatures>(work.batch, work.head);
+      const auto first_query = [&](int consumer) {
+        return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
+      };
+      if constexpr (kConfig.query_stages == 1 && !kConfig.queries_in_registers) {
+#pragma unroll
+        for (int i = 0; i < kConsumers; ++i)
+          QueryTile::prefetch(params_.query, query_batch, first_query(i), work.head);
+      }
+#pragma unroll 1
+      for (int position = positions.end - 1; position >= positions.begin; --position) {
+        if (position == positions.begin) draw_next();
+        const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
+        keys_.load(params_.key, keys.batch, first_key, key_head + keys.head_shift);
+        if (position == positions.end - 1) {
+#pragma unroll
+          for (int i = 0; i < kConsumers; ++i) {
+            queries_of(i, query_cursor).load(params_.query, query_batch, first_query(i), work.head);
+          }
+          query_cursor.advance();
+        }
+        biases_.load(params_.bias, bias_matrix, work.tile, block);
+        values_.load(params_.value, values.batch, first_key, key_head + values.head_shift);
+      }
+    });
+  }
+
+  // In each turn a consumer starts two products: this block's weights times its values, and the next block's
+  // scores. The next block may be the next tile's first, so the tensor cores do not drain between tiles.
+  FMHA_DEVICE void consume(int warp) {
+    const int consumer = floor_div(warp, kWarpgroupWarps);
+    const Turns<kConsumers> turns(consumer);
+    QueryRing queries = queries_of(consumer);
+    Packed<kType, QueryTile::kColumns> query_registers;
+    typename Softmax::Products products;
+    typename Softmax::Weights weights;
+    Output output{};  // Left unset, it makes NVRTC 12.8 serialise the products.
+
+    const auto take_queries = [&] {
+      const QueryTile& tile = queries.wait();
+      if constexpr (kConfig.queries_in_registers) {
+        tile.read(query_registers, (warp & 3) * fragment::kWarpRows);
+        pin(query_registers);
+        ptx::fence_async_proxy_as_warp();
+      }
+    };
+    const auto start_scores = [&] {
+      if constexpr (kConfig.queries_in_registers) {
+        start_product(products, query_registers, keys_.current().view().transposed());
+      } else {
+        start_product(products, queries.current().view(), keys_.current().view().transposed());
+      }
+    };
+    const auto start_turn = [&](bool add_to_output) {
+      const auto values = values_.wait().view();
+      turns.take();
+      start_product(output, weights, values, add_to_output);
+      start_scores();
+      turns.pass();
+      finish_product<1>(output);
+      values_.release();
+    };
+
+    Work work = queue_.receive();
+    take_queries();
+    keys_.wait();
+    start_scores();
+    finish_product<0>(products);
+
+    while (work.exists()) {
+      const auto blocks = blocks_of(work);
+      const Span positions = blocks.positions;
+      const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
+      Softmax softmax({job_.extras, work.batch, work.head, first_row}, job_.band_of<kFeatures>(work),
+                      job_.extras.scale_of<kFeatures>(work.batch, job_.scale));
+      const auto release_score_operands = [&](int position) {
+        keys_.release();
+        if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))
+          queries.release();
+      };
+
+      release_score_operands(positions.end - 1);
+      softmax.add_first(products, blocks.at(positions.end - 1), weights, biases_.take(warp));
+#pragma unroll 1
+      for (int position = positions.end - 2; position >= positions.begin; --position) {
+        const Block block = blocks.at(position);
+        keys_.wait();
+        start_turn(position != positions.end - 2);
+        const auto bias = biases_.take(warp);
+        finish_product<0>(products);
+        release_score_operands(position);
+        softmax.add(products, block, weights, output, bias);
+      }
+
+      // After the last tile the scores are of stale data, and unused: ptxas serialises conditional products.
+      const Work next = queue_.receive();
+      if (next.exists()) take_queries(), keys_.wait();
+      start_turn(positions.size() > 1);
+      write_rows(warp, work, first_row, softmax, output);
+      finish_product<0>(products);
+      work = next;
+    }
+    drain_outboxes();
+  }
+
+  FMHA_DEVICE void write_rows(int warp, Work work, int first_row, const Softmax& softmax,
+                              const Output& output) const {
+    float normalisers[2];
+    softmax.finish(normalisers, job_.residual);
+    shared_.outboxes[warp].store(params_.output, work.batch, first_row, work.head, output, normalisers);
+    if (kFeatures.dropout && params_.unscaled_output) {
+      const GlobalRows<Element<kType>, kConfig.value_dim> rows(params_.unscaled_output, job_.query_extents(),
+                                                               work.batch, first_row, work.head);
+      softmax.store_unscaled(rows, 0, output, normalisers);
+    }
+  }
+
+  const Params& params_;
+  const ForwardJob& job_;
+  Storage& shared_;
+  WorkQueue queue_;
+  Ring<KeyTile, kConfig.key_stages> keys_;
+  Ring<ValueTile, kConfig.value_stages> values_;
+  Biases biases_;
+};
+
+}  // namespace fmha

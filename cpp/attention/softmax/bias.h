@@ -1,0 +1,113 @@
+// Reads a block of the bias, and adds to its gradient. Neither is expanded.
+#pragma once
+
+#include "attention/softmax/score_fragment.h"
+#include "tile/store.h"
+
+namespace fmha {
+
+template <class Strip>
+class BiasBlock {
+  static constexpr BiasFormat kFormat = Strip::kFeatures.bias;
+  static constexpr bool kTransposed = Strip::kTransposed;
+  static constexpr bool kByRow = kTransposed ? kFormat.by_key : kFormat.by_query,
+                        kByColumn = kTransposed ? kFormat.by_query : kFormat.by_key;
+  static constexpr int kSlots = Strip::kColumns / 4, kRun = kTransposed ? 1 : kFormat.run;
+  using Value = Element<kFormat.dtype>;
+
+ public:
+  FMHA_DEVICE BiasBlock(const Strip& strip, Block block)
+      : strip_(strip),
+        first_column_(block.index * Strip::kColumns),
+        columns_left_(strip.columns() - first_column_) {}
+
+  // Calls `use(half, slot, bias)` for each of the lane's cells.
+  template <class Use>
+  FMHA_DEVICE void read(Use use) const {
+    const Value* bias = static_cast<const Value*>(strip_.extras.bias);
+    if constexpr (kRun == 8) {
+      read_wide(bias, use);
+    } else {
+      const int own = fragment::column(ptx::lane(), 0);
+      const Value* lines[] = {bias + offset(0, own), bias + offset(1, own)};
+#pragma unroll
+      for (int slot = 0; slot < kSlots; slot += kRun) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int column = fragment::column(0, slot);
+          Vector<Value, kRun> run = {};
+          if (!kByColumn || column < columns_left_ - own)
+            run = load_operand(reinterpret_cast<const Vector<Value, kRun>*>(lines[half] + along(column)));
+          float values[kRun];
+          read_floats<kFormat.dtype, kRun>(values, &run);
+#pragma unroll
+          for (int i = 0; i < kRun; ++i) use(half, slot + i, values[i]);
+        }
+      }
+    }
+  }
+
+  // Hidden cells hold zeros.
+  FMHA_DEVICE void add_gradient(const typename Strip::Scores& gradients) const {
+    constexpr int kAdded = kRun > 1 && ptx::kInstructionSet >= 90 ? 2 : 1;
+    const int own = fragment::column(ptx::lane(), 0);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* line = strip_.extras.bias_gradient + offset(strip_.extras.bias_gradient_layout, half, own);
+      const int columns = strip_.row(half) < strip_.rows() ? columns_left_ - own : 0;
+      float sum = 0;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; slot += kAdded) {
+        const int column = fragment::column(0, slot);
+        const float* values = gradients.x + fragment::element(half, slot);
+        if (kByColumn && column < columns) ptx::add_atomically<kAdded>(line + along(column), values);
+        sum += *values;
+      }
+      if (!kByColumn && columns > 0) ptx::add_atomically<1>(line, &sum);
+    }
+  }
+
+ private:
+  FMHA_DEVICE i64 along(int columns) const {
+    return !kByColumn ? 0 : kTransposed ? i64(columns) * strip_.extras.bias_layout.query_stride : columns;
+  }
+
+  FMHA_DEVICE i64 offset(int half, int column) const {
+    return offset(strip_.extras.bias_layout, half, column);
+  }
+  FMHA_DEVICE i64 offset(const PairLayout& layout, int half, int column) const {
+    const i64 row = kByRow ? strip_.real_row(half) : 0;
+    return strip_.matrix_in(layout, half) * layout.matrix_size +
+           (kTransposed ? row : row * layout.query_stride) + along(first_column_ + column);
+  }
+
+  // A load costs a clock for each row that it touches, so lanes take 16 bytes each, and then trade.
+  template <class Use>
+  FMHA_DEVICE void read_wide(const Value* bias, Use use) const {
+    constexpr int kLoads = ceil_div(Strip::kColumns, 32);
+    const int own = ptx::lane() % 4 * 8;
+    Vector<u32, 4> runs[kLoads][2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kLoads; ++i) {
+      const int column = i / 2 * 32, half = i % 2;
+      if (column < columns_left_ - own)
+        runs[i / 2][half] =
+            load_operand(reinterpret_cast<const Vector<u32, 4>*>(bias + offset(half, own) + column));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kLoads; ++i) {
+      Vector<u32, 4>& run = runs[i / 2][i % 2];
+      transpose_among_four_lanes(run.x);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        if (i / 2 * 8 + j < kSlots)
+          use(i % 2, i / 2 * 8 + j, ptx::unpack<kFormat.dtype>(run.x[j / 2], j % 2));
+      }
+    }
+  }
+
+  const Strip& strip_;
+  int first_column_, columns_left_;
+};
+
+}  // namespace fmha

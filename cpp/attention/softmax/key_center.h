@@ -1,0 +1,63 @@
+// The part that a head's keys have in common. A row's score gradients sum to zero but for rounding, so taking
+// it out of the queries' gradient only keeps it from multiplying that error. See docs/accuracy.md.
+#pragma once
+
+#include "attention/params/backward.h"
+#include "tile/registers.h"
+
+namespace fmha {
+
+template <DType kType, int kDim>
+class KeyCenter {
+  using Value = Element<kType>;
+
+ public:
+  FMHA_DEVICE KeyCenter(const BackwardJob& job, int batch, int key_head)
+      : values_(static_cast<const Value*>(job.key_centers) + (i64(batch) * job.key_heads + key_head) * kDim) {
+  }
+
+  // For a pass that holds keys, which takes the center from them: (key - center) / 2 for a 16-bit pair.
+  // Halved, it cannot overflow. `offsets` is from one of the next two functions.
+  static FMHA_DEVICE u32 half_distances(u32 keys, u32 offsets) {
+    return ptx::multiply_add<kType>(keys, kHalves, offsets);
+  }
+  // For two values of one column.
+  FMHA_DEVICE u32 offsets_at(int column) const {
+    return column < kDim ? offsets_of(load_operand(values_ + column) * 0x10001u) : 0;
+  }
+  // For 4 adjacent columns.
+  FMHA_DEVICE Vector<u32, 2> offsets_from(int column) const {
+    Vector<u32, 2> run = {};
+    if (column < kDim) run = load_operand(reinterpret_cast<const Vector<u32, 2>*>(values_ + column));
+#pragma unroll
+    for (u32& pair : run.x) pair = offsets_of(pair);
+    return run;
+  }
+
+  // For a pass that holds queries, which takes it from their gradient, times a factor for each row.
+  template <int kColumns>
+  FMHA_DEVICE void subtract_from(Accumulator<kColumns>& gradient, int first_column,
+                                 const float (&factors)[2]) const {
+    constexpr int kRun = kDim % 2 ? 1 : 2;
+#pragma unroll
+    for (int slot = 0; slot < kColumns / 4; slot += kRun) {
+      const int column = first_column + fragment::column(ptx::lane(), slot);
+      Vector<Value, kRun> run = {};
+      if (column < kDim) run = load_operand(reinterpret_cast<const Vector<Value, kRun>*>(values_ + column));
+      float center[kRun];
+      read_floats<kType, kRun>(center, &run);
+#pragma unroll
+      for (int i = 0; i < 2 * kRun; ++i)
+        gradient.x[fragment::element(i % 2, slot + i / 2)] -= factors[i % 2] * center[i / 2];
+    }
+  }
+
+ private:
+  static constexpr u32 kHalves = kType == DType::kFloat16 ? 0x38003800 : 0x3f003f00, kSigns = 0x80008000;
+
+  static FMHA_DEVICE u32 offsets_of(u32 pair) { return ptx::multiply_add<kType>(pair, kHalves | kSigns, 0); }
+
+  const Value* values_;
+};
+
+}  // namespace fmha

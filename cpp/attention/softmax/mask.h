@@ -1,0 +1,88 @@
+// Applies every mask to a warp's block of scores.
+#pragma once
+
+#include "attention/softmax/mods.h"
+
+namespace fmha {
+
+// Rows seldom lie in more than two segments, so the warp votes on the columns once for each of their ids.
+template <class Strip>
+FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first_column) {
+  const int *row_ids = strip.row_segments(), *column_ids = strip.column_segments();
+  int waiting[] = {load_operand(row_ids + strip.real_row(0)), load_operand(row_ids + strip.real_row(1))};
+  int in_own_slot[4];
+#pragma unroll
+  for (int lane = 0; lane < 4; ++lane) {
+    in_own_slot[lane] = load_operand(
+        column_ids + least(first_column + fragment::column(lane, ptx::lane()), strip.columns() - 1));
+  }
+  u32 alike[2] = {};
+  while (ptx::any_lane(greatest(waiting[0], waiting[1]) >= 0)) {
+    int id = greatest(waiting[0], waiting[1]);
+#pragma unroll
+    for (int bit = 4; bit < kWarpSize; bit *= 2) id = greatest(id, ptx::exchange(id, bit));
+    u32 slots = 0;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      const u32 votes = ptx::lanes_where(in_own_slot[lane] == id);
+      if (ptx::lane() % 4 == lane) slots = votes;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (waiting[half] == id) alike[half] = slots, waiting[half] = -1;
+    }
+  }
+  visible[0] &= alike[0], visible[1] &= alike[1];
+}
+
+// The masks that a survey looks at. `visible` has a bit for each of a lane's slots, in up to 128 `columns`
+// from `first_column` on.
+template <class Strip>
+FMHA_DEVICE void apply_surveyed_masks(u32 (&visible)[2], const Strip& strip, int first_column, int columns) {
+  if constexpr (Strip::kFeatures.mask) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int matrix = strip.matrix_in(strip.extras.mask_layout, half);
+      visible[half] &= strip.extras.mask.slots(matrix, strip.row(half), first_column, ptx::lane());
+    }
+  }
+  if constexpr (Strip::kFeatures.segments) apply_segments(visible, strip, first_column);
+  if constexpr (Strip::kFeatures.mods.mask) apply_mask_mod(visible, strip, first_column, columns);
+}
+
+template <class Strip>
+class WarpMask {
+  static constexpr int kColumns = Strip::kColumns;
+  static_assert(kColumns <= 128, "a word has a bit for each of a lane's columns");
+
+ public:
+  // `band` is the batch's own. `rows` starts at the warp's first row, and may stop short where later rows'
+  // results are thrown away.
+  FMHA_DEVICE WarpMask(const Band& band, Span rows)
+      : band_(band), full_blocks_(blocks_within(band.seen_by_all(rows), kColumns)) {}
+
+  FMHA_DEVICE bool hides_some_of(Block block) const {
+    return block.cut || !full_blocks_.contains(block.index);
+  }
+
+  FMHA_DEVICE void fill_hidden(Accumulator<kColumns>& values, const Strip& strip, Block block,
+                               float filler) const {
+    const int first = block.index * kColumns;
+    u32 visible[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Span seen = band_.seen_by(strip.row(half));
+      visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
+    }
+    if (block.cut) apply_surveyed_masks(visible, strip, first, kColumns);
+    values.for_each([&](float& value, int half, int slot) {
+      if (!(visible[half] & 1u << slot)) value = filler;
+    });
+  }
+
+ private:
+  Band band_;
+  Span full_blocks_;
+};
+
+}  // namespace fmha

@@ -1,0 +1,253 @@
+// The user's `score_mod` and `mask_mod`, as links of the chain; docs/custom-functions.md explains them.
+#pragma once
+
+#include "attention/softmax/mod_ranges.h"
+#include "attention/softmax/score_fragment.h"
+#include "tile/global.h"
+
+namespace fmha {
+
+// A kernel's source defines those that its features name. Each has `at(run, score, batch, head, query, key)`,
+// and `kLong` if it must be called in a loop.
+template <Features>
+struct ScoreMod;
+template <Features>
+struct ScoreSlope;
+template <Features>
+struct TableGradients;
+template <Features>
+struct MaskMod;
+
+// A score whose multiplication by the scale is put off, to merge with the function's next operation.
+struct Unscaled {
+  float product, scale;
+
+  FMHA_DEVICE operator float() const { return ptx::rounded_product(product, scale); }
+};
+
+template <class T>
+FMHA_DEVICE T settled(T x) {
+  return x;
+}
+FMHA_DEVICE float settled(Unscaled x) { return x; }
+
+// Runs operations on numbers. Beside 16-bit inputs, `rough_tanh` is precise enough for a score.
+template <Features kFeatures, DType kType = DType::kFloat32>
+struct OnValues {
+  const Tables& tables;
+  int batch;
+
+  template <class Op, class... T>
+  FMHA_DEVICE auto operator()(Op op, T... operands) const {
+    return op(settled(operands)...);
+  }
+  template <class T>
+  FMHA_DEVICE float operator()(op::score_tanh exact, T x) const {
+    return kType == DType::kFloat32 ? exact(x) : ptx::rough_tanh(x);
+  }
+  FMHA_DEVICE float operator()(op::mul mul, Unscaled x, float factor) const {
+    return mul(x.product, mul(x.scale, factor));
+  }
+  FMHA_DEVICE float operator()(op::add, Unscaled x, float term) const {
+    return fmaf(x.product, x.scale, term);
+  }
+  FMHA_DEVICE float operator()(op::fma, float a, float b, Unscaled x) const {
+    return fmaf(x.product, x.scale, ptx::rounded_product(a, b));
+  }
+  template <class T, u64 kTable>
+  FMHA_DEVICE auto operator()(op::read<T, kTable>, int offset) const {
+    const Tables::Table& table = tables.of[kTable];
+    const i64 first = i64(table.batches.at<kFeatures.sharing.runs>(batch)) * table.size;
+    return op::widened(load_operand(static_cast<const T*>(table.values) + (first + offset)));
+  }
+};
+
+// A block of a strip, in the user's indices.
+template <class Strip>
+class ModCells {
+ public:
+  FMHA_DEVICE ModCells(const Strip& strip, int first_column) {
+    const int offset = strip.extras.template query_offset<Strip::kFeatures>(strip.batch);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      origins_[half] = load_operand(strip.extras.origins + strip.head_index(half));
+      rows_[half] = strip.row(half) + origins_[0].shift + (Strip::kTransposed ? 0 : offset);
+    }
+    column_ = first_column + fragment::column(ptx::lane(), 0) + origins_[0].shift +
+              (Strip::kTransposed ? offset : 0);
+  }
+
+  template <template <Features> class Function, class Run, class Score = float>
+  FMHA_DEVICE auto call(Run&& run, int half, int slot, Score score = 0) const {
+    const int row = rows_[half], column = column_ + fragment::column(0, slot);
+    return Function<Strip::kFeatures>::at(run, score, origins_[0].batch, origins_[half].head,
+                                          Strip::kTransposed ? column : row,
+                                          Strip::kTransposed ? row : column);
+  }
+
+ private:
+  Origin origins_[2];
+  int rows_[2], column_;
+};
+
+// `visible` has a bit for each of a lane's slots, in `columns` columns from `first_column` on.
+template <class Strip>
+FMHA_DEVICE void apply_mask_mod(u32 (&visible)[2], const Strip& strip, int first_column, int columns) {
+  const ModCells<Strip> cells(strip, first_column);
+  const OnValues<Strip::kFeatures> run{strip.extras.tables, strip.batch};
+  u32 kept[2] = {};
+#pragma unroll 1
+  for (int first = 0; first < columns / 4; first += 4) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int slot = first + i / 2;
+      kept[i % 2] |= u32(cells.template call<MaskMod>(run, i % 2, slot)) << slot;
+    }
+  }
+  visible[0] &= kept[0], visible[1] &= kept[1];
+}
+
+// Whether the mask keeps all of these cells for certain (`low`), and whether it may keep any (`high`).
+template <class Strip>
+FMHA_DEVICE op::Range<bool> mask_mod_range(const Strip& strip, Span rows, Span columns) {
+  constexpr Features kFeatures = Strip::kFeatures;
+  const Origin origin = load_operand(strip.extras.origins + strip.head_index(0));
+  const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
+  const op::OnRanges<OnValues<Strip::kFeatures>> run{{strip.extras.tables, strip.batch}};
+  const auto single = [](int x) { return op::Range<int>{x, x}; };
+  // `//` and `%` ask for a sign, which is unknown in a range that starts at zero. So the first index goes
+  // apart.
+  const auto piece = [&](Span span, int shift, bool is_rest) {
+    const int first = span.begin + shift, last = span.end - 1 + shift;
+    return is_rest ? op::Range<int>{least(first + 1, last), last} : single(first);
+  };
+  op::Range<bool> kept{true, false};
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    const op::Range<bool> own =
+        MaskMod<kFeatures>::at(run, op::Range<float>{}, single(origin.batch), single(origin.head),
+                               piece(Strip::kTransposed ? columns : rows, origin.shift + offset, i / 2),
+                               piece(Strip::kTransposed ? rows : columns, origin.shift, i % 2));
+    kept = {kept.low && own.low, kept.high || own.high};
+  }
+  return kept;
+}
+
+// Applies `score_mod` to a block, and keeps what a backward pass needs. What a kernel does not use of that
+// costs nothing.
+template <DType kType, class Strip>
+class ScoreModBlock {
+  static constexpr ModFeatures kMods = Strip::kFeatures.mods;
+  using Scores = typename Strip::Scores;
+  using Run = OnValues<Strip::kFeatures, kType>;
+
+ public:
+  // The scores are still to be multiplied by `scale`.
+  FMHA_DEVICE void apply(Scores& scores, float scale, const Strip& strip, Block block) {
+    const ModCells<Strip> cells(strip, block.index * Strip::kColumns);
+    const Run run{strip.extras.tables, strip.batch};
+    if constexpr (kMods.gradient_reads > 0) scores_before_ = scores, scale_ = scale;
+    if constexpr (kMods.slope) {
+      Scores slopes = scores;
+      replace<ScoreSlope>(slopes, scale, cells, run);
+      slopes_.assign(slopes);
+    }
+    replace<ScoreMod>(scores, scale, cells, run);
+  }
+
+  // From the gradients of the scores after the function to those before it.
+  FMHA_DEVICE void pull_back(Scores& gradients, const Strip& strip, Block block, bool adds_to_tables) const {
+    if constexpr (kMods.gradient_reads > 0) {
+      if (adds_to_tables) add_to_tables(gradients, strip, block);
+    }
+    if constexpr (kMods.slope) {
+      gradients.for_each(
+          [&](float& x, int half, int slot) { x = times(x, slopes_.get(fragment::element(half, slot))); });
+    }
+  }
+
+ private:
+  // A loop needs the cells in local memory, so it works on a copy.
+  template <template <Features> class Function>
+  static FMHA_DEVICE void replace(Scores& scores, float scale, const ModCells<Strip>& cells, const Run& run) {
+    const auto replace_one = [&](float& x, int half, int slot) {
+      x = cells.template call<Function>(run, half, slot, Unscaled{x, scale});
+    };
+    if constexpr (Function<Strip::kFeatures>::kLong) {
+      Scores copy = scores;
+#pragma unroll 1
+      for (int slot = 0; slot < Strip::kColumns / 4; ++slot) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) replace_one(copy.x[fragment::element(half, slot)], half, slot);
+      }
+      scores = copy;
+    } else {
+      scores.for_each(replace_one);
+    }
+  }
+
+  // A hidden cell's gradient is zero, but its slope may be anything.
+  static FMHA_DEVICE float times(float gradient, float slope) { return gradient == 0 ? 0 : gradient * slope; }
+
+  // Neighbouring cells mostly read the same value. So a lane sums until its offset changes, and in the end
+  // the warp adds once if its lanes agree.
+  struct RunningSum {
+    float* gradient;
+    int offset;
+    float sum;
+
+    FMHA_DEVICE void send() const {
+      if (sum != 0) ptx::add_atomically<1>(gradient + offset, &sum);
+    }
+    FMHA_DEVICE void add(int to, float term) {
+      if (to != offset) send(), offset = to, sum = 0;
+      sum += term;
+    }
+    FMHA_DEVICE void finish() {
+      const bool agree = !ptx::any_lane(offset != ptx::uniform(offset));
+      const float total = warp_sum(sum);
+      sum = !agree ? sum : ptx::lane() == 0 ? total : 0;
+      send();
+    }
+  };
+
+  // With the exact tanh: the derivative by a cap is a difference of terms that nearly cancel.
+  struct Adding : OnValues<Strip::kFeatures> {
+    RunningSum sums[greatest(kMods.gradient_reads, 1)];
+    float gradient;
+
+    using OnValues<Strip::kFeatures>::operator();
+    template <u64 kRead, u64 kTable, class T>
+    FMHA_DEVICE bool operator()(op::add_gradient<kRead, kTable>, int offset, T slope) {
+      const Tables::Table& table = this->tables.of[kTable];
+      const i64 batch = this->tables.gradient_batches.template at<Strip::kFeatures.sharing.runs>(this->batch);
+      sums[kRead].gradient =
+          table.gradient + (batch * table.copies + (ptx::block_index() & (table.copies - 1))) * table.size;
+      sums[kRead].add(offset, times(gradient, slope));
+      return true;
+    }
+  };
+
+  FMHA_DEVICE void add_to_tables(const Scores gradients, const Strip& strip, Block block) const {
+    constexpr int kUnrolled = TableGradients<Strip::kFeatures>::kLong ? 1 : Strip::kColumns / 4;
+    const Scores before = scores_before_;
+    const ModCells<Strip> cells(strip, block.index * Strip::kColumns);
+    Adding run{{strip.extras.tables, strip.batch}, {}, 0};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll kUnrolled
+      for (int slot = 0; slot < Strip::kColumns / 4; ++slot) {
+        run.gradient = gradients.at(half, slot);
+        cells.template call<TableGradients>(run, half, slot, Unscaled{before.at(half, slot), scale_});
+      }
+    }
+#pragma unroll
+    for (RunningSum& sum : run.sums) sum.finish();
+  }
+
+  Packed<kType, Strip::kColumns> slopes_;
+  Scores scores_before_;  // Not rounded: one may choose the value that is read, or be huge.
+  float scale_;
+};
+
+}  // namespace fmha

@@ -1,0 +1,97 @@
+// Sums over each of 16 queries' score gradients, in a pass that holds queries. The plain sum would be zero
+// but for rounding, a sink or the residual's cotangent.
+#pragma once
+
+#include "attention/softmax/key_center.h"
+#include "attention/softmax/softmax_gradient.h"
+
+namespace fmha {
+
+template <DType kType, class Strip>
+class RowSums {
+  static constexpr Features kFeatures = Strip::kFeatures;
+  using Scores = typename Strip::Scores;
+  using Chain = BlockGradient<kType, Strip>;
+
+ public:
+  // The shift pass's whole work on a block. `products` is needed only for the scale's gradient.
+  template <class Delta>
+  FMHA_DEVICE void add(const Chain& chain, Scores& gradients, Scores& weights, Scores& products,
+                       const Delta& delta) {
+    if constexpr (kFeatures.scale_gradient) {
+      // Each becomes its score's derivative by the scale. A hidden cell's may be anything.
+      products.for_each([&](float& x, int half, int slot) { x = weights.at(half, slot) == 0 ? 0 : x; });
+      chain.pull_back_scores(products, false);
+      weights.for_each([&](float x, int half, int slot) { means_[half] += x * products.at(half, slot); });
+    }
+    chain.pull_back_softmax(gradients, weights, delta);
+    gradients.for_each([&](float x, int half, int slot) {
+      sums_[half] += x;
+      if constexpr (kFeatures.scale_gradient) scale_gradients_[half] += x * products.at(half, slot);
+    });
+  }
+
+  FMHA_DEVICE void store(const BackwardJob& job, Work work, int first_row) const {
+    if constexpr (kFeatures.key_flags) {
+      if (job.is_flagged(work)) correct_delta(job, work, first_row);
+    } else {
+      store_sums(job, work, first_row);
+    }
+  }
+
+  // For a pass that gives the queries' gradient, and centers the keys.
+  FMHA_DEVICE void add_rounded(const Packed<kType, Strip::kColumns>& gradients) {
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += gradients.get(i);
+  }
+
+  template <int kDim, int kColumns>
+  FMHA_DEVICE void remove_center(KeyCenter<kType, kDim> center, Accumulator<kColumns>& gradient,
+                                 int first_column) const {
+    center.subtract_from(gradient, first_column, {row_sum(sums_[0]), row_sum(sums_[1])});
+  }
+
+ private:
+  FMHA_DEVICE void store_sums(const BackwardJob& job, Work work, int first_row) const {
+    const GlobalRows<float, kFeatures.scale_gradient ? 3 : 1> rows(
+        job.held_score_gradient, job.gradient_extents(), work.batch, first_row, work.head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = fragment::row(ptx::lane(), half);
+      const float found[] = {sums_[half], scale_gradients_[half], means_[half]};
+#pragma unroll
+      for (int i = 0; i < rows.kDim; ++i) {
+        const float sum = row_sum(found[i]);
+        if (rows.has(row) && ptx::lane() % 4 == 0) rows.at(row)[i] = sum;
+      }
+    }
+  }
+
+  // Adds to delta what a row's sum has beyond its true one, as `_shift_pass` does in
+  // jax_fmha/_attention/cancellation.py.
+  FMHA_DEVICE void correct_delta(const BackwardJob& job, Work work, int first_row) const {
+    const Extras& extras = job.extras;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = first_row + fragment::row(ptx::lane(), half);
+      float error = row_sum(sums_[half]);
+      if (query >= extras.queries || ptx::lane() % 4 != 0) continue;
+      const i64 index = extras.query_index(work.batch, query, work.head);
+      const float residual = load_operand(job.residual + index);
+      if (residual == -ptx::infinity()) continue;
+      float& delta =
+          job.scratch.statistics_of(work.batch, work.head)[statistics::offset(statistics::kDelta, query)];
+      if (job.residual_gradient) error -= load_operand(job.residual_gradient + index);
+      if (extras.sinks) {
+        const float sink = load_operand(extras.sinks + extras.head_index(work.batch, work.head));
+        error -= delta * ptx::exp2((sink - residual - load_operand(extras.remainder + index)) * kLog2E);
+      }
+      delta += error;
+    }
+  }
+
+  float sums_[2] = {}, scale_gradients_[2] = {};
+  float means_[2] = {};  // Of the scores' derivatives by the scale, by the weights.
+};
+
+}  // namespace fmha

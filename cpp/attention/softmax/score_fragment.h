@@ -1,0 +1,55 @@
+// Where a warp's 16 rows of scores lie. Every link of the score and mask chain takes one, and a block of
+// columns.
+#pragma once
+
+#include "attention/params/extras.h"
+#include "tile/registers.h"
+
+namespace fmha {
+
+// The rows are queries or, if it is transposed, keys. Where heads are packed, `first_row` counts the tile's
+// rows, and `row` and `head` say whose each of those is.
+template <Features kStripFeatures, int kBlockColumns, bool kIsTransposed = false>
+struct Strip {
+  static constexpr Features kFeatures = kStripFeatures;
+  static constexpr int kColumns = kBlockColumns, kHeads = kFeatures.packed_heads;
+  static constexpr bool kTransposed = kIsTransposed;
+  using Scores = Accumulator<kColumns>;
+  using StagedBias = Packed<kFeatures.bias.stages ? kFeatures.bias.dtype : DType::kFloat16, kColumns>;
+
+  const Extras& extras;
+  int batch, first_head, first_row;  // The head is the query's.
+
+  // Of the arrays, whatever the batch's lengths.
+  FMHA_DEVICE int rows() const { return kTransposed ? extras.keys : extras.queries; }
+  FMHA_DEVICE int columns() const { return kTransposed ? extras.queries : extras.keys; }
+
+  // Those that the warp has, up to the array's end.
+  FMHA_DEVICE Span own_rows() const {
+    return {floor_div(first_row, kHeads), least(ceil_div(first_row + fragment::kWarpRows, kHeads), rows())};
+  }
+
+  FMHA_DEVICE int row_in_tiles(int half) const { return first_row + fragment::row(ptx::lane(), half); }
+  FMHA_DEVICE int row(int half) const { return floor_div(row_in_tiles(half), kHeads); }
+  FMHA_DEVICE int head(int half) const { return first_head + u32(row_in_tiles(half)) % kHeads; }
+  static FMHA_DEVICE int column(Block block, int slot) {
+    return block.index * kColumns + fragment::column(ptx::lane(), slot);
+  }
+
+  // For reading: a cell past the end is hidden, so any other will do in its place.
+  FMHA_DEVICE int real_row(int half) const { return least(row(half), rows() - 1); }
+
+  FMHA_DEVICE const int* row_segments() const {
+    return (kTransposed ? extras.key_segments : extras.query_segments) + i64(batch) * rows();
+  }
+  FMHA_DEVICE const int* column_segments() const {
+    return (kTransposed ? extras.query_segments : extras.key_segments) + i64(batch) * columns();
+  }
+
+  FMHA_DEVICE int matrix_in(const PairLayout& layout, int half) const {
+    return layout.matrix<kFeatures>(batch, head(half));
+  }
+  FMHA_DEVICE i64 head_index(int half) const { return extras.head_index(batch, head(half)); }
+};
+
+}  // namespace fmha

@@ -1,0 +1,48 @@
+// Each query's log-sum-exp and delta, matched to a lane's elements of a block of scores.
+// `read(kind)` gives a function from an element's half and slot to its statistic.
+#pragma once
+
+#include "attention/params/backward_scratch.h"
+#include "tile/registers.h"
+
+namespace fmha {
+
+// When the queries are the columns: in shared memory, and new for each block.
+template <int kColumns>
+struct alignas(16) ColumnStatistics {
+  float values[kColumns * statistics::kPerQuery];
+
+  // What to copy into `values`.
+  static FMHA_DEVICE const float* source(const float* of_head, int first_query) {
+    return of_head + first_query * statistics::kPerQuery;
+  }
+
+  FMHA_DEVICE auto read(statistics::Kind kind) const {
+    const float* first = values + statistics::offset(kind, fragment::column(ptx::lane(), 0));
+    return [first](int, int slot) {
+      const auto four =
+          *reinterpret_cast<const Vector<float, 4>*>(first + slot / 4 * 16 * statistics::kPerQuery);
+      return four.x[slot % 4];
+    };
+  }
+};
+
+// When the queries are the rows: in registers, for the whole walk.
+struct RowStatistics {
+  float values[statistics::kPerQuery][2];
+
+  FMHA_DEVICE void load(const float* of_head, int first_query) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = first_query + fragment::row(ptx::lane(), half);
+      values[statistics::kLogSumExp][half] = of_head[statistics::offset(statistics::kLogSumExp, query)];
+      values[statistics::kDelta][half] = of_head[statistics::offset(statistics::kDelta, query)];
+    }
+  }
+
+  FMHA_DEVICE auto read(statistics::Kind kind) const {
+    return [this, kind](int half, int) { return values[kind][half]; };
+  }
+};
+
+}  // namespace fmha

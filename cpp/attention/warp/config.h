@@ -1,0 +1,106 @@
+// What the host and the warp family's kernels agree on. A config is fixed when its kernel is compiled.
+#pragma once
+
+#include "attention/params/backward.h"
+#include "attention/params/forward.h"
+#include "attention/params/split_kv.h"
+#include "base/pages.h"
+#include "base/warp_tiling.h"
+
+namespace fmha {
+
+// Shared memory holds the resident queries, then the stages.
+struct WarpForwardConfig {
+  WarpTiling tiling;
+  Chunking scores;
+  int value_dim;
+  int slice;  // How many columns of the output a block computes. Each slice works out the scores anew.
+  Features features;
+  int page_size;  // Zero where each batch's keys lie together.
+  bool splits_keys;
+
+  // Packed heads need not fill the tile, for it is then the only one.
+  FMHA_CONSTEXPR int tile_queries() const { return tiling.held_rows() / features.packed_heads; }
+  FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice); }
+  FMHA_CONSTEXPR int stage_bytes() const {
+    return greatest(scores.stage_bytes(tiling), tiling.block_bytes(slice));
+  }
+  FMHA_CONSTEXPR int shared_bytes() const {
+    return scores.resident_bytes(tiling) + kWarpStages * stage_bytes();
+  }
+};
+
+struct WarpForwardParams {
+  const void *query, *key, *value;
+  void* output;
+  Extents key_extents;  // The pool's, if there are pages.
+  ForwardJob job;
+  PageTable pages;
+  KeySplit split;
+  void* unscaled_output;  // The output before dropout's scale, or null.
+};
+
+// Shared memory holds the resident score rows, the resident value rows, the score gradients, then the stages.
+//
+// A step's last stage has what the gradients' products need: columns of the walked score operand and of the
+// walked value operand, and the statistics. If the pass is "whole" these are all the columns, they give the
+// scores too, and the step has no other stage.
+struct WarpBackwardConfig {
+  WarpTiling tiling;
+  Pass pass;
+  Chunking scores, values;
+  int slice;    // How many columns of its one gradient a block computes, or zero for a whole pass.
+  int sum_run;  // As in QuerySumLayout.
+  Features features;
+
+  FMHA_CONSTEXPR bool whole() const { return slice == 0; }
+  FMHA_CONSTEXPR int score_columns() const {
+    return whole() ? scores.chunk : pass.gives_held_score_gradient() ? slice : 0;
+  }
+  FMHA_CONSTEXPR int value_columns() const {
+    return whole() ? values.chunk : pass.value_gradient ? slice : 0;
+  }
+  FMHA_CONSTEXPR int slices() const {
+    return whole() || pass.gives_shift_gradient()
+               ? 1
+               : ceil_div(pass.value_gradient ? values.dim : scores.dim, slice);
+  }
+
+  // Warps take a step's share of the queries' gradient in pieces of kSumDims dims x a chunk of queries.
+  static constexpr int kSumDims = 32;
+  FMHA_CONSTEXPR QuerySumLayout query_sums() const {
+    const bool plenty = tiling.block_rows / 32 * ceil_div(scores.dim, kSumDims) >= tiling.warps;
+    return {.chunk_queries = plenty ? 32 : 16,
+            .dims = round_up(scores.dim, swizzle::kSlabColumns),
+            .run = sum_run};
+  }
+
+  FMHA_CONSTEXPR int resident_values_offset() const { return scores.resident_bytes(tiling); }
+  FMHA_CONSTEXPR int score_gradients_offset() const {
+    return resident_values_offset() + (pass.needs_score_gradient() ? values.resident_bytes(tiling) : 0);
+  }
+  FMHA_CONSTEXPR int stages_offset() const {
+    return score_gradients_offset() + (pass.sums_queries() ? tiling.held_bytes(tiling.block_rows) : 0);
+  }
+  FMHA_CONSTEXPR int shared_bytes() const { return stages_offset() + kWarpStages * stage_bytes(); }
+
+  // Within a step's last stage.
+  FMHA_CONSTEXPR int walked_values_offset() const { return tiling.block_bytes(score_columns()); }
+  FMHA_CONSTEXPR int statistics_offset() const {
+    return walked_values_offset() + tiling.block_bytes(value_columns());
+  }
+
+  FMHA_CONSTEXPR int stage_bytes() const {
+    const int last = statistics_offset() + pass.holds_keys() * tiling.block_rows * statistics::kBytesPerQuery;
+    return greatest(last, greatest(scores.stage_bytes(tiling),
+                                   pass.needs_score_gradient() ? values.stage_bytes(tiling) : 0));
+  }
+};
+
+struct WarpBackwardParams {
+  const void *held_score, *held_value, *walked_score, *walked_value;
+  Extents held_extents, walked_extents;
+  BackwardJob job;
+};
+
+}  // namespace fmha

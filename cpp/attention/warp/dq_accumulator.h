@@ -1,0 +1,93 @@
+// One backward step's share of the queries' gradient in the warp family, added to float32 sums in global
+// memory.
+#pragma once
+
+#include "attention/softmax/key_center.h"
+#include "attention/warp/config.h"
+#include "tile/warp_mma.h"
+
+namespace fmha {
+
+// The product sums over all warps' keys, so their score gradients meet in shared memory. It is computed
+// transposed, dQ' = K' @ dS', as the layout of the sums wants it.
+template <WarpBackwardConfig kConfig>
+class WarpQuerySums {
+  static constexpr WarpTiling kTiling = kConfig.tiling;
+  static constexpr int kTiles = kTiling.row_tiles, kBlockRows = kTiling.block_rows,
+                       kWarpRows = kTiling.warp_rows();
+  using Tile = StagedTile<kTiling.dtype, kTiling.held_rows()>;
+  using Center = KeyCenter<kTiling.dtype, kConfig.scores.dim>;
+
+ public:
+  FMHA_DEVICE WarpQuerySums(char* memory, int warp) : score_gradients_{memory}, warp_(warp) {}
+
+  FMHA_DEVICE void write(const Packed<kTiling.dtype, kBlockRows> (&score_gradients)[kTiles]) const {
+    const Tile own_rows = score_gradients_.from(warp_ * kWarpRows, 0).rebased();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kBlockRows / 4; ++i) {
+        const Tile eight_by_eight = own_rows.from(tile * fragment::kWarpRows + i % 2 * 8, i / 2 * 8);
+        char* pair = eight_by_eight.cell(fragment::row(ptx::lane(), 0), fragment::column(ptx::lane(), 0));
+        *reinterpret_cast<u32*>(pair) = score_gradients[tile].x[i];
+      }
+    }
+  }
+
+  // All warps call this, after `write`. They must meet at another barrier before they write again.
+  FMHA_DEVICE void add_to(const BackwardScratch& scratch, int batch, int head, int block, Tile keys,
+                          Center center) const {
+    constexpr QuerySumLayout kLayout = kConfig.query_sums();
+    constexpr int kDims = WarpBackwardConfig::kSumDims, kQueries = kLayout.chunk_queries;
+    constexpr int kChunks = kBlockRows / kQueries, kPieces = kChunks * ceil_div(kConfig.scores.dim, kDims);
+    ptx::sync_block();
+#pragma unroll 1
+    for (u32 piece = warp_; piece < kPieces; piece += kTiling.warps) {
+      const int chunk = piece % kChunks, first_dim = piece / kChunks * kDims;
+      // The last piece may take in unwritten columns of the keys' last slab, and give sums that nothing
+      // reads.
+      Accumulator<kQueries> share[kDims / fragment::kWarpRows] = {};
+      multiply(share, keys.from(0, first_dim).rebased(), center, first_dim,
+               score_gradients_.from(0, chunk * kQueries).rebased());
+
+      float* sums = scratch.query_sums_of(batch, head, kLayout.dims) +
+                    kLayout.offset(block * kChunks + chunk, 0, first_dim);
+#pragma unroll
+      for (int tile = 0; tile < kDims / fragment::kWarpRows; ++tile) {
+#pragma unroll
+        for (int i = 0; i < kQueries / 2; i += kLayout.run) {
+          float* to = sums + kLayout.offset(0, i / 4 * 8, tile * fragment::kWarpRows) +
+                      kLayout.position(ptx::lane(), i % 4);
+          ptx::add_atomically<kLayout.run>(to, share[tile].x + i);
+        }
+      }
+      if constexpr (kPieces <= kTiling.warps) break;
+    }
+  }
+
+ private:
+  // Shared memory has no room for a centered copy of the keys, so they are centered as they are read.
+  template <int kDimTiles, int kQueries>
+  static FMHA_DEVICE void multiply(Accumulator<kQueries> (&share)[kDimTiles], Tile keys, Center center,
+                                   int first_dim, Tile score_gradients) {
+    using Multiplier = MatrixAtom<kTiling.atom, kTiling.dtype>;
+    constexpr bool kCenters = kConfig.features.centers_keys;
+    u32 offsets[2 * kDimTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kDimTiles * kCenters; ++i)
+      offsets[i] = center.offsets_at(first_dim + 8 * i + fragment::row(ptx::lane(), 0));
+    const auto left = [&](int tile, int depth) {
+      auto pairs = Multiplier::left(keys.from(depth, tile * fragment::kWarpRows).transposed());
+#pragma unroll
+      for (int i = 0; i < 4 * kCenters; ++i)
+        pairs.x[i] = center.half_distances(pairs.x[i], offsets[2 * tile + i % 2]);
+      return pairs;
+    };
+    add_product_of<Multiplier, kTiling.held_rows(), kTiling.held_rows()>(share, left, score_gradients);
+  }
+
+  Tile score_gradients_;
+  int warp_;
+};
+
+}  // namespace fmha

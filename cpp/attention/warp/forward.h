@@ -1,0 +1,169 @@
+// The forward kernel for any GPU and any head dim, and for decoding; docs/warp-kernels.md and
+// docs/decoding.md explain it.
+#pragma once
+
+#include "attention/softmax/softmax.h"
+#include "attention/warp/config.h"
+#include "attention/warp/find_split.h"
+#include "tile/dot_products.h"
+#include "tile/store.h"
+
+namespace fmha {
+
+// A block takes one tile of queries, one slice of the output's columns, and all the keys or a part of them.
+template <WarpForwardConfig kConfig>
+class ForwardWarp {
+  static constexpr WarpTiling kTiling = kConfig.tiling;
+  static constexpr DType kType = kTiling.dtype;
+  static constexpr Features kFeatures = kConfig.features;
+  static constexpr int kTiles = kTiling.row_tiles, kBlockKeys = kTiling.block_rows,
+                       kHeads = kFeatures.packed_heads;
+  static constexpr int kTileRows = kTiling.held_rows(), kTileQueries = kConfig.tile_queries();
+  static constexpr int kWarpRows = kTiling.warp_rows(), kSlices = kConfig.slices();
+  static constexpr int kStagesOffset = kConfig.scores.resident_bytes(kTiling);
+  static constexpr int kHeadDim = kConfig.scores.dim, kValueDim = kConfig.value_dim,
+                       kPageSize = kConfig.page_size;
+  static constexpr bool kSplitsKeys = kConfig.splits_keys;
+
+  using Softmax = OnlineSoftmax<kType, Strip<kFeatures, kBlockKeys>, kTiling.atom == Atom::kTf32>;
+  using ValueTile = StagedTile<kType, kBlockKeys>;
+  using Output = Accumulator<kConfig.slice>;
+
+ public:
+  using Params = WarpForwardParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    const ForwardJob& job = params.job;
+    const int index = floor_div(ptx::block_index(), kSlices);
+    if constexpr (kSplitsKeys) {
+      ptx::let_next_kernel_start();
+      // Heads go first, since their keys are adjacent in memory.
+      const int place = floor_div(index, job.schedule.heads), head = index - place * job.schedule.heads;
+      const Part part = find_part(params.split, place, job.schedule.batches, [&](int batch) {
+        return greatest(
+            job.band_of<kFeatures>({0, 0, batch}).blocks_seen_by(0, kTileQueries, kBlockKeys).size(), 1);
+      });
+      if (!part.exists()) return;
+      if (part.index == 0 && head == 0 && ptx::thread_index() == 0)
+        params.split.slots_used[part.batch] = part.slots;
+      ForwardWarp(params, {0, head, part.batch}, part).walk();
+    } else {
+      ForwardWarp(params, job.schedule.at(index), {}).walk();
+    }
+  }
+
+ private:
+  FMHA_DEVICE ForwardWarp(const Params& params, Work work, Part part)
+      : params_(params),
+        job_(params.job),
+        work_(work),
+        part_(part),
+        band_(job_.band_of<kFeatures>(work)),
+        first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
+        warp_(ptx::warp_index()) {}
+
+  FMHA_DEVICE int first_row(int tile) const {
+    return work_.tile * kTileRows + warp_ * kWarpRows + tile * fragment::kWarpRows;
+  }
+  FMHA_DEVICE int batch_in(const BatchMap& batches) const {
+    return batches.of_operand<kFeatures.sharing>(work_.batch);
+  }
+
+  template <class T, int kDim, class Void>
+  FMHA_DEVICE auto query_side(Void* array, int batch, int row) const {
+    return with_next_heads<kHeads>(
+               GlobalRows<T, kDim>(array, job_.query_extents(), batch, 0, work_.head * kHeads))
+        .from(row);
+  }
+
+  // A hidden key's weight is zero, which does not stop NaN in its value. So rows past the length arrive as
+  // zeros, and so do those of pages that the window has left behind, which may be another batch's by now.
+  template <int kDim>
+  FMHA_DEVICE auto key_side(const void* array, const BatchMap& batches, bool ends_at_length) const {
+    const GlobalRows<const Element<kType>, kDim> rows(array, params_.key_extents, batch_in(batches), 0,
+                                                      job_.key_head(work_));
+    if constexpr (kPageSize > 0) {
+      const Span seen = band_.seen_by_any({work_.tile * kTileQueries, (work_.tile + 1) * kTileQueries});
+      return PagedRows<const Element<kType>, kDim, kPageSize>{rows, params_.pages.of(work_.batch), seen, 0};
+    } else {
+      return rows.shortened(ends_at_length ? job_.band.columns - band_.columns : 0);
+    }
+  }
+
+  FMHA_DEVICE void walk() const {
+    const auto blocks = job_.blocks_of<kFeatures>(work_, kTileQueries, kBlockKeys);
+    const Span positions = kSplitsKeys ? part_.share(blocks.positions) : blocks.positions;
+    const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
+    const auto keys = key_side<kHeadDim>(params_.key, job_.key_batches, false);
+    const auto values = key_side<kValueDim>(params_.value, job_.value_batches, true);
+    auto queries = query_side<const Element<kType>, kHeadDim>(params_.query, batch_in(job_.query_batches),
+                                                              work_.tile * kTileRows);
+
+    using Scores = DotProducts<kTiling, kConfig.scores, decltype(queries)>;
+    const Scores scores(ptx::dynamic_shared(), queries);
+    Stages<kConfig.stage_bytes()> stages(ptx::dynamic_shared() + kStagesOffset);
+    if (!kSplitsKeys || !positions.empty()) {
+      scores.load_resident();
+      scores.load(stages.filling(), keys.from(first_key(positions.end - 1)));
+    }
+
+    auto softmax = per_tile<kTiles>([&](int tile) {
+      return Softmax({job_.extras, work_.batch, work_.head * kHeads, first_row(tile)}, band_,
+                     job_.extras.scale_of<kFeatures>(work_.batch, job_.scale));
+    });
+    Output output[kTiles] = {};
+    // From last to first, so that the block that a mask cuts is also the one that must look for a maximum.
+#pragma unroll 1
+    for (int position = positions.end - 1; position >= positions.begin; --position) {
+      const Block block = blocks.at(position);
+      typename Scores::Result products = {};
+      scores.add_all(products, warp_, stages, keys.from(block.index * kBlockKeys), [&](char* stage) {
+        ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(
+            values.from(block.index * kBlockKeys), first_column_);
+      });
+      const ValueTile value_tile{stages.advance([&](char* stage) {
+        if (position > positions.begin) scores.load(stage, keys.from(first_key(position - 1)));
+      })};
+      if (only_copies<kTiling>(warp_)) continue;
+      typename Softmax::Weights weights[kTiles];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        softmax.of[tile].add(products[tile], block, weights[tile], output[tile]);
+      }
+      add_product<kTiling.atom>(output, weights, value_tile);
+    }
+
+    if (only_copies<kTiling>(warp_)) return;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) write_rows(first_row(tile), softmax.of[tile], output[tile]);
+  }
+
+  // Every slice stores the same residual, or the same totals.
+  FMHA_DEVICE void write_rows(int row, const Softmax& softmax, const Output& output) const {
+    if constexpr (kSplitsKeys) {
+      if (part_.slots.size() > 1) {
+        softmax.leave_unfinished(params_.split.totals, part_.slot());
+        const auto rows =
+            query_side<float, round_up(kValueDim, KeySplit::kRun)>(params_.split.outputs, part_.slot(), row);
+        return store<DType::kFloat32>(rows, first_column_, output, {1, 1});
+      }
+    }
+    float normalisers[2];
+    softmax.finish(normalisers, job_.residual);
+    const auto rows_of = [&](void* array) {
+      return query_side<Element<kType>, kValueDim>(array, work_.batch, row);
+    };
+    store<kType>(rows_of(params_.output), first_column_, output, normalisers);
+    if (kFeatures.dropout && params_.unscaled_output)
+      softmax.store_unscaled(rows_of(params_.unscaled_output), first_column_, output, normalisers);
+  }
+
+  const Params& params_;
+  const ForwardJob& job_;
+  Work work_;  // Its head counts groups of packed heads.
+  Part part_;
+  Band band_;
+  int first_column_, warp_;
+};
+
+}  // namespace fmha

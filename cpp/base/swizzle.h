@@ -1,0 +1,30 @@
+// The layout of a tile in shared memory. TMA writes it and wgmma reads it, and it suits the warp family too:
+// cp.async is fast only where a line of global memory stays one line.
+#pragma once
+
+#include "base/base.h"
+
+namespace fmha::swizzle {
+
+// A tile is a sequence of slabs, each 128 bytes wide and as tall as the tile.
+constexpr int kRowBytes = 128;
+constexpr int kSlabColumns = kRowBytes / 2;  // Of 16-bit values, which `value_bytes` means by default.
+constexpr int kPeriodBytes =
+    8 * kRowBytes;  // The pattern repeats every 8 rows; wgmma needs tiles aligned to that.
+
+FMHA_CONSTEXPR int slabs(int columns, int value_bytes = 2) {
+  return ceil_div(columns * value_bytes, kRowBytes);
+}
+FMHA_CONSTEXPR int tile_bytes(int rows, int columns, int value_bytes = 2) {
+  return slabs(columns, value_bytes) * rows * kRowBytes;
+}
+
+// Each row permutes its 16-byte pieces differently, so that 8 rows of one column fall in different banks.
+FMHA_CONSTEXPR int in_row(int row, int byte) { return byte ^ ((row & 7) * 16); }
+
+// The byte offset of a 16-bit cell in a tile of `rows` rows.
+FMHA_CONSTEXPR int offset(int rows, int row, int column) {
+  return (floor_div(column, kSlabColumns) * rows + row) * kRowBytes + in_row(row, (column & 63) * 2);
+}
+
+}  // namespace fmha::swizzle

@@ -1,0 +1,57 @@
+// How the warp family's kernels cut their work up. A block holds a tile of rows and walks over blocks of
+// others.
+#pragma once
+
+#include "base/fragment.h"
+#include "base/swizzle.h"
+
+namespace fmha {
+
+// The instruction that multiplies; tile/atoms.h has one class for each.
+enum class Atom { kAmpere, kTuring, kVolta, kTf32, kFma, kDp4a };
+
+struct WarpTiling {
+  DType dtype;
+  Atom atom;
+  int warps;
+  int row_tiles;  // Of 16 rows, for each warp. With two, each load of a right operand serves twice.
+  int block_rows;
+  int copying_warps = 0;  // Further ones, which hold no rows: one warp cannot start copies fast enough.
+
+  FMHA_CONSTEXPR int threads() const { return (warps + copying_warps) * kWarpSize; }
+  FMHA_CONSTEXPR int warp_rows() const { return row_tiles * fragment::kWarpRows; }
+  FMHA_CONSTEXPR int held_rows() const { return warps * warp_rows(); }
+
+  FMHA_CONSTEXPR int held_bytes(int columns) const {
+    return swizzle::tile_bytes(held_rows(), columns, bytes_of(dtype));
+  }
+  FMHA_CONSTEXPR int block_bytes(int columns) const {
+    return swizzle::tile_bytes(block_rows, columns, bytes_of(dtype));
+  }
+};
+
+// Not a member, which nvcc could call at run time only on a local copy.
+template <WarpTiling kTiling>
+FMHA_CONSTEXPR bool only_copies(int warp) {
+  return kTiling.copying_warps > 0 && warp >= kTiling.warps;
+}
+
+// The dot products of held rows with walked rows, summed over `dim` columns a chunk at a time.
+struct Chunking {
+  int dim;
+  int chunk;      // A multiple of 16, and of a slab's width if there are several chunks.
+  bool resident;  // The held rows stay in shared memory; otherwise each chunk brings its share of them.
+
+  FMHA_CONSTEXPR int chunks() const { return ceil_div(dim, chunk); }
+  FMHA_CONSTEXPR int resident_bytes(WarpTiling tiling) const {
+    return resident ? tiling.held_bytes(chunks() * chunk) : 0;
+  }
+  FMHA_CONSTEXPR int stage_bytes(WarpTiling tiling) const {
+    return tiling.block_bytes(chunk) + (resident ? 0 : tiling.held_bytes(chunk));
+  }
+};
+
+// One is filled while the other is used.
+constexpr int kWarpStages = 2;
+
+}  // namespace fmha

@@ -1,0 +1,93 @@
+// A token's sums over weights that are decoded as `dequantize` does it: in float32, and rounded once.
+//
+// One thread reads everything from global memory, so this is only for what the fast decoder cannot do.
+#pragma once
+
+#include "base/operand.h"
+#include "gemm/params/quantized.h"
+#include "tile/registers.h"
+
+namespace fmha {
+
+FMHA_DEVICE bool is_finite(float x) { return fabsf(x) < ptx::infinity(); }
+
+template <GemmTiling kTiling>
+class ExactSums {
+  static constexpr WeightFormat kFormat = kTiling.format;
+  static constexpr DType kType = kTiling.dtype;
+  static constexpr int kCodesInByte = kFormat.codes_in_byte();
+
+ public:
+  FMHA_DEVICE ExactSums(const GemmJob& job, int batch, int token) : job_(job), batch_(batch), token_(token) {}
+
+  // If it is not, neither is any of its sums. This takes far less time than one of them.
+  FMHA_DEVICE bool token_is_finite() const {
+    bool finite = true;
+#pragma unroll 1
+    for (int depth = 0; finite && depth < job_.depth; depth += 8) {
+      const auto run =
+          load_operand(reinterpret_cast<const Vector<u32, 4>*>(at<u16>(job_.operands.x, token_, depth)));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) finite &= is_finite(ptx::unpack<kType>(run.x[i / 2], i % 2));
+    }
+    return finite;
+  }
+
+  FMHA_DEVICE float sum(int result) const {
+    const GlobalMatrix& codes = job_.operands.codes;
+    const int end = least(job_.depth, kTiling.transposed ? codes.columns : codes.rows * kCodesInByte);
+    double total = 0;  // One long chain in float32 would lose more than the tiles' many short ones.
+#pragma unroll 1
+    for (int depth = 0; depth < end && total == total; ++depth) {
+      const float x = value<kType>(job_.operands.x, token_, depth);
+      // The last nibble may be padding, whose weight may overflow.
+      if (!kTiling.transposed && kCodesInByte == 2 && depth == end - 1 && x == 0) break;
+      total += x * (kTiling.transposed ? weight(result, depth) : weight(depth, result));
+    }
+    return total;
+  }
+
+ private:
+  FMHA_DEVICE float weight(int input, int output) const {
+    // nvcc calls a member at run time only on a local copy.
+    constexpr WeightFormat kLocalFormat = kFormat;
+    const GemmOperands<GlobalMatrix>& operands = job_.operands;
+    const int byte = *at<unsigned char>(operands.codes, floor_div(input, kCodesInByte), output);
+    const int code = kCodesInByte == 1 ? byte : input % 2 ? byte & 15 : byte >> 4;
+    const int row = kLocalFormat.scale_row(0, input, output);
+    float exact = level(code) * value<kFormat.scale_dtype>(operands.scales, row, output);
+    if constexpr (kFormat.has_offsets) exact += value<kFormat.scale_dtype>(operands.offsets, row, output);
+    return ptx::unpack<kType>(ptx::pack<kType>(exact, 0), 0);
+  }
+
+  FMHA_DEVICE float level(int code) const {
+    if constexpr (kFormat.has_table) {
+      return load_operand(job_.table +
+                          (i64(job_.table_batches.at<kTiling.batch_runs>(batch_)) << kFormat.bits) + code);
+    } else {
+      return code - (kFormat.has_offsets ? 0 : 1 << (kFormat.bits - 1));
+    }
+  }
+
+  template <DType kStored>
+  FMHA_DEVICE float value(const GlobalMatrix& matrix, int row, int column) const {
+    if constexpr (kStored == DType::kFloat32) {
+      return load_operand(at<float>(matrix, row, column));
+    } else {
+      return ptx::unpack<kStored>(load_operand(at<u16>(matrix, row, column)), 0);
+    }
+  }
+
+  // The handler checks the operands' columns, but not all their rows.
+  template <class T>
+  FMHA_DEVICE const T* at(const GlobalMatrix& matrix, int row, int column) const {
+    const i64 first_row = i64(matrix.batches.at<kTiling.batch_runs>(batch_)) * matrix.rows;
+    return reinterpret_cast<const T*>(matrix.data) +
+           (first_row + least(row, matrix.rows - 1)) * matrix.columns + column;
+  }
+
+  const GemmJob& job_;
+  int batch_, token_;
+};
+
+}  // namespace fmha

@@ -1,0 +1,19 @@
+// Launches a plan's kernels on the arrays of one quantized product.
+#pragma once
+
+#include "gemm/host/matrices.h"
+#include "gemm/host/quantized.h"
+#include "runtime/driver.h"
+
+namespace fmha {
+
+struct ProductArrays {
+  Matrices x, codes, scales, offsets, table, bias;
+  DType bias_dtype;
+  void *y, *scratch;
+};
+
+void launch_product(const ProductProblem& problem, const ProductPlan& plan, const ProductArrays& arrays,
+                    runtime::Stream stream);
+
+}  // namespace fmha

@@ -1,0 +1,42 @@
+// One step of the dense product along the depth, in shared memory: a tile of a, and then one of b.
+#pragma once
+
+#include "gemm/params/dense.h"
+
+namespace fmha {
+
+template <DenseConfig kConfig>
+struct DenseSlot {
+  static constexpr int kOffsetOfB = kConfig.a.bytes(kConfig.dtype);
+  char bytes[kConfig.slot_bytes()];
+
+  // The operands' own batches. Found once for a tile, since a copy makes the compiler forget what it has
+  // read.
+  struct Batches {
+    int a, b;
+  };
+  template <class Matrix>
+  static FMHA_DEVICE Batches batches_of(const DenseParams<Matrix>& params, Work work) {
+    return {params.a.batches.template at<kConfig.batch_runs>(work.batch),
+            params.b.batches.template at<kConfig.batch_runs>(work.batch)};
+  }
+
+  // Calls `copy<box, run_bytes, boxes>(to, matrix, batch, row, column)` for each operand's row of boxes, in
+  // the step that starts at `depth`.
+  template <class Matrix, class Copy>
+  FMHA_DEVICE void fill(const DenseParams<Matrix>& params, Work work, Batches batches, int depth, Copy copy) {
+    fill_operand<kConfig.a>(bytes, params.a, batches.a, work.head, depth, copy);
+    fill_operand<kConfig.b>(bytes + kOffsetOfB, params.b, batches.b, work.tile, depth, copy);
+  }
+
+ private:
+  template <DenseOperand kOperand, class Matrix, class Copy>
+  static FMHA_DEVICE void fill_operand(char* to, const Matrix& from, int batch, int tile, int depth,
+                                       Copy copy) {
+    const int line = tile * kOperand.lines;
+    copy.template operator()<kConfig.box_of(kOperand), kOperand.run_bytes, kOperand.boxes(kConfig.dtype)>(
+        to, from, batch, kOperand.depth_down ? depth : line, kOperand.depth_down ? line : depth);
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,38 @@
+// How a quantized weight is stored; docs/quantization.md describes it. Inputs go down, and outputs across.
+#pragma once
+
+#include "base/base.h"
+
+namespace fmha {
+
+struct WeightFormat {
+  // The block size of any weight with one scale for each output, so that all of them share a kernel.
+  static constexpr int kWholeRow = 1 << 30;
+
+  int bits;
+  bool has_table;  // Otherwise the codes are integers.
+  bool has_offsets;
+  DType scale_dtype;
+  int block_size;
+  int skew;  // Each output's blocks start this many inputs before those of the output to its left.
+
+  FMHA_CONSTEXPR int codes_in_byte() const { return 8 / bits; }
+
+  // Inputs from a multiple of this power of two up to the next always share a scale.
+  FMHA_CONSTEXPR int shared_run() const { return (block_size | skew) & -(block_size | skew); }
+
+  // The most rows of scales that serve a power of two of inputs, from a multiple of that number on.
+  FMHA_CONSTEXPR int scale_rows(int inputs) const {
+    if (skew == 0 && (block_size % inputs == 0 || inputs % block_size == 0))
+      return ceil_div(inputs, block_size);
+    return ((skew ? 2 : 1) * (block_size - 1) + inputs - 1) / block_size + 1;
+  }
+
+  // Which of those rows holds the scale of input `first + input`.
+  FMHA_CONSTEXPR int scale_row(int first, int input, int output) const {
+    const u32 phase = u32(output) % block_size * skew % block_size;
+    return (u32(first) % block_size + (input & -shared_run()) + phase) / block_size;
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,49 @@
+// The main loops of Hopper's products: one warp fills a ring of slots along the depth, and warpgroups
+// multiply.
+#pragma once
+
+#include "gemm/params/quantized.h"
+#include "tile/pipeline.h"
+#include "tile/warpgroup_mma.h"
+
+namespace fmha {
+
+// `fill(slot, depth, barrier)` starts copies of `bytes` in all.
+template <class Ring, class Fill>
+FMHA_DEVICE void fill_slots(Ring& ring, Depths depths, int bytes, Fill fill) {
+#pragma unroll 1
+  for (int depth = depths.first; depth < depths.end; depth += depths.step) {
+    ring.fill([&](auto& slot, ptx::Barrier& full) {
+      full.arrive_expecting(bytes);
+      fill(slot, depth, full);
+    });
+  }
+}
+
+// A slot has two chunks, and one's left operand is made while the other is multiplied. `open(slot, depth)`
+// gives a function that takes a chunk's number and its `Left` to set, and returns its right operand.
+//
+// The last slot is not released: the result can do that.
+template <class Left, class Sums, class Ring, class Open>
+FMHA_DEVICE Ring add_slots(Sums& sums, Ring& ring, Depths depths, Open open) {
+  Ring behind = ring;  // A slot's last product ends during the next slot's first.
+  Left lefts[2] = {};
+  pin(sums);
+#pragma unroll 1
+  for (int depth = depths.first; depth < depths.end; depth += depths.step) {
+    const auto operands = open(ring.wait(), depth);
+#pragma unroll
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      const auto right = operands(chunk, lefts[chunk]);
+      pin(lefts[chunk]);
+      start_product(sums, lefts[chunk], right, true);
+      finish_product<1>(lefts[1 - chunk]);
+      if (chunk == 0 && depth != depths.first) behind.release();
+    }
+    ring.pass();
+  }
+  finish_product<0>(sums);
+  return behind;
+}
+
+}  // namespace fmha

@@ -1,0 +1,52 @@
+// How a persistent block gets its tiles: the producer draws each, and passes it on to the consumers.
+#pragma once
+
+#include "base/schedule.h"
+#include "tile/pipeline.h"
+
+namespace fmha {
+
+class WorkQueue {
+ public:
+  static constexpr int kStages = 2;
+
+  struct Storage {
+    RingBarriers<kStages> barriers;
+    Work slots[kStages];
+  };
+
+  FMHA_DEVICE explicit WorkQueue(Storage& storage) : ring_(storage.slots, storage.barriers) {}
+
+  // For the producer: calls `load(work, draw_next)` for each of the block's tiles. `load` calls `draw_next`
+  // once, shortly before its end: drawing sooner balances the blocks worse, and later exposes the latency.
+  // If tiles wait for earlier ones, there must be `tickets`, however few the tiles. Even the first is then
+  // drawn, so that none belongs to a block that has yet to start: CUDA does not promise that it will.
+  template <bool kTilesWait = false, class Load>
+  FMHA_DEVICE void produce(const Schedule& schedule, u32* tickets, Load load) {
+    const int dealt = kTilesWait ? 0 : ptx::block_count();
+    int ticket = kTilesWait ? ptx::fetch_and_increment(tickets) : ptx::block_index() - dealt;
+    while (true) {
+      const int index = ptx::uniform(ticket) + dealt;
+      const Work work = uniform(schedule.at(index));
+      ring_.fill([&](Work& slot, ptx::Barrier& full) { slot = work, full.arrive(); });
+      if (!work.exists()) return;
+      load(work, [&] { ticket = tickets ? ptx::fetch_and_increment(tickets) : index; });
+    }
+  }
+
+  // For the consumers.
+  FMHA_DEVICE Work receive() {
+    const Work work = uniform(ring_.wait());
+    ring_.release();
+    return work;
+  }
+
+ private:
+  static FMHA_DEVICE Work uniform(Work work) {
+    return {ptx::uniform(work.tile), ptx::uniform(work.head), ptx::uniform(work.batch)};
+  }
+
+  Ring<Work, kStages> ring_;
+};
+
+}  // namespace fmha

@@ -1,0 +1,55 @@
+// Warp specialisation: one producer warp, and consumer warpgroups that take turns at the tensor cores.
+#pragma once
+
+#include "base/sm90_block.h"
+#include "ptx/barrier.h"
+#include "ptx/cluster.h"
+#include "ptx/thread.h"
+
+namespace fmha {
+
+constexpr int kAssistants = kWarpgroupWarps - 1;
+
+// Runs `init()` in one thread, then `produce()` in one warp beside `consume(warp)` in all the consumers,
+// whose warps are numbered from zero. The producer is a whole warp so that its state can live in uniform
+// registers: it has very few others. The kAssistants other warps of its warpgroup, which are like it, can run
+// `assist(index)`.
+template <int kConsumers, int kResident = 1, class Init, class Produce, class Consume, class... Assist>
+FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume, Assist... assist) {
+  const int warp = ptx::warp_index();
+  if (ptx::thread_index() == 0) {
+    init();
+    ptx::fence_async_proxy();
+  }
+  ptx::sync_block();
+  if (warp < kWarpgroupWarps) {
+    ptx::shrink_registers<sm90::producer_registers(kConsumers)>();
+    if (warp == 0) {
+      produce();
+    } else {
+      (assist(warp - 1), ...);
+    }
+  } else {
+    ptx::grow_registers<sm90::consumer_registers(kConsumers, kResident)>();
+    consume(warp - kWarpgroupWarps);
+  }
+}
+
+// Makes the consumers start their products in rotation. Left alone they fall into step, and the tensor cores
+// idle while all of them do scalar work.
+template <int kConsumers>
+class Turns {
+ public:
+  FMHA_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == kConsumers - 1) pass();
+  }
+  FMHA_DEVICE void take() const { ptx::named_sync(1 + consumer_, 2 * kWarpgroupSize); }
+  FMHA_DEVICE void pass() const {
+    ptx::named_arrive(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, 2 * kWarpgroupSize);
+  }
+
+ private:
+  int consumer_;
+};
+
+}  // namespace fmha
