@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jax_fmha._commands import cache, doctor, precompile
+from jax_fmha._cli import cache, doctor, precompile
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jax_fmha import QuantizedWeight, dequantize, from_bitsandbytes, quantize
-from jax_fmha._quantized.formats import FORMATS
+from jax_fmha._quantized.formats.named import FORMATS
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")

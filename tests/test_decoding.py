@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._attention import cuda_memory
+from jax_fmha._attention.cuda import memory
 from tests.support.accuracy import check, violations
 from tests.support.backends import OnStandIn, UnderJax
 from tests.support.case import Case
@@ -103,7 +103,7 @@ def test_split_is_equal_bit_for_bit_and_works_in_any_scratch(one_backend, monkey
     inputs = PADDED.inputs()
     first, again = (one_backend.forward(PADDED, jax_fmha.attention, *inputs[:3]) for _ in range(2))
     assert first["output"].tobytes() == again["output"].tobytes()
-    monkeypatch.setattr(cuda_memory, "forward_scratch_bytes", lambda *_: 3000)
+    monkeypatch.setattr(memory, "forward_scratch_bytes", lambda *_: 3000)
     assert not decoded(PADDED, one_backend)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import jax_fmha
 from jax_fmha import _extension
-from jax_fmha._backends import Implementation
+from jax_fmha._core.backends import Implementation
 from tests.support import plans
 
 

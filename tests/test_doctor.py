@@ -9,9 +9,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from jax_fmha import _extension, _runtime
+from jax_fmha import _extension
 from jax_fmha.__main__ import main
-from jax_fmha._commands import doctor, self_check
+from jax_fmha._cli import doctor, self_check
+from jax_fmha._core import runtime
 from tests.support import fake_driver
 from tests.support.paths import ROOT
 
@@ -75,7 +76,7 @@ def test_no_driver_is_a_fault_unless_jax_is_to_use_the_cpu(machine, capsys):
 @pytest.mark.parametrize(
     ("module", "name", "value", "message"),
     [
-        (_runtime, "nvrtc_library", "", "install jax_fmha with its cuda13 or cuda12 extra"),
+        (runtime, "nvrtc_library", "", "install jax_fmha with its cuda13 or cuda12 extra"),
         (_extension, "driver_version", 11080, "too new for the driver"),
         (_extension, "describe_device", _extension.Device(990, 1, 1, 1), "install a newer NVRTC"),
     ],
@@ -89,7 +90,7 @@ def test_unfit_nvrtc(module, name, value, message, machine, capsys):
 @pytest.mark.parametrize("version", ["11.8", "12.6"])
 def test_nvrtc_that_is_too_old_for_the_kernels(version, machine, capsys, tmp_path):
     library = fake_driver.build_nvrtc(tmp_path, version)
-    machine.setattr(_runtime, "nvrtc_library", lambda: str(library))
+    machine.setattr(runtime, "nvrtc_library", lambda: str(library))
     assert f"NVRTC {version} at {library} is too old: the kernels need 12.8 or later" in faults(capsys)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._attention import cuda_memory
+from jax_fmha._attention.cuda import memory
 from jax_fmha._attention.options import Options
 from tests.support.paths import ROOT
 from tests.support.products import Product
@@ -140,9 +140,7 @@ def test_scratch_memory_of_a_symbolic_call_is_enough_at_any_size():
                 [rng.choice([1, n]) for n in (batch, heads, queries, keys)], bool
             )
         options = Options(None, None, scale=1.0, causal=False, reproducible=rng.random() < 0.3)
-        assert cuda_memory.most_forward_bytes(arrays, options) >= cuda_memory.forward_scratch_bytes(
-            arrays, {}, options
-        )
-        assert cuda_memory.most_backward_bytes(arrays, options) >= cuda_memory.backward_scratch_bytes(
+        assert memory.most_forward_bytes(arrays, options) >= memory.forward_scratch_bytes(arrays, {}, options)
+        assert memory.most_backward_bytes(arrays, options) >= memory.backward_scratch_bytes(
             arrays, {}, options
         )

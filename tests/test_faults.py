@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from jax_fmha import _extension, _runtime
+from jax_fmha import _extension
+from jax_fmha._core import runtime
 from tests.support import fake_driver, plans
 from tests.test_kernel_cache import SOURCE, age, compile_afresh
 
@@ -18,7 +19,7 @@ START = f"""
 import hashlib, os, resource, signal, sys
 sys.path.insert(0, {os.path.dirname(_extension.__file__)!r})
 import _extension
-paths = _extension.CompilerPaths(sys.argv[1], {str(_runtime.KERNEL_SOURCES)!r}, ".")
+paths = _extension.CompilerPaths(sys.argv[1], {str(runtime.KERNEL_SOURCES)!r}, ".")
 _extension.set_compiler_paths(paths)
 SOURCE = {SOURCE!r}
 """
@@ -36,7 +37,7 @@ def start(cache, code, nvrtc=None, **options):
         "-IS",
         "-c",
         START + code,
-        _runtime.nvrtc_library() if nvrtc is None else nvrtc,
+        runtime.nvrtc_library() if nvrtc is None else nvrtc,
     ]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(command, cwd=cache, text=True, **pipes, **options)

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jax_fmha import _runtime
 from jax_fmha.__main__ import main
+from jax_fmha._core import runtime
 from tests.support import plans
 
 SOURCE = '#include "base/base.h"\nextern "C" __global__ void fill(int* x) { *x = fmha::kWarpSize; }'
@@ -40,7 +40,7 @@ def test_second_use_in_a_process_needs_no_disk(tmp_path):
 
 def test_source_architecture_and_headers_are_all_in_the_key(tmp_path):
     cache = tmp_path / "cache"
-    headers = shutil.copytree(_runtime.KERNEL_SOURCES, tmp_path / "headers")
+    headers = shutil.copytree(runtime.KERNEL_SOURCES, tmp_path / "headers")
     original = compile_afresh(cache).cubin
     assert compile_afresh(cache, headers=headers).from_disk, "where the headers lie is no part of the key"
     base = headers / "base/base.h"
@@ -152,11 +152,11 @@ def test_cache_folder_follows_the_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("JAX_FMHA_CACHE_DIR", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    assert _runtime.cache_directory() == tmp_path / ".cache/jax_fmha"
+    assert runtime.cache_directory() == tmp_path / ".cache/jax_fmha"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert _runtime.cache_directory() == tmp_path / "xdg/jax_fmha"
+    assert runtime.cache_directory() == tmp_path / "xdg/jax_fmha"
     monkeypatch.setenv("JAX_FMHA_CACHE_DIR", "~/kernels")
-    assert _runtime.cache_directory() == tmp_path / "kernels"
+    assert runtime.cache_directory() == tmp_path / "kernels"
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_cache_folder_follows_the_environment(monkeypatch, tmp_path):
 )
 def test_policy_follows_the_environment(name, text, field, value, bad, monkeypatch):
     monkeypatch.setenv(name, text)
-    assert getattr(_runtime.cache_policy(), field) == value
+    assert getattr(runtime.cache_policy(), field) == value
     monkeypatch.setenv(name, bad)
     with pytest.raises(ValueError, match=f"{name} must be .* but got '{bad}'"):
-        _runtime.cache_policy()
+        runtime.cache_policy()

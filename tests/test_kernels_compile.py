@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha import _extension, _runtime
+from jax_fmha import _extension
+from jax_fmha._core import runtime
 from tests.support import functions, plans
 
 ONE_KEY_HEAD = {"batches": 1, "key_heads": 1}  # Its walks are split into parts.
@@ -263,6 +264,6 @@ def test_target_that_the_compiler_lacks_is_named(tmp_path):
 def test_headers_are_valid_for_nvcc_too(kernel, tmp_path):
     (tmp_path / "kernel.cu").write_text(kernel.source)
     target = f"-gencode=arch={kernel.architecture.replace('sm', 'compute')},code={kernel.architecture}"
-    command = ["nvcc", "-std=c++20", "-cubin", target, f"-I{_runtime.KERNEL_SOURCES}", "kernel.cu"]
+    command = ["nvcc", "-std=c++20", "-cubin", target, f"-I{runtime.KERNEL_SOURCES}", "kernel.cu"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

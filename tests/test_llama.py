@@ -22,7 +22,7 @@ from examples.llama.decoding import Generation
 from examples.llama.model import Quantization
 from examples.llama.tokenizer import Tokenizer
 from examples.text import read_prose
-from jax_fmha._quantized.formats import FORMATS
+from jax_fmha._quantized.formats.named import FORMATS
 from jax_fmha.flax import QuantizedLinear
 from tests.pretrained import tiny_llama
 from tests.pretrained.tiny_llama import BEGIN, CONFIGS, END, TOKENS

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._mods import ordered_take
+from jax_fmha._attention.mods import ordered_take
 from tests.support import combinations, paging
 from tests.support.accuracy import check, violations
 from tests.support.backends import UnderJax

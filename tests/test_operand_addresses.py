@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import jax_fmha
-from jax_fmha import _slice_fusion
+from jax_fmha._core import slice_fusion
 from tests.support import accuracy, backends, paging, products
 from tests.support.buffers import needs_slices_in_place, slices_in_place
 from tests.support.case import Case
@@ -101,7 +101,7 @@ def in_slices(function, shifts, least):
             )
             return function(*tree.unflatten(views))
 
-        with mock.patch.object(_slice_fusion, "operands", lambda arrays, _: arrays):
+        with mock.patch.object(slice_fusion, "operands", lambda arrays, _: arrays):
             lowered = jax.jit(unpacked).lower(*blobs)
         compiled = lowered.compile({"xla_gpu_graph_min_graph_size": 1})
         assert slices_in_place(compiled.as_text()) >= least

@@ -7,8 +7,8 @@ import sys
 import jax.numpy as jnp
 import pytest
 
-from jax_fmha import _runtime
-from jax_fmha._attention.blocks import Grid
+from jax_fmha._attention.xla.blocks import Grid
+from jax_fmha._core import runtime
 from tests.support import products
 from tests.support.accuracy import check
 from tests.support.backends import OnStandIn, UnderJax
@@ -67,7 +67,7 @@ RACES = {
 
 def plant(fault, folder):
     header, original, faulty, noticed_in = fault
-    sources = shutil.copytree(_runtime.KERNEL_SOURCES, folder / "kernels")
+    sources = shutil.copytree(runtime.KERNEL_SOURCES, folder / "kernels")
     text = (sources / header).read_text()
     assert text.count(original) == 1
     (sources / header).write_text(text.replace(original, faulty))
@@ -101,9 +101,10 @@ def test_product_on_the_standin(name, standin, tmp_path):
 
 WITH_OTHER_KERNELS = """
 import sys
-from jax_fmha import _extension, _runtime
+from jax_fmha import _extension
+from jax_fmha._core import runtime
 from tests.test_planted_faults import CASE, UnderJax, check
-_extension.set_compiler_paths(_extension.CompilerPaths(_runtime.nvrtc_library(), *sys.argv[1:]))
+_extension.set_compiler_paths(_extension.CompilerPaths(runtime.nvrtc_library(), *sys.argv[1:]))
 for implementation in ("cuda:sm90", "cuda:warp"):
     print(*check(CASE, UnderJax(implementation)))
 """

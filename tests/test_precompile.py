@@ -12,7 +12,7 @@ import pytest
 import jax_fmha
 from jax_fmha import _extension
 from jax_fmha.__main__ import main
-from jax_fmha._commands.program_kernels import kernels_of
+from jax_fmha._cli.program_kernels import kernels_of
 from tests.support import plans
 from tests.support.paths import ROOT
 
@@ -119,7 +119,7 @@ def test_command_fills_the_cache_once(precompile, monkeypatch, tmp_path):
 
 def test_number_of_multiprocessors_reaches_the_planner(precompile, monkeypatch):
     counts = []
-    monkeypatch.setattr("jax_fmha._commands.precompile._compile", lambda kernels: counts.append(len(kernels)))
+    monkeypatch.setattr("jax_fmha._cli.precompile._compile", lambda kernels: counts.append(len(kernels)))
     for flag in ("", "--multiprocessors 1"):
         precompile(f"--gpu H100 --attention 4,1,512,8,8,64 {flag}")
     assert counts[0] == counts[1] + 1, "only the large GPU splits the keys and merges the parts"
@@ -129,7 +129,7 @@ def test_largest_cluster_reaches_the_planner(precompile, monkeypatch, tmp_path):
     weight = jax.eval_shape(lambda x: jax_fmha.quantize(x, "nf4"), typed(16384, 128))
     (tmp_path / "product").write_text(lowered(jax_fmha.quantized_matmul, typed(1, 16384), weight))
     kernels = []
-    monkeypatch.setattr("jax_fmha._commands.precompile._compile", kernels.extend)
+    monkeypatch.setattr("jax_fmha._cli.precompile._compile", kernels.extend)
     for flag in ("", "--largest-cluster 4", "--largest-cluster 1"):
         precompile(f"product --gpu H100 {flag}")
     assert [kernel.blocks for kernel in kernels] == [8, 4, 1]

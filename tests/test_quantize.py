@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jax_fmha import QuantizedWeight, dequantize, quantize
-from jax_fmha._quantized.decode import decode
-from jax_fmha._quantized.formats import FORMATS
+from jax_fmha._quantized.formats.decode import decode
+from jax_fmha._quantized.formats.named import FORMATS
 from jax_fmha._quantized.layout import Layout
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._attention import portable
+from jax_fmha._attention.xla import portable
 from tests.support import programs
 from tests.support.accuracy import violations
 from tests.support.backends import both_passes

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from jax_fmha import _extension
-from jax_fmha._commands.program_kernels import kernels_of
+from jax_fmha._cli.program_kernels import kernels_of
 from tests.support import plans, sanitizer_program
 from tests.support.backends import FORCED
 from tests.support.paths import CPP, ROOT

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_fmha import DISABLED_EXPORT_CHECKS
-from jax_fmha._commands.program_kernels import kernels_of
+from jax_fmha._cli.program_kernels import kernels_of
 from tests.support import plans
 from tests.support.stored_programs import FOLDER, FOLDERS, FUNCTIONS, arguments, exported_today, jitted
 

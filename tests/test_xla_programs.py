@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_fmha
-from jax_fmha import _slice_fusion
+from jax_fmha._core import slice_fusion
 from tests.support import programs, random_programs
 from tests.support.buffers import Compiled, needs_slices_in_place, slices_in_place
 
@@ -81,7 +81,7 @@ def exported(function, *arguments):
 @pytest.fixture
 def as_in_release_0_1(monkeypatch):
     """Programs that it exported have no barriers."""
-    monkeypatch.setattr(_slice_fusion, "_barrier", lambda x: x)
+    monkeypatch.setattr(slice_fusion, "_barrier", lambda x: x)
 
 
 @each_update

@@ -16,7 +16,7 @@ bool overlap(const Array& a, const Array& b) {
          std::min(address_of(a) + a.bytes(), address_of(b) + b.bytes());
 }
 
-// jax_fmha/_slice_fusion.py prevents this.
+// jax_fmha/_core/slice_fusion.py prevents this.
 std::invalid_argument folded_result(const std::string& fault) {
   return std::invalid_argument(
       "XLA placed a result " + fault +

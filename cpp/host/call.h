@@ -57,7 +57,7 @@ struct Call {
   bool only_loads;            // Plans, compiles and loads, which may block, and adds nothing to the stream.
   DryRun* dry_run = nullptr;  // Goes with `only_loads`.
 
-  // Undoes the split form of jax_fmha/_split_call.py, which explains `split_axes`.
+  // Undoes the split form of jax_fmha/_core/custom_call.py, which explains `split_axes`.
   void merge_splits(std::string_view split_axes);
 
   // Throws if a result overlaps another, or one of the operands that the operation takes.

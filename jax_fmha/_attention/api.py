@@ -11,23 +11,23 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fmha._attention import array_options, checks
-from jax_fmha._attention.cuda_problem import problem_of
+from jax_fmha._attention.autodiff.primitives import attend
+from jax_fmha._attention.cuda.problem import problem_of
 from jax_fmha._attention.extras import Extras
+from jax_fmha._attention.mods.program import TABLES
+from jax_fmha._attention.mods.trace import Mods, traced
+from jax_fmha._attention.operands import key_count
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.primitives import attend
-from jax_fmha._attention.shapes import key_count
-from jax_fmha._backends import (
+from jax_fmha._core.backends import (
     Implementation,
     check_implementation,
     current_precision,
     implementation_for,
     is_concrete,
 )
-from jax_fmha._dtypes import sum_dtype
-from jax_fmha._eager import one_program
-from jax_fmha._mods.program import TABLES
-from jax_fmha._mods.trace import Mods, traced
-from jax_fmha._sharding import Named, varying_alike
+from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.eager import one_program
+from jax_fmha._core.sharding import Named, varying_alike
 
 
 def attention(

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_fmha._arguments import broadcasts_to, in_jax
-from jax_fmha._attention import checks, dropout
-from jax_fmha._sharding import Shape, sharded_like
+from jax_fmha._attention import checks
+from jax_fmha._attention.xla import dropout
+from jax_fmha._core.arguments import broadcasts_to, in_jax
+from jax_fmha._core.sharding import Shape, sharded_like
 
 _INT32 = np.iinfo(np.int32)
 _DTYPES = {"floats": jnp.floating, "integers": jnp.integer, "bools": jnp.bool_}

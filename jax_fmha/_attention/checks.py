@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jax_fmha import _extension
-from jax_fmha._arguments import array, in_jax
 from jax_fmha._attention.extras import MAX_OFFSET
-from jax_fmha._dtypes import sum_dtype
-from jax_fmha._sharding import spec_of
+from jax_fmha._core.arguments import array, in_jax
+from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.sharding import spec_of
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 # No key lies further than this from a query's position, and it fits in int32.

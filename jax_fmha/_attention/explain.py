@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_fmha import _extension
-from jax_fmha._attention import cancellation, checks, key_center, passes
+from jax_fmha._attention import checks, passes
 from jax_fmha._attention.api import attention, paged_attention
-from jax_fmha._attention.cuda_problem import problem_of
+from jax_fmha._attention.autodiff import cancellation
+from jax_fmha._attention.autodiff.primitives import forward_p
+from jax_fmha._attention.cuda import key_center
+from jax_fmha._attention.cuda.problem import problem_of
+from jax_fmha._attention.operands import primal, shared_axes
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.primitives import forward_p
-from jax_fmha._attention.shapes import primal, shared_axes
 
 
 @dataclasses.dataclass(frozen=True)

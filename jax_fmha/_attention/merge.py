@@ -7,8 +7,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_fmha._attention import checks
-from jax_fmha._attention.saved import weights_from
-from jax_fmha._eager import one_program
+from jax_fmha._attention.autodiff.saved import weights_from
+from jax_fmha._core.eager import one_program
 
 
 def merged(outputs: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array, Array]:

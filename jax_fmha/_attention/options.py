@@ -5,8 +5,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from jax_fmha._backends import BackendOptions
-from jax_fmha._mods.trace import Mods
+from jax_fmha._attention.mods.trace import Mods
+from jax_fmha._core.backends import BackendOptions
 
 
 @dataclasses.dataclass(frozen=True)

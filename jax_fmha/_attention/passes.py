@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from jax_fmha._attention import cuda, pages, portable, sinks
+from jax_fmha._attention.autodiff import row_terms
+from jax_fmha._attention.autodiff.saved import extras_of, saved_of
+from jax_fmha._attention.cuda import calls
+from jax_fmha._attention.operands import Names, primal, result_types, unshared
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.saved import extras_of, saved_of
-from jax_fmha._attention.shapes import Names, primal, result_types, unshared
-from jax_fmha._dtypes import sum_dtype
-from jax_fmha._sharding import Named
+from jax_fmha._attention.xla import pages, portable
+from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.sharding import Named
 
 # Its first argument is whether to use the kernels. It may give more than is wanted, and in more bits.
 Pass = Callable[[bool, Named, Names, Options], Named]
@@ -25,14 +27,14 @@ def zeros(arrays: Named, wanted: Names, options: Options) -> Named:
 
 def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
     if uses_kernels and not is_empty(arrays):
-        return cuda.forward(arrays, wanted, options)
+        return calls.forward(arrays, wanted, options)
     if options.page_size:
         arrays, options = pages.gathered(arrays, options)
     arrays = unshared(arrays)
     query, key, value, extras = arrays["query"], arrays["key"], arrays["value"], extras_of(arrays)
     if is_empty(arrays):
         return zeros(arrays, wanted, options) | {
-            "residual": sinks.logits(query.shape[:-1], sum_dtype(query.dtype), extras)
+            "residual": row_terms.logits(query.shape[:-1], sum_dtype(query.dtype), extras)
         }
     return portable.forward(query, key, value, extras, options=options)
 
@@ -54,7 +56,7 @@ def kernel_gradients(options: Options) -> Names:
 def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
     """The kernels give either the shift pass's sums, or some of `kernel_gradients`."""
     if uses_kernels:
-        return (cuda.shift_pass if "d_shift" in wanted else cuda.backward)(arrays, wanted, options)
+        return (calls.shift_pass if "d_shift" in wanted else calls.backward)(arrays, wanted, options)
     types, arrays = result_types(arrays, wanted, options), unshared(arrays)
     return portable.gradients(
         saved_of(arrays), arrays["d_output"], arrays.get("d_residual"), types, options=options

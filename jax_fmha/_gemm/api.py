@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha import _arguments
-from jax_fmha._backends import Implementation, check_implementation, current_precision
-from jax_fmha._eager import one_program
+from jax_fmha._core import arguments
+from jax_fmha._core.backends import Implementation, check_implementation, current_precision
+from jax_fmha._core.eager import one_program
+from jax_fmha._core.sharding import Named, Shape, varying_alike
 from jax_fmha._gemm import cuda
 from jax_fmha._gemm.operands import Options
 from jax_fmha._gemm.primitive import product
-from jax_fmha._sharding import Named, Shape, varying_alike
 
 _FLOATS = "float16", "bfloat16", "float32"
 _RESULTS = {**dict.fromkeys(_FLOATS, _FLOATS), "float64": ("float64",), "int8": ("int32", *_FLOATS)}
@@ -82,7 +82,7 @@ def _run(arrays: Named, options: Options, rank: int) -> Array:
 
 
 def _array(name: str, x: Any) -> Array:
-    return jnp.asarray(x) if isinstance(x, int | float) else _arguments.array(name, x)
+    return jnp.asarray(x) if isinstance(x, int | float) else arguments.array(name, x)
 
 
 def _matrix(name: str, x: Any) -> Array:
@@ -138,7 +138,7 @@ def _addend(c: Any, shape: Shape, working: np.dtype) -> Array:
     allowed = ("int32",) if working == jnp.int32 else (*_FLOATS, "float64", "int32")
     if array.dtype.name not in allowed:
         raise TypeError(f"c must be one of {', '.join(allowed)} for this result, but got {array.dtype}")
-    if not _arguments.broadcasts_to(array.shape, shape):
+    if not arguments.broadcasts_to(array.shape, shape):
         raise ValueError(f"c must broadcast to {shape}, but got shape {array.shape}")
     return array
 
@@ -150,7 +150,7 @@ def _scale(name: str, given: Any, shape: Shape, kept: Sequence[tuple[int, int]])
         raise TypeError(f"{name} must be real, but got {x.dtype}")
     axis = next((axis for rank, axis in kept if x.ndim == rank and x.shape[axis] == 1), None)
     vector = jnp.atleast_1d(x if axis is None else x.squeeze(axis))
-    fits = _arguments.broadcasts_to(vector.shape, shape)
+    fits = arguments.broadcasts_to(vector.shape, shape)
     if not fits or (axis is None and x.size != 1 and vector.shape[-1] != shape[-1]):
         raise ValueError(f"{name} must be a number or have shape [..., {shape[-1]}], but got {x.shape}")
     return vector.astype(jnp.float32)

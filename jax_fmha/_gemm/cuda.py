@@ -7,15 +7,16 @@ from typing import Any
 
 from jax import Array
 
-from jax_fmha import _extension, _runtime, _split_call
-from jax_fmha._auto_axes import AutoAxes, by_shards, common_shards
-from jax_fmha._backends import is_concrete
-from jax_fmha._dtypes import sum_dtype
+from jax_fmha import _extension
+from jax_fmha._core import custom_call, runtime
+from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards
+from jax_fmha._core.backends import is_concrete
+from jax_fmha._core.custom_call import Splits
+from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.sharding import Named
+from jax_fmha._core.slice_fusion import likely_bytes
 from jax_fmha._gemm import portable
 from jax_fmha._gemm.operands import DEPTH, NAMES, Options
-from jax_fmha._sharding import Named
-from jax_fmha._slice_fusion import likely_bytes
-from jax_fmha._split_call import Splits
 
 
 def _attributes(options: Options) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def check_supported(arrays: Mapping[str, Any], options: Options) -> None:
         _extension.DenseProblem(
             *dtypes, math.prod(batch), *options.sizes(arrays), **_attributes(options)
         ).check_supported()
-        _split_call.check_batch_runs(arrays.values(), batch)
+        custom_call.check_batch_runs(arrays.values(), batch)
 
 
 def _costly_labels(arrays: Named, options: Options) -> list[Hashable]:
@@ -63,7 +64,7 @@ def _call(arrays: Named, options: Options, splits: Splits) -> Array:
     labels = options.labels(arrays)
     operands = [(arrays.get(name), labels[name]) for name in NAMES]
     results = [(options.result_type(arrays), labels["result"])]
-    return _split_call.call(_runtime.DENSE_PRODUCT, operands, results, 0, splits, _attributes(options))[0]
+    return custom_call.call(runtime.DENSE_PRODUCT, operands, results, 0, splits, _attributes(options))[0]
 
 
 def product(arrays: Named, options: Options) -> Array:

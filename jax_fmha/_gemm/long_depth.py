@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fmha._core.sharding import Named
 from jax_fmha._gemm import portable
 from jax_fmha._gemm.operands import Options
-from jax_fmha._sharding import Named
 
 _ALIGNMENT = 16  # The kernels' widest copy.
 _MOST_DEPTH = 2**31 // 128**2 - _ALIGNMENT

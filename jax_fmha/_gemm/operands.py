@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha._backends import BackendOptions
-from jax_fmha._sharding import Labels
+from jax_fmha._core.backends import BackendOptions
+from jax_fmha._core.sharding import Labels
 
 NAMES = "a", "b", "row_scales", "column_scales", "beta", "c"
 DEPTH = "depth"

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fmha._dtypes import sum_dtype
+from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.sharding import Named
 from jax_fmha._gemm.operands import Options
-from jax_fmha._sharding import Named
 
 
 def product(arrays: Named, options: Options) -> Array:

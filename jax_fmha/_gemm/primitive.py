@@ -13,11 +13,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_fmha._backends import register_backends
-from jax_fmha._dtypes import sum_dtype
+from jax_fmha._core.backends import register_backends
+from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.sharding import Named, Placement, like, sharded_like, summed_to
 from jax_fmha._gemm import cuda, long_depth, portable
 from jax_fmha._gemm.operands import DEPTH, Options
-from jax_fmha._sharding import Named, Placement, like, sharded_like, summed_to
 
 Names = tuple[str, ...]
 _SCALES = "row_scales", "column_scales"

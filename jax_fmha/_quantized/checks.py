@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_fmha._arguments import array as array
-from jax_fmha._quantized.formats import BITS_OF_TABLE_SIZE, FORMATS
+from jax_fmha._core.arguments import array as array
+from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 

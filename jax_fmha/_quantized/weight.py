@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha._quantized import checks, flat_blocks
-from jax_fmha._quantized.formats import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
+from jax_fmha._quantized import checks
+from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
+from jax_fmha._quantized.io import flat_blocks
 from jax_fmha._quantized.layout import Layout
 
 ARRAY_FIELDS = ("codes", "scales", "offsets", "table")

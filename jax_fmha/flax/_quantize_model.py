@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_fmha._quantized.quantize import FormatLike
+from jax_fmha._quantized.formats.quantize import FormatLike
 from jax_fmha.flax._quantized_nnx import QuantizedLinear
 
 Model = TypeVar("Model", bound=nnx.Module)

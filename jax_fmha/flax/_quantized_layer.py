@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_fmha._backends import check_implementation, current_precision
+from jax_fmha._core.backends import check_implementation, current_precision
+from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized import checks
-from jax_fmha._quantized.api import quantized_matmul
-from jax_fmha._quantized.decode import dequantize
-from jax_fmha._quantized.quantize import FormatLike, quantize
+from jax_fmha._quantized.formats.decode import dequantize
+from jax_fmha._quantized.formats.quantize import FormatLike, quantize
+from jax_fmha._quantized.matmul.api import quantized_matmul
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
-from jax_fmha._sharding import sharded_like
 
 
 def as_quantized(kernel: Any, format: FormatLike, block_size: int | None) -> QuantizedWeight:

@@ -11,7 +11,7 @@ from flax.linen import dtypes
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha._quantized.quantize import FormatLike
+from jax_fmha._quantized.formats.quantize import FormatLike
 from jax_fmha._quantized.weight import QuantizedWeight
 from jax_fmha.flax import _quantized_layer as layer
 from jax_fmha.flax._weight_sharding import specs_of

@@ -12,7 +12,7 @@ from flax.nnx.nn import dtypes
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha._quantized.quantize import FormatLike
+from jax_fmha._quantized.formats.quantize import FormatLike
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
 from jax_fmha.flax import _quantized_layer as layer
 from jax_fmha.flax._weight_sharding import shardings_of, specs_of

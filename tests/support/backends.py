@@ -11,7 +11,7 @@ import pytest
 from jax.interpreters import mlir
 
 import jax_fmha
-from jax_fmha import _runtime
+from jax_fmha._core import runtime
 from tests.support import functions
 
 FORCED = ("warp", "ampere", "tf32", "turing", "volta", "fma")
@@ -107,9 +107,9 @@ class _Backend:
         """Results and gradients, by name. `options` are keywords of `attention` that replace the case's."""
         with self.running() as calls:
             results = both_passes(case, inputs, options, self.implementation)
-        shifts = calls.count(_runtime.ATTENTION_SHIFT_GRADIENT)
+        shifts = calls.count(runtime.ATTENTION_SHIFT_GRADIENT)
         assert shifts <= bool((case.options() | options).keys() & {"score_mod", "bias", "softcap", "scale"})
-        centers = calls.count(_runtime.ATTENTION_KEY_CENTER)
+        centers = calls.count(runtime.ATTENTION_KEY_CENTER)
         assert centers <= 1 and len(calls) - shifts - centers == (0 if self.implementation == "xla" else 2)
         return results
 

@@ -2,7 +2,8 @@
 
 import importlib.metadata
 
-from jax_fmha import _extension, _runtime
+from jax_fmha import _extension
+from jax_fmha._core import runtime
 
 DEVICES = _extension.described_devices()
 H100 = DEVICES["sm_90"]
@@ -54,6 +55,6 @@ def oldest_nvrtc():
     return next(file.locate() for file in files if file.name == "libnvrtc.so.12")
 
 
-def compiler(cache, headers=_runtime.KERNEL_SOURCES, nvrtc=None, **policy):
-    paths = _extension.CompilerPaths(nvrtc or _runtime.nvrtc_library(), headers, cache)
+def compiler(cache, headers=runtime.KERNEL_SOURCES, nvrtc=None, **policy):
+    paths = _extension.CompilerPaths(nvrtc or runtime.nvrtc_library(), headers, cache)
     return _extension.Compiler(paths, _extension.CachePolicy(**policy))

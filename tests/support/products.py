@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._quantized import cuda
+from jax_fmha._quantized.matmul import cuda
 from tests.support.backends import poisoned
 
 # The atoms that take 16-bit values.

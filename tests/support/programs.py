@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jax_fmha import _auto_axes
+from jax_fmha._core import auto_axes
 
 H100 = """
 gpu_device_info {
@@ -62,9 +62,9 @@ def copied_operands(text, which=slice(3)):
 
 def split_every_label(monkeypatch):
     """On one device, calls take the form for four shards of each label."""
-    axes = _auto_axes.AutoAxes(jax.sharding.AbstractMesh((4,), ("x",)))
-    monkeypatch.setattr(_auto_axes.AutoAxes, "of", lambda _: axes)
-    monkeypatch.setattr(_auto_axes.AutoAxes, "shards", lambda *_: 4)
+    axes = auto_axes.AutoAxes(jax.sharding.AbstractMesh((4,), ("x",)))
+    monkeypatch.setattr(auto_axes.AutoAxes, "of", lambda _: axes)
+    monkeypatch.setattr(auto_axes.AutoAxes, "shards", lambda *_: 4)
 
 
 def mesh_of(devices, mode, **sizes):

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from jax_fmha import _extension
-from jax_fmha._backends import BackendOptions
+from jax_fmha._core.backends import BackendOptions
 from tests.support.paths import CPP, ROOT
 
 SOURCES = ROOT / "tests/standin"

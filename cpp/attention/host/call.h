@@ -1,4 +1,4 @@
-// The calls of attention, as jax_fmha/_attention/cuda.py makes them.
+// The calls of attention, as jax_fmha/_attention/cuda/calls.py makes them.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The call that finds the keys' centers, as jax_fmha/_attention/key_center.py makes it.
+// The call that finds the keys' centers, as jax_fmha/_attention/cuda/key_center.py makes it.
 #pragma once
 
 #include <cstdint>

@@ -68,7 +68,7 @@ class RowSums {
   }
 
   // Adds to delta what a row's sum has beyond its true one, as `_shift_pass` does in
-  // jax_fmha/_attention/cancellation.py.
+  // jax_fmha/_attention/autodiff/cancellation.py.
   FMHA_DEVICE void correct_delta(const BackwardJob& job, Work work, int first_row) const {
     const Extras& extras = job.extras;
 #pragma unroll

@@ -1,4 +1,4 @@
-// The quantized product's call, as jax_fmha/_quantized/cuda.py makes it.
+// The quantized product's call, as jax_fmha/_quantized/matmul/cuda.py makes it.
 #pragma once
 
 #include <cstdint>

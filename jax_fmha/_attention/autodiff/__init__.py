@@ -1,0 +1,1 @@
+"""Attention's primitives and their derivatives."""

@@ -1,0 +1,1 @@
+"""Attention's custom calls to the CUDA kernels."""

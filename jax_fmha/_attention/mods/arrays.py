@@ -1,0 +1,292 @@
+"""JAX's primitives on arrays, for scalar code. An array is never stored: it is a rule for any one element."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from jax_fmha._attention.mods import operations
+from jax_fmha._attention.mods.code import BOOL, INT32, MOST_LINES, Code, Scalar, too_long
+
+Index = int | Scalar  # It is in range.
+Place = tuple[Index, ...]
+Element = Callable[[Place], Scalar]
+
+
+class Lazy(NamedTuple):
+    shape: tuple[Any, ...]
+    at: Element
+
+
+class Arrays:
+    """Each method that is named for a primitive takes its result's type, its operands and its parameters, and
+    gives the rule for its result, or a list of them. `symbolic_size` reads a size that `jax.export` leaves
+    open."""
+
+    def __init__(self, code: Code, symbolic_size: Callable[[Any], Scalar]) -> None:
+        self._code, self._symbolic_size = code, symbolic_size
+
+    def _size(self, size: Any) -> Index:
+        return self._symbolic_size(size) if jax.export.is_symbolic_dim(size) else int(size)
+
+    def _scalar(self, x: Index) -> Scalar:
+        return self._code.constant(x, INT32) if isinstance(x, int) else x
+
+    def _plus(self, a: Index, b: Index, factor: Index = 1) -> Index:
+        """a + b * factor."""
+        if isinstance(b, int) and isinstance(factor, int):
+            if isinstance(a, int) or b * factor == 0:
+                return a + b * factor if isinstance(a, int) else a
+            b, factor = b * factor, 1
+        product = operations.mul(self._code, self._scalar(b), self._scalar(factor))
+        return product if a == 0 else operations.add(self._code, self._scalar(a), product)
+
+    def _clamped(self, x: Index, size: Any, taken: Any = 1) -> Index:
+        """To where `taken` elements from it lie inside `size`."""
+        if size == taken:
+            return 0
+        code, last = self._code, self._plus(self._size(size), self._size(taken), -1)
+        x = self._scalar(x)
+        x = operations.convert(code, x, INT32) if x.dtype.itemsize < 4 else x
+        low, high = (operations.convert(code, self._scalar(end), x.dtype) for end in (0, last))
+        return operations.convert(
+            code, operations.minimum(code, operations.maximum(code, x, low), high), INT32
+        )
+
+    def _offset(self, shape: Sequence[Any], place: Place) -> Index:
+        offset: Index = 0
+        for size, index in zip(shape, place, strict=True):
+            offset = self._plus(index, offset, self._size(size))
+        return offset
+
+    def _terms(self, x: Lazy, axes: Sequence[int]) -> Iterator[Place]:
+        """Of a reduction. Too many are refused before any is listed."""
+        ranges = [range(x.shape[axis]) for axis in axes]
+        if math.prod(map(len, ranges)) > MOST_LINES:
+            raise too_long(self._code.role)
+        return itertools.product(*ranges)
+
+    def stored(self, shape: Sequence[Any], read: Callable[[Scalar], Scalar]) -> Lazy:
+        return Lazy(tuple(shape), lambda place: read(self._scalar(self._offset(shape, place))))
+
+    def iota(self, result: Any, *, dimension: int, **_: Any) -> Element:
+        return lambda place: operations.convert(self._code, self._scalar(place[dimension]), result.dtype)
+
+    def broadcast_in_dim(self, _: Any, x: Lazy, *, broadcast_dimensions: Sequence[int], **__: Any) -> Element:
+        axes = list(zip(x.shape, broadcast_dimensions, strict=True))
+        return lambda place: x.at(tuple(0 if size == 1 else place[axis] for size, axis in axes))
+
+    def squeeze(self, _: Any, x: Lazy, *, dimensions: Sequence[int]) -> Element:
+        return lambda place: x.at(_woven(len(x.shape), place, dict.fromkeys(dimensions, 0)))
+
+    def transpose(self, _: Any, x: Lazy, *, permutation: Sequence[int]) -> Element:
+        return lambda place: x.at(_woven(len(place), (), dict(zip(permutation, place, strict=True))))
+
+    def reshape(self, result: Any, x: Lazy, *, dimensions: Sequence[int] | None, **_: Any) -> Element:
+        order = range(len(x.shape)) if dimensions is None else dimensions
+
+        def at(place: Place) -> Scalar:
+            rest, found = self._offset(result.shape, place), dict[int, Index]()
+            for axis in reversed(order):
+                size = self._size(x.shape[axis])
+                if isinstance(rest, int) and isinstance(size, int):
+                    rest, found[axis] = divmod(rest, size)
+                else:
+                    rest, found[axis] = (
+                        self._code(INT32, name, self._scalar(rest), self._scalar(size))
+                        for name in ("div", "rem")
+                    )
+            return x.at(_woven(len(x.shape), (), found))
+
+        return at
+
+    def slice(
+        self, _: Any, x: Lazy, *, start_indices: Sequence[Any], strides: Sequence[int] | None, **__: Any
+    ) -> Element:
+        starts = list(map(self._size, start_indices))
+        return lambda place: x.at(tuple(map(self._plus, starts, place, strides or itertools.repeat(1))))
+
+    def dynamic_slice(self, result: Any, x: Lazy, *starts: Lazy, **_: Any) -> Element:
+        first = list(map(self._clamped, (start.at(()) for start in starts), x.shape, result.shape))
+        return lambda place: x.at(tuple(map(self._plus, first, place)))
+
+    def gather(
+        self,
+        result: Any,
+        x: Lazy,
+        indices: Lazy,
+        *,
+        dimension_numbers: Any,
+        slice_sizes: Sequence[Any],
+        mode: Any,
+        fill_value: Any,
+        **_: Any,
+    ) -> Element:
+        code, numbers = self._code, dimension_numbers
+
+        def at(place: Place) -> Scalar:
+            which = tuple(index for axis, index in enumerate(place) if axis not in numbers.offset_dims)
+            paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+            fixed = dict.fromkeys(numbers.collapsed_slice_dims, 0) | {
+                own: which[other] for own, other in paired
+            }
+            found = list(_woven(len(x.shape), tuple(place[axis] for axis in numbers.offset_dims), fixed))
+            inside = code.constant(True, BOOL)
+            for i, axis in enumerate(numbers.start_index_map):
+                start = indices.at((*which, i))
+                first = self._clamped(start, x.shape[axis], slice_sizes[axis])
+                found[axis] = self._plus(found[axis], first)
+                unmoved = operations.equal(
+                    code, operations.convert(code, self._scalar(first), start.dtype), start
+                )
+                inside = operations.both(code, inside, unmoved)
+            if mode != lax.GatherScatterMode.FILL_OR_DROP:
+                return x.at(tuple(found))
+            return operations.select(
+                code, inside, code.constant(fill_value, result.dtype), x.at(tuple(found))
+            )
+
+        return at
+
+    def concatenate(self, _: Any, *parts: Lazy, dimension: int) -> Element:
+        starts = list(itertools.accumulate((part.shape[dimension] for part in parts), initial=0))
+
+        def at(place: Place) -> Scalar:
+            index = place[dimension]
+
+            def of(i: int) -> Scalar:
+                own = self._plus(index, starts[i], -1)
+                own = own if isinstance(own, int) else self._clamped(own, parts[i].shape[dimension])
+                return parts[i].at((*place[:dimension], own, *place[dimension + 1 :]))
+
+            if isinstance(index, int):
+                return of(sum(start <= index for start in starts) - 1)
+            found = of(0)
+            for i in range(1, len(parts)):
+                found = operations.select(
+                    self._code, operations.less(self._code, index, self._scalar(starts[i])), of(i), found
+                )
+            return found
+
+        return at
+
+    def pad(
+        self, _: Any, x: Lazy, filler: Lazy, *, padding_config: Sequence[tuple[int, int, int]]
+    ) -> Element:
+        code = self._code
+
+        def at(place: Place) -> Scalar:
+            inner, inside = [], code.constant(True, BOOL)
+            for index, size, (before, _, gap) in zip(place, x.shape, padding_config, strict=True):
+                moved = self._scalar(self._plus(index, before, -1))
+                inner.append(self._clamped(code(INT32, "div", moved, self._scalar(gap + 1)), size))
+                inside = operations.both(
+                    code,
+                    inside,
+                    operations.equal(code, self._scalar(self._plus(0, inner[-1], gap + 1)), moved),
+                )
+            return operations.select(code, inside, filler.at(()), x.at(tuple(inner)))
+
+        return at
+
+    def rev(self, _: Any, x: Lazy, *, dimensions: Sequence[int]) -> Element:
+        last = {axis: self._plus(self._size(x.shape[axis]), -1) for axis in dimensions}
+        return lambda place: x.at(
+            tuple(self._plus(last[axis], i, -1) if axis in last else i for axis, i in enumerate(place))
+        )
+
+    def stack(self, result: Any, *parts: Lazy, axis: int) -> Element:
+        def raised(part: Lazy) -> Lazy:
+            return Lazy(
+                (*part.shape[:axis], 1, *part.shape[axis:]),
+                lambda place: part.at(place[:axis] + place[axis + 1 :]),
+            )
+
+        return self.concatenate(result, *map(raised, parts), dimension=axis)
+
+    def unstack(self, _: Any, x: Lazy, *, axis: int) -> list[Element]:
+        def part(i: int) -> Element:
+            return lambda place: x.at((*place[:axis], i, *place[axis:]))
+
+        return list(map(part, range(x.shape[axis])))
+
+    def split(self, result: Any, x: Lazy, *, sizes: Sequence[int], axis: int) -> list[Element]:
+        corners = (
+            [int(start) * (i == axis) for i in range(len(x.shape))]
+            for start in itertools.accumulate(sizes[:-1], initial=0)
+        )
+        return [self.slice(result, x, start_indices=corner, strides=None) for corner in corners]
+
+    def _reduced(self, name: str, _: Any, x: Lazy, *, axes: Sequence[int], **__: Any) -> Element:
+        def at(place: Place) -> Scalar:
+            inner = self._terms(x, axes)
+            terms = (x.at(_woven(len(x.shape), place, dict(zip(axes, own, strict=True)))) for own in inner)
+            return functools.reduce(functools.partial(operations.ELEMENTWISE[name], self._code), terms)
+
+        return at
+
+    def dot_general(self, result: Any, a: Lazy, b: Lazy, *, dimension_numbers: Any, **_: Any) -> Element:
+        (summed, paired), code = dimension_numbers, self._code
+
+        def at(place: Place) -> Scalar:
+            shared, free = place[: len(paired[0])], place[len(paired[0]) :]
+            cut = len(a.shape) - len(summed[0]) - len(paired[0])
+            total = code.constant(0, result.dtype)
+            for inner in self._terms(a, summed[0]):
+                sides = zip((a, b), (free[:cut], free[cut:]), summed, paired, strict=True)
+                factors = (
+                    x.at(
+                        _woven(len(x.shape), own, dict(zip((*over, *along), (*inner, *shared), strict=True)))
+                    )
+                    for x, own, over, along in sides
+                )
+                total = operations.add(
+                    code,
+                    total,
+                    operations.mul(code, *(operations.convert(code, x, result.dtype) for x in factors)),
+                )
+            return total
+
+        return at
+
+    def _place_of(self, name: str, result: Any, x: Lazy, *, axes: Sequence[int], **_: Any) -> Element:
+        """Of the first extreme, which is NaN if there is one."""
+        code, (axis,), extreme = self._code, axes, self._reduced(name, result, x, axes=axes)
+
+        def at(place: Place) -> Scalar:
+            found = code.constant(0, result.dtype)
+            for i in reversed(range(x.shape[axis])):
+                own = x.at(_woven(len(x.shape), place, {axis: i}))
+                is_it = operations.either(
+                    code,
+                    operations.equal(code, own, extreme(place)),
+                    operations.ELEMENTWISE["ne"](code, own, own),
+                )
+                found = operations.select(code, is_it, found, code.constant(i, result.dtype))
+            return found
+
+        return at
+
+    argmax, argmin = functools.partialmethod(_place_of, "max"), functools.partialmethod(_place_of, "min")
+    reduce_sum, reduce_prod = (
+        functools.partialmethod(_reduced, "add"),
+        functools.partialmethod(_reduced, "mul"),
+    )
+    reduce_max, reduce_min = (
+        functools.partialmethod(_reduced, "max"),
+        functools.partialmethod(_reduced, "min"),
+    )
+    reduce_and, reduce_or = functools.partialmethod(_reduced, "and"), functools.partialmethod(_reduced, "or")
+
+
+ON_ARRAYS = {name for name in vars(Arrays) if not name.startswith("_")} - {"stored"}
+
+
+def _woven(rank: int, free: Place, fixed: dict[int, Any]) -> Place:
+    """The `fixed` indices on their axes, and the `free` ones, in order, on the others."""
+    rest = iter(free)
+    return tuple(fixed[axis] if axis in fixed else next(rest) for axis in range(rank))

@@ -1,0 +1,128 @@
+"""Runs a program over arrays of cells in plain JAX, for the portable path.
+
+The cells' arrays have one rank. Tables are flat, with dims in front that broadcast to the cells'.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_fmha._attention.mods.ordered_take import take
+from jax_fmha._attention.mods.program import Program, Step, run_step
+from jax_fmha._core.sharding import Named, varying_alike
+
+_INDEXING = "dynamic_slice", "gather", "slice", "squeeze", "reshape", "transpose"
+_PRODUCTS = "mul", "div", "dot_general"
+
+
+def _run_clamped(step: Step, operands: list[Any]) -> Sequence[Array]:
+    """Left to itself, a mapped read clamps its indices, but its transpose drops what is out of range."""
+    params = dict(step.params)
+    if step.name == "gather" and params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        step = dataclasses.replace(
+            step, params=tuple((params | {"mode": lax.GatherScatterMode.CLIP}).items())
+        )
+    if step.name == "dynamic_slice":
+        starts = (jnp.asarray(x, jnp.int32) if x.dtype.itemsize < 4 else x for x in operands[1:])
+        sizes = zip(starts, operands[0].shape, params["slice_sizes"], strict=True)
+        operands = [operands[0], *(jnp.clip(start, 0, size - taken) for start, size, taken in sizes)]
+    return run_step(step, operands)
+
+
+def _mapped(
+    function: Callable[[Named], Array], program: Program, cells: Named, tables: Named, **more: Array
+) -> Array:
+    cells = {name: cells[name] for name in program.reads(cells)} | more
+    tables = {name: tables[name] for name in program.reads(tables)}
+
+    def one(*operands: Array) -> Array:
+        named = dict(zip((*cells, *tables), operands, strict=True))
+        return jnp.asarray(
+            function(named | {name: named[name].reshape(program.types[name].shape) for name in tables})
+        )
+
+    if not cells and not tables:
+        return one()
+    signature = ",".join(["()"] * len(cells) + [f"({name})" for name in tables]) + "->()"
+    return jnp.vectorize(one, signature=signature)(*cells.values(), *tables.values())
+
+
+def values(program: Program, cells: Named, tables: Named) -> Array:
+    """It has only the dims of what the program reads."""
+    return _mapped(lambda inputs: program.run(inputs, _run_clamped), program, cells, tables)
+
+
+class _Offsets(NamedTuple):
+    """Part of a table's tangent, not read yet. They count from 1, for a read that fills gives 0."""
+
+    of: Array
+
+
+class _Linear(NamedTuple):
+    """What has been computed from that tangent."""
+
+    value: Array
+
+
+def _product(step: Step, operands: list[Array], linear: int) -> Array:
+    """Where a cell is hidden or a branch not taken, the transpose multiplies zero by a slope that may be
+    infinite. This gives zero there."""
+
+    def plain(*operands: Array) -> Array:
+        return run_step(step, list(operands))[0]
+
+    def pull_back(operands: Sequence[Array], cotangent: Array) -> tuple[Array | None, ...]:
+        found = jax.vjp(plain, *operands)[1](cotangent)[linear]
+        found = jnp.where(jnp.isfinite(found) | (cotangent != 0).any(), found, 0)
+        return tuple(found if i == linear else None for i in range(len(operands)))
+
+    guarded = jax.custom_vjp(plain)
+    guarded.defvjp(lambda *operands: (plain(*operands), operands), pull_back)
+    return guarded(*varying_alike(list(map(jnp.asarray, operands))))
+
+
+def table_gradient(
+    tangent: Program,
+    table: str,
+    cells: Named,
+    tables: Named,
+    shape: Sequence[int],
+    d_scores: Array,
+    in_order: bool,
+) -> Array:
+    """The transpose of a table's tangent program, unrounded. `shape` has size 1 where examples add up."""
+    own, (*batch, size) = tangent.types[f"d_{table}"], shape
+    firsts = (jnp.arange(math.prod(batch), dtype=jnp.int32) * size).reshape(batch)
+
+    def one(d_tables: Array, inputs: Named) -> Array:
+        def plain(x: Any) -> Any:
+            if isinstance(x, _Offsets):
+                return jnp.where(
+                    x.of > 0, take(d_tables, inputs["first"] + jnp.maximum(x.of - 1, 0), in_order), 0
+                ).astype(own.dtype)
+            return x.value if isinstance(x, _Linear) else x
+
+        def run(step: Step, operands: list[Any]) -> Sequence[Any]:
+            linear = [i for i, x in enumerate(operands) if isinstance(x, _Offsets | _Linear)]
+            if not linear:
+                return _run_clamped(step, operands)
+            if step.name in _INDEXING and isinstance(operands[0], _Offsets):
+                return list(map(_Offsets, _run_clamped(step, [operands[0].of, *operands[1:]])))
+            if step.name in _PRODUCTS:
+                return [_Linear(_product(step, list(map(plain, operands)), *linear))]
+            return list(map(_Linear, _run_clamped(step, list(map(plain, operands)))))
+
+        offsets = _Offsets(jnp.arange(size, dtype=jnp.int32).reshape(own.shape) + 1)
+        return plain(tangent.run(inputs | {f"d_{table}": offsets}, run))
+
+    def moved(d_tables: Array) -> Array:
+        found = _mapped(lambda inputs: one(d_tables, inputs), tangent, cells, tables, first=firsts)
+        return varying_alike(jnp.broadcast_to(found, d_scores.shape), d_scores)
+
+    zeros = jnp.zeros_like(d_scores, shape=math.prod(shape))
+    return jax.vjp(moved, zeros)[1](d_scores)[0].reshape(shape)

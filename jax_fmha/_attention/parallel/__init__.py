@@ -1,0 +1,1 @@
+"""Attention under `vmap`, over Explicit mesh axes, and round a ring of devices."""

@@ -1,0 +1,1 @@
+"""The portable path: attention in plain JAX, block by block."""

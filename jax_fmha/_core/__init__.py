@@ -1,0 +1,1 @@
+"""What every operation shares: back ends, sharding and the custom call."""

@@ -1,0 +1,25 @@
+"""The checks of arguments that several operations make."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_fmha._core.sharding import Shape
+
+
+def in_jax(x: Any) -> Array:
+    """Under an eager `grad` or `vmap`, `jnp.asarray` would copy what is already a JAX array."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+def array(name: str, x: Any) -> Array:
+    if not isinstance(x, jax.Array | np.ndarray | np.generic) and not hasattr(x, "__jax_array__"):
+        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
+    return in_jax(x)
+
+
+def broadcasts_to(own: Shape, shape: Shape) -> bool:
+    return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False))

@@ -1,0 +1,129 @@
+"""How an operation chooses between its kernels and plain JAX."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, xla
+
+from jax_fmha._core.auto_axes import AutoAxes
+
+Implementation = Literal[
+    "cuda",
+    "xla",
+    "cuda:sm90",
+    "cuda:warp",
+    "cuda:ampere",
+    "cuda:tf32",
+    "cuda:turing",
+    "cuda:volta",
+    "cuda:dp4a",
+    "cuda:fma",
+]
+
+# The precisions that ask for no more than TF32 gives.
+_ALLOW_TF32 = (
+    jax.lax.Precision.DEFAULT,
+    jax.lax.Precision.HIGH,
+    jax.lax.DotAlgorithmPreset.DEFAULT,
+    jax.lax.DotAlgorithmPreset.TF32_TF32_F32,
+    jax.lax.DotAlgorithmPreset.F16_F16_F16,
+    jax.lax.DotAlgorithmPreset.F16_F16_F32,
+    jax.lax.DotAlgorithmPreset.BF16_BF16_BF16,
+    jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class BackendOptions:
+    """The part of a primitive's parameter `options` that every operation has."""
+
+    precision: jax.lax.PrecisionLike
+    implementation: Implementation | None
+    auto_axes: AutoAxes = dataclasses.field(default=AutoAxes(), kw_only=True)  # Known only when lowering.
+
+    @property
+    def needs_cuda(self) -> bool:
+        return self.implementation not in (None, "xla")
+
+    @property
+    def forced(self) -> str:
+        """The family or the atom that `implementation` names, or ""."""
+        return (self.implementation or "").partition(":")[2]
+
+    @property
+    def full_precision(self) -> bool:
+        """Whether float32 operands must not be rounded to TF32."""
+        precisions = self.precision if isinstance(self.precision, tuple) else (self.precision,)
+        return not all(precision in _ALLOW_TF32 for precision in precisions)
+
+    def told(self, axes: AutoAxes) -> Self:
+        return dataclasses.replace(self, auto_axes=axes)
+
+    def uses_kernels(self, on_cuda: bool) -> bool:
+        if self.needs_cuda and not on_cuda:
+            raise ValueError(
+                f'implementation="{self.implementation}" needs a CUDA device, but got another platform'
+            )
+        return on_cuda and self.implementation != "xla"
+
+
+def is_concrete(*arrays: Any) -> bool:
+    """Whether no size is one of `jax.export`'s symbols."""
+    return not any(jax.export.is_symbolic_dim(size) for x in jax.tree.leaves(arrays) for size in x.shape)
+
+
+def check_implementation(x: Any) -> None:
+    if x is not None and x not in typing.get_args(Implementation):
+        raise ValueError(
+            f"implementation must be None or one of {typing.get_args(Implementation)}, but got {x!r}"
+        )
+
+
+def implementation_for(name: str, dtype: np.dtype, given: Implementation | None) -> Implementation | None:
+    """For an operation whose kernels have no float64."""
+    if dtype != jnp.float64:
+        return given
+    if given not in (None, "xla"):
+        raise TypeError(
+            f'implementation="{given}" has no kernel for float64; cast {name} to a narrower float, or leave '
+            "implementation out, and it runs as plain JAX"
+        )
+    return "xla"
+
+
+def current_precision(x: Any) -> jax.lax.PrecisionLike:
+    """What `jnp.dot` would use here and now: lowering may happen outside `jax.default_matmul_precision`."""
+    operand = jax.ShapeDtypeStruct((1,), jnp.float32)
+    try:
+        (product,) = jax.make_jaxpr(lambda a: jax.lax.dot(a, a, precision=x))(operand).eqns
+    except ValueError as error:
+        raise ValueError(f"precision must be one that jnp.dot takes, but got {x!r}") from error
+    return product.params["precision"] or jax.lax.Precision.DEFAULT
+
+
+def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
+    """Lowers the primitive to `lower(uses_kernels, *operands, **params)`, and lets it be called eagerly."""
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+
+    def rule(
+        on_cuda: bool,
+        context: mlir.LoweringRuleContext,
+        *operands: Any,
+        options: BackendOptions,
+        **params: Any,
+    ) -> Any:
+        function = functools.partial(lower, options.uses_kernels(on_cuda))
+        options = options.told(AutoAxes.of(context))
+        return mlir.lower_fun(function, primitive.multiple_results)(
+            context, *operands, options=options, **params
+        )
+
+    mlir.register_lowering(primitive, functools.partial(rule, False))
+    mlir.register_lowering(primitive, functools.partial(rule, True), platform="cuda")

@@ -1,0 +1,1 @@
+"""The weight formats, and conversion to and from them."""

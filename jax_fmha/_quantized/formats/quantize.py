@@ -1,0 +1,165 @@
+"""From numbers to codes and block scales."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_fmha._core.eager import one_program
+from jax_fmha._core.sharding import sharded_like
+from jax_fmha._quantized import checks
+from jax_fmha._quantized.formats.decode import for_each_input
+from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
+from jax_fmha._quantized.layout import MIN_BLOCK_SIZE, Layout, pack
+from jax_fmha._quantized.weight import QuantizedWeight
+
+FormatLike = str | ArrayLike | Sequence[float]
+
+# The float32 temporaries are those of one slab of outputs, whatever XLA chooses to fuse.
+_MOST_SLABS = 64
+_LEAST_SLAB_VALUES = 2**16
+
+
+class _Encoded(NamedTuple):
+    codes: Array
+    scales: Array
+    offsets: Array | None = None
+
+
+def _block_ranges(values: Array, layout: Layout) -> tuple[Array, Array]:
+    """The least and the greatest value of each block; NaN for a block with a value that is not finite."""
+    *stack, _, columns = values.shape
+    padding = layout.blocks * layout.block_size - layout.inputs
+    blocks = jnp.pad(values, [*[(0, 0)] * len(stack), (0, padding), (0, 0)], mode="edge")
+    blocks = blocks.reshape(*stack, layout.blocks, layout.block_size, columns)
+    finite = jnp.isfinite(blocks).all(-2)
+    return jnp.where(finite, blocks.min(-2), np.nan), jnp.where(finite, blocks.max(-2), np.nan)
+
+
+def _quotient(a: Array, b: Array | int) -> Array:
+    """`a / b`, exact where that has few digits. XLA's division can be off in the last place."""
+    rough = a / b
+    short = lax.reduce_precision(rough, exponent_bits=8, mantissa_bits=10)
+    return jnp.where(short * b == a, short, rough)
+
+
+def _rounded_up(x: Array, dtype: np.dtype) -> Array:
+    # Without the barrier XLA may drop the rounding, on seeing the value widened again.
+    near = lax.optimization_barrier(x.astype(dtype))
+    return jnp.where(near.astype(x.dtype) < x, jnp.nextafter(near, jnp.array(np.inf, dtype)), near)
+
+
+def _in_steps(values: Array, scales: Array, layout: Layout) -> Array:
+    """Values over their scales; 0 where the scale is zero or NaN, and so decides the weight alone."""
+    steps = for_each_input(scales, layout)
+    return jnp.where(steps > 0, values / steps, 0)
+
+
+def _encode_with_table(values: Array, table: Array, layout: Layout, scale_dtype: np.dtype) -> _Encoded:
+    low, high = _block_ranges(values, layout)
+    peak = jnp.where(jnp.isfinite(table).all(), jnp.abs(table).max(), np.nan)
+    scales = _quotient(jnp.maximum(jnp.abs(low), jnp.abs(high)), peak).astype(scale_dtype)
+    order = jnp.argsort(table)
+    halves = table[order] / 2
+    ranks = jnp.searchsorted(halves[:-1] + halves[1:], _in_steps(values, scales, layout))
+    return _Encoded(order.astype(np.uint8)[ranks], scales)
+
+
+def _encode_symmetric(values: Array, layout: Layout) -> _Encoded:
+    zero = 2 ** (layout.bits - 1)
+    low, high = _block_ranges(values, layout)
+    # Code 0 has no positive twin. It serves only a block that spans all the codes, such as -8 to 7.
+    spans_all = low / zero * (zero - 1) == -high
+    scales = _quotient(jnp.where(spans_all, high, jnp.maximum(jnp.abs(low), jnp.abs(high))), zero - 1)
+    codes = jnp.clip(jnp.round(_in_steps(values, scales, layout)) + zero, 0, 2 * zero - 1)
+    return _Encoded(codes.astype(np.uint8), scales)
+
+
+def _encode_with_offsets(values: Array, layout: Layout, weight_dtype: np.dtype) -> _Encoded:
+    top = 2**layout.bits - 1
+    dtype = weight_dtype if weight_dtype.itemsize == 2 else jnp.dtype(jnp.bfloat16)
+    low, high = _block_ranges(values, layout)
+    offsets = -_rounded_up(-low, dtype)
+    scales = _rounded_up(_quotient(high - offsets.astype(np.float32), top), dtype)
+    starts = for_each_input(offsets, layout)
+    codes = jnp.clip(jnp.round(_in_steps(values - starts, scales, layout)), 0, top)
+    # Near the dtype's largest number, the nearest code can stand for one beyond it.
+    overflows = codes * for_each_input(scales, layout) + starts > float(jnp.finfo(weight_dtype).max)
+    return _Encoded(jnp.where(overflows, codes - 1, codes).astype(np.uint8), scales, offsets)
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "format"))
+def _encode(slab: Array, table: Array | None, layout: Layout, format: str) -> _Encoded:
+    values = slab.astype(np.float32)
+    slab = values if slab.dtype == np.float64 else slab  # No scale is wider than float32.
+    if table is not None:
+        # A named table peaks at 1, so its scale is one of the weights and loses nothing in their dtype.
+        encoded = _encode_with_table(values, table, layout, (values if format == OWN_TABLE else slab).dtype)
+    elif FORMATS[format].has_offsets:
+        encoded = _encode_with_offsets(values, layout, slab.dtype)
+    else:
+        encoded = _encode_symmetric(values, layout)
+    return encoded._replace(codes=pack(encoded.codes, layout.bits))
+
+
+@one_program("layout", "format")
+def _quantize(weight: Array, table: Array | None, layout: Layout, format: str) -> QuantizedWeight:
+    weight, table = lax.stop_gradient((weight, table))
+    slabs = min(max(weight.size // _LEAST_SLAB_VALUES, 1), _MOST_SLABS)
+    columns = -(-layout.outputs // slabs)
+    encode = functools.partial(_encode, table=table, layout=layout, format=format)
+
+    def encode_slab(index: Array, stored: _Encoded) -> _Encoded:
+        first = jnp.minimum(index * columns, layout.outputs - columns)  # The last slab may overlap.
+        # Without the barrier, XLA:CPU of JAX 0.10 widens a whole bfloat16 weight ahead of the loop.
+        source, first = lax.optimization_barrier((weight, first))
+        slab = encode(lax.dynamic_slice_in_dim(source, first, columns, axis=-1))
+        return jax.tree.map(
+            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, first, -1), stored, slab
+        )
+
+    stored = jax.tree.map(
+        lambda x: jnp.zeros_like(weight, x.dtype, (*x.shape[:-1], layout.width)),
+        jax.eval_shape(encode, weight[..., :columns]),
+    )
+    if weight.size:
+        stored = lax.fori_loop(0, -(-layout.outputs // columns), encode_slab, stored)
+    if table is not None:
+        table = jnp.broadcast_to(table, (*weight.shape[:-2], table.size))
+    return QuantizedWeight(stored.codes, stored.scales, stored.offsets, table, layout, format, weight.dtype)
+
+
+def _read_format(format: Any) -> tuple[str, int, ArrayLike | None]:
+    if isinstance(format, str):
+        named = FORMATS[checks.format_name(format)]
+        return str(format), named.bits, named.table
+    table = checks.table("format", format)
+    return OWN_TABLE, BITS_OF_TABLE_SIZE[table.size], table
+
+
+def quantize(
+    weight: ArrayLike, format: FormatLike = "dynamic8", *, block_size: int | None = 64
+) -> QuantizedWeight:
+    """Rounds each value of a weight to the nearest one that the format has.
+
+    A block of zeros decodes to zeros. A block with a NaN or an infinity decodes to NaN throughout.
+
+    Args:
+        weight: floats `[..., in, out]`, as Flax stores a kernel. float64 is first rounded to float32.
+        format: "dynamic8", "nf4", "fp4", "int8", "int4", "uint8", "uint4", or a table of 256 or 16 values.
+        block_size: how many inputs of one output share a scale: 16 or more, or None for all of them.
+    """
+    weight = checks.float_array("weight", weight)
+    if weight.ndim < 2:
+        raise ValueError(f"weight must have shape [..., in, out], but got {weight.shape}")
+    name, bits, table = _read_format(format)
+    inputs, outputs = weight.shape[-2:]
+    if block_size is not None:
+        block_size = checks.integer("block_size", block_size, least=min(MIN_BLOCK_SIZE, max(inputs, 1)))
+    layout = Layout.blocked(inputs, outputs, bits, block_size)
+    return sharded_like(weight, functools.partial(_quantize, layout=layout, format=name), weight, table)

@@ -1,0 +1,1 @@
+"""Importing, saving and loading quantized weights."""

@@ -1,0 +1,137 @@
+"""Pytrees with quantized weights as flat mappings of arrays, which safetensors and Orbax both store."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_fmha._quantized import checks
+from jax_fmha._quantized.io.entries import Record, check_mapping, entry, join
+from jax_fmha._quantized.layout import Layout
+from jax_fmha._quantized.weight import ARRAY_FIELDS, QuantizedWeight
+
+# Raise it when the stored arrays or their description change meaning, and keep reading the older ones.
+FORMAT_VERSION = 1
+_DESCRIPTION = "jax_fmha_quantization"
+# How Flax's variables hold their contents, which is no part of a model's own names.
+_BOX = jax.tree_util.GetAttrKey("value")
+
+
+def _is_weight(x: Any) -> bool:
+    return isinstance(x, QuantizedWeight)
+
+
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _whole(x: Any) -> Any:
+    """A JAX array, unless that would narrow a 64-bit NumPy one."""
+    is_wide = isinstance(x, np.ndarray | np.generic) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
+    return np.asarray(x) if is_wide else jnp.asarray(x)
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight):
+        name = jax.tree_util.keystr(path[:-1] if path[-1:] == (_BOX,) else path, simple=True, separator=".")
+        if name in leaves:
+            raise ValueError(f"the tree's paths must give distinct names, but two give {name!r}")
+        leaves[name] = leaf
+    return leaves
+
+
+def _weight_entries(name: str, weight: QuantizedWeight) -> dict[str, Array]:
+    weight.check()
+    arrays = {field: x for field in ARRAY_FIELDS if (x := getattr(weight, field)) is not None}
+    description = {
+        "version": FORMAT_VERSION,
+        "format": weight.format,
+        "dtype": np.dtype(weight.dtype).name,
+        "arrays": list(arrays),
+        **dataclasses.asdict(weight.layout),
+    }
+    arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
+    return {join(name, field): jnp.asarray(x) for field, x in arrays.items()}
+
+
+def to_state_dict(tree: Any) -> dict[str, Array]:
+    """Flattens a `QuantizedWeight`, or any pytree of them and of arrays, for saving.
+
+    Each array is named by its path, joined with dots. Each quantized weight also gets a description, which
+    holds the format version. For an nnx model, pass `nnx.state(model)`.
+    """
+    state_dict = {}
+    for name, leaf in _named_leaves(tree).items():
+        if _is_weight(leaf):
+            state_dict.update(_weight_entries(name, leaf))
+        else:
+            state_dict[name] = jax.random.key_data(leaf) if _is_key(leaf) else _whole(leaf)
+    return state_dict
+
+
+def _read_weight(state_dict: Mapping[str, Any], name: str) -> QuantizedWeight:
+    description = Record(state_dict, join(name, _DESCRIPTION))
+    if checks.integer(f"version in {description.key}", description["version"], least=1) > FORMAT_VERSION:
+        raise ValueError(
+            f"{description.key} has format version {description['version']}, but this release of jax_fmha "
+            f"reads versions up to {FORMAT_VERSION}; upgrade jax_fmha"
+        )
+    codes, scales, offsets, table = (
+        jnp.asarray(entry(state_dict, join(name, field))) if field in description["arrays"] else None
+        for field in ARRAY_FIELDS
+    )
+    sizes = {field.name: description[field.name] for field in dataclasses.fields(Layout)}
+    format, dtype = description["format"], checks.float_dtype("dtype", description["dtype"])
+    weight = QuantizedWeight(codes, scales, offsets, table, Layout(**sizes), format, dtype)  # type: ignore[arg-type]
+    weight.check(name or "weight")
+    return weight
+
+
+def _read_leaves(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    names = [name for name, _, last in (key.rpartition(".") for key in state_dict) if last == _DESCRIPTION]
+    weights = {name: _read_weight(state_dict, name) for name in names}
+    parts = {join(name, field) for name in names for field in (*ARRAY_FIELDS, _DESCRIPTION)}
+    return weights | {key: _whole(state_dict[key]) for key in state_dict if key not in parts}
+
+
+def _in_place_of(name: str, saved: Any, like: Any) -> Any:
+    if _is_weight(saved) != _is_weight(like):
+        kinds = ("an array", "a QuantizedWeight")
+        raise TypeError(
+            f"{name} must be {kinds[_is_weight(like)]}, but state_dict has {kinds[_is_weight(saved)]}"
+        )
+    if _is_key(like):
+        saved = jax.random.wrap_key_data(saved, dtype=like.dtype)
+    if saved.shape != np.shape(like):
+        raise ValueError(
+            f"{name or 'weight'} must have shape {np.shape(like)}, but state_dict has {saved.shape}"
+        )
+    return saved
+
+
+def from_state_dict(state_dict: Mapping[str, Any], like: Any = None) -> Any:
+    """The inverse of `to_state_dict`.
+
+    Args:
+        state_dict: what `to_state_dict` gave, as safetensors or Orbax reads it back.
+        like: a pytree with the structure and shapes to restore; it may be abstract. Formats and dtypes come
+            from `state_dict`. Without it the result is the lone weight, or else a flat dict by name.
+
+    Raises:
+        ValueError: for a newer format version, a wrong shape, or an entry that is missing or left over.
+    """
+    check_mapping(state_dict)
+    saved = _read_leaves(state_dict)
+    if like is None:
+        return saved.get("", saved)
+    wanted = _named_leaves(like)
+    leaves = [_in_place_of(name, entry(saved, name), leaf) for name, leaf in wanted.items()]
+    if extra := sorted(saved.keys() - wanted.keys()):
+        raise ValueError(f"like must have a place for all of state_dict, but has none for {extra}")
+    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_weight), leaves)

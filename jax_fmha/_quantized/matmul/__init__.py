@@ -1,0 +1,1 @@
+"""`quantized_matmul`, on the kernels and in plain JAX."""

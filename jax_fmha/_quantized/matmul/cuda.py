@@ -1,0 +1,124 @@
+"""The product on CUDA; cpp/gemm/host/quantized_call.cc receives the calls. x is `[*batch, tokens, depth]`."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_fmha import _extension
+from jax_fmha._core import custom_call, runtime
+from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards, most_shards
+from jax_fmha._core.backends import is_concrete
+from jax_fmha._quantized.matmul import portable
+from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, TOKENS, Operands, Options
+
+MOST_FUSED_TOKENS = 1536
+
+
+def _attributes(options: Options) -> dict[str, Any]:
+    layout = options.layout
+    return {
+        "bits": layout.bits,
+        "block_size": layout.block_size if layout.blocks > 1 or layout.skew else 0,
+        "skew": layout.skew,
+        "transposed": options.transposed,
+        "forced": options.forced,
+    }
+
+
+def problem_of(operands: Operands, options: Options) -> _extension.ProductProblem:
+    return _extension.ProductProblem(
+        dtype=_extension.DType[operands.x.dtype.name],
+        batches=math.prod(operands.batch),
+        tokens=operands.tokens,
+        depth=operands.x.shape[-1],
+        results=options.results,
+        has_table=operands.table is not None,
+        has_offsets=operands.offsets is not None,
+        scale_dtype=_extension.DType[operands.scales.dtype.name],
+        **_attributes(options),
+    )
+
+
+def _padded(x: Array, multiple: int) -> Array:
+    padding = -x.shape[-1] % multiple
+    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padding)]) if padding else x
+
+
+def _costly_labels(operands: Operands) -> list[Hashable]:
+    """Those that the weight, y or x lacks, so that a needless split would copy it."""
+    shared = (axis for axis, size in enumerate(operands.batch) if operands.codes.shape[axis] != size)
+    return [*shared, (TOKENS, 0), INPUTS, OUTPUTS]
+
+
+def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
+    """As finely as XLA might shard; the costly labels, as it does. A piece must need no padding."""
+    axes, layout, costly = options.auto_axes, options.layout, _costly_labels(operands)
+    splits: dict[Hashable, int] = {
+        axis: common_shards(axes.shards(axis) if axis in costly else axes.devices, size)
+        for axis, size in enumerate(operands.batch)
+    }
+    return splits | {
+        (TOKENS, 0): common_shards(axes.shards((TOKENS, 0)), operands.tokens),
+        OUTPUTS: most_shards(
+            axes.shards(OUTPUTS), lambda n: layout.outputs % (16 * n) == 0 and bool(layout.shard(1, n))
+        ),
+        INPUTS: most_shards(
+            axes.shards(INPUTS), lambda n: layout.inputs % (16 * n) == 0 and bool(layout.shard(n, 1))
+        ),
+    }
+
+
+def fused(operands: Operands, options: Options) -> Array:
+    if is_concrete(operands):
+        custom_call.check_batch_runs(operands.present().values(), operands.batch)
+    splits, labels = _splits(operands, options), options.labels(operands)
+    adds_bias = splits[options.depth_label] == 1  # Or each shard would add it.
+    # The kernels copy 16 bytes at a time.
+    x, weight = _padded(operands.x, 8), jax.tree.map(lambda array: _padded(array, 16), operands[1:4])
+    rows = jax.tree.map(
+        lambda array: array[..., None, :], (operands.table, operands.bias if adds_bias else None)
+    )
+    labels |= {name: (*labels[name][:-1], None, labels[name][-1]) for name in ("table", "bias")}
+    # Any amount of scratch memory gives the right result.
+    scratch_bytes = (
+        _extension.product_scratch_bytes(problem_of(operands._replace(x=x), options))
+        if is_concrete(operands)
+        else 0
+    )
+    (y,) = custom_call.call(
+        runtime.QUANTIZED_PRODUCT,
+        list(zip((x, *weight, *rows), map(labels.__getitem__, Operands._fields), strict=True)),
+        [(options.result_type(operands), labels["y"])],
+        scratch_bytes // math.prod(splits.values()),
+        splits,
+        _attributes(options),
+        in_place=range(1, 5),  # The weight's arrays.
+    )
+    return y if adds_bias else portable.with_bias(y, operands)
+
+
+def _takes_kernels(operands: Operands, options: Options) -> bool:
+    most = MOST_FUSED_TOKENS * options.auto_axes.shards((TOKENS, 0))
+    suits_xla = operands.x.dtype == jnp.float32 or (is_concrete(operands.x) and operands.tokens > most)
+    return options.needs_cuda or not suits_xla
+
+
+def product(operands: Operands, options: Options) -> Array:
+    if 0 in (*operands.x.shape, *operands.batch, options.results):
+        return portable.product(operands, options)
+
+    def plan(axes: AutoAxes) -> dict[Hashable, int] | None:
+        return _splits(operands, options.told(axes)) if _takes_kernels(operands, options.told(axes)) else None
+
+    def run(axes: AutoAxes) -> Array:
+        return (portable.product if plan(axes) is None else fused)(operands, options.told(axes))
+
+    # As over Explicit axes, the weight alone says how it is cut.
+    labels = options.labels(operands)
+    labels |= {name: (*labels[name][:-1], None) for name in ("x", "bias")}
+    arrays = [(x, labels[name]) for name, x in operands.present().items()]
+    return by_shards(options.auto_axes, _costly_labels(operands), arrays, plan, run)

@@ -1,0 +1,43 @@
+"""The product over Explicit mesh axes: each device takes its own tokens and its own piece of the weight."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+
+from jax_fmha._core.sharding import Named, Placement, spec_of
+from jax_fmha._quantized.layout import Layout
+from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, Operands, Options
+from jax_fmha._quantized.matmul.portable import with_bias
+
+
+def placement_of(avals: Operands, options: Options) -> tuple[Placement, Layout]:
+    """It also gives the layout of a device's piece."""
+
+    def whole_rows(aval: ShapedArray) -> ShapedArray:
+        return aval.update(sharding=aval.sharding.update(spec=jax.P(*spec_of(aval)[: aval.ndim - 1])))
+
+    # Moving x or the bias costs less than moving the weight, so that alone says how it is cut.
+    deciding = avals._replace(x=whole_rows(avals.x), bias=jax.tree.map(whole_rows, avals.bias))
+    placement = Placement(deciding.present(), options.labels(avals))
+    return placement, options.layout.checked_shard("w", placement.shards(INPUTS), placement.shards(OUTPUTS))
+
+
+def on_each_shard(
+    function: Callable[[Operands, Options], Array], operands: Operands, options: Options
+) -> Array:
+    placement, layout = placement_of(jax.tree.map(jax.typeof, operands), options)
+
+    def local(arrays: Named) -> Named:
+        return {
+            "y": function(
+                Operands(*map(arrays.get, Operands._fields)), dataclasses.replace(options, layout=layout)
+            )
+        }
+
+    is_summed = placement.shards(options.depth_label) > 1
+    given = operands._replace(bias=None) if is_summed else operands
+    y = placement.on_each_shard(local, given.present(), {"y": options.result_type(operands)})["y"]
+    return with_bias(y, operands) if is_summed else y
