@@ -28,13 +28,13 @@ test-install: .venv/installed
 	$(BIN)/python -m pytest -m install $(ARGS)
 
 test-fusion: .venv-fusion/installed
-	JAX_PLATFORMS=cpu .venv-fusion/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal tests/test_xla_programs.py $(ARGS)
+	JAX_PLATFORMS=cpu .venv-fusion/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal tests/runtime/test_xla_programs.py $(ARGS)
 
 # The search for leaks reads the whole GPU's memory, so it runs alone.
 test-soak: .venv/installed
-	$(BIN)/python -m pytest -m soak tests/test_soak.py::test_calls_from_threads_leak_nothing
-	$(BIN)/python -m pytest -m soak tests/test_soak.py::test_random_problems -n auto --maxprocesses 16 --maxschedchunk 1 $(ARGS)
-	$(BIN)/python -m pytest -m soak tests/test_xla_programs.py -n auto --maxprocesses 16 $(ARGS)
+	$(BIN)/python -m pytest -m soak tests/runtime/test_soak.py::test_calls_from_threads_leak_nothing
+	$(BIN)/python -m pytest -m soak tests/runtime/test_soak.py::test_random_problems -n auto --maxprocesses 16 --maxschedchunk 1 $(ARGS)
+	$(BIN)/python -m pytest -m soak tests/runtime/test_xla_programs.py -n auto --maxprocesses 16 $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support.accuracy import violations
+from tests.support.attention.case import Case
 from tests.support.backends import UnderJax
-from tests.support.case import Case
 from tests.support.paths import ROOT
 
 OPTIONS = {

@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-// tests/test_standin.py reads the names of the results from the comments that end in a colon.
+// tests/tooling/test_standin.py reads the names of the results from the comments that end in a colon.
 class Probe {
  public:
   static constexpr int kThreads = 64, kWords = 8;

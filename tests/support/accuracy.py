@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support.dense import dense_attention, unbroadcast
+from tests.support.attention.dense import dense_attention, unbroadcast
 
 # The largest of fewer errors than this says little of their size: of two that are alike, one is more than
 # twice the other 3 times in 10.

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 import jax_fmha
 from jax_fmha._core import runtime
-from tests.support import functions
+from tests.support.attention import functions
 
 FORCED = ("warp", "ampere", "tf32", "turing", "volta", "fma")
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support.dense import to_tf32
+from tests.support.attention.dense import to_tf32
 
 ATOMS = {
     "float16": ("sm90", "warp", "ampere", "turing", "volta", "fma"),

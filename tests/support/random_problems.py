@@ -14,8 +14,9 @@ import jax
 import numpy as np
 
 import jax_fmha
-from tests.support import accuracy, backends, combinations, matrices, paging, products
-from tests.support.case import Case
+from tests.support import accuracy, backends, matrices, products
+from tests.support.attention import combinations, paging
+from tests.support.attention.case import Case
 
 HALVES = "bfloat16", "float16"
 FLOATS = *HALVES, "float32"

@@ -1,0 +1,121 @@
+"""What `quantized_matmul` hands to XLA and to the planner, and the memory it takes."""
+
+import random
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_fmha
+from jax_fmha import _extension, quantized_matmul
+from tests.support import plans
+from tests.support.xla import programs
+
+
+def operands(tokens, inputs=4096, outputs=4096, format="nf4", stack=()):
+    weight = jax.ShapeDtypeStruct((*stack, inputs, outputs), jnp.float16)
+    x = jax.ShapeDtypeStruct((*stack, tokens, inputs), jnp.float16)
+    return x, jax.eval_shape(lambda weight: jax_fmha.quantize(weight, format), weight)
+
+
+def operations(function, *arguments):
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    # These move no data.
+    return [
+        name
+        for name in re.findall(r"stablehlo\.(\w+)", text)
+        if name not in ("constant", "reshape", "broadcast_in_dim", "optimization_barrier")
+    ]
+
+
+def both_passes(x, weight):
+    y, pull_back = jax.vjp(lambda x: quantized_matmul(x, weight), x)
+    return y, pull_back(y)
+
+
+def temporary_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("outputs", [4096, 50257])
+def test_product_is_one_call_and_nothing_else(outputs):
+    bias = jax.ShapeDtypeStruct((outputs,), jnp.float32)
+    assert operations(quantized_matmul, *operands(256, outputs=outputs), bias) == ["custom_call"]
+
+
+def test_stacked_weights_are_one_call_for_each_pass():
+    assert operations(jax.vmap(both_passes), *operands(8, stack=(4,))) == ["custom_call"] * 2
+
+
+def test_too_many_runs_of_batch_dims_are_refused_before_the_call_runs():
+    function = quantized_matmul
+    for _ in range(5):
+        function = jax.vmap(jax.vmap(function, (None, 0)))
+    x, weight = operands(8, 64, 64, stack=(2,) * 5)[0], operands(8, 64, 64, stack=(2,) * 10)[1]
+    with pytest.raises(ValueError, match="batch dims fall in up to 4 runs"):
+        operations(function, x, weight)
+
+
+def test_thousands_of_tokens_take_xlas_product():
+    assert {"dot_general", "custom_call"} & set(operations(quantized_matmul, *operands(8192))) == {
+        "dot_general"
+    }
+
+
+@pytest.mark.parametrize("format", ["dynamic8", "uint4"])
+@pytest.mark.parametrize("tokens", [1, 64, 256])
+def test_no_decoded_copy_in_either_pass(tokens, format):
+    decoded_bytes = 8192 * 8192 * 2
+    assert temporary_bytes(both_passes, *operands(tokens, 8192, 8192, format)) < decoded_bytes / 3
+
+
+@pytest.mark.parametrize("imagined", [False, True], ids=["this-device", "imagined-h100"])
+def test_no_decoded_weight_is_kept_between_the_passes(imagined):
+    device = programs.imagined_h100s()[0] if imagined else jax.devices()[0]
+    if device.platform == "cpu" and jax.__version_info__ < (0, 11):
+        pytest.xfail("this XLA:CPU ignores the barriers that keep the two decodings apart")
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    x, weight = jax.tree.map(lambda a: a.update(sharding=sharding), operands(2048, 8192, 8192))
+
+    def loss(x, weights):
+        for weight in weights:
+            x = quantized_matmul(x, weight)
+        return jnp.square(x).astype(jnp.float32).sum()
+
+    few, many = (temporary_bytes(jax.grad(loss), x, [weight] * layers) for layers in (2, 8))
+    assert many - few < 8192 * 8192 * 2
+
+
+def legal_problems():
+    rng = random.Random(0)
+
+    def size(most_bits):
+        return rng.randint(1, 2 ** rng.randint(0, most_bits))
+
+    for _ in range(1500):
+        has_table, block_size = rng.random() < 0.5, rng.choice([0, 16, 17, 64, 128, 15 + size(12)])
+        yield plans.product(
+            rng.choice(["float16", "bfloat16"]), rng.choice(["float16", "float32"]), batches=size(4),
+            tokens=size(12), depth=8 * size(14), results=size(18), bits=rng.choice([4, 8]),
+            has_table=has_table, has_offsets=not has_table and rng.random() < 0.5, block_size=block_size,
+            skew=rng.choice([0, rng.randrange(block_size or 1)]), transposed=rng.random() < 0.5,
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("largest", [1, 2, 7])
+def test_clusters_fit_a_part_of_a_hopper(largest):
+    device = _extension.Device(90, 16, plans.H100.shared_bytes_per_block, 6 << 20, largest)
+    sources = "".join(_extension.product_kernels(problem, device)[0].source for problem in legal_problems())
+    assert max(map(int, re.findall(r"__cluster_dims__\((\d+)", sources)), default=1) == largest
+
+
+@pytest.mark.parametrize("name", plans.DEVICES)
+def test_every_legal_problem_gets_a_plan_that_fits(name):
+    device = plans.DEVICES[name]
+    for problem in legal_problems():
+        kernels = _extension.product_kernels(problem, device)
+        assert len(kernels) == 1 or _extension.product_scratch_bytes(problem) > 0
+        for kernel in kernels:
+            assert kernel.shared_bytes <= device.shared_bytes_per_block
+            assert kernel.blocks > 0 and 0 < kernel.threads <= 1024

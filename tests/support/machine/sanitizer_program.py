@@ -1,0 +1,96 @@
+"""Runs both passes of several problems on one forced family or atom, for compute-sanitizer to watch."""
+
+import faulthandler
+import functools
+import sys
+
+import jax
+import numpy as np
+
+import jax_fmha
+from tests.support import products
+from tests.support.attention import functions, paging
+from tests.support.attention.case import Case
+from tests.support.backends import adapted
+from tests.support.products import Product
+
+# One pass and several, tails, parts, odd dims and slices.
+ALIGNED = [
+    Case(300, 270, 64, is_causal=True, heads=(8, 1), batch=(1,)),
+    Case(270, 300, 128, batch=(1,)),
+    Case(113, 203, 72, value_dim=200, is_causal=True, batch=(1,)),
+    Case(260, 260, 256, batch=(1,)),
+]
+ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
+# Wide and narrow loads of the bias, and every other array that a kernel may read.
+OPTIONS = [
+    Case(200, 136, heads=(4, 2), bias="nts", mask="bts", lengths="qk", offset="each", sinks=True, alibi=True),
+    Case(150, 277, 128, bias="bts", bias_dtype="float32", segments="shuffled", softcap=5.0, dropout=0.2),
+    Case(150, 140, mods="every-index", traced_scale=True),
+]
+# Packed heads and split keys, together and in pages.
+SHORT = [Case(3, 480, 72, heads=(6, 2), is_causal=True, lengths="k", offset="each", mask="bnts", sinks=True)]
+# A split depth, and tails on every side.
+PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]
+
+
+def program(forced):
+    """One function for all the problems, and its inputs."""
+    chosen = {"sm90": ALIGNED, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
+    cases = [adapted(case, forced) for case in chosen + OPTIONS + SHORT]
+
+    def both_passes(case, inputs, options):
+        def attend(query, key, value, moving):
+            return jax_fmha.attention(
+                query, key, value, **functions.closed(options | moving), implementation=f"cuda:{forced}"
+            )
+
+        moving = {
+            name: options[name]
+            for name in ("bias", "scale", "table_weights", "table_gates")
+            if name in options
+        }
+        output, pull_back = jax.vjp(attend, *inputs[:3], moving)
+        return output, *pull_back(inputs[3])
+
+    def product(x, weight, bias, d_y):
+        multiply = functools.partial(jax_fmha.quantized_matmul, implementation=f"cuda:{forced}")
+        y, pull_back = jax.vjp(lambda x: multiply(x, weight, bias), x)
+        return y, pull_back(d_y)
+
+    def dense(a):
+        """Tails on every side, with the depth both across and down."""
+        implementation = f"cuda:{forced}"
+        return [
+            jax_fmha.gemm(a, a, **{flip: True}, implementation=implementation)
+            for flip in ("transpose_a", "transpose_b")
+        ]
+
+    def everything(inputs, operands, pages, matrices):
+        family = "warp" if forced == "sm90" else forced
+        paged = jax_fmha.paged_attention(*pages, **paged_options, implementation=f"cuda:{family}")
+        return (
+            list(map(both_passes, cases, inputs, options)),
+            [product(*each) for each in operands],
+            paged,
+            list(map(dense, matrices)),
+        )
+
+    with jax.default_device("cpu"):
+        options = [case.options() for case in cases]
+        operands = [case.operands() for case in PRODUCTS if forced in ("sm90", *products.FORCED)]
+    pages, paged_options = paging.paged(cases[-1], cases[-1].inputs(), 48)
+    dtypes = {"tf32": ["float32"], "sm90": ["float16"], "volta": ["float16"]}.get(forced, ["float16", "int8"])
+    matrices = [np.ones((136, 200) if forced == "sm90" else (131, 203), dtype) for dtype in dtypes]
+    inputs = [case.inputs()[:4] for case in cases]
+    for _, key, *_ in inputs:  # This flags a head, for the shift pass.
+        key[..., 0, :] += key.dtype.type(8)
+    return jax.jit(everything), (inputs, operands, pages, matrices)
+
+
+if __name__ == "__main__":
+    faulthandler.dump_traceback_later(140)  # Shows where a run hangs.
+    function, inputs = program(sys.argv[1])
+    on_device = jax.block_until_ready(jax.device_put(inputs, jax.devices()[0]))
+    results = jax.block_until_ready(function(*on_device))
+    assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in jax.tree.leaves(results))
