@@ -1,4 +1,4 @@
-"""The code of docs/recipes.md, so that what is timed is what the page shows."""
+"""The code of docs/guide/recipes.md, so that what is timed is what the page shows."""
 
 import ast
 import functools

@@ -1,4 +1,4 @@
-// The backward kernel for Hopper; docs/backward-kernel.md explains its passes and its schedule.
+// The backward kernel for Hopper; docs/internals/backward-kernel.md explains its passes and its schedule.
 #pragma once
 
 #include "attention/sm90/bias.h"

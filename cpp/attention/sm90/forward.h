@@ -1,4 +1,4 @@
-// The forward kernel for Hopper; docs/forward-kernel.md explains its schedule.
+// The forward kernel for Hopper; docs/internals/forward-kernel.md explains its schedule.
 #pragma once
 
 #include "attention/sm90/bias.h"

@@ -1,4 +1,4 @@
-// Which weights dropout keeps; docs/interface.md defines the pattern.
+// Which weights dropout keeps; docs/reference/interface.md defines the pattern.
 #pragma once
 
 #include "attention/softmax/philox.h"

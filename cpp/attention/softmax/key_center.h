@@ -1,5 +1,5 @@
 // The part that a head's keys have in common. A row's score gradients sum to zero but for rounding, so taking
-// it out of the queries' gradient only keeps it from multiplying that error. See docs/accuracy.md.
+// it out of the queries' gradient only keeps it from multiplying that error. See docs/reference/accuracy.md.
 #pragma once
 
 #include "attention/params/backward.h"

@@ -1,4 +1,4 @@
-// The user's `score_mod` and `mask_mod`, as links of the chain; docs/custom-functions.md explains them.
+// The user's `score_mod` and `mask_mod`, as links of the chain; docs/guide/custom-functions.md explains them.
 #pragma once
 
 #include "attention/softmax/mod_ranges.h"

@@ -1,4 +1,4 @@
-// The backward kernel for any GPU and any head dim; docs/warp-kernels.md explains it.
+// The backward kernel for any GPU and any head dim; docs/internals/warp-kernels.md explains it.
 #pragma once
 
 #include "attention/softmax/row_sums.h"

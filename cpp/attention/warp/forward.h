@@ -1,5 +1,5 @@
-// The forward kernel for any GPU and any head dim, and for decoding; docs/warp-kernels.md and
-// docs/decoding.md explain it.
+// The forward kernel for any GPU and any head dim, and for decoding; docs/internals/warp-kernels.md and
+// docs/guide/decoding.md explain it.
 #pragma once
 
 #include "attention/softmax/softmax.h"

@@ -1,4 +1,5 @@
-// How a quantized weight is stored; docs/quantization.md describes it. Inputs go down, and outputs across.
+// How a quantized weight is stored; docs/guide/quantization.md describes it. Inputs go down, and outputs
+// across.
 #pragma once
 
 #include "base/base.h"

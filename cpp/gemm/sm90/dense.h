@@ -1,4 +1,4 @@
-// The dense product of 16-bit values on Hopper; docs/gemm.md explains it.
+// The dense product of 16-bit values on Hopper; docs/guide/gemm.md explains it.
 #pragma once
 
 #include "gemm/epilogue/dense.h"

@@ -1,4 +1,4 @@
-// The quantized product for Hopper; docs/product-kernels.md explains it.
+// The quantized product for Hopper; docs/internals/matmul-kernels.md explains it.
 #pragma once
 
 #include "gemm/epilogue/block_sums.h"

@@ -1,4 +1,4 @@
-// The dense product for any GPU and dtype; docs/gemm.md explains it.
+// The dense product for any GPU and dtype; docs/guide/gemm.md explains it.
 #pragma once
 
 #include "gemm/epilogue/dense.h"

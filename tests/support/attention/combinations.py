@@ -39,7 +39,7 @@ def of_sizes(rng, features, sizes, batch_and_heads, /, **fixed):
     """The same for given numbers of queries and keys, batch dims and heads."""
     (queries, keys), (batch, heads) = sizes, batch_and_heads
     if queries == 1 and "is_causal" in features:
-        # Or one key would be all that is seen, and docs/accuracy.md has the limit on such a row.
+        # Or one key would be all that is seen, and docs/reference/accuracy.md has the limit on such a row.
         features = features | {"offset"}
     values = {
         "is_causal": True,

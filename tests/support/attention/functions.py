@@ -128,7 +128,7 @@ def _random(seed):
         lambda t, s, b, h, p, j: (
             score(dict(zip("tsbhpj", (t, s, b, h, p, j), strict=True))) + _at(t.weights, (j - p) // 8 + 20, h)
         ),
-        # Some keys are always seen, for docs/accuracy.md has a limit on rows that see very few.
+        # Some keys are always seen, for docs/reference/accuracy.md has a limit on rows that see very few.
         lambda t, b, h, p, j: mask(dict(zip("tbhpj", (t, b, h, p, j), strict=True))) | (j < 9),
     )
 
