@@ -48,8 +48,8 @@ struct Route {
   bool head_by_head;
 
   // The start of one of `parts` consecutive shares of the steps.
-  FMHA_CONSTEXPR Walk share(int part, int parts) const {
-    const int steps = blocks.size() * members, each = ceil_div(steps, parts);
+  FMHA_CONSTEXPR Walk share(int part, int splits) const {
+    const int steps = blocks.size() * members, each = ceil_div(steps, splits);
     const int first = least(part * each, steps), inner = head_by_head ? greatest(blocks.size(), 1) : members;
     const int laps = floor_div(first, inner), rest = first - laps * inner;
     return {blocks.end - 1 - (head_by_head ? rest : laps), head_by_head ? laps : rest,

@@ -20,10 +20,10 @@ struct WarpTiling {
 
   FMHA_CONSTEXPR int threads() const { return (warps + copying_warps) * kWarpSize; }
   FMHA_CONSTEXPR int warp_rows() const { return row_tiles * fragment::kWarpRows; }
-  FMHA_CONSTEXPR int held_rows() const { return warps * warp_rows(); }
+  FMHA_CONSTEXPR int stationary_rows() const { return warps * warp_rows(); }
 
-  FMHA_CONSTEXPR int held_bytes(int columns) const {
-    return swizzle::tile_bytes(held_rows(), columns, bytes_of(dtype));
+  FMHA_CONSTEXPR int stationary_bytes(int columns) const {
+    return swizzle::tile_bytes(stationary_rows(), columns, bytes_of(dtype));
   }
   FMHA_CONSTEXPR int block_bytes(int columns) const {
     return swizzle::tile_bytes(block_rows, columns, bytes_of(dtype));
@@ -44,10 +44,10 @@ struct Chunking {
 
   FMHA_CONSTEXPR int chunks() const { return ceil_div(dim, chunk); }
   FMHA_CONSTEXPR int resident_bytes(WarpTiling tiling) const {
-    return resident ? tiling.held_bytes(chunks() * chunk) : 0;
+    return resident ? tiling.stationary_bytes(chunks() * chunk) : 0;
   }
   FMHA_CONSTEXPR int stage_bytes(WarpTiling tiling) const {
-    return tiling.block_bytes(chunk) + (resident ? 0 : tiling.held_bytes(chunk));
+    return tiling.block_bytes(chunk) + (resident ? 0 : tiling.stationary_bytes(chunk));
   }
 };
 

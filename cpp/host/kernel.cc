@@ -22,7 +22,7 @@ ConfigText& ConfigText::set(std::string_view field, const Pass& value) {
                         .set("query_gradient", value.query_gradient)
                         .set("key_gradient", value.key_gradient)
                         .set("value_gradient", value.value_gradient)
-                        .set("in_parts", value.in_parts)
+                        .set("in_splits", value.in_splits)
                         .set("head_by_head", value.head_by_head)
                         .set("in_order", value.in_order));
 }
@@ -61,7 +61,7 @@ ConfigText& ConfigText::set(std::string_view field, const Features& value) {
                          .set("gradient_reads", mods.gradient_reads));
   }
   if (value.sharing.operands || value.sharing.runs) text.set("sharing", value.sharing);
-  if (value.packed_heads > 1) text.set("packed_heads", value.packed_heads);
+  if (value.packed_gqa_heads > 1) text.set("packed_gqa_heads", value.packed_gqa_heads);
   return set(field, text);
 }
 

@@ -61,14 +61,14 @@ struct KernelClass {
 struct TiledKernel {
   KernelClass kernel;
   ConfigText config;
-  int held_rows, block_rows;
+  int stationary_rows, block_rows;
   int slices;  // Blocks for each tile, or zero for a persistent kernel.
   int threads, shared_bytes;
 };
 
 struct TiledPass {
   Pass pass;
-  QuerySumLayout sums;  // If the pass has any.
+  DqAccumLayout sums;  // If the pass has any.
   TiledKernel tiled;
 };
 

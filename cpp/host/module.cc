@@ -73,7 +73,7 @@ void bind_planner(nb::module_& m) {
       .def_ro("threads", &KernelPlan::threads)
       .def_ro("shared_bytes", &KernelPlan::shared_bytes);
   nb::class_<BackwardBuffers>(m, "BackwardBuffers")
-      .def_ro("parts", &BackwardBuffers::parts)
+      .def_ro("parts", &BackwardBuffers::splits)
       .def_ro("scratch_bytes", &BackwardBuffers::scratch_bytes);
   m.attr("UNLIMITED_WINDOW") = Band::kUnlimited;
   m.attr("MAX_LENGTH") = kMaxLength;

@@ -7,59 +7,59 @@ namespace fmha {
 
 // A stage holds one chunk of the walked rows and then, unless they are resident, the same of the held rows.
 template <WarpTiling kTiling, Chunking kChunking,
-          class HeldRows = GlobalRows<const Element<kTiling.dtype>, kChunking.dim>>
+          class StationaryRows = GlobalRows<const Element<kTiling.dtype>, kChunking.dim>>
 class DotProducts {
   static constexpr int kThreads = kTiling.threads(), kChunk = kChunking.chunk, kChunks = kChunking.chunks();
 
  public:
-  using Rows = HeldRows;
-  using HeldTile = StagedTile<kTiling.dtype, kTiling.held_rows()>;
-  using WalkedTile = StagedTile<kTiling.dtype, kTiling.block_rows>;
+  using Rows = StationaryRows;
+  using StationaryTile = StagedTile<kTiling.dtype, kTiling.stationary_rows()>;
+  using StreamedTile = StagedTile<kTiling.dtype, kTiling.block_rows>;
   using Result = Accumulator<kTiling.block_rows>[kTiling.row_tiles];
 
-  FMHA_DEVICE DotProducts(char* resident, Rows held) : resident_{resident}, held_(held) {}
+  FMHA_DEVICE DotProducts(char* resident, Rows stationary) : resident_{resident}, stationary_(stationary) {}
 
-  FMHA_DEVICE HeldTile resident() const { return resident_; }
+  FMHA_DEVICE StationaryTile resident() const { return resident_; }
 
   FMHA_DEVICE void load_resident() const {
-    if constexpr (kChunking.resident) resident_.template load<kThreads, kChunks * kChunk>(held_, 0);
+    if constexpr (kChunking.resident) resident_.template load<kThreads, kChunks * kChunk>(stationary_, 0);
   }
 
-  template <class WalkedRows>
-  FMHA_DEVICE void load(char* stage, WalkedRows walked, int chunk = 0) const {
-    WalkedTile{stage}.template load<kThreads, kChunk>(walked, chunk * kChunk);
+  template <class StreamedRows>
+  FMHA_DEVICE void load(char* stage, StreamedRows streamed, int chunk = 0) const {
+    StreamedTile{stage}.template load<kThreads, kChunk>(streamed, chunk * kChunk);
     if constexpr (!kChunking.resident)
-      held_in(stage, chunk).template load<kThreads, kChunk>(held_, chunk * kChunk);
+      held_in(stage, chunk).template load<kThreads, kChunk>(stationary_, chunk * kChunk);
   }
 
   // Adds the warp's products over one chunk.
   FMHA_DEVICE void add(Result& result, int warp, char* stage, int chunk = 0) const {
-    add_product<kTiling.atom, kChunk>(result,
-                                      held_in(stage, chunk).from(warp * kTiling.warp_rows(), 0).rebased(),
-                                      WalkedTile{stage}.transposed());
+    warp_mma<kTiling.atom, kChunk>(result,
+                                   held_in(stage, chunk).from(warp * kTiling.warp_rows(), 0).rebased(),
+                                   StreamedTile{stage}.transposed());
   }
 
   // Adds them over all chunks, of which the first is on its way. `load_next(stage)` starts what follows the
   // last.
-  template <class Stages, class WalkedRows, class LoadNext>
-  FMHA_DEVICE void add_all(Result& result, int warp, Stages& stages, WalkedRows walked,
+  template <class Stages, class StreamedRows, class LoadNext>
+  FMHA_DEVICE void add_all(Result& result, int warp, Stages& stages, StreamedRows streamed,
                            LoadNext load_next) const {
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       char* stage = stages.advance(
-          [&](char* next) { chunk + 1 < kChunks ? load(next, walked, chunk + 1) : load_next(next); });
+          [&](char* next) { chunk + 1 < kChunks ? load(next, streamed, chunk + 1) : load_next(next); });
       if (!only_copies<kTiling>(warp)) add(result, warp, stage, chunk);
     }
   }
 
  private:
-  FMHA_DEVICE HeldTile held_in(char* stage, int chunk) const {
-    constexpr int kWalkedBytes = kTiling.block_bytes(kChunk);
-    return kChunking.resident ? resident_.from(0, chunk * kChunk) : HeldTile{stage + kWalkedBytes};
+  FMHA_DEVICE StationaryTile held_in(char* stage, int chunk) const {
+    constexpr int kStreamedBytes = kTiling.block_bytes(kChunk);
+    return kChunking.resident ? resident_.from(0, chunk * kChunk) : StationaryTile{stage + kStreamedBytes};
   }
 
-  HeldTile resident_;
-  Rows held_;
+  StationaryTile resident_;
+  Rows stationary_;
 };
 
 }  // namespace fmha

@@ -7,15 +7,15 @@
 namespace fmha {
 
 // Waits until the warp's outboxes are free again. A block must not end before that.
-FMHA_DEVICE void drain_outboxes() {
+FMHA_DEVICE void wait_for_staging() {
   ptx::wait_for_sources();
   ptx::sync_warp();
 }
 
 // Calls `write()` in all lanes once the outbox is free, then `send()` in one.
 template <class Write, class Send>
-FMHA_DEVICE void post(Write write, Send send) {
-  drain_outboxes();
+FMHA_DEVICE void store_through_staging(Write write, Send send) {
+  wait_for_staging();
   write();
   ptx::fence_async_proxy_as_warp();
   if (ptx::elect_one()) send(), ptx::commit_stores();
@@ -23,7 +23,7 @@ FMHA_DEVICE void post(Write write, Send send) {
 
 // Stores 16 rows, rounded to kType, kColumns at a time.
 template <DType kType, int kColumns>
-struct RowOutbox {
+struct OutputStaging {
   SharedTile<kType, fragment::kWarpRows, kColumns> tile;
 
   // Each row is first multiplied by its factor. The map's box is 16 rows of one slab.
@@ -31,7 +31,7 @@ struct RowOutbox {
   FMHA_DEVICE void store(const TensorMap& map, int batch, int row, int head,
                          const Accumulator<kAllColumns>& from, const float (&factors)[2]) {
     constexpr int kCount = least(kColumns, kAllColumns - kFirst);
-    post(
+    store_through_staging(
         [&] {
           tile.template write<kCount>(
               [&](int i) { return from.template pair<kType>(kFirst / 4 + i, factors); });
@@ -43,7 +43,7 @@ struct RowOutbox {
 
 // Adds an accumulator, in register order, to floats in global memory.
 template <int kColumns>
-struct SumOutbox {
+struct AccumulatorStaging {
   Vector<float, 4> runs[kColumns / 8][kWarpSize];
 
   FMHA_DEVICE void write(const Accumulator<kColumns>& from) {
@@ -54,7 +54,7 @@ struct SumOutbox {
   }
 
   FMHA_DEVICE void add_to(float* sums, const Accumulator<kColumns>& from) {
-    post([&] { write(from); }, [&] { ptx::add_to_global(sums, runs, sizeof(runs)); });
+    store_through_staging([&] { write(from); }, [&] { ptx::add_to_global(sums, runs, sizeof(runs)); });
   }
 };
 

@@ -8,7 +8,7 @@
 namespace fmha {
 
 template <int kStages>
-struct RingBarriers {
+struct PipelineBarriers {
   ptx::Barrier full[kStages], empty[kStages];
 
   FMHA_DEVICE void init(int reading_warps) {
@@ -24,7 +24,7 @@ FMHA_DEVICE void arrive_as_warp(ptx::Barrier& barrier) {
 
 // A position in a ring, and the parity of the number of laps so far.
 template <int kStages>
-struct Cursor {
+struct PipelineState {
   static constexpr bool kWrapsAlone = (kStages & (kStages - 1)) == 0;
   u32 count = 0;  // Only its value modulo two laps matters.
 
@@ -35,9 +35,10 @@ struct Cursor {
 
 // Each thread keeps its own Ring, and goes through the slots in the same order.
 template <class Slot, int kStages>
-class Ring {
+class Pipeline {
  public:
-  FMHA_DEVICE Ring(Slot (&slots)[kStages], RingBarriers<kStages>& barriers, Cursor<kStages> at = {})
+  FMHA_DEVICE Pipeline(Slot (&slots)[kStages], PipelineBarriers<kStages>& barriers,
+                       PipelineState<kStages> at = {})
       : slots_(slots), barriers_(barriers), at_(at) {}
 
   FMHA_DEVICE u32 stage() const { return at_.stage(); }
@@ -76,8 +77,8 @@ class Ring {
 
  private:
   Slot* slots_;
-  RingBarriers<kStages>& barriers_;
-  Cursor<kStages> at_;
+  PipelineBarriers<kStages>& barriers_;
+  PipelineState<kStages> at_;
 };
 
 }  // namespace fmha

@@ -6,38 +6,38 @@
 
 namespace fmha {
 
-class WorkQueue {
+class TileScheduler {
  public:
   static constexpr int kStages = 2;
 
   struct Storage {
-    RingBarriers<kStages> barriers;
+    PipelineBarriers<kStages> barriers;
     Work slots[kStages];
   };
 
-  FMHA_DEVICE explicit WorkQueue(Storage& storage) : ring_(storage.slots, storage.barriers) {}
+  FMHA_DEVICE explicit TileScheduler(Storage& storage) : pipeline_(storage.slots, storage.barriers) {}
 
   // For the producer: calls `load(work, draw_next)` for each of the block's tiles. `load` calls `draw_next`
   // once, shortly before its end: drawing sooner balances the blocks worse, and later exposes the latency.
   // If tiles wait for earlier ones, there must be `tickets`, however few the tiles. Even the first is then
   // drawn, so that none belongs to a block that has yet to start: CUDA does not promise that it will.
   template <bool kTilesWait = false, class Load>
-  FMHA_DEVICE void produce(const Schedule& schedule, u32* tickets, Load load) {
+  FMHA_DEVICE void produce(const Schedule& schedule, u32* tile_counter, Load load) {
     const int dealt = kTilesWait ? 0 : ptx::block_count();
-    int ticket = kTilesWait ? ptx::fetch_and_increment(tickets) : ptx::block_index() - dealt;
+    int ticket = kTilesWait ? ptx::fetch_and_increment(tile_counter) : ptx::block_index() - dealt;
     while (true) {
       const int index = ptx::uniform(ticket) + dealt;
       const Work work = uniform(schedule.at(index));
-      ring_.fill([&](Work& slot, ptx::Barrier& full) { slot = work, full.arrive(); });
+      pipeline_.fill([&](Work& slot, ptx::Barrier& full) { slot = work, full.arrive(); });
       if (!work.exists()) return;
-      load(work, [&] { ticket = tickets ? ptx::fetch_and_increment(tickets) : index; });
+      load(work, [&] { ticket = tile_counter ? ptx::fetch_and_increment(tile_counter) : index; });
     }
   }
 
   // For the consumers.
   FMHA_DEVICE Work receive() {
-    const Work work = uniform(ring_.wait());
-    ring_.release();
+    const Work work = uniform(pipeline_.wait());
+    pipeline_.release();
     return work;
   }
 
@@ -46,7 +46,7 @@ class WorkQueue {
     return {ptx::uniform(work.tile), ptx::uniform(work.head), ptx::uniform(work.batch)};
   }
 
-  Ring<Work, kStages> ring_;
+  Pipeline<Work, kStages> pipeline_;
 };
 
 }  // namespace fmha

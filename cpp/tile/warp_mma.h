@@ -23,7 +23,7 @@ FMHA_DEVICE auto right_operand(const Left& a, Window b) {
 // result += left @ b, where `left(tile, depth)` gives the atom's left operand.
 template <class Multiplier, int kDepth, int kUnrolled, int kTiles, int kWidth, class Sum, class Left,
           class Right>
-FMHA_DEVICE void add_product_of(Accumulator<kWidth, Sum> (&result)[kTiles], Left left, Right b) {
+FMHA_DEVICE void warp_mma_of(Accumulator<kWidth, Sum> (&result)[kTiles], Left left, Right b) {
   const auto rearrange = [&] {
 #pragma unroll
     for (auto& tile : result) tile.for_each([](Sum& sum, int, int) { sum = Multiplier::rearrange(sum); });
@@ -48,12 +48,12 @@ FMHA_DEVICE void add_product_of(Accumulator<kWidth, Sum> (&result)[kTiles], Left
 // result += a @ b, with `a` in shared memory.
 template <Atom kAtom, int kDepth, int kTiles, int kWidth, DType kType, int kRows, bool kTransposed,
           class Right>
-FMHA_DEVICE void add_product(Accumulator<kWidth, SumOf<kType>> (&result)[kTiles],
-                             StagedTile<kType, kRows, kTransposed> a, Right b) {
+FMHA_DEVICE void warp_mma(Accumulator<kWidth, SumOf<kType>> (&result)[kTiles],
+                          StagedTile<kType, kRows, kTransposed> a, Right b) {
   using Multiplier = MatrixAtom<kAtom, kType>;
   // A step of the other atoms is long enough to fill the pipelines alone.
   constexpr int kUnrolled = kAtom == Atom::kFma || kAtom == Atom::kDp4a || kAtom == Atom::kVolta ? 1 : kDepth;
-  add_product_of<Multiplier, kDepth, kUnrolled>(
+  warp_mma_of<Multiplier, kDepth, kUnrolled>(
       result,
       [&](int tile, int depth) {
         return Multiplier::left(operand_from(a, tile * fragment::kWarpRows, depth));
@@ -63,10 +63,10 @@ FMHA_DEVICE void add_product(Accumulator<kWidth, SumOf<kType>> (&result)[kTiles]
 
 // result += a @ b, with `a` in registers.
 template <Atom kAtom, int kTiles, int kWidth, DType kType, int kDepth, class Right>
-FMHA_DEVICE void add_product(Accumulator<kWidth> (&result)[kTiles], const Packed<kType, kDepth> (&a)[kTiles],
-                             Right b) {
+FMHA_DEVICE void warp_mma(Accumulator<kWidth> (&result)[kTiles], const Packed<kType, kDepth> (&a)[kTiles],
+                          Right b) {
   using Multiplier = MatrixAtom<kAtom, kType>;
-  add_product_of<Multiplier, kDepth, kDepth>(
+  warp_mma_of<Multiplier, kDepth, kDepth>(
       result, [&](int tile, int depth) { return Multiplier::left(a[tile], depth); }, b);
 }
 
@@ -84,7 +84,7 @@ class HeldOperands {
   }
 
   template <class Sum>
-  FMHA_DEVICE void add_product_to(Accumulator<kWidth, Sum> (&result)[kTiles]) const {
+  FMHA_DEVICE void mma_into(Accumulator<kWidth, Sum> (&result)[kTiles]) const {
 #pragma unroll
     for (int i = 0; i < kWidth / 16; ++i) {
 #pragma unroll

@@ -15,7 +15,7 @@ constexpr int kAssistants = kWarpgroupWarps - 1;
 // registers: it has very few others. The kAssistants other warps of its warpgroup, which are like it, can run
 // `assist(index)`.
 template <int kConsumers, int kResident = 1, class Init, class Produce, class Consume, class... Assist>
-FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume, Assist... assist) {
+FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consume, Assist... assist) {
   const int warp = ptx::warp_index();
   if (ptx::thread_index() == 0) {
     init();
@@ -38,9 +38,9 @@ FMHA_DEVICE void run_roles(Init init, Produce produce, Consume consume, Assist..
 // Makes the consumers start their products in rotation. Left alone they fall into step, and the tensor cores
 // idle while all of them do scalar work.
 template <int kConsumers>
-class Turns {
+class PingPong {
  public:
-  FMHA_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
+  FMHA_DEVICE explicit PingPong(int consumer) : consumer_(consumer) {
     if (consumer == kConsumers - 1) pass();
   }
   FMHA_DEVICE void take() const { ptx::named_sync(1 + consumer_, 2 * kWarpgroupSize); }

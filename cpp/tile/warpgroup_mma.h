@@ -23,38 +23,37 @@ FMHA_DEVICE u64 step_descriptor(u32 address_over_16, int step) {
 }
 
 template <int kWidth, bool kSumsRowsOfB, DType kType, int kDepth>
-FMHA_DEVICE void product_step(float* result, const Packed<kType, kDepth>& a, u64 b, int step, bool add) {
+FMHA_DEVICE void mma_step(float* result, const Packed<kType, kDepth>& a, u64 b, int step, bool add) {
   ptx::Wgmma<kWidth>::template run<kType, kSumsRowsOfB>(result, a.x + 4 * step, b, add);
 }
 
 template <int kWidth, bool kSumsRowsOfB, DType kType, int kRows, int kColumns, int kTileRows,
           bool kTransposed>
-FMHA_DEVICE void product_step(float* result, SharedView<kType, kRows, kColumns, kTileRows, kTransposed> a,
-                              u64 b, int step, bool add) {
+FMHA_DEVICE void mma_step(float* result, SharedView<kType, kRows, kColumns, kTileRows, kTransposed> a, u64 b,
+                          int step, bool add) {
   static_assert((kTransposed ? kColumns : kRows) == fragment::kWarpgroupRows);
   const u64 descriptor = step_descriptor<kTransposed, kTileRows>(a.address_over_16, step);
   ptx::Wgmma<kWidth>::template run<kType, kTransposed, kSumsRowsOfB>(result, descriptor, b, add);
 }
 
-// Starts result = a @ b, or result += a @ b. Until `finish_product`, the result and both operands are in use.
+// Starts result = a @ b, or result += a @ b. Until `wait_for_mma`, the result and both operands are in use.
 template <int kWidth, class Left, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
-FMHA_DEVICE void start_product(Accumulator<kWidth>& result, const Left& a,
-                               SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b,
-                               bool add = false) {
+FMHA_DEVICE void start_mma(Accumulator<kWidth>& result, const Left& a,
+                           SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b, bool add = false) {
   static_assert((kTransposed ? kRows : kColumns) == kWidth);
   constexpr int kDepth = kTransposed ? kColumns : kRows;
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
     const u64 descriptor = step_descriptor<!kTransposed, kTileRows>(b.address_over_16, step);
-    product_step<kWidth, !kTransposed>(result.x, a, descriptor, step, add || step > 0);
+    mma_step<kWidth, !kTransposed>(result.x, a, descriptor, step, add || step > 0);
   }
   ptx::wgmma_commit();
 }
 
 // Waits for all products but the last `kStillRunning` to start; `results` are those that this completes.
 template <int kStillRunning, class... Results>
-FMHA_DEVICE void finish_product(Results&... results) {
+FMHA_DEVICE void wait_for_mma(Results&... results) {
   ptx::wgmma_wait<kStillRunning>();
   (pin(results), ...);
 }

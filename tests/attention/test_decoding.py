@@ -50,7 +50,7 @@ SPLIT = [
 @pytest.mark.parametrize("case", SPLIT, ids=str)
 @pytest.mark.sampled(0.4)
 def test_split_keys(case, backend):
-    assert kernels(case)[-1].name == "attention_merge_parts"
+    assert kernels(case)[-1].name == "attention_split_kv_reduce"
     assert not decoded(case, backend)
 
 
@@ -119,7 +119,7 @@ def config(kernel, field):
 def test_a_key_heads_queries_share_one_tile_on_every_gpu(queries, heads, packed, warps, device):
     forward = kernels(Case(queries, 1024, 128, heads=heads, batch=(1,)), device)[0]
     assert forward.name == "attention_forward_warp"
-    assert (config(forward, "packed_heads"), config(forward, "warps")) == (packed, warps)
+    assert (config(forward, "packed_gqa_heads"), config(forward, "warps")) == (packed, warps)
 
 
 def test_keys_are_split_only_where_that_can_fill_the_gpu():

@@ -138,7 +138,7 @@ def test_explain_takes_what_attention_takes():
     masked = jax_fmha.explain(x, x, x, None, jax.ShapeDtypeStruct((8, 8), bool), device="sm_80")
     assert [kernel.name for kernel in masked.forward] == [
         "attention_pack_mask",
-        "attention_survey",
+        "attention_build_block_mask",
         "attention_forward_warp",
     ]
     with pytest.raises(ValueError, match="bias must broadcast"):

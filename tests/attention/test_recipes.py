@@ -49,7 +49,7 @@ dense = functools.partial(dense_attention, *INPUTS, np.zeros((BATCH, LENGTH, HEA
 
 
 def assert_accurate(results, definition):
-    """The rule of docs/reference/accuracy.md: twice the error of the plain formula in float16, and one rounding."""
+    """The accuracy rule: twice the error of the plain formula in float16, and one rounding."""
     exact, plain = (definition(dtype=np.dtype(dtype)) for dtype in (np.float64, np.float16))
     for name, result in results.items():
         rounding = np.finfo(np.float16).eps / 2 * abs(exact[name]).max()

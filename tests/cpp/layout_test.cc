@@ -46,7 +46,7 @@ void check_swizzle(int rows, int columns) {
 
 void check_statistics() {
   std::set<int> seen;
-  for (const auto kind : {statistics::kLogSumExp, statistics::kDelta}) {
+  for (const auto kind : {statistics::kLse, statistics::kDelta}) {
     for (int query = 0; query < 128; ++query) {
       const int offset = statistics::offset(kind, query);
       CHECK(offset / statistics::kPerQuery / 16 == query / 16 && seen.insert(offset).second);
@@ -60,7 +60,7 @@ void check_statistics() {
   }
 }
 
-void check_query_sums(QuerySumLayout layout) {
+void check_query_sums(DqAccumLayout layout) {
   std::set<int> positions;
   for (int lane = 0; lane < kWarpSize; ++lane)
     for (int i = 0; i < 4; ++i) {

@@ -23,12 +23,12 @@ void check_schedule(const Schedule& schedule) {
   CHECK(!schedule.at(schedule.size()).exists() && !schedule.at(schedule.size() + 131).exists());
 }
 
-void check_walk(Route route, int parts) {
+void check_walk(Route route, int splits) {
   const Span blocks = route.blocks;
   const int members = route.members;
   std::set<std::pair<int, int>> seen;
-  for (int part = 0; part < parts; ++part) {
-    for (Walk walk = route.share(part, parts); walk.steps_left > 0; route.advance(walk)) {
+  for (int part = 0; part < splits; ++part) {
+    for (Walk walk = route.share(part, splits); walk.steps_left > 0; route.advance(walk)) {
       CHECK(blocks.contains(walk.position) && Span{0, members}.contains(walk.member));
       CHECK(seen.insert({walk.position, walk.member}).second);
     }
@@ -47,8 +47,8 @@ int main() {
   for (int begin = 0; begin <= 3; ++begin)
     for (int end = 0; end <= 9; ++end)
       for (int members = 1; members <= 5; ++members)
-        for (int parts = 1; parts <= 12; ++parts)
+        for (int splits = 1; splits <= 12; ++splits)
           for (const bool head_by_head : {false, true})
-            check_walk({{begin, end}, members, head_by_head}, parts);
+            check_walk({{begin, end}, members, head_by_head}, splits);
   report();
 }

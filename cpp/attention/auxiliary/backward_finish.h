@@ -13,7 +13,7 @@ struct BackwardFinish {
   using Params = FinishParams;
 
   static FMHA_DEVICE void run(const Params& params) {
-    constexpr QuerySumLayout kLayout = kConfig.sums;
+    constexpr DqAccumLayout kLayout = kConfig.sums;
     constexpr int kRows = fragment::kWarpRows, kDims = swizzle::kSlabColumns;
     constexpr u32 kSlabs = kLayout.dims / kDims, kWarps = FinishConfig::kThreads / kWarpSize;
     // Last first, since the sums written last are still in L2.
@@ -23,7 +23,7 @@ struct BackwardFinish {
     const int first_dim = index % kSlabs * kDims, chunk = floor_div(query, kLayout.chunk_queries);
     if (batch >= params.batches) return;
 
-    const float* sums = params.scratch.query_sums_of(batch, head, kLayout.dims);
+    const float* sums = params.scratch.dq_accum_of(batch, head, kLayout.dims);
     float runs[kDims / 16][2][4];
 #pragma unroll
     for (int i = 0; i < kDims / 8; ++i) {

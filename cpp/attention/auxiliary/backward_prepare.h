@@ -36,9 +36,8 @@ class BackwardPrepare {
     const i64 thread = i64(ptx::block_index()) * kThreads + ptx::thread_index();
     if (thread < params.flag_count && params.key_flags[thread]) scratch.header->has_flagged_head = true;
 
-    const float log_sum_exp = real && leader ? load_operand(params.residual + row) : -ptx::infinity();
-    float delta =
-        real && leader && params.residual_gradient ? -load_operand(params.residual_gradient + row) : 0;
+    const float log_sum_exp = real && leader ? load_operand(params.lse + row) : -ptx::infinity();
+    float delta = real && leader && params.lse_gradient ? -load_operand(params.lse_gradient + row) : 0;
     if (real) {
       const float dot = partial_dot(row_in(params.output, params.output_batches),
                                     row_in(params.output_gradient, params.output_gradient_batches));
@@ -53,10 +52,10 @@ class BackwardPrepare {
       const float stored = log_sum_exp * kLog2E;
       if (!blind && fabsf(stored) > kLargestPlainScore) scratch.header->has_large_scores = true;
       float* of_head = scratch.statistics_of(batch, head);
-      of_head[statistics::offset(statistics::kLogSumExp, query)] = blind ? ptx::infinity() : stored;
+      of_head[statistics::offset(statistics::kLse, query)] = blind ? ptx::infinity() : stored;
       of_head[statistics::offset(statistics::kDelta, query)] = blind ? 0 : delta;
     }
-    clear(scratch.query_sums_of(batch, head, kConfig.sum_dims) + i64(first_query) * kConfig.sum_dims);
+    clear(scratch.dq_accum_of(batch, head, kConfig.dq_accum_dims) + i64(first_query) * kConfig.dq_accum_dims);
   }
 
  private:
@@ -86,7 +85,7 @@ class BackwardPrepare {
 
   static FMHA_DEVICE void clear(float* sums) {
 #pragma unroll
-    for (int first = 0; first < kQueries * kConfig.sum_dims / 4; first += kThreads) {
+    for (int first = 0; first < kQueries * kConfig.dq_accum_dims / 4; first += kThreads) {
       reinterpret_cast<Vector<float, 4>*>(sums)[first + ptx::thread_index()] = {};
     }
   }

@@ -8,27 +8,27 @@
 namespace fmha {
 
 // A block takes one tile, and each of its warps one of the tile's blocks at a time.
-template <SurveyConfig kConfig>
-class Survey {
+template <BlockMaskConfig kConfig>
+class BuildBlockMask {
   static constexpr Features kFeatures = kConfig.features;
-  static constexpr int kWarps = SurveyConfig::kWarps;
+  static constexpr int kWarps = BlockMaskConfig::kWarps;
   enum Finding { kSomeSeen = 1, kSomeHidden = 2 };
-  using WarpStrip = Strip<kFeatures, MaskBits::kGroupColumns, kConfig.holds_keys>;
+  using WarpScores = ScoreFragment<kFeatures, MaskBits::kGroupColumns, kConfig.kv_stationary>;
 
  public:
-  using Params = SurveyParams;
+  using Params = BlockMaskParams;
 
   static FMHA_DEVICE void run(const Params& params) {
     if (params.needed && !*params.needed) return;
     const u32 index = ptx::block_index();
     const int tile = index % params.tiles, head = index / params.tiles % params.heads,
               batch = index / params.tiles / params.heads;
-    const Band band = params.extras.band_of<kFeatures, kConfig.holds_keys>(params.band, batch);
-    const Span blocks = band.blocks_seen_by(tile, params.held_rows, params.block_rows);
-    const Span rows{tile * params.held_rows, least((tile + 1) * params.held_rows, band.rows)};
+    const Band band = params.extras.band_of<kFeatures, kConfig.kv_stationary>(params.band, batch);
+    const Span blocks = band.blocks_seen_by(tile, params.stationary_rows, params.block_rows);
+    const Span rows{tile * params.stationary_rows, least((tile + 1) * params.stationary_rows, band.rows)};
     const Span heads{head * params.members, (head + 1) * params.members};
     int* findings = reinterpret_cast<int*>(ptx::dynamic_shared());
-    block_list::Writer writer{params.extras.lists.of(batch, head, tile)};
+    block_list::Writer writer{params.extras.block_mask.of(batch, head, tile)};
     const int warp = ptx::warp_index();
     for (int first = blocks.begin; first < blocks.end; first += kWarps) {
       const int own = first + warp;
@@ -67,7 +67,7 @@ class Survey {
 
   static FMHA_DEVICE int inspect(const Extras& extras, int batch, Span heads, Span rows, int block,
                                  int width) {
-    const WarpStrip first{extras, batch, heads.begin, rows.begin};
+    const WarpScores first{extras, batch, heads.begin, rows.begin};
     const Span columns{block * width, least((block + 1) * width, first.columns())};
     bool is_whole = !kFeatures.mask;
     if constexpr (kFeatures.segments) {
@@ -79,7 +79,7 @@ class Survey {
     if constexpr (kFeatures.mods.mask) {
       bool may_be_seen = false;
       for (int head = heads.begin; head < heads.end; ++head) {
-        const op::Range<bool> kept = mask_mod_range(WarpStrip{extras, batch, head, 0}, rows, columns);
+        const op::Range<bool> kept = mask_mod_range(WarpScores{extras, batch, head, 0}, rows, columns);
         is_whole &= kept.low, may_be_seen |= kept.high;
       }
       if (!may_be_seen) return kSomeHidden;
@@ -92,7 +92,7 @@ class Survey {
 #pragma unroll(kFeatures.mods.mask ? 1 : 4)
       for (int row = rows.begin; row < rows.end; row += fragment::kWarpRows) {
         u32 visible[] = {slots, slots};
-        apply_surveyed_masks(visible, WarpStrip{extras, batch, head, row}, columns.begin, width);
+        apply_element_masks(visible, WarpScores{extras, batch, head, row}, columns.begin, width);
         any |= visible[0] | visible[1], all &= visible[0] & visible[1];
         // Loads gain more from overlapping than from stopping early.
         if (kFeatures.mods.mask && ptx::any_lane(any != 0) && ptx::any_lane(all != slots))

@@ -28,7 +28,7 @@ class PackMask {
       const PairLayout& layout = params.layout;
       return params
           .mask[matrix * layout.matrix_size +
-                (kConfig.holds_keys ? layout.offset(column, real_row) : layout.offset(real_row, column))];
+                (kConfig.kv_stationary ? layout.offset(column, real_row) : layout.offset(real_row, column))];
     };
     if (first_row >= bits.rows) return;
 
@@ -37,7 +37,7 @@ class PackMask {
     for (int i = 0; i < kWarpSize; ++i) {
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) {
-        if constexpr (kConfig.holds_keys) {
+        if constexpr (kConfig.kv_stationary) {
           words.x[lane] |= u32(cell(ptx::lane(), lane, i)) << i;
         } else {
           const u32 word = ptx::lanes_where(cell(i, lane, ptx::lane()));

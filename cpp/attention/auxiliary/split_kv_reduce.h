@@ -5,11 +5,11 @@
 
 namespace fmha {
 
-template <MergeConfig kConfig>
-class MergeParts {
+template <SplitKvReduceConfig kConfig>
+class SplitKvReduce {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Features kFeatures = kConfig.features;
-  static constexpr int kRun = KeySplit::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
+  static constexpr int kRun = SplitKv::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
   static constexpr int kPartsAtOnce = 8;  // Their loads are under way together.
   using Row = RowSoftmax<kFeatures>;
   using Run = Vector<float, kRun>;
@@ -37,12 +37,13 @@ class MergeParts {
   };
 
  public:
-  using Params = MergeParams;
+  using Params = SplitKvReduceParams;
 
   static FMHA_DEVICE void run(const Params& params) {
     const Extras& extras = params.extras;
     const u32 lanes = params.column_lanes, row_warps = ceil_div(kRuns, lanes);
-    const u32 warp = ptx::block_index() * MergeConfig::kWarps + ptx::warp_index(), index = warp / row_warps;
+    const u32 warp = ptx::block_index() * SplitKvReduceConfig::kWarps + ptx::warp_index(),
+              index = warp / row_warps;
     const int head = index % extras.heads, query = index / extras.heads % extras.queries,
               batch = index / extras.heads / extras.queries;
     if (batch >= params.batches) return;
@@ -56,21 +57,21 @@ class MergeParts {
     const int step = kWarpSize / lanes;
     Sums sums;
     for (int first = slots.begin + first_part; first < slots.end; first += kPartsAtOnce * step) {
-      Sums parts[kPartsAtOnce];
+      Sums splits[kPartsAtOnce];
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const i64 stored = extras.query_index(first + i * step, query, head);
-        if (first + i * step < slots.end) parts[i] = {params.split.totals[stored], outputs[stored * kRuns]};
+        if (first + i * step < slots.end) splits[i] = {params.split.totals[stored], outputs[stored * kRuns]};
       }
 #pragma unroll
-      for (const Sums& part : parts) sums.add(part);
+      for (const Sums& part : splits) sums.add(part);
     }
     for (int bit = lanes; bit < kWarpSize; bit *= 2) sums.add(sums.exchanged(bit));
     if (first_part > 0) return;
 
     Row row{extras, batch, query, head, sums.totals};
     const float normaliser = row.finish(length);
-    if (run == 0) row.store(params.residual);
+    if (run == 0) row.store(params.lse);
     const auto store_run = [&](void* array, float factor) {
       Element<kType>* output = static_cast<Element<kType>*>(array) + i64(index) * kDim + run * kRun;
 #pragma unroll

@@ -12,9 +12,9 @@ namespace fmha {
 // The buffers that a backward call needs. XLA fixes them before the device is known, so they depend on the
 // problem alone, and have room for any device's plan.
 struct BackwardBuffers {
-  int parts;  // Above 1, the key and value gradients are float32, with this many parts a head for the caller
-              // to add.
-  i64 statistics_offset, query_sums_offset, survey_offset, scratch_bytes;
+  int splits;  // Above 1, the key and value gradients are float32, with this many parts a head for the caller
+               // to add.
+  i64 statistics_offset, dq_accum_offset, block_mask_offset, scratch_bytes;
 };
 
 struct BackwardPass {

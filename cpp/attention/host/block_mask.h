@@ -9,20 +9,20 @@
 namespace fmha {
 
 // The memory has the mask's bits, and then the lists. Neither has its address yet.
-struct SurveyPlan {
+struct BlockMaskPlan {
   std::optional<KernelPlan> pack_mask;
   MaskBits bits;
   KernelPlan kernel;
   int tiles, heads, members;
-  BlockLists lists;
+  BlockMask lists;
 };
 
 // Enough for any device's tiles, held on either side.
-i64 survey_bytes(const AttentionProblem& problem);
+i64 block_mask_bytes(const AttentionProblem& problem);
 
 // Nothing, if the problem has none of those masks. A tile visits a block for all of `tile_heads` query
 // heads, or for none.
-std::optional<SurveyPlan> plan_survey(const AttentionProblem& problem, bool holds_keys, int held_rows,
-                                      int tile_heads, const Target& target);
+std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bool kv_stationary,
+                                             int stationary_rows, int tile_heads, const Target& target);
 
 }  // namespace fmha

@@ -156,17 +156,17 @@ class AttentionCall {
   BackwardArrays backward_arrays(const AttentionProblem& problem, const BackwardPlan& plan) const {
     const AttentionCall& self = *this;
     const i64 rows = problem.batches * problem.queries * problem.query_heads;
-    require(!key_flags_.present() || self[kRemainder].present(), "flags need the residual's remainder");
+    require(!key_flags_.present() || self[kRemainder].present(), "flags need the lse's lse_lo");
     call_.results.back().require_bytes(plan.buffers.scratch_bytes);
     return {.query = shared(kQuery),
             .key = shared(kKey),
             .value = shared(kValue),
             .extras = extras(problem),
             .output = shared(kOutput),
-            .residual = self[kResidual].holding<float>(rows),
-            .remainder = self[kRemainder].holding<float>(rows),
+            .lse = self[kResidual].holding<float>(rows),
+            .lse_lo = self[kRemainder].holding<float>(rows),
             .output_gradient = shared(kOutputGradient),
-            .residual_gradient = self[kResidualGradient].holding<float>(rows),
+            .lse_gradient = self[kResidualGradient].holding<float>(rows),
             .key_centers = key_centers_.holding<char>(problem.batches * problem.key_heads * problem.head_dim *
                                                       bytes_of(problem.dtype)),
             .key_flags = key_flags_.holding<bool>(problem.batches * problem.key_heads),
@@ -190,7 +190,7 @@ class AttentionCall {
 // With dropout, the output before its scale may come as a fourth result, ahead of the scratch memory.
 void attention_forward(const Call& call, const AttentionOptions& options) {
   const AttentionCall given(call, options, kOutput);
-  const Array &output = call.results.at(0), &residual = call.results.at(1), &remainder = call.results.at(2),
+  const Array &output = call.results.at(0), &lse = call.results.at(1), &lse_lo = call.results.at(2),
               &scratch = call.results.back();
   AttentionProblem problem = given.problem({kQuery, kKey, kValue});
   problem.forward_scratch_bytes = scratch.bytes();
@@ -211,8 +211,8 @@ void attention_forward(const Call& call, const AttentionOptions& options) {
                              .extras = given.extras(problem),
                              .output = given.written(output),
                              .unscaled_output = wants_unscaled ? call.results[3].aligned() : nullptr,
-                             .residual = residual.holding<float>(rows),
-                             .remainder = remainder.holding<float>(rows),
+                             .lse = lse.holding<float>(rows),
+                             .lse_lo = lse_lo.holding<float>(rows),
                              .scratch = scratch.aligned()};
   launch_forward(problem, plan, arrays, given.values(), call.stream);
 }
@@ -225,14 +225,14 @@ void attention_backward(const Call& call, const AttentionOptions& options) {
   const Array &query_gradient = call.results.at(0), &key_gradient = call.results.at(1),
               &value_gradient = call.results.at(2), &bias_gradient = call.results.at(3);
   AttentionProblem problem = given.backward_problem();
-  problem.parts = key_gradient.last(2);
+  problem.splits = key_gradient.last(2);
   problem.extras.bias_gradient = bias_gradient.present();
   problem.allow(given.shared(bias_gradient).batches);
   const BackwardPlan& plan = planned<plan_backward>(call, problem);
   if (call.only_loads) return;
 
-  const i64 bytes_a_column = problem.batches * problem.keys * problem.key_heads * problem.parts *
-                             bytes_of(problem.parts > 1 ? DType::kFloat32 : problem.dtype);
+  const i64 bytes_a_column = problem.batches * problem.keys * problem.key_heads * problem.splits *
+                             bytes_of(problem.splits > 1 ? DType::kFloat32 : problem.dtype);
   key_gradient.require_bytes(bytes_a_column * problem.head_dim);
   value_gradient.require_bytes(bytes_a_column * problem.value_dim);
   const GradientArrays gradients{query_gradient.aligned(), key_gradient.aligned(), value_gradient.aligned(),

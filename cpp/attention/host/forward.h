@@ -9,13 +9,13 @@ namespace fmha {
 
 // The scratch memory has the ticket counter, what the survey writes, and then the results of split keys. A
 // call needs all but those.
-constexpr i64 kForwardSurveyOffset = 16;
+constexpr i64 kForwardBlockMaskOffset = 16;
 i64 forward_scratch_bytes(const AttentionProblem& problem);
 
 struct ForwardPlan {
   Family family;
   ScheduledKernel scheduled;
-  std::optional<KeySplitPlan> split;
+  std::optional<SplitKvPlan> split;
   i64 split_offset;  // In the scratch memory.
 
   std::vector<KernelPlan> kernels() const;

@@ -49,7 +49,7 @@ TensorMap bias_map(const AttentionProblem& problem, const void* bias, int box_qu
 }
 
 Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, const AttentionValues& values,
-                 float* remainder) {
+                 float* lse_lo) {
   return {.queries = int(problem.queries),
           .keys = int(problem.keys),
           .heads = int(problem.query_heads),
@@ -62,14 +62,14 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
           .bias_layout = layout_of(problem.extras.bias, arrays.bias),
           .bias_gradient_layout = {},
           .bias_gradient = nullptr,
-          .remainder = remainder,
+          .lse_lo = lse_lo,
           .slopes = arrays.slopes,
           .sinks = arrays.sinks,
           .seeds = arrays.seeds,
           .softcap = values.softcap,
           .dropout_threshold = u32(values.dropout_threshold),
           .kept_scale = values.kept_scale,
-          .lists = {},
+          .block_mask = {},
           .origins = arrays.origins,
           .tables = arrays.tables,
           .scales = arrays.scales};
@@ -79,15 +79,15 @@ Extras extras_of(const AttentionProblem& problem, const ExtraArrays& arrays, con
 Extras surveyed(Extras extras, const ScheduledKernel& scheduled, const Band& band, const SharedArray& mask,
                 char* memory, runtime::Stream stream, const u32* needed = nullptr) {
   if (const auto& survey = scheduled.survey) {
-    extras.mask = survey->bits, extras.lists = survey->lists;
+    extras.mask = survey->bits, extras.block_mask = survey->lists;
     extras.mask.words = reinterpret_cast<u32*>(memory);
-    extras.lists.words = reinterpret_cast<int*>(memory + survey->bits.bytes());
+    extras.block_mask.words = reinterpret_cast<int*>(memory + survey->bits.bytes());
     if (survey->pack_mask)
       launch(*survey->pack_mask, stream,
              PackMaskParams{static_cast<const bool*>(mask.data), extras.mask_layout, extras.mask, needed});
     launch(survey->kernel, stream,
-           SurveyParams{extras, band, survey->tiles, survey->heads, survey->members, scheduled.held_rows,
-                        scheduled.block_rows, needed});
+           BlockMaskParams{extras, band, survey->tiles, survey->heads, survey->members,
+                           scheduled.stationary_rows, scheduled.block_rows, needed});
   }
   return extras;
 }
@@ -97,15 +97,15 @@ void launch_warp_forward(const AttentionProblem& problem, const ForwardPlan& pla
   const i64 page_size = problem.extras.page_size;
   const Extents key_extents{int(page_size ? arrays.pages.pool_pages * page_size : problem.keys),
                             int(problem.key_heads)};
-  const KeySplit split =
-      plan.split ? plan.split->in(static_cast<char*>(arrays.scratch) + plan.split_offset) : KeySplit{};
+  const SplitKv split =
+      plan.split ? plan.split->in(static_cast<char*>(arrays.scratch) + plan.split_offset) : SplitKv{};
   launch(plan.scheduled.kernel, stream,
          WarpForwardParams{arrays.query.data, arrays.key.data, arrays.value.data, arrays.output.data,
                            key_extents, job, arrays.pages, split, arrays.unscaled_output});
   if (plan.split) {
     launch(plan.split->merge, stream,
-           MergeParams{arrays.output.data, arrays.residual, job.extras, split, int(problem.batches),
-                       plan.split->column_lanes, arrays.unscaled_output});
+           SplitKvReduceParams{arrays.output.data, arrays.lse, job.extras, split, int(problem.batches),
+                               plan.split->column_lanes, arrays.unscaled_output});
   }
 }
 
@@ -117,28 +117,29 @@ void launch_forward(const AttentionProblem& problem, const ForwardPlan& plan, co
   // Here a query past the length reaches only its own row, which is hidden, and must be written.
   const Side queries = query_side(problem, arrays.query, arrays.output, false),
              keys = key_side(problem, arrays.key, arrays.value);
-  const ForwardJob job{.residual = arrays.residual,
-                       .schedule = scheduled.schedule,
-                       .band = problem.band(),
-                       .group = int(scheduled.schedule.heads / problem.key_heads),
-                       .scale = values.scale,
-                       .extras = surveyed(extras_of(problem, arrays.extras, values, arrays.remainder),
-                                          scheduled, problem.band(), arrays.extras.mask,
-                                          static_cast<char*>(arrays.scratch) + kForwardSurveyOffset, stream),
-                       .query_batches = arrays.query.batches,
-                       .key_batches = arrays.key.batches,
-                       .value_batches = arrays.value.batches};
+  const ForwardJob job{
+      .lse = arrays.lse,
+      .schedule = scheduled.schedule,
+      .band = problem.band(),
+      .group = int(scheduled.schedule.heads / problem.key_heads),
+      .scale = values.scale,
+      .extras =
+          surveyed(extras_of(problem, arrays.extras, values, arrays.lse_lo), scheduled, problem.band(),
+                   arrays.extras.mask, static_cast<char*>(arrays.scratch) + kForwardBlockMaskOffset, stream),
+      .query_batches = arrays.query.batches,
+      .key_batches = arrays.key.batches,
+      .value_batches = arrays.value.batches};
   if (plan.family == Family::kWarp) return launch_warp_forward(problem, plan, arrays, job, stream);
-  u32* tickets = scheduled.draws_tickets ? static_cast<u32*>(arrays.scratch) : nullptr;
-  if (tickets) runtime::clear_bytes(tickets, sizeof(u32), stream);
+  u32* tile_counter = scheduled.uses_tile_counter ? static_cast<u32*>(arrays.scratch) : nullptr;
+  if (tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), stream);
   launch(scheduled.kernel, stream,
          Sm90ForwardParams{.query = queries.score_map(fragment::kWarpgroupRows),
                            .key = keys.score_map(scheduled.block_rows),
                            .value = keys.value_map(scheduled.block_rows),
                            .output = queries.value_map(fragment::kWarpRows),
-                           .bias = bias_map(problem, arrays.extras.bias.data, scheduled.held_rows),
+                           .bias = bias_map(problem, arrays.extras.bias.data, scheduled.stationary_rows),
                            .key_heads = keys.extents.heads,
-                           .tickets = tickets,
+                           .tile_counter = tile_counter,
                            .job = job,
                            .unscaled_output = arrays.unscaled_output});
 }
@@ -148,9 +149,9 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
   char* memory = static_cast<char*>(arrays.scratch);
   const BackwardScratch scratch{
       .header = reinterpret_cast<BackwardScratch::Header*>(memory),
-      .all_turns = reinterpret_cast<u32*>(memory + sizeof(BackwardScratch::Header)),
+      .all_semaphores = reinterpret_cast<u32*>(memory + sizeof(BackwardScratch::Header)),
       .all_statistics = reinterpret_cast<float*>(memory + plan.buffers.statistics_offset),
-      .all_query_sums = reinterpret_cast<float*>(memory + plan.buffers.query_sums_offset),
+      .all_dq_accum = reinterpret_cast<float*>(memory + plan.buffers.dq_accum_offset),
       .heads = int(problem.query_heads),
       .padded_queries = plan.padded_queries};
   runtime::clear_bytes(scratch.header, plan.buffers.statistics_offset, stream);
@@ -159,8 +160,8 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
                        .output_gradient = arrays.output_gradient.data,
                        .output_batches = arrays.output.batches,
                        .output_gradient_batches = arrays.output_gradient.batches,
-                       .residual = arrays.residual,
-                       .residual_gradient = arrays.residual_gradient,
+                       .lse = arrays.lse,
+                       .lse_gradient = arrays.lse_gradient,
                        .scratch = scratch,
                        .queries = int(problem.queries),
                        .kept_scale = values.kept_scale,
@@ -169,7 +170,7 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
 
   const Side queries = query_side(problem, arrays.query, arrays.output_gradient, problem.extras.bounds),
              keys = key_side(problem, arrays.key, arrays.value);
-  Extras extras = extras_of(problem, arrays.extras, values, arrays.remainder);
+  Extras extras = extras_of(problem, arrays.extras, values, arrays.lse_lo);
   if (problem.extras.bias_gradient) {
     extras.bias_gradient = static_cast<float*>(gradients.bias.data);
     extras.bias_gradient_layout = layout_of(gradients.bias_shape, gradients.bias);
@@ -179,46 +180,46 @@ void launch_backward(const AttentionProblem& problem, const BackwardPlan& plan, 
     const i64 values = extras.tables.gradient_batches.batches() * table.copies * table.size;
     if (table.gradient) runtime::clear_bytes(table.gradient, values * sizeof(float), stream);
   }
-  u32* tickets = scratch.header->tickets;
+  u32* tile_counter = scratch.header->tile_counters;
   for (const auto& [pass, scheduled] : plan.passes) {
-    const Side &held = pass.holds_keys() ? keys : queries, &walked = pass.holds_keys() ? queries : keys;
-    const Band band = pass.holds_keys() ? problem.band().transposed() : problem.band();
+    const Side &held = pass.kv_stationary() ? keys : queries, &walked = pass.kv_stationary() ? queries : keys;
+    const Band band = pass.kv_stationary() ? problem.band().transposed() : problem.band();
     const u32* needed =
         problem.backward_features(pass).key_flags ? &scratch.header->has_flagged_head : nullptr;
-    const BackwardJob job{.held_score_gradient = pass.holds_keys() ? gradients.key : gradients.query,
+    const BackwardJob job{.qk_gradient = pass.kv_stationary() ? gradients.key : gradients.query,
                           .value_gradient = gradients.value,
                           .scratch = scratch,
                           .schedule = scheduled.schedule,
                           .band = band,
                           .group = problem.group(),
-                          .parts = plan.buffers.parts,
+                          .splits = plan.buffers.splits,
                           .scale = values.scale,
-                          .residual = arrays.residual,
+                          .lse = arrays.lse,
                           .extras = surveyed(extras, scheduled, band, arrays.extras.mask,
-                                             memory + plan.buffers.survey_offset, stream, needed),
-                          .held_batches = held.batches(),
-                          .walked_batches = walked.batches(),
+                                             memory + plan.buffers.block_mask_offset, stream, needed),
+                          .stationary_batches = held.batches(),
+                          .streamed_batches = walked.batches(),
                           .key_centers = arrays.key_centers,
                           .key_flags = arrays.key_flags,
                           .key_heads = int(problem.key_heads),
-                          .residual_gradient = arrays.residual_gradient};
+                          .lse_gradient = arrays.lse_gradient};
     if (plan.family == Family::kWarp) {
       launch(scheduled.kernel, stream,
              WarpBackwardParams{held.score.data, held.value.data, walked.score.data, walked.value.data,
                                 held.extents, walked.extents, job});
     } else {
-      launch(
-          scheduled.kernel, stream,
-          Sm90BackwardParams{.held_score = held.score_map(scheduled.held_rows),
-                             .held_value = held.value_map(scheduled.held_rows),
-                             .walked_score = walked.score_map(scheduled.block_rows),
-                             .walked_value = walked.value_map(scheduled.block_rows),
-                             .bias = bias_map(problem, arrays.extras.bias.data,
-                                              pass.holds_keys() ? scheduled.block_rows : scheduled.held_rows),
-                             .held_heads = held.extents.heads,
-                             .walked_heads = walked.extents.heads,
-                             .tickets = scheduled.draws_tickets ? tickets++ : nullptr,
-                             .job = job});
+      launch(scheduled.kernel, stream,
+             Sm90BackwardParams{
+                 .stationary_qk = held.score_map(scheduled.stationary_rows),
+                 .stationary_vdo = held.value_map(scheduled.stationary_rows),
+                 .streamed_qk = walked.score_map(scheduled.block_rows),
+                 .streamed_vdo = walked.value_map(scheduled.block_rows),
+                 .bias = bias_map(problem, arrays.extras.bias.data,
+                                  pass.kv_stationary() ? scheduled.block_rows : scheduled.stationary_rows),
+                 .stationary_heads = held.extents.heads,
+                 .streamed_heads = walked.extents.heads,
+                 .tile_counter = scheduled.uses_tile_counter ? tile_counter++ : nullptr,
+                 .job = job});
     }
   }
 

@@ -37,7 +37,7 @@ struct ForwardArrays {
   ExtraArrays extras;
   SharedArray output;
   void* unscaled_output;  // Before dropout's scale. Null if it is not wanted.
-  float *residual, *remainder;
+  float *lse, *lse_lo;
   void* scratch;
 };
 
@@ -45,10 +45,10 @@ struct BackwardArrays {
   SharedArray query, key, value;
   ExtraArrays extras;
   SharedArray output;  // Before dropout's scale.
-  const float* residual;
-  float* remainder;
+  const float* lse;
+  float* lse_lo;
   SharedArray output_gradient;
-  const float* residual_gradient;  // Null for zeros.
+  const float* lse_gradient;  // Null for zeros.
   const void* key_centers;
   const bool* key_flags;
   void* scratch;

@@ -15,7 +15,7 @@ constexpr int kMostBackwardRows = 128;
 using Ways = std::vector<std::vector<Pass>>;
 
 struct PassOptions {
-  bool may_sum_queries, in_parts, head_by_head, in_order;
+  bool may_accumulate_dq, in_splits, head_by_head, in_order;
 
   // The fewest products first: five, six, seven and eight. A family takes the first way that it has room for.
   Ways ways() const {
@@ -24,12 +24,12 @@ struct PassOptions {
       return Pass{has('q'),
                   has('k'),
                   has('v'),
-                  in_parts && gradients != "q",
+                  in_splits && gradients != "q",
                   head_by_head && gradients != "q",
                   in_order && has('q') && has('k')};
     };
     Ways all;
-    if (may_sum_queries) all = {{giving("qkv")}, {giving("qk"), giving("v")}};
+    if (may_accumulate_dq) all = {{giving("qkv")}, {giving("qk"), giving("v")}};
     all.push_back({giving("q"), giving("kv")});
     all.push_back({giving("q"), giving("k"), giving("v")});
     return all;

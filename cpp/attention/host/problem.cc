@@ -108,7 +108,7 @@ Features AttentionProblem::forward_features() const {
   return used;
 }
 
-int AttentionProblem::packed_heads() const {
+int AttentionProblem::packed_gqa_heads() const {
   if (!is_short() || extras.dropout) return 1;  // Dropout draws for 16 queries of one head at once.
   int heads = least(group(), kMostShortRows / queries);
   while (group() % heads != 0) --heads;
@@ -123,7 +123,7 @@ Features AttentionProblem::backward_features(Pass pass) const {
   used.centers_keys &= pass.query_gradient;
   used.scale_gradient &= pass.gives_shift_gradient();
   used.key_flags &= pass.gives_shift_gradient();
-  used.mods.slope &= pass.gives_held_score_gradient() || used.scale_gradient;
+  used.mods.slope &= pass.gives_qk_gradient() || used.scale_gradient;
   return used;
 }
 

@@ -46,7 +46,7 @@ struct AttentionProblem {
   bool shares_operands = false;  // This and the next are a Sharing.
   int batch_runs = 0;
   // What a program fixed when it was lowered, or zero to leave the choice to the planner.
-  int parts = 0;  // As in BackwardBuffers.
+  int splits = 0;  // As in BackwardBuffers.
   i64 forward_scratch_bytes = 0;
   Misaligned misaligned = Misaligned::kNone;
 
@@ -65,7 +65,7 @@ struct AttentionProblem {
   // A kernel is compiled only for what it uses.
   Features features() const;
   Features forward_features() const;
-  int packed_heads() const;  // As in Features, for the warp family's forward kernel.
+  int packed_gqa_heads() const;  // As in Features, for the warp family's forward kernel.
   Features backward_features(Pass pass) const;
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
 };

@@ -4,12 +4,13 @@
 
 namespace fmha {
 
-TileGrid::Longest longest_tile(const AttentionProblem& problem, bool holds_keys) {
+TileGrid::Longest longest_tile(const AttentionProblem& problem, bool kv_stationary) {
   using Longest = TileGrid::Longest;
   // Most masks that users write are causal too, and the guess costs the others nothing.
-  if (problem.causal || problem.features().mods.mask) return holds_keys ? Longest::kFirst : Longest::kLast;
-  return problem.windowed() || problem.extras.bounds || problem.features().surveyed() ? Longest::kUnknown
-                                                                                      : Longest::kAllEqual;
+  if (problem.causal || problem.features().mods.mask) return kv_stationary ? Longest::kFirst : Longest::kLast;
+  return problem.windowed() || problem.extras.bounds || problem.features().has_block_mask()
+             ? Longest::kUnknown
+             : Longest::kAllEqual;
 }
 
 std::vector<KernelPlan> ScheduledKernel::kernels() const {
@@ -25,7 +26,7 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
   if (uneven) {
     // Data that every multiprocessor reads is held in both halves of L2, and streams need room too.
     const i64 fit =
-        std::max<i64>(device.l2_bytes / 3 / grid.walked_bytes, grid.fewest_in_section) * grid.sharing_heads;
+        std::max<i64>(device.l2_bytes / 3 / grid.streamed_bytes, grid.fewest_in_section) * grid.sharing_heads;
     schedule.section = int(std::min<i64>(fit, grid.heads * grid.batches));
     // Tiles average half the longest, so two waves of them outlast it, and a third leaves short ones to fill
     // gaps. But overflowing L2 costs more than a ragged end, unless one wave overflows it anyway.
@@ -36,7 +37,7 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
   const i64 blocks =
       tiled.slices ? i64(schedule.size()) * tiled.slices : std::min(schedule.size(), device.multiprocessors);
   return {instantiate(tiled.kernel, tiled.config, target, blocks, tiled.threads, tiled.shared_bytes),
-          tiled.held_rows,
+          tiled.stationary_rows,
           tiled.block_rows,
           schedule,
           grid.tiles_wait || (uneven && schedule.size() > blocks),

@@ -11,20 +11,20 @@ struct TileGrid {
   int tiles, heads, batches;
   enum class Longest { kAllEqual, kUnknown, kFirst, kLast } longest;
   int sharing_heads;          // This many consecutive heads walk over the same data...
-  i64 walked_bytes;           // ...which has this size.
+  i64 streamed_bytes;         // ...which has this size.
   int fewest_in_section = 1;  // Of those groups of heads, even if they overflow L2.
-  bool tiles_wait = false;    // For earlier ones, as in WorkQueue.
+  bool tiles_wait = false;    // For earlier ones, as in TileScheduler.
 };
 
 // Among the tiles of queries, or of keys.
-TileGrid::Longest longest_tile(const AttentionProblem& problem, bool holds_keys);
+TileGrid::Longest longest_tile(const AttentionProblem& problem, bool kv_stationary);
 
 struct ScheduledKernel {
   KernelPlan kernel;
-  int held_rows, block_rows;
+  int stationary_rows, block_rows;
   Schedule schedule;
-  bool draws_tickets;  // Equal tiles are dealt out in rotation, which needs no counter.
-  std::optional<SurveyPlan> survey;
+  bool uses_tile_counter;  // Equal tiles are dealt out in rotation, which needs no counter.
+  std::optional<BlockMaskPlan> survey;
 
   std::vector<KernelPlan> kernels() const;
 };

@@ -24,7 +24,7 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
                            .key_stages = 2,
                            .value_stages = 2,
                            .queries_in_registers = head_dim <= 128 && value_dim <= 128,
-                           .outbox_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
+                           .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
                            .features = problem.forward_features()};
   if (head_dim <= 96 && value_dim <= 80) {
     // Exponentials and copies take as long as the products here. More consumers overlap the first better, and
@@ -36,7 +36,7 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
     config.queries_in_registers = false;
   }
   config.features.bias.stages = problem.may_stage_bias();
-  if (config.shared_bytes() > target.shared_bytes) config.outbox_columns = swizzle::kSlabColumns;
+  if (config.shared_bytes() > target.shared_bytes) config.staging_columns = swizzle::kSlabColumns;
   if (config.shared_bytes() > target.shared_bytes) config.block_keys = least(config.block_keys, 64);
   return with_bias_stages(config, problem, target);
 }
@@ -52,7 +52,7 @@ ConfigText text(const Sm90ForwardConfig& config) {
       .set("key_stages", config.key_stages)
       .set("value_stages", config.value_stages)
       .set("queries_in_registers", config.queries_in_registers)
-      .set("outbox_columns", config.outbox_columns)
+      .set("staging_columns", config.staging_columns)
       .set("features", config.features);
 }
 
@@ -64,12 +64,12 @@ bool sums_pay(const AttentionProblem& problem) {
 
 // The most rows that a block can have before a consumer spills.
 int most_block_rows(const AttentionProblem& problem, Pass pass) {
-  const int gradient_registers = (pass.gives_held_score_gradient() * round_up(problem.head_dim, 16) +
+  const int gradient_registers = (pass.gives_qk_gradient() * round_up(problem.head_dim, 16) +
                                   pass.value_gradient * round_up(problem.value_dim, 16)) /
                                  2;
   const Features features = problem.features();
   const bool long_chain = features.alters_scores() || features.dropout;
-  if (pass.sums_queries())
+  if (pass.accumulates_dq())
     return greatest(problem.head_dim, problem.value_dim) > 64 ? 64 : long_chain ? 96 : 128;
   // A row of the block takes a register in the scores and their gradients, and half as much again when
   // packed. A bias or the softcap's slopes take a quarter more, and the scale's gradient a half.
@@ -85,24 +85,25 @@ int most_block_rows(const AttentionProblem& problem, Pass pass) {
 
 std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& problem, Pass pass,
                                                   const Target& target) {
-  if (pass.sums_queries() && !sums_pay(problem)) return std::nullopt;
+  if (pass.accumulates_dq() && !sums_pay(problem)) return std::nullopt;
   constexpr int kFewestRows = 48;  // Below this, one more pass with larger blocks is faster.
-  const int walked = pass.holds_keys() ? problem.queries : problem.keys,
+  const int walked = pass.kv_stationary() ? problem.queries : problem.keys,
             most = most_block_rows(problem, pass);
   for (int rows = most; rows >= kFewestRows; rows -= 16) {
     // A short walk is cut into equal blocks, so that little of the last is padding.
-    const bool evened = !pass.sums_queries() && walked > most && walked <= 2 * kMostBackwardRows;
+    const bool evened = !pass.accumulates_dq() && walked > most && walked <= 2 * kMostBackwardRows;
     const int block_rows = evened ? round_up(ceil_div(walked, ceil_div(walked, rows)), 16) : rows;
-    for (const auto& [held_score_stages, walked_value_stages] : {std::pair{2, 2}, {1, 2}, {1, 1}}) {
+    for (const auto& [stationary_qk_stages, streamed_vdo_stages] : {std::pair{2, 2}, {1, 2}, {1, 1}}) {
       Sm90BackwardConfig config{.dtype = problem.dtype,
                                 .head_dim = int(problem.head_dim),
                                 .value_dim = int(problem.value_dim),
                                 .pass = pass,
                                 .block_rows = block_rows,
-                                .held_score_stages = held_score_stages,
-                                .walked_value_stages = walked_value_stages,
+                                .stationary_qk_stages = stationary_qk_stages,
+                                .streamed_vdo_stages = streamed_vdo_stages,
                                 .features = problem.backward_features(pass)};
-      if (config.centers_tile() && held_score_stages > 1) continue;  // The copy frees the keys' slot early.
+      if (config.centers_tile() && stationary_qk_stages > 1)
+        continue;  // The copy frees the keys' slot early.
       config.features.bias.stages = problem.may_stage_bias();
       if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
     }
@@ -117,8 +118,8 @@ ConfigText text(const Sm90BackwardConfig& config) {
       .set("value_dim", config.value_dim)
       .set("pass", config.pass)
       .set("block_rows", config.block_rows)
-      .set("held_score_stages", config.held_score_stages)
-      .set("walked_value_stages", config.walked_value_stages)
+      .set("stationary_qk_stages", config.stationary_qk_stages)
+      .set("streamed_vdo_stages", config.streamed_vdo_stages)
       .set("features", config.features);
 }
 
@@ -128,7 +129,7 @@ TiledKernel sm90_forward(const AttentionProblem& problem, const Target& target) 
   const Sm90ForwardConfig config = choose_forward(problem, target);
   return {.kernel = {"attention_forward_sm90", "attention/sm90/forward.h", "ForwardSm90"},
           .config = text(config),
-          .held_rows = config.tile_queries(),
+          .stationary_rows = config.tile_queries(),
           .block_rows = config.block_keys,
           .slices = 0,
           .threads = sm90::threads(config.consumers),
@@ -139,10 +140,10 @@ std::optional<TiledPass> sm90_backward(const AttentionProblem& problem, Pass pas
   const std::optional<Sm90BackwardConfig> config = choose_backward(problem, pass, target);
   if (!config) return std::nullopt;
   return TiledPass{pass,
-                   config->query_sums(),
+                   config->dq_accum(),
                    {.kernel = {"attention_backward_sm90", "attention/sm90/backward.h", "BackwardSm90"},
                     .config = text(*config),
-                    .held_rows = Sm90BackwardConfig::kHeldRows,
+                    .stationary_rows = Sm90BackwardConfig::kStationaryRows,
                     .block_rows = config->block_rows,
                     .slices = 0,
                     .threads = sm90::threads(Sm90BackwardConfig::kConsumers),

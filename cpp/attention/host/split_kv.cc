@@ -14,8 +14,10 @@ constexpr int kResidentWarps = 8;
 constexpr int kMostMultiprocessors = 192;
 constexpr int kMostWaves = 4, kLongPartKeys = 512;
 
-int tile_rows(const AttentionProblem& problem) { return problem.queries * problem.packed_heads(); }
-i64 tiles_of_a_batch(const AttentionProblem& problem) { return problem.query_heads / problem.packed_heads(); }
+int tile_rows(const AttentionProblem& problem) { return problem.queries * problem.packed_gqa_heads(); }
+i64 tiles_of_a_batch(const AttentionProblem& problem) {
+  return problem.query_heads / problem.packed_gqa_heads();
+}
 
 // A part's float32 outputs should be small beside the keys and values that it reads.
 int fewest_keys(const AttentionProblem& problem) { return greatest(64, 2 * tile_rows(problem)); }
@@ -35,7 +37,7 @@ i64 slot_totals_bytes(const AttentionProblem& problem) {
 }
 
 i64 slot_bytes(const AttentionProblem& problem) {
-  const i64 outputs = problem.queries * problem.query_heads * round_up(problem.value_dim, KeySplit::kRun);
+  const i64 outputs = problem.queries * problem.query_heads * round_up(problem.value_dim, SplitKv::kRun);
   return slot_totals_bytes(problem) + outputs * sizeof(float);
 }
 
@@ -45,7 +47,7 @@ i64 slot_bytes(const AttentionProblem& problem) {
 // cannot nearly fill a wave, or the batches overflow it, a few tiles would run on by themselves. Several
 // waves of shorter, but still long, parts make that end short.
 int count_slots(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
-  if (!problem.is_short() || problem.batches > KeySplit::kMostBatches) return 0;
+  if (!problem.is_short() || problem.batches > SplitKv::kMostBatches) return 0;
   const int keys = most_keys_seen(problem);
   const bool countable = problem.batches * ceil_div(problem.keys, 16) <= std::numeric_limits<int>::max();
   if (keys < 2 * fewest_keys(problem) || !countable) return 0;
@@ -65,29 +67,29 @@ int count_slots(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
 KernelPlan plan_merge(const AttentionProblem& problem, int column_lanes, const Target& target) {
   Features features = problem.forward_features();
   features.segments = features.mask = features.mods.mask = false, features.sharing = {};
-  const ConfigText config = ConfigText("MergeConfig")
+  const ConfigText config = ConfigText("SplitKvReduceConfig")
                                 .set("dtype", problem.dtype)
                                 .set("value_dim", int(problem.value_dim))
                                 .set("features", features);
   const i64 warps = problem.batches * problem.queries * problem.query_heads *
-                    ceil_div(problem.value_dim, column_lanes * KeySplit::kRun);
-  constexpr int kWarps = MergeConfig::kWarps;
+                    ceil_div(problem.value_dim, column_lanes * SplitKv::kRun);
+  constexpr int kWarps = SplitKvReduceConfig::kWarps;
   KernelPlan merge =
-      instantiate({"attention_merge_parts", "attention/auxiliary/split_kv_reduce.h", "MergeParts"}, config,
-                  target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0);
+      instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h", "SplitKvReduce"},
+                  config, target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0);
   merge.overlaps_previous = target.instruction_set >= 90;
   return merge;
 }
 
 }  // namespace
 
-KeySplit KeySplitPlan::in(char* memory) const {
+SplitKv SplitKvPlan::in(char* memory) const {
   return {slots, fewest_blocks, reinterpret_cast<Span*>(memory),
           reinterpret_cast<RowTotals*>(memory + totals_offset),
           reinterpret_cast<float*>(memory + outputs_offset)};
 }
 
-i64 key_split_bytes(const AttentionProblem& problem) {
+i64 split_kv_bytes(const AttentionProblem& problem) {
   const int warps = ceil_div(tile_rows(problem), fragment::kWarpRows);
   const i64 most = kMostMultiprocessors * kResidentWarps / warps;
   // A smaller GPU can want more slots: the largest that takes several waves wants the most.
@@ -97,19 +99,19 @@ i64 key_split_bytes(const AttentionProblem& problem) {
   return slots ? table_bytes(problem) + slots * slot_bytes(problem) : 0;
 }
 
-std::optional<KeySplitPlan> plan_key_split(const AttentionProblem& problem, const TiledKernel& tiled,
-                                           i64 bytes, const Device& device, const Target& target) {
+std::optional<SplitKvPlan> plan_split_kv(const AttentionProblem& problem, const TiledKernel& tiled, i64 bytes,
+                                         const Device& device, const Target& target) {
   const int resident = least(target.room_for(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
   const int slots = count_slots(problem, device.multiprocessors * resident / tiled.slices, bytes);
   if (slots == 0) return std::nullopt;
   // A lane has four parts or more to add, and adjacent lanes read at least 64 bytes.
   const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(slots / problem.batches / 4, 1, 8));
-  return KeySplitPlan{slots,
-                      ceil_div(fewest_keys(problem), tiled.block_rows),
-                      table_bytes(problem),
-                      table_bytes(problem) + slots * slot_totals_bytes(problem),
-                      plan_merge(problem, column_lanes, target),
-                      column_lanes};
+  return SplitKvPlan{slots,
+                     ceil_div(fewest_keys(problem), tiled.block_rows),
+                     table_bytes(problem),
+                     table_bytes(problem) + slots * slot_totals_bytes(problem),
+                     plan_merge(problem, column_lanes, target),
+                     column_lanes};
 }
 
 }  // namespace fmha

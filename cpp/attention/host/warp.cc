@@ -63,7 +63,7 @@ std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom at
   constexpr int kMostCopiers = 4, kBytesOfACopier = 8192;
   for (WarpTiling& tiling : found) {
     tiling.warps =
-        std::bit_ceil<u32>(ceil_div(problem.queries * problem.packed_heads(), fragment::kWarpRows));
+        std::bit_ceil<u32>(ceil_div(problem.queries * problem.packed_gqa_heads(), fragment::kWarpRows));
     const int copiers = std::bit_floor<u32>(least(tiling.block_bytes(slice) / kBytesOfACopier, kMostCopiers));
     // The FMA atom is bound by its products, and needs the registers for warps that make them.
     if (atom != Atom::kFma) tiling.copying_warps = greatest(copiers - tiling.warps, 0);
@@ -74,7 +74,7 @@ std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom at
 WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice) {
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Features features = problem.forward_features();
-  features.packed_heads = problem.packed_heads();
+  features.packed_gqa_heads = problem.packed_gqa_heads();
   for (const int slice_width : widths(problem.dtype)) {
     const int slice = piece(value_dim, slice_width, problem.dtype);
     const std::vector<WarpTiling> candidates = forward_tilings(problem, choice.atom, slice);
@@ -90,7 +90,7 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
               .slice = slice,
               .features = features,
               .page_size = int(problem.extras.page_size),
-              .splits_keys = false};  // `plan_forward` decides it from this tiling, and adds it to the text.
+              .split_kv = false};  // `plan_forward` decides it from this tiling, and adds it to the text.
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
             return config;
@@ -109,10 +109,10 @@ std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& prob
                                                     const Choice& choice) {
   if (greatest(problem.head_dim, problem.value_dim) > kWidest) return std::nullopt;
   // Only this atom has both the transposing loads and the shared memory for it.
-  if (pass.sums_queries() && choice.atom != Atom::kAmpere) return std::nullopt;
+  if (pass.accumulates_dq() && choice.atom != Atom::kAmpere) return std::nullopt;
   const Chunking scores{int(problem.head_dim), round_up(problem.head_dim, 16), true};
   const Chunking values{int(problem.value_dim), round_up(problem.value_dim, 16), true};
-  const int columns = pass.gives_held_score_gradient() * scores.chunk + pass.value_gradient * values.chunk;
+  const int columns = pass.gives_qk_gradient() * scores.chunk + pass.value_gradient * values.chunk;
   for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, columns, score_blocks(problem, pass))) {
     const WarpBackwardConfig config{tiling,
                                     pass,
@@ -172,7 +172,7 @@ TiledKernel tiled(KernelClass kernel, const Config& config, const ConfigText& te
   const WarpTiling tiling = config.tiling;
   return {kernel,
           text,
-          tiling.held_rows() / config.features.packed_heads,
+          tiling.stationary_rows() / config.features.packed_gqa_heads,
           tiling.block_rows,
           config.slices(),
           tiling.threads(),
@@ -197,7 +197,7 @@ std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pas
   std::optional<WarpBackwardConfig> config = choose_whole_pass(problem, pass, choice);
   if (!config) config = choose_sliced_pass(problem, pass, choice);
   if (!config) return std::nullopt;
-  return TiledPass{pass, config->query_sums(),
+  return TiledPass{pass, config->dq_accum(),
                    tiled({"attention_backward_warp", "attention/warp/backward.h", "BackwardWarp"}, *config,
                          ConfigText("WarpBackwardConfig")
                              .set("tiling", text(config->tiling))
@@ -205,7 +205,7 @@ std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pas
                              .set("scores", text(config->scores))
                              .set("values", text(config->values))
                              .set("slice", config->slice)
-                             .set("sum_run", config->sum_run)
+                             .set("dq_accum_run", config->dq_accum_run)
                              .set("features", config->features))};
 }
 

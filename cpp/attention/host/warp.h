@@ -6,8 +6,8 @@
 
 namespace fmha {
 
-// Its `held_rows` counts queries, however many heads it packs. Its config still lacks the last field,
-// `splits_keys`, because the split is planned from the tiling.
+// Its `stationary_rows` counts queries, however many heads it packs. Its config still lacks the last field,
+// `split_kv`, because the split is planned from the tiling.
 TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice);
 
 // Empty if the pass does not fit the registers or the shared memory.

@@ -14,21 +14,19 @@ namespace fmha {
 // reverse. Each side has a "score" operand (key, query) and a "value" operand (value, output gradient).
 struct Pass {
   bool query_gradient, key_gradient, value_gradient;
-  bool in_parts;      // Several blocks share a tile's walk, and each writes its part of the sum as float32.
+  bool in_splits;     // Several blocks share a tile's walk, and each writes its part of the sum as float32.
   bool head_by_head;  // As in Route.
   bool in_order;      // Tiles add to the sums of the queries' gradient in the order of their keys.
 
-  FMHA_CONSTEXPR bool holds_keys() const { return key_gradient || value_gradient; }
+  FMHA_CONSTEXPR bool kv_stationary() const { return key_gradient || value_gradient; }
   // With none of the three, it gives the gradient of a shift of each query's final scores; see RowSums.
-  FMHA_CONSTEXPR bool gives_shift_gradient() const { return !query_gradient && !holds_keys(); }
+  FMHA_CONSTEXPR bool gives_shift_gradient() const { return !query_gradient && !kv_stationary(); }
   FMHA_CONSTEXPR bool needs_score_gradient() const {
     return query_gradient || key_gradient || !value_gradient;
   }
-  FMHA_CONSTEXPR bool gives_held_score_gradient() const {
-    return holds_keys() ? key_gradient : query_gradient;
-  }
+  FMHA_CONSTEXPR bool gives_qk_gradient() const { return kv_stationary() ? key_gradient : query_gradient; }
   // Whether each step adds its share of the queries' gradient to float32 sums in global memory.
-  FMHA_CONSTEXPR bool sums_queries() const { return query_gradient && holds_keys(); }
+  FMHA_CONSTEXPR bool accumulates_dq() const { return query_gradient && kv_stationary(); }
 };
 
 struct SideBatches {
@@ -37,30 +35,32 @@ struct SideBatches {
 
 // What a pass is told, besides where its operands are.
 struct BackwardJob {
-  void* held_score_gradient;  // Or that of the shift.
+  void* qk_gradient;  // Or that of the shift.
   void* value_gradient;
   BackwardScratch scratch;
   Schedule schedule;  // Its heads are the held side's, times `parts`.
   Band band;          // Its rows are the held side's.
   int group;          // Query heads for each key head.
-  int parts;
+  int splits;
   float scale;
-  const float* residual;
+  const float* lse;
   Extras extras;
-  SideBatches held_batches, walked_batches;
+  SideBatches stationary_batches, streamed_batches;
   const void* key_centers;  // [batch, key head, dim]
   const bool* key_flags;    // [batch, key head]
   int key_heads;
-  const float* residual_gradient;  // Null for zeros.
+  const float* lse_gradient;  // Null for zeros.
 
   FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
-  FMHA_CONSTEXPR int held_head(Pass pass, Work work) const { return floor_div(work.head, parts_of(pass)); }
-  FMHA_CONSTEXPR int first_walked_head(Pass pass, Work work) const {
-    return pass.holds_keys() ? held_head(pass, work) * group : floor_div(work.head, group);
+  FMHA_CONSTEXPR int stationary_head(Pass pass, Work work) const {
+    return floor_div(work.head, splits_of(pass));
+  }
+  FMHA_CONSTEXPR int first_streamed_head(Pass pass, Work work) const {
+    return pass.kv_stationary() ? stationary_head(pass, work) * group : floor_div(work.head, group);
   }
   FMHA_CONSTEXPR int query_head(Pass pass, Work work, int member) const {
-    return pass.holds_keys() ? first_walked_head(pass, work) + member : work.head;
+    return pass.kv_stationary() ? first_streamed_head(pass, work) + member : work.head;
   }
 
   // For the shift pass. As a rule no head is flagged, and it has nothing to do.
@@ -74,26 +74,26 @@ struct BackwardJob {
 
   template <Features kFeatures, Pass kPass>
   FMHA_CONSTEXPR Band band_of(Work work) const {
-    return extras.band_of<kFeatures, kPass.holds_keys()>(band, work.batch);
+    return extras.band_of<kFeatures, kPass.kv_stationary()>(band, work.batch);
   }
   template <Features kFeatures, Pass kPass>
-  FMHA_CONSTEXPR auto blocks_of(Work work, int held_rows, int block_rows) const {
+  FMHA_CONSTEXPR auto blocks_of(Work work, int stationary_rows, int block_rows) const {
     if constexpr (kFeatures.key_flags) {
-      if (!is_flagged(work)) return TileBlocks<kFeatures.surveyed()>{};
+      if (!is_flagged(work)) return TileBlocks<kFeatures.has_block_mask()>{};
     }
-    return extras.blocks_of<kFeatures>(band_of<kFeatures, kPass>(work), work.batch, held_head(kPass, work),
-                                       work.tile, held_rows, block_rows);
+    return extras.blocks_of<kFeatures>(band_of<kFeatures, kPass>(work), work.batch,
+                                       stationary_head(kPass, work), work.tile, stationary_rows, block_rows);
   }
   FMHA_CONSTEXPR Route route_of(Pass pass, Span positions) const {
-    return {positions, pass.holds_keys() ? group : 1, pass.head_by_head};
+    return {positions, pass.kv_stationary() ? group : 1, pass.head_by_head};
   }
   FMHA_CONSTEXPR Walk walk_of(Pass pass, Work work, Span positions) const {
-    const int part = work.head - held_head(pass, work) * parts_of(pass);
-    return route_of(pass, positions).share(part, parts_of(pass));
+    const int part = work.head - stationary_head(pass, work) * splits_of(pass);
+    return route_of(pass, positions).share(part, splits_of(pass));
   }
 
  private:
-  FMHA_CONSTEXPR int parts_of(Pass pass) const { return pass.in_parts ? parts : 1; }
+  FMHA_CONSTEXPR int splits_of(Pass pass) const { return pass.in_splits ? splits : 1; }
 };
 
 // The kernel before the passes: it fills the statistics and clears the sums.
@@ -103,7 +103,7 @@ struct PrepareConfig {
   DType dtype;
   bool tf32;  // The passes round their operands to TF32.
   int value_dim;
-  int sum_dims;  // Zero when no pass sums the queries' gradient.
+  int dq_accum_dims;  // Zero when no pass sums the queries' gradient.
   Sharing sharing;
   bool dropout;  // The output is then the one before its scale.
 };
@@ -111,8 +111,8 @@ struct PrepareConfig {
 struct PrepareParams {
   const void *output, *output_gradient;
   BatchMap output_batches, output_gradient_batches;
-  const float* residual;
-  const float* residual_gradient;  // Null for zeros.
+  const float* lse;
+  const float* lse_gradient;  // Null for zeros.
   BackwardScratch scratch;
   int queries;
   float kept_scale;
@@ -126,7 +126,7 @@ struct FinishConfig {
 
   DType dtype;
   int head_dim;
-  QuerySumLayout sums;
+  DqAccumLayout sums;
 };
 
 struct FinishParams {

@@ -9,7 +9,7 @@ namespace fmha {
 // queries, the four whose columns one lane holds are adjacent, so that one 16-byte load gets them.
 namespace statistics {
 
-enum Kind { kLogSumExp, kDelta };
+enum Kind { kLse, kDelta };
 constexpr int kPerQuery = 2, kBytesPerQuery = 4 * kPerQuery;
 
 FMHA_CONSTEXPR int offset(Kind kind, int query) {
@@ -20,7 +20,7 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
 
 // One head's float32 sums of the queries' gradient. They are transposed and in register order, so that a
 // warp adds its 16 dims x `chunk_queries` queries with one contiguous copy.
-struct QuerySumLayout {
+struct DqAccumLayout {
   int chunk_queries, dims;
   int run;  // How many of its floats a lane adds at once: 4, or 1 where there is no wider atomic addition.
 
@@ -36,27 +36,27 @@ struct QuerySumLayout {
 struct BackwardScratch {
   // Zero when the first kernel starts.
   struct Header {
-    u32 tickets[4];  // A counter for each pass.
+    u32 tile_counters[4];  // A counter for each pass.
     u32 has_large_scores, has_flagged_head;
     u32 padding[58];  // Aligns what follows to 256 bytes.
   };
 
-  static constexpr int kQueriesForTurn = 16;
+  static constexpr int kQueriesPerSemaphore = 16;
 
   Header* header;
-  u32* all_turns;  // For each piece of the sums, how many tiles have had their turn. Zero at first too.
+  u32* all_semaphores;  // For each piece of the sums, how many tiles have had their turn. Zero at first too.
   float* all_statistics;
-  float* all_query_sums;
+  float* all_dq_accum;
   int heads, padded_queries;
 
   FMHA_CONSTEXPR float* statistics_of(int batch, int head) const {
     return all_statistics + first_query(batch, head) * statistics::kPerQuery;
   }
-  FMHA_CONSTEXPR u32* turns_of(int batch, int head) const {
-    return all_turns + first_query(batch, head) / kQueriesForTurn;
+  FMHA_CONSTEXPR u32* semaphores_of(int batch, int head) const {
+    return all_semaphores + first_query(batch, head) / kQueriesPerSemaphore;
   }
-  FMHA_CONSTEXPR float* query_sums_of(int batch, int head, int dims) const {
-    return all_query_sums + first_query(batch, head) * dims;
+  FMHA_CONSTEXPR float* dq_accum_of(int batch, int head, int dims) const {
+    return all_dq_accum + first_query(batch, head) * dims;
   }
 
  private:

@@ -7,7 +7,7 @@ namespace fmha {
 
 struct Block {
   int index;
-  bool cut;  // A surveyed mask may hide some of it.
+  bool partial;  // A surveyed mask may hide some of it.
 };
 
 // A list is its length, and then an entry for each block, in rising order. So that the lists take memory
@@ -17,7 +17,7 @@ namespace block_list {
 constexpr int kCapacity = 512;
 
 FMHA_CONSTEXPR int words(int columns) { return 1 + least(ceil_div(columns, 16), kCapacity); }
-FMHA_CONSTEXPR int entry(Block block) { return block.index * 2 + block.cut; }
+FMHA_CONSTEXPR int entry(Block block) { return block.index * 2 + block.partial; }
 
 FMHA_CONSTEXPR Block at(const int* list, int position) {
   const int entry = list[1 + least(position, kCapacity - 1)];
@@ -30,7 +30,7 @@ struct Writer {
   int length = 0, last = 0;
 
   FMHA_CONSTEXPR void add(Block block) {
-    if (length < kCapacity) list[1 + length] = entry({block.index, block.cut || length == kCapacity - 1});
+    if (length < kCapacity) list[1 + length] = entry({block.index, block.partial || length == kCapacity - 1});
     length += length < kCapacity ? 1 : block.index - last;
     last = block.index;
   }
@@ -43,7 +43,7 @@ struct Writer {
 }  // namespace block_list
 
 // One list for each tile. A step is zero along an axis that the masks do not vary on.
-struct BlockLists {
+struct BlockMask {
   int* words;
   i64 batch_step, head_step;
   int tile_step;

@@ -27,10 +27,10 @@ struct Features {
   bool bias_gradient;
   ModFeatures mods;
   Sharing sharing;
-  int packed_heads =
+  int packed_gqa_heads =
       1;  // Each query takes this many adjacent rows of a tile, one for each of adjacent heads.
 
-  FMHA_CONSTEXPR bool surveyed() const { return segments || mask || mods.mask; }
+  FMHA_CONSTEXPR bool has_block_mask() const { return segments || mask || mods.mask; }
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present || mods.score; }
 };
 
@@ -61,13 +61,13 @@ struct Extras {
   const void* bias;
   PairLayout mask_layout, bias_layout, bias_gradient_layout;
   float* bias_gradient;         // Zero at first.
-  float* remainder;             // What float32 lost of each residual, or null.
+  float* lse_lo;                // What float32 lost of each residual, or null.
   const float *slopes, *sinks;  // [batch, head]
   const u32* seeds;             // [batch, head, 2]
   float softcap;
   u32 dropout_threshold;  // Of 65,536.
   float kept_scale;
-  BlockLists lists;
+  BlockMask block_mask;
   const Origin* origins;  // [batch, head]
   Tables tables;
   const float* scales;  // [batch]
@@ -101,8 +101,8 @@ struct Extras {
   template <Features kFeatures>
   FMHA_CONSTEXPR auto blocks_of(const Band& band, int batch, int head, int tile, int tile_rows,
                                 int block_columns) const {
-    if constexpr (kFeatures.surveyed()) {
-      const int* list = lists.of(batch, head, tile);
+    if constexpr (kFeatures.has_block_mask()) {
+      const int* list = block_mask.of(batch, head, tile);
       return TileBlocks<true>{{0, list[0]}, list};
     } else {
       return TileBlocks<false>{band.blocks_seen_by(tile, tile_rows, block_columns), nullptr};
@@ -114,7 +114,7 @@ struct Extras {
 struct PackMaskConfig {
   static constexpr int kWarps = 4;
 
-  bool holds_keys;
+  bool kv_stationary;
 };
 
 struct PackMaskParams {
@@ -125,19 +125,19 @@ struct PackMaskParams {
 };
 
 // The kernel that fills the lists, before each kernel that reads them.
-struct SurveyConfig {
+struct BlockMaskConfig {
   static constexpr int kWarps = 16, kSharedBytes = kWarps * sizeof(int);
 
   Features features;
-  bool holds_keys;
+  bool kv_stationary;
 };
 
-struct SurveyParams {
+struct BlockMaskParams {
   Extras extras;
   Band band;  // Its rows are the held side's.
   int tiles, heads;
   int members;  // The query heads that share a list.
-  int held_rows, block_rows;
+  int stationary_rows, block_rows;
   const u32* needed;  // As in PackMaskParams.
 };
 

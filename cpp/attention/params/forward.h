@@ -8,7 +8,7 @@
 namespace fmha {
 
 struct ForwardJob {
-  float* residual;
+  float* lse;
   Schedule schedule;
   Band band;
   int group;  // The schedule's heads for each key head.

@@ -13,7 +13,7 @@ struct alignas(16) RowTotals {
 
 // A part leaves its results in a slot, unless it is its batch's only one. Parts take the grid's places in the
 // order of their batches, so the places that stay idle come last, and delay no other.
-struct KeySplit {
+struct SplitKv {
   static constexpr int kMostBatches = 512;  // Every block of the grid reads the bounds of all.
   static constexpr int kRun = 4;            // Outputs are padded to, and merged in, runs of this many.
 
@@ -24,16 +24,16 @@ struct KeySplit {
   float* outputs;     // [slot, query, head, column], not normalised.
 
   // From a batch's blocks, of which it has at least one, and those of all.
-  FMHA_CONSTEXPR int parts_of(int blocks, int all_blocks) const {
+  FMHA_CONSTEXPR int splits_of(int blocks, int all_blocks) const {
     return greatest(least(int(i64(blocks) * slots / all_blocks), floor_div(blocks, fewest_blocks)), 1);
   }
-  FMHA_CONSTEXPR static int slots_of(int parts) { return parts > 1 ? parts : 0; }
+  FMHA_CONSTEXPR static int slots_of(int splits) { return splits > 1 ? splits : 0; }
 
   // No batch goes without a part, however small its share.
-  FMHA_CONSTEXPR static int most_parts(int slots, int batches) { return slots + batches - 1; }
+  FMHA_CONSTEXPR static int most_splits(int slots, int batches) { return slots + batches - 1; }
 };
 
-struct Part {
+struct KvSplit {
   int batch, index;
   Span slots;  // The batch's.
 
@@ -49,7 +49,7 @@ struct Part {
 };
 
 // The kernel that merges the parts. A warp takes some columns of one row.
-struct MergeConfig {
+struct SplitKvReduceConfig {
   static constexpr int kWarps = 8;
 
   DType dtype;
@@ -57,11 +57,11 @@ struct MergeConfig {
   Features features;
 };
 
-struct MergeParams {
+struct SplitKvReduceParams {
   void* output;
-  float* residual;
+  float* lse;
   Extras extras;
-  KeySplit split;
+  SplitKv split;
   int batches;
   int column_lanes;       // A power of two. A warp's other lanes take other parts of the same columns.
   void* unscaled_output;  // The output before dropout's scale, or null.

@@ -20,53 +20,54 @@ class BackwardSm90 {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Pass kPass = kConfig.pass;
   static constexpr Features kFeatures = kConfig.features;
-  static constexpr int kConsumers = Sm90BackwardConfig::kConsumers, kHeldRows = Sm90BackwardConfig::kHeldRows;
+  static constexpr int kConsumers = Sm90BackwardConfig::kConsumers,
+                       kStationaryRows = Sm90BackwardConfig::kStationaryRows;
   static constexpr int kBlockRows = kConfig.block_rows;
-  static constexpr bool kHoldsKeys = kPass.holds_keys(), kSumsQueries = kPass.sums_queries();
+  static constexpr bool kKvStationary = kPass.kv_stationary(), kAccumulatesDq = kPass.accumulates_dq();
   static constexpr bool kNeedsScoreGradient = kPass.needs_score_gradient();
-  static constexpr bool kGivesScoreSide = kPass.gives_held_score_gradient(),
-                        kGivesValues = kPass.value_gradient, kGivesShift = kPass.gives_shift_gradient();
+  static constexpr bool kGivesScoreSide = kPass.gives_qk_gradient(), kGivesValues = kPass.value_gradient,
+                        kGivesShift = kPass.gives_shift_gradient();
   static constexpr bool kCentersTile = kConfig.centers_tile(),
-                        kCentersRows = kFeatures.centers_keys && !kHoldsKeys;
+                        kCentersRows = kFeatures.centers_keys && !kKvStationary;
   // Each consumer's sums in order take an assistant. The others center the keys.
   static constexpr int kAdders = kPass.in_order * kConsumers,
                        kCenterers = kCentersTile * (kAssistants - kAdders);
 
-  using HeldScoreTile = SharedTile<kType, kHeldRows, kConfig.head_dim>;
-  using HeldValueTile = SharedTile<kType, kHeldRows, kConfig.value_dim>;
-  using WalkedScoreTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
-  using WalkedValueTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
-  using WarpStrip = Strip<kFeatures, kBlockRows, kHoldsKeys>;
-  using Biases = BiasRing<WarpStrip, kHeldRows>;
-  using Centered = CenteredKeys<HeldScoreTile, kType, kHeldRows, kConfig.head_dim, kCenterers>;
+  using StationaryQkTile = SharedTile<kType, kStationaryRows, kConfig.head_dim>;
+  using StationaryVdoTile = SharedTile<kType, kStationaryRows, kConfig.value_dim>;
+  using StreamedQkTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
+  using StreamedVdoTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
+  using WarpScores = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
+  using Biases = BiasPipeline<WarpScores, kStationaryRows>;
+  using Centered = CenteredKeys<StationaryQkTile, kType, kStationaryRows, kConfig.head_dim, kCenterers>;
   using Center = KeyCenter<kType, kConfig.head_dim>;
 
   struct Storage {
-    HeldScoreTile held_scores[kConfig.held_score_stages];
-    WalkedScoreTile walked_scores[kConfig.kWalkedScoreStages];
-    WalkedValueTile walked_values[kConfig.walked_value_stages];
+    StationaryQkTile stationary_qk[kConfig.stationary_qk_stages];
+    StreamedQkTile streamed_qk[kConfig.kStreamedQkStages];
+    StreamedVdoTile streamed_vdo[kConfig.streamed_vdo_stages];
     // The bias, the held values, the centered keys and the query sums, in the kernels that have them. As
     // members they would take a swizzle period each even when absent. The 16 bytes more are because an array
     // cannot be empty.
-    static constexpr int kCenteredAt = Biases::kBytes + kNeedsScoreGradient * sizeof(HeldValueTile),
-                         kQuerySumsAt = kCenteredAt + kCentersTile * sizeof(HeldScoreTile);
-    char optional[kQuerySumsAt + kSumsQueries * sizeof(typename QuerySums<kConfig>::Storage) + 16];
-    ColumnStatistics<kBlockRows> statistics[kConfig.kWalkedScoreStages];
-    RingBarriers<kConfig.held_score_stages> held_score_barriers;
-    RingBarriers<1> held_value_barriers;
-    RingBarriers<kConfig.kWalkedScoreStages> walked_score_barriers;
-    RingBarriers<kConfig.walked_value_stages> walked_value_barriers;
-    typename QuerySums<kConfig>::Barriers query_sum_barriers;
+    static constexpr int kCenteredAt = Biases::kBytes + kNeedsScoreGradient * sizeof(StationaryVdoTile),
+                         kQuerySumsAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
+    char optional[kQuerySumsAt + kAccumulatesDq * sizeof(typename DqAccumulator<kConfig>::Storage) + 16];
+    ColumnStatistics<kBlockRows> statistics[kConfig.kStreamedQkStages];
+    PipelineBarriers<kConfig.stationary_qk_stages> stationary_qk_barriers;
+    PipelineBarriers<1> stationary_vdo_barriers;
+    PipelineBarriers<kConfig.kStreamedQkStages> streamed_qk_barriers;
+    PipelineBarriers<kConfig.streamed_vdo_stages> streamed_vdo_barriers;
+    typename DqAccumulator<kConfig>::Barriers dq_accum_barriers;
     typename Biases::Barriers bias_barriers;
     typename Centered::Barriers centered_barriers;
-    WorkQueue::Storage queue;
+    TileScheduler::Storage queue;
 
-    FMHA_DEVICE auto& held_values() {
-      return reinterpret_cast<HeldValueTile(&)[1]>(optional[Biases::kBytes]);
+    FMHA_DEVICE auto& stationary_vdo() {
+      return reinterpret_cast<StationaryVdoTile(&)[1]>(optional[Biases::kBytes]);
     }
-    FMHA_DEVICE auto& centered_keys() { return reinterpret_cast<HeldScoreTile&>(optional[kCenteredAt]); }
-    FMHA_DEVICE auto& query_sums() {
-      return reinterpret_cast<typename QuerySums<kConfig>::Storage&>(optional[kQuerySumsAt]);
+    FMHA_DEVICE auto& centered_keys() { return reinterpret_cast<StationaryQkTile&>(optional[kCenteredAt]); }
+    FMHA_DEVICE auto& dq_accum() {
+      return reinterpret_cast<typename DqAccumulator<kConfig>::Storage&>(optional[kQuerySumsAt]);
     }
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes());
@@ -82,9 +83,9 @@ class BackwardSm90 {
   };
 
   struct Gradients {
-    Accumulator<HeldScoreTile::kColumns> score_side;
-    Accumulator<HeldValueTile::kColumns> values;
-    RowSums<kType, WarpStrip> rows;
+    Accumulator<StationaryQkTile::kColumns> score_side;
+    Accumulator<StationaryVdoTile::kColumns> values;
+    RowSums<kType, WarpScores> rows;
   };
 
  public:
@@ -93,9 +94,9 @@ class BackwardSm90 {
   static FMHA_DEVICE void run(const Params& params) {
     if (params.job.is_idle<kFeatures>()) return;
     BackwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
-    run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
-                          [&](int warp) { self.consume(warp); },
-                          [&](int assistant) { self.assist(assistant); });
+    run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+                                     [&](int warp) { self.consume(warp); },
+                                     [&](int assistant) { self.assist(assistant); });
   }
 
  private:
@@ -104,59 +105,63 @@ class BackwardSm90 {
         job_(params.job),
         shared_(shared),
         queue_(shared.queue),
-        held_scores_(shared.held_scores, shared.held_score_barriers),
-        held_values_(shared.held_values(), shared.held_value_barriers),
-        walked_scores_(shared.walked_scores, shared.walked_score_barriers),
-        walked_values_(shared.walked_values, shared.walked_value_barriers),
+        stationary_qk_(shared.stationary_qk, shared.stationary_qk_barriers),
+        stationary_vdo_(shared.stationary_vdo(), shared.stationary_vdo_barriers),
+        streamed_qk_(shared.streamed_qk, shared.streamed_qk_barriers),
+        streamed_vdo_(shared.streamed_vdo, shared.streamed_vdo_barriers),
         biases_(shared.optional, shared.bias_barriers),
         centered_keys_(shared.centered_keys(), shared.centered_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
-    shared_.held_score_barriers.init(kWarps + kCenterers);
-    shared_.held_value_barriers.init(kWarps);
-    shared_.walked_score_barriers.init(kWarps);
-    shared_.walked_value_barriers.init(kWarps);
-    shared_.query_sum_barriers.init();
+    shared_.stationary_qk_barriers.init(kWarps + kCenterers);
+    shared_.stationary_vdo_barriers.init(kWarps);
+    shared_.streamed_qk_barriers.init(kWarps);
+    shared_.streamed_vdo_barriers.init(kWarps);
+    shared_.dq_accum_barriers.init();
     shared_.bias_barriers.init(kWarps);
     if constexpr (kCentersTile) shared_.centered_barriers.init(kWarps);
     shared_.queue.barriers.init(kWarps + kCenterers);
   }
 
   FMHA_DEVICE auto blocks_of(Work work) const {
-    return job_.blocks_of<kFeatures, kPass>(work, kHeldRows, kBlockRows);
+    return job_.blocks_of<kFeatures, kPass>(work, kStationaryRows, kBlockRows);
   }
 
   FMHA_DEVICE void produce() {
-    queue_.produce<kPass.in_order>(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+    queue_.produce<kPass.in_order>(job_.schedule, params_.tile_counter, [&](Work work, auto draw_next) {
       const auto blocks = blocks_of(work);
       const Route route = job_.route_of(kPass, blocks.positions);
       Walk walk = job_.walk_of(kPass, work, blocks.positions);
       if (walk.steps_left <= 1) draw_next();
       if (walk.steps_left == 0) return;
       const Band band = job_.band_of<kFeatures, kPass>(work);
-      const SideRows held(job_.held_batches, work.batch, job_.band.rows, params_.held_heads, band.rows);
-      const SideRows walked(job_.walked_batches, work.batch, job_.band.columns, params_.walked_heads,
-                            band.columns);
-      const int held_row = work.tile * kHeldRows + held.score.shift, held_head = job_.held_head(kPass, work);
-      const int first_head = job_.first_walked_head(kPass, work);
+      const SideRows stationary(job_.stationary_batches, work.batch, job_.band.rows, params_.stationary_heads,
+                                band.rows);
+      const SideRows streamed(job_.streamed_batches, work.batch, job_.band.columns, params_.streamed_heads,
+                              band.columns);
+      const int stationary_row = work.tile * kStationaryRows + stationary.score.shift,
+                stationary_head = job_.stationary_head(kPass, work);
+      const int first_head = job_.first_streamed_head(kPass, work);
       const auto load_step = [&] {
         const int block = blocks.at(walk.position).index;
-        load_walked(work.batch, walked, block * kBlockRows, first_head + walk.member);
+        load_streamed(work.batch, streamed, block * kBlockRows, first_head + walk.member);
         const int matrix =
             job_.extras.bias_layout.matrix<kFeatures>(work.batch, job_.query_head(kPass, work, walk.member));
         biases_.load(params_.bias, matrix, work.tile, block);
       };
       // The held tiles' slots come free late, so the first step's tiles go before them.
-      HeldScoreTile::prefetch(params_.held_score, held.score.batch, held_row,
-                              held_head + held.score.head_shift);
+      StationaryQkTile::prefetch(params_.stationary_qk, stationary.score.batch, stationary_row,
+                                 stationary_head + stationary.score.head_shift);
       if constexpr (kNeedsScoreGradient)
-        HeldValueTile::prefetch(params_.held_value, held.value.batch, held_row,
-                                held_head + held.value.head_shift);
+        StationaryVdoTile::prefetch(params_.stationary_vdo, stationary.value.batch, stationary_row,
+                                    stationary_head + stationary.value.head_shift);
       load_step();
       if constexpr (kNeedsScoreGradient)
-        held_values_.load(params_.held_value, held.value.batch, held_row, held_head + held.value.head_shift);
-      held_scores_.load(params_.held_score, held.score.batch, held_row, held_head + held.score.head_shift);
+        stationary_vdo_.load(params_.stationary_vdo, stationary.value.batch, stationary_row,
+                             stationary_head + stationary.value.head_shift);
+      stationary_qk_.load(params_.stationary_qk, stationary.score.batch, stationary_row,
+                          stationary_head + stationary.score.head_shift);
 #pragma unroll 1
       for (route.advance(walk); walk.steps_left > 0; route.advance(walk)) {
         if (walk.steps_left == 1) draw_next();
@@ -165,19 +170,19 @@ class BackwardSm90 {
     });
   }
 
-  FMHA_DEVICE void load_walked(int batch, SideRows rows, int row, int head) {
-    auto& statistics = shared_.statistics[walked_scores_.stage()];
-    walked_scores_.fill([&](WalkedScoreTile& tile, ptx::Barrier& full) {
-      full.arrive_expecting(sizeof(tile) + kHoldsKeys * sizeof(statistics));
-      tile.load(params_.walked_score, rows.score.batch, row + rows.score.shift, head + rows.score.head_shift,
+  FMHA_DEVICE void load_streamed(int batch, SideRows rows, int row, int head) {
+    auto& statistics = shared_.statistics[streamed_qk_.stage()];
+    streamed_qk_.fill([&](StreamedQkTile& tile, ptx::Barrier& full) {
+      full.arrive_expecting(sizeof(tile) + kKvStationary * sizeof(statistics));
+      tile.load(params_.streamed_qk, rows.score.batch, row + rows.score.shift, head + rows.score.head_shift,
                 full);
-      if constexpr (kHoldsKeys) {
+      if constexpr (kKvStationary) {
         ptx::load_bytes(&statistics, statistics.source(job_.scratch.statistics_of(batch, head), row),
                         sizeof(statistics), full);
       }
     });
-    walked_values_.load(params_.walked_value, rows.value.batch, row + rows.value.shift,
-                        head + rows.value.head_shift);
+    streamed_vdo_.load(params_.streamed_vdo, rows.value.batch, row + rows.value.shift,
+                       head + rows.value.head_shift);
   }
 
   FMHA_DEVICE void assist(int assistant) {
@@ -188,15 +193,15 @@ class BackwardSm90 {
     if constexpr (kCentersTile) {
       for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
         if (job_.walk_of(kPass, work, blocks_of(work).positions).steps_left > 0)
-          centered_keys_.write(writer, held_scores_, {job_, work.batch, job_.held_head(kPass, work)});
+          centered_keys_.write(writer, stationary_qk_, {job_, work.batch, job_.stationary_head(kPass, work)});
       }
     }
   }
 
   FMHA_DEVICE void add_in_order(int consumer) {
     if constexpr (kPass.in_order) {
-      static_assert(!kFeatures.surveyed(), "the tiles that visit a block must be consecutive");
-      QuerySums<kConfig>(shared_.query_sums(), shared_.query_sum_barriers, consumer * kWarpgroupWarps)
+      static_assert(!kFeatures.has_block_mask(), "the tiles that visit a block must be consecutive");
+      DqAccumulator<kConfig>(shared_.dq_accum(), shared_.dq_accum_barriers, consumer * kWarpgroupWarps)
           .add_in_order(job_.scratch, [&](auto step) {
             return --step.work.tile >= 0 && blocks_of(step.work).positions.contains(step.block);
           });
@@ -204,15 +209,15 @@ class BackwardSm90 {
   }
 
   FMHA_DEVICE void consume(int warp) {
-    const Turns<kConsumers> turns(floor_div(warp, kWarpgroupWarps));
+    const PingPong<kConsumers> ping_pong(floor_div(warp, kWarpgroupWarps));
     large_scores_ = has_large_scores(job_);
-    QuerySums<kConfig> query_sums(shared_.query_sums(), shared_.query_sum_barriers, warp);
+    DqAccumulator<kConfig> dq_accum(shared_.dq_accum(), shared_.dq_accum_barriers, warp);
     for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
-      const int first_row = work.tile * kHeldRows + warp * fragment::kWarpRows;
-      const WarpMask<WarpStrip> mask(job_.band_of<kFeatures, kPass>(work),
-                                     {first_row, first_row + fragment::kWarpRows});
+      const int first_row = work.tile * kStationaryRows + warp * fragment::kWarpRows;
+      const WarpMask<WarpScores> mask(job_.band_of<kFeatures, kPass>(work),
+                                      {first_row, first_row + fragment::kWarpRows});
       RowStatistics row_statistics;
-      if constexpr (!kHoldsKeys)
+      if constexpr (!kKvStationary)
         row_statistics.load(job_.scratch.statistics_of(work.batch, work.head), first_row);
       const float scale = job_.extras.scale_of<kFeatures>(work.batch, job_.scale);
       Gradients gradients{};
@@ -221,23 +226,23 @@ class BackwardSm90 {
       const Route route = job_.route_of(kPass, blocks.positions);
       Walk walk = job_.walk_of(kPass, work, blocks.positions);
       if (walk.steps_left > 0) {
-        held_scores_.wait();
-        if constexpr (kNeedsScoreGradient) held_values_.wait();
+        stationary_qk_.wait();
+        if constexpr (kNeedsScoreGradient) stationary_vdo_.wait();
       }
 #pragma unroll 1
       for (; walk.steps_left > 0; route.advance(walk)) {
-        const WarpStrip strip{job_.extras, work.batch, job_.query_head(kPass, work, walk.member), first_row};
+        const WarpScores frag{job_.extras, work.batch, job_.query_head(kPass, work, walk.member), first_row};
         const Block block = blocks.at(walk.position);
-        const BlockGradient<kType, WarpStrip> chain(job_, strip, block, scale);
-        typename QuerySums<kConfig>::Share share;
-        if constexpr (kHoldsKeys) {
-          step(warp, turns, walk, chain, mask, shared_.statistics[walked_scores_.stage()], gradients,
-               query_sums, share);
+        const BlockGradient<kType, WarpScores> chain(job_, frag, block, scale);
+        typename DqAccumulator<kConfig>::Share share;
+        if constexpr (kKvStationary) {
+          step(warp, ping_pong, walk, chain, mask, shared_.statistics[streamed_qk_.stage()], gradients,
+               dq_accum, share);
         } else {
-          step(warp, turns, walk, chain, mask, row_statistics, gradients, query_sums, share);
+          step(warp, ping_pong, walk, chain, mask, row_statistics, gradients, dq_accum, share);
         }
-        if constexpr (kSumsQueries)
-          query_sums.add_to(job_.scratch, {{work.tile, strip.first_head, work.batch}, block.index}, share);
+        if constexpr (kAccumulatesDq)
+          dq_accum.add_to(job_.scratch, {{work.tile, frag.first_head, work.batch}, block.index}, share);
       }
 
       if constexpr (kGivesValues) {
@@ -246,58 +251,58 @@ class BackwardSm90 {
                                                         value_gradient_scale<kFeatures>(job_));
       }
       if constexpr (kCentersRows) {
-        gradients.rows.remove_center(Center(job_, work.batch, job_.first_walked_head(kPass, work)),
+        gradients.rows.remove_center(Center(job_, work.batch, job_.first_streamed_head(kPass, work)),
                                      gradients.score_side, 0);
       }
       if constexpr (kGivesScoreSide) {
-        store_gradient<kType, kPass, kConfig.head_dim>(job_.held_score_gradient, job_, work, first_row, 0,
+        store_gradient<kType, kPass, kConfig.head_dim>(job_.qk_gradient, job_, work, first_row, 0,
                                                        gradients.score_side, scale);
       }
       if constexpr (kGivesShift) gradients.rows.store(job_, work, first_row);
     }
-    if constexpr (kSumsQueries) query_sums.finish();
+    if constexpr (kAccumulatesDq) dq_accum.finish();
   }
 
   template <class Statistics>
-  FMHA_DEVICE void step(int warp, const Turns<kConsumers>& turns, Walk walk,
-                        BlockGradient<kType, WarpStrip> chain, const WarpMask<WarpStrip>& mask,
-                        const Statistics& statistics, Gradients& gradients, QuerySums<kConfig>& query_sums,
-                        typename QuerySums<kConfig>::Share& share) {
+  FMHA_DEVICE void step(int warp, const PingPong<kConsumers>& ping_pong, Walk walk,
+                        BlockGradient<kType, WarpScores> chain, const WarpMask<WarpScores>& mask,
+                        const Statistics& statistics, Gradients& gradients, DqAccumulator<kConfig>& dq_accum,
+                        typename DqAccumulator<kConfig>::Share& share) {
     constexpr int kRows = fragment::kWarpgroupRows;
     const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
     const bool last = walk.steps_left == 1;
-    const auto held_scores = held_scores_.current().view();
+    const auto stationary_qk = stationary_qk_.current().view();
     Accumulator<kBlockRows> weights, score_gradients;
     Packed<kType, kBlockRows> packed_weights, packed_score_gradients;
 
     // First turn: the scores, and the gradient of the weights.
-    const auto walked_scores = walked_scores_.wait().view();
-    const auto walked_values = walked_values_.current().view();
-    turns.take();
-    start_product(weights, held_scores.template rows<kRows>(own_row), walked_scores.transposed());
+    const auto streamed_qk = streamed_qk_.wait().view();
+    const auto streamed_vdo = streamed_vdo_.current().view();
+    ping_pong.take();
+    start_mma(weights, stationary_qk.template rows<kRows>(own_row), streamed_qk.transposed());
     if constexpr (kNeedsScoreGradient) {
-      walked_values_.wait();
-      start_product(score_gradients, held_values_.current().view().template rows<kRows>(own_row),
-                    walked_values.transposed());
+      streamed_vdo_.wait();
+      start_mma(score_gradients, stationary_vdo_.current().view().template rows<kRows>(own_row),
+                streamed_vdo.transposed());
     }
-    turns.pass();
+    ping_pong.pass();
 
     const auto bias = biases_.take(warp);
-    finish_product<kNeedsScoreGradient>(weights);
-    const auto log_sum_exp = statistics.read(statistics::kLogSumExp);
-    if (!kSumsQueries && last) held_scores_.release();
+    wait_for_mma<kNeedsScoreGradient>(weights);
+    const auto log_sum_exp = statistics.read(statistics::kLse);
+    if (!kAccumulatesDq && last) stationary_qk_.release();
     Accumulator<kBlockRows> products;
     if constexpr (kFeatures.scale_gradient) products = weights;
     chain.recover_weights(weights, log_sum_exp, mask, large_scores_, bias);
 
     if constexpr (kNeedsScoreGradient) {
-      finish_product<0>(score_gradients);
+      wait_for_mma<0>(score_gradients);
       const auto delta = statistics.read(statistics::kDelta);
-      if (last) held_values_.release();
-      if (kCentersTile && last) held_scores_.release();
-      if constexpr (!kGivesValues) walked_values_.release();
+      if (last) stationary_vdo_.release();
+      if (kCentersTile && last) stationary_qk_.release();
+      if constexpr (!kGivesValues) streamed_vdo_.release();
       if constexpr (kGivesShift) {
-        walked_scores_.release();
+        streamed_qk_.release();
         gradients.rows.add(chain, score_gradients, weights, products, delta);
       } else {
         chain.pull_back(score_gradients, weights, delta);
@@ -307,39 +312,38 @@ class BackwardSm90 {
       }
     } else {
       ptx::fence_async_proxy_as_warp();  // For the statistics.
-      walked_scores_.release();
+      streamed_qk_.release();
       chain.drop(weights);
-      walked_values_.wait();
+      streamed_vdo_.wait();
     }
     if constexpr (kGivesValues) packed_weights.assign(weights), pin(packed_weights);
-    if constexpr (kSumsQueries) {
-      query_sums.publish(packed_score_gradients);  // Its fence also serves the statistics.
-    } else if constexpr (kHoldsKeys && kGivesScoreSide) {
+    if constexpr (kAccumulatesDq) {
+      dq_accum.publish(packed_score_gradients);  // Its fence also serves the statistics.
+    } else if constexpr (kKvStationary && kGivesScoreSide) {
       ptx::fence_async_proxy_as_warp();
     }
 
     // Second turn: the gradients. That of the shift takes no product.
-    if constexpr (!kGivesShift) turns.take();
-    if constexpr (kGivesValues) start_product(gradients.values, packed_weights, walked_values, true);
-    if constexpr (kGivesScoreSide)
-      start_product(gradients.score_side, packed_score_gradients, walked_scores, true);
-    if constexpr (!kGivesShift && !kSumsQueries) turns.pass();
+    if constexpr (!kGivesShift) ping_pong.take();
+    if constexpr (kGivesValues) start_mma(gradients.values, packed_weights, streamed_vdo, true);
+    if constexpr (kGivesScoreSide) start_mma(gradients.score_side, packed_score_gradients, streamed_qk, true);
+    if constexpr (!kGivesShift && !kAccumulatesDq) ping_pong.pass();
     if constexpr (kGivesValues) {
-      finish_product<kGivesScoreSide>(gradients.values);
-      walked_values_.release();
+      wait_for_mma<kGivesScoreSide>(gradients.values);
+      streamed_vdo_.release();
     }
     // Only now, so that the share can have the registers that the weights had.
-    if constexpr (kSumsQueries) {
-      query_sums.start(share, kCentersTile ? centered_keys_.wait(held_scores_.lap() ^ last) : held_scores);
-      turns.pass();
+    if constexpr (kAccumulatesDq) {
+      dq_accum.start(share, kCentersTile ? centered_keys_.wait(stationary_qk_.lap() ^ last) : stationary_qk);
+      ping_pong.pass();
     }
     if constexpr (kGivesScoreSide) {
-      finish_product<kSumsQueries>(gradients.score_side);
-      walked_scores_.release();
+      wait_for_mma<kAccumulatesDq>(gradients.score_side);
+      streamed_qk_.release();
     }
-    if constexpr (kSumsQueries) {
-      finish_product<0>(share);
-      if (last) kCentersTile ? centered_keys_.release() : held_scores_.release();
+    if constexpr (kAccumulatesDq) {
+      wait_for_mma<0>(share);
+      if (last) kCentersTile ? centered_keys_.release() : stationary_qk_.release();
     }
   }
 
@@ -347,11 +351,11 @@ class BackwardSm90 {
   const BackwardJob& job_;
   bool large_scores_;
   Storage& shared_;
-  WorkQueue queue_;
-  Ring<HeldScoreTile, kConfig.held_score_stages> held_scores_;
-  Ring<HeldValueTile, 1> held_values_;
-  Ring<WalkedScoreTile, kConfig.kWalkedScoreStages> walked_scores_;
-  Ring<WalkedValueTile, kConfig.walked_value_stages> walked_values_;
+  TileScheduler queue_;
+  Pipeline<StationaryQkTile, kConfig.stationary_qk_stages> stationary_qk_;
+  Pipeline<StationaryVdoTile, 1> stationary_vdo_;
+  Pipeline<StreamedQkTile, kConfig.kStreamedQkStages> streamed_qk_;
+  Pipeline<StreamedVdoTile, kConfig.streamed_vdo_stages> streamed_vdo_;
   Biases biases_;
   Centered centered_keys_;
 };

@@ -25,7 +25,7 @@ class CenteredKeys {
   FMHA_DEVICE CenteredKeys(Tile& tile, Barriers& barriers) : tile_(tile), barriers_(barriers) {}
 
   // For the writers, which are among the readers of `keys`.
-  FMHA_DEVICE void write(int writer, Ring<Tile, 1>& keys, KeyCenter<kType, kDim> center) {
+  FMHA_DEVICE void write(int writer, Pipeline<Tile, 1>& keys, KeyCenter<kType, kDim> center) {
     const int column = ptx::lane() % kRowLanes * 4;
     const Run offsets = center.offsets_from(column);
     const char* from = keys.wait().bytes;

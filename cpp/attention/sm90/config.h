@@ -16,7 +16,7 @@ struct Sm90ForwardConfig {
   int block_keys;
   int query_stages, key_stages, value_stages;
   bool queries_in_registers;
-  int outbox_columns;  // How much of its output a warp can send at once.
+  int staging_columns;  // How much of its output a warp can send at once.
   Features features;
 
   FMHA_CONSTEXPR int tile_queries() const { return consumers * fragment::kWarpgroupRows; }
@@ -25,7 +25,7 @@ struct Sm90ForwardConfig {
     return round_up(query_stages * swizzle::tile_bytes(tile_queries(), head_dim) +
                         key_stages * swizzle::tile_bytes(block_keys, head_dim) +
                         value_stages * swizzle::tile_bytes(block_keys, value_dim) +
-                        swizzle::tile_bytes(tile_queries(), outbox_columns) +
+                        swizzle::tile_bytes(tile_queries(), staging_columns) +
                         features.bias.stages * swizzle::tile_bytes(tile_queries(), block_keys) +
                         sm90::kControlBytes,
                     swizzle::kPeriodBytes);
@@ -35,51 +35,51 @@ struct Sm90ForwardConfig {
 struct Sm90ForwardParams {
   TensorMap query, key, value, output, bias;
   int key_heads;
-  u32* tickets;  // A counter that starts at zero, or null to deal the tiles out in rotation.
+  u32* tile_counter;  // A counter that starts at zero, or null to deal the tiles out in rotation.
   ForwardJob job;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };
 
 struct Sm90BackwardConfig {
-  static constexpr int kConsumers = 2, kWalkedScoreStages = 2;
-  static constexpr int kHeldRows = kConsumers * fragment::kWarpgroupRows;
+  static constexpr int kConsumers = 2, kStreamedQkStages = 2;
+  static constexpr int kStationaryRows = kConsumers * fragment::kWarpgroupRows;
 
   DType dtype;
   int head_dim, value_dim;
   Pass pass;
   int block_rows;
-  int held_score_stages, walked_value_stages;
+  int stationary_qk_stages, streamed_vdo_stages;
   Features features;
 
-  FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.sums_queries(); }
+  FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.accumulates_dq(); }
 
   // The consumers split a step's share by slabs of the head dim or, if there is only one, by queries.
-  FMHA_CONSTEXPR QuerySumLayout query_sums() const {
+  FMHA_CONSTEXPR DqAccumLayout dq_accum() const {
     const int slabs = swizzle::slabs(head_dim);
     return {
         .chunk_queries = block_rows * slabs / kConsumers, .dims = slabs * swizzle::kSlabColumns, .run = 4};
   }
 
   FMHA_CONSTEXPR int shared_bytes() const {
-    int bytes = held_score_stages * swizzle::tile_bytes(kHeldRows, head_dim) +
-                kWalkedScoreStages * swizzle::tile_bytes(block_rows, head_dim) +
-                walked_value_stages * swizzle::tile_bytes(block_rows, value_dim) +
-                kWalkedScoreStages * block_rows * statistics::kBytesPerQuery + sm90::kControlBytes;
-    if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kHeldRows, value_dim);
-    bytes += features.bias.stages * (pass.holds_keys() ? swizzle::tile_bytes(block_rows, kHeldRows)
-                                                       : swizzle::tile_bytes(kHeldRows, block_rows));
-    if (centers_tile()) bytes += swizzle::tile_bytes(kHeldRows, head_dim);
-    if (pass.sums_queries()) {
-      bytes += 2 * swizzle::tile_bytes(block_rows, kHeldRows) + block_rows * query_sums().dims * 4;
+    int bytes = stationary_qk_stages * swizzle::tile_bytes(kStationaryRows, head_dim) +
+                kStreamedQkStages * swizzle::tile_bytes(block_rows, head_dim) +
+                streamed_vdo_stages * swizzle::tile_bytes(block_rows, value_dim) +
+                kStreamedQkStages * block_rows * statistics::kBytesPerQuery + sm90::kControlBytes;
+    if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kStationaryRows, value_dim);
+    bytes += features.bias.stages * (pass.kv_stationary() ? swizzle::tile_bytes(block_rows, kStationaryRows)
+                                                          : swizzle::tile_bytes(kStationaryRows, block_rows));
+    if (centers_tile()) bytes += swizzle::tile_bytes(kStationaryRows, head_dim);
+    if (pass.accumulates_dq()) {
+      bytes += 2 * swizzle::tile_bytes(block_rows, kStationaryRows) + block_rows * dq_accum().dims * 4;
     }
     return round_up(bytes, swizzle::kPeriodBytes);
   }
 };
 
 struct Sm90BackwardParams {
-  TensorMap held_score, held_value, walked_score, walked_value, bias;
-  int held_heads, walked_heads;
-  u32* tickets;  // As in the forward kernel.
+  TensorMap stationary_qk, stationary_vdo, streamed_qk, streamed_vdo, bias;
+  int stationary_heads, streamed_heads;
+  u32* tile_counter;  // As in the forward kernel.
   BackwardJob job;
 };
 

@@ -11,11 +11,11 @@ namespace fmha {
 // The product sums over both consumers' keys, so their score gradients meet in shared memory. It is computed
 // transposed, dQ' = K' @ dS', which lets a block have any multiple of 16 queries.
 template <Sm90BackwardConfig kConfig>
-class QuerySums {
+class DqAccumulator {
   static constexpr int kConsumers = Sm90BackwardConfig::kConsumers, kWarps = kConsumers * kWarpgroupWarps;
   static constexpr bool kInOrder = kConfig.pass.in_order;
-  static constexpr int kQueries = kConfig.pass.sums_queries() ? kConfig.query_sums().chunk_queries : 16;
-  static constexpr int kDims = kConfig.query_sums().dims;
+  static constexpr int kQueries = kConfig.pass.accumulates_dq() ? kConfig.dq_accum().chunk_queries : 16;
+  static constexpr int kDims = kConfig.dq_accum().dims;
   static constexpr bool kSplitsDims = kDims > swizzle::kSlabColumns;
 
   // Two buffers need no barrier for their reuse: a warp writes step i + 2 only after every warp has published
@@ -26,8 +26,9 @@ class QuerySums {
   using Share = Accumulator<kQueries>;
 
   struct Storage {
-    SharedTile<kConfig.dtype, kConfig.block_rows, Sm90BackwardConfig::kHeldRows> score_gradients[kBuffers];
-    SumOutbox<kQueries> outboxes[kWarps];
+    SharedTile<kConfig.dtype, kConfig.block_rows, Sm90BackwardConfig::kStationaryRows>
+        score_gradients[kBuffers];
+    AccumulatorStaging<kQueries> staging[kWarps];
   };
 
   struct Step {
@@ -51,7 +52,7 @@ class QuerySums {
     }
   };
 
-  FMHA_DEVICE QuerySums(Storage& storage, Barriers& barriers, int warp)
+  FMHA_DEVICE DqAccumulator(Storage& storage, Barriers& barriers, int warp)
       : storage_(storage), barriers_(barriers), warp_(warp) {}
 
   FMHA_DEVICE void publish(const Packed<kConfig.dtype, kConfig.block_rows>& score_gradients) {
@@ -65,15 +66,15 @@ class QuerySums {
     barriers_.published[at_.stage()].wait(at_.lap());
     const auto score_gradients =
         storage_.score_gradients[at_.stage()].view().template rows<kQueries>(first_query());
-    start_product(share, keys.slab(kSplitsDims ? consumer() : 0).transposed(), score_gradients.transposed());
+    start_mma(share, keys.slab(kSplitsDims ? consumer() : 0).transposed(), score_gradients.transposed());
     at_.advance();
   }
 
   FMHA_DEVICE void add_to(const BackwardScratch& scratch, Step step, const Share& share) {
     if constexpr (kInOrder) {
-      hand_over(step, at_.stage() ^ 1, [&] { storage_.outboxes[warp_].write(share); });
+      hand_over(step, at_.stage() ^ 1, [&] { storage_.staging[warp_].write(share); });
     } else {
-      storage_.outboxes[warp_].add_to(sums_of(scratch, step), share);
+      storage_.staging[warp_].add_to(sums_of(scratch, step), share);
     }
   }
 
@@ -81,7 +82,7 @@ class QuerySums {
     if constexpr (kInOrder) {
       hand_over({Work::none(), 0}, at_.stage(), [] {});
     } else {
-      drain_outboxes();
+      wait_for_staging();
     }
   }
 
@@ -96,10 +97,11 @@ class QuerySums {
       handover.full.wait(parity);
       const Step step = handover.step;
       if (!step.work.exists()) return;
-      u32* turn = scratch.turns_of(step.work.batch, step.work.head) + step.block * kConsumers + consumer();
+      u32* turn =
+          scratch.semaphores_of(step.work.batch, step.work.head) + step.block * kConsumers + consumer();
       if (follows(step)) ptx::wait_for_counter(turn, step.work.tile);
-      ptx::add_to_global(sums_of(scratch, step), &storage_.outboxes[warp_],
-                         kWarpgroupWarps * sizeof(SumOutbox<kQueries>));
+      ptx::add_to_global(sums_of(scratch, step), &storage_.staging[warp_],
+                         kWarpgroupWarps * sizeof(AccumulatorStaging<kQueries>));
       ptx::commit_stores();
       ptx::wait_for_sources();
       handover.empty.arrive();
@@ -121,10 +123,10 @@ class QuerySums {
 
   // The pieces of a consumer's warps are adjacent.
   FMHA_DEVICE float* sums_of(const BackwardScratch& scratch, Step step) const {
-    constexpr QuerySumLayout kLayout = kConfig.query_sums();
+    constexpr DqAccumLayout kLayout = kConfig.dq_accum();
     const int chunk = kSplitsDims ? step.block : step.block * kConsumers + consumer();
     const int dim = (kSplitsDims ? warp_ : warp_ - consumer() * kWarpgroupWarps) * fragment::kWarpRows;
-    return scratch.query_sums_of(step.work.batch, step.work.head, kDims) + kLayout.offset(chunk, 0, dim);
+    return scratch.dq_accum_of(step.work.batch, step.work.head, kDims) + kLayout.offset(chunk, 0, dim);
   }
 
   FMHA_DEVICE int consumer() const { return floor_div(warp_, kWarpgroupWarps); }
@@ -133,7 +135,7 @@ class QuerySums {
   Storage& storage_;
   Barriers& barriers_;
   int warp_;
-  Cursor<kBuffers> at_;
+  PipelineState<kBuffers> at_;
 };
 
 }  // namespace fmha

@@ -21,10 +21,10 @@ class ForwardSm90 {
   using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.head_dim>;
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.head_dim>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
-  using QueryRing = Ring<QueryTile, kConfig.query_stages>;
-  using WarpStrip = Strip<kFeatures, kBlockKeys>;
-  using Biases = BiasRing<WarpStrip, kTileQueries>;
-  using Softmax = OnlineSoftmax<kType, WarpStrip>;
+  using QueryPipeline = Pipeline<QueryTile, kConfig.query_stages>;
+  using WarpScores = ScoreFragment<kFeatures, kBlockKeys>;
+  using Biases = BiasPipeline<WarpScores, kTileQueries>;
+  using Softmax = OnlineSoftmax<kType, WarpScores>;
   using Output = Accumulator<ValueTile::kColumns>;
 
   // Each consumer has its own ring of queries, so that its next tile need not wait for the other consumers.
@@ -32,13 +32,13 @@ class ForwardSm90 {
     QueryTile queries[kConsumers][kConfig.query_stages];
     KeyTile keys[kConfig.key_stages];
     ValueTile values[kConfig.value_stages];
-    RowOutbox<kType, kConfig.outbox_columns> outboxes[kConsumers * kWarpgroupWarps];
+    OutputStaging<kType, kConfig.staging_columns> staging[kConsumers * kWarpgroupWarps];
     char biases[Biases::kBytes + 16];  // An array cannot be empty.
-    RingBarriers<kConfig.query_stages> query_barriers[kConsumers];
-    RingBarriers<kConfig.key_stages> key_barriers;
-    RingBarriers<kConfig.value_stages> value_barriers;
+    PipelineBarriers<kConfig.query_stages> query_barriers[kConsumers];
+    PipelineBarriers<kConfig.key_stages> key_barriers;
+    PipelineBarriers<kConfig.value_stages> value_barriers;
     typename Biases::Barriers bias_barriers;
-    WorkQueue::Storage queue;
+    TileScheduler::Storage queue;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
 
@@ -47,8 +47,8 @@ class ForwardSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     ForwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
-    run_roles<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
-                          [&](int warp) { self.consume(warp); });
+    run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+                                     [&](int warp) { self.consume(warp); });
   }
 
  private:
@@ -74,15 +74,15 @@ class ForwardSm90 {
     return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
   }
 
-  FMHA_DEVICE QueryRing queries_of(int consumer, Cursor<kConfig.query_stages> at = {}) {
+  FMHA_DEVICE QueryPipeline queries_of(int consumer, PipelineState<kConfig.query_stages> at = {}) {
     return {shared_.queries[consumer], shared_.query_barriers[consumer], at};
   }
 
   // Blocks go from last to first: the last is the one that a mask cuts, and the first one taken has to look
   // for a maximum anyway, so one slow block does both.
   FMHA_DEVICE void produce() {
-    Cursor<kConfig.query_stages> query_cursor;
-    queue_.produce(job_.schedule, params_.tickets, [&](Work work, auto draw_next) {
+    PipelineState<kConfig.query_stages> query_cursor;
+    queue_.produce(job_.schedule, params_.tile_counter, [&](Work work, auto draw_next) {
       const auto blocks = blocks_of(work);
       const Span positions = blocks.positions;
       const auto key_rows = [&](const BatchMap& batches) {
@@ -124,8 +124,8 @@ class ForwardSm90 {
   // scores. The next block may be the next tile's first, so the tensor cores do not drain between tiles.
   FMHA_DEVICE void consume(int warp) {
     const int consumer = floor_div(warp, kWarpgroupWarps);
-    const Turns<kConsumers> turns(consumer);
-    QueryRing queries = queries_of(consumer);
+    const PingPong<kConsumers> ping_pong(consumer);
+    QueryPipeline queries = queries_of(consumer);
     Packed<kType, QueryTile::kColumns> query_registers;
     typename Softmax::Products products;
     typename Softmax::Weights weights;
@@ -141,18 +141,18 @@ class ForwardSm90 {
     };
     const auto start_scores = [&] {
       if constexpr (kConfig.queries_in_registers) {
-        start_product(products, query_registers, keys_.current().view().transposed());
+        start_mma(products, query_registers, keys_.current().view().transposed());
       } else {
-        start_product(products, queries.current().view(), keys_.current().view().transposed());
+        start_mma(products, queries.current().view(), keys_.current().view().transposed());
       }
     };
     const auto start_turn = [&](bool add_to_output) {
       const auto values = values_.wait().view();
-      turns.take();
-      start_product(output, weights, values, add_to_output);
+      ping_pong.take();
+      start_mma(output, weights, values, add_to_output);
       start_scores();
-      turns.pass();
-      finish_product<1>(output);
+      ping_pong.pass();
+      wait_for_mma<1>(output);
       values_.release();
     };
 
@@ -160,7 +160,7 @@ class ForwardSm90 {
     take_queries();
     keys_.wait();
     start_scores();
-    finish_product<0>(products);
+    wait_for_mma<0>(products);
 
     while (work.exists()) {
       const auto blocks = blocks_of(work);
@@ -182,7 +182,7 @@ class ForwardSm90 {
         keys_.wait();
         start_turn(position != positions.end - 2);
         const auto bias = biases_.take(warp);
-        finish_product<0>(products);
+        wait_for_mma<0>(products);
         release_score_operands(position);
         softmax.add(products, block, weights, output, bias);
       }
@@ -192,17 +192,17 @@ class ForwardSm90 {
       if (next.exists()) take_queries(), keys_.wait();
       start_turn(positions.size() > 1);
       write_rows(warp, work, first_row, softmax, output);
-      finish_product<0>(products);
+      wait_for_mma<0>(products);
       work = next;
     }
-    drain_outboxes();
+    wait_for_staging();
   }
 
   FMHA_DEVICE void write_rows(int warp, Work work, int first_row, const Softmax& softmax,
                               const Output& output) const {
     float normalisers[2];
-    softmax.finish(normalisers, job_.residual);
-    shared_.outboxes[warp].store(params_.output, work.batch, first_row, work.head, output, normalisers);
+    softmax.finish(normalisers, job_.lse);
+    shared_.staging[warp].store(params_.output, work.batch, first_row, work.head, output, normalisers);
     if (kFeatures.dropout && params_.unscaled_output) {
       const GlobalRows<Element<kType>, kConfig.value_dim> rows(params_.unscaled_output, job_.query_extents(),
                                                                work.batch, first_row, work.head);
@@ -213,9 +213,9 @@ class ForwardSm90 {
   const Params& params_;
   const ForwardJob& job_;
   Storage& shared_;
-  WorkQueue queue_;
-  Ring<KeyTile, kConfig.key_stages> keys_;
-  Ring<ValueTile, kConfig.value_stages> values_;
+  TileScheduler queue_;
+  Pipeline<KeyTile, kConfig.key_stages> keys_;
+  Pipeline<ValueTile, kConfig.value_stages> values_;
   Biases biases_;
 };
 

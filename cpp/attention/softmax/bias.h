@@ -6,25 +6,25 @@
 
 namespace fmha {
 
-template <class Strip>
+template <class ScoreFragment>
 class BiasBlock {
-  static constexpr BiasFormat kFormat = Strip::kFeatures.bias;
-  static constexpr bool kTransposed = Strip::kTransposed;
+  static constexpr BiasFormat kFormat = ScoreFragment::kFeatures.bias;
+  static constexpr bool kTransposed = ScoreFragment::kTransposed;
   static constexpr bool kByRow = kTransposed ? kFormat.by_key : kFormat.by_query,
                         kByColumn = kTransposed ? kFormat.by_query : kFormat.by_key;
-  static constexpr int kSlots = Strip::kColumns / 4, kRun = kTransposed ? 1 : kFormat.run;
+  static constexpr int kSlots = ScoreFragment::kColumns / 4, kRun = kTransposed ? 1 : kFormat.run;
   using Value = Element<kFormat.dtype>;
 
  public:
-  FMHA_DEVICE BiasBlock(const Strip& strip, Block block)
-      : strip_(strip),
-        first_column_(block.index * Strip::kColumns),
-        columns_left_(strip.columns() - first_column_) {}
+  FMHA_DEVICE BiasBlock(const ScoreFragment& frag, Block block)
+      : frag_(frag),
+        first_column_(block.index * ScoreFragment::kColumns),
+        columns_left_(frag.columns() - first_column_) {}
 
   // Calls `use(half, slot, bias)` for each of the lane's cells.
   template <class Use>
   FMHA_DEVICE void read(Use use) const {
-    const Value* bias = static_cast<const Value*>(strip_.extras.bias);
+    const Value* bias = static_cast<const Value*>(frag_.extras.bias);
     if constexpr (kRun == 8) {
       read_wide(bias, use);
     } else {
@@ -48,13 +48,13 @@ class BiasBlock {
   }
 
   // Hidden cells hold zeros.
-  FMHA_DEVICE void add_gradient(const typename Strip::Scores& gradients) const {
+  FMHA_DEVICE void add_gradient(const typename ScoreFragment::Scores& gradients) const {
     constexpr int kAdded = kRun > 1 && ptx::kInstructionSet >= 90 ? 2 : 1;
     const int own = fragment::column(ptx::lane(), 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* line = strip_.extras.bias_gradient + offset(strip_.extras.bias_gradient_layout, half, own);
-      const int columns = strip_.row(half) < strip_.rows() ? columns_left_ - own : 0;
+      float* line = frag_.extras.bias_gradient + offset(frag_.extras.bias_gradient_layout, half, own);
+      const int columns = frag_.row(half) < frag_.rows() ? columns_left_ - own : 0;
       float sum = 0;
 #pragma unroll
       for (int slot = 0; slot < kSlots; slot += kAdded) {
@@ -69,22 +69,22 @@ class BiasBlock {
 
  private:
   FMHA_DEVICE i64 along(int columns) const {
-    return !kByColumn ? 0 : kTransposed ? i64(columns) * strip_.extras.bias_layout.query_stride : columns;
+    return !kByColumn ? 0 : kTransposed ? i64(columns) * frag_.extras.bias_layout.query_stride : columns;
   }
 
   FMHA_DEVICE i64 offset(int half, int column) const {
-    return offset(strip_.extras.bias_layout, half, column);
+    return offset(frag_.extras.bias_layout, half, column);
   }
   FMHA_DEVICE i64 offset(const PairLayout& layout, int half, int column) const {
-    const i64 row = kByRow ? strip_.real_row(half) : 0;
-    return strip_.matrix_in(layout, half) * layout.matrix_size +
+    const i64 row = kByRow ? frag_.real_row(half) : 0;
+    return frag_.matrix_in(layout, half) * layout.matrix_size +
            (kTransposed ? row : row * layout.query_stride) + along(first_column_ + column);
   }
 
   // A load costs a clock for each row that it touches, so lanes take 16 bytes each, and then trade.
   template <class Use>
   FMHA_DEVICE void read_wide(const Value* bias, Use use) const {
-    constexpr int kLoads = ceil_div(Strip::kColumns, 32);
+    constexpr int kLoads = ceil_div(ScoreFragment::kColumns, 32);
     const int own = ptx::lane() % 4 * 8;
     Vector<u32, 4> runs[kLoads][2] = {};
 #pragma unroll
@@ -106,7 +106,7 @@ class BiasBlock {
     }
   }
 
-  const Strip& strip_;
+  const ScoreFragment& frag_;
   int first_column_, columns_left_;
 };
 

@@ -43,14 +43,14 @@ struct RowSoftmax {
   }
 
   // The log-sum-exp, after `finish`.
-  FMHA_DEVICE void store(float* residual) const {
+  FMHA_DEVICE void store(float* lse) const {
     const i64 index = extras.query_index(batch, query, head);
     const float log_total = ptx::log2(totals.exact), base = totals.base;
     const float log_sum_exp = kNatural ? fmaf(log_total, kLn2, base) : (base + log_total) * kLn2;
-    residual[index] = log_sum_exp;
-    if (extras.remainder) {
+    lse[index] = log_sum_exp;
+    if (extras.lse_lo) {
       const float top = kNatural ? base : ptx::rounded_product(base, kLn2);
-      extras.remainder[index] = totals.exact == 0 ? 0 : fmaf(log_total, kLn2, top - log_sum_exp);
+      extras.lse_lo[index] = totals.exact == 0 ? 0 : fmaf(log_total, kLn2, top - log_sum_exp);
     }
   }
 };

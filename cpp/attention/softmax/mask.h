@@ -6,15 +6,15 @@
 namespace fmha {
 
 // Rows seldom lie in more than two segments, so the warp votes on the columns once for each of their ids.
-template <class Strip>
-FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first_column) {
-  const int *row_ids = strip.row_segments(), *column_ids = strip.column_segments();
-  int waiting[] = {load_operand(row_ids + strip.real_row(0)), load_operand(row_ids + strip.real_row(1))};
+template <class ScoreFragment>
+FMHA_DEVICE void apply_segments(u32 (&visible)[2], const ScoreFragment& frag, int first_column) {
+  const int *row_ids = frag.row_segments(), *column_ids = frag.column_segments();
+  int waiting[] = {load_operand(row_ids + frag.real_row(0)), load_operand(row_ids + frag.real_row(1))};
   int in_own_slot[4];
 #pragma unroll
   for (int lane = 0; lane < 4; ++lane) {
     in_own_slot[lane] = load_operand(
-        column_ids + least(first_column + fragment::column(lane, ptx::lane()), strip.columns() - 1));
+        column_ids + least(first_column + fragment::column(lane, ptx::lane()), frag.columns() - 1));
   }
   u32 alike[2] = {};
   while (ptx::any_lane(greatest(waiting[0], waiting[1]) >= 0)) {
@@ -37,22 +37,23 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Strip& strip, int first
 
 // The masks that a survey looks at. `visible` has a bit for each of a lane's slots, in up to 128 `columns`
 // from `first_column` on.
-template <class Strip>
-FMHA_DEVICE void apply_surveyed_masks(u32 (&visible)[2], const Strip& strip, int first_column, int columns) {
-  if constexpr (Strip::kFeatures.mask) {
+template <class ScoreFragment>
+FMHA_DEVICE void apply_element_masks(u32 (&visible)[2], const ScoreFragment& frag, int first_column,
+                                     int columns) {
+  if constexpr (ScoreFragment::kFeatures.mask) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int matrix = strip.matrix_in(strip.extras.mask_layout, half);
-      visible[half] &= strip.extras.mask.slots(matrix, strip.row(half), first_column, ptx::lane());
+      const int matrix = frag.matrix_in(frag.extras.mask_layout, half);
+      visible[half] &= frag.extras.mask.slots(matrix, frag.row(half), first_column, ptx::lane());
     }
   }
-  if constexpr (Strip::kFeatures.segments) apply_segments(visible, strip, first_column);
-  if constexpr (Strip::kFeatures.mods.mask) apply_mask_mod(visible, strip, first_column, columns);
+  if constexpr (ScoreFragment::kFeatures.segments) apply_segments(visible, frag, first_column);
+  if constexpr (ScoreFragment::kFeatures.mods.mask) apply_mask_mod(visible, frag, first_column, columns);
 }
 
-template <class Strip>
+template <class ScoreFragment>
 class WarpMask {
-  static constexpr int kColumns = Strip::kColumns;
+  static constexpr int kColumns = ScoreFragment::kColumns;
   static_assert(kColumns <= 128, "a word has a bit for each of a lane's columns");
 
  public:
@@ -62,19 +63,19 @@ class WarpMask {
       : band_(band), full_blocks_(blocks_within(band.seen_by_all(rows), kColumns)) {}
 
   FMHA_DEVICE bool hides_some_of(Block block) const {
-    return block.cut || !full_blocks_.contains(block.index);
+    return block.partial || !full_blocks_.contains(block.index);
   }
 
-  FMHA_DEVICE void fill_hidden(Accumulator<kColumns>& values, const Strip& strip, Block block,
+  FMHA_DEVICE void fill_hidden(Accumulator<kColumns>& values, const ScoreFragment& frag, Block block,
                                float filler) const {
     const int first = block.index * kColumns;
     u32 visible[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Span seen = band_.seen_by(strip.row(half));
+      const Span seen = band_.seen_by(frag.row(half));
       visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
     }
-    if (block.cut) apply_surveyed_masks(visible, strip, first, kColumns);
+    if (block.partial) apply_element_masks(visible, frag, first, kColumns);
     values.for_each([&](float& value, int half, int slot) {
       if (!(visible[half] & 1u << slot)) value = filler;
     });

@@ -63,26 +63,26 @@ struct OnValues {
 };
 
 // A block of a strip, in the user's indices.
-template <class Strip>
+template <class ScoreFragment>
 class ModCells {
  public:
-  FMHA_DEVICE ModCells(const Strip& strip, int first_column) {
-    const int offset = strip.extras.template query_offset<Strip::kFeatures>(strip.batch);
+  FMHA_DEVICE ModCells(const ScoreFragment& frag, int first_column) {
+    const int offset = frag.extras.template query_offset<ScoreFragment::kFeatures>(frag.batch);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      origins_[half] = load_operand(strip.extras.origins + strip.head_index(half));
-      rows_[half] = strip.row(half) + origins_[0].shift + (Strip::kTransposed ? 0 : offset);
+      origins_[half] = load_operand(frag.extras.origins + frag.head_index(half));
+      rows_[half] = frag.row(half) + origins_[0].shift + (ScoreFragment::kTransposed ? 0 : offset);
     }
     column_ = first_column + fragment::column(ptx::lane(), 0) + origins_[0].shift +
-              (Strip::kTransposed ? offset : 0);
+              (ScoreFragment::kTransposed ? offset : 0);
   }
 
   template <template <Features> class Function, class Run, class Score = float>
   FMHA_DEVICE auto call(Run&& run, int half, int slot, Score score = 0) const {
     const int row = rows_[half], column = column_ + fragment::column(0, slot);
-    return Function<Strip::kFeatures>::at(run, score, origins_[0].batch, origins_[half].head,
-                                          Strip::kTransposed ? column : row,
-                                          Strip::kTransposed ? row : column);
+    return Function<ScoreFragment::kFeatures>::at(run, score, origins_[0].batch, origins_[half].head,
+                                                  ScoreFragment::kTransposed ? column : row,
+                                                  ScoreFragment::kTransposed ? row : column);
   }
 
  private:
@@ -91,10 +91,10 @@ class ModCells {
 };
 
 // `visible` has a bit for each of a lane's slots, in `columns` columns from `first_column` on.
-template <class Strip>
-FMHA_DEVICE void apply_mask_mod(u32 (&visible)[2], const Strip& strip, int first_column, int columns) {
-  const ModCells<Strip> cells(strip, first_column);
-  const OnValues<Strip::kFeatures> run{strip.extras.tables, strip.batch};
+template <class ScoreFragment>
+FMHA_DEVICE void apply_mask_mod(u32 (&visible)[2], const ScoreFragment& frag, int first_column, int columns) {
+  const ModCells<ScoreFragment> cells(frag, first_column);
+  const OnValues<ScoreFragment::kFeatures> run{frag.extras.tables, frag.batch};
   u32 kept[2] = {};
 #pragma unroll 1
   for (int first = 0; first < columns / 4; first += 4) {
@@ -108,12 +108,12 @@ FMHA_DEVICE void apply_mask_mod(u32 (&visible)[2], const Strip& strip, int first
 }
 
 // Whether the mask keeps all of these cells for certain (`low`), and whether it may keep any (`high`).
-template <class Strip>
-FMHA_DEVICE op::Range<bool> mask_mod_range(const Strip& strip, Span rows, Span columns) {
-  constexpr Features kFeatures = Strip::kFeatures;
-  const Origin origin = load_operand(strip.extras.origins + strip.head_index(0));
-  const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
-  const op::OnRanges<OnValues<Strip::kFeatures>> run{{strip.extras.tables, strip.batch}};
+template <class ScoreFragment>
+FMHA_DEVICE op::Range<bool> mask_mod_range(const ScoreFragment& frag, Span rows, Span columns) {
+  constexpr Features kFeatures = ScoreFragment::kFeatures;
+  const Origin origin = load_operand(frag.extras.origins + frag.head_index(0));
+  const int offset = frag.extras.template query_offset<kFeatures>(frag.batch);
+  const op::OnRanges<OnValues<ScoreFragment::kFeatures>> run{{frag.extras.tables, frag.batch}};
   const auto single = [](int x) { return op::Range<int>{x, x}; };
   // `//` and `%` ask for a sign, which is unknown in a range that starts at zero. So the first index goes
   // apart.
@@ -124,10 +124,10 @@ FMHA_DEVICE op::Range<bool> mask_mod_range(const Strip& strip, Span rows, Span c
   op::Range<bool> kept{true, false};
 #pragma unroll 1
   for (int i = 0; i < 4; ++i) {
-    const op::Range<bool> own =
-        MaskMod<kFeatures>::at(run, op::Range<float>{}, single(origin.batch), single(origin.head),
-                               piece(Strip::kTransposed ? columns : rows, origin.shift + offset, i / 2),
-                               piece(Strip::kTransposed ? rows : columns, origin.shift, i % 2));
+    const op::Range<bool> own = MaskMod<kFeatures>::at(
+        run, op::Range<float>{}, single(origin.batch), single(origin.head),
+        piece(ScoreFragment::kTransposed ? columns : rows, origin.shift + offset, i / 2),
+        piece(ScoreFragment::kTransposed ? rows : columns, origin.shift, i % 2));
     kept = {kept.low && own.low, kept.high || own.high};
   }
   return kept;
@@ -135,17 +135,17 @@ FMHA_DEVICE op::Range<bool> mask_mod_range(const Strip& strip, Span rows, Span c
 
 // Applies `score_mod` to a block, and keeps what a backward pass needs. What a kernel does not use of that
 // costs nothing.
-template <DType kType, class Strip>
+template <DType kType, class ScoreFragment>
 class ScoreModBlock {
-  static constexpr ModFeatures kMods = Strip::kFeatures.mods;
-  using Scores = typename Strip::Scores;
-  using Run = OnValues<Strip::kFeatures, kType>;
+  static constexpr ModFeatures kMods = ScoreFragment::kFeatures.mods;
+  using Scores = typename ScoreFragment::Scores;
+  using Run = OnValues<ScoreFragment::kFeatures, kType>;
 
  public:
   // The scores are still to be multiplied by `scale`.
-  FMHA_DEVICE void apply(Scores& scores, float scale, const Strip& strip, Block block) {
-    const ModCells<Strip> cells(strip, block.index * Strip::kColumns);
-    const Run run{strip.extras.tables, strip.batch};
+  FMHA_DEVICE void apply(Scores& scores, float scale, const ScoreFragment& frag, Block block) {
+    const ModCells<ScoreFragment> cells(frag, block.index * ScoreFragment::kColumns);
+    const Run run{frag.extras.tables, frag.batch};
     if constexpr (kMods.gradient_reads > 0) scores_before_ = scores, scale_ = scale;
     if constexpr (kMods.slope) {
       Scores slopes = scores;
@@ -156,9 +156,10 @@ class ScoreModBlock {
   }
 
   // From the gradients of the scores after the function to those before it.
-  FMHA_DEVICE void pull_back(Scores& gradients, const Strip& strip, Block block, bool adds_to_tables) const {
+  FMHA_DEVICE void pull_back(Scores& gradients, const ScoreFragment& frag, Block block,
+                             bool adds_to_tables) const {
     if constexpr (kMods.gradient_reads > 0) {
-      if (adds_to_tables) add_to_tables(gradients, strip, block);
+      if (adds_to_tables) add_to_tables(gradients, frag, block);
     }
     if constexpr (kMods.slope) {
       gradients.for_each(
@@ -169,14 +170,15 @@ class ScoreModBlock {
  private:
   // A loop needs the cells in local memory, so it works on a copy.
   template <template <Features> class Function>
-  static FMHA_DEVICE void replace(Scores& scores, float scale, const ModCells<Strip>& cells, const Run& run) {
+  static FMHA_DEVICE void replace(Scores& scores, float scale, const ModCells<ScoreFragment>& cells,
+                                  const Run& run) {
     const auto replace_one = [&](float& x, int half, int slot) {
       x = cells.template call<Function>(run, half, slot, Unscaled{x, scale});
     };
-    if constexpr (Function<Strip::kFeatures>::kLong) {
+    if constexpr (Function<ScoreFragment::kFeatures>::kLong) {
       Scores copy = scores;
 #pragma unroll 1
-      for (int slot = 0; slot < Strip::kColumns / 4; ++slot) {
+      for (int slot = 0; slot < ScoreFragment::kColumns / 4; ++slot) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) replace_one(copy.x[fragment::element(half, slot)], half, slot);
       }
@@ -212,15 +214,16 @@ class ScoreModBlock {
   };
 
   // With the exact tanh: the derivative by a cap is a difference of terms that nearly cancel.
-  struct Adding : OnValues<Strip::kFeatures> {
+  struct Adding : OnValues<ScoreFragment::kFeatures> {
     RunningSum sums[greatest(kMods.gradient_reads, 1)];
     float gradient;
 
-    using OnValues<Strip::kFeatures>::operator();
+    using OnValues<ScoreFragment::kFeatures>::operator();
     template <u64 kRead, u64 kTable, class T>
     FMHA_DEVICE bool operator()(op::add_gradient<kRead, kTable>, int offset, T slope) {
       const Tables::Table& table = this->tables.of[kTable];
-      const i64 batch = this->tables.gradient_batches.template at<Strip::kFeatures.sharing.runs>(this->batch);
+      const i64 batch =
+          this->tables.gradient_batches.template at<ScoreFragment::kFeatures.sharing.runs>(this->batch);
       sums[kRead].gradient =
           table.gradient + (batch * table.copies + (ptx::block_index() & (table.copies - 1))) * table.size;
       sums[kRead].add(offset, times(gradient, slope));
@@ -228,15 +231,16 @@ class ScoreModBlock {
     }
   };
 
-  FMHA_DEVICE void add_to_tables(const Scores gradients, const Strip& strip, Block block) const {
-    constexpr int kUnrolled = TableGradients<Strip::kFeatures>::kLong ? 1 : Strip::kColumns / 4;
+  FMHA_DEVICE void add_to_tables(const Scores gradients, const ScoreFragment& frag, Block block) const {
+    constexpr int kUnrolled =
+        TableGradients<ScoreFragment::kFeatures>::kLong ? 1 : ScoreFragment::kColumns / 4;
     const Scores before = scores_before_;
-    const ModCells<Strip> cells(strip, block.index * Strip::kColumns);
-    Adding run{{strip.extras.tables, strip.batch}, {}, 0};
+    const ModCells<ScoreFragment> cells(frag, block.index * ScoreFragment::kColumns);
+    Adding run{{frag.extras.tables, frag.batch}, {}, 0};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll kUnrolled
-      for (int slot = 0; slot < Strip::kColumns / 4; ++slot) {
+      for (int slot = 0; slot < ScoreFragment::kColumns / 4; ++slot) {
         run.gradient = gradients.at(half, slot);
         cells.template call<TableGradients>(run, half, slot, Unscaled{before.at(half, slot), scale_});
       }
@@ -245,7 +249,7 @@ class ScoreModBlock {
     for (RunningSum& sum : run.sums) sum.finish();
   }
 
-  Packed<kType, Strip::kColumns> slopes_;
+  Packed<kType, ScoreFragment::kColumns> slopes_;
   Scores scores_before_;  // Not rounded: one may choose the value that is read, or be huge.
   float scale_;
 };

@@ -7,11 +7,11 @@
 
 namespace fmha {
 
-template <DType kType, class Strip>
+template <DType kType, class ScoreFragment>
 class RowSums {
-  static constexpr Features kFeatures = Strip::kFeatures;
-  using Scores = typename Strip::Scores;
-  using Chain = BlockGradient<kType, Strip>;
+  static constexpr Features kFeatures = ScoreFragment::kFeatures;
+  using Scores = typename ScoreFragment::Scores;
+  using Chain = BlockGradient<kType, ScoreFragment>;
 
  public:
   // The shift pass's whole work on a block. `products` is needed only for the scale's gradient.
@@ -40,7 +40,7 @@ class RowSums {
   }
 
   // For a pass that gives the queries' gradient, and centers the keys.
-  FMHA_DEVICE void add_rounded(const Packed<kType, Strip::kColumns>& gradients) {
+  FMHA_DEVICE void add_rounded(const Packed<kType, ScoreFragment::kColumns>& gradients) {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += gradients.get(i);
   }
@@ -53,8 +53,8 @@ class RowSums {
 
  private:
   FMHA_DEVICE void store_sums(const BackwardJob& job, Work work, int first_row) const {
-    const GlobalRows<float, kFeatures.scale_gradient ? 3 : 1> rows(
-        job.held_score_gradient, job.gradient_extents(), work.batch, first_row, work.head);
+    const GlobalRows<float, kFeatures.scale_gradient ? 3 : 1> rows(job.qk_gradient, job.gradient_extents(),
+                                                                   work.batch, first_row, work.head);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = fragment::row(ptx::lane(), half);
@@ -77,14 +77,14 @@ class RowSums {
       float error = row_sum(sums_[half]);
       if (query >= extras.queries || ptx::lane() % 4 != 0) continue;
       const i64 index = extras.query_index(work.batch, query, work.head);
-      const float residual = load_operand(job.residual + index);
-      if (residual == -ptx::infinity()) continue;
+      const float lse = load_operand(job.lse + index);
+      if (lse == -ptx::infinity()) continue;
       float& delta =
           job.scratch.statistics_of(work.batch, work.head)[statistics::offset(statistics::kDelta, query)];
-      if (job.residual_gradient) error -= load_operand(job.residual_gradient + index);
+      if (job.lse_gradient) error -= load_operand(job.lse_gradient + index);
       if (extras.sinks) {
         const float sink = load_operand(extras.sinks + extras.head_index(work.batch, work.head));
-        error -= delta * ptx::exp2((sink - residual - load_operand(extras.remainder + index)) * kLog2E);
+        error -= delta * ptx::exp2((sink - lse - load_operand(extras.lse_lo + index)) * kLog2E);
       }
       delta += error;
     }

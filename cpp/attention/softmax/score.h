@@ -15,43 +15,44 @@ FMHA_DEVICE float score_above(float base, float product, float scale) {
 }
 
 // What a backward pass needs to undo the links.
-template <DType kType, class Strip>
+template <DType kType, class ScoreFragment>
 struct ScoreSlopes {
   // float16 has the precision of `rough_tanh`.
-  Packed<kType == DType::kFloat32 ? kType : DType::kFloat16, Strip::kColumns> cap;
-  ScoreModBlock<kType, Strip> mod;
+  Packed<kType == DType::kFloat32 ? kType : DType::kFloat16, ScoreFragment::kColumns> cap;
+  ScoreModBlock<kType, ScoreFragment> mod;
 };
 
 // Turns products into scores, in natural units, where these are more than a multiple of the products: the
 // scale, the softcap, ALiBi and the bias, and `score_mod`. Each score is rounded once after the cap, and
 // alike in every kernel.
-template <DType kType, class Strip>
-FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip, Block block, float scale,
-                              const typename Strip::StagedBias& staged, ScoreSlopes<kType, Strip>& kept) {
-  constexpr Features kFeatures = Strip::kFeatures;
+template <DType kType, class ScoreFragment>
+FMHA_DEVICE void alter_scores(typename ScoreFragment::Scores& scores, const ScoreFragment& frag, Block block,
+                              float scale, const typename ScoreFragment::StagedBias& staged,
+                              ScoreSlopes<kType, ScoreFragment>& kept) {
+  constexpr Features kFeatures = ScoreFragment::kFeatures;
   if constexpr (kFeatures.softcap) {
-    const float inner = scale / strip.extras.softcap;
+    const float inner = scale / frag.extras.softcap;
     scores.for_each([&](float& x, int, int) {
       x = kType == DType::kFloat32 ? tanhf(x * inner) : ptx::rough_tanh(x * inner);
     });
     kept.cap.assign(scores, [](float capped, int) { return fmaf(-capped, capped, 1); });
-    scale = strip.extras.softcap;
+    scale = frag.extras.softcap;
   }
 
   // A lead is the key's position less the query's, or the reverse, in the lane's first column. One serves
   // both rows where they are of one head.
-  constexpr int kLeads = Strip::kHeads > 1 ? 2 : 1;
+  constexpr int kLeads = ScoreFragment::kHeads > 1 ? 2 : 1;
   float slopes[kLeads] = {}, leads[kLeads] = {};
   if constexpr (kFeatures.alibi) {
-    const int offset = strip.extras.template query_offset<kFeatures>(strip.batch);
+    const int offset = frag.extras.template query_offset<kFeatures>(frag.batch);
 #pragma unroll
     for (int half = 0; half < kLeads; ++half) {
-      slopes[half] = load_operand(strip.extras.slopes + strip.head_index(half));
-      leads[half] = strip.column(block, 0) - strip.row(half) + (Strip::kTransposed ? offset : -offset);
+      slopes[half] = load_operand(frag.extras.slopes + frag.head_index(half));
+      leads[half] = frag.column(block, 0) - frag.row(half) + (ScoreFragment::kTransposed ? offset : -offset);
     }
   }
   const auto finish = [&](int half, int slot, float bias) {
-    if constexpr (Strip::kFeatures.alibi) {
+    if constexpr (ScoreFragment::kFeatures.alibi) {
       const int own = half % kLeads, further = fragment::column(0, slot) - fragment::row(0, half - own);
       bias = fmaf(-slopes[own], fabsf(leads[own] + float(further)), bias);
     }
@@ -63,21 +64,22 @@ FMHA_DEVICE void alter_scores(typename Strip::Scores& scores, const Strip& strip
     scores.for_each(
         [&](float, int half, int slot) { finish(half, slot, staged.get(fragment::element(half, slot))); });
   } else if constexpr (kFeatures.bias.present) {
-    BiasBlock<Strip>(strip, block).read(finish);
+    BiasBlock<ScoreFragment>(frag, block).read(finish);
   } else if constexpr (!kModScales) {
     scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });
   }
-  if constexpr (kFeatures.mods.score) kept.mod.apply(scores, kModScales ? scale : 1, strip, block);
+  if constexpr (kFeatures.mods.score) kept.mod.apply(scores, kModScales ? scale : 1, frag, block);
 }
 
 // From the gradients of the scores to those of the scaled products, through the links in reverse.
-template <DType kType, class Strip>
-FMHA_DEVICE void pull_back_scores(typename Strip::Scores& gradients, const Strip& strip, Block block,
-                                  const ScoreSlopes<kType, Strip>& kept, bool adds_to_options) {
-  constexpr Features kFeatures = Strip::kFeatures;
-  if constexpr (kFeatures.mods.score) kept.mod.pull_back(gradients, strip, block, adds_to_options);
+template <DType kType, class ScoreFragment>
+FMHA_DEVICE void pull_back_scores(typename ScoreFragment::Scores& gradients, const ScoreFragment& frag,
+                                  Block block, const ScoreSlopes<kType, ScoreFragment>& kept,
+                                  bool adds_to_options) {
+  constexpr Features kFeatures = ScoreFragment::kFeatures;
+  if constexpr (kFeatures.mods.score) kept.mod.pull_back(gradients, frag, block, adds_to_options);
   if constexpr (kFeatures.bias_gradient) {
-    if (adds_to_options) BiasBlock<Strip>(strip, block).add_gradient(gradients);
+    if (adds_to_options) BiasBlock<ScoreFragment>(frag, block).add_gradient(gradients);
   }
   if constexpr (kFeatures.softcap) {
     gradients.for_each(

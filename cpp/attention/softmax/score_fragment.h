@@ -9,10 +9,10 @@ namespace fmha {
 
 // The rows are queries or, if it is transposed, keys. Where heads are packed, `first_row` counts the tile's
 // rows, and `row` and `head` say whose each of those is.
-template <Features kStripFeatures, int kBlockColumns, bool kIsTransposed = false>
-struct Strip {
-  static constexpr Features kFeatures = kStripFeatures;
-  static constexpr int kColumns = kBlockColumns, kHeads = kFeatures.packed_heads;
+template <Features kScoreFeatures, int kBlockColumns, bool kIsTransposed = false>
+struct ScoreFragment {
+  static constexpr Features kFeatures = kScoreFeatures;
+  static constexpr int kColumns = kBlockColumns, kHeads = kFeatures.packed_gqa_heads;
   static constexpr bool kTransposed = kIsTransposed;
   using Scores = Accumulator<kColumns>;
   using StagedBias = Packed<kFeatures.bias.stages ? kFeatures.bias.dtype : DType::kFloat16, kColumns>;

@@ -29,21 +29,21 @@ struct WeightSum {
 
 // Weights are exp(score - base). Any base gives the same softmax as long as nothing overflows, so a row's
 // base is its maximum as of some earlier block, and most blocks look for no maximum.
-template <DType kType, class Strip, bool kTf32 = false>
+template <DType kType, class ScoreFragment, bool kTf32 = false>
 class OnlineSoftmax {
-  static constexpr Features kFeatures = Strip::kFeatures;
+  static constexpr Features kFeatures = ScoreFragment::kFeatures;
   using Row = RowSoftmax<kFeatures>;
   static constexpr bool kNatural = Row::kNatural;
   static constexpr float kToBase2 = Row::kToBase2;
 
  public:
-  using Products = typename Strip::Scores;
-  using StagedBias = typename Strip::StagedBias;
-  using Weights = Packed<kType, Strip::kColumns>;
+  using Products = typename ScoreFragment::Scores;
+  using StagedBias = typename ScoreFragment::StagedBias;
+  using Weights = Packed<kType, ScoreFragment::kColumns>;
 
   // `band` is the batch's own. Rows past the array's last are thrown away, and so need no mask.
-  FMHA_DEVICE OnlineSoftmax(const Strip& strip, const Band& band, float scale)
-      : strip_(strip), scale_(scale * Row::kFromNatural), length_(band.rows), mask_(band, strip.own_rows()) {}
+  FMHA_DEVICE OnlineSoftmax(const ScoreFragment& frag, const Band& band, float scale)
+      : frag_(frag), scale_(scale * Row::kFromNatural), length_(band.rows), mask_(band, frag.own_rows()) {}
 
   FMHA_DEVICE void add_first(Products& products, Block block, Weights& weights, const StagedBias& bias = {}) {
     alter(products, block, bias);
@@ -66,12 +66,12 @@ class OnlineSoftmax {
   }
 
   // Gives the factors that normalise the output, and stores each row's log-sum-exp.
-  FMHA_DEVICE void finish(float (&normalisers)[2], float* residual) const {
+  FMHA_DEVICE void finish(float (&normalisers)[2], float* lse) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Row own = row(half);
       normalisers[half] = own.finish(length_);
-      if (stores(half)) own.store(residual);
+      if (stores(half)) own.store(lse);
     }
   }
 
@@ -79,9 +79,8 @@ class OnlineSoftmax {
   template <class Rows, class Output>
   FMHA_DEVICE void store_unscaled(Rows to, int first_column, const Output& output,
                                   const float (&normalisers)[2]) const {
-    store<kType>(
-        to, first_column, output,
-        {Row::unscaled(normalisers[0], strip_.extras), Row::unscaled(normalisers[1], strip_.extras)});
+    store<kType>(to, first_column, output,
+                 {Row::unscaled(normalisers[0], frag_.extras), Row::unscaled(normalisers[1], frag_.extras)});
   }
 
   // In place of `finish`, where other keys are yet to be merged in. `totals` is [slot, query, head].
@@ -89,7 +88,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row own = row(half);
-      if (stores(half)) totals[strip_.extras.query_index(slot, own.query, own.head)] = own.totals;
+      if (stores(half)) totals[frag_.extras.query_index(slot, own.query, own.head)] = own.totals;
     }
   }
 
@@ -100,18 +99,18 @@ class OnlineSoftmax {
 
   FMHA_DEVICE Row row(int half) const {
     const float exact = row_sum(sum_[half].exact), as_used = kTf32 ? row_sum(sum_[half].as_used) : exact;
-    return {strip_.extras, strip_.batch, strip_.row(half), strip_.head(half), {base_[half], exact, as_used}};
+    return {frag_.extras, frag_.batch, frag_.row(half), frag_.head(half), {base_[half], exact, as_used}};
   }
-  FMHA_DEVICE bool stores(int half) const { return strip_.row(half) < strip_.rows() && ptx::lane() % 4 == 0; }
+  FMHA_DEVICE bool stores(int half) const { return frag_.row(half) < frag_.rows() && ptx::lane() % 4 == 0; }
 
   FMHA_DEVICE void alter(Products& products, Block block, const StagedBias& bias) const {
-    ScoreSlopes<kType, Strip> unused;
-    if constexpr (kNatural) alter_scores<kType>(products, strip_, block, scale_, bias, unused);
+    ScoreSlopes<kType, ScoreFragment> unused;
+    if constexpr (kNatural) alter_scores<kType>(products, frag_, block, scale_, bias, unused);
   }
 
   FMHA_DEVICE void drop(Weights& weights, Block block) const {
     if constexpr (kFeatures.dropout) {
-      draw_dropout(strip_, block, [&](int element, bool kept) {
+      draw_dropout(frag_, block, [&](int element, bool kept) {
         if (!kept) weights.clear(element);
       });
     }
@@ -134,7 +133,7 @@ class OnlineSoftmax {
     // The scale goes before the mask and the maximum because it may be zero or negative.
     if constexpr (!kNatural)
       scores.for_each([&](float& score, int, int) { score = ptx::rounded_product(score, scale_); });
-    if (mask_.hides_some_of(block)) mask_.fill_hidden(scores, strip_, block, -ptx::infinity());
+    if (mask_.hides_some_of(block)) mask_.fill_hidden(scores, frag_, block, -ptx::infinity());
     float top[2][2] = {{base_[0], base_[0]}, {base_[1], base_[1]}};  // Two chains a row hide the latency.
     scores.for_each(
         [&](float score, int half, int slot) { top[half][slot % 2] = fmaxf(top[half][slot % 2], score); });
@@ -150,10 +149,10 @@ class OnlineSoftmax {
                    [&](float score, int half) { return sum_[half].add(Row::weight(score, base_[half])); });
   }
 
-  Strip strip_;
+  ScoreFragment frag_;
   float scale_;
   int length_;
-  WarpMask<Strip> mask_;
+  WarpMask<ScoreFragment> mask_;
   float base_[2] = {Row::kLowestBase, Row::kLowestBase};
   // The two ways round scores differently, so a large base must stay with the one that found it.
   bool base_is_plain_ = false;

@@ -35,7 +35,7 @@ struct RowStatistics {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = first_query + fragment::row(ptx::lane(), half);
-      values[statistics::kLogSumExp][half] = of_head[statistics::offset(statistics::kLogSumExp, query)];
+      values[statistics::kLse][half] = of_head[statistics::offset(statistics::kLse, query)];
       values[statistics::kDelta][half] = of_head[statistics::offset(statistics::kDelta, query)];
     }
   }

@@ -18,23 +18,23 @@ class BackwardWarp {
   static constexpr Pass kPass = kConfig.pass;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kThreads = kTiling.threads(), kTiles = kTiling.row_tiles, kSlices = kConfig.slices();
-  static constexpr int kHeldRows = kTiling.held_rows(), kWarpRows = kTiling.warp_rows(),
+  static constexpr int kStationaryRows = kTiling.stationary_rows(), kWarpRows = kTiling.warp_rows(),
                        kBlockRows = kTiling.block_rows;
   static constexpr int kScoreColumns = kConfig.score_columns(), kValueColumns = kConfig.value_columns();
-  static constexpr int kValuesOffset = kConfig.walked_values_offset(),
+  static constexpr int kValuesOffset = kConfig.streamed_vdo_offset(),
                        kStatisticsOffset = kConfig.statistics_offset();
-  static constexpr bool kWhole = kConfig.whole(), kHoldsKeys = kPass.holds_keys();
+  static constexpr bool kWhole = kConfig.whole(), kKvStationary = kPass.kv_stationary();
   static constexpr bool kNeedsScoreGradient = kPass.needs_score_gradient(),
-                        kSumsQueries = kPass.sums_queries();
-  static constexpr bool kGivesScoreSide = kPass.gives_held_score_gradient(),
-                        kGivesValues = kPass.value_gradient, kGivesShift = kPass.gives_shift_gradient();
-  static constexpr bool kCentersRows = kFeatures.centers_keys && !kHoldsKeys;
+                        kAccumulatesDq = kPass.accumulates_dq();
+  static constexpr bool kGivesScoreSide = kPass.gives_qk_gradient(), kGivesValues = kPass.value_gradient,
+                        kGivesShift = kPass.gives_shift_gradient();
+  static constexpr bool kCentersRows = kFeatures.centers_keys && !kKvStationary;
 
   using Scores = DotProducts<kTiling, kConfig.scores>;
   using WeightGradients = DotProducts<kTiling, kConfig.values>;
-  using WalkedTile = StagedTile<kType, kBlockRows>;
+  using StreamedTile = StagedTile<kType, kBlockRows>;
   using Statistics = ColumnStatistics<kBlockRows>;
-  using WarpStrip = Strip<kFeatures, kBlockRows, kHoldsKeys>;
+  using WarpScores = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
 
  public:
   using Params = WarpBackwardParams;
@@ -57,62 +57,62 @@ class BackwardWarp {
         scale_(job_.extras.scale_of<kFeatures>(work.batch, job_.scale)),
         work_(work),
         band_(job_.band_of<kFeatures, kPass>(work)),
-        blocks_(job_.blocks_of<kFeatures, kPass>(work, kHeldRows, kBlockRows)),
+        blocks_(job_.blocks_of<kFeatures, kPass>(work, kStationaryRows, kBlockRows)),
         warp_(ptx::warp_index()),
         first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
-        first_head_(job_.first_walked_head(kPass, work)),
-        scores_(shared<0>(), held<Scores>(params.held_score, job_.held_batches.score)),
+        first_head_(job_.first_streamed_head(kPass, work)),
+        scores_(shared<0>(), stationary<Scores>(params.stationary_qk, job_.stationary_batches.score)),
         weight_gradients_(shared<kConfig.resident_values_offset()>(),
-                          held<WeightGradients>(params.held_value, job_.held_batches.value)),
+                          stationary<WeightGradients>(params.stationary_vdo, job_.stationary_batches.value)),
         stages_(shared<kConfig.stages_offset()>()) {}
 
   template <class Products>
-  FMHA_DEVICE typename Products::Rows held(const void* array, const BatchMap& batches) const {
-    return typename Products::Rows(array, params_.held_extents,
-                                   batches.of_operand<kFeatures.sharing>(work_.batch), work_.tile * kHeldRows,
-                                   job_.held_head(kPass, work_))
+  FMHA_DEVICE typename Products::Rows stationary(const void* array, const BatchMap& batches) const {
+    return typename Products::Rows(array, params_.stationary_extents,
+                                   batches.of_operand<kFeatures.sharing>(work_.batch),
+                                   work_.tile * kStationaryRows, job_.stationary_head(kPass, work_))
         .shortened(job_.band.rows - band_.rows);
   }
   template <class Products>
-  FMHA_DEVICE typename Products::Rows walked(const void* array, const BatchMap& batches, Walk at) const {
-    return typename Products::Rows(array, params_.walked_extents,
-                                   batches.of_operand<kFeatures.sharing>(work_.batch), first_walked_row(at),
+  FMHA_DEVICE typename Products::Rows streamed(const void* array, const BatchMap& batches, Walk at) const {
+    return typename Products::Rows(array, params_.streamed_extents,
+                                   batches.of_operand<kFeatures.sharing>(work_.batch), first_streamed_row(at),
                                    first_head_ + at.member)
         .shortened(job_.band.columns - band_.columns);
   }
-  FMHA_DEVICE auto walked_scores(Walk at) const {
-    return walked<Scores>(params_.walked_score, job_.walked_batches.score, at);
+  FMHA_DEVICE auto streamed_qk(Walk at) const {
+    return streamed<Scores>(params_.streamed_qk, job_.streamed_batches.score, at);
   }
-  FMHA_DEVICE auto walked_values(Walk at) const {
-    return walked<WeightGradients>(params_.walked_value, job_.walked_batches.value, at);
+  FMHA_DEVICE auto streamed_vdo(Walk at) const {
+    return streamed<WeightGradients>(params_.streamed_vdo, job_.streamed_batches.value, at);
   }
   FMHA_DEVICE KeyCenter<kType, kConfig.scores.dim> key_center() const {
-    return {job_, work_.batch, kHoldsKeys ? job_.held_head(kPass, work_) : first_head_};
+    return {job_, work_.batch, kKvStationary ? job_.stationary_head(kPass, work_) : first_head_};
   }
-  FMHA_DEVICE int first_walked_row(Walk at) const { return blocks_.at(at.position).index * kBlockRows; }
+  FMHA_DEVICE int first_streamed_row(Walk at) const { return blocks_.at(at.position).index * kBlockRows; }
   FMHA_DEVICE int first_row(int tile) const {
-    return work_.tile * kHeldRows + warp_ * kWarpRows + tile * fragment::kWarpRows;
+    return work_.tile * kStationaryRows + warp_ * kWarpRows + tile * fragment::kWarpRows;
   }
 
   FMHA_DEVICE void load_first_stage(char* stage, Walk at) const {
     if constexpr (kWhole) {
       load_last_stage(stage, at);
     } else {
-      scores_.load(stage, walked_scores(at));
+      scores_.load(stage, streamed_qk(at));
     }
   }
 
   FMHA_DEVICE void load_last_stage(char* stage, Walk at) const {
     if constexpr (kScoreColumns > 0) {
-      WalkedTile{stage}.template load<kThreads, kScoreColumns>(walked_scores(at), first_column_);
+      StreamedTile{stage}.template load<kThreads, kScoreColumns>(streamed_qk(at), first_column_);
     }
     if constexpr (kValueColumns > 0) {
-      WalkedTile{stage + kValuesOffset}.template load<kThreads, kValueColumns>(walked_values(at),
-                                                                               first_column_);
+      StreamedTile{stage + kValuesOffset}.template load<kThreads, kValueColumns>(streamed_vdo(at),
+                                                                                 first_column_);
     }
-    if constexpr (kHoldsKeys) {
+    if constexpr (kKvStationary) {
       const float* source = Statistics::source(
-          job_.scratch.statistics_of(work_.batch, first_head_ + at.member), first_walked_row(at));
+          job_.scratch.statistics_of(work_.batch, first_head_ + at.member), first_streamed_row(at));
       // A float each, so that whole warps take part or not.
 #pragma unroll
       for (int first = 0; first < kBlockRows * statistics::kPerQuery; first += kThreads) {
@@ -131,14 +131,14 @@ class BackwardWarp {
       if constexpr (kNeedsScoreGradient) weight_gradients_.load_resident();
       load_first_stage(stages_.filling(), at);
     }
-    if constexpr (!kHoldsKeys) {
+    if constexpr (!kKvStationary) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         row_statistics_[tile].load(job_.scratch.statistics_of(work_.batch, work_.head), first_row(tile));
       }
     }
     const auto masks = per_tile<kTiles>([&](int tile) {
-      return WarpMask<WarpStrip>(band_, {first_row(tile), first_row(tile) + fragment::kWarpRows});
+      return WarpMask<WarpScores>(band_, {first_row(tile), first_row(tile) + fragment::kWarpRows});
     });
 
 #pragma unroll 1
@@ -159,15 +159,14 @@ class BackwardWarp {
       if constexpr (kCentersRows)
         row_sums_[tile].remove_center(key_center(), score_side_gradient_[tile], first_column_);
       if constexpr (kGivesScoreSide) {
-        store_gradient<kType, kPass, kConfig.scores.dim>(job_.held_score_gradient, job_, work_,
-                                                         first_row(tile), first_column_,
-                                                         score_side_gradient_[tile], scale_);
+        store_gradient<kType, kPass, kConfig.scores.dim>(job_.qk_gradient, job_, work_, first_row(tile),
+                                                         first_column_, score_side_gradient_[tile], scale_);
       }
       if constexpr (kGivesShift) row_sums_[tile].store(job_, work_, first_row(tile));
     }
   }
 
-  FMHA_DEVICE void step(Walk at, Walk next, const WarpMask<WarpStrip> (&masks)[kTiles]) {
+  FMHA_DEVICE void step(Walk at, Walk next, const WarpMask<WarpScores> (&masks)[kTiles]) {
     const Block block = blocks_.at(at.position);
     const int head = job_.query_head(kPass, work_, at.member);
     typename Scores::Result weights = {}, gradients = {};
@@ -176,7 +175,7 @@ class BackwardWarp {
       if (next.steps_left > 0) load_first_stage(free, next);
     });
     const auto statistic = [&](int tile, statistics::Kind kind) {
-      if constexpr (kHoldsKeys) {
+      if constexpr (kKvStationary) {
         return reinterpret_cast<const Statistics*>(stage + kStatisticsOffset)->read(kind);
       } else {
         return row_statistics_[tile].read(kind);
@@ -189,11 +188,10 @@ class BackwardWarp {
     Packed<kType, kBlockRows> packed_weights[kTiles], score_gradients[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      BlockGradient<kType, WarpStrip> chain(job_, {job_.extras, work_.batch, head, first_row(tile)}, block,
-                                            scale_);
+      BlockGradient<kType, WarpScores> chain(job_, {job_.extras, work_.batch, head, first_row(tile)}, block,
+                                             scale_);
       auto products = weights[tile];
-      chain.recover_weights(weights[tile], statistic(tile, statistics::kLogSumExp), masks[tile],
-                            large_scores_);
+      chain.recover_weights(weights[tile], statistic(tile, statistics::kLse), masks[tile], large_scores_);
       const auto delta = statistic(tile, statistics::kDelta);
       if constexpr (kGivesShift) {
         row_sums_[tile].add(chain, gradients[tile], weights[tile], products, delta);
@@ -207,14 +205,14 @@ class BackwardWarp {
       if constexpr (kGivesValues) packed_weights[tile].assign(weights[tile]);
     }
 
-    const WarpQuerySums<kConfig> query_sums(shared<kConfig.score_gradients_offset()>(), warp_);
-    if constexpr (kSumsQueries) query_sums.write(score_gradients);
+    const WarpDqAccumulator<kConfig> dq_accum(shared<kConfig.score_gradients_offset()>(), warp_);
+    if constexpr (kAccumulatesDq) dq_accum.write(score_gradients);
     if constexpr (kGivesValues)
-      add_product<kTiling.atom>(value_gradient_, packed_weights, WalkedTile{stage + kValuesOffset});
+      warp_mma<kTiling.atom>(value_gradient_, packed_weights, StreamedTile{stage + kValuesOffset});
     if constexpr (kGivesScoreSide)
-      add_product<kTiling.atom>(score_side_gradient_, score_gradients, WalkedTile{stage});
-    if constexpr (kSumsQueries) {
-      query_sums.add_to(job_.scratch, work_.batch, head, block.index, scores_.resident(), key_center());
+      warp_mma<kTiling.atom>(score_side_gradient_, score_gradients, StreamedTile{stage});
+    if constexpr (kAccumulatesDq) {
+      dq_accum.add_to(job_.scratch, work_.batch, head, block.index, scores_.resident(), key_center());
     }
   }
 
@@ -222,11 +220,11 @@ class BackwardWarp {
                                         typename Scores::Result& weight_gradients, Walk at) {
     const auto load_last = [&](char* stage) { load_last_stage(stage, at); };
     if constexpr (kNeedsScoreGradient) {
-      scores_.add_all(scores, warp_, stages_, walked_scores(at),
-                      [&](char* stage) { weight_gradients_.load(stage, walked_values(at)); });
-      weight_gradients_.add_all(weight_gradients, warp_, stages_, walked_values(at), load_last);
+      scores_.add_all(scores, warp_, stages_, streamed_qk(at),
+                      [&](char* stage) { weight_gradients_.load(stage, streamed_vdo(at)); });
+      weight_gradients_.add_all(weight_gradients, warp_, stages_, streamed_vdo(at), load_last);
     } else {
-      scores_.add_all(scores, warp_, stages_, walked_scores(at), load_last);
+      scores_.add_all(scores, warp_, stages_, streamed_qk(at), load_last);
     }
   }
 
@@ -236,7 +234,7 @@ class BackwardWarp {
   float scale_;
   Work work_;
   Band band_;
-  TileBlocks<kFeatures.surveyed()> blocks_;
+  TileBlocks<kFeatures.has_block_mask()> blocks_;
   int warp_, first_column_, first_head_;
   Scores scores_;
   WeightGradients weight_gradients_;
@@ -245,7 +243,7 @@ class BackwardWarp {
   // An accumulator cannot be empty; one that the pass does not give is never touched, and costs nothing.
   Accumulator<greatest(kScoreColumns, 16)> score_side_gradient_[kTiles] = {};
   Accumulator<greatest(kValueColumns, 16)> value_gradient_[kTiles] = {};
-  RowSums<kType, WarpStrip> row_sums_[kTiles];
+  RowSums<kType, WarpScores> row_sums_[kTiles];
 };
 
 }  // namespace fmha

@@ -17,10 +17,10 @@ struct WarpForwardConfig {
   int slice;  // How many columns of the output a block computes. Each slice works out the scores anew.
   Features features;
   int page_size;  // Zero where each batch's keys lie together.
-  bool splits_keys;
+  bool split_kv;
 
   // Packed heads need not fill the tile, for it is then the only one.
-  FMHA_CONSTEXPR int tile_queries() const { return tiling.held_rows() / features.packed_heads; }
+  FMHA_CONSTEXPR int tile_queries() const { return tiling.stationary_rows() / features.packed_gqa_heads; }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice); }
   FMHA_CONSTEXPR int stage_bytes() const {
     return greatest(scores.stage_bytes(tiling), tiling.block_bytes(slice));
@@ -36,7 +36,7 @@ struct WarpForwardParams {
   Extents key_extents;  // The pool's, if there are pages.
   ForwardJob job;
   PageTable pages;
-  KeySplit split;
+  SplitKv split;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };
 
@@ -49,13 +49,13 @@ struct WarpBackwardConfig {
   WarpTiling tiling;
   Pass pass;
   Chunking scores, values;
-  int slice;    // How many columns of its one gradient a block computes, or zero for a whole pass.
-  int sum_run;  // As in QuerySumLayout.
+  int slice;         // How many columns of its one gradient a block computes, or zero for a whole pass.
+  int dq_accum_run;  // As in DqAccumLayout.
   Features features;
 
   FMHA_CONSTEXPR bool whole() const { return slice == 0; }
   FMHA_CONSTEXPR int score_columns() const {
-    return whole() ? scores.chunk : pass.gives_held_score_gradient() ? slice : 0;
+    return whole() ? scores.chunk : pass.gives_qk_gradient() ? slice : 0;
   }
   FMHA_CONSTEXPR int value_columns() const {
     return whole() ? values.chunk : pass.value_gradient ? slice : 0;
@@ -68,11 +68,11 @@ struct WarpBackwardConfig {
 
   // Warps take a step's share of the queries' gradient in pieces of kSumDims dims x a chunk of queries.
   static constexpr int kSumDims = 32;
-  FMHA_CONSTEXPR QuerySumLayout query_sums() const {
+  FMHA_CONSTEXPR DqAccumLayout dq_accum() const {
     const bool plenty = tiling.block_rows / 32 * ceil_div(scores.dim, kSumDims) >= tiling.warps;
     return {.chunk_queries = plenty ? 32 : 16,
             .dims = round_up(scores.dim, swizzle::kSlabColumns),
-            .run = sum_run};
+            .run = dq_accum_run};
   }
 
   FMHA_CONSTEXPR int resident_values_offset() const { return scores.resident_bytes(tiling); }
@@ -80,26 +80,28 @@ struct WarpBackwardConfig {
     return resident_values_offset() + (pass.needs_score_gradient() ? values.resident_bytes(tiling) : 0);
   }
   FMHA_CONSTEXPR int stages_offset() const {
-    return score_gradients_offset() + (pass.sums_queries() ? tiling.held_bytes(tiling.block_rows) : 0);
+    return score_gradients_offset() +
+           (pass.accumulates_dq() ? tiling.stationary_bytes(tiling.block_rows) : 0);
   }
   FMHA_CONSTEXPR int shared_bytes() const { return stages_offset() + kWarpStages * stage_bytes(); }
 
   // Within a step's last stage.
-  FMHA_CONSTEXPR int walked_values_offset() const { return tiling.block_bytes(score_columns()); }
+  FMHA_CONSTEXPR int streamed_vdo_offset() const { return tiling.block_bytes(score_columns()); }
   FMHA_CONSTEXPR int statistics_offset() const {
-    return walked_values_offset() + tiling.block_bytes(value_columns());
+    return streamed_vdo_offset() + tiling.block_bytes(value_columns());
   }
 
   FMHA_CONSTEXPR int stage_bytes() const {
-    const int last = statistics_offset() + pass.holds_keys() * tiling.block_rows * statistics::kBytesPerQuery;
+    const int last =
+        statistics_offset() + pass.kv_stationary() * tiling.block_rows * statistics::kBytesPerQuery;
     return greatest(last, greatest(scores.stage_bytes(tiling),
                                    pass.needs_score_gradient() ? values.stage_bytes(tiling) : 0));
   }
 };
 
 struct WarpBackwardParams {
-  const void *held_score, *held_value, *walked_score, *walked_value;
-  Extents held_extents, walked_extents;
+  const void *stationary_qk, *stationary_vdo, *streamed_qk, *streamed_vdo;
+  Extents stationary_extents, streamed_extents;
   BackwardJob job;
 };
 

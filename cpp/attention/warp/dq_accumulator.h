@@ -11,15 +11,15 @@ namespace fmha {
 // The product sums over all warps' keys, so their score gradients meet in shared memory. It is computed
 // transposed, dQ' = K' @ dS', as the layout of the sums wants it.
 template <WarpBackwardConfig kConfig>
-class WarpQuerySums {
+class WarpDqAccumulator {
   static constexpr WarpTiling kTiling = kConfig.tiling;
   static constexpr int kTiles = kTiling.row_tiles, kBlockRows = kTiling.block_rows,
                        kWarpRows = kTiling.warp_rows();
-  using Tile = StagedTile<kTiling.dtype, kTiling.held_rows()>;
+  using Tile = StagedTile<kTiling.dtype, kTiling.stationary_rows()>;
   using Center = KeyCenter<kTiling.dtype, kConfig.scores.dim>;
 
  public:
-  FMHA_DEVICE WarpQuerySums(char* memory, int warp) : score_gradients_{memory}, warp_(warp) {}
+  FMHA_DEVICE WarpDqAccumulator(char* memory, int warp) : score_gradients_{memory}, warp_(warp) {}
 
   FMHA_DEVICE void write(const Packed<kTiling.dtype, kBlockRows> (&score_gradients)[kTiles]) const {
     const Tile own_rows = score_gradients_.from(warp_ * kWarpRows, 0).rebased();
@@ -37,7 +37,7 @@ class WarpQuerySums {
   // All warps call this, after `write`. They must meet at another barrier before they write again.
   FMHA_DEVICE void add_to(const BackwardScratch& scratch, int batch, int head, int block, Tile keys,
                           Center center) const {
-    constexpr QuerySumLayout kLayout = kConfig.query_sums();
+    constexpr DqAccumLayout kLayout = kConfig.dq_accum();
     constexpr int kDims = WarpBackwardConfig::kSumDims, kQueries = kLayout.chunk_queries;
     constexpr int kChunks = kBlockRows / kQueries, kPieces = kChunks * ceil_div(kConfig.scores.dim, kDims);
     ptx::sync_block();
@@ -50,7 +50,7 @@ class WarpQuerySums {
       multiply(share, keys.from(0, first_dim).rebased(), center, first_dim,
                score_gradients_.from(0, chunk * kQueries).rebased());
 
-      float* sums = scratch.query_sums_of(batch, head, kLayout.dims) +
+      float* sums = scratch.dq_accum_of(batch, head, kLayout.dims) +
                     kLayout.offset(block * kChunks + chunk, 0, first_dim);
 #pragma unroll
       for (int tile = 0; tile < kDims / fragment::kWarpRows; ++tile) {
@@ -83,7 +83,8 @@ class WarpQuerySums {
         pairs.x[i] = center.half_distances(pairs.x[i], offsets[2 * tile + i % 2]);
       return pairs;
     };
-    add_product_of<Multiplier, kTiling.held_rows(), kTiling.held_rows()>(share, left, score_gradients);
+    warp_mma_of<Multiplier, kTiling.stationary_rows(), kTiling.stationary_rows()>(share, left,
+                                                                                  score_gradients);
   }
 
   Tile score_gradients_;

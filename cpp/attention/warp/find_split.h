@@ -9,7 +9,7 @@ namespace fmha {
 
 // A whole warp calls it. `blocks_of(batch)` counts a batch's blocks of keys.
 template <class BlocksOf>
-FMHA_DEVICE Part find_part(const KeySplit& split, int place, int batches, BlocksOf blocks_of) {
+FMHA_DEVICE KvSplit find_split(const SplitKv& split, int place, int batches, BlocksOf blocks_of) {
   int all = 0;
   for (int batch = ptx::lane(); batch < batches; batch += kWarpSize) all += blocks_of(batch);
   all = warp_sum(all);
@@ -17,12 +17,12 @@ FMHA_DEVICE Part find_part(const KeySplit& split, int place, int batches, Blocks
   int parts_before = 0, slots_before = 0;
   for (int first = 0; first < batches; first += kWarpSize) {
     const int batch = first + ptx::lane(),
-              parts = batch < batches ? split.parts_of(blocks_of(batch), all) : 0;
-    const int parts_end = parts_before + running_sum(parts),
-              slots_end = slots_before + running_sum(split.slots_of(parts));
+              splits = batch < batches ? split.splits_of(blocks_of(batch), all) : 0;
+    const int parts_end = parts_before + running_sum(splits),
+              slots_end = slots_before + running_sum(split.slots_of(splits));
     const int owner = ptx::uniform(warp_sum(int(parts_end <= place)));
     if (owner < kWarpSize) {
-      const int count = ptx::from_lane(parts, owner),
+      const int count = ptx::from_lane(splits, owner),
                 first_slot = ptx::from_lane(slots_end, owner) - split.slots_of(count);
       return {
           first + owner, place - ptx::from_lane(parts_end, owner) + count, {first_slot, first_slot + count}};

@@ -17,15 +17,15 @@ class ForwardWarp {
   static constexpr DType kType = kTiling.dtype;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kTiles = kTiling.row_tiles, kBlockKeys = kTiling.block_rows,
-                       kHeads = kFeatures.packed_heads;
-  static constexpr int kTileRows = kTiling.held_rows(), kTileQueries = kConfig.tile_queries();
+                       kHeads = kFeatures.packed_gqa_heads;
+  static constexpr int kTileRows = kTiling.stationary_rows(), kTileQueries = kConfig.tile_queries();
   static constexpr int kWarpRows = kTiling.warp_rows(), kSlices = kConfig.slices();
   static constexpr int kStagesOffset = kConfig.scores.resident_bytes(kTiling);
   static constexpr int kHeadDim = kConfig.scores.dim, kValueDim = kConfig.value_dim,
                        kPageSize = kConfig.page_size;
-  static constexpr bool kSplitsKeys = kConfig.splits_keys;
+  static constexpr bool kSplitKv = kConfig.split_kv;
 
-  using Softmax = OnlineSoftmax<kType, Strip<kFeatures, kBlockKeys>, kTiling.atom == Atom::kTf32>;
+  using Softmax = OnlineSoftmax<kType, ScoreFragment<kFeatures, kBlockKeys>, kTiling.atom == Atom::kTf32>;
   using ValueTile = StagedTile<kType, kBlockKeys>;
   using Output = Accumulator<kConfig.slice>;
 
@@ -35,11 +35,11 @@ class ForwardWarp {
   static FMHA_DEVICE void run(const Params& params) {
     const ForwardJob& job = params.job;
     const int index = floor_div(ptx::block_index(), kSlices);
-    if constexpr (kSplitsKeys) {
+    if constexpr (kSplitKv) {
       ptx::let_next_kernel_start();
       // Heads go first, since their keys are adjacent in memory.
       const int place = floor_div(index, job.schedule.heads), head = index - place * job.schedule.heads;
-      const Part part = find_part(params.split, place, job.schedule.batches, [&](int batch) {
+      const KvSplit part = find_split(params.split, place, job.schedule.batches, [&](int batch) {
         return greatest(
             job.band_of<kFeatures>({0, 0, batch}).blocks_seen_by(0, kTileQueries, kBlockKeys).size(), 1);
       });
@@ -53,7 +53,7 @@ class ForwardWarp {
   }
 
  private:
-  FMHA_DEVICE ForwardWarp(const Params& params, Work work, Part part)
+  FMHA_DEVICE ForwardWarp(const Params& params, Work work, KvSplit part)
       : params_(params),
         job_(params.job),
         work_(work),
@@ -92,7 +92,7 @@ class ForwardWarp {
 
   FMHA_DEVICE void walk() const {
     const auto blocks = job_.blocks_of<kFeatures>(work_, kTileQueries, kBlockKeys);
-    const Span positions = kSplitsKeys ? part_.share(blocks.positions) : blocks.positions;
+    const Span positions = kSplitKv ? part_.share(blocks.positions) : blocks.positions;
     const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
     const auto keys = key_side<kHeadDim>(params_.key, job_.key_batches, false);
     const auto values = key_side<kValueDim>(params_.value, job_.value_batches, true);
@@ -102,7 +102,7 @@ class ForwardWarp {
     using Scores = DotProducts<kTiling, kConfig.scores, decltype(queries)>;
     const Scores scores(ptx::dynamic_shared(), queries);
     Stages<kConfig.stage_bytes()> stages(ptx::dynamic_shared() + kStagesOffset);
-    if (!kSplitsKeys || !positions.empty()) {
+    if (!kSplitKv || !positions.empty()) {
       scores.load_resident();
       scores.load(stages.filling(), keys.from(first_key(positions.end - 1)));
     }
@@ -130,7 +130,7 @@ class ForwardWarp {
       for (int tile = 0; tile < kTiles; ++tile) {
         softmax.of[tile].add(products[tile], block, weights[tile], output[tile]);
       }
-      add_product<kTiling.atom>(output, weights, value_tile);
+      warp_mma<kTiling.atom>(output, weights, value_tile);
     }
 
     if (only_copies<kTiling>(warp_)) return;
@@ -140,16 +140,16 @@ class ForwardWarp {
 
   // Every slice stores the same residual, or the same totals.
   FMHA_DEVICE void write_rows(int row, const Softmax& softmax, const Output& output) const {
-    if constexpr (kSplitsKeys) {
+    if constexpr (kSplitKv) {
       if (part_.slots.size() > 1) {
         softmax.leave_unfinished(params_.split.totals, part_.slot());
         const auto rows =
-            query_side<float, round_up(kValueDim, KeySplit::kRun)>(params_.split.outputs, part_.slot(), row);
+            query_side<float, round_up(kValueDim, SplitKv::kRun)>(params_.split.outputs, part_.slot(), row);
         return store<DType::kFloat32>(rows, first_column_, output, {1, 1});
       }
     }
     float normalisers[2];
-    softmax.finish(normalisers, job_.residual);
+    softmax.finish(normalisers, job_.lse);
     const auto rows_of = [&](void* array) {
       return query_side<Element<kType>, kValueDim>(array, work_.batch, row);
     };
@@ -161,7 +161,7 @@ class ForwardWarp {
   const Params& params_;
   const ForwardJob& job_;
   Work work_;  // Its head counts groups of packed heads.
-  Part part_;
+  KvSplit part_;
   Band band_;
   int first_column_, warp_;
 };

@@ -17,7 +17,7 @@ class DenseSm90 {
   static_assert(kA.lines == kConsumers * kRows);
 
   using Slot = DenseSlot<kConfig>;
-  using SlotRing = Ring<Slot, kStages>;
+  using SlotRing = Pipeline<Slot, kStages>;
 
   // kLines lines from `line` on, by a chunk of depth.
   template <DenseOperand kOperand, int kLines>
@@ -45,18 +45,19 @@ class DenseSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     char* shared = ptx::dynamic_shared();
-    auto& barriers = *reinterpret_cast<RingBarriers<kStages>*>(shared + kStages * sizeof(Slot));
+    auto& barriers = *reinterpret_cast<PipelineBarriers<kStages>*>(shared + kStages * sizeof(Slot));
     static_assert(sizeof(barriers) <= sm90::kControlBytes);
-    const SlotRing ring(*reinterpret_cast<Slot(*)[kStages]>(shared), barriers);
-    run_roles<kConsumers>([&] { barriers.init(kConsumers * kWarpgroupWarps); },
-                          [&] { produce(params, ring); }, [&](int warp) { consume(params.job, ring, warp); });
+    const SlotRing pipeline(*reinterpret_cast<Slot(*)[kStages]>(shared), barriers);
+    run_warp_specialized<kConsumers>([&] { barriers.init(kConsumers * kWarpgroupWarps); },
+                                     [&] { produce(params, pipeline); },
+                                     [&](int warp) { consume(params.job, pipeline, warp); });
   }
 
  private:
-  static FMHA_DEVICE void produce(const Params& params, SlotRing ring) {
+  static FMHA_DEVICE void produce(const Params& params, SlotRing pipeline) {
     for_each_tile(params.job, [&](Work work, Depths depths) {
       const auto batches = Slot::batches_of(params, work);
-      fill_slots(ring, depths, sizeof(Slot), [&](Slot& slot, int depth, ptx::Barrier& full) {
+      fill_slots(pipeline, depths, sizeof(Slot), [&](Slot& slot, int depth, ptx::Barrier& full) {
         slot.fill(params, work, batches, depth,
                   [&]<Box kBox, int, int kBoxes>(char* to, const MappedMatrix& from, int batch, int row,
                                                  int column) {
@@ -69,12 +70,12 @@ class DenseSm90 {
     });
   }
 
-  static FMHA_DEVICE void consume(const DenseJob& job, SlotRing ring, int warp) {
+  static FMHA_DEVICE void consume(const DenseJob& job, SlotRing pipeline, int warp) {
     using Left = decltype(chunk_of<kA, kRows>(nullptr, 0, 0));
     const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
     for_each_tile(job, [&](Work work, Depths depths) {
       Accumulator<kB.lines> sums = {};
-      add_slots<Left>(sums, ring, depths, [own_row](const Slot& slot, int) {
+      add_slots<Left>(sums, pipeline, depths, [own_row](const Slot& slot, int) {
         return [own_row, &slot](int chunk, Left& left) {
           left = chunk_of<kA, kRows>(slot.bytes, own_row, chunk);
           return chunk_of<kB, kB.lines>(slot.bytes + Slot::kOffsetOfB, 0, chunk).transposed();

@@ -9,11 +9,11 @@
 namespace fmha {
 
 // `fill(slot, depth, barrier)` starts copies of `bytes` in all.
-template <class Ring, class Fill>
-FMHA_DEVICE void fill_slots(Ring& ring, Depths depths, int bytes, Fill fill) {
+template <class Pipeline, class Fill>
+FMHA_DEVICE void fill_slots(Pipeline& pipeline, Depths depths, int bytes, Fill fill) {
 #pragma unroll 1
   for (int depth = depths.first; depth < depths.end; depth += depths.step) {
-    ring.fill([&](auto& slot, ptx::Barrier& full) {
+    pipeline.fill([&](auto& slot, ptx::Barrier& full) {
       full.arrive_expecting(bytes);
       fill(slot, depth, full);
     });
@@ -24,25 +24,25 @@ FMHA_DEVICE void fill_slots(Ring& ring, Depths depths, int bytes, Fill fill) {
 // gives a function that takes a chunk's number and its `Left` to set, and returns its right operand.
 //
 // The last slot is not released: the result can do that.
-template <class Left, class Sums, class Ring, class Open>
-FMHA_DEVICE Ring add_slots(Sums& sums, Ring& ring, Depths depths, Open open) {
-  Ring behind = ring;  // A slot's last product ends during the next slot's first.
+template <class Left, class Sums, class Pipeline, class Open>
+FMHA_DEVICE Pipeline add_slots(Sums& sums, Pipeline& pipeline, Depths depths, Open open) {
+  Pipeline behind = pipeline;  // A slot's last product ends during the next slot's first.
   Left lefts[2] = {};
   pin(sums);
 #pragma unroll 1
   for (int depth = depths.first; depth < depths.end; depth += depths.step) {
-    const auto operands = open(ring.wait(), depth);
+    const auto operands = open(pipeline.wait(), depth);
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {
       const auto right = operands(chunk, lefts[chunk]);
       pin(lefts[chunk]);
-      start_product(sums, lefts[chunk], right, true);
-      finish_product<1>(lefts[1 - chunk]);
+      start_mma(sums, lefts[chunk], right, true);
+      wait_for_mma<1>(lefts[1 - chunk]);
       if (chunk == 0 && depth != depths.first) behind.release();
     }
-    ring.pass();
+    pipeline.pass();
   }
-  finish_product<0>(sums);
+  wait_for_mma<0>(sums);
   return behind;
 }
 

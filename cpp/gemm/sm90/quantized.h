@@ -17,7 +17,7 @@ struct ProductSm90 {
   static constexpr int kChunk = kTiling.depth / 2;
 
   using Sums = BlockSums<kTiling>;
-  using SlotRing = Ring<Slot<kTiling>, kStages>;
+  using SlotRing = Pipeline<Slot<kTiling>, kStages>;
   using XChunk = SharedView<kTiling.dtype, kTiling.tokens, kChunk, kTiling.tokens>;
 
   static FMHA_DEVICE void run(const Params& params) {
@@ -26,13 +26,13 @@ struct ProductSm90 {
           ptx::prefetch_map(params.maps.x.map);
     }
     char* shared = ptx::dynamic_shared();
-    auto& barriers = *reinterpret_cast<RingBarriers<kStages>*>(shared + kTiling.shared_bytes());
+    auto& barriers = *reinterpret_cast<PipelineBarriers<kStages>*>(shared + kTiling.shared_bytes());
     static_assert(sizeof(barriers) <= sm90::kControlBytes);
-    const SlotRing ring(*reinterpret_cast<Slot<kTiling>(*)[kStages]>(shared), barriers);
+    const SlotRing pipeline(*reinterpret_cast<Slot<kTiling>(*)[kStages]>(shared), barriers);
     const GemmTile tile = params.job.tile(ptx::block_index(), kTiling.tokens, kTiling.results, kConfig.parts);
-    run_roles<kConfig.kConsumers, kConfig.resident>([&] { barriers.init(kThreads / kWarpSize); },
-                                                    [&] { produce(params, tile, ring); },
-                                                    [&](int warp) { consume(params.job, tile, ring, warp); });
+    run_warp_specialized<kConfig.kConsumers, kConfig.resident>(
+        [&] { barriers.init(kThreads / kWarpSize); }, [&] { produce(params, tile, pipeline); },
+        [&](int warp) { consume(params.job, tile, pipeline, warp); });
   }
 
  private:
@@ -40,11 +40,11 @@ struct ProductSm90 {
     return {tile.part * kTiling.depth, kConfig.parts * kTiling.depth, job.depth};
   }
 
-  static FMHA_DEVICE void produce(const Params& params, const GemmTile& tile, SlotRing ring) {
+  static FMHA_DEVICE void produce(const Params& params, const GemmTile& tile, SlotRing pipeline) {
     const int bytes = kTiling.weight_bytes() + least(params.job.tokens, kTiling.tokens) * kTiling.depth * 2;
     const bool weight_read_once = params.job.tokens <= kTiling.tokens;
     fill_slots(
-        ring, depths(params.job, tile), bytes, [&](Slot<kTiling>& slot, int depth, ptx::Barrier& full) {
+        pipeline, depths(params.job, tile), bytes, [&](Slot<kTiling>& slot, int depth, ptx::Barrier& full) {
           slot.fill(
               params.maps, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
                 const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
@@ -54,7 +54,7 @@ struct ProductSm90 {
         });
   }
 
-  static FMHA_DEVICE void consume(const GemmJob& job, const GemmTile& tile, SlotRing ring, int warp) {
+  static FMHA_DEVICE void consume(const GemmJob& job, const GemmTile& tile, SlotRing pipeline, int warp) {
     const int thread = warp * kWarpSize + ptx::lane();
     const int first_result = (warp & (kThreads / kWarpSize - 1)) * fragment::kWarpRows;
     const ResultRun<kTiling> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
@@ -64,7 +64,7 @@ struct ProductSm90 {
 
     using Weights = Packed<kTiling.dtype, kChunk>;
     Accumulator<kTiling.tokens> sums = {};
-    add_slots<Weights>(sums, ring, depths(job, tile), [&](const Slot<kTiling>& slot, int depth) {
+    add_slots<Weights>(sums, pipeline, depths(job, tile), [&](const Slot<kTiling>& slot, int depth) {
       const Decoder<kTiling> decoder(slot, slot.corner(tile, depth), levels, first_result);
       return [decoder, &slot](int chunk, Weights& weights) {
         decoder.decode(weights, chunk * kChunk);

@@ -60,9 +60,9 @@ class DenseWarp {
           HeldOperands<Multiplier, kTiles, kWarpColumns, decltype(a(nullptr)), decltype(b(nullptr))>;
       walk.template for_each_piece<kDepth / Multiplier::kDepth>(
           [&](char* slot, int piece) { return Operands(a(slot), b(slot), piece * Multiplier::kDepth); },
-          [&](const Operands& operands) { operands.add_product_to(sums); });
+          [&](const Operands& operands) { operands.mma_into(sums); });
     } else {
-      walk.for_each([&](char* slot, int) { add_product<kConfig.atom, kDepth>(sums, a(slot), b(slot)); });
+      walk.for_each([&](char* slot, int) { warp_mma<kConfig.atom, kDepth>(sums, a(slot), b(slot)); });
     }
 
 #pragma unroll

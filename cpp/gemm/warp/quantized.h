@@ -51,8 +51,8 @@ struct ProductWarp {
         Packed<kTiling.dtype, kChunk> weights[kTiles];
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) decoders.of[i].decode(weights[i], first);
-        add_product<kConfig.atom>(
-            sums, weights, StagedTile<kTiling.dtype, kTiling.tokens>{stage}.from(0, first).transposed());
+        warp_mma<kConfig.atom>(sums, weights,
+                               StagedTile<kTiling.dtype, kTiling.tokens>{stage}.from(0, first).transposed());
       }
     });
 

@@ -1,7 +1,8 @@
 """Derivatives in which a term common to a row's scores multiplies no rounding error.
 
 A row's score gradients should sum to zero, but `delta` comes from the rounded output. The exact remedy is a
-pass that sums them, and so corrects `delta`. The kernels have two cheaper ones; see docs/reference/accuracy.md.
+pass that sums them, and so corrects `delta`. The kernels have two cheaper ones; see
+docs/reference/accuracy.md.
 """
 
 from collections.abc import Collection

@@ -16,7 +16,8 @@ void check_list(const std::vector<Block>& blocks, int columns) {
   writer.finish();
   CHECK(words.back() == kGuard);
   if (blocks.empty())
-    CHECK(words[0] == 0 && block_list::at(words.data(), 0).index == 0 && block_list::at(words.data(), 0).cut);
+    CHECK(words[0] == 0 && block_list::at(words.data(), 0).index == 0 &&
+          block_list::at(words.data(), 0).partial);
 
   size_t next = 0;
   for (int position = 0; position < words[0]; ++position) {
@@ -24,7 +25,7 @@ void check_list(const std::vector<Block>& blocks, int columns) {
     CHECK(next < blocks.size() && got.index <= blocks[next].index);
     // A block that is visited needlessly must be masked cell by cell.
     const bool wanted = got.index == blocks[next].index;
-    CHECK(position < block_list::kCapacity - 1 ? wanted && got.cut == blocks[next].cut : got.cut);
+    CHECK(position < block_list::kCapacity - 1 ? wanted && got.partial == blocks[next].partial : got.partial);
     next += wanted;
   }
   CHECK(next == blocks.size());

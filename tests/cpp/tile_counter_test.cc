@@ -17,7 +17,7 @@ int main() {
     for (const int heads : {1, 3}) {
       for (const bool wait : {false, true}) {
         const TileGrid grid{tiles, heads, 1, TileGrid::Longest::kFirst, 1, 1 << 20, 1, wait};
-        const bool draws = schedule_kernel(tiled, grid, device, target).draws_tickets;
+        const bool draws = schedule_kernel(tiled, grid, device, target).uses_tile_counter;
         CHECK(draws == (wait || tiles * heads > device.multiprocessors));
       }
     }

@@ -10,22 +10,22 @@
 
 using namespace fmha;
 
-void check_split(const KeySplit& split, const std::vector<int>& blocks) {
+void check_split(const SplitKv& split, const std::vector<int>& blocks) {
   const int batches = blocks.size(), all = std::reduce(blocks.begin(), blocks.end());
   int places = 0, slots = 0;
   for (const int own : blocks) {
-    const int parts = split.parts_of(own, all);
+    const int splits = split.splits_of(own, all);
     int covered = 0;
-    for (int index = 0; index < parts; ++index) {
-      const Span share = Part{0, index, {slots, slots + parts}}.share({7, 7 + own});
+    for (int index = 0; index < splits; ++index) {
+      const Span share = KvSplit{0, index, {slots, slots + splits}}.share({7, 7 + own});
       CHECK(share.begin == 7 + covered && !share.empty());
       CHECK(share.size() <= 2 * greatest(ceil_div(all, split.slots), split.fewest_blocks));
       covered += share.size();
     }
     CHECK(covered == own);
-    places += parts, slots += split.slots_of(parts);
+    places += splits, slots += split.slots_of(splits);
   }
-  CHECK(places <= split.most_parts(split.slots, batches) && slots <= split.slots);
+  CHECK(places <= split.most_splits(split.slots, batches) && slots <= split.slots);
 }
 
 int main() {
