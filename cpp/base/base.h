@@ -1,6 +1,8 @@
 // Integer types and arithmetic for code that NVRTC compiles without any standard header.
 #pragma once
 
+#include "base/fields.h"
+
 #ifdef __CUDACC__
 #define FMHA_CONSTEXPR __host__ __device__ __forceinline__ constexpr
 #define FMHA_DEVICE __device__ __forceinline__

@@ -9,6 +9,7 @@ namespace fmha {
 struct Sharing {
   bool operands;  // Whether examples share any of the main operands. A mask or a bias does not count.
   int runs;       // The most that any BatchMap has.
+  FMHA_FIELDS(Sharing, operands, runs);
 };
 
 // From an index in the call's flattened batch to one in an operand's.

@@ -17,6 +17,7 @@ struct WarpTiling {
   int row_tiles;  // Of 16 rows, for each warp. With two, each load of a right operand serves twice.
   int block_rows;
   int copying_warps = 0;  // Further ones, which hold no rows: one warp cannot start copies fast enough.
+  FMHA_FIELDS(WarpTiling, dtype, atom, warps, row_tiles, block_rows, copying_warps);
 
   FMHA_CONSTEXPR int threads() const { return (warps + copying_warps) * kWarpSize; }
   FMHA_CONSTEXPR int warp_rows() const { return row_tiles * fragment::kWarpRows; }
@@ -41,6 +42,7 @@ struct Chunking {
   int dim;
   int chunk;      // A multiple of 16, and of a slab's width if there are several chunks.
   bool resident;  // The held rows stay in shared memory; otherwise each chunk brings its share of them.
+  FMHA_FIELDS(Chunking, dim, chunk, resident);
 
   FMHA_CONSTEXPR int chunks() const { return ceil_div(dim, chunk); }
   FMHA_CONSTEXPR int resident_bytes(WarpTiling tiling) const {

@@ -17,6 +17,7 @@ struct Pass {
   bool in_splits;     // Several blocks share a tile's walk, and each writes its part of the sum as float32.
   bool head_by_head;  // As in Route.
   bool in_order;      // Tiles add to the sums of the queries' gradient in the order of their keys.
+  FMHA_FIELDS(Pass, query_gradient, key_gradient, value_gradient, in_splits, head_by_head, in_order);
 
   FMHA_CONSTEXPR bool kv_stationary() const { return key_gradient || value_gradient; }
   // With none of the three, it gives the gradient of a shift of each query's final scores; see RowSums.
@@ -106,6 +107,7 @@ struct PrepareConfig {
   int dq_accum_dims;  // Zero when no pass sums the queries' gradient.
   Sharing sharing;
   bool dropout;  // The output is then the one before its scale.
+  FMHA_FIELDS(PrepareConfig, dtype, tf32, value_dim, dq_accum_dims, sharing, dropout);
 };
 
 struct PrepareParams {
@@ -127,6 +129,7 @@ struct FinishConfig {
   DType dtype;
   int head_dim;
   DqAccumLayout sums;
+  FMHA_FIELDS(FinishConfig, dtype, head_dim, sums);
 };
 
 struct FinishParams {

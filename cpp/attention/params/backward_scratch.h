@@ -23,6 +23,7 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
 struct DqAccumLayout {
   int chunk_queries, dims;
   int run;  // How many of its floats a lane adds at once: 4, or 1 where there is no wider atomic addition.
+  FMHA_FIELDS(DqAccumLayout, chunk_queries, dims, run);
 
   // Where a lane's float i of 4 is, among the 128 that `offset` finds.
   FMHA_CONSTEXPR int position(int lane, int i) const { return (i / run * kWarpSize + lane) * run + i % run; }

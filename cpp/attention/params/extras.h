@@ -16,6 +16,7 @@ struct BiasFormat {
   bool by_query, by_key;  // Whether it varies along them.
   int run;                // How many adjacent values one aligned load can bring: 1, 2 or 8.
   int stages;  // Blocks of it that wait in shared memory. With none, each warp loads its own cells.
+  FMHA_FIELDS(BiasFormat, present, dtype, by_query, by_key, run, stages);
 };
 
 struct Features {
@@ -27,8 +28,10 @@ struct Features {
   bool bias_gradient;
   ModFeatures mods;
   Sharing sharing;
-  int packed_gqa_heads =
-      1;  // Each query takes this many adjacent rows of a tile, one for each of adjacent heads.
+  // GQA packing: a query takes this many adjacent rows of a tile, one for each head of its group.
+  int packed_gqa_heads = 1;
+  FMHA_FIELDS(Features, bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale, centers_keys,
+              scale_gradient, key_flags, bias, bias_gradient, mods, sharing, packed_gqa_heads);
 
   FMHA_CONSTEXPR bool has_block_mask() const { return segments || mask || mods.mask; }
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present || mods.score; }
@@ -115,6 +118,7 @@ struct PackMaskConfig {
   static constexpr int kWarps = 4;
 
   bool kv_stationary;
+  FMHA_FIELDS(PackMaskConfig, kv_stationary);
 };
 
 struct PackMaskParams {
@@ -130,6 +134,7 @@ struct BlockMaskConfig {
 
   Features features;
   bool kv_stationary;
+  FMHA_FIELDS(BlockMaskConfig, features, kv_stationary);
 };
 
 struct BlockMaskParams {

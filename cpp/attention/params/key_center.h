@@ -13,6 +13,7 @@ struct KeyCenterConfig {
   int head_dim;
   int row_lanes;  // A power of two.
   int warps;
+  FMHA_FIELDS(KeyCenterConfig, dtype, head_dim, row_lanes, warps);
 
   FMHA_CONSTEXPR int shared_bytes() const { return warps * row_lanes * kLaneFloats * 4; }
 };

@@ -10,6 +10,7 @@ struct ModFeatures {
   bool score, mask;
   bool slope;          // The score's derivative is not always one.
   int gradient_reads;  // The reads of tables that get a gradient.
+  FMHA_FIELDS(ModFeatures, score, mask, slope, gradient_reads);
 };
 
 // What a head's first cell is called in the user's whole problem, of which a call may be a shard.

@@ -55,6 +55,7 @@ struct SplitKvReduceConfig {
   DType dtype;
   int value_dim;
   Features features;
+  FMHA_FIELDS(SplitKvReduceConfig, dtype, value_dim, features);
 };
 
 struct SplitKvReduceParams {

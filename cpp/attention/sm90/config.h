@@ -18,6 +18,8 @@ struct Sm90ForwardConfig {
   bool queries_in_registers;
   int staging_columns;  // How much of its output a warp can send at once.
   Features features;
+  FMHA_FIELDS(Sm90ForwardConfig, dtype, head_dim, value_dim, consumers, block_keys, query_stages, key_stages,
+              value_stages, queries_in_registers, staging_columns, features);
 
   FMHA_CONSTEXPR int tile_queries() const { return consumers * fragment::kWarpgroupRows; }
 
@@ -50,6 +52,8 @@ struct Sm90BackwardConfig {
   int block_rows;
   int stationary_qk_stages, streamed_vdo_stages;
   Features features;
+  FMHA_FIELDS(Sm90BackwardConfig, dtype, head_dim, value_dim, pass, block_rows, stationary_qk_stages,
+              streamed_vdo_stages, features);
 
   FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.accumulates_dq(); }
 

@@ -18,6 +18,7 @@ struct WarpForwardConfig {
   Features features;
   int page_size;  // Zero where each batch's keys lie together.
   bool split_kv;
+  FMHA_FIELDS(WarpForwardConfig, tiling, scores, value_dim, slice, features, page_size, split_kv);
 
   // Packed heads need not fill the tile, for it is then the only one.
   FMHA_CONSTEXPR int tile_queries() const { return tiling.stationary_rows() / features.packed_gqa_heads; }
@@ -52,6 +53,7 @@ struct WarpBackwardConfig {
   int slice;         // How many columns of its one gradient a block computes, or zero for a whole pass.
   int dq_accum_run;  // As in DqAccumLayout.
   Features features;
+  FMHA_FIELDS(WarpBackwardConfig, tiling, pass, scores, values, slice, dq_accum_run, features);
 
   FMHA_CONSTEXPR bool whole() const { return slice == 0; }
   FMHA_CONSTEXPR int score_columns() const {

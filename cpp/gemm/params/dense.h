@@ -14,6 +14,7 @@ struct DenseOperand {
   int lines, depth;  // A depth that runs across is one slab wide.
   bool depth_down;   // As it is stored.
   int run_bytes;     // The widest access that its rows allow.
+  FMHA_FIELDS(DenseOperand, lines, depth, depth_down, run_bytes);
 
   FMHA_CONSTEXPR Box box(DType type) const {
     const int across = swizzle::kRowBytes / bytes_of(type);
@@ -30,6 +31,7 @@ struct DenseEpilogue {
   bool scales_rows, scales_columns, adds;
   DType addend_dtype;
   int run;  // A row of the result is a multiple of this many values: 1, 2 or 8.
+  FMHA_FIELDS(DenseEpilogue, result_dtype, scales_rows, scales_columns, adds, addend_dtype, run);
 };
 
 struct DenseConfig {
@@ -43,6 +45,7 @@ struct DenseConfig {
   int stages;
   DenseEpilogue epilogue;
   int batch_runs;  // As in Sharing.
+  FMHA_FIELDS(DenseConfig, dtype, atom, a, b, stages, epilogue, batch_runs);
 
   // Some atoms need the rows paired, as tile/atoms.h says.
   FMHA_CONSTEXPR Box box_of(DenseOperand operand) const {

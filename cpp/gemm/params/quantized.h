@@ -23,6 +23,8 @@ struct GemmTiling {
   int stages;           // Slots for each group.
   int table_copies;     // With one for each lane, lookups never meet in a bank.
   int batch_runs;       // As in Sharing.
+  FMHA_FIELDS(GemmTiling, dtype, format, transposed, tokens, results, depth, groups, stages, table_copies,
+              batch_runs);
 
   FMHA_CONSTEXPR int inputs() const { return transposed ? results : depth; }
 
@@ -116,6 +118,7 @@ struct Sm90GemmConfig {
   GemmTiling tiling;  // With one group.
   int parts;          // The size of a cluster.
   int resident;       // Blocks on a multiprocessor.
+  FMHA_FIELDS(Sm90GemmConfig, tiling, parts, resident);
 
   FMHA_CONSTEXPR int shared_bytes() const { return tiling.shared_bytes() + sm90::kControlBytes; }
 };
@@ -124,6 +127,7 @@ struct WarpGemmConfig {
   GemmTiling tiling;
   Atom atom;
   int row_tiles;  // Of 16 results, for each warp.
+  FMHA_FIELDS(WarpGemmConfig, tiling, atom, row_tiles);
 
   FMHA_CONSTEXPR int group_warps() const { return tiling.results / (row_tiles * fragment::kWarpRows); }
   FMHA_CONSTEXPR int threads() const { return tiling.groups * group_warps() * kWarpSize; }

@@ -16,6 +16,7 @@ struct WeightFormat {
   DType scale_dtype;
   int block_size;
   int skew;  // Each output's blocks start this many inputs before those of the output to its left.
+  FMHA_FIELDS(WeightFormat, bits, has_table, has_offsets, scale_dtype, block_size, skew);
 
   FMHA_CONSTEXPR int codes_in_byte() const { return 8 / bits; }
 
