@@ -7,9 +7,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "attention/host/backward.h"
-#include "attention/host/forward.h"
 #include "attention/host/key_center.h"
+#include "attention/host/plan/backward.h"
+#include "attention/host/plan/forward.h"
 #include "base/pages.h"
 #include "gemm/host/dense.h"
 #include "gemm/host/quantized.h"

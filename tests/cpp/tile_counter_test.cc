@@ -1,7 +1,7 @@
 // Tiles that wait for earlier ones are drawn from the counter, however few they are.
-#include "attention/host/mod_code.cc"
-#include "attention/host/problem.cc"
-#include "attention/host/schedule.cc"
+#include "attention/host/plan/mod_code.cc"
+#include "attention/host/plan/problem.cc"
+#include "attention/host/plan/schedule.cc"
 #include "check.h"
 #include "host/devices.cc"
 #include "host/dispatch.cc"

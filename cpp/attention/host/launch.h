@@ -1,8 +1,8 @@
 // Launches a plan's kernels on the arrays of one attention call.
 #pragma once
 
-#include "attention/host/backward.h"
-#include "attention/host/forward.h"
+#include "attention/host/plan/backward.h"
+#include "attention/host/plan/forward.h"
 #include "base/pages.h"
 #include "runtime/driver.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/host/passes.h"
-#include "attention/host/problem.h"
+#include "attention/host/plan/problem.h"
 
 namespace fmha {
 

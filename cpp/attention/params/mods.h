@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-// Which generated functions a kernel has; attention/host/mod_code.h writes them.
+// Which generated functions a kernel has; attention/host/plan/mod_code.h writes them.
 struct ModFeatures {
   bool score, mask;
   bool slope;          // The score's derivative is not always one.

@@ -1,4 +1,4 @@
-"""Scalar code for the kernels; cpp/attention/host/mod_code.h says what its text means."""
+"""Scalar code for the kernels; cpp/attention/host/plan/mod_code.h says what its text means."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "attention/host/problem.h"
+#include "attention/host/plan/problem.h"
 
 namespace fmha {
 

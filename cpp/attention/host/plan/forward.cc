@@ -1,4 +1,4 @@
-#include "attention/host/forward.h"
+#include "attention/host/plan/forward.h"
 
 #include "attention/host/sm90.h"
 #include "attention/host/warp.h"

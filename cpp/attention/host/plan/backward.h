@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "attention/host/problem.h"
-#include "attention/host/schedule.h"
+#include "attention/host/plan/problem.h"
+#include "attention/host/plan/schedule.h"
 
 namespace fmha {
 

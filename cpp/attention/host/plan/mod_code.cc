@@ -1,4 +1,4 @@
-#include "attention/host/mod_code.h"
+#include "attention/host/plan/mod_code.h"
 
 #include <algorithm>
 #include <iterator>

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "attention/host/mod_code.h"
+#include "attention/host/plan/mod_code.h"
 #include "attention/params/extras.h"
 #include "host/dispatch.h"
 

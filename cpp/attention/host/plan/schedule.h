@@ -1,7 +1,7 @@
 // Chooses the order of a kernel's tiles.
 #pragma once
 
-#include "attention/host/block_mask.h"
+#include "attention/host/plan/block_mask.h"
 #include "base/device.h"
 #include "base/schedule.h"
 

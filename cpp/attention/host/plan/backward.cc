@@ -1,4 +1,4 @@
-#include "attention/host/backward.h"
+#include "attention/host/plan/backward.h"
 
 #include <algorithm>
 

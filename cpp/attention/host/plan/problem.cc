@@ -1,4 +1,4 @@
-#include "attention/host/problem.h"
+#include "attention/host/plan/problem.h"
 
 #include <algorithm>
 #include <stdexcept>

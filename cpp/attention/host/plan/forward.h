@@ -1,9 +1,9 @@
 // Problem and device in, forward kernels out.
 #pragma once
 
-#include "attention/host/problem.h"
-#include "attention/host/schedule.h"
-#include "attention/host/split_kv.h"
+#include "attention/host/plan/problem.h"
+#include "attention/host/plan/schedule.h"
+#include "attention/host/plan/split_kv.h"
 
 namespace fmha {
 

@@ -1,4 +1,4 @@
-#include "attention/host/block_mask.h"
+#include "attention/host/plan/block_mask.h"
 
 #include <algorithm>
 

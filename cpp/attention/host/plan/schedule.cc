@@ -1,4 +1,4 @@
-#include "attention/host/schedule.h"
+#include "attention/host/plan/schedule.h"
 
 #include <algorithm>
 

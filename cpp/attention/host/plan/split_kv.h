@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "attention/host/problem.h"
+#include "attention/host/plan/problem.h"
 #include "attention/params/split_kv.h"
 #include "base/device.h"
 
