@@ -20,7 +20,7 @@ nanobind_add_module(_extension STABLE_ABI NB_STATIC ${HOST_SOURCES})
 set_target_properties(_extension PROPERTIES UNITY_BUILD ON)
 target_include_directories(_extension PRIVATE cpp)
 target_include_directories(_extension SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_compile_options(_extension PRIVATE -Wall -Wextra)
+target_compile_options(_extension PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _extension LIBRARY DESTINATION jax_fmha)

@@ -39,7 +39,7 @@ test-soak: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
 
-lint: .venv/installed
+lint: jax_fmha/_extension.pyi
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
@@ -55,6 +55,10 @@ format: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev,$(GPU_EXTRA)]'
 	touch $@
+
+# Only mypy reads it.
+jax_fmha/_extension.pyi: .venv/installed
+	$(BIN)/python -m nanobind.stubgen --quiet --module jax_fmha._extension --output-file $@
 
 # Without a GPU, the tests still need XLA's GPU compiler. JAX names the release that fits it.
 .venv/xla-gpu: | .venv/installed

@@ -1,70 +1,100 @@
-// The arrays of one call. Nothing but handlers.cc knows of XLA, so that tests can make calls without it.
+// A custom call, and the tables that describe it. Only handlers.cc knows of XLA, so Python can dry-run a call
+// and tests can make one.
 #pragma once
 
-#include <any>
-#include <optional>
-#include <span>
+#include <cstdint>
+#include <functional>
 #include <string_view>
-#include <vector>
+#include <variant>
 
+#include "host/array.h"
 #include "host/dispatch.h"
 #include "runtime/driver.h"
 
 namespace fmha {
 
-// A dense array. An absent operand is an empty one. Errors are std::invalid_argument.
-struct Array {
-  void* data;
-  int value_bytes;
-  std::optional<DType> known_type;
-  std::vector<i64> dims;
+// A row of an operation's table of operands, which is in their order on the wire. Python reads it too.
+struct Operand {
+  const char* name;
+  // After the batch dims: a letter is one size throughout a call, a digit is itself, and "?" is any. A lower
+  // case letter may also be 1.
+  const char* axes;
+  const char* dtype;  // "first" is that of the first operand, and "any" is for the operation to check.
+  bool required = false;
+  bool broadcasts = false;  // Any of its batch dims may be 1. Other operands are expanded in full.
+  bool backward_only = false;
+  // An absent operand is an empty placeholder, or is left out if this attribute announces it. One that begins
+  // with "has_" is a flag, and any other counts the rows that name it. New operands are announced, so that
+  // programs exported earlier still run.
+  const char* announced_by = nullptr;
+};
 
-  i64 size() const;
-  i64 bytes() const { return size() * value_bytes; }
-  bool present() const { return size() > 0; }
-  DType dtype() const;
-  i64 last(int back) const;  // `last(1)` is the last dim.
-  std::span<const i64> batch(int own_dims) const;
+// An operand's row, found by its name at compile time.
+template <const auto& kTable>
+struct OperandName {
+  int row = 0;
 
-  // An array can be a slice of a larger buffer, and kernels use the widest accesses that a row allows.
-  bool rows_are_aligned() const;
-  void* aligned() const;  // A result's data. Null if it is absent.
-
-  // Null if it is absent.
-  template <class T>
-  T* holding(i64 count) const {
-    if (present()) require_bytes(count * sizeof(T));
-    return present() ? static_cast<T*>(data) : nullptr;
+  consteval OperandName(const char* name) {
+    while (std::string_view(kTable[row].name) != name) ++row;
   }
-  void require_bytes(i64 needed) const;
 };
 
-// `own` has the rank of `batch`, and each of its dims is that of `batch` or 1.
-BatchMap batch_map(std::span<const i64> own, std::span<const i64> batch);
-
-// Finds a call's kernels on a described GPU, with no driver. The call's arrays then have no data.
+// What a dry run is asked, and what it finds. The call's arrays then have no data.
 struct DryRun {
-  Device device;
+  std::optional<Device> device;  // With none, only the buffers are sized and the limits checked.
+  int devices = 1;               // That may share the batch.
+
+  Size scratch_bytes = 0;  // XLA fixes it before the device is known, so it has room for any device's plan.
+  int result_splits = 1;   // How many partial sums the results should have, for the caller to add.
+  Choice choice = {};
   std::vector<KernelPlan> kernels = {};
-  std::any plan = {};  // Keeps what `planned` returns alive.
 };
+
+using AttributeField = std::variant<bool*, int64_t*, float*, std::string_view*>;
 
 struct Call {
-  // Operands beyond those that an operation takes are ignored. A caller can alias them to the results, to
-  // choose what that memory holds beforehand.
-  std::vector<Array> operands, results;
-  runtime::Stream stream;
-  bool only_loads;            // Plans, compiles and loads, which may block, and adds nothing to the stream.
-  DryRun* dry_run = nullptr;  // Goes with `only_loads`.
+  std::vector<Array> operands, results;  // The last result is the scratch memory.
+  // Leaves the field as it is if the call lacks that attribute. False if the type is another.
+  std::function<bool(std::string_view name, AttributeField field)> read_attribute;
+  runtime::Stream stream = nullptr;
+  bool only_loads = true;  // Plans, compiles and loads, which may block, and adds nothing to the stream.
+  DryRun* dry_run = nullptr;
 
-  // Undoes the split form of jax_fmha/_core/custom_call.py, which explains `split_axes`.
-  void merge_splits(std::string_view split_axes);
+  void read(std::string_view name, AttributeField field) const;
+  template <class Attributes>
+  Attributes attributes() const {
+    Attributes all{};
+    for_each_field(all, [&](std::string_view name, auto& field) { read(name, &field); });
+    return all;
+  }
 
-  // Throws if a result overlaps another, or one of the operands that the operation takes.
-  void require_separate_results(int operand_count) const;
-
+  bool is_symbolic() const;
   // Kernels load `matrices` and `rows` by whole runs of a row, and other operands value by value.
-  Misaligned misaligned(std::initializer_list<int> matrices, std::initializer_list<int> rows = {}) const;
+  Misaligned misaligned(std::initializer_list<const Array*> matrices,
+                        std::initializer_list<const Array*> rows = {}) const;
+  // Holds the operands to their table. A letter that is not in `sizes` takes the first size that it meets.
+  void check_operands(std::span<const Operand> table, std::span<const i64> batch,
+                      std::initializer_list<std::pair<char, i64>> sizes) const;
 };
+
+struct Operation {
+  const char* target;
+  std::span<const Operand> operands;
+  bool is_backward;
+  std::vector<std::string> attributes;
+  void (*handle)(const Call&);  // Its operands are by then one for each row of the table.
+
+  // Operands beyond those of the table are ignored. A caller can alias them to the results, to choose what
+  // that memory holds beforehand.
+  void run(Call call) const;
+};
+
+template <class Attributes>
+std::vector<std::string> field_names() {
+  std::vector<std::string> names;
+  Attributes all{};
+  for_each_field(all, [&](std::string_view name, auto&) { names.emplace_back(name); });
+  return names;
+}
 
 }  // namespace fmha

@@ -1,7 +1,6 @@
 #include "host/dispatch.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 #include "host/devices.h"
 
@@ -11,8 +10,7 @@ namespace {
 struct AtomFacts {
   Atom atom;
   std::string name;
-  std::string
-      weakest_device;  // The oldest that has the atom, with the least shared memory of its generation.
+  std::string weakest_device;  // The oldest with the atom, and the least shared memory of its generation.
   int compute_capability;
   bool (*takes)(const Needs&);
   std::string what_it_takes;
@@ -56,34 +54,48 @@ Choice force(const AtomFacts& atom, const Needs& needs, const Device& device) {
               ", and this GPU has " + version(device.compute_capability));
   const int shared_bytes = std::min(device.shared_bytes_per_block,
                                     described_devices().at(atom.weakest_device).shared_bytes_per_block);
-  return {Family::kWarp,
+  return {&kWarp,
           atom.atom,
           {device.compute_capability, atom.compute_capability, shared_bytes,
            needs.misaligned != Misaligned::kNone},
           "the atom is forced, with the instructions and the shared memory of " + atom.weakest_device};
 }
 
+// Why a family cannot run the problem here, or "".
+std::string obstacle_to(const Verdict& verdict, const Needs& needs, int capability) {
+  const Family& family = *verdict.family;
+  if (!needs.forced.empty() && needs.forced != family.name)
+    return "the " + needs.forced + " family is forced";
+  if (capability != family.compute_capability) {
+    return std::string("the ") + family.name + " kernels need compute capability " +
+           version(family.compute_capability) + ", not " + version(capability);
+  }
+  if (!verdict.takes) return verdict.why;
+  return needs.misaligned == Misaligned::kMatrices
+             ? "XLA passes a slice in place at an address that TMA cannot load from "
+               "(jax.lax.optimization_barrier on the slice makes it a copy)"
+             : "";
+}
+
 }  // namespace
 
-std::string Choice::family_name() const { return family == Family::kSm90 ? "sm90" : "warp"; }
-
-std::string Choice::atom_name() const {
-  return family == Family::kSm90 ? "wgmma" : std::ranges::find(atoms(), atom, &AtomFacts::atom)->name;
+std::string Choice::instruction() const {
+  return family == &kWarp ? std::ranges::find(atoms(), atom, &AtomFacts::atom)->name : family->instruction;
 }
 
 std::vector<std::string> forcible_names() {
-  std::vector<std::string> names{"sm90", "warp"};
+  std::vector<std::string> names;
+  for (const Family* family : kFamilies) names.push_back(family->name);
   for (const AtomFacts& atom : atoms()) names.push_back(atom.name);
   return names;
 }
 
-void require(bool condition, const std::string& message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
 void check_forced(const Needs& needs) {
-  if (needs.forced.empty() || needs.forced == "warp") return;
-  if (needs.forced == "sm90") return require(needs.suits_sm90, cannot_force(needs) + needs.why);
+  if (needs.forced.empty() || needs.forced == kWarp.name) return;
+  for (const Verdict& verdict : needs.verdicts) {
+    if (needs.forced == verdict.family->name)
+      return require(verdict.takes, cannot_force(needs) + verdict.why);
+  }
   const AtomFacts* atom = forced_atom(needs);
   require(atom, cannot_force(needs) + "no family or atom has that name");
   require(atom->takes(needs), cannot_force(needs) + "that atom takes only " + atom->what_it_takes);
@@ -98,23 +110,20 @@ Choice dispatch(const Needs& needs, const Device& device) {
 
   const Target target{capability, capability, device.shared_bytes_per_block,
                       needs.misaligned != Misaligned::kNone};
-  const std::string obstacle =
-      needs.forced == "warp" ? "the warp family is forced"
-      : capability != 90     ? "the sm90 kernels need compute capability 9.0, not " + version(capability)
-      : !needs.suits_sm90    ? needs.why
-      : needs.misaligned == Misaligned::kMatrices
-          ? "XLA passes a slice in place at an address that TMA cannot load from "
-            "(jax.lax.optimization_barrier on the slice makes it a copy)"
-          : "";
-  if (obstacle.empty()) {
-    return {Family::kSm90, {}, target, "the GPU is a Hopper, " + needs.why};
+  std::string obstacles;
+  for (const Verdict& verdict : needs.verdicts) {
+    const Family* family = verdict.family;
+    const std::string obstacle = obstacle_to(verdict, needs, capability);
+    if (obstacle.empty())
+      return {family, {}, target, std::string("the GPU is a ") + family->architecture + ", " + verdict.why};
+    require(needs.forced != family->name, cannot_force(needs) + obstacle);
+    obstacles += obstacle + "; ";
   }
-  require(needs.forced != "sm90", cannot_force(needs) + obstacle);
   const AtomFacts& atom = *std::ranges::find_if(atoms(), [&](const AtomFacts& candidate) {
     return capability >= candidate.compute_capability && candidate.takes(needs);
   });
-  return {Family::kWarp, atom.atom, target,
-          obstacle + "; " + atom.name + " is this GPU's fastest atom for the dtype and precision"};
+  return {&kWarp, atom.atom, target,
+          obstacles + atom.name + " is this GPU's fastest atom for the dtype and precision"};
 }
 
 }  // namespace fmha

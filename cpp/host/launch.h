@@ -14,7 +14,7 @@ inline runtime::Function load(const KernelPlan& kernel) {
   return runtime::get_kernel(kernel.source, kernel.architecture, kernel.name, kernel.shared_bytes);
 }
 
-// Compiles them side by side.
+// Compiles them in parallel.
 inline void load_all(const std::vector<KernelPlan>& kernels) {
   std::vector<std::future<void>> compilations;
   for (const KernelPlan& kernel : kernels)
@@ -22,20 +22,22 @@ inline void load_all(const std::vector<KernelPlan>& kernels) {
   for (const KernelPlan& kernel : kernels) load(kernel);
 }
 
-// The plan for the current device, with its kernels loaded. Planning takes longer than a small kernel runs,
-// so each planner keeps its own.
+// The plan for the current device, with its kernels loaded, or null if the call is not to launch them.
+// Planning takes longer than a small kernel runs, so plans are cached.
 template <auto kPlanner, class Problem, class Plan = decltype(kPlanner(Problem{}, Device{}))>
-const Plan& planned(const Call& call, const Problem& problem) {
+const Plan* plan_to_launch(const Call& call, const Problem& problem) {
   if (DryRun* dry_run = call.dry_run) {
-    const Plan& made = dry_run->plan.emplace<Plan>(kPlanner(problem, dry_run->device));
-    for (const KernelPlan& kernel : made.kernels()) dry_run->kernels.push_back(kernel);
-    return made;
+    if (!call.is_symbolic()) check_supported(problem);
+    if (!dry_run->device) return nullptr;
+    const Plan plan = kPlanner(problem, *dry_run->device);
+    dry_run->choice = plan.choice, dry_run->kernels = plan.kernels();
+    return nullptr;
   }
   static auto& plans = *new runtime::OnceMap<std::pair<u64, Problem>, Plan>;
-  return plans.get({runtime::current_context_id(), problem}, [&] {
+  const Plan& plan = plans.get({runtime::current_context_id(), problem}, [&] {
     Device device = runtime::current_device();
     Plan made = kPlanner(problem, device);
-    // Asking loads a kernel, which most programs can do without.
+    // The query for the largest cluster loads a kernel, which most programs can do without.
     if (std::ranges::any_of(made.kernels(), [](const KernelPlan& kernel) { return kernel.cluster > 1; })) {
       device.largest_cluster = runtime::current_largest_cluster();
       made = kPlanner(problem, device);
@@ -43,6 +45,7 @@ const Plan& planned(const Call& call, const Problem& problem) {
     load_all(made.kernels());
     return made;
   });
+  return call.only_loads ? nullptr : &plan;
 }
 
 template <class Params>

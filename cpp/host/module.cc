@@ -4,18 +4,13 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/variant.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "attention/host/key_center.h"
-#include "attention/host/plan/backward.h"
-#include "attention/host/plan/forward.h"
+#include "attention/params/band.h"
 #include "base/pages.h"
-#include "gemm/host/dense.h"
-#include "gemm/host/quantized.h"
-#include "host/call.h"
 #include "host/devices.h"
-#include "host/handlers.h"
+#include "host/operations.h"
 #include "runtime/kernels.h"
 
 namespace fmha {
@@ -41,29 +36,9 @@ void bind_planner(nb::module_& m) {
       .def_ro("shared_bytes_per_block", &Device::shared_bytes_per_block)
       .def_ro("l2_bytes", &Device::l2_bytes)
       .def_ro("largest_cluster", &Device::largest_cluster);
-  nb::class_<PairShape>(m, "PairShape").def(nb::init<>()).def(nb::init<i64, i64, i64, i64>());
-  nb::class_<ModCode>(m, "ModCode")
-      .def(nb::init<std::string, std::string, std::string, std::string>(), "score"_a, "slope"_a,
-           "gradients"_a, "mask"_a);
-  nb::class_<ExtraShapes>(m, "ExtraShapes")
-      .def(nb::init<i64, i64, bool, bool, bool, bool, bool, bool, PairShape, PairShape, DType, bool, i64,
-                    ModCode, bool, bool, bool, bool>(),
-           "window_left"_a = Band::kUnlimited, "window_right"_a = Band::kUnlimited, "bounds"_a = false,
-           "segments"_a = false, "softcap"_a = false, "alibi"_a = false, "sinks"_a = false,
-           "dropout"_a = false, "mask"_a = PairShape{}, "bias"_a = PairShape{},
-           "bias_dtype"_a = DType::kFloat32, "bias_gradient"_a = false, "page_size"_a = 0,
-           "mods"_a = ModCode{}, "traced_scale"_a = false, "centers_keys"_a = false,
-           "scale_gradient"_a = false, "key_flags"_a = false);
-  nb::class_<AttentionProblem>(m, "AttentionProblem")
-      .def(nb::init<DType, i64, i64, i64, i64, i64, i64, i64, bool, bool, bool, std::string, ExtraShapes,
-                    bool, int>(),
-           "dtype"_a, "batches"_a, "queries"_a, "keys"_a, "query_heads"_a, "key_heads"_a, "head_dim"_a,
-           "value_dim"_a, "causal"_a, "reproducible"_a, "full_precision"_a, "forced"_a,
-           "extras"_a = ExtraShapes{}, "shares_operands"_a = false, "batch_runs"_a = 0)
-      .def("check_supported", [](const AttentionProblem& problem) { check_supported(problem); });
   nb::class_<Choice>(m, "Choice")
-      .def_prop_ro("family", &Choice::family_name)
-      .def_prop_ro("atom", &Choice::atom_name)
+      .def_prop_ro("family", [](const Choice& choice) { return choice.family->name; })
+      .def_prop_ro("instruction", &Choice::instruction)
       .def_ro("reason", &Choice::reason);
   nb::class_<KernelPlan>(m, "KernelPlan")
       .def_ro("name", &KernelPlan::name)
@@ -72,53 +47,74 @@ void bind_planner(nb::module_& m) {
       .def_ro("blocks", &KernelPlan::blocks)
       .def_ro("threads", &KernelPlan::threads)
       .def_ro("shared_bytes", &KernelPlan::shared_bytes);
-  nb::class_<BackwardBuffers>(m, "BackwardBuffers")
-      .def_ro("parts", &BackwardBuffers::splits)
-      .def_ro("scratch_bytes", &BackwardBuffers::scratch_bytes);
   m.attr("UNLIMITED_WINDOW") = Band::kUnlimited;
   m.attr("MAX_LENGTH") = kMaxLength;
   m.attr("PAGE_SIZE_STEP") = kPageSizeStep;
-  m.attr("MOST_SHORT_QUERIES") = kMostShortQueries;
-  m.attr("MOST_SPLIT_BYTES") = kMostSplitBytes;
-  m.attr("FORCIBLE_NAMES") = forcible_names();
-  m.def("batch_runs", [](const std::vector<i64>& own, const std::vector<i64>& batch) {
-    return batch_map(own, batch).run_count();
-  });
+  m.def("forcible_names", &forcible_names);
   m.def("described_devices", &described_devices, nb::rv_policy::copy);
-  m.def("dispatch", nb::overload_cast<const AttentionProblem&, const Device&>(&dispatch));
-  m.def("forward_scratch_bytes", &forward_scratch_bytes);
-  m.def("backward_buffers", &backward_buffers);
-  m.def("forward_kernels", [](const AttentionProblem& problem, const Device& device) {
-    return plan_forward(problem, device).kernels();
-  });
-  m.def("backward_kernels", [](const AttentionProblem& problem, const Device& device) {
-    return plan_backward(problem, device).kernels();
-  });
-  m.def("key_center_kernel", [](DType dtype, i64 heads, i64 head_dim, i64 keys, const Device& device) {
-    return plan_key_center({dtype, heads, head_dim, key_groups(keys)}, device).kernel;
-  });
-  m.def("shift_gradient_kernels", [](const AttentionProblem& problem, const Device& device) {
-    return plan_shift_gradient(problem, device).kernels();
+}
+
+void bind_operations(nb::module_& m) {
+  nb::class_<Operand>(m, "Operand")
+      .def_ro("name", &Operand::name)
+      .def_ro("axes", &Operand::axes)
+      .def_ro("broadcasts", &Operand::broadcasts)
+      .def_prop_ro("announced_by",
+                   [](const Operand& row) { return row.announced_by ? row.announced_by : ""; });
+  nb::class_<Operation>(m, "Operation")
+      .def_ro("target", &Operation::target)
+      .def_ro("attributes", &Operation::attributes)
+      .def_prop_ro("operands", [](const Operation& operation) {
+        std::vector<Operand> rows(operation.operands.begin(), operation.operands.end());
+        std::erase_if(rows, [&](const Operand& row) { return row.backward_only && !operation.is_backward; });
+        return rows;
+      });
+  m.def("operation", &operation_named, nb::rv_policy::reference);
+  m.def("handlers", [] {
+    std::map<std::string, nb::dict> stages;
+    for (const auto& [target, handlers] : handlers_by_target()) {
+      stages[target]["initialize"] = nb::capsule(handlers.initialize);
+      stages[target]["execute"] = nb::capsule(handlers.execute);
+    }
+    return stages;
   });
 }
 
-void bind_product_planner(nb::module_& m) {
-  nb::class_<ProductProblem>(m, "ProductProblem")
-      .def(nb::init<DType, i64, i64, i64, i64, int, bool, bool, DType, i64, i64, bool, std::string, int>(),
-           "dtype"_a, "batches"_a, "tokens"_a, "depth"_a, "results"_a, "bits"_a, "has_table"_a,
-           "has_offsets"_a, "scale_dtype"_a, "block_size"_a, "skew"_a, "transposed"_a, "forced"_a,
-           "batch_runs"_a = 0);
-  m.def("product_scratch_bytes", &product_scratch_bytes);
-  m.def("product_kernels", [](const ProductProblem& problem, const Device& device) {
-    return plan_product(problem, device).kernels();
-  });
-  nb::class_<DenseProblem>(m, "DenseProblem")
-      .def(nb::init<DType, DType, i64, i64, i64, i64, bool, bool, bool, std::string>(), "dtype"_a,
-           "result_dtype"_a, "batches"_a, "rows"_a, "columns"_a, "depth"_a, "transpose_a"_a, "transpose_b"_a,
-           "full_precision"_a, "forced"_a)
-      .def("check_supported", [](const DenseProblem& problem) { check_supported(problem); });
-  m.def("dense_kernel",
-        [](const DenseProblem& problem, const Device& device) { return plan_dense(problem, device).kernel; });
+// A negative dim is a symbol, as in Size.
+void make_array_type(Array* self, std::vector<i64> dims, int value_bytes, std::optional<DType> dtype) {
+  new (self) Array{nullptr, value_bytes, dtype, dims};
+  const auto is_symbol = [](i64 dim) { return dim < 0; };
+  if (std::ranges::any_of(dims, is_symbol)) self->symbolic_dims.assign(dims.begin(), dims.end());
+  std::ranges::replace_if(self->dims, is_symbol, 2);
+}
+
+DryRun dry_run(const std::string& target, std::vector<Array> operands, std::vector<Array> results,
+               const std::map<std::string, nb::object>& attributes, std::optional<Device> device,
+               int devices) {
+  const auto read_attribute = [&](std::string_view name, AttributeField field) {
+    const auto found = attributes.find(std::string(name));
+    return found == attributes.end() ||
+           std::visit([&](auto* value) { return nb::try_cast(found->second, *value); }, field);
+  };
+  DryRun found{device, devices};
+  operation_named(target).run({operands, results, read_attribute, nullptr, true, &found});
+  return found;
+}
+
+void bind_dry_run(nb::module_& m) {
+  nb::class_<Array>(m, "ArrayType")
+      .def("__init__", &make_array_type, "dims"_a, "value_bytes"_a, "dtype"_a.none());
+  nb::class_<Size>(m, "Size")
+      .def_ro("value", &Size::value)
+      .def_ro("operation", &Size::operation)
+      .def_ro("operands", &Size::operands);
+  nb::class_<DryRun>(m, "DryRun")
+      .def_ro("scratch_bytes", &DryRun::scratch_bytes)
+      .def_ro("result_splits", &DryRun::result_splits)
+      .def_ro("choice", &DryRun::choice)
+      .def_ro("kernels", &DryRun::kernels);
+  m.def("dry_run", &dry_run, "target"_a, "operands"_a, "results"_a, "attributes"_a, "device"_a = nb::none(),
+        "devices"_a = 1);
 }
 
 void bind_compiler(nb::module_& m) {
@@ -171,34 +167,15 @@ void bind_driver(nb::module_& m) {
                           const std::string& name) { runtime::get_kernel(source, architecture, name, 0); });
 }
 
-void bind_handlers(nb::module_& m) {
-  m.def("handlers", [] {
-    std::map<std::string, nb::dict> stages;
-    for (const auto& [target, handlers] : handlers_by_target()) {
-      stages[target]["initialize"] = nb::capsule(reinterpret_cast<void*>(handlers.initialize));
-      stages[target]["execute"] = nb::capsule(reinterpret_cast<void*>(handlers.execute));
-    }
-    return stages;
-  });
-  nb::class_<Array>(m, "ArrayType")
-      .def(
-          "__init__",
-          [](Array* self, std::vector<i64> dims, int value_bytes, std::optional<DType> dtype) {
-            new (self) Array{nullptr, value_bytes, dtype, std::move(dims)};
-          },
-          "dims"_a, "value_bytes"_a, "dtype"_a.none());
-  m.def("kernels_of_call", &kernels_of_call);
-}
-
 }  // namespace
 }  // namespace fmha
 
 NB_MODULE(_extension, m) {
   nanobind::set_leak_warnings(false);  // A plan that is still alive at exit is no fault.
   fmha::bind_planner(m);
-  fmha::bind_product_planner(m);
+  fmha::bind_operations(m);
+  fmha::bind_dry_run(m);
   fmha::bind_compiler(m);
   fmha::bind_disk_cache(m);
   fmha::bind_driver(m);
-  fmha::bind_handlers(m);
 }

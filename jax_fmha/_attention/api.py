@@ -10,10 +10,9 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha._attention import array_options, checks
+from jax_fmha._attention import array_options, checks, passes
 from jax_fmha._attention.autodiff.primitives import attend
-from jax_fmha._attention.cuda.problem import problem_of
-from jax_fmha._attention.extras import Extras
+from jax_fmha._attention.cuda import calls
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.mods.trace import Mods, traced
 from jax_fmha._attention.operands import key_count
@@ -23,7 +22,6 @@ from jax_fmha._core.backends import (
     check_implementation,
     current_precision,
     implementation_for,
-    is_concrete,
 )
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.eager import one_program
@@ -74,7 +72,7 @@ def attention(
         query_seq_lengths, key_value_seq_lengths: ints `[...]`, clamped to the arrays' lengths. What lies past
             them, NaN included, reaches no result or gradient.
         local_window_size: `(left, right)`, or one int for both: keeps `p - left <= j <= p + right`.
-        return_residual: also return each row's log-sum-exp: `[..., T, N]`, float32, differentiable.
+        return_residual: also return each row's log-sum-exp (LSE): `[..., T, N]`, float32, differentiable.
         query_offset: an int or ints `[...]`: row `i` has position `p = i + query_offset`. `S - T` aligns the
             last query with the last key.
         segment_ids: ints `[..., T]`, or a pair for the queries and the keys. Equal ids see each other, and a
@@ -183,24 +181,23 @@ def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
     return SimpleNamespace(**arguments.arguments)
 
 
-def _extras(given: SimpleNamespace, query: Array, keys: int, drops: bool, in_ring: bool) -> Extras:
-    batch, (queries, heads) = query.shape[:-3], query.shape[-3:-1]
+def _optional_arrays(given: SimpleNamespace, query: Array, keys: int, drops: bool, in_ring: bool) -> Named:
+    batch, (queries, heads), wide = query.shape[:-3], query.shape[-3:-1], sum_dtype(query.dtype)
     query_segments, key_segments = array_options.segments(given.segment_ids, batch, queries, keys, in_ring)
     shared = checks.flag("broadcast_dropout", given.broadcast_dropout)
-    return Extras(
-        bias=array_options.as_given("bias", given.bias, "floats"),
-        mask=array_options.as_given("mask", given.mask, "bools"),
-        query_lengths=array_options.per_example("query_seq_lengths", given.query_seq_lengths, batch),
-        key_lengths=array_options.per_example("key_value_seq_lengths", given.key_value_seq_lengths, batch),
-        query_offset=array_options.query_offset(given.query_offset, batch),
-        query_segments=query_segments,
-        key_segments=key_segments,
-        slopes=array_options.per_head(
-            "alibi_slopes", given.alibi_slopes, batch, heads, sum_dtype(query.dtype)
-        ),
-        sinks=array_options.per_head("sinks", given.sinks, batch, heads, sum_dtype(query.dtype)),
-        seeds=array_options.dropout_seeds(given.dropout_rng, batch, heads, shared) if drops else None,
-    )
+    arrays = {
+        "bias": array_options.as_given("bias", given.bias, "floats"),
+        "mask": array_options.as_given("mask", given.mask, "bools"),
+        "query_lengths": array_options.per_example("query_seq_lengths", given.query_seq_lengths, batch),
+        "key_lengths": array_options.per_example("key_value_seq_lengths", given.key_value_seq_lengths, batch),
+        "query_offset": array_options.query_offset(given.query_offset, batch),
+        "query_segments": query_segments,
+        "key_segments": key_segments,
+        "slopes": array_options.per_head("alibi_slopes", given.alibi_slopes, batch, heads, wide),
+        "sinks": array_options.per_head("sinks", given.sinks, batch, heads, wide),
+        "seeds": array_options.dropout_seeds(given.dropout_rng, batch, heads, shared) if drops else None,
+    }
+    return {name: x for name, x in arrays.items() if x is not None}
 
 
 def _attend(given: SimpleNamespace, ring_axis: Hashable | None = None) -> Any:
@@ -217,24 +214,22 @@ def _attend_to(
     check_implementation(given.implementation)
     query, rate, scale = operands["query"], checks.dropout_rate(given.dropout_rate), given.scale
     keys = key_count(operands, page_size)
-    extras = _extras(given, query, keys, rate > 0, ring_axis is not None)
+    extras = _optional_arrays(given, query, keys, rate > 0, ring_axis is not None)
     mods = Mods()
     if given.score_mod is not None or given.mask_mod is not None:
         mods, tables = traced(given.score_mod, given.mask_mod, sum_dtype(query.dtype))
-        extras = extras._replace(
-            origins=array_options.origins(query.shape[:-3], query.shape[-2]), tables=tables
-        )
+        extras = {**tables, **extras, "origins": array_options.origins(query.shape[:-3], query.shape[-2])}
     device = None if ring_axis is None else jax.lax.axis_index(ring_axis)
-    if device is not None and extras.query_lengths is not None:
-        extras = extras._replace(query_lengths=extras.query_lengths.clip(0) - device * query.shape[-3])
+    if device is not None and "query_lengths" in extras:
+        extras["query_lengths"] = extras["query_lengths"].clip(0) - device * query.shape[-3]
     if isinstance(scale, jax.core.Tracer):
         scale = checks.traced_scale(scale, sum_dtype(query.dtype))
-        extras, scale = extras._replace(scale=jax.lax.expand_dims(scale, range(query.ndim - 3))), 1.0
+        extras["scale"], scale = jax.lax.expand_dims(scale, range(query.ndim - 3)), 1.0
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
         causal=checks.flag("is_causal", given.is_causal),
         window=checks.window(given.local_window_size),
-        softcap=checks.softcap(given.softcap),
+        softcap=checks.cap("softcap", given.softcap),
         dropout_rate=rate,
         precision=current_precision(given.precision),
         reproducible=checks.flag("reproducible", given.reproducible),
@@ -243,10 +238,11 @@ def _attend_to(
         mods=mods,
         page_size=page_size,
     )
-    operands = operands | extras.by_name()
     return_residual = checks.flag("return_residual", given.return_residual)
-    # Kept for the backward pass, a residual of -inf would be a program's result, which debug_infs refuses.
-    return _run(OrderedDict(operands), device, options, return_residual, recomputes=jax.debug_infs.value)
+    # Kept for the backward pass, an LSE of -inf would be a program's result, which debug_infs refuses.
+    return _run(
+        OrderedDict(operands | extras), device, options, return_residual, recomputes=jax.debug_infs.value
+    )
 
 
 def _with_batch_dims(operands: Named, page_size: int) -> Named:
@@ -279,10 +275,9 @@ def _run(
     def run() -> Any:
         arrays = _with_batch_dims(operands, options.page_size)
         arrays = {name: varying_alike(x, (arrays, device)) for name, x in arrays.items()}
-        keys = key_count(arrays, options.page_size)
-        if options.needs_cuda and is_concrete(arrays) and arrays["query"].size and keys:
-            problem_of(arrays, options)  # Refuses now what lowering would refuse later.
-        output, residual = attend(arrays, options)
-        return (output, residual) if return_residual else output
+        if options.needs_cuda and not passes.is_empty(arrays):
+            calls.check_supported(arrays, options)  # Refuses now what lowering would refuse later.
+        output, lse = attend(arrays, options)
+        return (output, lse) if return_residual else output
 
     return (jax.jit(jax.checkpoint(run, prevent_cse=False)) if recomputes else run)()

@@ -1,4 +1,4 @@
-"""Checks `attention`'s optional arrays, and gives them the dtypes and ranks of `Extras`."""
+"""Checks `attention`'s optional arrays, and gives them the dtypes and ranks that operands.py describes."""
 
 import math
 from typing import Any

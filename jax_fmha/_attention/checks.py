@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_fmha import _extension
-from jax_fmha._attention.extras import MAX_OFFSET
+from jax_fmha._attention.operands import MAX_OFFSET
 from jax_fmha._core.arguments import array, in_jax
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import spec_of
@@ -192,13 +192,14 @@ def window(x: Any) -> tuple[int, int] | None:
     return min(left, MAX_DISTANCE), min(right, MAX_DISTANCE)
 
 
-def softcap(x: Any) -> float | None:
+def cap(name: str, x: Any) -> float:
+    """Zero for None."""
     if x is None:
-        return None
-    cap = finite_number("softcap", x)
-    if cap < float(np.finfo(np.float32).tiny):
-        raise ValueError(f"softcap must be positive in float32, or None for no cap, but got {cap}")
-    return cap
+        return 0.0
+    number = finite_number(name, x)
+    if number < float(np.finfo(np.float32).tiny):
+        raise ValueError(f"{name} must be positive in float32, or None for no cap, but got {number}")
+    return number
 
 
 def dropout_rate(x: Any) -> float:

@@ -1,22 +1,19 @@
 """Says which kernels a call to `attention` would run, and why."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
 
 from jax_fmha import _extension
 from jax_fmha._attention import checks, passes
 from jax_fmha._attention.api import attention, paged_attention
 from jax_fmha._attention.autodiff import cancellation
 from jax_fmha._attention.autodiff.primitives import forward_p
-from jax_fmha._attention.cuda import key_center
-from jax_fmha._attention.cuda.problem import problem_of
-from jax_fmha._attention.operands import primal, shared_axes
+from jax_fmha._attention.operands import Names, Shaped, primal, result_types, summing_like
 from jax_fmha._attention.options import Options
+from jax_fmha._core.custom_call import equations, plans_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Explanation:
     """What `explain` found. Print it for a summary."""
 
     family: str  # "sm90", "warp", or "xla" for plain JAX.
-    atom: str | None  # The instruction that multiplies.
+    atom: str | None  # The MMA instruction.
     reason: str
     forward: tuple[Kernel, ...] = ()
     backward: tuple[Kernel, ...] = ()
@@ -71,13 +68,9 @@ def _describe(device: Any) -> _extension.Device | None:
     return _extension.describe_device(device.local_hardware_id) if is_cuda else None
 
 
-def _kernel(plan: _extension.KernelPlan) -> Kernel:
-    return Kernel(*(getattr(plan, field.name) for field in dataclasses.fields(Kernel)))
-
-
-def _equations(program: Any) -> Iterator[JaxprEqn]:
-    for equation in program.eqns:
-        yield from _equations(equation.params["jaxpr"]) if "jaxpr" in equation.params else [equation]
+def _kernels(plans: list[_extension.DryRun]) -> tuple[Kernel, ...]:
+    names = [field.name for field in dataclasses.fields(Kernel)]
+    return tuple(Kernel(*(getattr(x, name) for name in names)) for plan in plans for x in plan.kernels)
 
 
 def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], Options]:
@@ -91,27 +84,26 @@ def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], 
     program = jax.make_jaxpr(call)(
         {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
     )
-    (forward,) = (equation for equation in _equations(program) if equation.primitive is forward_p)
+    (forward,) = (equation for equation in equations(program) if equation.primitive is forward_p)
     named = zip(forward.params["given"], forward.invars, strict=True)
     return {name: checks.operand_type(name, x.aval) for name, x in named}, forward.params["options"]
 
 
-def _backward_kernels(
-    arrays: dict[str, jax.ShapeDtypeStruct], options: Options, gpu: _extension.Device
-) -> list[_extension.KernelPlan]:
-    gradients = [name for name in passes.kernel_gradients(options) if primal(name) in arrays]
-    if "bias" in arrays:
-        options = dataclasses.replace(options, bias_sums=shared_axes([arrays["bias"]], 2))
-    remedies = cancellation.remedies(True, arrays, gradients, options)
-    center = dict.fromkeys(remedies.of_keys, arrays["key"])
-    kernels = _extension.backward_kernels(problem_of(arrays | center, options, gradients), gpu)
-    if remedies.of_keys:
-        kernels.insert(0, key_center.kernel(arrays, options, gpu))
-    if remedies.shift_pass:
-        kernels[:0] = _extension.shift_gradient_kernels(
-            problem_of(arrays, options, {"d_scale"} & set(gradients)), gpu
-        )
-    return kernels
+def _plans(
+    compute: passes.Pass, arrays: Shaped, wanted: Names, options: Options, gpu: _extension.Device
+) -> list[_extension.DryRun]:
+    """Traces a pass as lowering would, and has the handlers plan its custom calls."""
+    return plans_of(jax.make_jaxpr(lambda arrays: compute(True, arrays, wanted, options))(arrays), gpu)
+
+
+def _backward_plans(arrays: Shaped, options: Options, gpu: _extension.Device) -> list[_extension.DryRun]:
+    gradients = {
+        name: arrays[primal(name)] for name in passes.kernel_gradients(options) if primal(name) in arrays
+    }
+    saved = result_types(arrays, ("output", "lse", "lse_lo", "d_output"), options)
+    return _plans(
+        cancellation.backward, {**arrays, **saved}, tuple(gradients), summing_like(options, gradients), gpu
+    )
 
 
 def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
@@ -139,8 +131,9 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else reason)
     if not all(x.size for x in arrays.values()):
         return Explanation("xla", None, "an array is empty, so the results are constants")
-    problem = problem_of(arrays, options)
-    choice = _extension.dispatch(problem, gpu)
-    forward = tuple(map(_kernel, _extension.forward_kernels(problem, gpu)))
-    backward = [] if options.page_size else _backward_kernels(arrays, options, gpu)
-    return Explanation(choice.family, choice.atom, choice.reason, forward, tuple(map(_kernel, backward)))
+    (forward,) = _plans(passes.forward, arrays, ("output", "lse"), options, gpu)
+    backward = [] if options.page_size else _backward_plans(arrays, options, gpu)
+    choice = forward.choice
+    return Explanation(
+        choice.family, choice.instruction, choice.reason, _kernels([forward]), _kernels(backward)
+    )

@@ -7,14 +7,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_fmha._attention import checks
-from jax_fmha._attention.autodiff.saved import weights_from
+from jax_fmha._attention.lse import weights_from
 from jax_fmha._core.eager import one_program
 
 
-def merged(outputs: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array, Array]:
-    """In the residuals' dtype. Part by part, so that nothing is stacked."""
-    top = lax.stop_gradient(jnp.stack(residuals).max(0))
-    weights = [weights_from(residual, top) for residual in residuals]
+def _merged(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
+    """In the LSEs' dtype. Part by part, so that no outputs are stacked."""
+    top = lax.stop_gradient(jnp.stack(lses).max(0))
+    weights = [weights_from(lse, top) for lse in lses]
     total = jnp.where(top == -jnp.inf, 1, sum(weights[1:], weights[0]))
     terms = [
         (weight / total)[..., None] * x.astype(total.dtype)
@@ -23,15 +23,15 @@ def merged(outputs: Sequence[Array], residuals: Sequence[Array]) -> tuple[Array,
     return sum(terms[1:], terms[0]), top + jnp.log(total)
 
 
-def merged_with_remainders(
-    outputs: Sequence[Array], residuals: Sequence[Array], remainders: Sequence[Array]
+def merged_with_lse_lo(
+    outputs: Sequence[Array], lses: Sequence[Array], lse_los: Sequence[Array]
 ) -> tuple[Array, Array, Array]:
-    """Likewise, for residuals so large that float32 lost some of each; see `Saved`."""
-    top = lax.stop_gradient(jnp.stack(residuals).max(0))
+    """Likewise, for LSEs so large that float32 lost some of each."""
+    top = lax.stop_gradient(jnp.stack(lses).max(0))
     top = jnp.where(top == -jnp.inf, 0, top)
-    output, above = merged(outputs, [(x - top) + lost for x, lost in zip(residuals, remainders, strict=True)])
-    residual = top + above
-    return output, residual, jnp.where(above == -jnp.inf, 0, (top - residual) + above)
+    output, above = _merged(outputs, [(x - top) + lo for x, lo in zip(lses, lse_los, strict=True)])
+    lse = top + above
+    return output, lse, jnp.where(above == -jnp.inf, 0, (top - lse) + above)
 
 
 def merge_attention(
@@ -54,6 +54,6 @@ def merge_attention(
 
 @one_program()
 def _run(outputs: Sequence[Array] | Array, residuals: Sequence[Array] | Array) -> tuple[Array, Array]:
-    parts, logs = checks.partial_results(outputs, residuals)
-    output, residual = merged(parts, logs)
-    return output.astype(parts[0].dtype), residual
+    parts, lses = checks.partial_results(outputs, residuals)
+    output, lse = _merged(parts, lses)
+    return output.astype(parts[0].dtype), lse

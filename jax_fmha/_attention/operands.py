@@ -1,14 +1,13 @@
-"""The axes of the arrays that attention's primitives take and give.
+"""The arrays that attention's primitives take and give, and their axes.
 
-Arrays go by name: the fields of `Saved` and `Extras`, `page_table`, `TABLES`, and `d_NAME` for a tangent or a
-gradient. All have the same number of batch dims, and in an operand any of these may have size 1.
+Arrays go by name: those in the handlers' table, cpp/attention/host/operands.h, those added to it below, and
+`d_NAME` for a tangent or a gradient. All have the same number of batch dims, and in an operand any of these
+may have size 1. With a float64 query, the table's float32 stands for float64.
 
-More serve only the derivatives. `unscaled_output` is the output before dropout's scale, and key_center.py
-gives `key_center` and `key_flags`. `shift` is a zero that is added to each of a row's final scores, so that
-only `d_shift` is ever an array. `d_row_scale` is a row's share of the scale's gradient, and `mean_by_scale`
-is the derivative of its residual by the scale.
+`lse_lo` is what float32 lost of the LSE. Beside scores of -1e9, that is the whole logarithm of the row's sum.
 """
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,30 +15,34 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_fmha import _extension
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.options import Options
+from jax_fmha._core import runtime
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Labels, Named, Shape
 
 Names = tuple[str, ...]
+Shaped = Mapping[str, Any]  # Arrays by name, or only their shapes and dtypes.
 
 HEADS = "heads"
-_ROW_NUMBERS = "residual", "remainder", "shift", "row_scale", "mean_by_scale"
-# The first axis after the batch dims is the sequence.
-QUERY_SIDE = "query", "output", *_ROW_NUMBERS, "query_segments"
-KEY_SIDE = "key", "value", "key_segments"
+MAX_OFFSET = _extension.MAX_LENGTH
+# The columns of the kernels' `bounds`. A back end clamps them to [0, T], to [0, S] and to +-MAX_OFFSET.
+BOUNDS = "query_lengths", "key_lengths", "query_offset"
 
-_OWN_LABELS: dict[str, Labels] = {
-    **dict.fromkeys(
-        ("query", "key", "value", "output", "unscaled_output", "key_center", "key_flags"), (None, HEADS, None)
-    ),
-    **dict.fromkeys(_ROW_NUMBERS, (None, HEADS)),
-    **dict.fromkeys(("bias", "mask"), (HEADS, None, None)),
-    **dict.fromkeys(("query_lengths", "key_lengths", "query_offset", "scale"), ()),
-    **dict.fromkeys(("query_segments", "key_segments", "page_table", *TABLES), (None,)),
-    **dict.fromkeys(("slopes", "sinks"), (HEADS,)),
-    **dict.fromkeys(("seeds", "origins"), (HEADS, None)),
+_ROWS = _extension.operation(runtime.ATTENTION_BACKWARD).operands
+AXES = {row.name: row.axes for row in _ROWS} | {
+    **dict.fromkeys(BOUNDS, ""),
+    "unscaled_output": "TNV",  # Before dropout's scale.
+    "shift": "TN",  # A zero that is added to each of a row's final scores. Only `d_shift` is ever an array.
+    "row_scale": "TN",  # `d_row_scale` is a row's share of the scale's gradient.
+    "mean_by_scale": "TN",  # The derivative of the LSE by the scale.
 }
+# The kernels read these in place where examples share them.
+BROADCAST = frozenset(row.name for row in _ROWS if row.broadcasts)
+# The first axis after the batch dims is the sequence.
+QUERY_SIDE = tuple(name for name, axes in AXES.items() if axes.startswith("T"))
+KEY_SIDE = tuple(name for name, axes in AXES.items() if axes.startswith(("R", "S")))
 
 
 def primal(name: str) -> str:
@@ -48,24 +51,27 @@ def primal(name: str) -> str:
 
 def own_labels(name: str) -> Labels:
     """Those of the axes after the batch dims."""
-    return _OWN_LABELS[primal(name)]
+    return tuple(HEADS if axis in "NKn" else None for axis in AXES[primal(name)])
 
 
-def batch_rank(arrays: Mapping[str, Any]) -> int:
+def may_share_heads(name: str) -> bool:
+    return "n" in AXES[primal(name)]
+
+
+def batch_rank(arrays: Shaped) -> int:
     return len(arrays["query"].shape) - 3
 
 
-def labels_of(arrays: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Labels]:
+def labels_of(arrays: Shaped, wanted: Iterable[str]) -> dict[str, Labels]:
     return {name: (*range(batch_rank(arrays)), *own_labels(name)) for name in (*arrays, *wanted)}
 
 
-def batch_of(arrays: Mapping[str, Any]) -> Shape:
+def batch_of(arrays: Shaped) -> Shape:
     rank = batch_rank(arrays)
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in arrays.values()))
 
 
-def key_count(arrays: Mapping[str, Any], page_size: int) -> int:
-    """Of each example."""
+def key_count(arrays: Shaped, page_size: int) -> int:
     return arrays["page_table"].shape[-1] * page_size if page_size else arrays["key"].shape[-3]
 
 
@@ -82,21 +88,26 @@ def unshared(arrays: Named) -> Named:
     }
 
 
-def shared_axes(arrays: Sequence[Any], own_dims: int) -> tuple[int, ...]:
-    """Those, from the end, on which all have size 1."""
-    return tuple(i for i in range(-arrays[0].ndim, -own_dims) if all(x.shape[i] == 1 for x in arrays))
+def summing_like(options: Options, gradients: Shaped) -> Options:
+    """Sums the gradients of a bias and of tables over the axes on which these have size 1."""
+
+    def shared_axes(arrays: Sequence[Any], own_dims: int) -> tuple[int, ...]:
+        return tuple(i for i in range(-arrays[0].ndim, -own_dims) if all(x.shape[i] == 1 for x in arrays))
+
+    if "d_bias" in gradients:
+        options = dataclasses.replace(options, bias_sums=shared_axes([gradients["d_bias"]], 2))
+    tables = [x for name, x in gradients.items() if primal(name) in TABLES]
+    return dataclasses.replace(options, table_sums=shared_axes(tables, 1)) if tables else options
 
 
-def result_types(
-    arrays: Mapping[str, Any], wanted: Iterable[str], options: Options
-) -> dict[str, jax.ShapeDtypeStruct]:
+def result_types(arrays: Shaped, wanted: Iterable[str], options: Options) -> dict[str, jax.ShapeDtypeStruct]:
     """Each example has its own results, except that the gradient of the bias or of a table may be a sum."""
     batch, query = batch_of(arrays), arrays["query"]
 
     def type_of(name: str) -> jax.ShapeDtypeStruct:
-        if name in ("output", "unscaled_output"):
+        if AXES[name] == "TNV":
             return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1], arrays["value"].shape[-1]), query.dtype)
-        if name in _ROW_NUMBERS:
+        if AXES[name] == "TN":
             return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1]), sum_dtype(query.dtype))
         shape = [*batch, *arrays[name].shape[len(batch) :]]
         if name == "bias":

@@ -5,19 +5,20 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from jax_fmha import _extension
 from jax_fmha._attention.mods.trace import Mods
 from jax_fmha._core.backends import BackendOptions
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(BackendOptions):
-    """A parameter of every attention primitive."""
+    """A parameter of every attention primitive. The kernels' attributes are read from it by name."""
 
     scale: float
     causal: bool
     reproducible: bool
     window: tuple[int, int] | None = None  # Keeps keys from `left` before a row's position to `right` after.
-    softcap: float | None = None
+    softcap: float = 0.0  # Zero for none.
     dropout_rate: float = 0.0
     ring_axis: Hashable | None = None  # The axis of `shard_map` that the sequence is sharded over.
     mods: Mods = dataclasses.field(default_factory=Mods)
@@ -27,11 +28,24 @@ class Options(BackendOptions):
     table_sums: tuple[int, ...] = ()  # Likewise for the tables of `mods`.
 
     @property
+    def window_left(self) -> int:
+        return self.window[0] if self.window else _extension.UNLIMITED_WINDOW
+
+    @property
+    def window_right(self) -> int:
+        return self.window[1] if self.window else _extension.UNLIMITED_WINDOW
+
+    @property
+    def has_unit_slope(self) -> bool:
+        """Whether each final score's derivative by its scaled dot product is 1."""
+        return not self.softcap and self.mods.slope is None
+
+    @property
     def dropout_threshold(self) -> int:
         """A weight is kept if its 16 random bits are at least this."""
         return min(int(np.round(self.dropout_rate * 65536)), 65535)
 
     @property
-    def dropout_scale(self) -> float:
+    def kept_scale(self) -> float:
         """What a kept weight is multiplied by."""
         return 1 / (1 - self.dropout_rate) if self.dropout_rate < 1 else 0.0

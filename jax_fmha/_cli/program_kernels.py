@@ -83,5 +83,5 @@ def kernels_of(program: bytes, device: _extension.Device) -> list[_extension.Ker
         splits = len(attributes["split_axes"].partition(" ")[0])
         for piece in sorted(_pieces(call.results[0].type.shape[:splits], devices)):
             operands, results = (_array_types(values, piece) for values in (call.operands, call.results))
-            kernels += _extension.kernels_of_call(_target(call), operands, results, attributes, device)
+            kernels += _extension.dry_run(_target(call), operands, results, attributes, device).kernels
     return kernels

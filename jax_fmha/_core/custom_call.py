@@ -1,17 +1,19 @@
-"""Calls a handler in a form that XLA can partition over Auto axes; cpp/host/call.cc undoes that form.
+"""A custom call to a handler, built from the handler's own table of operands; see cpp/host/call.h.
 
-XLA cuts a custom call only along leading dims that all its arrays have. So each label that may be sharded
-is split as `[count, rest]`, and the counts go to the front, with layouts that leave the bytes where they are.
-An array that lacks a label gets a copy for each of the count. Of those that reach a device, the handler uses
-the first, and in a result it clears the others, so that their sum is right. If the count is that of the
-label's shards, which auto_axes.py tells, each device has one copy, and that is the array itself.
+Under Auto axes, XLA partitions a custom call only along leading dims that all its arrays have. So each label
+that may be sharded is reshaped to `[count, rest]`, and the counts are transposed to the front, with layouts
+that leave the bytes where they are. An array that lacks a label is broadcast to the count. Of the copies that
+reach a device, the handler uses the first, and in a result it clears the others, so that their sum is right.
+If the count equals the label's number of shards, which auto_axes.py finds, nothing is copied.
 
-The attribute `split_axes` has a word for each array, results first, with a letter for each split: the axis
-that it was taken from ("a" is the first), or "-".
+The attribute `split_axes` lets the handler undo this. It has a word for each array, results first, with a
+letter for each count: the axis that it was taken from ("a" is the first), or "-".
 """
 
+import dataclasses
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
@@ -27,14 +29,117 @@ from jax_fmha import _extension
 from jax_fmha._core import slice_fusion
 from jax_fmha._core.sharding import Labels, Shape
 
-Splits = Mapping[Hashable, int]
+Splits = Mapping[Hashable, int]  # Into how many pieces each label is cut.
 Labelled = tuple[Any, Labels]  # An array or a result's type, or None if it is absent.
 
+_SIZE_OPERATIONS: dict[str, Any] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "min": jax.core.min_dim,
+    "max": jax.core.max_dim,
+}
 
-def check_batch_runs(arrays: Iterable[Any], batch: Shape) -> None:
-    """Refuses now what a handler would when it runs: arrays that are broadcast in too intricate a pattern."""
-    for x in arrays:
-        _extension.batch_runs(x.shape[: len(batch)], batch)
+
+def attributes_from(target: str, options: Any, **given: Any) -> dict[str, Any]:
+    """Each attribute that the handler lists: as given, or else the field of `options` with its name."""
+    names = _extension.operation(target).attributes
+    return {name: given[name] if name in given else getattr(options, name) for name in names}
+
+
+def array_type(shape: Sequence[int], dtype: np.dtype) -> _extension.ArrayType:
+    return _extension.ArrayType(shape, dtype.itemsize, _extension.DType.__members__.get(dtype.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomCall:
+    target: str
+    operands: Mapping[str, Labelled]  # By their names in the handler's table. Any others are left out.
+    results: Sequence[Labelled]  # The scratch memory follows them.
+    attributes: Mapping[str, Any]
+
+    def _on_the_wire(self) -> tuple[dict[str, Labelled], dict[str, Any]]:
+        """The operands in order, and the attributes with those that announce operands."""
+        operands, attributes = {}, dict(self.attributes)
+        for row in _extension.operation(self.target).operands:
+            operand = self.operands.get(row.name, (None, ()))
+            present = operand[0] is not None
+            if present or not row.announced_by:
+                operands[row.name] = operand
+            if row.announced_by.startswith("has_"):
+                attributes |= {row.announced_by: True} if present else {}
+            elif row.announced_by:
+                attributes[row.announced_by] = attributes.get(row.announced_by, 0) + present
+        return operands, attributes
+
+    def _dry_run(self, splits: Splits, devices: int) -> tuple[_extension.DryRun, list[Any]]:
+        """Also gives the symbolic dims. The planner knows each by the complement of its index."""
+        symbols: list[Any] = []
+
+        def dim(size: Any, label: Hashable) -> int:
+            piece = 1 if size == 1 else size // splits.get(label, 1)
+            if not jax.export.is_symbolic_dim(piece):
+                return piece
+            symbols.append(piece)
+            return -len(symbols)
+
+        def type_of(x: Any, labels: Labels) -> _extension.ArrayType:
+            if x is None:
+                return array_type([0], np.dtype(np.float32))
+            return array_type(list(map(dim, x.shape, labels)), x.dtype)
+
+        operands, attributes = self._on_the_wire()
+        types = ([type_of(*x) for x in xs] for xs in (operands.values(), (*self.results, (None, ()))))
+        return _extension.dry_run(self.target, next(types), next(types), attributes, None, devices), symbols
+
+    def dry_run(self, devices: int = 1) -> _extension.DryRun:
+        """Raises ValueError if no GPU would take the call. With `devices`, it has a share of the batch."""
+        return self._dry_run({}, devices)[0]
+
+    def scratch_bytes(self, splits: Splits) -> Any:
+        """For one piece. A shard is a number of pieces, and needs no more memory than they would."""
+        found, symbols = self._dry_run(splits, 1)
+
+        def evaluated(size: _extension.Size) -> Any:
+            if size.operation:
+                return _SIZE_OPERATIONS[size.operation](*map(evaluated, size.operands))
+            return size.value if size.value >= 0 else symbols[~size.value]
+
+        return evaluated(found.scratch_bytes)
+
+    def run(
+        self, splits: Splits, scratch_bytes: int | None = None, in_place: Collection[str] = ()
+    ) -> list[Array]:
+        """`scratch_bytes` is for one piece. `in_place` names operands, as in slice_fusion.py."""
+        operands, attributes = self._on_the_wire()
+        return _partitionable_call(
+            self.target,
+            list(operands.values()),
+            self.results,
+            self.scratch_bytes(splits) if scratch_bytes is None else scratch_bytes,
+            splits,
+            attributes,
+            [i for i, name in enumerate(operands) if name in in_place],
+        )
+
+
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """With those of nested `jit`s and `checkpoint`s in their places."""
+    for equation in jaxpr.eqns:
+        yield from equations(equation.params["jaxpr"]) if "jaxpr" in equation.params else [equation]
+
+
+def plans_of(jaxpr: Any, device: _extension.Device) -> list[_extension.DryRun]:
+    """What the handlers would launch on the device for each of its custom calls."""
+
+    def plan(call: JaxprEqn) -> _extension.DryRun:
+        variables: tuple[Any, ...] = call.invars, call.outvars
+        operands, results = ([array_type(x.aval.shape, x.aval.dtype) for x in xs] for xs in variables)
+        return _extension.dry_run(
+            call.params["target"], operands, results, dict(call.params["attributes"]), device
+        )
+
+    return [plan(equation) for equation in equations(jaxpr) if equation.primitive is _call_p]
 
 
 class _Form:
@@ -67,17 +172,15 @@ class _Form:
         return stored.reshape(self.shape)
 
 
-def call(
+def _partitionable_call(
     target: str,
     operands: Sequence[Labelled],
     results: Sequence[Labelled],
     scratch_bytes: int,
     splits: Splits,
     attributes: Mapping[str, Any],
-    in_place: Collection[int] = (),
+    in_place: Collection[int],
 ) -> list[Array]:
-    """`scratch_bytes` is for one piece of the call, cut by all its splits. `in_place` is as in
-    slice_fusion.py."""
     splits = {label: count for label, count in splits.items() if count > 1}
     if len(splits) == 1:
         # A shard would have the shape of a stack's slice, and XLA would transpose the whole stack to suit it.
@@ -148,7 +251,8 @@ def _lower(
         result_layouts=layouts[: len(results)],
         extra_attributes=partitioning,
     )
-    return rule(context, *operands, **dict(attributes))
+    narrowed = {name: np.float32(x) if isinstance(x, float) else x for name, x in attributes}
+    return rule(context, *operands, **narrowed)
 
 
 def _result_avals(

@@ -77,7 +77,7 @@ def gemm(
 def _run(arrays: Named, options: Options, rank: int) -> Array:
     arrays = varying_alike({name: x.reshape((1,) * (rank - x.ndim) + x.shape) for name, x in arrays.items()})
     if options.needs_cuda and arrays["a"].size and arrays["b"].size:
-        cuda.check_supported(arrays, options)  # Refuses now what lowering would refuse later.
+        cuda.custom_call(arrays, options).dry_run()  # Refuses now what lowering would refuse later.
     return product(arrays, options)
 
 

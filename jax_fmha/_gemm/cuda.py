@@ -1,38 +1,29 @@
 """The call to the dense product's kernels; cpp/gemm/host/dense_call.cc receives it."""
 
 import dataclasses
-import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 from jax import Array
 
-from jax_fmha import _extension
-from jax_fmha._core import custom_call, runtime
+from jax_fmha._core import runtime
 from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards
-from jax_fmha._core.backends import is_concrete
-from jax_fmha._core.custom_call import Splits
+from jax_fmha._core.custom_call import CustomCall, Splits, attributes_from
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named
 from jax_fmha._core.slice_fusion import likely_bytes
 from jax_fmha._gemm import portable
-from jax_fmha._gemm.operands import DEPTH, NAMES, Options
+from jax_fmha._gemm.operands import DEPTH, Options
 
 
-def _attributes(options: Options) -> dict[str, Any]:
-    return {
-        name: getattr(options, name) for name in ("transpose_a", "transpose_b", "full_precision", "forced")
-    }
-
-
-def check_supported(arrays: Mapping[str, Any], options: Options) -> None:
-    if is_concrete(arrays):
-        dtypes = (_extension.DType[x.name] for x in (arrays["a"].dtype, options.out_dtype))
-        batch = options.result_type(arrays).shape[:-2]
-        _extension.DenseProblem(
-            *dtypes, math.prod(batch), *options.sizes(arrays), **_attributes(options)
-        ).check_supported()
-        custom_call.check_batch_runs(arrays.values(), batch)
+def custom_call(arrays: Mapping[str, Any], options: Options) -> CustomCall:
+    labels = options.labels(arrays)
+    return CustomCall(
+        runtime.DENSE_PRODUCT,
+        {name: (x, labels[name]) for name, x in arrays.items()},
+        [(options.result_type(arrays), labels["result"])],
+        attributes_from(runtime.DENSE_PRODUCT, options),
+    )
 
 
 def _costly_labels(arrays: Named, options: Options) -> list[Hashable]:
@@ -60,26 +51,19 @@ def _splits(arrays: Named, options: Options) -> Splits:
     }
 
 
-def _call(arrays: Named, options: Options, splits: Splits) -> Array:
-    labels = options.labels(arrays)
-    operands = [(arrays.get(name), labels[name]) for name in NAMES]
-    results = [(options.result_type(arrays), labels["result"])]
-    return custom_call.call(runtime.DENSE_PRODUCT, operands, results, 0, splits, _attributes(options))[0]
-
-
 def product(arrays: Named, options: Options) -> Array:
-    check_supported(arrays, options)
+    custom_call(arrays, options).dry_run()
 
     def plan(axes: AutoAxes) -> Splits:
         return _splits(arrays, options.told(axes))
 
     def run(axes: AutoAxes) -> Array:
         if (splits := plan(axes))[DEPTH] == 1:
-            return _call(arrays, options, splits)
+            return custom_call(arrays, options).run(splits, 0)[0]
         # The shards' sums are added before anything is rounded, and c only once.
         unrounded = dataclasses.replace(options, out_dtype=sum_dtype(arrays["a"].dtype))
         factors = {name: arrays[name] for name in ("a", "b")}
-        sums = _call(factors, unrounded, _splits(factors, unrounded.told(axes)))
+        sums = custom_call(factors, unrounded).run(_splits(factors, unrounded.told(axes)), 0)[0]
         return portable.finished(sums, arrays, options)
 
     labels = options.labels(arrays)

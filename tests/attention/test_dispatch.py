@@ -165,7 +165,7 @@ def test_default_device_follows_the_arrays_and_the_context():
 
 def test_python_and_the_planner_know_the_same_names():
     forced = {name.partition(":")[2] for name in typing.get_args(Implementation)}
-    assert forced == {"", *_extension.FORCIBLE_NAMES}
+    assert forced == {"", *_extension.forcible_names()}
 
 
 def legal_problems():
@@ -203,7 +203,7 @@ def test_every_legal_problem_gets_a_plan_that_fits(name):
     device = plans.DEVICES[name]
     for problem in legal_problems():
         # The planner itself checks the scratch memory.
-        for kernel in (*plans.kernels(problem, device), *_extension.shift_gradient_kernels(problem, device)):
+        for kernel in (*plans.kernels(problem, device), *plans.shift_kernels(problem, device)):
             assert kernel.shared_bytes <= device.shared_bytes_per_block
             assert kernel.blocks > 0 and 0 < kernel.threads <= 1024
 
@@ -216,4 +216,4 @@ def test_every_dense_product_gets_a_kernel_that_fits(name):
         problem = plans.dense(
             dtype, [rng.random() < 0.5 for _ in "ab"], sizes, rng.randint(1, 3), rng.random() < 0.5
         )
-        assert 0 < _extension.dense_kernel(problem, device).shared_bytes <= device.shared_bytes_per_block
+        assert 0 < plans.dense_kernel(problem, device).shared_bytes <= device.shared_bytes_per_block

@@ -106,7 +106,7 @@ def legal_problems():
 @pytest.mark.parametrize("largest", [1, 2, 7])
 def test_clusters_fit_a_part_of_a_hopper(largest):
     device = _extension.Device(90, 16, plans.H100.shared_bytes_per_block, 6 << 20, largest)
-    sources = "".join(_extension.product_kernels(problem, device)[0].source for problem in legal_problems())
+    sources = "".join(plans.product_kernels(problem, device)[0].source for problem in legal_problems())
     assert max(map(int, re.findall(r"__cluster_dims__\((\d+)", sources)), default=1) == largest
 
 
@@ -114,8 +114,8 @@ def test_clusters_fit_a_part_of_a_hopper(largest):
 def test_every_legal_problem_gets_a_plan_that_fits(name):
     device = plans.DEVICES[name]
     for problem in legal_problems():
-        kernels = _extension.product_kernels(problem, device)
-        assert len(kernels) == 1 or _extension.product_scratch_bytes(problem) > 0
+        kernels = plans.product_kernels(problem, device)
+        assert len(kernels) == 1 or plans.product_plan(problem, device).scratch_bytes.value > 0
         for kernel in kernels:
             assert kernel.shared_bytes <= device.shared_bytes_per_block
             assert kernel.blocks > 0 and 0 < kernel.threads <= 1024

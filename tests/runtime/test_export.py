@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import subprocess
 import sys
 
@@ -11,8 +12,8 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._attention.cuda import memory
-from jax_fmha._attention.options import Options
+from jax_fmha._cli.program_kernels import kernels_of
+from tests.support import plans
 from tests.support.paths import ROOT
 from tests.support.products import Product
 
@@ -129,23 +130,43 @@ def test_symbolic_head_dim_is_refused():
         jax.eval_shape(jax_fmha.attention, x, x, x)
 
 
-def test_scratch_memory_of_a_symbolic_call_is_enough_at_any_size():
-    rng = random.Random(0)
-    for _ in range(300):
-        batch, heads, queries, keys, dim = (
-            rng.randint(1, 2 ** rng.randint(0, bits)) for bits in (3, 3, 15, 15, 9)
-        )
-        dtype = rng.choice(["bfloat16", "float32"])
-        arrays = {
-            name: jax.ShapeDtypeStruct((batch, rows, heads, dim), dtype)
-            for name, rows in (("query", queries), ("key", keys), ("value", keys))
+@pytest.mark.parametrize(
+    ("dtype", "dim", "mask", "options"),
+    [
+        ("bfloat16", 64, None, {"reproducible": True}),
+        ("bfloat16", 200, "b, 1, t, s", {}),
+        ("float16", 128, "1, 4, 1, s", {"is_causal": True}),
+        ("float32", 300, "b, 4, t, 1", {"mask_mod": lambda b, h, p, j: p + h > j}),
+    ],
+)
+def test_scratch_memory_of_a_symbolic_call_is_enough_at_any_size(dtype, dim, mask, options):
+    """The planner refuses a call that has too little."""
+
+    def loss(query, key, mask):
+        return jax_fmha.attention(query, key, key, mask=mask, **options).sum()
+
+    def arguments(shape_of):
+        query, key = (jax.ShapeDtypeStruct(shape_of(f"b, {rows}, 4, {dim}"), dtype) for rows in "ts")
+        return query, key, mask and jax.ShapeDtypeStruct(shape_of(mask), bool)
+
+    scope, rng = jax.export.SymbolicScope(), random.Random(0)
+    export = jax.export.export(
+        jax.jit(jax.grad(loss, (0, 1))), platforms=["cuda"], disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS
+    )
+    exported = export(*arguments(functools.partial(jax.export.symbolic_shape, scope=scope)))
+    for _ in range(25):
+        sizes = {
+            name: rng.randint(1, 2 ** rng.randint(0, bits))
+            for name, bits in zip("bts", (3, 15, 15), strict=True)
         }
-        if rng.random() < 0.7:
-            arrays["mask"] = jax.ShapeDtypeStruct(
-                [rng.choice([1, n]) for n in (batch, heads, queries, keys)], bool
-            )
-        options = Options(None, None, scale=1.0, causal=False, reproducible=rng.random() < 0.3)
-        assert memory.most_forward_bytes(arrays, options) >= memory.forward_scratch_bytes(arrays, {}, options)
-        assert memory.most_backward_bytes(arrays, options) >= memory.backward_scratch_bytes(
-            arrays, {}, options
-        )
+        given = arguments(lambda text, sizes=sizes: [int(sizes.get(x, x)) for x in text.split(", ")])
+        program = jax.jit(exported.call).trace(*given).lower(lowering_platforms=("cuda",)).as_text()
+        assert any("backward" in kernel.name for kernel in kernels_of(program.encode(), plans.H100))
+
+
+def test_call_with_too_little_scratch_memory_is_refused():
+    x = jax.ShapeDtypeStruct((1, 512, 4, 64), "bfloat16")
+    function = jax.jit(jax.grad(lambda x: jax_fmha.attention(x, x, x).sum()))
+    program = function.trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    with pytest.raises(ValueError, match="has 4096 bytes of scratch memory, but needs"):
+        kernels_of(re.sub(r"tensor<\d{5,}xui8>", "tensor<4096xui8>", program).encode(), plans.H100)

@@ -6,20 +6,17 @@
 #include <map>
 #include <sstream>
 
-#include "attention/host/call.h"
-#include "attention/host/key_center_call.h"
-#include "gemm/host/dense_call.h"
-#include "gemm/host/quantized_call.h"
 #include "host/launch.h"
+#include "host/operations.h"
 
 using namespace fmha;
 
 namespace {
 
 template <class T>
-T next(std::istream& in = std::cin) {
+T next() {
   T field;
-  in >> field;
+  std::cin >> field;
   return field;
 }
 
@@ -58,42 +55,17 @@ std::vector<Array> next_arrays(std::map<std::string, File>& files) {
   return arrays;
 }
 
-struct Attributes {
+std::map<std::string, std::string> next_attributes() {
   std::map<std::string, std::string> texts;
+  for (int count = next<int>(); count > 0; --count) {
+    const std::string name = next_text();
+    texts[name] = next_text();
+  }
+  return texts;
+}
 
-  Attributes() {
-    for (int count = next<int>(); count > 0; --count) {
-      const std::string name = next_text();
-      texts[name] = next_text();
-    }
-  }
-
-  template <class T>
-  T get(const std::string& name) const {
-    std::istringstream text(texts.at(name));
-    if constexpr (std::is_same_v<T, std::string_view>) {
-      return texts.at(name);
-    } else {
-      return next<T>(text);
-    }
-  }
-
-  template <class T>
-  void read(const std::string& name, T& field) const {
-    field = get<T>(name);
-  }
-  template <class T>
-  void read(const std::string& name, std::optional<T>& field) const {
-    if (texts.contains(name)) field = get<T>(name);
-  }
-
-  template <class Options>
-  operator Options() const {
-    Options options;
-    options.read([&](const char* name, auto& field) { read(name, field); });
-    return options;
-  }
-};
+void parse(const std::string& text, std::string_view* field) { *field = text; }
+void parse(const std::string& text, auto* field) { std::istringstream(text) >> *field; }
 
 }  // namespace
 
@@ -101,22 +73,21 @@ int main() {
   std::cin.exceptions(std::ios::failbit);
   const std::string command = next_text();
   std::map<std::string, File> files;
-  Call call{next_arrays(files), next_arrays(files), nullptr, false};
-  const Attributes attributes;
+  Call call{next_arrays(files), next_arrays(files), {}, nullptr, false};
+  const std::map<std::string, std::string> texts = next_attributes();
+  call.read_attribute = [&](std::string_view name, AttributeField field) {
+    const auto found = texts.find(std::string(name));
+    if (found != texts.end()) std::visit([&](auto* value) { parse(found->second, value); }, field);
+    return true;
+  };
   if (command == "kernel") {  // Its parameters are two pointers.
-    const KernelPlan kernel{
-        attributes.texts.at("name"),   attributes.texts.at("source"),  "",
-        attributes.get<int>("blocks"), attributes.get<int>("threads"), attributes.get<int>("shared_bytes")};
+    const auto number = [&](const char* name) { return std::stoi(texts.at(name)); };
     void* const params[] = {call.operands[0].data, call.results[0].data};
-    launch(kernel, nullptr, params);
+    launch({texts.at("name"), texts.at("source"), "", number("blocks"), number("threads"),
+            number("shared_bytes")},
+           nullptr, params);
   } else {
-    call.merge_splits(attributes.texts.at("split_axes"));
-    if (command == "jax_fmha_attention_forward") attention_forward(call, attributes);
-    if (command == "jax_fmha_attention_backward") attention_backward(call, attributes);
-    if (command == "jax_fmha_attention_shift_gradient") attention_shift_gradient(call, attributes);
-    if (command == "jax_fmha_attention_key_center") attention_key_center(call, attributes);
-    if (command == "jax_fmha_quantized_product") quantized_product(call, attributes);
-    if (command == "jax_fmha_dense_product") dense_product(call, attributes);
+    operation_named(command).run(call);
   }
   for (auto& [path, file] : files) file.save(path);
 }

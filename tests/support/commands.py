@@ -46,7 +46,7 @@ def _check_module(module, arguments):
 
 
 def _check_make(arguments):
-    installs = ".venv/installed", ".venv/xla-gpu", ".venv-fusion/installed"
+    installs = ".venv/installed", "jax_fmha/_extension.pyi", ".venv/xla-gpu", ".venv-fusion/installed"
     command = ["make", "--dry-run", *(f"--assume-old={x}" for x in installs), *arguments]
     # No MAKEFLAGS or ARGS from a `make` that runs these tests.
     lines = subprocess.check_output(command, cwd=ROOT, env={"PATH": os.environ["PATH"]}, text=True)

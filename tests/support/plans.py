@@ -1,31 +1,43 @@
 """Described devices and problems, for using the planner without a GPU."""
 
 import importlib.metadata
+import types
+
+import jax.numpy as jnp
 
 from jax_fmha import _extension
 from jax_fmha._core import runtime
+from jax_fmha._core.custom_call import array_type, attributes_from
 
 DEVICES = _extension.described_devices()
 H100 = DEVICES["sm_90"]
 
 
+def dry_run(target, operands, results, attributes, device):
+    """Arrays are (shape, dtype), operands by name. The call gets the scratch memory that it asks for."""
+
+    def typed(shape=(0,), dtype="float32"):
+        return array_type(shape, jnp.dtype(dtype))
+
+    rows = [
+        row for row in _extension.operation(target).operands if row.name in operands or not row.announced_by
+    ]
+    attributes = attributes | {row.announced_by: True for row in rows if row.announced_by}
+    operands, results = [typed(*operands.get(row.name, ())) for row in rows], [typed(*x) for x in results]
+    scratch = _extension.dry_run(target, operands, [*results, typed()], attributes).scratch_bytes.value
+    return _extension.dry_run(target, operands, [*results, typed([scratch], "uint8")], attributes, device)
+
+
 def problem(dtype="bfloat16", head_dim=128, **changes):
     sizes = {"batches": 4, "queries": 4096, "keys": 4096, "query_heads": 16, "key_heads": 16}
     flags = {"causal": False, "reproducible": False, "full_precision": False, "forced": ""}
-    dims = {"head_dim": head_dim, "value_dim": head_dim}
-    changes.setdefault("extras", extras())
-    return _extension.AttentionProblem(dtype=_extension.DType[dtype], **(sizes | flags | dims | changes))
-
-
-def kernels(problem, device=H100):
-    return [*_extension.forward_kernels(problem, device), *_extension.backward_kernels(problem, device)]
+    fields = {"dtype": dtype, "head_dim": head_dim, "value_dim": head_dim, "shares_keys": False, "extras": {}}
+    return types.SimpleNamespace(**(sizes | flags | fields | changes))
 
 
 def extras(mask=None, bias=None, bias_dtype="bfloat16", **flags):
     """`mask` and `bias` are shapes."""
-    flags = {"centers_keys": not flags.get("softcap"), "key_flags": True} | flags
-    shapes = {"mask": _extension.PairShape(*mask or ()), "bias": _extension.PairShape(*bias or ())}
-    return _extension.ExtraShapes(**shapes, bias_dtype=_extension.DType[bias_dtype], **flags)
+    return {"mask": mask, "bias": bias, "bias_dtype": bias_dtype, **flags}
 
 
 def every_option():
@@ -35,18 +47,117 @@ def every_option():
     return extras((4, 1, 4096, 4096), (1, 16, 4096, 4096), window_left=1023, **flags)
 
 
+def _attention(p):
+    """The forward call's operands and attributes, and the shape of its LSE. With `shares_keys` there are
+    three batch dims, and the keys lack the second."""
+    has, batch = p.extras.get, (p.batches, 2, 2) if p.shares_keys else (p.batches,)
+    rows, keys = (*batch, p.queries, p.query_heads), (p.batches, *(1, 2) * p.shares_keys, p.keys, p.key_heads)
+    page_size, heads = has("page_size", 0), (*batch, p.query_heads)
+    optional = {
+        "bounds": has("bounds") and ((*batch, 3), "int32"),
+        "query_segments": has("segments") and ((*batch, p.queries), "int32"),
+        "key_segments": has("segments") and ((*batch, p.keys), "int32"),
+        "mask": has("mask") and (has("mask"), "bool"),
+        "bias": has("bias") and (has("bias"), has("bias_dtype")),
+        "slopes": has("alibi") and (heads, "float32"),
+        "sinks": has("sinks") and (heads, "float32"),
+        "seeds": has("dropout") and ((*heads, 2), "uint32"),
+        "page_table": page_size and ((*batch, p.keys // page_size), "int32"),
+        "scale": has("traced_scale") and (batch, "float32"),
+    }
+    operands = {name: x for name, x in optional.items() if x} | {
+        "query": ((*rows, p.head_dim), p.dtype),
+        "key": ((*keys, p.head_dim), p.dtype),
+        "value": ((*keys, p.value_dim), p.dtype),
+    }
+    attributes = {name: getattr(p, name) for name in ("causal", "reproducible", "full_precision", "forced")}
+    attributes |= {name: has(name, _extension.UNLIMITED_WINDOW) for name in ("window_left", "window_right")}
+    return operands, attributes | {"softcap": float(has("softcap", 0)), "page_size": page_size}, rows
+
+
+def _attention_backward(p):
+    operands, attributes, rows = _attention(p)
+    operands |= dict.fromkeys(("output", "d_output"), ((*rows, p.value_dim), p.dtype))
+    return operands | dict.fromkeys(("lse", "lse_lo"), (rows, "float32")), attributes, rows
+
+
+def forward_kernels(p, device=H100):
+    operands, attributes, rows = _attention(p)
+    return dry_run(
+        runtime.ATTENTION_FORWARD, operands, [((*rows, p.value_dim), p.dtype)], attributes, device
+    ).kernels
+
+
+def backward_kernels(p, device=H100):
+    """With the keys' flags, and their center where it applies."""
+    operands, attributes, rows = _attention_backward(p)
+    batch = rows[:-2]
+    operands["key_flags"] = (*batch, 1, p.key_heads, 1), "uint8"
+    if not attributes["softcap"]:
+        operands["key_center"] = (*batch, 1, p.key_heads, p.head_dim), p.dtype
+
+    def with_splits(splits, device):
+        d_key, d_value = (
+            ((*batch, p.keys, p.key_heads, splits, n), p.dtype) for n in (p.head_dim, p.value_dim)
+        )
+        d_bias = (p.extras["bias"], "float32") if p.extras.get("bias_gradient") else ()
+        results = operands["query"], d_key, d_value, d_bias
+        return dry_run(runtime.ATTENTION_BACKWARD, operands, results, attributes, device)
+
+    return with_splits(with_splits(1, None).result_splits, device).kernels
+
+
+def shift_kernels(p, device=H100):
+    operands, attributes, rows = _attention_backward(p)
+    return dry_run(
+        runtime.ATTENTION_SHIFT_GRADIENT, operands, [((*rows, 1), "float32")], attributes, device
+    ).kernels
+
+
+def kernels(problem, device=H100):
+    return [*forward_kernels(problem, device), *backward_kernels(problem, device)]
+
+
 def product(dtype="float16", scale_dtype="float16", **changes):
-    sizes = {"batches": 1, "tokens": 16, "depth": 4096, "results": 4096}
+    sizes = {"batches": 1, "tokens": 16, "depth": 4096, "results": 4096, "shares_weight": False}
     stored = {"bits": 4, "has_table": True, "has_offsets": False, "block_size": 64, "skew": 0}
     fields = sizes | stored | {"transposed": False, "forced": ""} | changes
-    return _extension.ProductProblem(
-        dtype=_extension.DType[dtype], scale_dtype=_extension.DType[scale_dtype], **fields
-    )
+    return types.SimpleNamespace(dtype=dtype, scale_dtype=scale_dtype, **fields)
+
+
+def product_plan(p, device=H100):
+    """The plan does not depend on the shape of the weight's arrays. `shares_weight` is like `shares_keys`."""
+    batch, own = ((p.batches, 2, 2), (p.batches, 1, 2)) if p.shares_weight else ((p.batches,),) * 2
+    operands = {"x": ((*batch, p.tokens, p.depth), p.dtype), "codes": ((*own, 1, 16), "uint8")}
+    operands |= dict.fromkeys(("scales", *["offsets"] * p.has_offsets), ((*own, 1, 16), p.scale_dtype))
+    operands |= {"table": ((*own, 1, 2**p.bits), "float32")} if p.has_table else {}
+    y, attributes = ((*batch, p.tokens, p.results), p.dtype), attributes_from(runtime.QUANTIZED_PRODUCT, p)
+    return dry_run(runtime.QUANTIZED_PRODUCT, operands, [y], attributes, device)
+
+
+def product_kernels(problem, device=H100):
+    return product_plan(problem, device).kernels
 
 
 def dense(dtype, layout=(False, False), sizes=(4096, 4096, 4096), batches=1, full_precision=False):
-    dtypes = _extension.DType[dtype], _extension.DType["int32" if dtype == "int8" else dtype]
-    return _extension.DenseProblem(*dtypes, batches, *sizes, *layout, full_precision, "")
+    """The arguments of `dry_run` before the device."""
+    (m, n, k), (transpose_a, transpose_b) = sizes, layout
+    operands = {
+        "a": ((batches, *((k, m) if transpose_a else (m, k))), dtype),
+        "b": ((batches, *((n, k) if transpose_b else (k, n))), dtype),
+    }
+    attributes = {"transpose_a": transpose_a, "transpose_b": transpose_b, "full_precision": full_precision}
+    return (
+        runtime.DENSE_PRODUCT,
+        operands,
+        [((batches, m, n), "int32" if dtype == "int8" else dtype)],
+        attributes,
+    )
+
+
+def dense_kernel(problem, device=H100):
+    (kernel,) = dry_run(*problem, device).kernels
+    return kernel
 
 
 def oldest_nvrtc():

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha import _extension
 from jax_fmha._core import runtime
 from tests.support import plans
 from tests.support.attention import functions
@@ -94,7 +93,7 @@ def option_requests():
         "sm_90",
         "bfloat16",
         128,
-        {"extras": plans.extras(bounds=True), "shares_operands": True, "batch_runs": 2},
+        {"extras": plans.extras(bounds=True), "shares_keys": True},
     )
     yield "sm_86", "bfloat16", 128, {"extras": plans.extras(mask=(4, 1, 4096, 4096), bounds=True)}
 
@@ -141,7 +140,7 @@ def decoding_requests():
         yield device, dtype, 128, sizes | {"queries": queries, "extras": extras}
 
 
-@pytest.mark.parametrize("kernel", distinct(decoding_requests(), _extension.forward_kernels))
+@pytest.mark.parametrize("kernel", distinct(decoding_requests(), plans.forward_kernels))
 @pytest.mark.sampled(0.6)
 def test_decoding_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
@@ -164,7 +163,7 @@ def test_users_functions_compile_with_no_serialised_wgmma(device, which, queries
 INTEGERS = {"has_table": False, "scale_dtype": "float32"}
 PRODUCTS = [
     {},
-    {"bits": 8, "tokens": 32, "results": 28672, "dtype": "bfloat16", "batches": 6, "batch_runs": 2},
+    {"bits": 8, "tokens": 32, "results": 28672, "dtype": "bfloat16", "batches": 2, "shares_weight": True},
     {"bits": 8, "tokens": 256, "results": 14336, "block_size": 0} | INTEGERS,
     {"tokens": 128, "results": 14336, "transposed": True, "has_offsets": True} | INTEGERS,
     {"tokens": 64, "results": 28672, "block_size": 48, "skew": 5, "dtype": "bfloat16"},
@@ -178,7 +177,7 @@ def product_kernels():
         *(("sm_90", fields) for fields in PRODUCTS),
         *zip(others, itertools.cycle(PRODUCTS)),
     ]:
-        for kernel in _extension.product_kernels(plans.product(**fields), plans.DEVICES[device]):
+        for kernel in plans.product_kernels(plans.product(**fields), plans.DEVICES[device]):
             yield pytest.param(kernel, id=f"{device}-{kernel.name}-{PRODUCTS.index(fields)}")
 
 
@@ -211,7 +210,7 @@ def dense_kernels():
         for name in ("bfloat16", "float16", "float32", "float32-highest", "int8", "float64"):
             for layout in layouts if device == "sm_90" else [next(rotating)]:
                 problem = plans.dense(name.split("-")[0], layout, full_precision="highest" in name)
-                kernel = _extension.dense_kernel(problem, plans.DEVICES[device])
+                kernel = plans.dense_kernel(problem, plans.DEVICES[device])
                 yield pytest.param(kernel, id=f"{device}-{name}-{layout[0]:d}{layout[1]:d}")
         next(rotating)
 
@@ -229,8 +228,8 @@ def misaligned_kernels():
     requests = [(device, "float16", 64, {"extras": plans.every_option()}) for device in ("sm_90", "sm_80")]
     kernels = [
         *(param.values[0] for param in distinct(requests)),
-        *(_extension.product_kernels(plans.product(forced=x), plans.H100)[0] for x in ("sm90", "warp")),
-        *(_extension.dense_kernel(plans.dense(x), plans.DEVICES["sm_61"]) for x in ("int8", "float64")),
+        *(plans.product_kernels(plans.product(forced=x), plans.H100)[0] for x in ("sm90", "warp")),
+        *(plans.dense_kernel(plans.dense(x), plans.DEVICES["sm_61"]) for x in ("int8", "float64")),
     ]
     for kernel in kernels:
         source = "#define FMHA_MISALIGNED_OPERANDS\n" + kernel.source
@@ -258,7 +257,7 @@ def test_target_that_the_compiler_lacks_is_named(tmp_path):
     "kernel",
     [
         *distinct(("sm_90", "bfloat16", 128, {"forced": name}) for name in ("sm90", "warp")),
-        *(_extension.product_kernels(plans.product(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
+        *(plans.product_kernels(plans.product(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
     ],
 )
 @pytest.mark.sampled(0.3)

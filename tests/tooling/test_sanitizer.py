@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from jax_fmha import _extension
 from jax_fmha._cli.program_kernels import kernels_of
 from tests.support import plans
 from tests.support.backends import FORCED
@@ -65,7 +64,7 @@ def entry_points():
     problems = (
         plans.problem(**dict(zip(choices, x, strict=True))) for x in itertools.product(*choices.values())
     )
-    planners = plans.kernels, _extension.shift_gradient_kernels
+    planners = plans.kernels, plans.shift_kernels
     planned = {kernel.name for x in problems for planner in planners for kernel in planner(x, plans.H100)}
     planned_classes = {re.sub("(_d[qkv]|_shift)+$", "", name) for name in planned}
     assert planned_classes < classes, "the pattern no longer finds the kernels in the source"

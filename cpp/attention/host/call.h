@@ -1,39 +1,81 @@
-// The calls of attention, as jax_fmha/_attention/cuda/calls.py makes them.
+// From the arrays and attributes of an attention call to its problem, and to what its kernels are told.
 #pragma once
 
-#include <cstdint>
-
-#include "host/call.h"
+#include "attention/host/operands.h"
+#include "attention/host/plan/schedule.h"
+#include "attention/params/forward.h"
+#include "attention/params/split_kv.h"
+#include "base/pages.h"
 
 namespace fmha {
 
-// The attributes of all three calls. A softcap, a dropout threshold or a page size is zero where there is
-// none.
-struct AttentionOptions {
-  float scale, softcap, kept_scale;
-  int64_t dropout_threshold, window_left, window_right, page_size, tables;
-  bool causal, reproducible, full_precision;
-  std::string_view forced;
-  std::string_view score_mod, score_slope, table_gradients, mask_mod;  // As in ModCode.
-  // Whether these operands follow the tables, in this order. A call that has none need not say so.
-  std::optional<bool> has_scales, has_key_centers, has_key_flags;
+// The queries' side, Q with O or dO, or the keys' side, K with V.
+struct Side {
+  const Array &qk, &vdo;
+  SideBatches batches;
+  bool ragged;  // As in MapRows.
 
-  template <class Read>
-  void read(Read read) {
-    read("scale", scale), read("softcap", softcap), read("kept_scale", kept_scale);
-    read("dropout_threshold", dropout_threshold);
-    read("window_left", window_left), read("window_right", window_right), read("causal", causal);
-    read("page_size", page_size), read("tables", tables), read("score_mod", score_mod),
-        read("score_slope", score_slope);
-    read("table_gradients", table_gradients), read("mask_mod", mask_mod);
-    read("reproducible", reproducible), read("full_precision", full_precision), read("forced", forced);
-    read("has_scales", has_scales), read("has_key_centers", has_key_centers),
-        read("has_key_flags", has_key_flags);
-  }
+  Extents extents() const { return {int(qk.last(3)), int(qk.last(2))}; }
+  TensorMap qk_map(int box_rows) const { return tensor_map(qk, box_rows); }
+  TensorMap vdo_map(int box_rows) const { return tensor_map(vdo, box_rows); }
+
+ private:
+  TensorMap tensor_map(const Array& array, int box_rows) const;
 };
 
-void attention_forward(const Call& call, const AttentionOptions& options);
-void attention_backward(const Call& call, const AttentionOptions& options);
-void attention_shift_gradient(const Call& call, const AttentionOptions& options);
+// The first result has the call's batch dims.
+class AttentionCall {
+ public:
+  explicit AttentionCall(const Call& call);
+
+  const AttentionAttributes attributes;
+  const runtime::Stream stream;
+  AttentionProblem problem;
+
+  const Array& operator[](OperandName<kAttentionOperands> name) const { return call_.operands[name.row]; }
+  const Array& table(int index) const { return (&(*this)["table0"])[index]; }
+
+  BatchMap batches_of(const Array& array, int own_dims = 3) const;
+  PairLayout layout_of(const Array& array) const;
+  Side query_side(const Array& vdo, bool ragged) const;
+  Side key_side() const;
+  TensorMap bias_map(int box_queries) const;
+
+  Lengths lengths() const;
+  Extras extras() const;
+
+  // Launches the kernels that build a kernel's block mask, if it has one, and adds it to `extras`. `needed`
+  // is as in BlockMaskParams.
+  Extras with_block_mask(Extras extras, const ScheduledKernel& kernel, const Band& band, char* memory,
+                         const u32* needed = nullptr) const;
+
+ private:
+  PairShape pair_shape(const Array& array) const;
+  Features features() const;
+
+  const Call& call_;
+  const std::span<const i64> batch_;
+};
+
+// What a family's launch function gets.
+struct ForwardLaunch {
+  const AttentionCall& call;
+  const ScheduledKernel& scheduled;
+  Side queries, keys;
+  ForwardJob job;
+  PageTable pages;
+  SplitKv split;
+  u32* tile_counter;
+  void* unscaled_output;
+};
+
+struct BackwardLaunch {
+  const AttentionCall& call;
+  const ScheduledKernel& scheduled;
+  Pass pass;
+  const Side &stationary, &streamed;
+  BackwardJob job;
+  u32* tile_counter;
+};
 
 }  // namespace fmha

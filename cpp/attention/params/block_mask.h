@@ -16,7 +16,10 @@ namespace block_list {
 
 constexpr int kCapacity = 512;
 
-FMHA_CONSTEXPR int words(int columns) { return 1 + least(ceil_div(columns, 16), kCapacity); }
+template <class Int>
+FMHA_CONSTEXPR Int words(Int columns) {
+  return 1 + least(ceil_div(columns, 16), kCapacity);
+}
 FMHA_CONSTEXPR int entry(Block block) { return block.index * 2 + block.partial; }
 
 FMHA_CONSTEXPR Block at(const int* list, int position) {

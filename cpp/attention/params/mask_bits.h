@@ -15,7 +15,6 @@ struct MaskBits {
   int matrices, rows, columns;
 
   FMHA_CONSTEXPR int groups() const { return ceil_div(columns, kGroupColumns); }
-  FMHA_CONSTEXPR i64 bytes() const { return i64(matrices) * groups() * rows * kLanes * sizeof(u32); }
 
   // The last row and group stand for all that follow, which is also how a single one is broadcast.
   FMHA_CONSTEXPR u32* row_of(int matrix, int row, int group) const {

@@ -1,9 +1,26 @@
-#include "attention/host/sm90.h"
-
+// The sm90 family's row: which problems it takes, its tile sizes, and its launches.
+#include "attention/host/call.h"
 #include "attention/sm90/config.h"
+#include "host/launch.h"
 
 namespace fmha {
 namespace {
+
+Verdict sm90_verdict(const AttentionProblem& problem) {
+  const auto refuse = [](const std::string& why) { return Verdict{&kSm90, false, why}; };
+  if (problem.dtype == DType::kFloat32)
+    return refuse("the sm90 kernels take float16 and bfloat16, not float32");
+  for (const i64 dim : {problem.head_dim, problem.value_dim}) {
+    if (dim % 8 != 0 || dim > 256)
+      return refuse("the sm90 kernels take head dims that are multiples of 8 up to 256, not " +
+                    std::to_string(dim));
+  }
+  if (problem.page_size) return refuse("the sm90 kernels take no pages");
+  if (problem.is_short() && problem.forced != kSm90.name)
+    return refuse("up to " + std::to_string(kMostShortQueries) +
+                  " queries would leave most of an sm90 tile empty");
+  return {&kSm90, true, "the values are 16-bit, and the head dims are multiples of 8 up to 256"};
+}
 
 // Gives the bias as many stages as fit, up to three.
 template <class Config>
@@ -25,9 +42,9 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
                            .value_stages = 2,
                            .queries_in_registers = head_dim <= 128 && value_dim <= 128,
                            .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
-                           .features = problem.forward_features()};
+                           .features = problem.features};
   if (head_dim <= 96 && value_dim <= 80) {
-    // Exponentials and copies take as long as the products here. More consumers overlap the first better, and
+    // Exponentials and loads take as long as the MMAs here. More consumers overlap the first better, and
     // share the second.
     config.consumers = 4;
     config.block_keys = value_dim <= 64 ? 64 : 48;
@@ -41,23 +58,8 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
   return with_bias_stages(config, problem, target);
 }
 
-ConfigText text(const Sm90ForwardConfig& config) {
-  return ConfigText("Sm90ForwardConfig")
-      .set("dtype", config.dtype)
-      .set("head_dim", config.head_dim)
-      .set("value_dim", config.value_dim)
-      .set("consumers", config.consumers)
-      .set("block_keys", config.block_keys)
-      .set("query_stages", config.query_stages)
-      .set("key_stages", config.key_stages)
-      .set("value_stages", config.value_stages)
-      .set("queries_in_registers", config.queries_in_registers)
-      .set("staging_columns", config.staging_columns)
-      .set("features", config.features);
-}
-
-// The sums are of whole slabs. Of two, the second must be mostly real, and more leave no registers.
-bool sums_pay(const AttentionProblem& problem) {
+// dQ is accumulated in whole slabs. Of two, the second must be mostly real, and more leave no registers.
+bool dq_accum_pays(const AttentionProblem& problem) {
   return greatest(problem.head_dim, problem.value_dim) <= 128 &&
          (problem.head_dim <= 64 || problem.head_dim > 96);
 }
@@ -67,12 +69,12 @@ int most_block_rows(const AttentionProblem& problem, Pass pass) {
   const int gradient_registers = (pass.gives_qk_gradient() * round_up(problem.head_dim, 16) +
                                   pass.value_gradient * round_up(problem.value_dim, 16)) /
                                  2;
-  const Features features = problem.features();
+  const Features& features = problem.features;
   const bool long_chain = features.alters_scores() || features.dropout;
   if (pass.accumulates_dq())
     return greatest(problem.head_dim, problem.value_dim) > 64 ? 64 : long_chain ? 96 : 128;
-  // A row of the block takes a register in the scores and their gradients, and half as much again when
-  // packed. A bias or the softcap's slopes take a quarter more, and the scale's gradient a half.
+  // A streamed row takes a register in S and dP together, and half as much again once they are packed. A bias
+  // or the score chain's slopes take a quarter more, and the scale's gradient a half.
   const int free = (pass.needs_score_gradient() ? 232 : 208) - gradient_registers;
   const int quarters =
       (pass.needs_score_gradient() ? 6 : 4) + long_chain + 2 * problem.backward_features(pass).scale_gradient;
@@ -85,14 +87,14 @@ int most_block_rows(const AttentionProblem& problem, Pass pass) {
 
 std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& problem, Pass pass,
                                                   const Target& target) {
-  if (pass.accumulates_dq() && !sums_pay(problem)) return std::nullopt;
+  if (pass.accumulates_dq() && !dq_accum_pays(problem)) return std::nullopt;
   constexpr int kFewestRows = 48;  // Below this, one more pass with larger blocks is faster.
-  const int walked = pass.kv_stationary() ? problem.queries : problem.keys,
+  const int streamed = pass.kv_stationary() ? problem.queries : problem.keys,
             most = most_block_rows(problem, pass);
   for (int rows = most; rows >= kFewestRows; rows -= 16) {
-    // A short walk is cut into equal blocks, so that little of the last is padding.
-    const bool evened = !pass.accumulates_dq() && walked > most && walked <= 2 * kMostBackwardRows;
-    const int block_rows = evened ? round_up(ceil_div(walked, ceil_div(walked, rows)), 16) : rows;
+    // A short main loop is cut into equal blocks, so that little of the last is padding.
+    const bool evened = !pass.accumulates_dq() && streamed > most && streamed <= 2 * kMostBackwardRows;
+    const int block_rows = evened ? round_up(ceil_div(streamed, ceil_div(streamed, rows)), 16) : rows;
     for (const auto& [stationary_qk_stages, streamed_vdo_stages] : {std::pair{2, 2}, {1, 2}, {1, 1}}) {
       Sm90BackwardConfig config{.dtype = problem.dtype,
                                 .head_dim = int(problem.head_dim),
@@ -103,7 +105,7 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
                                 .streamed_vdo_stages = streamed_vdo_stages,
                                 .features = problem.backward_features(pass)};
       if (config.centers_tile() && stationary_qk_stages > 1)
-        continue;  // The copy frees the keys' slot early.
+        continue;  // The centered copy frees K's stage early.
       config.features.bias.stages = problem.may_stage_bias();
       if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
     }
@@ -111,24 +113,9 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
   return std::nullopt;
 }
 
-ConfigText text(const Sm90BackwardConfig& config) {
-  return ConfigText("Sm90BackwardConfig")
-      .set("dtype", config.dtype)
-      .set("head_dim", config.head_dim)
-      .set("value_dim", config.value_dim)
-      .set("pass", config.pass)
-      .set("block_rows", config.block_rows)
-      .set("stationary_qk_stages", config.stationary_qk_stages)
-      .set("streamed_vdo_stages", config.streamed_vdo_stages)
-      .set("features", config.features);
-}
-
-}  // namespace
-
-TiledKernel sm90_forward(const AttentionProblem& problem, const Target& target) {
-  const Sm90ForwardConfig config = choose_forward(problem, target);
-  return {.kernel = {"attention_forward_sm90", "attention/sm90/forward.h", "ForwardSm90"},
-          .config = text(config),
+TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, bool) {
+  const Sm90ForwardConfig config = choose_forward(problem, choice.target);
+  return {.kernel = {"attention_forward_sm90", "attention/sm90/forward.h", "ForwardSm90", source_of(config)},
           .stationary_rows = config.tile_queries(),
           .block_rows = config.block_keys,
           .slices = 0,
@@ -136,18 +123,56 @@ TiledKernel sm90_forward(const AttentionProblem& problem, const Target& target) 
           .shared_bytes = config.shared_bytes()};
 }
 
-std::optional<TiledPass> sm90_backward(const AttentionProblem& problem, Pass pass, const Target& target) {
-  const std::optional<Sm90BackwardConfig> config = choose_backward(problem, pass, target);
+std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const Choice& choice, Pass pass) {
+  const std::optional<Sm90BackwardConfig> config = choose_backward(problem, pass, choice.target);
   if (!config) return std::nullopt;
-  return TiledPass{pass,
-                   config->dq_accum(),
-                   {.kernel = {"attention_backward_sm90", "attention/sm90/backward.h", "BackwardSm90"},
-                    .config = text(*config),
-                    .stationary_rows = Sm90BackwardConfig::kStationaryRows,
-                    .block_rows = config->block_rows,
-                    .slices = 0,
-                    .threads = sm90::threads(Sm90BackwardConfig::kConsumers),
-                    .shared_bytes = config->shared_bytes()}};
+  return TiledKernel{
+      .kernel = {"attention_backward_sm90", "attention/sm90/backward.h", "BackwardSm90", source_of(*config)},
+      .stationary_rows = Sm90BackwardConfig::kStationaryRows,
+      .block_rows = config->block_rows,
+      .slices = 0,
+      .threads = sm90::threads(Sm90BackwardConfig::kConsumers),
+      .shared_bytes = config->shared_bytes(),
+      .dq_accum = config->dq_accum()};
 }
+
+void launch_sm90_forward(const ForwardLaunch& given) {
+  const ScheduledKernel& scheduled = given.scheduled;
+  launch(scheduled.kernel, given.call.stream,
+         Sm90ForwardParams{.query = given.queries.qk_map(fragment::kWarpgroupRows),
+                           .key = given.keys.qk_map(scheduled.block_rows),
+                           .value = given.keys.vdo_map(scheduled.block_rows),
+                           .output = given.queries.vdo_map(fragment::kWarpRows),
+                           .bias = given.call.bias_map(scheduled.stationary_rows),
+                           .key_heads = given.keys.extents().heads,
+                           .tile_counter = given.tile_counter,
+                           .job = given.job,
+                           .unscaled_output = given.unscaled_output});
+}
+
+void launch_sm90_backward(const BackwardLaunch& given) {
+  const int tile_rows = given.scheduled.stationary_rows, block_rows = given.scheduled.block_rows;
+  launch(given.scheduled.kernel, given.call.stream,
+         Sm90BackwardParams{.stationary_qk = given.stationary.qk_map(tile_rows),
+                            .stationary_vdo = given.stationary.vdo_map(tile_rows),
+                            .streamed_qk = given.streamed.qk_map(block_rows),
+                            .streamed_vdo = given.streamed.vdo_map(block_rows),
+                            .bias = given.call.bias_map(given.pass.kv_stationary() ? block_rows : tile_rows),
+                            .stationary_heads = given.stationary.extents().heads,
+                            .streamed_heads = given.streamed.extents().heads,
+                            .tile_counter = given.tile_counter,
+                            .job = given.job});
+}
+
+}  // namespace
+
+const AttentionFamily kSm90Attention{.family = &kSm90,
+                                     .decodes = false,
+                                     .orders_dq = true,
+                                     .verdict = sm90_verdict,
+                                     .forward = sm90_forward,
+                                     .backward = sm90_backward,
+                                     .launch_forward = launch_sm90_forward,
+                                     .launch_backward = launch_sm90_backward};
 
 }  // namespace fmha

@@ -1,10 +1,10 @@
-#include "attention/host/warp.h"
-
+// The warp family's row: its tile sizes and its launches. Each choice lists its candidates, best first, and
+// takes the first that fits.
 #include <bit>
 
+#include "attention/host/call.h"
 #include "attention/warp/config.h"
-
-// Each choice lists its candidates, best first, and takes the first that fits.
+#include "host/launch.h"
 
 namespace fmha {
 namespace {
@@ -40,7 +40,7 @@ int blocks_wanted(WarpTiling tiling) {
 }
 
 bool fits(int blocks, int shared_bytes, const Target& target) {
-  return target.room_for(shared_bytes) >= blocks;
+  return target.resident_blocks(shared_bytes) >= blocks;
 }
 
 // The width of equal pieces of `dim`, none wider than `most`.
@@ -65,22 +65,22 @@ std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom at
     tiling.warps =
         std::bit_ceil<u32>(ceil_div(problem.queries * problem.packed_gqa_heads(), fragment::kWarpRows));
     const int copiers = std::bit_floor<u32>(least(tiling.block_bytes(slice) / kBytesOfACopier, kMostCopiers));
-    // The FMA atom is bound by its products, and needs the registers for warps that make them.
+    // The FMA atom is compute-bound, and needs the registers for warps that multiply.
     if (atom != Atom::kFma) tiling.copying_warps = greatest(copiers - tiling.warps, 0);
   }
   return found;
 }
 
-WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice) {
+WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice, bool split_kv) {
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
-  Features features = problem.forward_features();
+  Features features = problem.features;
   features.packed_gqa_heads = problem.packed_gqa_heads();
   for (const int slice_width : widths(problem.dtype)) {
     const int slice = piece(value_dim, slice_width, problem.dtype);
     const std::vector<WarpTiling> candidates = forward_tilings(problem, choice.atom, slice);
     for (const bool resident : {true, false}) {
       for (const WarpTiling tiling : candidates) {
-        // A short problem's time goes with how often it reads the keys, which is once for each slice.
+        // A short problem is bound by reading the keys, which each slice does again.
         const bool may_run_alone = problem.is_short() && tiling.block_rows == candidates.back().block_rows;
         for (const int chunk_width : widths(problem.dtype)) {
           const WarpForwardConfig config{
@@ -89,8 +89,8 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
               .value_dim = value_dim,
               .slice = slice,
               .features = features,
-              .page_size = int(problem.extras.page_size),
-              .split_kv = false};  // `plan_forward` decides it from this tiling, and adds it to the text.
+              .page_size = int(problem.page_size),
+              .split_kv = split_kv};
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
             return config;
@@ -150,63 +150,56 @@ std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& pro
   return std::nullopt;
 }
 
-ConfigText text(WarpTiling tiling) {
-  return ConfigText("WarpTiling")
-      .set("dtype", tiling.dtype)
-      .set("atom", tiling.atom)
-      .set("warps", tiling.warps)
-      .set("row_tiles", tiling.row_tiles)
-      .set("block_rows", tiling.block_rows)
-      .set("copying_warps", tiling.copying_warps);
-}
-
-ConfigText text(Chunking chunking) {
-  return ConfigText("Chunking")
-      .set("dim", chunking.dim)
-      .set("chunk", chunking.chunk)
-      .set("resident", chunking.resident);
-}
-
 template <class Config>
-TiledKernel tiled(KernelClass kernel, const Config& config, const ConfigText& text) {
+TiledKernel tiled(KernelClass kernel, const Config& config) {
   const WarpTiling tiling = config.tiling;
-  return {kernel,
-          text,
-          tiling.stationary_rows() / config.features.packed_gqa_heads,
-          tiling.block_rows,
-          config.slices(),
-          tiling.threads(),
-          config.shared_bytes()};
+  kernel.config = source_of(config);
+  return {.kernel = kernel,
+          .stationary_rows = tiling.stationary_rows() / config.features.packed_gqa_heads,
+          .block_rows = tiling.block_rows,
+          .slices = config.slices(),
+          .threads = tiling.threads(),
+          .shared_bytes = config.shared_bytes()};
+}
+
+TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice, bool split_kv) {
+  return tiled({"attention_forward_warp", "attention/warp/forward.h", "ForwardWarp"},
+               choose_forward(problem, choice, split_kv));
+}
+
+std::optional<TiledKernel> warp_backward(const AttentionProblem& problem, const Choice& choice, Pass pass) {
+  std::optional<WarpBackwardConfig> config = choose_whole_pass(problem, pass, choice);
+  if (!config) config = choose_sliced_pass(problem, pass, choice);
+  if (!config) return std::nullopt;
+  TiledKernel kernel =
+      tiled({"attention_backward_warp", "attention/warp/backward.h", "BackwardWarp"}, *config);
+  kernel.dq_accum = config->dq_accum();
+  return kernel;
+}
+
+void launch_warp_forward(const ForwardLaunch& given) {
+  const Side &queries = given.queries, &keys = given.keys;
+  launch(given.scheduled.kernel, given.call.stream,
+         WarpForwardParams{queries.qk.data, keys.qk.data, keys.vdo.data, queries.vdo.data, keys.extents(),
+                           given.job, given.pages, given.split, given.unscaled_output});
+}
+
+void launch_warp_backward(const BackwardLaunch& given) {
+  const Side &stationary = given.stationary, &streamed = given.streamed;
+  launch(given.scheduled.kernel, given.call.stream,
+         WarpBackwardParams{stationary.qk.data, stationary.vdo.data, streamed.qk.data, streamed.vdo.data,
+                            stationary.extents(), streamed.extents(), given.job});
 }
 
 }  // namespace
 
-TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice) {
-  const WarpForwardConfig config = choose_forward(problem, choice);
-  return tiled({"attention_forward_warp", "attention/warp/forward.h", "ForwardWarp"}, config,
-               ConfigText("WarpForwardConfig")
-                   .set("tiling", text(config.tiling))
-                   .set("scores", text(config.scores))
-                   .set("value_dim", config.value_dim)
-                   .set("slice", config.slice)
-                   .set("features", config.features)
-                   .set("page_size", config.page_size));
-}
-
-std::optional<TiledPass> warp_backward(const AttentionProblem& problem, Pass pass, const Choice& choice) {
-  std::optional<WarpBackwardConfig> config = choose_whole_pass(problem, pass, choice);
-  if (!config) config = choose_sliced_pass(problem, pass, choice);
-  if (!config) return std::nullopt;
-  return TiledPass{pass, config->dq_accum(),
-                   tiled({"attention_backward_warp", "attention/warp/backward.h", "BackwardWarp"}, *config,
-                         ConfigText("WarpBackwardConfig")
-                             .set("tiling", text(config->tiling))
-                             .set("pass", pass)
-                             .set("scores", text(config->scores))
-                             .set("values", text(config->values))
-                             .set("slice", config->slice)
-                             .set("dq_accum_run", config->dq_accum_run)
-                             .set("features", config->features))};
-}
+const AttentionFamily kWarpAttention{.family = &kWarp,
+                                     .decodes = true,
+                                     .orders_dq = false,
+                                     .verdict = nullptr,
+                                     .forward = warp_forward,
+                                     .backward = warp_backward,
+                                     .launch_forward = launch_warp_forward,
+                                     .launch_backward = launch_warp_backward};
 
 }  // namespace fmha

@@ -37,9 +37,9 @@ Needs needs_of(const DenseProblem& problem) {
           problem.full_precision,
           problem.forced,
           problem.misaligned,
-          suits_sm90,
-          suits_sm90 ? "and the values are 16-bit, in aligned rows"
-                     : "the sm90 kernel takes float16 and bfloat16, in rows of a multiple of 8 values"};
+          {{&kSm90, suits_sm90,
+            suits_sm90 ? "and the values are 16-bit, in aligned rows"
+                       : "the sm90 kernel takes float16 and bfloat16, in rows of a multiple of 8 values"}}};
 }
 
 i64 count_tiles(const DenseProblem& problem, TileSize tile) {
@@ -48,7 +48,7 @@ i64 count_tiles(const DenseProblem& problem, TileSize tile) {
 
 // The largest first. An atom's own operands leave a thread registers for only so many sums.
 std::vector<TileSize> tile_sizes(const DenseProblem& problem, const Choice& choice) {
-  if (choice.family == Family::kSm90) return {{128, 256}, {128, 128}, {128, 64}};
+  if (choice.family == &kSm90) return {{128, 256}, {128, 128}, {128, 64}};
   const bool is_lean =
       choice.atom == Atom::kAmpere || choice.atom == Atom::kTuring || choice.atom == Atom::kTf32;
   const int most_sums =
@@ -62,7 +62,7 @@ std::vector<TileSize> tile_sizes(const DenseProblem& problem, const Choice& choi
 DenseConfig choose_dense(const DenseProblem& problem, const Choice& choice, const Device& device) {
   constexpr int kEdgeCost = 32, kMostStages = 4;
   const bool is_asynchronous = choice.target.instruction_set >= 80;
-  const int room = choice.target.shared_bytes - (choice.family == Family::kSm90 ? sm90::kControlBytes : 0);
+  const int room = choice.target.shared_bytes - (choice.family == &kSm90 ? sm90::kControlBytes : 0);
   DenseConfig best{};
   i64 least_time = std::numeric_limits<i64>::max();
   for (const TileSize tile : tile_sizes(problem, choice)) {
@@ -77,32 +77,6 @@ DenseConfig choose_dense(const DenseProblem& problem, const Choice& choice, cons
   }
   require(best.stages > 0, "no dense kernel fits this GPU's shared memory");
   return best;
-}
-
-ConfigText text(const DenseOperand& operand) {
-  return ConfigText("DenseOperand")
-      .set("lines", operand.lines)
-      .set("depth", operand.depth)
-      .set("depth_down", operand.depth_down)
-      .set("run_bytes", operand.run_bytes);
-}
-
-ConfigText text(const DenseConfig& config) {
-  const DenseEpilogue& epilogue = config.epilogue;
-  return ConfigText("DenseConfig")
-      .set("dtype", config.dtype)
-      .set("atom", config.atom)
-      .set("a", text(config.a))
-      .set("b", text(config.b))
-      .set("stages", config.stages)
-      .set("epilogue", ConfigText("DenseEpilogue")
-                           .set("result_dtype", epilogue.result_dtype)
-                           .set("scales_rows", epilogue.scales_rows)
-                           .set("scales_columns", epilogue.scales_columns)
-                           .set("adds", epilogue.adds)
-                           .set("addend_dtype", epilogue.addend_dtype)
-                           .set("run", epilogue.run))
-      .set("batch_runs", config.batch_runs);
 }
 
 }  // namespace
@@ -132,12 +106,12 @@ DensePlan plan_dense(const DenseProblem& problem, const Device& device) {
       .closing_section = 0,
       .last_tile_first = false};
   const int slots_bytes = config.stages * config.slot_bytes();
-  return {choice.family, config, schedule,
-          choice.family == Family::kSm90
-              ? instantiate({"dense_product_sm90", "gemm/sm90/dense.h", "DenseSm90"}, text(config),
+  return {choice, config, schedule,
+          choice.family == &kSm90
+              ? instantiate({"dense_product_sm90", "gemm/sm90/dense.h", "DenseSm90", source_of(config)},
                             choice.target, least(schedule.size(), device.multiprocessors),
                             sm90::threads(config.kConsumers), slots_bytes + sm90::kControlBytes)
-              : instantiate({"dense_product_warp", "gemm/warp/dense.h", "DenseWarp"}, text(config),
+              : instantiate({"dense_product_warp", "gemm/warp/dense.h", "DenseWarp", source_of(config)},
                             choice.target, schedule.size(), config.kThreads, slots_bytes)};
 }
 

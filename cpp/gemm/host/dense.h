@@ -25,7 +25,7 @@ struct DenseProblem {
 };
 
 struct DensePlan {
-  Family family;
+  Choice choice;
   DenseConfig config;
   Schedule schedule;
   KernelPlan kernel;

@@ -1,23 +1,39 @@
-#include "gemm/host/dense_call.h"
-
+// The dense matmul's table and handler.
 #include "gemm/host/dense.h"
 #include "gemm/host/matrices.h"
 #include "host/launch.h"
+#include "host/operations.h"
 
 namespace fmha {
+namespace {
 
-void dense_product(const Call& call, const DenseOptions& options) {
+constexpr Operand kDenseOperands[] = {
+    {.name = "a", .axes = "??", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "b", .axes = "??", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "row_scales", .axes = "m1", .dtype = "any", .broadcasts = true},
+    {.name = "column_scales", .axes = "1n", .dtype = "any", .broadcasts = true},
+    {.name = "beta", .axes = "11", .dtype = "any", .broadcasts = true},
+    {.name = "c", .axes = "mn", .dtype = "any", .broadcasts = true}};
+
+struct DenseAttributes {
+  bool transpose_a, transpose_b, full_precision;
+  std::string_view forced;
+  FMHA_FIELDS(DenseAttributes, transpose_a, transpose_b, full_precision, forced);
+};
+
+void dense_product(const Call& call) {
+  const auto options = call.attributes<DenseAttributes>();
   const Array &a = call.operands.at(0), &b = call.operands.at(1), &row_scales = call.operands.at(2),
               &column_scales = call.operands.at(3), &beta = call.operands.at(4), &c = call.operands.at(5),
               &result = call.results.at(0);
-  call.require_separate_results(6);
+  call.check_operands(kDenseOperands, result.batch(2), {{'M', result.last(2)}, {'N', result.last(1)}});
   MatrixBatch batch(result);
   const Matrices left = batch.add(a), right = batch.add(b);
   const auto broadcast = [&](const Array& array) {
     const Matrices x = batch.add(array);
     return Broadcast{x.data, x.batches, int(x.rows), int(x.columns)};
   };
-  DenseJob job{.result = result.aligned(),
+  DenseJob job{.result = result.to_write(0),
                .row_scales = broadcast(row_scales),
                .column_scales = broadcast(column_scales),
                .beta = broadcast(beta),
@@ -40,21 +56,27 @@ void dense_product(const Call& call, const DenseOptions& options) {
                              .scales_columns = column_scales.present(),
                              .addend_dtype = c.present() ? std::optional(c.dtype()) : std::nullopt,
                              .batch_runs = batch.runs(),
-                             .misaligned = call.misaligned({0, 1})};
-  const DensePlan& plan = planned<plan_dense>(call, problem);
-  if (call.only_loads) return;
+                             .misaligned = call.misaligned({&a, &b})};
+  const DensePlan* found = plan_to_launch<plan_dense>(call, problem);
+  if (!found) return;
+  const DensePlan& plan = *found;
 
-  require(b.dtype() == problem.dtype && a.last(2 - options.transpose_a) == problem.rows &&
+  require(a.last(2 - options.transpose_a) == problem.rows &&
               b.last(1 + options.transpose_b) == problem.columns &&
               b.last(2 - options.transpose_b) == problem.depth && beta.present() == c.present(),
           "the operands of gemm do not agree");
   job.schedule = plan.schedule;
-  if (plan.family == Family::kSm90) {
+  if (plan.choice.family == &kSm90) {
     const Box a_box = plan.config.a.box(problem.dtype), b_box = plan.config.b.box(problem.dtype);
     return launch(plan.kernel, call.stream,
                   DenseParams<MappedMatrix>{left.mapped(a_box), right.mapped(b_box), job});
   }
   launch(plan.kernel, call.stream, DenseParams<GlobalMatrix>{left.global(), right.global(), job});
 }
+
+}  // namespace
+
+const Operation kDenseMatmul{"jax_fmha_dense_product", kDenseOperands, false, field_names<DenseAttributes>(),
+                             dense_product};
 
 }  // namespace fmha

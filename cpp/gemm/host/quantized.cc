@@ -7,27 +7,6 @@
 namespace fmha {
 namespace {
 
-ConfigText tiling_text(const GemmTiling& tiling) {
-  const WeightFormat& format = tiling.format;
-  return ConfigText("GemmTiling")
-      .set("dtype", tiling.dtype)
-      .set("format", ConfigText("WeightFormat")
-                         .set("bits", format.bits)
-                         .set("has_table", format.has_table)
-                         .set("has_offsets", format.has_offsets)
-                         .set("scale_dtype", format.scale_dtype)
-                         .set("block_size", format.block_size)
-                         .set("skew", format.skew))
-      .set("transposed", tiling.transposed)
-      .set("tokens", tiling.tokens)
-      .set("results", tiling.results)
-      .set("depth", tiling.depth)
-      .set("groups", tiling.groups)
-      .set("stages", tiling.stages)
-      .set("table_copies", tiling.table_copies)
-      .set("batch_runs", tiling.batch_runs);
-}
-
 i64 part_bytes(const ProductProblem& problem) {
   return problem.tiles(1, kResultRun) * kResultRun * sizeof(float);
 }
@@ -40,20 +19,16 @@ int most_parts(const ProductProblem& problem) {
                                         problem.scratch_bytes / part_bytes(problem)})));
 }
 
-ProductPlan plan_sm90(const ProductProblem& problem, const Device& device, const Target& target) {
+ProductPlan plan_sm90(const ProductProblem& problem, const Device& device, const Choice& choice) {
   const Sm90GemmConfig config = sm90_product(problem, device);
-  const ConfigText text = ConfigText("Sm90GemmConfig")
-                              .set("tiling", tiling_text(config.tiling))
-                              .set("parts", config.parts)
-                              .set("resident", config.resident);
   const i64 blocks = problem.tiles(config.tiling.tokens, config.tiling.results) * config.parts;
-  return {
-      Family::kSm90,
-      config.tiling,
-      config.parts,
-      instantiate({"quantized_product_sm90", "gemm/sm90/quantized.h", "ProductSm90"}, text, target, blocks,
-                  sm90::threads(config.kConsumers), config.shared_bytes(), {config.parts, config.resident}),
-      {}};
+  return {choice,
+          config.tiling,
+          config.parts,
+          instantiate({"quantized_product_sm90", "gemm/sm90/quantized.h", "ProductSm90", source_of(config)},
+                      choice.target, blocks, sm90::threads(config.kConsumers), config.shared_bytes(),
+                      {config.parts, config.resident}),
+          {}};
 }
 
 ProductPlan plan_warp(const ProductProblem& problem, const Device& device, const Choice& choice) {
@@ -62,20 +37,17 @@ ProductPlan plan_warp(const ProductProblem& problem, const Device& device, const
   const GemmTiling& tiling = config.tiling;
   const int parts = std::clamp<i64>(device.multiprocessors / problem.tiles(tiling.tokens, tiling.results), 1,
                                     most_parts(problem));
-  const ConfigText text = ConfigText("WarpGemmConfig")
-                              .set("tiling", tiling_text(tiling))
-                              .set("atom", config.atom)
-                              .set("row_tiles", config.row_tiles);
-  ProductPlan plan{Family::kWarp,
-                   tiling,
-                   parts,
-                   instantiate({"quantized_product_warp", "gemm/warp/quantized.h", "ProductWarp"}, text,
-                               target, problem.tiles(tiling.tokens, tiling.results) * parts, config.threads(),
-                               tiling.shared_bytes()),
-                   {}};
+  ProductPlan plan{
+      choice,
+      tiling,
+      parts,
+      instantiate({"quantized_product_warp", "gemm/warp/quantized.h", "ProductWarp", source_of(config)},
+                  target, problem.tiles(tiling.tokens, tiling.results) * parts, config.threads(),
+                  tiling.shared_bytes()),
+      {}};
   if (parts > 1) {
     plan.sum_parts = instantiate(
-        {"quantized_product_sum_parts", "gemm/epilogue/split_k_reduce.h", "SumParts"}, tiling_text(tiling),
+        {"quantized_product_sum_parts", "gemm/epilogue/split_k_reduce.h", "SumParts", source_of(tiling)},
         target, problem.tiles(1, kSumPartsThreads * kResultRun), kSumPartsThreads, 0);
   }
   return plan;
@@ -89,16 +61,16 @@ std::vector<KernelPlan> ProductPlan::kernels() const {
   return all;
 }
 
-i64 product_scratch_bytes(const ProductProblem& problem) {
+i64 product_scratch_bytes(ProductProblem problem) {
   check_supported(problem);
+  problem.scratch_bytes = 1ll << 62;
   const int parts = most_parts(problem);
   return parts == 1 ? 0 : parts * part_bytes(problem);
 }
 
 ProductPlan plan_product(const ProductProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
-  return choice.family == Family::kSm90 ? plan_sm90(problem, device, choice.target)
-                                        : plan_warp(problem, device, choice);
+  return choice.family == &kSm90 ? plan_sm90(problem, device, choice) : plan_warp(problem, device, choice);
 }
 
 }  // namespace fmha

@@ -10,7 +10,7 @@
 namespace fmha {
 
 struct ProductPlan {
-  Family family;
+  Choice choice;
   GemmTiling tiling;
   int parts;
   KernelPlan product;
@@ -20,7 +20,7 @@ struct ProductPlan {
 };
 
 // XLA fixes this before the device is known, so it has room for any device's plan.
-i64 product_scratch_bytes(const ProductProblem& problem);
+i64 product_scratch_bytes(ProductProblem problem);
 
 ProductPlan plan_product(const ProductProblem& problem, const Device& device);
 

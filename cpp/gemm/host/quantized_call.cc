@@ -1,38 +1,38 @@
-#include "gemm/host/quantized_call.h"
-
-#include <stdexcept>
-
+// The quantized matmul's table and handler.
 #include "gemm/host/quantized_launch.h"
 #include "host/launch.h"
+#include "host/operations.h"
 
 namespace fmha {
 namespace {
 
-// The kernels read within these shapes, so no other mistake in them can take a read out of bounds.
-void check_arrays(const ProductProblem& problem, const ProductArrays& arrays) {
-  const auto fits = [&](const Matrices& array, i64 columns) {
-    return !array.data || array.columns == columns;
-  };
-  const i64 width = arrays.codes.columns;
-  if (!arrays.codes.data || !arrays.scales.data || !fits(arrays.x, problem.depth) ||
-      !fits(arrays.scales, width) || !fits(arrays.offsets, width) || !fits(arrays.table, 1 << problem.bits) ||
-      !fits(arrays.bias, problem.results) || arrays.x.rows != problem.tokens || width % 16 ||
-      problem.depth % 8) {
-    throw std::invalid_argument("the shapes of the product's operands do not agree");
-  }
-}
+constexpr Operand kQuantizedOperands[] = {
+    {.name = "x", .axes = "MK", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "codes", .axes = "?W", .dtype = "uint8", .required = true, .broadcasts = true},
+    {.name = "scales", .axes = "?W", .dtype = "any", .required = true, .broadcasts = true},
+    {.name = "offsets", .axes = "?W", .dtype = "any", .broadcasts = true},
+    {.name = "table", .axes = "1L", .dtype = "float32", .broadcasts = true},
+    {.name = "bias", .axes = "1N", .dtype = "any", .broadcasts = true}};
 
-}  // namespace
+struct QuantizedAttributes {
+  int64_t bits, block_size, skew;
+  bool transposed;
+  std::string_view forced;
+  FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, forced);
+};
 
-void quantized_product(const Call& call, const ProductOptions& options) {
+void quantized_product(const Call& call) {
+  const auto options = call.attributes<QuantizedAttributes>();
   const Array &x = call.operands.at(0), &codes = call.operands.at(1), &scales = call.operands.at(2),
               &offsets = call.operands.at(3), &table = call.operands.at(4), &bias = call.operands.at(5);
   const Array &y = call.results.at(0), &scratch = call.results.at(1);
-  call.require_separate_results(6);
+  // The kernels read within these shapes, so no other mistake in them can take a read out of bounds.
+  call.check_operands(kQuantizedOperands, y.batch(2),
+                      {{'M', y.last(2)}, {'N', y.last(1)}, {'L', options.bits == 4 ? 16 : 256}});
   MatrixBatch batch(y);
   const ProductArrays arrays{batch.add(x),       batch.add(codes), batch.add(scales),
                              batch.add(offsets), batch.add(table), batch.add(bias),
-                             bias.dtype(),       y.aligned(),      scratch.aligned()};
+                             bias.dtype(),       y.to_write(0),    scratch.to_write(0)};
   const ProductProblem problem{.dtype = x.dtype(),
                                .batches = batch.size(),
                                .tokens = y.last(2),
@@ -48,12 +48,18 @@ void quantized_product(const Call& call, const ProductOptions& options) {
                                .forced = std::string(options.forced),
                                .batch_runs = batch.runs(),
                                .scratch_bytes = scratch.bytes(),
-                               .misaligned = call.misaligned({0, 1, 2, 3})};
-  const ProductPlan& plan = planned<plan_product>(call, problem);
-  if (call.only_loads) return;
+                               .misaligned = call.misaligned({&x, &codes, &scales, &offsets})};
+  if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = product_scratch_bytes(problem);
+  const ProductPlan* plan = plan_to_launch<plan_product>(call, problem);
+  if (!plan) return;
 
-  check_arrays(problem, arrays);
-  launch_product(problem, plan, arrays, call.stream);
+  require(codes.last(1) % 16 == 0 && problem.depth % 8 == 0, "the rows of x and of the codes must be padded");
+  launch_product(problem, *plan, arrays, call.stream);
 }
+
+}  // namespace
+
+const Operation kQuantizedMatmul{"jax_fmha_quantized_product", kQuantizedOperands, false,
+                                 field_names<QuantizedAttributes>(), quantized_product};
 
 }  // namespace fmha

@@ -20,7 +20,7 @@ void launch_product(const ProductProblem& problem, const ProductPlan& plan, cons
       .results = int(problem.results),
       .depth = int(problem.depth),
       .parts = plan.parts};
-  if (plan.family == Family::kSm90) {
+  if (plan.choice.family == &kSm90) {
     const auto mapped = [](const Matrices& array, Box box) {
       return array.data ? array.mapped(box) : MappedMatrix{};
     };

@@ -6,7 +6,11 @@ namespace fmha {
 namespace {
 
 Needs needs_of(const ProductProblem& problem) {
-  return {problem.dtype, false, problem.forced, problem.misaligned, true, "and the values are 16-bit"};
+  return {problem.dtype,
+          false,
+          problem.forced,
+          problem.misaligned,
+          {{&kSm90, true, "and the values are 16-bit"}}};
 }
 
 }  // namespace

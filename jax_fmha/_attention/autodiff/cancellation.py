@@ -1,8 +1,7 @@
-"""Derivatives in which a term common to a row's scores multiplies no rounding error.
+"""Derivatives in which a term common to a row's scores does not amplify rounding errors.
 
-A row's score gradients should sum to zero, but `delta` comes from the rounded output. The exact remedy is a
-pass that sums them, and so corrects `delta`. The kernels have two cheaper ones; see
-docs/reference/accuracy.md.
+A row's dS should sum to zero, but delta comes from the rounded output. The exact remedy is the shift pass,
+which sums dS and so corrects delta. The kernels have two cheaper ones; see docs/reference/accuracy.md.
 """
 
 from collections.abc import Collection
@@ -13,19 +12,17 @@ from jax import Array
 
 from jax_fmha._attention import passes
 from jax_fmha._attention.autodiff import row_terms
-from jax_fmha._attention.autodiff.saved import delta_of, saved_of
 from jax_fmha._attention.cuda import key_center
-from jax_fmha._attention.cuda.problem import Shaped
-from jax_fmha._attention.operands import Names, batch_of, primal, result_types
+from jax_fmha._attention.operands import Names, Shaped, batch_of, primal, result_types
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import ring
 from jax_fmha._core.sharding import Named
 
-_DERIVED = "output", "residual", "remainder"
+_DERIVED = "output", "lse", "lse_lo"
 _HIDES_BY_EXAMPLE = "key_lengths", "query_offset", "query_segments", "mask", "slopes", "origins"
 
 
-class Remedies(NamedTuple):
+class _Remedies(NamedTuple):
     shift_pass: bool  # For every head, as a call of its own.
     of_keys: tuple[str, ...]  # Which of key_center.py's results the main call takes.
     balances_bias: bool
@@ -39,41 +36,32 @@ def _can_balance(arrays: Shaped, options: Options) -> bool:
     return (rows, columns) == (queries, arrays["key"].shape[-3]) and options.mods.score is None and alike
 
 
-def remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], options: Options) -> Remedies:
-    """The cheapest for these gradients. That of the values needs none."""
+def _remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], options: Options) -> _Remedies:
+    """The cheapest for these gradients. dV needs none."""
     needy = set(wanted) - {"d_value"}
     if not uses_kernels or options.ring_axis is not None:  # In a ring, no call has all of a row's keys.
-        return Remedies(bool(needy), (), False)
+        return _Remedies(bool(needy), (), False)
     balances = "d_bias" in needy and _can_balance(arrays, options)
     shift_pass = bool(needy - {"d_query", "d_key", *["d_bias"] * balances})
-    # With slopes other than 1, the gradients that multiply the keys have no known sum.
-    centers = "d_query" in needy and options.softcap is None and options.mods.slope is None
+    # With other slopes, the dS that multiplies K has no known row sum.
+    centers = "d_query" in needy and options.has_unit_slope
     of_keys = ("key_center",) * centers + ("key_flags",) * (bool(needy) and not shift_pass)
-    return Remedies(shift_pass, of_keys, balances and not shift_pass)
-
-
-def _true_sums(arrays: Named, options: Options) -> Array:
-    """Of each row's score gradients: [..., T, N]."""
-    saved, d_residual = saved_of(arrays), arrays.get("d_residual")
-    sums = jnp.zeros_like(saved.residual) if d_residual is None else d_residual
-    if "sinks" in arrays:
-        sums += row_terms.weights(saved) * delta_of(saved, arrays["d_output"], d_residual, options)
-    return jnp.where(saved.residual == -jnp.inf, 0, sums)
+    return _Remedies(shift_pass, of_keys, balances and not shift_pass)
 
 
 def _shift_pass(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> tuple[Named, Named]:
     """The operand that corrects delta, and the scale's gradient if it is wanted."""
     of_scale = ("d_row_scale", "mean_by_scale") if "d_scale" in wanted else ()
     sums = ring.over_all_keys(passes.backward, uses_kernels, arrays, ("d_shift", *of_scale), options)
-    error = sums["d_shift"] - _true_sums(arrays, options)
+    error = sums["d_shift"] - row_terms.true_sums(arrays, options)
     found = {}
     if of_scale:
         found["d_scale"] = (sums["d_row_scale"] - error * sums["mean_by_scale"]).sum((-2, -1))
-    return {"d_residual": arrays.get("d_residual", 0) - error}, found
+    return {"d_lse": arrays.get("d_lse", 0) - error}, found
 
 
 def _balanced(d_bias: Array, true_sums: Array) -> Array:
-    """Takes each row's error from its cells. It was spread by the weights, for which their sizes stand in."""
+    """Subtracts each row's error, which is spread like the weights. The entries' sizes stand in for those."""
     summed = [axis for axis, size in enumerate(d_bias.shape[:-2]) if size == 1]
     error = d_bias.sum(-1, keepdims=True) - true_sums.mT[..., None].sum(summed, keepdims=True)
     total = jnp.abs(d_bias).sum(-1, keepdims=True)
@@ -81,33 +69,33 @@ def _balanced(d_bias: Array, true_sums: Array) -> Array:
 
 
 def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    chosen = remedies(uses_kernels, arrays, wanted, options)
+    chosen = _remedies(uses_kernels, arrays, wanted, options)
     of_keys = key_center.find(arrays, options) if chosen.of_keys else {}
-    center = {name: of_keys[name] for name in chosen.of_keys}
+    of_keys = {name: of_keys[name] for name in chosen.of_keys}
     corrected, found = _shift_pass(uses_kernels, arrays, wanted, options) if chosen.shift_pass else ({}, {})
     if rest := tuple(name for name in wanted if name not in found):
-        found |= ring.over_all_keys(passes.backward, uses_kernels, arrays | center | corrected, rest, options)
-    if "key_center" in center and arrays.keys() & {"sinks", "d_residual"}:
-        # The rows have true sums, whose share of the center the kernels left out too.
-        query, scale = (
-            arrays["query"],
-            arrays["scale"][..., None, None] if "scale" in arrays else options.scale,
+        found |= ring.over_all_keys(
+            passes.backward, uses_kernels, arrays | of_keys | corrected, rest, options
         )
-        by_head = jnp.repeat(center["key_center"], query.shape[-2] // arrays["key"].shape[-2], -2)
-        share = (scale * _true_sums(arrays, options))[..., None] * by_head.astype(jnp.float32)
+    if "key_center" in of_keys and row_terms.has_true_sums(arrays):
+        # The kernels left out the center times each row's whole sum, of which this part is no error.
+        query = arrays["query"]
+        scale = arrays["scale"][..., None, None] if "scale" in arrays else options.scale
+        by_head = jnp.repeat(of_keys["key_center"], query.shape[-2] // arrays["key"].shape[-2], -2)
+        share = (scale * row_terms.true_sums(arrays, options))[..., None] * by_head.astype(jnp.float32)
         found["d_query"] = found["d_query"].astype(jnp.float32) + share
     if chosen.balances_bias:
-        found["d_bias"] = _balanced(found["d_bias"], _true_sums(arrays, options))
+        found["d_bias"] = _balanced(found["d_bias"], row_terms.true_sums(arrays, options))
     return found
 
 
 def _for_plain_jax(after_kernels: bool, arrays: Named, options: Options) -> Named:
-    """Weights sum to 1 only against a residual whose scores were rounded as theirs are."""
+    """Recomputes the LSE: weights sum to 1 only if its scores were rounded as theirs are."""
     if not after_kernels:
         return arrays
     operands = {name: x for name, x in arrays.items() if name == primal(name) and name not in _DERIVED}
     found = ring.over_all_keys(passes.forward, False, operands, _DERIVED, options)
-    return arrays | {name: found[name] for name in ("residual", "remainder")}
+    return arrays | {name: found[name] for name in ("lse", "lse_lo")}
 
 
 def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
@@ -124,18 +112,14 @@ def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options)
 
 
 def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    """A first walk finds each row's mean tangent, and the second takes it out before anything is rounded."""
+    """One pass finds each row's mean tangent, and a second subtracts it before anything is rounded."""
     if passes.is_empty(arrays):
         return passes.zeros(arrays, wanted, options)
     arrays = _for_plain_jax(uses_kernels, arrays, options)
 
-    def walk(arrays: Named, name: str) -> Array:
+    def tangent_of(name: str, arrays: Named) -> Array:
         return ring.over_all_keys(passes.tangent, False, arrays, (name,), options)[name]
 
-    mean = walk(arrays, "d_residual")
-    d_output = walk(arrays | {"d_shift": -mean}, "d_output")
-    if "sinks" in arrays:  # Moved with the scores, they leave the output as it was.
-        d_output += row_terms.tangent(saved_of(arrays), -mean * options.dropout_scale)[0].astype(
-            d_output.dtype
-        )
-    return {"d_output": d_output, "d_residual": mean}
+    mean = tangent_of("d_lse", arrays)
+    d_output = tangent_of("d_output", arrays | {"d_shift": -mean})
+    return {"d_output": row_terms.with_sink_shifted(d_output, arrays, -mean, options), "d_lse": mean}

@@ -3,11 +3,10 @@
 The forward primitive's JVP binds a tangent primitive, which is linear and transposes to the backward one.
 So `grad` runs the backward kernel and forward mode still works, which `custom_vjp` would forbid.
 
-The parameters `given` and `wanted` name a call's operands and results, as in shapes.py. What is absent, zero
-or not asked for is left out. The tangent and backward primitives are linear in the operands named `d_*`.
+The parameters `given` and `wanted` name a call's operands and results, as in operands.py. What is absent,
+zero or unwanted is left out. The tangent and backward primitives are linear in the operands named `d_*`.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,9 +22,8 @@ from jax.interpreters import ad, batching, partial_eval
 
 from jax_fmha._attention import passes
 from jax_fmha._attention.autodiff import cancellation, row_terms
-from jax_fmha._attention.autodiff.saved import saved_of
 from jax_fmha._attention.mods.program import TABLES
-from jax_fmha._attention.operands import Names, primal, result_types, shared_axes
+from jax_fmha._attention.operands import Names, result_types, summing_like
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import explicit, ring
 from jax_fmha._attention.parallel.batching import batch
@@ -35,7 +33,7 @@ from jax_fmha._core.backends import register_backends
 from jax_fmha._core.sharding import Named, summed_to, varying_alike
 
 CHECKPOINT_NAME = "jax_fmha_attention"
-# For `jax.checkpoint`: it keeps attention's output and residual, so that the forward kernel runs only once.
+# For `jax.checkpoint`: it keeps attention's output and LSE, so that the forward kernel runs only once.
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(CHECKPOINT_NAME)
 
 
@@ -79,10 +77,10 @@ backward_p = _define("backward", cancellation.backward)
 
 
 def attend(arrays: Named, options: Options) -> tuple[Array, Array]:
-    """The output and the residual."""
-    merged = [] if options.ring_axis is None else ["remainder"]
-    results = _bind(forward_p, arrays, ["output", "residual", *merged], options)
-    return results["output"], results["residual"]
+    """The output and the LSE."""
+    merged = [] if options.ring_axis is None else ["lse_lo"]
+    results = _bind(forward_p, arrays, ["output", "lse", *merged], options)
+    return results["output"], results["lse"]
 
 
 def _nonzero(names: Iterable[Any], derivatives: Sequence[Any]) -> dict[Any, Array]:
@@ -113,29 +111,25 @@ def _forward_jvp(
     arrays = dict(zip(given, primals, strict=True))
     # A row with one key then gives that key's value exactly, and its score's gradient cancels to zero.
     unscaled = ["unscaled_output"] if options.dropout_rate else []
-    needed = dict.fromkeys((*wanted, "remainder", *unscaled))
+    needed = dict.fromkeys((*wanted, "lse_lo", *unscaled))
     results = {
         name: checkpoint_name(x, CHECKPOINT_NAME)
         for name, x in _bind(forward_p, arrays, needed, options).items()
     }
     arrays |= results
-    saved = saved_of(arrays)
-    arrays["output"] = arrays.pop("unscaled_output", saved.output)
     moving = _nonzero((f"d_{name}" for name in given), tangents)
     for name in set(TABLES) - dict(options.mods.tangents).keys():
         moving.pop(f"d_{name}", None)
-    terms: list[Iterable[Array]] = []
-    if (d_sinks := moving.pop("d_sinks", None)) is not None:
-        terms.append(row_terms.tangent(saved, d_sinks[..., None, :]))
-    if "d_bias" in moving and moving["d_bias"].shape[-1] == 1 and options.mods.score is None:
-        terms.append(row_terms.row_bias_tangent(saved, moving.pop("d_bias")))
+    terms, moving = row_terms.split_off(arrays, moving, options)
     if moving:
-        terms.append(_bind(tangent_p, arrays | moving, ("d_output", "d_residual"), options).values())
+        arrays["output"] = arrays.pop("unscaled_output", arrays["output"])
+        d_output, d_lse = _bind(tangent_p, arrays | moving, ("d_output", "d_lse"), options).values()
+        terms.append((d_output, d_lse))
     totals = (functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True))
-    found = dict(zip(("output", "residual"), totals, strict=False))
+    found = dict(zip(("output", "lse"), totals, strict=False))
     if found and "unscaled_output" in wanted:
         found["unscaled_output"] = found["output"] * (1 - options.dropout_rate)
-    # The residual's tangent is that of the true log-sum-exp, which leaves none for the remainder.
+    # The tangent of lse is that of the exact LSE, which leaves none for lse_lo.
     return [results[name] for name in wanted], [
         found.get(name, ad.Zero(jax.typeof(results[name]).to_tangent_aval())) for name in wanted
     ]
@@ -155,12 +149,8 @@ def _transpose(
     arrays = dict(zip(given, operands, strict=True))
     primals = {name: x for name, x in arrays.items() if not name.startswith("d_")}
     unknown = {name: x.aval for name, x in arrays.items() if ad.is_undefined_primal(x)}
-    if "d_bias" in unknown:
-        options = dataclasses.replace(options, bias_sums=shared_axes([unknown["d_bias"]], 2))
-    if tables := [x for name, x in unknown.items() if primal(name) in TABLES]:
-        options = dataclasses.replace(options, table_sums=shared_axes(tables, 1))
     moving = _nonzero(wanted, cotangents)
-    results = _bind(other, primals | moving, unknown, options) if moving else {}
+    results = _bind(other, primals | moving, unknown, summing_like(options, unknown)) if moving else {}
     return [summed_to(results[name], unknown[name]) if name in results else None for name in given]
 
 

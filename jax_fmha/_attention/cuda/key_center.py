@@ -1,6 +1,6 @@
-"""The part that a head's keys have in common, which the kernels keep out of the queries' gradient.
+"""The part that a head's keys have in common, which the kernels keep out of dQ.
 
-cpp/attention/auxiliary/find_key_center.h finds it among the keys that some query sees: a hidden key may hold
+cpp/attention/auxiliary/find_key_center.h samples only keys that some query sees, since a masked key may hold
 anything.
 """
 
@@ -12,16 +12,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fmha import _extension
-from jax_fmha._attention.autodiff.saved import extras_of
-from jax_fmha._attention.cuda.problem import Shaped, has_bounds, window
-from jax_fmha._attention.operands import HEADS, labels_of
+from jax_fmha._attention.operands import BOUNDS, HEADS, Shaped, labels_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.xla.blocks import Grid
-from jax_fmha._core import custom_call, runtime
+from jax_fmha._core import runtime
 from jax_fmha._core.auto_axes import common_shards
+from jax_fmha._core.custom_call import CustomCall
 from jax_fmha._core.sharding import Named
 
-_ROWS = 64  # The queries that say which keys are seen.
+_ROWS = 64  # So many queries are sampled to tell which keys are seen.
 _HIDING_BIAS = -1e3
 
 
@@ -39,21 +38,20 @@ class _SomeRows(Grid):
 
 def _seen(arrays: Named, options: Options) -> Array:
     """[..., K, S], with the keys' batch dims."""
-    extras, queries, key = extras_of(arrays), arrays["query"].shape[-3], arrays["key"]
-    *batch, keys, heads, _ = key.shape
-    grid = _SomeRows(arrays["query"], key, extras._replace(query_segments=None), options)
+    queries, (*batch, keys, heads, _) = arrays["query"].shape[-3], arrays["key"].shape
+    grid = _SomeRows({name: x for name, x in arrays.items() if name != "query_segments"}, options)
     lengths = jnp.full((1,) * len(batch), queries, jnp.int32)
-    if extras.query_lengths is not None:
-        lengths = jnp.minimum(extras.query_lengths.clip(1), lengths)
+    if "query_lengths" in arrays:
+        lengths = jnp.minimum(arrays["query_lengths"].clip(1), lengths)
     last, count = lengths[..., None] - 1, jax.core.min_dim(queries, _ROWS)
     steps = lax.broadcasted_iota(jnp.int32, (*last.shape[:-1], count), len(batch))
     rows, columns = jnp.minimum(steps * -(-last // (_ROWS - 1)), last), jnp.arange(keys, dtype=jnp.int32)
     visible = grid.visible(rows, columns)
-    if extras.bias is not None:
-        visible &= grid.cells(extras.bias, rows, columns) > _HIDING_BIAS
+    if "bias" in arrays:
+        visible &= grid.cells(arrays["bias"], rows, columns) > _HIDING_BIAS
     seen = visible.any((-3, -2))
-    if extras.key_segments is not None:  # Every document counts, whether or not it has one of the rows.
-        seen &= (extras.key_segments >= 0)[..., None, :]
+    if "key_segments" in arrays:  # Every document counts, whether or not it has one of the rows.
+        seen &= (arrays["key_segments"] >= 0)[..., None, :]
     seen = seen.any([axis for axis, size in enumerate(batch) if size == 1], keepdims=True)
     return jnp.broadcast_to(seen, (*batch, heads, keys))
 
@@ -61,8 +59,8 @@ def _seen(arrays: Named, options: Options) -> Array:
 def _reach(arrays: Shaped, options: Options) -> int | None:
     """How many keys, from the first, some query may see, if it takes no array to tell."""
     queries = arrays["query"].shape[-3]
-    right = 0 if options.causal else window(options)["window_right"]
-    if has_bounds(arrays) or arrays.keys() & {"mask", "bias", "key_segments"} or options.mods.mask:
+    right = 0 if options.causal else options.window_right
+    if arrays.keys() & {*BOUNDS, "mask", "bias", "key_segments"} or options.mods.mask:
         return None
     return None if jax.export.is_symbolic_dim(queries) else queries + right
 
@@ -73,18 +71,13 @@ def find(arrays: Named, options: Options) -> Named:
     (*batch, _, heads, dim), devices = key.shape, options.auto_axes.devices
     types = {"key_center": (dim, key.dtype), "key_flags": (1, jnp.uint8)}
     splits: dict[Hashable, int] = {axis: common_shards(devices, size) for axis, size in enumerate(batch)}
-    found = custom_call.call(
+    call = CustomCall(
         runtime.ATTENTION_KEY_CENTER,
-        [(key, labels), (None if reach else _seen(arrays, options), (*labels[:-3], HEADS, None))],
+        {
+            "key": (key, labels),
+            "seen": (None if reach else _seen(arrays, options), (*labels[:-3], HEADS, None)),
+        },
         [(jax.ShapeDtypeStruct((*batch, 1, heads, size), dtype), labels) for size, dtype in types.values()],
-        0,
-        splits | {HEADS: math.gcd(devices, heads)},
         {"reach": reach or _extension.MAX_LENGTH},
     )
-    return dict(zip(types, found, strict=True))
-
-
-def kernel(arrays: Shaped, options: Options, gpu: _extension.Device) -> _extension.KernelPlan:
-    *batch, keys, heads, dim = arrays["key"].shape
-    seen, dtype = min(keys, _reach(arrays, options) or keys), _extension.DType[arrays["key"].dtype.name]
-    return _extension.key_center_kernel(dtype, math.prod(batch) * heads, dim, seen, gpu)
+    return dict(zip(types, call.run(splits | {HEADS: math.gcd(devices, heads)}, 0), strict=True))

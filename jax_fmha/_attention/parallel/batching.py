@@ -1,6 +1,7 @@
 """`vmap` of attention's primitives: one call, in which an operand that is not mapped is not copied."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from jax_fmha._attention.operands import HEADS, Names, own_labels, primal
+from jax_fmha._attention.operands import HEADS, Names, may_share_heads, own_labels
 from jax_fmha._attention.options import Options
-
-_MAY_SHARE_HEADS = "bias", "mask", "seeds"
 
 
 def _head_axis(name: str) -> int:
@@ -22,8 +21,8 @@ def _head_axis(name: str) -> int:
 
 
 def _maps_heads(arrays: dict[str, Array], mapped: set[str]) -> bool:
-    """Code for one head of one example is mapped over heads first. JAX has already moved that axis to the
-    front, and if it goes back among the heads, XLA drops both moves."""
+    """Whether the mapped axis can become the head axis, as for code that is written for a single head. JAX
+    has already transposed it to the front, and if it goes back among the heads, XLA drops both transposes."""
     one_head = arrays["query"].ndim == 4 and arrays["query"].shape[-2] == 1
     one_head &= not jax.export.is_symbolic_dim(arrays["query"].shape[0])  # Heads cannot be.
     return (
@@ -34,7 +33,7 @@ def _maps_heads(arrays: dict[str, Array], mapped: set[str]) -> bool:
 def _as_heads(name: str, x: Array, heads: int) -> Array:
     if HEADS not in own_labels(name):
         return x.squeeze(0)
-    if primal(name) not in _MAY_SHARE_HEADS and x.shape[0] != heads:
+    if not may_share_heads(name) and x.shape[0] != heads:
         x = jnp.broadcast_to(x, (heads, *x.shape[1:]))
     return jnp.moveaxis(x.squeeze(_head_axis(name)), 0, _head_axis(name))
 
@@ -53,16 +52,11 @@ def batch(
     }
     # Each of a vmap's examples has its own results.
     own = {name for name, axis in zip(given, axes, strict=True) if axis is not None} | set(wanted)
+    bind, out_axes = functools.partial(primitive.bind, given=given, wanted=wanted), [0] * len(wanted)
     if not _maps_heads(arrays, own):
-        return primitive.bind(*arrays.values(), given=given, wanted=wanted, options=options), [0] * len(
-            wanted
-        )
+        return bind(*arrays.values(), options=options), out_axes
 
     folded = (_as_heads(name, x, arrays["query"].shape[0]) for name, x in arrays.items())
-    results = primitive.bind(
-        *folded, given=given, wanted=wanted, options=dataclasses.replace(options, bias_sums=())
-    )
-    named = zip(wanted, results, strict=True)
-    return [jnp.expand_dims(jnp.moveaxis(x, _head_axis(name), 0), _head_axis(name)) for name, x in named], [
-        0
-    ] * len(wanted)
+    results = bind(*folded, options=dataclasses.replace(options, bias_sums=()))
+    head_axes = zip(results, map(_head_axis, wanted), strict=True)
+    return [jnp.expand_dims(jnp.moveaxis(x, axis, 0), axis) for x, axis in head_axes], out_axes

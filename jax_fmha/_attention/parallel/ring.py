@@ -1,6 +1,6 @@
 """Runs a pass on a sharded sequence: queries stay, and keys go round the devices.
 
-The derivatives use the whole sequence's output and residual, so each set of keys adds its own term to them,
+The derivatives use the whole sequence's output and LSE, so each set of keys adds its own term to them,
 and nothing is kept from hop to hop.
 """
 
@@ -10,11 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fmha._attention.autodiff import row_terms
-from jax_fmha._attention.autodiff.saved import extras_of
-from jax_fmha._attention.extras import MAX_OFFSET
-from jax_fmha._attention.merge import merged_with_remainders
-from jax_fmha._attention.operands import KEY_SIDE, QUERY_SIDE, Names, batch_rank, primal, result_types
+from jax_fmha._attention.lse import initial_lse
+from jax_fmha._attention.merge import merged_with_lse_lo
+from jax_fmha._attention.operands import (
+    KEY_SIDE,
+    MAX_OFFSET,
+    QUERY_SIDE,
+    Names,
+    batch_rank,
+    primal,
+    result_types,
+)
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.passes import Pass
 from jax_fmha._core.dtypes import sum_dtype
@@ -24,9 +30,9 @@ from jax_fmha._core.sharding import Named, Shape, varying_alike
 class _Ring:
     """Which rows each device works on, and which devices' keys it needs.
 
-    Under a causal mask late rows have the most work. So a device then trades the second half of its rows
-    with its mirror image, and holds two pieces, one as early as the other is late. Arrays get two more batch
-    dims, for the queries' pieces and the keys', which makes all four pairs one call.
+    Under a causal mask late rows have the most work. So, as in zigzag ring attention, a device trades the
+    second half of its rows with its mirror image, and holds two pieces, one as early as the other is late.
+    Arrays get two more batch dims, for the queries' pieces and the keys', so all four pairs are one call.
     """
 
     def __init__(self, arrays: Named, options: Options) -> None:
@@ -46,7 +52,7 @@ class _Ring:
         return (self.index - jnp.int32(hop)) % self.size
 
     def shifted(self, arrays: Named, hops: int) -> Named:
-        """As one transfer, because XLA runs only one beside a kernel."""
+        """As one ppermute, because XLA overlaps only one with a kernel."""
         if hops % self.size == 0 or not arrays:
             return arrays
         rows = jnp.broadcast_shapes(*(x.shape[:-1] for x in arrays.values()))
@@ -125,11 +131,8 @@ def over_all_keys(compute: Pass, uses_kernels: bool, arrays: Named, wanted: Name
     totals = {
         name: jnp.zeros(ring.shape_in_pieces(name, x.shape), ring.sum_dtype) for name, x in types.items()
     }
-    if "residual" in wanted:
-        logits = varying_alike(
-            row_terms.logits(types["residual"].shape, ring.sum_dtype, extras_of(arrays)), arrays
-        )
-        totals["residual"] = ring.in_pieces("residual", logits)
+    if "lse" in wanted:
+        totals["lse"] = ring.in_pieces("lse", varying_alike(initial_lse(types["lse"].shape, arrays), arrays))
     totals = varying_alike(totals, arrays)
     staying, keys = _by_side({name: ring.in_pieces(name, x) for name, x in arrays.items() if name != "sinks"})
     # A table's gradient is summed over the dims of the pieces, which come after the others.
@@ -145,10 +148,10 @@ def over_all_keys(compute: Pass, uses_kernels: bool, arrays: Named, wanted: Name
         found = compute(
             uses_kernels, varying_alike(staying | present | ring.bounds(staying, hop)), wanted, in_pieces
         )
-        if "residual" not in wanted:
+        if "lse" not in wanted:
             return arriving, {name: x + ring.summed(name, found[name]) for name, x in totals.items()}
         parts = ([totals[name], *jnp.split(found[name], ring.pieces, ring.rank + 1)] for name in wanted)
-        return arriving, dict(zip(wanted, merged_with_remainders(*parts), strict=True))
+        return arriving, dict(zip(wanted, merged_with_lse_lo(*parts), strict=True))
 
     first, last = ring.hops[0], ring.hops[-1]
     keys, totals = lax.fori_loop(

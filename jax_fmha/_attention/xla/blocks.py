@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fmha._attention.extras import MAX_OFFSET, Extras
 from jax_fmha._attention.mods import mapped
+from jax_fmha._attention.mods.program import TABLES
+from jax_fmha._attention.operands import MAX_OFFSET
 from jax_fmha._attention.options import Options
+from jax_fmha._attention.padding import fill_past, resized
 from jax_fmha._attention.xla import dropout
-from jax_fmha._attention.xla.padding import fill_past, resized
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named, varying_alike
 
@@ -31,7 +32,7 @@ Results = TypeVar("Results")
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """A length cut into equal blocks that start on dropout's squares, with little padding."""
+    """A length cut into equal blocks, with little padding. Each starts on a tile of the dropout pattern."""
 
     length: int
 
@@ -84,20 +85,20 @@ class Grid:
     """Blocks of queries are [..., K, N / K, rows, dim], blocks of keys are [..., K, rows, dim], and blocks of
     cells, one for each query and key, are [..., K, N / K, rows, columns]."""
 
-    def __init__(self, query: Array, key: Array, extras: Extras, options: Options) -> None:
+    def __init__(self, arrays: Named, options: Options) -> None:
+        query, key = arrays["query"], arrays["key"]
         self.queries, self.keys = Axis(query.shape[-3]), Axis(key.shape[-3])
         self.key_heads = key.shape[-2]
         self.dtype, self.sum_dtype = query.dtype, sum_dtype(query.dtype)
         self.cell_rank = query.ndim + 1
-        self.extras, self.options = extras, options
-        self.scale = options.scale if extras.scale is None else for_each_cell(extras.scale)
-        self._operands = query, key, extras
+        self.arrays, self.options = arrays, options
+        self.scale = for_each_cell(arrays["scale"]) if "scale" in arrays else options.scale
 
     def zeros(self, like: Array | jax.ShapeDtypeStruct, dim: int | None = None) -> Array:
         return jnp.zeros(like.shape if dim is None else (*like.shape[:-1], dim), self.sum_dtype)
 
     def split_queries(self, x: Array) -> Array:
-        x = fill_past(self.extras.query_lengths, x)
+        x = fill_past(self.arrays.get("query_lengths"), x)
         grouped = x.reshape(*x.shape[:-2], self.key_heads, -1, x.shape[-1])
         return self.queries.split(jnp.moveaxis(grouped, -4, -2))
 
@@ -106,14 +107,14 @@ class Grid:
         return grouped.reshape(*grouped.shape[:-3], -1, grouped.shape[-1])
 
     def split_keys(self, x: Array) -> Array:
-        return self.keys.split(jnp.moveaxis(fill_past(self.extras.key_lengths, x), -3, -2))
+        return self.keys.split(jnp.moveaxis(fill_past(self.arrays.get("key_lengths"), x), -3, -2))
 
     def join_keys(self, blocks: Array) -> Array:
         return jnp.moveaxis(self.keys.join(blocks), -2, -3)
 
-    def _product(self, subscripts: str, a: Array, b: Array) -> Array:
+    def _matmul(self, subscripts: str, a: Array, b: Array) -> Array:
         """Operands are rounded to the input dtype and sums are not, as in the kernels."""
-        # A CPU has no float16 product. TF32 and better hold every float16 exactly.
+        # A CPU has no float16 matmul. TF32 and better hold every float16 exactly.
         half = self.dtype == jnp.float16
         a, b = (x.astype(jnp.float32 if half else self.dtype) for x in (a, b))
         precision = _PRECISIONS.get(self.dtype.name, self.options.precision)
@@ -121,20 +122,20 @@ class Grid:
 
     def pairs(self, query_side: Array, key_side: Array) -> Array:
         """The dot product of each query's row with each key's."""
-        return self._product("...gth,...sh->...gts", query_side, key_side)
+        return self._matmul("...gth,...sh->...gts", query_side, key_side)
 
     def sum_over_keys(self, pairs: Array, key_side: Array) -> Array:
-        return self._product("...gts,...sh->...gth", pairs, key_side)
+        return self._matmul("...gts,...sh->...gth", pairs, key_side)
 
     def cancelling_sum_over_keys(self, pairs: Array, key_side: Array) -> Array:
-        """With what rounding takes from `pairs`, which a part common to the keys would multiply."""
+        """As a high and a low matmul: a part common to the keys would amplify the rounding of `pairs`."""
         if self.dtype == self.sum_dtype and (self.options.full_precision or self.dtype == jnp.float64):
             return self.sum_over_keys(pairs, key_side)
         high = lax.reduce_precision(pairs, exponent_bits=8, mantissa_bits=7)
         return self.sum_over_keys(high, key_side) + self.sum_over_keys(pairs - high, key_side)
 
     def sum_over_queries(self, pairs: Array, query_side: Array) -> Array:
-        return self._product("...gts,...gth->...sh", pairs, query_side)
+        return self._matmul("...gts,...gth->...sh", pairs, query_side)
 
     def grouped(self, x: Array) -> Array:
         """[..., N|1, rows, columns] -> [..., K|1, N / K|1, rows, columns]."""
@@ -168,7 +169,7 @@ class Grid:
         return rows.reshape(*leading, -1, 1), columns.reshape(*leading, 1, -1)
 
     def _positions(self, rows: Array, columns: Array) -> tuple[Array, Array]:
-        (i, j), offset = self._coordinates(rows, columns), self.extras.query_offset
+        (i, j), offset = self._coordinates(rows, columns), self.arrays.get("query_offset")
         return i if offset is None else i + for_each_cell(offset.clip(-MAX_OFFSET, MAX_OFFSET)), j
 
     def distances(self, rows: Array, columns: Array) -> Array:
@@ -178,24 +179,18 @@ class Grid:
 
     def mod_inputs(self, rows: Array, columns: Array, **more_tables: Array) -> tuple[Named, Named]:
         """A block's indices and the tables, as `_attention/mods/mapped.py` takes them."""
-        assert self.extras.origins is not None
-        batch, head, shift = jnp.split(self.grouped(self.extras.origins[..., None, :]), 3, -1)
+        batch, head, shift = jnp.split(self.grouped(self.arrays["origins"][..., None, :]), 3, -1)
         p, j = (x + shift[..., :1, :1, :, :] for x in self._positions(rows, columns))
-        tables = {
-            name: x[..., None, None, None, None, :]
-            for name, x in {**self.extras.tables, **more_tables}.items()
-        }
+        given = {name: self.arrays[name] for name in TABLES if name in self.arrays} | more_tables
+        tables = {name: x[..., None, None, None, None, :] for name, x in given.items()}
         return {"batch": batch, "head": head, "query": p, "key": j}, tables
 
     def visible(self, rows: Array, columns: Array) -> Array:
         """Which keys (columns) each query (row) sees: all the masks together."""
-        extras, (i, j), distances = (
-            self.extras,
-            self._coordinates(rows, columns),
-            self.distances(rows, columns),
-        )
+        arrays, (i, j) = self.arrays, self._coordinates(rows, columns)
+        distances = self.distances(rows, columns)
         masks = [i < self.queries.length, j < self.keys.length]
-        for index, lengths in ((i, extras.query_lengths), (j, extras.key_lengths)):
+        for index, lengths in ((i, arrays.get("query_lengths")), (j, arrays.get("key_lengths"))):
             if lengths is not None:
                 masks.append(index < for_each_cell(lengths))
         if self.options.causal:
@@ -203,12 +198,12 @@ class Grid:
         if self.options.window is not None:
             left, right = self.options.window
             masks += [-left <= distances, distances <= right]
-        if extras.query_segments is not None and extras.key_segments is not None:
-            of_queries = self.cells(extras.query_segments[..., None, :, None], rows, columns)
-            of_keys = self.cells(extras.key_segments[..., None, None, :], rows, columns)
+        if "query_segments" in arrays:
+            of_queries = self.cells(arrays["query_segments"][..., None, :, None], rows, columns)
+            of_keys = self.cells(arrays["key_segments"][..., None, None, :], rows, columns)
             masks += [of_queries == of_keys, of_queries >= 0]
-        if extras.mask is not None:
-            masks.append(self.cells(extras.mask, rows, columns))
+        if "mask" in arrays:
+            masks.append(self.cells(arrays["mask"], rows, columns))
         if self.options.mods.mask is not None:
             masks.append(mapped.values(self.options.mods.mask, *self.mod_inputs(rows, columns)))
         return functools.reduce(jnp.logical_and, masks)
@@ -224,7 +219,7 @@ class Grid:
         def step(carry: Carry, item: tuple[Array, Tree]) -> tuple[Carry, Results]:
             return body(carry, self.queries.indices(item[0]), item[1])
 
-        return lax.scan(step, varying_alike(carry, self._operands), (jnp.arange(self.queries.count), blocks))
+        return lax.scan(step, varying_alike(carry, self.arrays), (jnp.arange(self.queries.count), blocks))
 
     def fold_keys(self, body: Callable[[Carry, Array, Place], Carry], carry: Carry, rows: Array) -> Carry:
         """Folds `body(carry, block, place)` over the blocks of keys of which `rows` see any."""
@@ -234,4 +229,4 @@ class Grid:
             place = Place(rows, columns, self.visible(rows, columns))
             return lax.cond(place.visible.any(), lambda c: body(c, block, place), lambda c: c, carry)
 
-        return lax.fori_loop(0, self.keys.count, step, varying_alike(carry, self._operands))
+        return lax.fori_loop(0, self.keys.count, step, varying_alike(carry, self.arrays))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fmha._attention.xla.padding import resized
+from jax_fmha._attention.padding import resized
 from jax_fmha._core.sharding import varying_alike
 
 # One call serves 8 cells of a square this wide: those that one lane holds of a tensor-core product.

@@ -7,79 +7,74 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fmha._attention.autodiff import row_terms
-from jax_fmha._attention.autodiff.saved import Saved, delta_of, weights_from
-from jax_fmha._attention.extras import Extras
+from jax_fmha._attention.lse import delta_of, initial_lse, weights_from
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.operands import primal
 from jax_fmha._attention.options import Options
+from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.xla.blocks import Grid, Place, for_each_cell
-from jax_fmha._attention.xla.padding import fill_past
 from jax_fmha._attention.xla.scores import Scores
 from jax_fmha._core.sharding import Named
 
 Arrays = tuple[Array, ...]
 
 
-def forward(query: Array, key: Array, value: Array, extras: Extras, *, options: Options) -> Named:
-    grid = Grid(query, key, extras, options)
+def forward(arrays: Named, options: Options) -> Named:
+    query, key, value, grid = arrays["query"], arrays["key"], arrays["value"], Grid(arrays, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
 
     def query_block(_: None, rows: Array, blocks: Arrays) -> tuple[None, Arrays]:
         q, sink = blocks
 
         def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
-            top, total, output = carry
+            row_max, total, output = carry
             scores = Scores(grid, place, q, keys[block])
-            new_top = jnp.maximum(top, scores.values.max(-1, keepdims=True))
-            weights, shrink = weights_from(scores.values, new_top), weights_from(top, new_top)
-            total = total * shrink + weights.sum(-1, keepdims=True)
+            new_max = jnp.maximum(row_max, scores.values.max(-1, keepdims=True))
+            weights, rescale = weights_from(scores.values, new_max), weights_from(row_max, new_max)
+            total = total * rescale + weights.sum(-1, keepdims=True)
             return (
-                new_top,
+                new_max,
                 total,
-                output * shrink + grid.sum_over_keys(scores.dropped(weights), values[block]),
+                output * rescale + grid.sum_over_keys(scores.dropped(weights), values[block]),
             )
 
         start: Arrays = (sink, weights_from(sink, sink), grid.zeros(q, value.shape[-1]))
-        top, total, output = grid.fold_keys(key_block, start, rows)
+        row_max, total, output = grid.fold_keys(key_block, start, rows)
         total = jnp.where(total == 0, 1, total)
-        outputs = ((output * scale / total).astype(query.dtype) for scale in (options.dropout_scale, 1))
-        return None, (*outputs, top, jnp.log(total))
+        outputs = ((output * scale / total).astype(query.dtype) for scale in (options.kept_scale, 1))
+        return None, (*outputs, row_max, jnp.log(total))
 
-    blocks = tuple(
-        map(
-            grid.split_queries, (query, row_terms.logits(query.shape[:-1], grid.sum_dtype, extras)[..., None])
-        )
+    blocks = tuple(map(grid.split_queries, (query, initial_lse(query.shape[:-1], arrays)[..., None])))
+    output, unscaled, row_max, log_total = map(
+        grid.join_queries, grid.scan_queries(query_block, None, blocks)[1]
     )
-    output, unscaled, top, log_total = map(grid.join_queries, grid.scan_queries(query_block, None, blocks)[1])
-    top, log_total = fill_past(extras.query_lengths, top[..., 0], -jnp.inf), log_total[..., 0]
-    residual = top + log_total
-    remainder = jnp.where(top == -jnp.inf, 0, (top - residual) + log_total)
-    return {"output": output, "unscaled_output": unscaled, "residual": residual, "remainder": remainder}
+    row_max, log_total = fill_past(arrays.get("query_lengths"), row_max[..., 0], -jnp.inf), log_total[..., 0]
+    lse = row_max + log_total
+    lse_lo = jnp.where(row_max == -jnp.inf, 0, (row_max - lse) + log_total)
+    return {"output": output, "unscaled_output": unscaled, "lse": lse, "lse_lo": lse_lo}
 
 
-def _split_statistics(grid: Grid, saved: Saved) -> list[Array]:
-    """The arguments of `weights_from` after the scores."""
-    return [grid.split_queries(x[..., None]) for x in (saved.residual, saved.remainder)]
+def _split_lse(grid: Grid) -> list[Array]:
+    return [grid.split_queries(grid.arrays[name][..., None]) for name in ("lse", "lse_lo")]
 
 
-def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, Array]:
-    """The tangents of the output and the residual, from any of the query, key, value, scale, bias,
-    slopes, tables and shift. Neither is rounded, for in a ring the hops' shares may cancel."""
-    query, key, value = saved[:3]
-    grid = Grid(query, key, saved.extras, options)
+def tangent(arrays: Named, options: Options) -> Named:
+    """The tangents of the output and the LSE, from any of the query, key, value, scale, bias, slopes, tables
+    and shift. Neither is rounded, for in a ring the hops' shares may cancel."""
+    query, key, value, grid = arrays["query"], arrays["key"], arrays["value"], Grid(arrays, options)
+    tangents = {primal(name): x for name, x in arrays.items() if name != primal(name)}
     d_query, d_key, d_value = (
-        tangents.get(name, jnp.zeros_like(getattr(saved, name))) for name in ("query", "key", "value")
+        tangents.get(name, jnp.zeros_like(arrays[name])) for name in ("query", "key", "value")
     )
     keys, values, d_keys, d_values = map(grid.split_keys, (key, value, d_key, d_value))
-    d_shift = tangents.get("shift", jnp.zeros_like(saved.residual))
+    d_shift = tangents.get("shift", jnp.zeros_like(arrays["lse"]))
 
     def query_block(_: None, rows: Array, blocks: Arrays) -> tuple[None, Arrays]:
-        q, d_q, out, row_shift, *statistics = blocks
+        q, d_q, out, row_shift, *lse = blocks
 
         def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
             scores = Scores(grid, place, q, keys[block])
-            weights = weights_from(scores.values, *statistics)
+            weights = weights_from(scores.values, *lse)
             d_scores = grid.scale * (grid.pairs(d_q, keys[block]) + grid.pairs(q, d_keys[block]))
             if "scale" in tangents:
                 d_scores += for_each_cell(tangents["scale"]) * scores.products
@@ -95,39 +90,31 @@ def tangent(saved: Saved, tangents: Named, *, options: Options) -> tuple[Array, 
             return carry[0] + mixed, carry[1] + moved.sum(-1, keepdims=True)
 
         start: Arrays = (grid.zeros(q, value.shape[-1]), grid.zeros(q, 1))
-        mixed, d_log_sum_exp = grid.fold_keys(key_block, start, rows)
-        d_out = (mixed - d_log_sum_exp * out.astype(mixed.dtype)) * options.dropout_scale
-        return None, (d_out, d_log_sum_exp)
+        mixed, d_lse = grid.fold_keys(key_block, start, rows)
+        d_out = (mixed - d_lse * out.astype(mixed.dtype)) * options.kept_scale
+        return None, (d_out, d_lse)
 
-    query_side = query, d_query, saved.output, d_shift[..., None]
-    blocks = (*map(grid.split_queries, query_side), *_split_statistics(grid, saved))
-    d_output, d_residual = map(grid.join_queries, grid.scan_queries(query_block, None, blocks)[1])
-    return d_output, d_residual[..., 0]
+    query_side = query, d_query, arrays["output"], d_shift[..., None]
+    blocks = (*map(grid.split_queries, query_side), *_split_lse(grid))
+    d_output, d_lse = map(grid.join_queries, grid.scan_queries(query_block, None, blocks)[1])
+    return {"d_output": d_output, "d_lse": d_lse[..., 0]}
 
 
-def gradients(
-    saved: Saved,
-    d_output: Array,
-    d_residual: Array | None,
-    results: Mapping[str, jax.ShapeDtypeStruct],
-    *,
-    options: Options,
-) -> Named:
+def gradients(arrays: Named, results: Mapping[str, jax.ShapeDtypeStruct], options: Options) -> Named:
     """Any of the gradients of the query, key, value, bias, slopes and tables, and the shift pass's sums."""
     wanted = {primal(name): x for name, x in results.items()}
-    query, key, value, extras = saved[:4]
-    grid = Grid(query, key, extras, options)
+    query, key, value, grid = arrays["query"], arrays["key"], arrays["value"], Grid(arrays, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
-    delta = delta_of(saved, d_output, d_residual, options)
+    delta = delta_of(arrays, options)
     row_sums = [name for name in ("shift", "row_scale", "mean_by_scale") if name in wanted]
 
     def query_block(sums: Named, rows: Array, blocks: Arrays) -> tuple[Named, Named]:
-        q, d_out, row_delta, *statistics = blocks
+        q, d_out, row_delta, *lse = blocks
 
         def key_block(sums: Named, block: Array, place: Place) -> Named:
             scores = Scores(grid, place, q, keys[block])
-            weights = weights_from(scores.values, *statistics)
-            d_weights = scores.dropped(grid.pairs(d_out, values[block])) * options.dropout_scale
+            weights = weights_from(scores.values, *lse)
+            d_weights = scores.dropped(grid.pairs(d_out, values[block])) * options.kept_scale
             d_modified = weights * (d_weights - row_delta)
             d_scores = scores.through_mod(d_modified)
             d_products = scores.through_cap(d_scores)
@@ -156,18 +143,18 @@ def gradients(
             own["query"] = (own["query"] * grid.scale).astype(query.dtype)
         return sums, own
 
-    slopes = None if extras.slopes is None else extras.slopes[..., None, None]
+    slopes = arrays["slopes"][..., None, None] if "slopes" in arrays else None
     summed = {"key": keys, "value": values, "bias": wanted.get("bias"), "slopes": slopes}
     summed |= {name: wanted.get(name) for name in TABLES}
     start = {name: grid.zeros(x) for name, x in summed.items() if name in wanted and x is not None}
-    blocks = (*map(grid.split_queries, (query, d_output, delta[..., None])), *_split_statistics(grid, saved))
+    blocks = (*map(grid.split_queries, (query, arrays["d_output"], delta[..., None])), *_split_lse(grid))
     sums, of_rows = grid.scan_queries(query_block, start, blocks)
     sums |= {name: grid.join_queries(of_rows[name])[..., 0] for name in row_sums}
-    scale = options.scale if extras.scale is None else extras.scale[..., None, None, None]
+    scale = arrays["scale"][..., None, None, None] if "scale" in arrays else options.scale
     finish = {
         "query": lambda: grid.join_queries(of_rows["query"]),
         "key": lambda: (grid.join_keys(sums["key"]) * scale).astype(key.dtype),
-        "value": lambda: grid.join_keys(sums["value"] * options.dropout_scale).astype(value.dtype),
+        "value": lambda: grid.join_keys(sums["value"] * options.kept_scale).astype(value.dtype),
         "slopes": lambda: sums["slopes"][..., 0, 0],
     }
     return {

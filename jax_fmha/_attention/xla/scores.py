@@ -1,4 +1,4 @@
-"""The portable path's chain from a block of products to a block of weights, and its derivatives."""
+"""The portable path's score chain, from a block of QK^T to its masked scores, and its derivatives."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,21 +15,21 @@ class Scores:
 
     def __init__(self, grid: Grid, place: Place, query: Array, key: Array) -> None:
         self.grid, self.place = grid, place
-        options, extras = grid.options, grid.extras
+        options, arrays = grid.options, grid.arrays
         self.products = grid.pairs(query, key)
         scores = self.products * grid.scale
         self._tanh = None
-        if options.softcap is not None:
+        if options.softcap:
             self._tanh = jnp.tanh(scores / options.softcap)
             scores = options.softcap * self._tanh
-        self._before_mod = scores = self.biased(scores, extras.bias, extras.slopes)
+        self._before_mod = scores = self.biased(scores, arrays.get("bias"), arrays.get("slopes"))
         if options.mods.score is not None:
             scores = jnp.broadcast_to(self._evaluated(options.mods.score), scores.shape)
         self.values = jnp.where(place.visible, scores, -jnp.inf)
 
         self._kept = None
-        if extras.seeds is not None:
-            numbers = dropout.random_numbers(extras.seeds, place.rows, place.columns)
+        if "seeds" in arrays:
+            numbers = dropout.random_numbers(arrays["seeds"], place.rows, place.columns)
             self._kept = grid.grouped(numbers >= options.dropout_threshold)
 
     def _mod_inputs(self, **more_tables: Array) -> tuple[Named, Named]:

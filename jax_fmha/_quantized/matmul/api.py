@@ -5,13 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha import _extension
 from jax_fmha._core.backends import (
     Implementation,
     check_implementation,
     current_precision,
     implementation_for,
-    is_concrete,
 )
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.eager import one_program
@@ -61,9 +59,11 @@ def quantized_matmul(
     precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     operands = varying_alike(Operands(x, w.codes, w.scales, w.offsets, w.table, bias))
     options = Options(precision, implementation_for("x", x.dtype, implementation), w.layout, transposed=False)
-    if options.needs_cuda and is_concrete(x) and x.size and options.results:
-        _extension.product_scratch_bytes(cuda.problem_of(operands, options))  # Refuses what no GPU takes.
     return _run(operands, options)
 
 
-_run = one_program("options")(product)
+@one_program("options")
+def _run(operands: Operands, options: Options) -> Array:
+    if options.needs_cuda and operands.x.size != 0 and options.results:
+        cuda.check_supported(operands, options)  # Refuses now what lowering would refuse later.
+    return product(operands, options)

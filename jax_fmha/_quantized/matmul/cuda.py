@@ -2,45 +2,19 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fmha import _extension
-from jax_fmha._core import custom_call, runtime
+from jax_fmha._core import runtime
 from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards, most_shards
 from jax_fmha._core.backends import is_concrete
+from jax_fmha._core.custom_call import CustomCall, attributes_from
 from jax_fmha._quantized.matmul import portable
 from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, TOKENS, Operands, Options
 
 MOST_FUSED_TOKENS = 1536
-
-
-def _attributes(options: Options) -> dict[str, Any]:
-    layout = options.layout
-    return {
-        "bits": layout.bits,
-        "block_size": layout.block_size if layout.blocks > 1 or layout.skew else 0,
-        "skew": layout.skew,
-        "transposed": options.transposed,
-        "forced": options.forced,
-    }
-
-
-def problem_of(operands: Operands, options: Options) -> _extension.ProductProblem:
-    return _extension.ProductProblem(
-        dtype=_extension.DType[operands.x.dtype.name],
-        batches=math.prod(operands.batch),
-        tokens=operands.tokens,
-        depth=operands.x.shape[-1],
-        results=options.results,
-        has_table=operands.table is not None,
-        has_offsets=operands.offsets is not None,
-        scale_dtype=_extension.DType[operands.scales.dtype.name],
-        **_attributes(options),
-    )
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -72,32 +46,40 @@ def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
     }
 
 
-def fused(operands: Operands, options: Options) -> Array:
-    if is_concrete(operands):
-        custom_call.check_batch_runs(operands.present().values(), operands.batch)
-    splits, labels = _splits(operands, options), options.labels(operands)
-    adds_bias = splits[options.depth_label] == 1  # Or each shard would add it.
+def custom_call(operands: Operands, options: Options) -> CustomCall:
     # The kernels copy 16 bytes at a time.
     x, weight = _padded(operands.x, 8), jax.tree.map(lambda array: _padded(array, 16), operands[1:4])
-    rows = jax.tree.map(
-        lambda array: array[..., None, :], (operands.table, operands.bias if adds_bias else None)
-    )
+    rows = jax.tree.map(lambda array: array[..., None, :], (operands.table, operands.bias))
+    labels, layout = options.labels(operands), options.layout
     labels |= {name: (*labels[name][:-1], None, labels[name][-1]) for name in ("table", "bias")}
-    # Any amount of scratch memory gives the right result.
-    scratch_bytes = (
-        _extension.product_scratch_bytes(problem_of(operands._replace(x=x), options))
-        if is_concrete(operands)
-        else 0
-    )
-    (y,) = custom_call.call(
+    block_size = layout.block_size if layout.blocks > 1 or layout.skew else 0
+    return CustomCall(
         runtime.QUANTIZED_PRODUCT,
-        list(zip((x, *weight, *rows), map(labels.__getitem__, Operands._fields), strict=True)),
+        {name: (array, labels[name]) for name, array in Operands(x, *weight, *rows).present().items()},
         [(options.result_type(operands), labels["y"])],
-        scratch_bytes // math.prod(splits.values()),
-        splits,
-        _attributes(options),
-        in_place=range(1, 5),  # The weight's arrays.
+        attributes_from(
+            runtime.QUANTIZED_PRODUCT, options, bits=layout.bits, block_size=block_size, skew=layout.skew
+        ),
     )
+
+
+def check_supported(operands: Operands, options: Options) -> None:
+    """Raises ValueError if no GPU's kernels would take the call."""
+
+    def check(operands: Operands) -> None:
+        x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.tokens, -1)
+        custom_call(operands._replace(x=x), options).dry_run()
+
+    jax.eval_shape(check, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands))
+
+
+def fused(operands: Operands, options: Options) -> Array:
+    splits = _splits(operands, options)
+    adds_bias = splits[options.depth_label] == 1  # Or each shard would add it.
+    call = custom_call(operands if adds_bias else operands._replace(bias=None), options)
+    # Any amount of scratch memory gives the right result.
+    scratch_bytes = call.scratch_bytes({}) // math.prod(splits.values())
+    (y,) = call.run(splits, scratch_bytes, in_place=("codes", "scales", "offsets", "table"))
     return y if adds_bias else portable.with_bias(y, operands)
 
 

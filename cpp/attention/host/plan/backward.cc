@@ -1,35 +1,59 @@
 #include "attention/host/plan/backward.h"
 
-#include <algorithm>
-
-#include "attention/host/sm90.h"
-#include "attention/host/warp.h"
-#include "base/swizzle.h"
-
 namespace fmha {
 namespace {
 
-// Few key tiles with long walks (MQA, or few keys and many queries) would leave most of the GPU idle.
-int choose_parts(const AttentionProblem& problem) {
-  constexpr i64 kEnoughBlocks = 256, kFewestQueriesInPart = 1024;
-  const i64 slices = ceil_div(std::max(problem.head_dim, problem.value_dim), 256);
-  const i64 blocks = problem.batches * problem.key_heads * ceil_div(problem.keys, kMostBackwardRows) * slices;
-  const i64 wanted = (kEnoughBlocks + blocks - 1) / blocks;
-  return int(std::clamp<i64>(problem.queries * problem.group() / kFewestQueriesInPart, 1, wanted));
-}
+using Ways = std::vector<std::vector<Pass>>;
 
-// Summing the queries' gradient saves two products of seven, but its float32 sums
-// cost more than those products when there are few keys or queries. Wider heads leave it no registers.
-bool may_accumulate_dq(const AttentionProblem& problem) {
-  return !(problem.reproducible && problem.features().has_block_mask()) &&
-
-         std::min(problem.queries, problem.keys) > 256 && problem.dtype != DType::kFloat32 &&
+// Accumulating dQ beside dK and dV saves two GEMMs of seven, but its float32 accumulator costs more than that
+// when there are few keys or queries. Wider heads leave it no registers.
+bool may_accumulate_dq(const AttentionProblem& problem, const Lengths& lengths) {
+  return !(problem.reproducible && problem.features.has_block_mask()) && lengths.queries.may_exceed(256) &&
+         lengths.keys.may_exceed(256) && problem.dtype != DType::kFloat32 &&
          std::max(problem.head_dim, problem.value_dim) <= 256;
 }
 
+// The ways to share the three gradients out among passes, by their number of GEMMs: five, six, seven, eight.
+Ways backward_ways(const AttentionProblem& problem, const AttentionFamily& family) {
+  const bool in_splits = problem.dkv_splits > 1;
+  const bool head_by_head = problem.group() > 1 && (problem.windowed() || problem.features.has_block_mask());
+  const auto giving = [&](std::string_view gradients) {
+    const auto has = [&](char name) { return gradients.find(name) != gradients.npos; };
+    return Pass{.query_gradient = has('q'),
+                .key_gradient = has('k'),
+                .value_gradient = has('v'),
+                .in_splits = in_splits && gradients != "q",
+                .head_by_head = head_by_head && gradients != "q",
+                .in_order = problem.reproducible && has('q') && has('k')};
+  };
+  Ways ways;
+  const bool can_order = family.orders_dq && !in_splits;
+  if (may_accumulate_dq(problem, problem.lengths()) && (can_order || !problem.reproducible))
+    ways = {{giving("qkv")}, {giving("qk"), giving("v")}};
+  ways.push_back({giving("q"), giving("kv")});
+  ways.push_back({giving("q"), giving("k"), giving("v")});
+  if (problem.features.key_flags) {
+    for (std::vector<Pass>& way : ways) way.insert(way.begin(), Pass{});
+  }
+  return ways;
+}
+
+std::vector<std::pair<Pass, TiledKernel>> first_that_fits(const Ways& ways, const AttentionProblem& problem,
+                                                          const Choice& choice) {
+  for (const std::vector<Pass>& way : ways) {
+    std::vector<std::pair<Pass, TiledKernel>> passes;
+    for (const Pass pass : way) {
+      if (const auto tiled = family_of(choice).backward(problem, choice, pass))
+        passes.emplace_back(pass, *tiled);
+    }
+    if (passes.size() == way.size()) return passes;
+  }
+  throw std::invalid_argument("no backward kernel fits this GPU's shared memory");
+}
+
 // Blocks are multiples of 16 rows, so the last one starts at such a multiple below the end.
-int most_padded_queries(const AttentionProblem& problem) {
-  return round_up(round_up(problem.queries, 16) - 16 + kMostBackwardRows, PrepareConfig::kQueries);
+Size most_padded_queries(Size queries) {
+  return round_up(round_up(queries, 16) + (kMostBackwardRows - 16), PrepareConfig::kQueries);
 }
 
 // Tells the passes apart in a profile.
@@ -39,18 +63,18 @@ std::string gradient_names(Pass pass) {
          (pass.value_gradient ? "_dv" : "");
 }
 
-TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int stationary_rows, int splits) {
+TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int stationary_rows) {
   const i64 row_bytes = problem.key_and_value_bytes() + pass.accumulates_dq() * problem.head_dim * 4;
   if (pass.kv_stationary()) {
-    // Taken as uneven, tiles of several heads alternate, and each starts well after the one that it follows.
-    // Short tiles are drawn more often, so it takes more heads to keep them a turn apart.
+    // Tiles that add to dQ in order wait for the tile before. Scheduled as uneven, several heads' tiles
+    // alternate, so each starts well after that one. Short tiles start more often, and need more heads.
     const TileGrid::Longest longest = longest_tile(problem, true);
     const int alternating = longest == TileGrid::Longest::kAllEqual ? 2 : 8;
     return {.tiles = ceil_div(problem.keys, stationary_rows),
-            .heads = int(problem.key_heads * splits),
+            .heads = int(problem.key_heads * problem.dkv_splits),
             .batches = int(problem.batches),
             .longest = pass.in_order ? TileGrid::Longest::kFirst : longest,
-            .sharing_heads = splits,
+            .sharing_heads = problem.dkv_splits,
             .streamed_bytes = problem.queries * problem.group() * row_bytes,
             .fewest_in_section = pass.in_order ? alternating : 1,
             .tiles_wait = pass.in_order};
@@ -65,58 +89,49 @@ TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int stationary_ro
 
 KernelPlan plan_prepare(const AttentionProblem& problem, const Choice& choice, int padded_queries,
                         int dq_accum_dims) {
-  const KernelClass kernel{"attention_backward_prepare", "attention/auxiliary/backward_prepare.h",
-                           "BackwardPrepare"};
-  ConfigText config = ConfigText("PrepareConfig")
-                          .set("dtype", problem.dtype)
-                          .set("tf32", choice.family == Family::kWarp && choice.atom == Atom::kTf32)
-                          .set("value_dim", int(problem.value_dim))
-                          .set("dq_accum_dims", dq_accum_dims)
-                          .set("sharing", problem.shares_operands ? problem.features().sharing : Sharing{});
-  if (problem.extras.dropout) config.set("dropout", true);
+  const Sharing sharing = problem.features.sharing;
+  const PrepareConfig config{.dtype = problem.dtype,
+                             .tf32 = choice.atom == Atom::kTf32,
+                             .value_dim = int(problem.value_dim),
+                             .dq_accum_dims = dq_accum_dims,
+                             .sharing = sharing.operands ? sharing : Sharing{},
+                             .dropout = problem.features.dropout};
   const i64 blocks = problem.batches * problem.query_heads * (padded_queries / PrepareConfig::kQueries);
-  return instantiate(kernel, config, choice.target, blocks, PrepareConfig::kThreads, 0);
+  return instantiate({"attention_backward_prepare", "attention/auxiliary/backward_prepare.h",
+                      "BackwardPrepare", source_of(config)},
+                     choice.target, blocks, PrepareConfig::kThreads, 0);
 }
 
-KernelPlan plan_finish(const AttentionProblem& problem, DqAccumLayout sums, const Target& target) {
-  const KernelClass kernel{"attention_backward_finish", "attention/auxiliary/backward_finish.h",
-                           "BackwardFinish"};
-  const ConfigText layout = ConfigText("DqAccumLayout")
-                                .set("chunk_queries", sums.chunk_queries)
-                                .set("dims", sums.dims)
-                                .set("run", sums.run);
-  const ConfigText config = ConfigText("FinishConfig")
-                                .set("dtype", problem.dtype)
-                                .set("head_dim", int(problem.head_dim))
-                                .set("sums", layout);
+KernelPlan plan_finish(const AttentionProblem& problem, DqAccumLayout dq_accum, const Target& target) {
+  const FinishConfig config{problem.dtype, int(problem.head_dim), dq_accum};
   const i64 warps = problem.batches * problem.query_heads * ceil_div(problem.queries, fragment::kWarpRows) *
-                    swizzle::slabs(sums.dims);
+                    swizzle::slabs(dq_accum.dims);
   constexpr int kWarps = FinishConfig::kThreads / kWarpSize;
-  return instantiate(kernel, config, target, (warps + kWarps - 1) / kWarps, FinishConfig::kThreads, 0);
+  return instantiate({"attention_backward_finish", "attention/auxiliary/backward_finish.h", "BackwardFinish",
+                      source_of(config)},
+                     target, (warps + kWarps - 1) / kWarps, FinishConfig::kThreads, 0);
 }
 
-BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, const Ways& ways) {
-  const Choice choice = dispatch(problem, device);
-  BackwardPlan plan{choice.family, backward_buffers(problem), 0, {}, {}, {}};
+BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, const Choice& choice,
+                         const Ways& ways) {
+  BackwardPlan plan{choice, backward_layout(problem, problem.lengths())};
+  problem.require_scratch(plan.layout.bytes.value);
   int dq_accum_dims = 0;
-  for (auto& [pass, sums, tiled] : first_that_fits(ways, [&](Pass pass) {
-         return choice.family == Family::kSm90 ? sm90_backward(problem, pass, choice.target)
-                                               : warp_backward(problem, pass, choice);
-       })) {
+  for (auto& [pass, tiled] : first_that_fits(ways, problem, choice)) {
+    const bool by_keys = pass.kv_stationary();
     tiled.kernel.entry += gradient_names(pass);
-    tiled.kernel.definitions = problem.extras.mods.definitions(problem.backward_features(pass).mods);
-    const TileGrid grid = tile_grid(problem, pass, tiled.stationary_rows, plan.buffers.splits);
-    plan.passes.push_back({pass, schedule_kernel(tiled, grid, device, choice.target)});
-    plan.passes.back().scheduled.survey =
-        plan_block_mask(problem, pass.kv_stationary(), tiled.stationary_rows,
-                        pass.kv_stationary() ? problem.group() : 1, choice.target);
-    const int padded =
-        round_up(problem.queries, pass.kv_stationary() ? tiled.block_rows : tiled.stationary_rows);
+    tiled.kernel.definitions = problem.mods.definitions(problem.backward_features(pass).mods);
+    ScheduledKernel scheduled =
+        schedule_kernel(tiled, tile_grid(problem, pass, tiled.stationary_rows), device, choice.target);
+    scheduled.block_mask = plan_block_mask(problem, by_keys, tiled.stationary_rows,
+                                           by_keys ? problem.group() : 1, choice.target);
+    plan.passes.push_back({pass, scheduled});
+    const int padded = round_up(problem.queries, by_keys ? tiled.block_rows : tiled.stationary_rows);
     plan.padded_queries = std::max(plan.padded_queries, round_up(padded, PrepareConfig::kQueries));
     if (pass.accumulates_dq())
-      plan.finish = plan_finish(problem, sums, choice.target), dq_accum_dims = sums.dims;
+      plan.finish = plan_finish(problem, tiled.dq_accum, choice.target), dq_accum_dims = tiled.dq_accum.dims;
   }
-  if (plan.padded_queries > most_padded_queries(problem))
+  if (plan.padded_queries > most_padded_queries(problem.queries).value)
     throw std::logic_error("the tiles outgrow the scratch memory");
   plan.prepare = plan_prepare(problem, choice, plan.padded_queries, dq_accum_dims);
   return plan;
@@ -132,36 +147,36 @@ std::vector<KernelPlan> BackwardPlan::kernels() const {
   return all;
 }
 
-BackwardBuffers backward_buffers(const AttentionProblem& problem) {
-  check_supported(problem);
-  const i64 rows = problem.batches * problem.query_heads * most_padded_queries(problem);
-  const i64 turns = problem.reproducible ? rows / BackwardScratch::kQueriesPerSemaphore : 0;
-  const i64 statistics_offset = sizeof(BackwardScratch::Header) + (turns * sizeof(u32) + 255) / 256 * 256;
-  const i64 dq_accum_offset = statistics_offset + rows * statistics::kBytesPerQuery;
-  const i64 dq_accum_dims =
-      may_accumulate_dq(problem) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
-  const i64 block_mask_offset = dq_accum_offset + rows * dq_accum_dims * 4;
-  return {problem.splits ? problem.splits : choose_parts(problem), statistics_offset, dq_accum_offset,
-          block_mask_offset, block_mask_offset + block_mask_bytes(problem)};
+// Few key tiles with long main loops (MQA, or few keys and many queries) would leave most of the GPU idle, so
+// several blocks then share a tile's queries.
+int choose_dkv_splits(const AttentionProblem& problem) {
+  constexpr i64 kEnoughBlocks = 256, kFewestQueriesInSplit = 1024;
+  const i64 slices = ceil_div(std::max(problem.head_dim, problem.value_dim), 256);
+  const i64 blocks = problem.batches * problem.key_heads * ceil_div(problem.keys, kMostBackwardRows) * slices;
+  const i64 wanted = (kEnoughBlocks + blocks - 1) / blocks;
+  return int(std::clamp<i64>(problem.queries * problem.group() / kFewestQueriesInSplit, 1, wanted));
+}
+
+BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths) {
+  const Size rows = lengths.batches * problem.query_heads * most_padded_queries(lengths.queries);
+  const Size semaphores = problem.reproducible ? rows / BackwardScratch::kQueriesPerSemaphore : 0;
+  const int dims =
+      may_accumulate_dq(problem, lengths) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
+  BackwardLayout at;
+  at.statistics = sizeof(BackwardScratch::Header) + round_up(semaphores * sizeof(u32), 256);
+  at.dq_accum = at.statistics + rows * statistics::kBytesPerQuery;
+  at.block_mask = at.dq_accum + rows * (dims * sizeof(float));
+  at.bytes = at.block_mask + block_mask_bytes(problem, lengths);
+  return at;
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {
-  const bool in_splits = backward_buffers(problem).splits > 1;
-  // Tiles can wait for their turn only if they start in order, as whole tiles of a persistent kernel do.
-  const bool can_order = dispatch(problem, device).family == Family::kSm90 && !in_splits;
-  const PassOptions options{
-      may_accumulate_dq(problem) && (can_order || !problem.reproducible), in_splits,
-      problem.group() > 1 && (problem.windowed() || problem.features().has_block_mask()),
-      problem.reproducible};
-  Ways ways = options.ways();
-  if (problem.extras.key_flags) {
-    for (std::vector<Pass>& way : ways) way.insert(way.begin(), Pass{});
-  }
-  return plan_passes(problem, device, ways);
+  const Choice choice = dispatch(problem, device);
+  return plan_passes(problem, device, choice, backward_ways(problem, family_of(choice)));
 }
 
 BackwardPlan plan_shift_gradient(const AttentionProblem& problem, const Device& device) {
-  return plan_passes(problem, device, {{Pass{}}});
+  return plan_passes(problem, device, dispatch(problem, device), {{Pass{}}});
 }
 
 }  // namespace fmha

@@ -1,5 +1,5 @@
-// The kernels that find which blocks segments, a dense mask and `mask_mod` leave visible, and the memory for
-// what they write.
+// Plans the kernels that build the block mask: the blocks that segments, a dense mask and `mask_mod` leave
+// visible.
 #pragma once
 
 #include <optional>
@@ -8,20 +8,21 @@
 
 namespace fmha {
 
-// The memory has the mask's bits, and then the lists. Neither has its address yet.
+// The memory has the dense mask's bits, and then each tile's list of blocks. Neither has its address yet.
 struct BlockMaskPlan {
   std::optional<KernelPlan> pack_mask;
   MaskBits bits;
   KernelPlan kernel;
-  int tiles, heads, members;
+  int tiles, heads, heads_per_list;
   BlockMask lists;
+  i64 lists_offset;
 };
 
-// Enough for any device's tiles, held on either side.
-i64 block_mask_bytes(const AttentionProblem& problem);
+// Enough for any device's tiles, with either side stationary.
+Size block_mask_bytes(const AttentionProblem& problem, const Lengths& lengths);
 
-// Nothing, if the problem has none of those masks. A tile visits a block for all of `tile_heads` query
-// heads, or for none.
+// Empty if the problem has none of those masks. A tile visits a block for all of `tile_heads` query heads, or
+// for none.
 std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bool kv_stationary,
                                              int stationary_rows, int tile_heads, const Target& target);
 

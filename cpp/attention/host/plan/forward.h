@@ -1,22 +1,21 @@
 // Problem and device in, forward kernels out.
 #pragma once
 
-#include "attention/host/plan/problem.h"
 #include "attention/host/plan/schedule.h"
 #include "attention/host/plan/split_kv.h"
 
 namespace fmha {
 
-// The scratch memory has the ticket counter, what the survey writes, and then the results of split keys. A
-// call needs all but those.
+// The scratch memory has the tile counter, the block mask, and then split-KV's partial results. A call can do
+// without the last.
 constexpr i64 kForwardBlockMaskOffset = 16;
-i64 forward_scratch_bytes(const AttentionProblem& problem);
+Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths);
 
 struct ForwardPlan {
-  Family family;
+  Choice choice;
   ScheduledKernel scheduled;
-  std::optional<SplitKvPlan> split;
-  i64 split_offset;  // In the scratch memory.
+  std::optional<SplitKvPlan> split_kv;
+  i64 split_kv_offset;
 
   std::vector<KernelPlan> kernels() const;
 };

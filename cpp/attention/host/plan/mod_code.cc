@@ -6,7 +6,7 @@
 #include <sstream>
 #include <vector>
 
-#include "host/dispatch.h"
+#include "host/kernel.h"
 
 namespace fmha {
 namespace {

@@ -1,31 +1,17 @@
 #include "attention/host/plan/problem.h"
 
-#include <algorithm>
-#include <stdexcept>
-
+#include "attention/host/plan/family.h"
 #include "base/pages.h"
 
 namespace fmha {
 namespace {
 
 Needs needs_of(const AttentionProblem& problem) {
-  const auto verdict = [&](bool suits_sm90, const std::string& why) {
-    return Needs{problem.dtype, problem.full_precision, problem.forced, problem.misaligned, suits_sm90, why};
-  };
-  if (problem.dtype == DType::kFloat32)
-    return verdict(false, "the sm90 kernels take float16 and bfloat16, not float32");
-  for (const i64 dim : {problem.head_dim, problem.value_dim}) {
-    if (dim % 8 != 0 || dim > 256) {
-      return verdict(false, "the sm90 kernels take head dims that are multiples of 8 up to 256, not " +
-                                std::to_string(dim));
-    }
+  Needs needs{problem.dtype, problem.full_precision, problem.forced, problem.misaligned, {}};
+  for (const AttentionFamily* family : kAttentionFamilies) {
+    if (family->verdict) needs.verdicts.push_back(family->verdict(problem));
   }
-  if (problem.extras.page_size) return verdict(false, "the sm90 kernels take no pages");
-  if (problem.is_short() && problem.forced != "sm90") {
-    return verdict(false, "up to " + std::to_string(kMostShortQueries) +
-                              " queries would leave most of an sm90 tile empty");
-  }
-  return verdict(true, "the values are 16-bit, and the head dims are multiples of 8 up to 256");
+  return needs;
 }
 
 void check_limits(const AttentionProblem& p) {
@@ -36,24 +22,24 @@ void check_limits(const AttentionProblem& p) {
   };
   require(std::min({p.batches, p.queries, p.keys, p.query_heads, p.key_heads, p.head_dim, p.value_dim}) > 0,
           "the CUDA kernels take no empty array");
-  require(std::max(p.dtype, p.extras.bias_dtype) <= DType::kFloat32,
+  require(std::max(p.dtype, p.features.bias.dtype) <= DType::kFloat32,
           "attention takes float16, bfloat16 and float32");
   require(p.query_heads % p.key_heads == 0, "the query heads must be a multiple of the key heads");
-  require(p.extras.page_size >= 0 && p.extras.page_size % kPageSizeStep == 0,
+  require(p.page_size >= 0 && p.page_size % kPageSizeStep == 0,
           "the page size must be a multiple of " + to_string(kPageSizeStep));
   const i64 dim = std::max(p.head_dim, p.value_dim), length = std::max(p.queries, p.keys);
   if (dim > kMaxHeadDim) refuse("head dims up to " + to_string(kMaxHeadDim), to_string(dim));
   if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
   // A ragged tensor map counts the rows of all batches and heads in an int.
   for (const auto& [rows, heads] : {std::pair{p.queries, p.query_heads}, {p.keys, p.key_heads}}) {
-    if (p.extras.bounds && !p.extras.page_size && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
+    if (p.features.bounds && !p.page_size && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
       refuse("(batch * length + 1) * heads under 2^31 with lengths or an offset",
              "(" + to_string(p.batches) + " * " + to_string(rows) + " + 1) * " + to_string(heads));
     }
   }
   // Blocks, warps and steps are counted in ints, and none covers less than 8 padded rows x 256 columns.
-  // Pages have only a forward pass, whose grid does not grow with the keys.
-  const i64 rows = (p.extras.page_size ? p.queries : length) + 256;
+  // A paged call has only a forward pass, whose grid does not grow with the keys.
+  const i64 rows = (p.page_size ? p.queries : length) + 256;
   const double padded_rows = double(p.batches) * double(p.query_heads) * double(rows);
   if (padded_rows * ceil_div(dim, 256) > double(1ll << 33)) {
     refuse("batch * heads * (length + 256) * ceil(head_dim / 256) up to 2^33",
@@ -68,56 +54,34 @@ Band AttentionProblem::band() const {
   const auto limit = [](i64 reach) {
     return int(std::clamp<i64>(reach, -Band::kUnlimited, Band::kUnlimited));
   };
-  return {int(queries), int(keys), -limit(extras.window_left),
-          least(limit(extras.window_right), causal ? 0 : Band::kUnlimited)};
+  return {int(queries), int(keys), -limit(window_left),
+          least(limit(window_right), causal ? 0 : Band::kUnlimited)};
 }
 
-BiasFormat AttentionProblem::bias_format() const {
-  const PairShape& bias = extras.bias;
-  if (!bias.batches) return {};
-  const int run = bias.keys % 8 == 0 && extras.bias_dtype != DType::kFloat32 ? 8 : bias.keys % 2 == 0 ? 2 : 1;
-  return {true, extras.bias_dtype, bias.queries > 1, bias.keys > 1, run, 0};
+void AttentionProblem::require_scratch(i64 bytes) const {
+  require(scratch_bytes >= bytes, "the call has " + std::to_string(scratch_bytes) +
+                                      " bytes of scratch memory, but needs " + std::to_string(bytes));
+}
+
+BiasFormat bias_format(const PairShape& shape, DType dtype) {
+  const int run = shape.keys % 8 == 0 && dtype != DType::kFloat32 ? 8 : shape.keys % 2 == 0 ? 2 : 1;
+  return {true, dtype, shape.queries > 1, shape.keys > 1, run, 0};
 }
 
 bool AttentionProblem::may_stage_bias() const {
-  return bias_format().run == 8 && bias_format().by_query && misaligned == Misaligned::kNone;
-}
-
-Features AttentionProblem::features() const {
-  return {.bounds = extras.bounds,
-          .segments = extras.segments,
-          .mask = extras.mask.batches > 0,
-          .softcap = extras.softcap,
-          .alibi = extras.alibi,
-          .sinks = extras.sinks,
-          .dropout = extras.dropout,
-          .traced_scale = extras.traced_scale,
-          .centers_keys = extras.centers_keys,
-          .scale_gradient = extras.scale_gradient,
-          .key_flags = extras.key_flags,
-          .bias = bias_format(),
-          .bias_gradient = extras.bias_gradient,
-          .mods = extras.mods.features(),
-          .sharing = {shares_operands, batch_runs}};
-}
-
-Features AttentionProblem::forward_features() const {
-  Features used = features();
-  used.bias_gradient = used.centers_keys = used.scale_gradient = used.key_flags = used.mods.slope = false;
-  used.mods.gradient_reads = 0;
-  return used;
+  return features.bias.run == 8 && features.bias.by_query && misaligned == Misaligned::kNone;
 }
 
 int AttentionProblem::packed_gqa_heads() const {
-  if (!is_short() || extras.dropout) return 1;  // Dropout draws for 16 queries of one head at once.
+  if (!is_short() || features.dropout) return 1;  // Dropout draws for 16 queries of one head at once.
   int heads = least(group(), kMostShortRows / queries);
   while (group() % heads != 0) --heads;
   return heads;
 }
 
 Features AttentionProblem::backward_features(Pass pass) const {
-  Features used = features();
-  used.sinks = false;  // The residual holds them.
+  Features used = features;
+  used.sinks = false;  // The LSE includes them.
   used.bias_gradient &= pass.query_gradient;
   used.mods.gradient_reads *= pass.query_gradient;
   used.centers_keys &= pass.query_gradient;

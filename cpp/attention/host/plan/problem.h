@@ -4,70 +4,64 @@
 #include <string>
 
 #include "attention/host/plan/mod_code.h"
-#include "attention/params/extras.h"
+#include "attention/params/backward.h"
 #include "host/dispatch.h"
+#include "host/size.h"
 
 namespace fmha {
 
 constexpr int kMaxHeadDim = 1 << 16;
 constexpr int kMostShortQueries = 64, kMostShortRows = 128;
 
-// Of a bias or a dense mask. Each size is the problem's or 1, but for the batches, which are zero if it is
-// absent.
+// Of a bias or a dense mask. Each size is the problem's or 1, but the batches are zero if it is absent.
 struct PairShape {
   i64 batches = 0, heads = 1, queries = 1, keys = 1;
 
   auto operator<=>(const PairShape&) const = default;
-
-  i64 size() const { return batches * heads * queries * keys; }
 };
 
-struct ExtraShapes {
-  i64 window_left = Band::kUnlimited, window_right = Band::kUnlimited;
-  bool bounds = false, segments = false, softcap = false, alibi = false, sinks = false, dropout = false;
-  PairShape mask, bias;
-  DType bias_dtype = DType::kFloat32;
-  bool bias_gradient = false;
-  i64 page_size = 0;  // Zero where each batch's keys lie together.
-  ModCode mods = {};
-  bool traced_scale = false, centers_keys = false, scale_gradient = false, key_flags = false;
+BiasFormat bias_format(const PairShape& shape, DType dtype);
 
-  auto operator<=>(const ExtraShapes&) const = default;
+// The sizes that an exported program may leave symbolic.
+struct Lengths {
+  Size batches, queries, keys, mask_batches;
+
+  bool are_known() const { return batches.is_known() && queries.is_known() && keys.is_known(); }
 };
 
 // No size is zero: an empty problem needs no kernel.
 struct AttentionProblem {
   DType dtype;
   i64 batches, queries, keys, query_heads, key_heads, head_dim, value_dim;
+  i64 window_left, window_right;
+  i64 page_size;  // Zero without paging.
   bool causal, reproducible;
-  bool full_precision;  // As in Needs.
+  bool full_precision;  // This and the next are as in Needs.
   std::string forced;
-  ExtraShapes extras;
-  bool shares_operands = false;  // This and the next are a Sharing.
-  int batch_runs = 0;
-  // What a program fixed when it was lowered, or zero to leave the choice to the planner.
-  int splits = 0;  // As in BackwardBuffers.
-  i64 forward_scratch_bytes = 0;
-  Misaligned misaligned = Misaligned::kNone;
+  Features features;
+  PairShape mask, bias;
+  ModCode mods;
+  Misaligned misaligned;
+  // The program fixed these when it was lowered, and a plan must keep to them.
+  i64 scratch_bytes;
+  int dkv_splits = 1;  // Above 1, dK and dV are that many float32 partial sums, which the caller adds.
 
   auto operator<=>(const AttentionProblem&) const = default;
 
-  void allow(const BatchMap& map) { batch_runs = greatest(batch_runs, map.run_count()); }
-  int group() const { return int(query_heads / key_heads); }
-  bool windowed() const {
-    return extras.window_left < Band::kUnlimited || extras.window_right < Band::kUnlimited;
+  void allow(const BatchMap& map) {
+    features.sharing.runs = greatest(features.sharing.runs, map.run_count());
   }
-  // Its queries fit one tile of the warp family, whose time is that of reading the keys and values.
+  Lengths lengths() const { return {batches, queries, keys, mask.batches}; }
+  int group() const { return int(query_heads / key_heads); }
+  bool windowed() const { return window_left < Band::kUnlimited || window_right < Band::kUnlimited; }
+  // Its queries fit one tile, so that it is bound by reading K and V, as decoding is.
   bool is_short() const { return queries <= kMostShortQueries; }
-  Band band() const;
-  BiasFormat bias_format() const;
-  bool may_stage_bias() const;  // Whether TMA can copy its blocks.
-  // A kernel is compiled only for what it uses.
-  Features features() const;
-  Features forward_features() const;
-  int packed_gqa_heads() const;  // As in Features, for the warp family's forward kernel.
-  Features backward_features(Pass pass) const;
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
+  void require_scratch(i64 bytes) const;
+  Band band() const;
+  bool may_stage_bias() const;  // Whether TMA can copy its blocks.
+  int packed_gqa_heads() const;
+  Features backward_features(Pass pass) const;  // A kernel is compiled only for what it uses.
 };
 
 // Both throw std::invalid_argument, with a message for the user. The first refuses what no device would take.

@@ -7,16 +7,16 @@ namespace fmha {
 TileGrid::Longest longest_tile(const AttentionProblem& problem, bool kv_stationary) {
   using Longest = TileGrid::Longest;
   // Most masks that users write are causal too, and the guess costs the others nothing.
-  if (problem.causal || problem.features().mods.mask) return kv_stationary ? Longest::kFirst : Longest::kLast;
-  return problem.windowed() || problem.extras.bounds || problem.features().has_block_mask()
+  if (problem.causal || problem.features.mods.mask) return kv_stationary ? Longest::kFirst : Longest::kLast;
+  return problem.windowed() || problem.features.bounds || problem.features.has_block_mask()
              ? Longest::kUnknown
              : Longest::kAllEqual;
 }
 
 std::vector<KernelPlan> ScheduledKernel::kernels() const {
-  if (!survey) return {kernel};
-  if (!survey->pack_mask) return {survey->kernel, kernel};
-  return {*survey->pack_mask, survey->kernel, kernel};
+  if (!block_mask) return {kernel};
+  if (!block_mask->pack_mask) return {block_mask->kernel, kernel};
+  return {*block_mask->pack_mask, block_mask->kernel, kernel};
 }
 
 ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,
@@ -24,7 +24,8 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
   const bool uneven = grid.longest != TileGrid::Longest::kAllEqual;
   Schedule schedule{grid.tiles, grid.heads, grid.batches, 1, 1, grid.longest == TileGrid::Longest::kLast};
   if (uneven) {
-    // Data that every multiprocessor reads is held in both halves of L2, and streams need room too.
+    // Data that every multiprocessor reads is cached in both halves of L2, and the other operands need room
+    // too.
     const i64 fit =
         std::max<i64>(device.l2_bytes / 3 / grid.streamed_bytes, grid.fewest_in_section) * grid.sharing_heads;
     schedule.section = int(std::min<i64>(fit, grid.heads * grid.batches));
@@ -36,12 +37,8 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
   }
   const i64 blocks =
       tiled.slices ? i64(schedule.size()) * tiled.slices : std::min(schedule.size(), device.multiprocessors);
-  return {instantiate(tiled.kernel, tiled.config, target, blocks, tiled.threads, tiled.shared_bytes),
-          tiled.stationary_rows,
-          tiled.block_rows,
-          schedule,
-          grid.tiles_wait || (uneven && schedule.size() > blocks),
-          {}};
+  return {instantiate(tiled.kernel, target, blocks, tiled.threads, tiled.shared_bytes), tiled.stationary_rows,
+          tiled.block_rows, schedule, grid.tiles_wait || (uneven && schedule.size() > blocks)};
 }
 
 }  // namespace fmha

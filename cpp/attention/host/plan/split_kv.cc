@@ -12,19 +12,20 @@ namespace {
 // A thread may have 255 registers, which leaves a multiprocessor room for this many warps.
 constexpr int kResidentWarps = 8;
 constexpr int kMostMultiprocessors = 192;
-constexpr int kMostWaves = 4, kLongPartKeys = 512;
+constexpr int kMostWaves = 4, kLongSplitKeys = 512;
+constexpr i64 kMostSplitBytes = 32 << 20;
 
 int tile_rows(const AttentionProblem& problem) { return problem.queries * problem.packed_gqa_heads(); }
 i64 tiles_of_a_batch(const AttentionProblem& problem) {
   return problem.query_heads / problem.packed_gqa_heads();
 }
 
-// A part's float32 outputs should be small beside the keys and values that it reads.
+// A split's float32 outputs should be small beside the keys and values that it reads.
 int fewest_keys(const AttentionProblem& problem) { return greatest(64, 2 * tile_rows(problem)); }
 
 int most_keys_seen(const AttentionProblem& problem) {
   const Band band = problem.band();
-  if (!problem.extras.bounds) return band.seen_by_any({0, band.rows}).size();
+  if (!problem.features.bounds) return band.seen_by_any({0, band.rows}).size();
   return int(std::min(problem.keys, i64(band.high) - band.low + band.rows));
 }
 
@@ -41,11 +42,11 @@ i64 slot_bytes(const AttentionProblem& problem) {
   return slot_totals_bytes(problem) + outputs * sizeof(float);
 }
 
-// For a GPU that runs this many tiles at once, with so much memory. Zero means no split.
+// The slots for partial results, on a GPU that runs this many tiles at once. Zero means no split.
 //
-// One wave of blocks has enough loads in flight, and more would only add results to merge. But if whole parts
-// cannot nearly fill a wave, or the batches overflow it, a few tiles would run on by themselves. Several
-// waves of shorter, but still long, parts make that end short.
+// One wave of blocks has enough loads in flight, and more would only add results to reduce. But if the splits
+// cannot nearly fill a wave, or the batches overflow it, a few tiles would run on alone. Several waves of
+// shorter, but still long, splits shorten that tail.
 int count_slots(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
   if (!problem.is_short() || problem.batches > SplitKv::kMostBatches) return 0;
   const int keys = most_keys_seen(problem);
@@ -56,29 +57,26 @@ int count_slots(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
       problem.batches <= wave && (2 * problem.batches <= wave || 8 * problem.batches >= 7 * wave);
   const i64 most =
       std::max(kMostWaves * wave, problem.batches <= kMostWaves * wave ? 2 * problem.batches : 0);
-  const i64 wanted = fills_wave ? wave : std::clamp(problem.batches * (keys / kLongPartKeys), wave, most);
+  const i64 wanted = fills_wave ? wave : std::clamp(problem.batches * (keys / kLongSplitKeys), wave, most);
   const i64 slots =
       std::min({wanted, problem.batches * ceil_div(keys, fewest_keys(problem)),
                 (std::min(bytes, kMostSplitBytes) - table_bytes(problem)) / slot_bytes(problem)});
   // Without bounds all batches are alike, and so all are split or none.
-  return slots < (problem.extras.bounds ? 2 : 2 * problem.batches) ? 0 : int(slots);
+  return slots < (problem.features.bounds ? 2 : 2 * problem.batches) ? 0 : int(slots);
 }
 
-KernelPlan plan_merge(const AttentionProblem& problem, int column_lanes, const Target& target) {
-  Features features = problem.forward_features();
+KernelPlan plan_reduce(const AttentionProblem& problem, int column_lanes, const Target& target) {
+  Features features = problem.features;
   features.segments = features.mask = features.mods.mask = false, features.sharing = {};
-  const ConfigText config = ConfigText("SplitKvReduceConfig")
-                                .set("dtype", problem.dtype)
-                                .set("value_dim", int(problem.value_dim))
-                                .set("features", features);
+  const SplitKvReduceConfig config{problem.dtype, int(problem.value_dim), features};
   const i64 warps = problem.batches * problem.queries * problem.query_heads *
                     ceil_div(problem.value_dim, column_lanes * SplitKv::kRun);
   constexpr int kWarps = SplitKvReduceConfig::kWarps;
-  KernelPlan merge =
-      instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h", "SplitKvReduce"},
-                  config, target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0);
-  merge.overlaps_previous = target.instruction_set >= 90;
-  return merge;
+  KernelPlan reduce = instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h",
+                                   "SplitKvReduce", source_of(config)},
+                                  target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0);
+  reduce.overlaps_previous = target.instruction_set >= 90;
+  return reduce;
 }
 
 }  // namespace
@@ -89,7 +87,8 @@ SplitKv SplitKvPlan::in(char* memory) const {
           reinterpret_cast<float*>(memory + outputs_offset)};
 }
 
-i64 split_kv_bytes(const AttentionProblem& problem) {
+Size split_kv_bytes(const AttentionProblem& problem, const Lengths& lengths) {
+  if (!lengths.are_known()) return !lengths.queries.is_known() || problem.is_short() ? kMostSplitBytes : 0;
   const int warps = ceil_div(tile_rows(problem), fragment::kWarpRows);
   const i64 most = kMostMultiprocessors * kResidentWarps / warps;
   // A smaller GPU can want more slots: the largest that takes several waves wants the most.
@@ -101,16 +100,17 @@ i64 split_kv_bytes(const AttentionProblem& problem) {
 
 std::optional<SplitKvPlan> plan_split_kv(const AttentionProblem& problem, const TiledKernel& tiled, i64 bytes,
                                          const Device& device, const Target& target) {
-  const int resident = least(target.room_for(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
+  const int resident =
+      least(target.resident_blocks(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
   const int slots = count_slots(problem, device.multiprocessors * resident / tiled.slices, bytes);
   if (slots == 0) return std::nullopt;
-  // A lane has four parts or more to add, and adjacent lanes read at least 64 bytes.
+  // A lane has four splits or more to add, and adjacent lanes read at least 64 bytes.
   const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(slots / problem.batches / 4, 1, 8));
   return SplitKvPlan{slots,
                      ceil_div(fewest_keys(problem), tiled.block_rows),
                      table_bytes(problem),
                      table_bytes(problem) + slots * slot_totals_bytes(problem),
-                     plan_merge(problem, column_lanes, target),
+                     plan_reduce(problem, column_lanes, target),
                      column_lanes};
 }
 

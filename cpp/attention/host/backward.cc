@@ -1,0 +1,161 @@
+// The handlers of the backward call, and of the shift pass as a call of its own.
+#include "attention/host/plan/backward.h"
+
+#include "attention/host/call.h"
+#include "host/launch.h"
+#include "host/operations.h"
+
+namespace fmha {
+namespace {
+
+struct Gradients {
+  void* query;  // Or that of the shift.
+  void *key = nullptr, *value = nullptr;
+};
+
+AttentionCall backward_call(const Call& call) {
+  AttentionCall given(call);
+  require(!given.problem.page_size, "the backward kernels take no pages");
+  return given;
+}
+
+void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extras extras, Gradients gradients,
+                     const Array& scratch_array) {
+  const AttentionProblem& problem = given.problem;
+  const AttentionAttributes& attributes = given.attributes;
+  const bool* key_flags = given["key_flags"].as<bool>();
+  require(!key_flags || given["lse_lo"].present(), "key flags need lse_lo");
+  extras.lse_lo = const_cast<float*>(given["lse_lo"].as<float>());
+
+  char* memory = scratch_array.to_write<char>(plan.layout.bytes.value);
+  const BackwardScratch scratch{
+      .header = reinterpret_cast<BackwardScratch::Header*>(memory),
+      .all_semaphores = reinterpret_cast<u32*>(memory + sizeof(BackwardScratch::Header)),
+      .all_statistics = reinterpret_cast<float*>(memory + plan.layout.statistics.value),
+      .all_dq_accum = reinterpret_cast<float*>(memory + plan.layout.dq_accum.value),
+      .heads = int(problem.query_heads),
+      .padded_queries = plan.padded_queries};
+  runtime::clear_bytes(scratch.header, plan.layout.statistics.value, given.stream);
+  launch(plan.prepare, given.stream,
+         PrepareParams{.output = given["output"].data,
+                       .output_gradient = given["d_output"].data,
+                       .output_batches = given.batches_of(given["output"]),
+                       .output_gradient_batches = given.batches_of(given["d_output"]),
+                       .lse = given["lse"].as<float>(),
+                       .lse_gradient = given["d_lse"].as<float>(),
+                       .scratch = scratch,
+                       .queries = int(problem.queries),
+                       .kept_scale = attributes.kept_scale,
+                       .key_flags = key_flags,
+                       .flag_count = key_flags ? int(problem.batches * problem.key_heads) : 0});
+
+  const Side queries = given.query_side(given["d_output"], problem.features.bounds), keys = given.key_side();
+  u32* tile_counter = scratch.header->tile_counters;
+  for (const auto& [pass, scheduled] : plan.passes) {
+    const bool by_keys = pass.kv_stationary();
+    const Side &stationary = by_keys ? keys : queries, &streamed = by_keys ? queries : keys;
+    const Band band = by_keys ? problem.band().transposed() : problem.band();
+    const u32* needed =
+        problem.backward_features(pass).key_flags ? &scratch.header->has_flagged_head : nullptr;
+    const BackwardJob job{.qk_gradient = by_keys ? gradients.key : gradients.query,
+                          .value_gradient = gradients.value,
+                          .scratch = scratch,
+                          .schedule = scheduled.schedule,
+                          .band = band,
+                          .group = problem.group(),
+                          .splits = problem.dkv_splits,
+                          .scale = attributes.scale,
+                          .lse = given["lse"].as<float>(),
+                          .extras = given.with_block_mask(extras, scheduled, band,
+                                                          memory + plan.layout.block_mask.value, needed),
+                          .stationary_batches = stationary.batches,
+                          .streamed_batches = streamed.batches,
+                          .key_centers = given["key_center"].as(),
+                          .key_flags = key_flags,
+                          .key_heads = int(problem.key_heads),
+                          .lse_gradient = given["d_lse"].as<float>()};
+    family_of(plan.choice)
+        .launch_backward({given, scheduled, pass, stationary, streamed, job,
+                          scheduled.uses_tile_counter ? tile_counter++ : nullptr});
+  }
+
+  if (plan.finish) {
+    launch(
+        *plan.finish, given.stream,
+        FinishParams{.query_gradient = static_cast<u16*>(gradients.query),
+                     .scratch = scratch,
+                     .queries = int(problem.queries),
+                     .batches = int(problem.batches),
+                     .scale = attributes.scale * (problem.features.centers_keys ? 2 : 1),  // See KeyCenter.
+                     .scales = extras.scales});
+  }
+}
+
+// For a float32 gradient that kernels add to. Null if it is not wanted.
+float* zeroed(const Array& gradient, runtime::Stream stream) {
+  float* data = gradient.to_write<float>(gradient.size() * sizeof(float));
+  if (data) runtime::clear_bytes(data, gradient.bytes(), stream);
+  return data;
+}
+
+// The results are dQ; dK and dV as [..., key, head, split, column]; the bias's gradient; and each table's, as
+// [..., copy, value]. An absent one is not wanted.
+void attention_backward(const Call& call) {
+  AttentionCall given = backward_call(call);
+  AttentionProblem& problem = given.problem;
+  const Array &d_query = call.results.at(0), &d_key = call.results.at(1), &d_value = call.results.at(2),
+              &d_bias = call.results.at(3);
+  const auto d_tables = std::span(call.results).first(call.results.size() - 1).subspan(4);
+  require(d_tables.size() <= Tables::kMost, "a call has too many tables");
+  problem.dkv_splits = d_key.last(2);
+  problem.features.bias_gradient = d_bias.present();
+  problem.allow(given.batches_of(d_bias));
+  for (const Array& d_table : d_tables) problem.allow(given.batches_of(d_table, 2));
+  if (call.dry_run) problem.batches = ceil_div(Size(problem.batches), call.dry_run->devices).value;
+  const BackwardPlan* plan = plan_to_launch<plan_backward>(call, problem);
+  if (call.dry_run) {
+    call.dry_run->result_splits = call.is_symbolic() ? 1 : choose_dkv_splits(problem);
+    call.dry_run->scratch_bytes = backward_layout(problem, given.lengths()).bytes;
+  }
+  if (!plan) return;
+
+  const i64 query_rows = problem.batches * problem.queries * problem.query_heads;
+  const i64 key_column_bytes = problem.batches * problem.keys * problem.key_heads * problem.dkv_splits *
+                               bytes_of(problem.dkv_splits > 1 ? DType::kFloat32 : problem.dtype);
+  const Gradients gradients{d_query.to_write(query_rows * problem.head_dim * bytes_of(problem.dtype)),
+                            d_key.to_write(key_column_bytes * problem.head_dim),
+                            d_value.to_write(key_column_bytes * problem.value_dim)};
+  Extras extras = given.extras();
+  extras.bias_gradient = zeroed(d_bias, call.stream), extras.bias_gradient_layout = given.layout_of(d_bias);
+  for (size_t i = 0; i < d_tables.size(); ++i) {
+    if (!d_tables[i].present()) continue;
+    Tables::Table& table = extras.tables.of[i];
+    require(d_tables[i].last(1) == table.size, "a table and its gradient differ in size");
+    table.gradient = zeroed(d_tables[i], call.stream), table.copies = d_tables[i].last(2);
+    extras.tables.gradient_batches = given.batches_of(d_tables[i], 2);  // The same for all.
+  }
+  launch_backward(given, *plan, extras, gradients, call.results.back());
+}
+
+// The result is [..., query, head, 1], or has the three columns of RowSums.
+void attention_shift_gradient(const Call& call) {
+  AttentionCall given = backward_call(call);
+  AttentionProblem& problem = given.problem;
+  problem.features.scale_gradient = call.results.at(0).last(1) > 1;
+  const BackwardPlan* plan = plan_to_launch<plan_shift_gradient>(call, problem);
+  if (call.dry_run) call.dry_run->scratch_bytes = backward_layout(problem, given.lengths()).bytes;
+  if (!plan) return;
+
+  const i64 rows = problem.batches * problem.queries * problem.query_heads;
+  void* sums = call.results[0].to_write(rows * (problem.features.scale_gradient ? 3 : 1) * sizeof(float));
+  launch_backward(given, *plan, given.extras(), {sums}, call.results.back());
+}
+
+}  // namespace
+
+const Operation kAttentionBackward{"jax_fmha_attention_backward", kAttentionOperands, true,
+                                   field_names<AttentionAttributes>(), attention_backward};
+const Operation kAttentionShiftGradient{"jax_fmha_attention_shift_gradient", kAttentionOperands, true,
+                                        field_names<AttentionAttributes>(), attention_shift_gradient};
+
+}  // namespace fmha

@@ -1,0 +1,69 @@
+// The forward call's handler.
+#include "attention/host/plan/forward.h"
+
+#include "attention/host/call.h"
+#include "host/launch.h"
+#include "host/operations.h"
+
+namespace fmha {
+namespace {
+
+PageTable page_table(const AttentionCall& given) {
+  const i64 page_size = given.problem.page_size, pool_rows = given["value"].last(3);
+  if (!page_size) return {};
+  require(page_size <= pool_rows && pool_rows <= kMaxLength,
+          "a pool must have from one page to " + std::to_string(kMaxLength) + " rows");
+  return {given["page_table"].as<int>(), int(given["page_table"].last(1)), int(pool_rows / page_size)};
+}
+
+// The results are the output, the LSE and lse_lo, and with dropout perhaps the output before its scale.
+void attention_forward(const Call& call) {
+  const AttentionCall given(call);
+  const AttentionProblem& problem = given.problem;
+  const ForwardPlan* plan = plan_to_launch<plan_forward>(call, problem);
+  if (call.dry_run) call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths());
+  if (!plan) return;
+
+  const i64 rows = problem.batches * problem.queries * problem.query_heads;
+  const i64 output_bytes = rows * problem.value_dim * bytes_of(problem.dtype);
+  const bool wants_unscaled = call.results.size() > 4;
+  require(!wants_unscaled || problem.features.dropout, "only a call with dropout has an unscaled output");
+  void* output = call.results.at(0).to_write(output_bytes);
+  float* lse = call.results.at(1).to_write<float>(rows * sizeof(float));
+  Extras extras = given.extras();
+  extras.lse_lo = call.results.at(2).to_write<float>(rows * sizeof(float));
+  void* unscaled_output = wants_unscaled ? call.results[3].to_write(output_bytes) : nullptr;
+  char* scratch = call.results.back().to_write<char>(plan->split_kv_offset);
+
+  // The queries are not ragged: one past the length reaches only its own row, which must be written.
+  const Side queries = given.query_side(call.results[0], false), keys = given.key_side();
+  const ScheduledKernel& scheduled = plan->scheduled;
+  const ForwardJob job{
+      .lse = lse,
+      .schedule = scheduled.schedule,
+      .band = problem.band(),
+      .group = int(scheduled.schedule.heads / problem.key_heads),
+      .scale = given.attributes.scale,
+      .extras = given.with_block_mask(extras, scheduled, problem.band(), scratch + kForwardBlockMaskOffset),
+      .query_batches = queries.batches.score,
+      .key_batches = keys.batches.score,
+      .value_batches = keys.batches.value};
+  const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
+  u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
+  if (tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), call.stream);
+  family_of(plan->choice)
+      .launch_forward(
+          {given, scheduled, queries, keys, job, page_table(given), split, tile_counter, unscaled_output});
+  if (plan->split_kv) {
+    launch(plan->split_kv->reduce, call.stream,
+           SplitKvReduceParams{output, lse, job.extras, split, int(problem.batches),
+                               plan->split_kv->column_lanes, unscaled_output});
+  }
+}
+
+}  // namespace
+
+const Operation kAttentionForward{"jax_fmha_attention_forward", kAttentionOperands, false,
+                                  field_names<AttentionAttributes>(), attention_forward};
+
+}  // namespace fmha

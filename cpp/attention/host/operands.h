@@ -1,0 +1,71 @@
+// The operands and attributes of attention's custom calls. Python builds its calls, and its rules for
+// batching and sharding, from these tables.
+#pragma once
+
+#include "host/call.h"
+
+namespace fmha {
+
+constexpr Operand table_operand(const char* name) { return {name, "?", "any", false, true, false, "tables"}; }
+
+// T queries and S keys; N query heads and K key heads; head dims H and V. R is S, or the rows of a page pool.
+inline constexpr Operand kAttentionOperands[] = {
+    {.name = "query", .axes = "TNH", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "key", .axes = "RKH", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "value", .axes = "RKV", .dtype = "first", .required = true, .broadcasts = true},
+    {"bounds", "3", "int32"},  // As in Bounds.
+    {"query_segments", "T", "int32"},
+    {"key_segments", "S", "int32"},
+    {.name = "mask", .axes = "nts", .dtype = "bool", .broadcasts = true},
+    {.name = "bias", .axes = "nts", .dtype = "any", .broadcasts = true},
+    {"slopes", "N", "float32"},
+    {"sinks", "N", "float32"},
+    {"seeds", "n2", "uint32"},  // Philox's key for each head's dropout.
+    {"page_table", "?", "int32"},
+    {"origins", "N3", "int32"},  // As in Origin.
+
+    // The output is the one before dropout's scale. An absent d_lse stands for zeros.
+    {.name = "output",
+     .axes = "TNV",
+     .dtype = "first",
+     .required = true,
+     .broadcasts = true,
+     .backward_only = true},
+    {.name = "lse", .axes = "TN", .dtype = "float32", .required = true, .backward_only = true},
+    {.name = "lse_lo", .axes = "TN", .dtype = "float32", .backward_only = true},
+    {.name = "d_output",
+     .axes = "TNV",
+     .dtype = "first",
+     .required = true,
+     .broadcasts = true,
+     .backward_only = true},
+    {.name = "d_lse", .axes = "TN", .dtype = "float32", .backward_only = true},
+
+    // What score_mod and mask_mod close over, each flattened.
+    table_operand("table0"),
+    table_operand("table1"),
+    table_operand("table2"),
+    table_operand("table3"),
+    table_operand("table4"),
+    table_operand("table5"),
+    table_operand("table6"),
+    table_operand("table7"),
+
+    {.name = "scale", .axes = "", .dtype = "float32", .announced_by = "has_scales"},  // If it is traced.
+    {.name = "key_center", .axes = "1KH", .dtype = "first", .announced_by = "has_key_centers"},
+    {.name = "key_flags", .axes = "1K1", .dtype = "uint8", .announced_by = "has_key_flags"},
+};
+
+// One that a call lacks is zero, so for a new one zero must mean what calls did before.
+struct AttentionAttributes {
+  float scale, softcap, kept_scale;
+  int64_t dropout_threshold, window_left, window_right, page_size;
+  bool causal, reproducible, full_precision;
+  std::string_view forced;
+  std::string_view score_mod, score_slope, table_gradients, mask_mod;  // As in ModCode.
+  FMHA_FIELDS(AttentionAttributes, scale, softcap, kept_scale, dropout_threshold, window_left, window_right,
+              page_size, causal, reproducible, full_precision, forced, score_mod, score_slope,
+              table_gradients, mask_mod);
+};
+
+}  // namespace fmha

@@ -1,0 +1,44 @@
+// The table of attention's kernel families. A family is a folder, whose host.cc defines its row.
+#pragma once
+
+#include <optional>
+
+#include "attention/host/plan/problem.h"
+
+namespace fmha {
+
+// No backward pass has a larger stationary tile or streamed block.
+constexpr int kMostBackwardRows = 128;
+
+// A family's kernel for a problem. It keeps a tile of one side stationary, and streams blocks of the other.
+struct TiledKernel {
+  KernelClass kernel;
+  int stationary_rows, block_rows;  // The first counts queries, however many GQA heads are packed.
+  int slices;                       // Thread blocks for each tile, or zero for a persistent kernel.
+  int threads, shared_bytes;
+  DqAccumLayout dq_accum = {};  // Of a backward pass that accumulates dQ.
+};
+
+struct ForwardLaunch;
+struct BackwardLaunch;
+
+struct AttentionFamily {
+  const Family* family;
+  bool decodes;    // Its forward kernel packs GQA heads, and can split KV.
+  bool orders_dq;  // Its tiles start in order, so they can add to dQ in order, as `reproducible` needs.
+  Verdict (*verdict)(const AttentionProblem&);  // Null for the warp family.
+  TiledKernel (*forward)(const AttentionProblem&, const Choice&, bool split_kv);
+  // Empty if the pass does not fit the registers or the shared memory.
+  std::optional<TiledKernel> (*backward)(const AttentionProblem&, const Choice&, Pass);
+  void (*launch_forward)(const ForwardLaunch&);
+  void (*launch_backward)(const BackwardLaunch&);
+};
+
+extern const AttentionFamily kSm90Attention, kWarpAttention;
+inline constexpr const AttentionFamily* kAttentionFamilies[] = {&kSm90Attention, &kWarpAttention};
+
+inline const AttentionFamily& family_of(const Choice& choice) {
+  return **std::ranges::find(kAttentionFamilies, choice.family, &AttentionFamily::family);
+}
+
+}  // namespace fmha
