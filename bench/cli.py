@@ -9,9 +9,9 @@ from pathlib import Path
 
 import jax
 
-from bench.cases import Pass
-from bench.settings import PEER_NAMES, Settings
+from bench.harness.settings import PEER_NAMES, Settings
 from bench.suites import SUITES
+from bench.suites.attention.cases import Pass
 
 
 def _positive(text: str) -> int:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from bench.checked_rows import Row, record_rows
-from bench.contenders import OURS
-from bench.decode.attention import EIGHTH, OUR_CONTENDERS, PAGE_SIZE, PAGED, PEERS, DecodeCase, race
-from bench.settings import Settings
-from bench.table import print_table
+from bench.harness.checked_rows import Row, record_rows
+from bench.harness.settings import Settings
+from bench.harness.table import print_table
+from bench.suites.attention.contenders import OURS
+from bench.suites.decode_attention import EIGHTH, OUR_CONTENDERS, PAGE_SIZE, PAGED, PEERS, DecodeCase, race
 
 CASES = [
     DecodeCase(batch=32, queries=1, size=4096),

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from bench import contenders
-from bench.cases import Case
-from bench.race_suite import run_race
-from bench.settings import Settings
+from bench.harness.race_suite import run_race
+from bench.harness.settings import Settings
+from bench.suites.attention import contenders
+from bench.suites.attention.cases import Case
 
 PEERS = ("cudnn", "fa2", "xla", "fa3")
 TOKENS = 16_384

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from bench import contenders, report, variants
-from bench.cases import Case, Pass
-from bench.contenders import OURS
-from bench.functions.ours import options_as_functions, with_recipes
-from bench.programs import Prepare
-from bench.race_suite import record_race, run_race
-from bench.settings import Settings
+from bench.harness import report
+from bench.harness.race_suite import record_race, run_race
+from bench.harness.settings import Settings
+from bench.suites.attention import contenders, variants
+from bench.suites.attention.cases import Case, Pass
+from bench.suites.attention.contenders import OURS
+from bench.suites.attention.ours import options_as_functions, with_recipes
+from bench.suites.attention.programs import Prepare
 
 PEERS = ("flex",)
 BUILT_IN = "built-in"

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 import jax_fmha
-from bench.checked_rows import Checked, Row, check_and_time, record_rows
-from bench.contenders import OURS
-from bench.settings import Settings
-from bench.table import print_table
+from bench.harness.checked_rows import Checked, Row, check_and_time, record_rows
+from bench.harness.settings import Settings
+from bench.harness.table import print_table
+from bench.suites.attention.contenders import OURS
 
 CHECKED_ROWS = 32
 # Of the norm of the error. TF32 has float16's digits.

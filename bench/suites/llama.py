@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from bench.checked_rows import Row, record_rows
-from bench.decode.step import CUDNN, DTYPE, StepCase, race
-from bench.settings import Settings
+from bench.harness.checked_rows import Row, record_rows
+from bench.harness.settings import Settings
+from bench.harness.table import print_table
+from bench.suites.llama_step import CUDNN, DTYPE, StepCase, race
 from bench.suites.quantized import FORMATS
-from bench.table import print_table
 from examples.llama.config import Config
 from examples.llama.model import HEAD_FORMAT
 

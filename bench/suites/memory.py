@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench import contenders
-from bench.cases import Case, Pass
-from bench.contenders import OURS
-from bench.programs import reason_for
-from bench.progress import progress
-from bench.record import Record
-from bench.settings import Settings
-from bench.table import print_table
-from bench.timing import median_seconds
+from bench.harness.progress import progress
+from bench.harness.record import Record
+from bench.harness.settings import Settings
+from bench.harness.table import print_table
+from bench.harness.timing import median_seconds
+from bench.suites.attention import contenders
+from bench.suites.attention.cases import Case, Pass
+from bench.suites.attention.contenders import OURS
+from bench.suites.attention.programs import reason_for
 
 CASES = [
     Case(batch=1, length=length, query_heads=16, key_heads=16, head_dim=128, causal=True)

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench.contenders import OURS
-from bench.plot import plot_losses
-from bench.programs import reason_for
-from bench.progress import progress
-from bench.record import Record
-from bench.settings import Settings
-from bench.table import print_table
-from bench.timing import median_seconds
+from bench.harness.plot import plot_losses
+from bench.harness.progress import progress
+from bench.harness.record import Record
+from bench.harness.settings import Settings
+from bench.harness.table import print_table
+from bench.harness.timing import median_seconds
+from bench.suites.attention.contenders import OURS
+from bench.suites.attention.programs import reason_for
 from examples.text import Batch, load_text, random_batches
 from examples.trainer import Recipe, Trainer
 from examples.transformer import ATTENTION_FNS, ModelConfig

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bench import contenders
-from bench.cases import Case
-from bench.race_suite import run_race
-from bench.reference import DROPOUT_METHOD
-from bench.settings import Settings
+from bench.harness.race_suite import run_race
+from bench.harness.settings import Settings
+from bench.suites.attention import contenders
+from bench.suites.attention.cases import Case
+from bench.suites.attention.reference import DROPOUT_METHOD
 
 PEERS = ("cudnn", "fa2", "xla", "fa3")
 

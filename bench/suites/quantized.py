@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
-from bench.progress import progress
-from bench.quantized import report
-from bench.quantized.cases import Format, Product, QuantizedCase, Shape
-from bench.quantized.race import race
-from bench.quantized.rows import Row, geometric_means
-from bench.record import Record
-from bench.settings import Settings
+from bench.harness.progress import progress
+from bench.harness.record import Record
+from bench.harness.settings import Settings
+from bench.suites.quantized_matmul import report
+from bench.suites.quantized_matmul.cases import Format, Product, QuantizedCase, Shape
+from bench.suites.quantized_matmul.race import race
+from bench.suites.quantized_matmul.rows import Row, geometric_means
 
 FORMATS = (Format("dynamic8", 8, 64), Format("nf4", 4, 64), Format("int8", 8, 128))
 

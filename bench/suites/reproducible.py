@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from bench import contenders, report
-from bench.cases import Case, Pass
-from bench.contenders import OURS
-from bench.programs import Prepare
-from bench.race_suite import record_race
-from bench.settings import Settings
+from bench.harness import report
+from bench.harness.race_suite import record_race
+from bench.harness.settings import Settings
 from bench.suites import dense
+from bench.suites.attention import contenders
+from bench.suites.attention.cases import Case, Pass
+from bench.suites.attention.contenders import OURS
+from bench.suites.attention.programs import Prepare
 
 DEFAULT = "default"
 CASES = [case for case in dense.CASES if case.length >= 4096 and case.head_dim <= 128]

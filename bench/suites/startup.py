@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.cases import Case
-from bench.first_call import measure_in_new_process
-from bench.progress import progress
-from bench.record import Record
-from bench.settings import Settings
-from bench.table import print_table
+from bench.harness.progress import progress
+from bench.harness.record import Record
+from bench.harness.settings import Settings
+from bench.harness.table import print_table
+from bench.suites.attention.cases import Case
+from bench.suites.attention.first_call import measure_in_new_process
 
 CASES = [
     Case(batch=2, length=2048, query_heads=8, key_heads=8, head_dim=head_dim, causal=True)

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Sequence
 
-from bench import contenders
-from bench.cases import Case
-from bench.race_suite import run_race
-from bench.settings import Settings
+from bench.harness.race_suite import run_race
+from bench.harness.settings import Settings
 from bench.suites import dense
+from bench.suites.attention import contenders
+from bench.suites.attention.cases import Case
 
 PEERS = ("fa2",)
 CASES = dense.CASES

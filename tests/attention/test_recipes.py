@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from bench.functions.page import recipes
+from bench.suites.attention.page import recipes
 from tests.support.attention.dense import dense_attention
 
 BATCH, HEIGHT, WIDTH, HEADS, HEAD_DIM = 2, 13, 21, 2, 16

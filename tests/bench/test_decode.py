@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bench import chain, checked_rows, timing
-from bench.chain import Plan
-from bench.decode import attention, step
-from bench.decode.attention import DecodeCase
-from bench.quantized.cases import Format
-from bench.settings import Settings
+from bench.harness import chain, checked_rows, timing
+from bench.harness.chain import Plan
+from bench.harness.settings import Settings
 from bench.suites import decode, llama
+from bench.suites import decode_attention as attention
+from bench.suites import llama_step as step
+from bench.suites.decode_attention import DecodeCase
+from bench.suites.quantized_matmul.cases import Format
 from examples.llama.model import Llama, Quantization, causal_attention
 from tests.support.xla import programs
 

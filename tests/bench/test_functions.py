@@ -8,11 +8,12 @@ import sys
 import pytest
 
 import jax_fmha
-from bench import contenders, reference, timing, variants
-from bench.cases import Case, Pass
-from bench.functions.ours import options_as_functions, with_recipes
-from bench.settings import Settings
+from bench.harness import timing
+from bench.harness.settings import Settings
 from bench.suites import functions
+from bench.suites.attention import contenders, reference, variants
+from bench.suites.attention.cases import Case, Pass
+from bench.suites.attention.ours import options_as_functions, with_recipes
 
 tiny = functools.partial(Case, batch=2, length=48, query_heads=4, key_heads=2, head_dim=16, causal=False)
 

@@ -6,8 +6,8 @@ import json
 import jax
 import pytest
 
-from bench import timing
-from bench.settings import Settings
+from bench.harness import timing
+from bench.harness.settings import Settings
 from bench.suites import gemm
 
 SMALL = [dataclasses.replace(case, size=48) for case in gemm.CASES[1::2] if not case.atom]

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from bench import chain, cli, timing
-from bench.chain import JaxChain, Plan
-from bench.quantized import contenders, race, report
-from bench.quantized.cases import Product, QuantizedCase, Shape
-from bench.quantized.rows import TOLERANCE, Entry, Row, geometric_means
-from bench.settings import Settings
+from bench import cli
+from bench.harness import chain, timing
+from bench.harness.chain import JaxChain, Plan
+from bench.harness.settings import Settings
 from bench.suites import quantized
+from bench.suites.quantized_matmul import contenders, race, report
+from bench.suites.quantized_matmul.cases import Product, QuantizedCase, Shape
+from bench.suites.quantized_matmul.rows import TOLERANCE, Entry, Row, geometric_means
 from tests.support.xla.graphs import recording_graphs
 
 _, NF4, INT8 = quantized.FORMATS
@@ -102,7 +103,7 @@ def test_formats_share_one_heat_and_every_peer_is_right_or_skipped(settings, mon
 
     monkeypatch.setattr(timing, "median_seconds", six_seconds_each)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    monkeypatch.delitem(sys.modules, "bench.quantized.bitsandbytes_peer", raising=False)
+    monkeypatch.delitem(sys.modules, "bench.suites.quantized_matmul.bitsandbytes_peer", raising=False)
     assert quantized.run([QuantizedCase(NF4, TINY), QuantizedCase(INT8, TINY)], settings)
 
     everyone = {"ours nf4", "ours int8", "xla nf4", "xla int8", "cublas", "xla-fp16", "xla-int8"}

@@ -1,1 +1,0 @@
-"""The races of decoding: attention over a cache, and the whole step of a model."""

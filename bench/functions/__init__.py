@@ -1,1 +1,0 @@
-"""The contenders that take `score_mod` and `mask_mod`."""

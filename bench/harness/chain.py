@@ -1,0 +1,119 @@
+"""The program that is timed: laps of a chain of calls, whose large operands together overflow L2.
+
+The host spends longer on a call's arguments and result than the GPU spends on a small call, however long
+the chain is. So the program loops over its chain, and the host pays once for all the laps.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bench.suites.attention.programs import Runner, jax_runner
+
+L2_BYTES = 50 * 2**20
+_L2_OVERFLOWS = 4
+_FEWEST_CALLS = 8  # XLA makes no CUDA graph of a few kernels.
+_LAP_SECONDS = 1.5e-3  # Hides the gap between two graphs, and the kernel that counts the laps: about 15 us.
+_DISPATCH_SECONDS = 10e-3
+
+# An H100's best, so that a chain is never shorter than planned.
+_BYTES_A_SECOND = 3e12
+_FLOPS_A_SECOND = 8e14
+_LAUNCH_SECONDS = 2e-6
+
+# Nothing in a graph may run side by side, whatever XLA's default is.
+_IN_ORDER = {"xla_gpu_command_buffer_scheduling_mode": "SERIALIZE"}
+
+Operand = Any  # A weight or a cache, in a contender's own encoding.
+Link = Callable[[Array, Operand], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    operands: int  # The chain goes round these, and as many activations.
+    length: int
+    laps: int
+
+    @property
+    def calls(self) -> int:
+        return self.length * self.laps
+
+
+def plan_chain(read_bytes: float, moved_bytes: float, flops: float = 0) -> Plan:
+    """From what one call reads of its operand, all its memory traffic, and its arithmetic."""
+    seconds = _LAUNCH_SECONDS + max(moved_bytes / _BYTES_A_SECOND, flops / _FLOPS_A_SECOND)
+    operands = math.ceil(max(_FEWEST_CALLS, _L2_OVERFLOWS * L2_BYTES / read_bytes))
+    length = operands * math.ceil(_LAP_SECONDS / (operands * seconds))
+    return Plan(operands, length, laps=math.ceil(_DISPATCH_SECONDS / (length * seconds)))
+
+
+class Chain(Protocol):
+    @property
+    def plan(self) -> Plan: ...
+
+    @property
+    def temporary_bytes(self) -> int | None: ...
+
+    def bind(self, xs: Sequence[Array], operands: Sequence[Operand]) -> Runner:
+        """The operands must outlive the runner."""
+
+
+def unwritten(like: jax.ShapeDtypeStruct) -> Array:
+    return jnp.full(like.shape, jnp.nan, like.dtype)
+
+
+def run_laps(
+    link: Link, laps: int, xs: list[Array], operands: list[Operand], results: list[Array]
+) -> list[Array]:
+    """`results` only lends its memory. A barrier is no kernel, but XLA moves and merges nothing across it."""
+
+    def lap(index: Array, results: list[Array]) -> list[Array]:
+        # The first call waits for the lap's index, so none is the same in every lap as far as XLA knows.
+        done = [index]
+        for _, (x, operand) in zip(results, itertools.cycle(zip(xs, operands, strict=True))):
+            done[-1], x, operand = jax.lax.optimization_barrier((done[-1], x, operand))
+            done.append(link(x, operand))
+        return done[1:]
+
+    return jax.lax.fori_loop(0, laps, lap, results)
+
+
+class JaxChain:
+    """One jitted function, compiled ahead of time."""
+
+    def __init__(
+        self,
+        link: Link,
+        x_type: jax.ShapeDtypeStruct,
+        operand_type: Operand,
+        plan: Plan,
+        options: Mapping[str, Any],
+    ) -> None:
+        link = jax.jit(link)
+        self.plan, self._result = plan, jax.eval_shape(link, x_type, operand_type)
+        # Donated results keep their addresses, so XLA never has to record its graph again.
+        jitted = jax.jit(run_laps, static_argnums=(0, 1), donate_argnames="results", keep_unused=True)
+        types = [x_type] * plan.operands, [operand_type] * plan.operands, [self._result] * plan.length
+        self.compiled = jitted.lower(link, plan.laps, *types).compile({**options, **_IN_ORDER})
+
+    @property
+    def temporary_bytes(self) -> int:
+        analysis: Any = self.compiled.memory_analysis()
+        return analysis.temp_size_in_bytes
+
+    def bind(self, xs: Sequence[Array], operands: Sequence[Operand]) -> Runner:
+        inputs = list(xs), list(operands)
+        results = [unwritten(self._result) for _ in range(self.plan.length)]
+
+        def call() -> list[Array]:
+            nonlocal results
+            results = self.compiled(*inputs, results)
+            return results
+
+        return jax_runner(call)
