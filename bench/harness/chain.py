@@ -1,7 +1,7 @@
-"""The program that is timed: laps of a chain of calls, whose large operands together overflow L2.
+"""The program that times a short call: a device loop over a chain of calls, whose operands overflow L2.
 
 The host spends longer on a call's arguments and result than the GPU spends on a small call, however long
-the chain is. So the program loops over its chain, and the host pays once for all the laps.
+the chain is. So the program runs several laps of its chain, and the host pays once for all of them.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.suites.attention.programs import Runner, jax_runner
+from bench.harness.timing import Runner, jax_runner, temporary_bytes
 
 L2_BYTES = 50 * 2**20
 _L2_OVERFLOWS = 4
@@ -36,8 +36,8 @@ Link = Callable[[Array, Operand], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    operands: int  # The chain goes round these, and as many activations.
-    length: int
+    operands: int  # The chain cycles through this many weights or caches, and as many activations.
+    length: int  # Calls in one lap.
     laps: int
 
     @property
@@ -71,10 +71,10 @@ def unwritten(like: jax.ShapeDtypeStruct) -> Array:
 def run_laps(
     link: Link, laps: int, xs: list[Array], operands: list[Operand], results: list[Array]
 ) -> list[Array]:
-    """`results` only lends its memory. A barrier is no kernel, but XLA moves and merges nothing across it."""
+    """`results` is only donated. A barrier launches nothing, but XLA moves and merges nothing across it."""
 
     def lap(index: Array, results: list[Array]) -> list[Array]:
-        # The first call waits for the lap's index, so none is the same in every lap as far as XLA knows.
+        # The first call depends on the lap's index, so XLA cannot hoist any call out of the loop.
         done = [index]
         for _, (x, operand) in zip(results, itertools.cycle(zip(xs, operands, strict=True))):
             done[-1], x, operand = jax.lax.optimization_barrier((done[-1], x, operand))
@@ -101,11 +101,7 @@ class JaxChain:
         jitted = jax.jit(run_laps, static_argnums=(0, 1), donate_argnames="results", keep_unused=True)
         types = [x_type] * plan.operands, [operand_type] * plan.operands, [self._result] * plan.length
         self.compiled = jitted.lower(link, plan.laps, *types).compile({**options, **_IN_ORDER})
-
-    @property
-    def temporary_bytes(self) -> int:
-        analysis: Any = self.compiled.memory_analysis()
-        return analysis.temp_size_in_bytes
+        self.temporary_bytes = temporary_bytes(self.compiled)
 
     def bind(self, xs: Sequence[Array], operands: Sequence[Operand]) -> Runner:
         inputs = list(xs), list(operands)

@@ -1,70 +1,54 @@
 """Plots, as PNG files."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import jax
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from bench.harness.rows import Row
+from bench.harness.results import Result, Row
 
 _WRONG_HATCH = "xxxx"
 
-
-class Bar(NamedTuple):
-    length: float
-    wrong: bool
+Draw = Callable[[Sequence[Row]], Figure]
+Panel = Mapping[str, Mapping[str, tuple[float, bool]]]  # By case and contender: a length, and if it is wrong.
 
 
-Panel = Mapping[str, Mapping[str, Bar]]  # By case, then by contender.
-
-
-def _draw_bars(axes: Axes, panel: Panel, colors: Mapping[str, str]) -> None:
+def _draw_panel(axes: Axes, panel: Panel, colors: Mapping[str, str]) -> None:
+    height = 0.8 / max(1, len(colors))
     for position, bars in enumerate(panel.values()):
-        for slot, (name, color) in enumerate(colors.items()):
-            if bar := bars.get(name):
-                height, hatch = 0.8 / len(colors), _WRONG_HATCH if bar.wrong else None
-                axes.barh(
-                    position - 0.4 + (slot + 0.5) * height, bar.length, height, color=color, hatch=hatch
-                )
+        for name, (length, wrong) in bars.items():
+            y = position - 0.4 + (list(colors).index(name) + 0.5) * height
+            axes.barh(y, length, height, color=colors[name], hatch=_WRONG_HATCH if wrong else None)
     axes.set_yticks(range(len(panel)), list(panel))
     axes.set(ylim=(len(panel) - 0.5, -0.5), axisbelow=True)
     axes.grid(axis="x", alpha=0.3)
 
 
-def plot_bars(panels: Mapping[str, Panel], unit: str, path: Path) -> None:
+def draw_bars(panels: Mapping[str, Panel], unit: str) -> Figure:
     """Draws the panels side by side, under their titles."""
     groups = [bars for panel in panels.values() for bars in panel.values()]
     names = dict.fromkeys(name for bars in groups for name in bars)
     colors = {name: f"C{index}" for index, name in enumerate(names)}
     figure = Figure(figsize=(7 * len(panels), 2 + 0.45 * len(groups) / len(panels)), layout="constrained")
     for index, (title, panel) in enumerate(panels.items(), start=1):
-        _draw_bars(figure.add_subplot(1, len(panels), index, title=title, xlabel=unit), panel, colors)
+        _draw_panel(figure.add_subplot(1, len(panels), index, title=title, xlabel=unit), panel, colors)
     legend = [Patch(color=color, label=name) for name, color in colors.items()]
-    if any(bar.wrong for bars in groups for bar in bars.values()):
+    if any(wrong for bars in groups for _, wrong in bars.values()):
         legend.append(Patch(facecolor="white", edgecolor="black", hatch=_WRONG_HATCH, label="wrong result"))
     if legend:
         figure.legend(handles=legend, loc="outside lower center", ncols=len(legend))
-    figure.suptitle(jax.devices()[0].device_kind)
-    figure.savefig(path, dpi=120)
+    return figure
 
 
-def plot_race(rows: Sequence[Row], path: Path) -> None:
-    panels: dict[str, dict[str, dict[str, Bar]]] = {row.pass_: {} for row in rows}
-    for row in rows:
-        bars = {name: Bar(entry.tflops, bool(entry.wrong_results)) for name, entry in row.entries.items()}
-        panels[row.pass_][row.case] = bars
-    plot_bars(panels, "TFLOP/s", path)
+def digest(result: Result) -> str:
+    """A PNG's bytes vary with matplotlib's version, so its metadata names the result that it shows."""
+    return hashlib.sha256(result.to_json().encode()).hexdigest()
 
 
-def plot_losses(losses: Mapping[str, Sequence[float]], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="step", ylabel="loss, nats a byte", title=jax.devices()[0].device_kind)
-    for index, (name, curve) in enumerate(losses.items()):
-        # Dashed, or the last curve would hide the ones that it follows.
-        axes.plot(range(1, len(curve) + 1), curve, label=name, linestyle=("-", "--", ":")[index % 3])
-    axes.legend()
-    figure.savefig(path, dpi=120)
+def save_plot(result: Result, draw: Draw, path: Path) -> None:
+    figure = draw(result.rows)
+    figure.suptitle(result.environment["device"])
+    figure.savefig(path, dpi=120, metadata={"Source": digest(result)})

@@ -1,82 +1,98 @@
-"""A race as text."""
+"""Rows as text: Markdown tables and their cells, and the report of a run."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from bench.harness.rows import Row, summarize
-from bench.harness.table import print_table
-from bench.suites.attention.cases import Pass
-from bench.suites.attention.contenders import OURS
-from bench.suites.attention.reference import TOLERANCE
+from bench.harness.results import OURS, Entry, Row
 
+_TITLES = {"cudnn": "cuDNN", "cublas": "cuBLAS", "xla": "XLA", "fa2": "FA2", "fa3": "FA3"}
 
-def _speed(row: Row, name: str) -> str:
-    if name in row.skipped:
-        return "FAILED" if name == OURS else "-"
-    entry = row.entries[name]
-    speed = f"({entry.tflops:.0f})" if name in row.unranked else f"{entry.tflops:.0f}"
-    return speed + (" WRONG" if entry.wrong_results else "")
+Line = tuple[Mapping[str, object], Mapping[str, str]]  # Its labels and its cells, each by column.
 
 
-def _ratio(row: Row) -> str:
-    return "-" if row.ratio is None else f"{row.ratio:.3f}"
+class Unit(NamedTuple):
+    title: str
+    format: str
+    of: Callable[[Entry], float]
 
 
-def one_line(row: Row) -> str:
-    speeds = "  ".join(f"{name} {_speed(row, name)}" for name in dict.fromkeys((OURS, *row.entries)))
-    return f"{row.case} {row.pass_}: {speeds}  ratio {_ratio(row)}"
+TFLOPS = Unit("TFLOP/s", ",.0f", lambda entry: entry.figures["flops"] / entry.seconds / 1e12)
+GB_A_SECOND = Unit("GB/s", ",.0f", lambda entry: entry.figures["bytes"] / entry.seconds / 1e9)
+MILLISECONDS = Unit("ms", ",.2f", lambda entry: entry.seconds * 1e3)
+MICROSECONDS = Unit("microseconds", ",.1f", lambda entry: entry.seconds * 1e6)
 
 
-def print_skips(rows: Sequence[Mapping[str, str]]) -> None:
-    """Each row maps the contenders that did not run to their reasons."""
-    skips = collections.Counter(skip for row in rows for skip in row.items())
-    for (name, reason), count in skips.items():
-        print(f"skipped {name} in {count} of {len(rows)} rows: {reason}")
+def title(name: str) -> str:
+    return _TITLES.get(name, name)
 
 
-def print_notes(rows: Sequence[Row]) -> None:
-    for case, names in {row.case: row.unranked for row in rows if row.unranked}.items():
-        print(f"{case}: the ratio is to the fastest fused peer, and leaves out ({', '.join(names)})")
-    print_skips([row.skipped for row in rows])
+def table(lines: Iterable[Line]) -> str:
+    """Lines with equal labels are merged. Lines and columns are in the order in which they first appear."""
+    merged: dict[tuple, dict[str, str]] = {}
+    aligned: dict[str, Callable[[str, int], str]] = {}
+    for labels, cells in lines:
+        merged.setdefault(tuple(labels.values()), {key: str(x) for key, x in labels.items()}).update(cells)
+        aligned |= dict.fromkeys(labels, str.ljust) | dict.fromkeys(cells, str.rjust)
+    columns = []
+    for key, align in aligned.items():
+        head, *body = key, *(line.get(key, "") for line in merged.values())
+        width = max(3, len(head), *map(len, body))
+        rule = "-" * width if align is str.ljust else "-" * (width - 1) + ":"
+        columns.append([align(x, width) for x in (head, rule, *body)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def cell(row: Row, name: str, unit: Unit) -> str:
+    if name not in row.entries:
+        return "FAILED" if name.startswith(OURS) else "-"
+    return f"{unit.of(row.entries[name]):{unit.format}}" + (" †" if row.wrong_results(name) else "")
+
+
+def times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def versus(row: Row, unit: Unit) -> str:
+    """Our figure, the fastest peer's, and the speedup."""
+    return f"{cell(row, OURS, unit)} / {cell(row, row.fastest_peer or '', unit)} ({times(row.speedup())})"
+
+
+def mean(ratios: Iterable[float | None]) -> float | None:
+    """The geometric mean of those that exist."""
+    known = [x for x in ratios if x is not None]
+    return statistics.geometric_mean(known) if known else None
+
+
+def groups(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return {row.group: [other for other in rows if other.group == row.group] for row in rows}
+
+
+def _group_report(group: str, rows: Sequence[Row], unit: Unit) -> str:
+    heading = ", ".join(filter(None, (group, unit.title)))
+    names = list(dict.fromkeys(name for row in rows for name in (*row.entries, *row.skipped)))
+    lines = [({heading: row.case}, {name: cell(row, name, unit) for name in names}) for row in rows]
+    ratios = {row.case: ratio for row in rows if (ratio := row.speedup())}
+    lines += [({heading: case}, {"speedup": f"{ratio:.3f}"}) for case, ratio in ratios.items()]
+    if not ratios:
+        return table(lines)
+    summary = f"geometric mean {mean(ratios.values()):.3f}, minimum {min(ratios.values()):.3f}"
+    return paragraphs(table(lines), f"ours over the fastest peer in {len(ratios)} cases: {summary}")
+
+
+def report(rows: Sequence[Row], unit: Unit) -> str:
+    """Every contender's figure in every row, and then who was left out or wrong."""
+    skips = collections.Counter(skip for row in rows for skip in row.skipped.items())
+    notes = [f"skipped {name} in {n} of {len(rows)} rows: {reason}" for (name, reason), n in skips.items()]
     for row in rows:
-        for name, entry in row.entries.items():
-            if errors := ", ".join(f"{result} {error:.2g}" for result, error in entry.wrong_results.items()):
-                print(
-                    f"WRONG: {name} in {row.case} {row.pass_}: relative error of {errors} (limit {TOLERANCE})"
-                )
-
-
-def print_race(rows: Sequence[Row], contenders: Sequence[str]) -> None:
-    for pass_ in Pass:
-        cells = [
-            [row.case, *(_speed(row, name) for name in contenders), _ratio(row)]
-            for row in rows
-            if row.pass_ is pass_
-        ]
-        if cells:
-            print_table([f"{pass_}, TFLOP/s", *contenders, "ratio"], cells)
-    print()
-    print_notes(rows)
-    for name, ratios in summarize(rows).items():
-        print(
-            f"{name}, ours over the fastest peer in {ratios['cases']} cases: "
-            f"geometric mean {ratios['geometric_mean']:.3f}, minimum {ratios['minimum']:.3f}",
-            flush=True,
-        )
-
-
-def print_costs(rows: Sequence[Row], contenders: Sequence[str], *, ours_title: str) -> None:
-    """For two ways of calling jax_fmha: what the first, `OURS`, adds to the time of the second."""
-
-    def cells(row: Row) -> list[str]:
-        times = (
-            f"{row.entries[name].seconds * 1e3:.3f}" if name in row.entries else "FAILED"
-            for name in contenders
-        )
-        return [row.case, *times, f"{1 / row.ratio - 1:+.1%}" if row.ratio else "-"]
-
-    titles = [f"{ours_title if name == OURS else name}, ms" for name in contenders]
-    for pass_ in Pass:
-        if lines := [cells(row) for row in rows if row.pass_ is pass_]:
-            print_table([pass_, *titles, "cost"], lines)
-    print_notes(rows)
+        case = f"{row.case} {row.group}".rstrip()
+        notes += (f"{case}: the speedup leaves out {name}" for name in row.unranked if name in row.entries)
+        for name in filter(row.wrong_results, row.entries):
+            errors = ", ".join(f"{result} {x:.2g}" for result, x in row.wrong_results(name).items())
+            notes.append(f"† WRONG: {name} in {case}: relative error of {errors} (limit {row.tolerance})")
+    return paragraphs(*(_group_report(*group, unit) for group in groups(rows).items()), "\n".join(notes))

@@ -1,16 +1,41 @@
 """How contenders are timed.
 
-A GPU slows down under sustained load. So contenders take turns in short bursts, with a rest before each.
+A GPU throttles under sustained load. So contenders take turns in short bursts, with a rest before each.
 """
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
 
 BURST_SECONDS = 0.04
 REST_SECONDS = 0.04
 
-Repeat = Callable[[int], None]  # Makes that many calls back to back, and waits for the last.
+Repeat = Callable[[int], object]  # Makes that many dispatches back to back, and waits for the last.
+
+
+class Runner(NamedTuple):
+    """A program with its inputs."""
+
+    results: Callable[[], Sequence[Array]]
+    repeat: Repeat
+
+
+def jax_runner(call: Callable[[], Sequence[Array]]) -> Runner:
+    def repeat(calls: int) -> None:
+        for _ in range(calls - 1):
+            call()
+        jax.block_until_ready(call())
+
+    return Runner(lambda: jax.block_until_ready(call()), repeat)
+
+
+def temporary_bytes(compiled: jax.stages.Compiled) -> int:
+    analysis: Any = compiled.memory_analysis()
+    return analysis.temp_size_in_bytes
 
 
 def seconds_a_call(repeat: Repeat, calls: int = 1) -> float:

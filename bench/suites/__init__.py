@@ -1,21 +1,29 @@
-"""The suites. To add one, write a module here and name it in `SUITES`.
+"""The suites. To add one, define a `Suite` in a module here, named as in `SUITES` but in capitals."""
 
-A suite has `CASES`, each with a `name`, and `run(cases, settings)`, which returns whether jax_fmha's results
-were right. One that races attention cases leaves the work to `bench.race_suite`.
-"""
+import importlib
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:  # Or whoever imports the recipes would need matplotlib.
+    from bench.harness.suite import Suite
+
+# Each suite's module and purpose.
 SUITES = {
-    "dense": "speed of plain and causal attention, forward and training",
-    "warp": "the dense cases with the mma.sync kernels, against FlashAttention-2",
-    "shapes": "speed at the head dims, lengths and types of real models",
-    "options": "speed with packing, a window, a softcap, a bias and dropout",
-    "functions": "score_mod and mask_mod, against the built-in options and flex_attention",
-    "reproducible": "what reproducible=True adds to the time of training",
-    "decode": "speed of attention over a cache: contiguous, paged and partly filled",
-    "quantized": "speed of products with quantized weights, against float16",
-    "gemm": "speed of the dense product for each dtype, against XLA's",
-    "startup": "time of a kernel's first call, cold and from the disk cache",
-    "memory": "temporary memory of training at long lengths",
-    "model": "step time and loss of the example transformer",
-    "llama": "time of a Llama-3-8B-shaped model's decoding step, quantized and in 16 bits",
+    "dense": ("throughput", "speed of plain and causal attention, forward and training"),
+    "warp": ("throughput", "the dense cases with the mma.sync kernels, against FlashAttention-2"),
+    "shapes": ("throughput", "speed at the head dims, lengths and types of real models"),
+    "options": ("throughput", "speed with packing, a window, a softcap, a bias and dropout"),
+    "functions": ("functions", "score_mod and mask_mod, against the built-in options and flex_attention"),
+    "reproducible": ("throughput", "what reproducible=True adds to the time of training"),
+    "decode": ("decode", "speed of attention over a KV cache: contiguous, paged and partly filled"),
+    "quantized": ("quantized", "speed of matmuls with quantized weights, against float16"),
+    "gemm": ("gemm", "speed of the dense GEMM for each dtype, against XLA's"),
+    "startup": ("startup", "time of a kernel's first call, cold and from the disk cache"),
+    "memory": ("memory", "temporary memory of training at long lengths"),
+    "model": ("model", "step time and loss of the example transformer"),
+    "llama": ("llama", "time of a Llama-3-8B-shaped model's decoding step, quantized and in 16 bits"),
 }
+
+
+def load_suite(name: str) -> "Suite":
+    """Imported on demand, because only some suites need Flax."""
+    return getattr(importlib.import_module(f"{__name__}.{SUITES[name][0]}"), name.upper())

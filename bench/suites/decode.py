@@ -1,34 +1,188 @@
-"""Attention of one or a few queries over a long cache."""
+"""Attention of one or a few queries over a long KV cache."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Literal, NamedTuple
 
-from bench.harness.checked_rows import Row, record_rows
-from bench.harness.settings import Settings
-from bench.harness.table import print_table
-from bench.suites.attention.contenders import OURS
-from bench.suites.decode_attention import EIGHTH, OUR_CONTENDERS, PAGE_SIZE, PAGED, PEERS, DecodeCase, race
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
-CASES = [
+import jax_fmha
+from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
+from bench.harness.chain import JaxChain, Link, plan_chain
+from bench.harness.race import Checked, Settings, in_threads, race
+from bench.harness.report import GB_A_SECOND, Line, table, times, title, versus
+from bench.harness.results import OURS, Row
+from bench.harness.suite import Suite
+from bench.suites.attention.reference import TOLERANCE
+
+DTYPE = "bfloat16"
+PAGE_SIZE = 16
+DISPATCHES = 16  # Of about 10 ms.
+PAGED, EIGHTH = f"{OURS} paged", f"{OURS} 1/8 full"
+
+
+class Cache(NamedTuple):
+    key: Array
+    value: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeCase:
+    batch: int
+    queries: int
+    size: int  # Of the cache, in positions.
+    query_heads: int = 32
+    key_heads: int = 8
+    head_dim: int = 128
+
+    @property
+    def name(self) -> str:
+        heads = f"N{self.query_heads}-K{self.key_heads}-H{self.head_dim}"
+        return f"B{self.batch}-T{self.queries}-S{self.size}-{heads}"
+
+    def cache_bytes(self, filled: int) -> int:
+        return 2 * self.batch * filled * self.key_heads * self.head_dim * jnp.dtype(DTYPE).itemsize
+
+    def query(self, index: int) -> Array:
+        return noise(3 * index, DTYPE, self.batch, self.queries, self.query_heads, self.head_dim)
+
+    def cache(self, index: int) -> Cache:
+        shape = self.batch, self.size, self.key_heads, self.head_dim
+        return Cache(noise(3 * index + 1, DTYPE, *shape), noise(3 * index + 2, DTYPE, *shape))
+
+
+_CASES = [
     DecodeCase(batch=32, queries=1, size=4096),
     DecodeCase(batch=1, queries=1, size=32_768),
     DecodeCase(batch=4, queries=8, size=16_384),
 ]
 
 
-def _print(rows: Sequence[Row]) -> None:
-    names = [*OUR_CONTENDERS, *PEERS]
-    cells = [
-        [
-            row.case,
-            *(row.cell(name, lambda entry: f"{entry.bytes_a_second / 1e9:,.0f}") for name in names),
-            *(row.time_ratio(name, OURS) for name in (row.fastest_peer, PAGED, EIGHTH)),
-        ]
-        for row in rows
-    ]
-    print_table(["GB/s of filled keys and values", *names, "speed-up", "paged time", "1/8 full time"], cells)
-    print("\nspeed-up is over the fastest peer; the peers run with no mask")
-    print(f"times are over that of our full, contiguous cache; pages hold {PAGE_SIZE} keys and are shuffled")
+def _page_table(batch: int, pages: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(batch, -1)
 
 
-def run(cases: Sequence[DecodeCase], settings: Settings) -> bool:
-    return record_rows("decode", race(cases, settings), _print, settings)
+@jax.jit
+def _in_shuffled_pages(cache: Cache) -> Cache:
+    key, value = (x.reshape(-1, PAGE_SIZE, *x.shape[2:]) for x in cache)
+    order = np.argsort(_page_table(len(cache.key), len(key)), axis=None)
+    return Cache(key[order], value[order])
+
+
+def _ours(query: Array, cache: Cache, lengths: Array) -> Array:
+    return jax_fmha.attention(
+        query, *cache, is_causal=True, query_offset=lengths - query.shape[1], key_value_seq_lengths=lengths
+    )
+
+
+def _ours_paged(query: Array, pages: Cache, lengths: Array) -> Array:
+    return jax_fmha.paged_attention(query, *pages, _page_table(len(query), len(pages.key)), lengths)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    attend: Callable[[Array, Cache, Array], Array]
+    store: Callable[[Cache], Cache] = lambda cache: cache
+    filled_share: float = 1
+    causal: bool = True
+
+    def filled(self, case: DecodeCase) -> int:
+        return int(case.size * self.filled_share)
+
+    def link(self, case: DecodeCase) -> Link:
+        """The calls of a chain share their lengths, as a model's layers do. Kernels read them at run time."""
+        return lambda query, cache: self.attend(query, cache, jnp.full(case.batch, self.filled(case)))
+
+
+def _jax_peer(implementation: Literal["cudnn", "xla"]) -> Contender:
+    """JAX's function cannot align a causal mask with the last key. So it gets none, its best case."""
+    return Contender(
+        lambda query, cache, _: jax.nn.dot_product_attention(query, *cache, implementation=implementation),
+        causal=False,
+    )
+
+
+OUR_CONTENDERS = {
+    OURS: Contender(_ours),
+    PAGED: Contender(_ours_paged, store=_in_shuffled_pages),
+    EIGHTH: Contender(_ours, filled_share=1 / 8),
+}
+PEERS = {"cudnn": _jax_peer("cudnn"), "xla": _jax_peer("xla")}
+
+
+@functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
+def _error(result: Array, query: Array, cache: Cache, filled: int, causal: bool) -> Array:
+    """Against dense float32 attention, which shares no code with any contender."""
+    batch, queries, _, head_dim = query.shape
+    grouped = query.reshape(batch, queries, cache.key.shape[2], -1, head_dim)
+    grouped, key, value = (x.astype(jnp.float32) for x in (grouped, cache.key, cache.value))
+    scores = jnp.einsum("btkgh,bskh->btkgs", grouped, key, precision="highest") * head_dim**-0.5
+    ends = filled - causal * jnp.arange(queries)[None, ::-1]
+    visible = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 4) < ends[..., None, None, None]
+    expected = jnp.einsum(
+        "btkgs,bskh->btkgh", jax.nn.softmax(scores, where=visible), value, precision="highest"
+    )
+    return relative_error(result, expected.reshape(result.shape))
+
+
+def _compile(case: DecodeCase, contender: Contender) -> JaxChain:
+    query, cache = jax.eval_shape(lambda: (case.query(0), contender.store(case.cache(0))))
+    read = case.cache_bytes(contender.filled(case))
+    return JaxChain(contender.link(case), query, cache, plan_chain(read, read), {})
+
+
+def _warm_up(case: DecodeCase, contender: Contender) -> None:
+    """Compiles our kernels, and the small programs that make and check a chain's operands."""
+    query, cache = case.query(0), case.cache(0)
+    result = jax.jit(contender.link(case))(query, contender.store(cache))
+    _error(result, query, cache, case.size, True).block_until_ready()
+
+
+def _race(
+    case: DecodeCase, field: Mapping[str, Contender], chains: Mapping[tuple, Future[JaxChain]], rounds: int
+) -> Row:
+    cache = functools.cache(case.cache)
+
+    def check(name: str) -> Checked:
+        contender = field[name]
+        chain, filled = chains[case, contender].result(), contender.filled(case)
+        queries = [case.query(index) for index in range(chain.plan.operands)]
+        caches = [cache(index) for index in range(chain.plan.operands)]
+        runner = chain.bind(queries, list(map(contender.store, caches)))
+        results = runner.results()
+        error = max(
+            float(_error(results[end], queries[end], caches[end], filled, contender.causal))
+            for end in (0, len(caches) - 1)
+        )
+        figures = {"bytes": case.cache_bytes(filled)}
+        return Checked(runner.repeat, {"output": error}, figures, chain.plan.calls, DISPATCHES)
+
+    return race(Row(case.name, dataclasses.asdict(case), TOLERANCE), field, check, rounds)
+
+
+def _measure(cases: Sequence[DecodeCase], settings: Settings) -> Iterator[Row]:
+    field = OUR_CONTENDERS | settings.chosen(PEERS)
+    chains = in_threads(
+        "compiling the programs", _compile, itertools.product(cases, field.values()), settings
+    )
+    in_threads(
+        "compiling our kernels", _warm_up, itertools.product(cases, (field[OURS], field[PAGED])), settings
+    )
+    return (_race(case, field, chains, settings.rounds) for case in cases)
+
+
+def _line(row: Row) -> Line:
+    return {"case": "B{batch} T{queries} S{size}".format(**row.params)}, {
+        "ours / fastest peer": f"{versus(row, GB_A_SECOND)}, {title(row.fastest_peer or '-')}",
+        f"shuffled pages of {PAGE_SIZE}": times(row.speedup(over=PAGED)),
+        "an eighth full": times(row.speedup(over=EIGHTH)),
+    }
+
+
+DECODE = Suite(_CASES, _measure, GB_A_SECOND, lambda rows: [table(map(_line, rows))])

@@ -1,23 +1,22 @@
 """Training at long lengths: the temporary memory that XLA sets aside, beside cuDNN's, and the time."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.progress import progress
-from bench.harness.record import Record
-from bench.harness.settings import Settings
-from bench.harness.table import print_table
-from bench.harness.timing import median_seconds
+from bench.harness.race import Checked, Pass, Settings, race
+from bench.harness.report import MILLISECONDS, TFLOPS, Unit, cell, table, title
+from bench.harness.results import OURS, Row
+from bench.harness.suite import Suite, each_case
+from bench.harness.timing import temporary_bytes
 from bench.suites.attention import contenders
-from bench.suites.attention.cases import Case, Pass
-from bench.suites.attention.contenders import OURS
-from bench.suites.attention.programs import reason_for
+from bench.suites.attention.cases import Case
 
-CASES = [
+_MIB = Unit("MiB", ",.0f", lambda entry: entry.figures["temporary_bytes"] / 2**20)
+_CASES = [
     Case(batch=1, length=length, query_heads=16, key_heads=16, head_dim=128, causal=True)
     for length in (32_768, 65_536, 131_072)
 ]
@@ -28,49 +27,28 @@ def _all_finite(results: Sequence[Array]) -> Array:
     return jnp.stack([jnp.isfinite(x).all() for x in results]).all()
 
 
-def _measure(case: Case, settings: Settings) -> dict[str, Any]:
-    field = {OURS: contenders.ours} | ({"cudnn": contenders.cudnn} if "cudnn" in settings.peers else {})
+def _race(case: Case, settings: Settings) -> Row:
+    field = {OURS: contenders.ours} | settings.chosen({"cudnn": contenders.cudnn})
     inputs = case.inputs()
-    entries: dict[str, dict[str, Any]] = {}
-    repeats, skipped = {}, {}
-    for name, prepare in field.items():
-        try:
-            program = prepare(case, Pass.TRAINING)
-            runner = program.bind(inputs)
-            finite = bool(_all_finite(runner.results()))
-        except Exception as error:
-            if name == OURS:
-                raise
-            skipped[name] = reason_for(error)
-        else:
-            analysis: Any = program.compiled.memory_analysis()
-            entries[name] = {"temp_bytes": analysis.temp_size_in_bytes, "finite": finite}
-            repeats[name] = runner.repeat
-    for name, seconds in median_seconds(repeats, settings.rounds).items():
-        entries[name] |= {"seconds": seconds, "tflops": case.flops(Pass.TRAINING) / seconds / 1e12}
-    return {"case": case.name, "contenders": entries, "skipped": skipped}
+
+    def check(name: str) -> Checked:
+        program = field[name](case, Pass.TRAINING)
+        runner = program.bind(inputs)
+        errors = {"results": 0.0 if _all_finite(runner.results()) else math.inf}  # There is no reference.
+        figures = {"temporary_bytes": temporary_bytes(program.compiled), "flops": case.flops(Pass.TRAINING)}
+        return Checked(runner.repeat, errors, figures)
+
+    return race(Row(case.name, case.params, tolerance=0), field, check, settings.rounds)
 
 
-def run(cases: Sequence[Case], settings: Settings) -> bool:
-    record = Record("memory", settings)
-    for case in cases:
-        progress(case.name)
-        record.add(_measure(case, settings))
+def _tables(rows: Sequence[Row]) -> list[str]:
+    lines = (
+        ({"T": f"{row.params['length']:,}"}, {f"{title(name)}, {unit.title}": cell(row, name, unit)})
+        for row in rows
+        for unit in (_MIB, MILLISECONDS)
+        for name in row.entries
+    )
+    return [table(lines)]
 
-    cells = [
-        [
-            row["case"],
-            name,
-            f"{entry['temp_bytes'] / 2**20:,.0f}",
-            f"{entry['seconds'] * 1e3:.1f}",
-            f"{entry['tflops']:.0f}",
-            "yes" if entry["finite"] else "NO",
-        ]
-        for row in record.rows
-        for name, entry in row["contenders"].items()
-    ]
-    print_table(["training", "contender", "temporary MiB", "ms", "TFLOP/s", "finite"], cells)
-    for row in record.rows:
-        for name, reason in row["skipped"].items():
-            print(f"skipped {name} in {row['case']}: {reason}")
-    return all(row["contenders"][OURS]["finite"] for row in record.rows)
+
+MEMORY = Suite(_CASES, each_case(_race), TFLOPS, _tables)

@@ -1,22 +1,18 @@
 """The example transformer with each attention: its loss from one seed, and the time of a step."""
 
 import dataclasses
-import functools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.figure import Figure
 
-from bench.harness.plot import plot_losses
-from bench.harness.progress import progress
-from bench.harness.record import Record
-from bench.harness.settings import Settings
-from bench.harness.table import print_table
-from bench.harness.timing import median_seconds
-from bench.suites.attention.contenders import OURS
-from bench.suites.attention.programs import reason_for
-from examples.text import Batch, load_text, random_batches
+from bench.harness.race import Checked, Settings, progress, race
+from bench.harness.report import MILLISECONDS, Line, cell, table, title
+from bench.harness.results import OURS, Row
+from bench.harness.suite import Suite, each_case
+from examples.text import load_text, random_batches
 from examples.trainer import Recipe, Trainer
 from examples.transformer import ATTENTION_FNS, ModelConfig
 
@@ -33,81 +29,67 @@ class ModelCase:
 # Small enough for XLA's attention, which keeps about 3 GB of scores for each layer.
 _MODEL = ModelConfig(layers=4, heads=8, head_dim=128, dtype="bfloat16")
 _RECIPE = Recipe(_MODEL, batch=1, context=8192, steps=50, learning_rate=3e-4)
-CASES = [
+_CASES = [
     ModelCase("H128-T8192-B1-N8-L4", _RECIPE),
     ModelCase("packed-H128-T8192-B1-N8-L4", _RECIPE, packed=True),
 ]
 
 
-def _repeat(trainer: Trainer, batch: Batch, calls: int) -> None:
-    jax.block_until_ready([trainer.step(batch) for _ in range(calls)])
-
-
-def _measure(case: ModelCase, settings: Settings) -> dict[str, Any]:
+def _race(case: ModelCase, settings: Settings) -> Row:
     recipe = case.recipe
     source = random_batches(load_text(None, recipe.context), recipe.batch, recipe.context, SEED)
     batches = [jax.device_put(next(source)) for _ in range(recipe.steps)]
     if not case.packed:
         batches = [batch._replace(segment_ids=None) for batch in batches]
-    trainers, losses, skipped = {}, {}, {}
-    for name in (OURS, *(peer for peer in ATTENTION_FNS if peer in settings.peers)):
+
+    def check(name: str) -> Checked:
         progress(f"{case.name}: compiling and training with {name}")
         trainer = Trainer(recipe, name, SEED)
-        try:
-            losses[name] = [float(trainer.step(batch)) for batch in batches]
-        except Exception as error:
-            if name == OURS:
-                raise
-            skipped[name] = reason_for(error)
-        else:
-            trainers[name] = trainer
+        losses = [float(trainer.step(batch)) for batch in batches]
+        return Checked(
+            lambda calls: jax.block_until_ready([trainer.step(batches[0]) for _ in range(calls)]),
+            {"loss": 0.0 if np.isfinite(losses).all() else math.inf},
+            {
+                "losses": losses,
+                "tokens": recipe.batch * recipe.context,
+                "parameters": trainer.parameter_count,
+            },
+        )
 
-    repeats = {name: functools.partial(_repeat, trainer, batches[0]) for name, trainer in trainers.items()}
-    entries = {
-        name: {
-            "step_seconds": seconds,
-            "tokens_a_second": recipe.batch * recipe.context / seconds,
-            "largest_gap_to_xla": (
-                float(np.abs(np.subtract(losses[name], losses["xla"])).max()) if "xla" in losses else None
-            ),
-            "losses": losses[name],
-        }
-        for name, seconds in median_seconds(repeats, settings.rounds).items()
+    row = Row(case.name, dataclasses.asdict(case), tolerance=0)
+    return race(row, [OURS, *settings.chosen(ATTENTION_FNS)], check, settings.rounds)
+
+
+def _losses(row: Row, name: str) -> np.ndarray:
+    return np.array(row.entries[name].figures["losses"], float)
+
+
+def _line(row: Row, name: str) -> Line:
+    entry, losses = row.entries[name], _losses(row, name)
+    cells = {
+        "step, ms": cell(row, name, MILLISECONDS),
+        "tokens a second": f"{entry.figures['tokens'] / entry.seconds:,.0f}",
+        "last loss": f"{losses[-1]:.4f}",
     }
-    return {
-        "case": case.name,
-        "recipe": dataclasses.asdict(recipe),
-        "packed": case.packed,
-        "parameters": trainers[OURS].parameter_count,
-        "contenders": entries,
-        "skipped": skipped,
-    }
+    if name != "xla" and "xla" in row.entries:
+        cells["largest gap to XLA's loss"] = f"{abs(losses - _losses(row, 'xla')).max():.4f}"
+    return {"documents": "packed" if row.params["packed"] else "one", "attention": title(name)}, cells
 
 
-def _print(row: dict[str, Any]) -> None:
-    cells = [
-        [
-            name,
-            f"{entry['step_seconds'] * 1e3:.2f}",
-            f"{entry['tokens_a_second']:,.0f}",
-            f"{entry['losses'][0]:.4f}",
-            f"{entry['losses'][-1]:.4f}",
-            "-" if entry["largest_gap_to_xla"] is None else f"{entry['largest_gap_to_xla']:.4f}",
-        ]
-        for name, entry in row["contenders"].items()
-    ]
-    print_table([row["case"], "step, ms", "tokens/s", "first loss", "last loss", "largest gap to xla"], cells)
-    print(f"\n{row['parameters']:,} parameters, {row['recipe']['steps']} steps")
-    for name, reason in row["skipped"].items():
-        print(f"skipped {name}: {reason}")
+def _draw(rows: Sequence[Row]) -> Figure:
+    figure = Figure(figsize=(7 * len(rows), 4), layout="constrained")
+    for panel, row in enumerate(rows, start=1):
+        axes = figure.add_subplot(1, len(rows), panel, title=row.case, xlabel="step", ylabel="nats a byte")
+        for index, name in enumerate(row.entries):
+            losses = _losses(row, name)
+            # Dashed, or the last curve would hide the ones that it follows.
+            axes.plot(range(1, len(losses) + 1), losses, label=name, linestyle=("-", "--", ":")[index % 3])
+            axes.legend()
+    return figure
 
 
-def run(cases: Sequence[ModelCase], settings: Settings) -> bool:
-    record = Record("model", settings)
-    for case in cases:
-        row = _measure(case, settings)
-        record.add(row)
-        _print(row)
-        curves = {name: entry["losses"] for name, entry in row["contenders"].items()}
-        plot_losses(curves, settings.out / f"model-{case.name}.png")
-    return all(np.isfinite(row["contenders"][OURS]["losses"]).all() for row in record.rows)
+def _tables(rows: Sequence[Row]) -> list[str]:
+    return [table(_line(row, name) for row in rows for name in row.entries)]
+
+
+MODEL = Suite(_CASES, each_case(_race), MILLISECONDS, _tables, _draw)

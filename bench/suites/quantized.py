@@ -1,50 +1,89 @@
-"""Products of float16 activations and quantized weights, against the same products in float16."""
+"""Matmuls of float16 activations and quantized weights, against the same matmuls in float16."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from bench.harness.progress import progress
-from bench.harness.record import Record
-from bench.harness.settings import Settings
-from bench.suites.quantized_matmul import report
-from bench.suites.quantized_matmul.cases import Format, Product, QuantizedCase, Shape
-from bench.suites.quantized_matmul.race import race
-from bench.suites.quantized_matmul.rows import Row, geometric_means
+from matplotlib.figure import Figure
 
-FORMATS = (Format("dynamic8", 8, 64), Format("nf4", 4, 64), Format("int8", 8, 128))
+from bench.harness.plot import draw_bars
+from bench.harness.report import MICROSECONDS, Line, cell, mean, paragraphs, table, times
+from bench.harness.results import OURS, Row
+from bench.harness.suite import Suite
+from bench.suites.quantized_matmul.cases import FORMATS, Matmul, QuantizedCase
+from bench.suites.quantized_matmul.contenders import CUBLAS, SIXTEEN_BIT
+from bench.suites.quantized_matmul.race import race_matmuls
 
-_LISTED = [
-    Product(shape, rows)
-    for shape in (Shape(4096, 4096), Shape(4096, 14336), Shape(8192, 28672))
-    for rows in (1, 16, 64, 256, 4096)
+_MATMULS = [
+    Matmul(m, k, n) for k, n in ((4096, 4096), (4096, 14336), (8192, 28672)) for m in (1, 16, 64, 256, 4096)
+] + [
+    Matmul(m=1024, k=4096, n=14336, listed=False),
+    Matmul(m=2048, k=4096, n=14336, listed=False),
+    Matmul(m=4, k=5120, n=13824, listed=False),
+    Matmul(m=128, k=5120, n=13824, listed=False),
+    Matmul(m=32, k=7392, n=8192, listed=False),  # K is no whole number of blocks.
+    Matmul(m=1, k=4096, n=1024, listed=False),  # N is too small to fill the GPU.
+    Matmul(m=8, k=768, n=50257, listed=False),  # N is odd.
 ]
-_NEIGHBOURS = [
-    Product(Shape(inputs, outputs), rows, listed=False)
-    for inputs, outputs, rows in (
-        (4096, 14336, 1024),
-        (4096, 14336, 2048),
-        (5120, 13824, 4),
-        (5120, 13824, 128),
-        (7392, 8192, 32),  # No whole number of blocks.
-        (4096, 1024, 1),  # Too few outputs to fill the GPU.
-        (768, 50257, 8),  # An odd number of outputs.
-    )
-]
-CASES = [QuantizedCase(format, product) for product in _LISTED + _NEIGHBOURS for format in FORMATS]
 
 
-def run(cases: Sequence[QuantizedCase], settings: Settings) -> bool:
-    record = Record("quantized", settings)
-    rows: list[Row] = []
-    try:
-        for row in race(cases, settings):
-            rows.append(row)
-            means = [dataclasses.asdict(mean) for mean in geometric_means(rows)]
-            record.add(row.to_json(), copy_bytes_a_second=row.copy_bandwidth, geometric_means=means)
-            progress(f"{len(rows)}/{len(cases)} {report.one_line(row)}")
-    finally:
-        if rows:
-            report.print_race(rows)
-            report.plot_race(rows, record.path.with_suffix(".png"))
-            progress(f"wrote {record.path} and its plot")
-    return all(row.passed for row in rows)
+def _speedups(row: Row) -> dict[str, float]:
+    """Each quantized contender's speed over the faster 16-bit matmul's."""
+    baselines = [row.entries[name].seconds for name in SIXTEEN_BIT if name in row.entries]
+    quantized = {name: entry for name, entry in row.entries.items() if name not in SIXTEEN_BIT}
+    return {name: min(baselines) / entry.seconds for name, entry in quantized.items() if baselines}
+
+
+def _mean_lines(rows: Sequence[Row]) -> Iterator[Line]:
+    listed = [row for row in rows if row.params["listed"]]
+    names = {name for row in listed for name in _speedups(row)}
+    for name in sorted(names, key=lambda name: (not name.startswith(OURS), name)):
+        for m in sorted({row.params["m"] for row in listed}):
+            weights = [row for row in listed if row.params["m"] == m]
+            if ran := [row for row in weights if name in _speedups(row)]:
+                text = times(mean(row.speedup(name, CUBLAS) for row in ran))
+                if any(all(peer in row.entries for peer in SIXTEEN_BIT) for row in ran):
+                    text += f" ({times(mean(_speedups(row)[name] for row in ran))})"
+                text += f" (of {len(ran)})" if len(ran) < len(weights) else ""
+                yield {"contender": name}, {f"M = {m}": text}
+
+
+def _one_token_line(row: Row) -> Line:
+    cells = {"cuBLAS": cell(row, CUBLAS, MICROSECONDS)}
+    for name, entry in row.entries.items():
+        if name.startswith(OURS):
+            share = entry.figures["bytes"] / entry.seconds / row.params["copy_bytes_a_second"]
+            cells[name] = f"{cell(row, name, MICROSECONDS)} ({share:.0%})"
+    return {"K x N": f"{row.params['k']} x {row.params['n']}"}, cells
+
+
+def _losing_lines(row: Row) -> Iterator[Line]:
+    ours = {name: x for name, x in _speedups(row).items() if name.startswith(OURS)}
+    if ours and min(ours.values()) < 1:
+        temporary = max(row.entries[name].figures["temporary_bytes"] for name in ours)
+        cells = {name: times(x) for name, x in ours.items()} | {"temporary MB": f"{temporary / 1e6:.0f}"}
+        yield {"M": row.params["m"], "K x N": f"{row.params['k']} x {row.params['n']}"}, cells
+
+
+def _tables(rows: Sequence[Row]) -> list[str]:
+    rows = sorted(rows, key=lambda row: (row.params["m"], row.params["k"], row.params["n"]))
+    copy = f"A large copy moves {rows[0].params['copy_bytes_a_second'] / 1e9:,.0f} GB/s."
+    return [
+        table(_mean_lines(rows)),
+        paragraphs(table(_one_token_line(row) for row in rows if row.params["m"] == 1), copy),
+        table(line for row in rows for line in _losing_lines(row)),
+    ]
+
+
+def _draw(rows: Sequence[Row]) -> Figure:
+    panels: dict[str, dict] = {name: {} for row in rows for name in row.params["formats"]}
+    for row in rows:
+        for format_name in row.params["formats"]:
+            panels[format_name][row.case] = {
+                name.split()[0]: (speedup, bool(row.wrong_results(name)))
+                for name, speedup in _speedups(row).items()
+                if name.split()[1] == format_name
+            }
+    return draw_bars(panels, "speedup over float16")
+
+
+_CASES = [QuantizedCase(format, matmul) for matmul in _MATMULS for format in FORMATS]
+QUANTIZED = Suite(_CASES, race_matmuls, MICROSECONDS, _tables, _draw)

@@ -1,4 +1,7 @@
-"""Each recipe of docs/guide/recipes.md gives what its dense definition does."""
+"""Each recipe of docs/guide/recipes.md gives what its dense definition does.
+
+tests/bench/test_functions.py checks that the module tested here holds the page's functions.
+"""
 
 import decimal
 import functools
@@ -10,7 +13,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from bench.suites.attention.page import recipes
+from bench.suites.attention import recipes
 from tests.support.attention.dense import dense_attention
 
 BATCH, HEIGHT, WIDTH, HEADS, HEAD_DIM = 2, 13, 21, 2, 16
@@ -33,7 +36,7 @@ def published_bucket(ahead, count, max_distance, bidirectional):
 @pytest.mark.parametrize("bidirectional", [True, False])
 @pytest.mark.parametrize(("count", "max_distance"), [(32, 128), (64, 256), (32, 20), (14, 81), (4, 9)])
 def test_t5_buckets_are_the_published_ones_at_every_distance(count, max_distance, bidirectional):
-    buckets = recipes().t5_buckets(count, max_distance, bidirectional)
+    buckets = recipes.t5_buckets(count, max_distance, bidirectional)
     ahead, reach = np.arange(-2 * max_distance, 2 * max_distance + 1), len(buckets) // 2
     expected = [published_bucket(int(x), count, max_distance, bidirectional) for x in ahead]
     assert buckets[np.clip(ahead, -reach, reach) + reach].tolist() == expected
@@ -81,7 +84,7 @@ def test_t5_bias(bidirectional, implementation):
         return found | {"d_table": np.array([found["d_bias"][:, buckets == i].sum(1) for i in range(32)])}
 
     def options_for(table):
-        return {"score_mod": recipes().t5_bias(table, bidirectional=bidirectional), "is_causal": is_causal}
+        return {"score_mod": recipes.t5_bias(table, bidirectional=bidirectional), "is_causal": is_causal}
 
     results = both_passes(options_for, implementation, table)
     assert tuple(results) == NAMES
@@ -90,7 +93,7 @@ def test_t5_bias(bidirectional, implementation):
 
 def test_t5_trains_without_an_array_of_all_cells():
     def loss(table, x):
-        return jax_fmha.attention(x, x, x, score_mod=recipes().t5_bias(table)).astype(jnp.float32).sum()
+        return jax_fmha.attention(x, x, x, score_mod=recipes.t5_bias(table)).astype(jnp.float32).sum()
 
     types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((32, 16), (2, 8192, 16, 128)))
     text = jax.jit(jax.grad(loss)).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
@@ -102,7 +105,7 @@ def prefix_lm():
     lengths, mask = [5, 200], np.tile(np.tri(LENGTH, dtype=bool), (BATCH, 1, 1, 1))
     for own, length in zip(mask, lengths, strict=True):
         own[..., :length] = True
-    return {"mask_mod": recipes().prefix_lm(lengths)}, mask
+    return {"mask_mod": recipes.prefix_lm(lengths)}, mask
 
 
 def neighbourhood(size=5):
@@ -110,21 +113,21 @@ def neighbourhood(size=5):
     for y, x in itertools.product(range(HEIGHT), range(WIDTH)):
         top, left = min(max(y - size // 2, 0), HEIGHT - size), min(max(x - size // 2, 0), WIDTH - size)
         mask[y, x, top : top + size, left : left + size] = True
-    return {"mask_mod": recipes().neighbourhood(HEIGHT, WIDTH, size)}, mask.reshape(LENGTH, LENGTH)
+    return {"mask_mod": recipes.neighbourhood(HEIGHT, WIDTH, size)}, mask.reshape(LENGTH, LENGTH)
 
 
 def block_sparse(block_size):
     blocks = -(-LENGTH // block_size)
     layout = np.eye(blocks, dtype=bool) | (draw(5, blocks, blocks) > 0.3)
     mask = layout.repeat(block_size, 0).repeat(block_size, 1)[:LENGTH, :LENGTH]
-    return {"mask_mod": recipes().block_sparse(layout, block_size)}, mask
+    return {"mask_mod": recipes.block_sparse(layout, block_size)}, mask
 
 
 def chunked(size=100):
     mask = np.zeros((LENGTH, LENGTH), bool)
     for start in range(0, LENGTH, size):
         mask[start : start + size, start : start + size] = True
-    return {"mask_mod": recipes().chunked(size), "is_causal": True}, np.tril(mask)
+    return {"mask_mod": recipes.chunked(size), "is_causal": True}, np.tril(mask)
 
 
 MASKS = {

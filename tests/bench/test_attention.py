@@ -1,9 +1,8 @@
-"""The benchmark's logic, on tiny cases. Nothing here depends on a measured time."""
+"""The suites that race attention, on tiny cases. Nothing here depends on a measured time."""
 
 import dataclasses
-import json
-import sys
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,34 +11,20 @@ import pytest
 
 import jax_fmha
 from bench import cli
-from bench.harness import race_suite, timing
-from bench.harness.rows import Entry, Row, summarize
-from bench.harness.settings import Settings
-from bench.suites import dense, memory, model, options, reproducible, shapes, startup, warp
+from bench.harness.race import Pass, Skip
+from bench.harness.results import Entry, Result, Row
+from bench.suites import model, startup, throughput
 from bench.suites.attention import contenders, dense_formula, reference
-from bench.suites.attention.cases import Case, Pass
-from bench.suites.attention.programs import JaxProgram, Skip
+from bench.suites.attention.cases import Case
+from bench.suites.attention.programs import JaxProgram
 from examples.trainer import Recipe
 from examples.transformer import ModelConfig
+from tests.bench.support import PNG, lines_of, replace_packages, replace_peer
 
 TINY = Case(batch=2, length=48, query_heads=4, key_heads=2, head_dim=64, causal=True)
 LATENT = dataclasses.replace(TINY, head_dim=96, value_dim=64)
 ON_GPU = jax.default_backend() == "gpu"
-PNG = b"\x89PNG"
-
-
-@pytest.fixture
-def settings(tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "BURST_SECONDS", 0.001)
-    monkeypatch.setattr(timing, "REST_SECONDS", 0)
-    return Settings(out=tmp_path / "results", peers=(), rounds=1, jobs=2)
-
-
-def saved(settings, suite):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
-
-    return json.loads((settings.out / f"{suite}.json").read_text(), parse_constant=refuse)
+FORWARD = (Pass.FORWARD,)
 
 
 def with_wrong_key_gradient(case, pass_):
@@ -68,12 +53,12 @@ def test_flops_leave_out_what_windows_and_documents_hide(causal):
 
 
 def test_dense_cases_are_distinct_and_equal_in_tokens():
-    assert len({case.name for case in dense.CASES}) == 19
-    assert {case.batch * case.length for case in dense.CASES} == {16_384}
+    assert len({case.name for case in throughput.DENSE.cases}) == 19
+    assert {case.batch * case.length for case in throughput.DENSE.cases} == {16_384}
 
 
 def test_names_show_what_is_unusual():
-    assert [case.name for case in shapes.CASES] == [
+    assert [case.name for case in throughput.SHAPES.cases] == [
         "latent-H192-Hv128-T8192-B1-N32-causal",
         "ViT-H64-T197-B256-N12-full",
         "DiT-H72-T1024-B32-N16-full",
@@ -133,7 +118,7 @@ def test_reference_ours_and_xla_agree_on_options(changes, monkeypatch):
         assert max(errors.values()) < reference.TOLERANCE / 2
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_dropout_check_passes_any_pattern_and_no_fault():
     case = Case(256, 32, query_heads=2, key_heads=2, head_dim=16, causal=False, dropout_rate=0.1)
     checker, inputs = reference.Reference(case), case.inputs()
@@ -151,7 +136,8 @@ def test_dropout_check_passes_any_pattern_and_no_fault():
         return output, *pull_back(inputs.d_output)
 
     def faults(results):
-        return set(Entry(1, 1, checker.errors(results, expected)).wrong_results)
+        entries = {"ours": Entry(1, checker.errors(results, expected), {})}
+        return set(Row("case", {}, reference.TOLERANCE, entries=entries).wrong_results("ours"))
 
     everything = set(reference.RESULT_NAMES[:4])
     assert faults(results(1, 0.1, 1.0)) == faults(results(2, 0.1, 1.0)) == set()
@@ -171,9 +157,38 @@ def test_fa3_gets_the_bounds_of_the_documents_and_the_window(monkeypatch):
     case = dataclasses.replace(TINY, head_dim=128, packing=2.5, window=9)
     segment_ids = np.asarray(case.inputs().segment_ids)
     wheel = types.SimpleNamespace(flash_mha=None, flash_mha_varlen=flash_mha_varlen)
-    monkeypatch.setitem(sys.modules, "flash_attn3_jax", wheel)
-    errors = errors_of(contenders.PEERS["fa3"](), case, reference.Reference(case))
+    replace_packages(monkeypatch, {"flash_attn3_jax": wheel})
+    errors = errors_of(contenders.load_peer("fa3"), case, reference.Reference(case))
     assert max(errors.values()) < reference.TOLERANCE / 2
+
+
+def mock_gpu_peers(monkeypatch):
+    torch = mock.MagicMock(Tensor=object, device=object)
+    attention = torch.nn.attention
+    packages = {"torch": torch, "torch.nn.attention": attention, "flash_attn3_jax": mock.MagicMock()}
+    replace_packages(monkeypatch, packages | {"torch.nn.attention.flex_attention": attention.flex_attention})
+    return torch
+
+
+@pytest.mark.parametrize(
+    ("peer", "backend"), [("fa2", "FLASH_ATTENTION"), ("efficient", "EFFICIENT_ATTENTION")]
+)
+def test_torch_peers_force_their_kernel_and_make_every_call(peer, backend, monkeypatch):
+    torch = mock_gpu_peers(monkeypatch)
+    case = dataclasses.replace(TINY, key_heads=4, dropout_rate=0.1, calls_a_dispatch=3)
+    contenders.load_peer(peer)(case, Pass.TRAINING).bind(case.inputs()).repeat(2)
+    torch.nn.attention.sdpa_kernel.assert_called_once_with(getattr(torch.nn.attention.SDPBackend, backend))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    assert attend.call_args.kwargs == {"is_causal": True, "dropout_p": 0.1, "enable_gqa": False}
+    assert attend.call_count == torch.autograd.grad.call_count == 6
+    torch.cuda.current_stream().synchronize.assert_called_once()
+
+
+def test_torch_peers_are_skipped_without_a_gpu(monkeypatch):
+    mock_gpu_peers(monkeypatch).cuda.is_available.return_value = False
+    for peer in ("fa2", "efficient", "flex"):
+        with pytest.raises(Skip, match="PyTorch finds no GPU"):
+            contenders.load_peer(peer)
 
 
 @pytest.mark.parametrize(
@@ -186,62 +201,39 @@ def test_fa3_gets_the_bounds_of_the_documents_and_the_window(monkeypatch):
         ("efficient", {}, "grouped"),
         ("cudnn", {"softcap": 50.0}, "no softcap"),
         ("fa2", {"window": 8, "bias": True}, "no window or bias"),
+        ("efficient", {"key_heads": 4, "window": 8}, "no window"),
+        ("flex", {"softcap": 50.0}, "no softcap"),
+        ("fa3", {}, "head dim 128 only"),
         ("xla", {"dropout_rate": 0.1}, "no dropout"),
     ],
 )
 def test_peers_say_what_they_refuse(peer, changes, reason, monkeypatch):
-    monkeypatch.setattr(contenders, "_load_torch", lambda backend: None)
+    mock_gpu_peers(monkeypatch)
     with pytest.raises(Skip, match=reason):
-        contenders.PEERS[peer]()(dataclasses.replace(TINY, **changes), Pass.FORWARD)
+        contenders.load_peer(peer)(dataclasses.replace(TINY, **changes), Pass.FORWARD)
 
 
-def test_contenders_take_turns(monkeypatch):
-    monkeypatch.setattr(timing, "REST_SECONDS", 0)
-    monkeypatch.setattr(timing, "BURST_SECONDS", 0)
-    turns = []
-    timing.median_seconds({name: lambda calls, name=name: turns.append(name) for name in "abc"}, rounds=3)
-    assert "".join(turns).endswith("abc" + "bca" + "cab")
-
-
-def test_summary_counts_a_wrong_peer_as_fastest():
-    def row(**seconds):
-        errors = {"wrong": {"output": float("nan")}}
-        return Row(
-            "case", Pass.FORWARD, {n: Entry(s, 1 / s, errors.get(n, {})) for n, s in seconds.items()}, {}
-        )
-
-    rows = [row(ours=2.0, right=8.0, wrong=1.0), row(ours=1.0, right=8.0), row(ours=1.0)]
-    assert rows[0].entries["wrong"].wrong_results
-    assert [r.fastest_peer for r in rows] == ["wrong", "right", None]
-    assert summarize(rows) == {"forward": {"geometric_mean": pytest.approx(2), "minimum": 0.5, "cases": 2}}
-
-
-def test_dense_reports_wrong_missing_and_refusing_peers(settings, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "flash_attn3_jax", None)
-    monkeypatch.setitem(contenders.PEERS, "faulty", lambda: with_wrong_key_gradient)
-    monkeypatch.setattr(dense, "PEERS", (*dense.PEERS, "faulty"))
+def test_dense_reports_wrong_missing_and_refusing_peers(run, settings, monkeypatch, capsys):
+    replace_packages(monkeypatch, {"flash_attn3_jax": None})
+    replace_peer(monkeypatch, "fa2", with_wrong_key_gradient)
     monkeypatch.setattr(contenders, "_memory_limit", lambda: 1000)
-    assert dense.run([TINY], dataclasses.replace(settings, peers=("fa3", "faulty", "xla", "efficient")))
+    forward, training = run("dense", [TINY], peers=("fa3", "fa2", "xla", "efficient"))
 
     printed = capsys.readouterr().out
     assert "skipped fa3 in 2 of 2 rows: not installed" in printed
     assert "skipped xla in 2 of 2 rows: its scores need" in printed
-    assert f"WRONG: faulty in {TINY.name} training: relative error of d_key 0.5 " in printed
+    assert f"WRONG: fa2 in {TINY.name} training: relative error of d_key 0.5 " in printed
     assert "geometric mean" in printed
 
-    record = saved(settings, "dense")
-    assert record["device"] == jax.devices()[0].device_kind
-    assert record["packages"]["jax"] == jax.__version__
-    forward, training = record["rows"]
-    assert [row["contenders"]["ours"]["correct"] for row in (forward, training)] == [True, True]
-    assert [row["contenders"]["faulty"]["correct"] for row in (forward, training)] == [True, False]
-    assert list(training["contenders"]["ours"]["errors"]) == ["output", "d_query", "d_key", "d_value"]
-    assert training["fastest_peer"] == "faulty"
-    assert set(training["skipped"]) == {"fa3", "xla"}
+    assert [list(row.wrong_results("fa2")) for row in (forward, training)] == [[], ["d_key"]]
+    assert list(training.entries["ours"].errors) == ["output", "d_query", "d_key", "d_value"]
+    assert training.entries["ours"].figures == {"flops": TINY.flops(Pass.TRAINING)}
+    assert training.fastest_peer == "fa2"
+    assert set(training.skipped) == {"fa3", "xla"}
     assert (settings.out / "dense.png").read_bytes().startswith(PNG)
 
 
-def test_warp_suite_forces_its_kernels_and_races_fa2_alone(settings, monkeypatch, capsys):
+def test_warp_suite_forces_its_kernels_and_races_fa2_alone(run, monkeypatch, capsys):
     asked = set()
 
     def attention(*operands, is_causal, implementation):
@@ -249,33 +241,29 @@ def test_warp_suite_forces_its_kernels_and_races_fa2_alone(settings, monkeypatch
         return jax.nn.dot_product_attention(*operands, is_causal=is_causal)
 
     monkeypatch.setattr(jax_fmha, "attention", attention)
-    monkeypatch.setitem(contenders.PEERS, "fa2", lambda: contenders.xla)
-    assert warp.run([TINY], dataclasses.replace(settings, peers=Settings().peers))
+    replace_peer(monkeypatch, "fa2", contenders.xla)
+    rows = run("warp", [TINY])
     assert asked == {"cuda:warp"}
-    for row in saved(settings, "warp")["rows"]:
-        assert (list(row["contenders"]), row["skipped"]) == (["ours", "fa2"], {})
-    assert capsys.readouterr().out.count("geometric mean") == 2
+    assert [(list(row.entries), row.skipped) for row in rows] == [(["ours", "fa2"], {})] * 2
+    assert capsys.readouterr().out.count("ours over the fastest peer") == 2
 
 
-def test_fused_yardstick_shows_xla_but_leaves_it_out(settings, monkeypatch, capsys):
-    seconds = {"ours": 2.0, "xla": 1.0, "efficient": 6.0}
-    monkeypatch.setattr(timing, "median_seconds", lambda repeats, rounds: seconds)
-    monkeypatch.setattr(contenders, "ours", contenders.xla)
-    monkeypatch.setitem(contenders.PEERS, "efficient", lambda: contenders.xla)
+def test_fused_yardstick_shows_xla_but_leaves_it_out(run, settings, fix_times, monkeypatch, capsys):
+    fix_times(ours=2.0, xla=1.0, efficient=6.0)
+    replace_peer(monkeypatch, "efficient", contenders.xla)
     wide = dataclasses.replace(TINY, label="wide", fused_yardstick=True)
-    settings = dataclasses.replace(settings, peers=("xla", "efficient"), passes=(Pass.FORWARD,))
-    assert shapes.run([TINY, wide], settings)
-
-    rows = saved(settings, "shapes")["rows"]
-    outcomes = [(row["fastest_peer"], row["ratio"], row["unranked"]) for row in rows]
-    assert outcomes == [("xla", 0.5, []), ("efficient", 3.0, ["xla"])]
+    rows = run("shapes", [TINY, wide], peers=("xla", "efficient"), passes=FORWARD)
+    assert [(row.fastest_peer, row.speedup()) for row in rows] == [("xla", 0.5), ("efficient", 3.0)]
     printed = capsys.readouterr().out
-    assert printed.count("(0)") == 1
-    assert f"{wide.name}: the ratio is to the fastest fused peer" in printed
+    assert f"{wide.name} forward: the speedup leaves out xla" in printed
+    assert lines_of(printed)[-2:] == [
+        ["wide", "B2 T48 N4 K2 H64, causal", "0 / 0 (0.50x), XLA; efficient 0"],
+        ["wide, fused peers only", "B2 T48 N4 K2 H64, causal", "0 / 0 (3.00x), efficient"],
+    ]
     assert (settings.out / "shapes.png").read_bytes().startswith(PNG)
 
 
-def test_options_suite_outlives_our_failure_and_times_one_call(settings, monkeypatch, capsys):
+def test_options_suite_outlives_our_failure_and_times_one_call(run, fix_times, monkeypatch, capsys):
     traced = []
 
     def attention(*operands, is_causal, softcap=None):
@@ -285,22 +273,20 @@ def test_options_suite_outlives_our_failure_and_times_one_call(settings, monkeyp
         return jax.nn.dot_product_attention(*operands, is_causal=is_causal)
 
     monkeypatch.setattr(jax_fmha, "attention", attention)
-    monkeypatch.setattr(timing, "median_seconds", lambda repeats, rounds: dict.fromkeys(repeats, 6.0))
+    fix_times(6.0)
     failing = dataclasses.replace(TINY, label="failing", softcap=2.0)
     chained = dataclasses.replace(TINY, bias=True, calls_a_dispatch=3, outpaced_peers=("xla",))
-    settings = dataclasses.replace(settings, peers=("xla",), passes=(Pass.FORWARD,))
-    assert not options.run([failing, chained], settings)
+    first, second = run("options", [failing, chained], passes_check=False, peers=("xla",), passes=FORWARD)
 
-    first, second = saved(settings, "options")["rows"]
-    assert (list(first["contenders"]), first["skipped"]) == (["xla"], {"ours": "ValueError: planted"})
-    assert second["contenders"]["ours"]["correct"]
-    assert (len(traced), second["contenders"]["ours"]["seconds"]) == (3, 2.0)
+    assert (list(first.entries), first.skipped) == (["xla"], {"ours": "ValueError: planted"})
+    assert second.passed
+    assert (len(traced), second.entries["ours"].seconds) == (3, 2.0)
     printed = capsys.readouterr().out
-    assert printed.count("FAILED") == 1
+    assert lines_of(printed)[1][:3] == [failing.name, "0", "FAILED"]
     assert "skipped xla in 1 of 2 rows: it is known to be far slower" in printed
 
 
-def test_reproducible_suite_prints_the_cost_in_training(settings, monkeypatch, capsys):
+def test_reproducible_suite_prints_the_cost_in_training(run, fix_times, monkeypatch, capsys):
     asked = []
 
     def attention(*operands, is_causal, reproducible=False):
@@ -308,99 +294,66 @@ def test_reproducible_suite_prints_the_cost_in_training(settings, monkeypatch, c
         return jax.nn.dot_product_attention(*operands, is_causal=is_causal)
 
     monkeypatch.setattr(jax_fmha, "attention", attention)
-    monkeypatch.setattr(timing, "median_seconds", lambda repeats, rounds: {"ours": 5e-3, "default": 4e-3})
-    assert reproducible.run([TINY], dataclasses.replace(settings, jobs=1))
+    fix_times(4e-3, ours=5e-3)
+    run("reproducible", [TINY], jobs=1)
     assert asked == [True, False]
-    cells = [cell.strip() for cell in capsys.readouterr().out.splitlines()[-1].strip("|").split("|")]
-    assert cells == [TINY.name, "5.000", "4.000", "+25.0%"]
+    assert lines_of(capsys.readouterr().out)[-2:] == [
+        ["H", "T", "training, causal"],
+        ["64, GQA", "48", "25%"],
+    ]
 
 
-def test_cudnn_runs_or_is_skipped_with_another_value_dim(settings, monkeypatch):
-    monkeypatch.setattr(contenders, "ours", contenders.xla)
-    assert shapes.run([LATENT], dataclasses.replace(settings, peers=("cudnn",), passes=(Pass.FORWARD,)))
-    (row,) = saved(settings, "shapes")["rows"]
-    if "cudnn" in row["contenders"]:
-        assert row["contenders"]["cudnn"]["correct"]
+def test_cudnn_runs_or_is_skipped_with_another_value_dim(run):
+    (row,) = run("shapes", [LATENT], peers=("cudnn",), passes=FORWARD)
+    if "cudnn" in row.entries:
+        assert not row.wrong_results("cudnn")
     else:
-        assert "cudnn" in row["skipped"]["cudnn"].lower()
+        assert "cudnn" in row.skipped["cudnn"].lower()
 
 
 def test_our_wrong_result_fails_the_command(settings, monkeypatch, capsys):
-    monkeypatch.setattr(contenders, "ours", lambda *heat: JaxProgram(lambda q, k, v: q * jnp.nan, *heat))
-    monkeypatch.setattr(dense, "CASES", [TINY])
+    monkeypatch.setattr(jax_fmha, "attention", lambda query, *_, **__: query * jnp.nan)
+    monkeypatch.setattr(throughput, "DENSE", dataclasses.replace(throughput.DENSE, cases=[TINY]))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert cli.main(["dense", "--peers", "--passes", "forward", "--out", str(settings.out)]) == 1
+    arguments = ["dense", "--peers", "--passes", "forward", "--commit", "abc1234", "--out", str(settings.out)]
+    assert cli.main(arguments) == 1
     assert "FAILED" in capsys.readouterr().err
-    assert saved(settings, "dense")["rows"][0]["contenders"]["ours"]["errors"] == {"output": "Infinity"}
+    result = Result.load(settings.out / "dense.json")
+    assert (result.commit, result.rounds, result.complete) == ("abc1234", 5, False)
+    assert [row.entries["ours"].errors for row in result.rows] == [{"output": np.inf}]
 
 
-def test_run_cut_short_keeps_its_rows(settings, monkeypatch):
-    def interrupted(*_):
-        yield Row("first", Pass.FORWARD, {"ours": Entry(1.0, 1.0, {"output": 0.0})}, {})
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(race_suite, "race", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        dense.run([TINY], settings)
-    assert [row["case"] for row in saved(settings, "dense")["rows"]] == ["first"]
-    assert (settings.out / "dense.png").read_bytes().startswith(PNG)
-
-
-def test_memory_suite(settings, monkeypatch, capsys):
+def test_memory_suite(run, monkeypatch, capsys):
     def refuse(case, pass_):
         raise Skip("not this shape")
 
     monkeypatch.setattr(contenders, "cudnn", refuse)
-    assert memory.run([TINY], dataclasses.replace(settings, peers=("cudnn",)))
-    ours = saved(settings, "memory")["rows"][0]["contenders"]["ours"]
-    assert ours["finite"]
-    assert ours["temp_bytes"] > 0
-    assert f"skipped cudnn in {TINY.name}: not this shape" in capsys.readouterr().out
+    (row,) = run("memory", [TINY], peers=("cudnn",))
+    assert row.entries["ours"].figures["temporary_bytes"] > 0
+    printed = capsys.readouterr().out
+    assert "skipped cudnn in 1 of 1 rows: not this shape" in printed
+    assert lines_of(printed)[-2] == ["T", "ours, MiB", "ours, ms"]
+
+    monkeypatch.setattr(jax_fmha, "attention", lambda query, *_, **__: query * jnp.nan)
+    run("memory", [TINY], passes_check=False, peers=())
 
 
-@pytest.mark.sampled(0)
-def test_startup_suite_counts_compiled_kernels(settings, monkeypatch):
+@pytest.mark.slow
+def test_startup_suite_counts_compiled_kernels(run, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    assert startup.run([TINY], settings)
-    rows = saved(settings, "startup")["rows"]
-    assert [row["pass"] for row in rows] == ["forward", "backward"]
-    assert [row["cold"]["kernels"] > 0 for row in rows] == [ON_GPU, ON_GPU]
-    assert [row["cached"]["kernels"] for row in rows] == [0, 0]
+    rows = run("startup", [TINY])
+    assert [row.group for row in rows] == ["forward", "backward"]
+    assert [row.entries[startup.COLD].figures["kernels_compiled"] > 0 for row in rows] == [ON_GPU, ON_GPU]
+    assert [row.entries[startup.CACHED].figures["kernels_compiled"] for row in rows] == [0, 0]
 
 
-@pytest.mark.sampled(0)
-def test_model_suite_compares_losses(settings):
+@pytest.mark.slow
+def test_model_suite_compares_losses(run, settings, capsys):
     config = ModelConfig(layers=1, heads=1, head_dim=64, dtype="bfloat16" if ON_GPU else "float32")
     case = model.ModelCase("tiny", Recipe(config, batch=4, context=32, steps=3, learning_rate=1e-3))
-    assert model.run([case], dataclasses.replace(settings, peers=("xla", "fa3")))
-    entries = saved(settings, "model")["rows"][0]["contenders"]
-    assert list(entries) == ["ours", "xla"]
-    gap = np.abs(np.subtract(entries["ours"]["losses"], entries["xla"]["losses"])).max()
-    assert entries["ours"]["largest_gap_to_xla"] == gap < 0.05
-    assert (settings.out / "model-tiny.png").read_bytes().startswith(PNG)
-
-
-def test_command_says_that_it_needs_a_gpu(monkeypatch, capsys):
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    assert cli.main([]) == 2
-    assert "need an NVIDIA GPU" in capsys.readouterr().err
-
-
-def test_filter_selects_cases(capsys):
-    assert cli.main(["dense", "--list", "--cases", "H64-T1024"]) == 0
-    assert capsys.readouterr().out.split()[1::2] == ["H64-T1024-B16-N32-full", "H64-T1024-B16-N32-causal"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["sparse"], "must be among dense"),
-        (["--cases", "H65"], "no case matches"),
-        (["--cases", "("], "not a regular expression"),
-        (["--rounds", "0"], "1 or more"),
-    ],
-)
-def test_bad_arguments_are_explained(arguments, message, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        cli.main(arguments)
-    assert message in capsys.readouterr().err
+    (row,) = run("model", [case], peers=("xla", "fa3"))
+    assert list(row.entries) == ["ours", "xla"]
+    gap = np.abs(np.subtract(*(entry.figures["losses"] for entry in row.entries.values()))).max()
+    assert gap < 0.05
+    assert lines_of(capsys.readouterr().out)[-2][-1] == f"{gap:.4f}"
+    assert (settings.out / "model.png").read_bytes().startswith(PNG)

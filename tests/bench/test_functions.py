@@ -1,33 +1,40 @@
 """The suite that races `score_mod` and `mask_mod`, on tiny cases and without PyTorch."""
 
-import dataclasses
+import ast
 import functools
-import json
-import sys
+import inspect
 
 import pytest
 
 import jax_fmha
-from bench.harness import timing
-from bench.harness.settings import Settings
-from bench.suites import functions
-from bench.suites.attention import contenders, reference, variants
-from bench.suites.attention.cases import Case, Pass
-from bench.suites.attention.ours import options_as_functions, with_recipes
+from bench.harness.race import Pass
+from bench.suites.attention import contenders, recipes, reference, variants
+from bench.suites.attention.cases import Case
+from bench.suites.functions import options_as_functions, with_recipes
+from tests.bench.support import lines_of, replace_packages, replace_peer
+from tests.support.pages import Page
+from tests.support.paths import ROOT
 
 tiny = functools.partial(Case, batch=2, length=48, query_heads=4, key_heads=2, head_dim=16, causal=False)
 
 OPTIONS = [
-    tiny(label="ALiBi", causal=True, alibi=True),
-    tiny(label="softcap", causal=True, softcap=2.0),
-    tiny(label="causal", causal=True),
+    tiny(label="option-ALiBi", causal=True, alibi=True),
+    tiny(label="option-softcap", causal=True, softcap=2.0),
+    tiny(label="option-causal", causal=True),
 ]
-TRAINED = tiny(label="trained", t5=variants.T5Bias(8, 16, is_trained=True))
-PREFIX = tiny(label="prefix", mask=variants.PrefixLM((5, 30)))
-NEIGHBOURHOOD = tiny(label="neighbourhood", mask=variants.Neighbourhood(6, 8, size=3))
-SPARSE = tiny(label="sparse", mask=variants.BlockSparse(6, 8, random_share=0.0))
-CHUNKED = tiny(label="chunked", causal=True, mask=variants.Chunked(16))
-RECIPES = [TRAINED, tiny(label="T5", t5=variants.T5Bias(8, 16)), PREFIX, NEIGHBOURHOOD, SPARSE, CHUNKED]
+TRAINED = tiny(label="trained-T5", t5=variants.T5Bias(8, 16, is_trained=True))
+PREFIX = tiny(label="recipe-prefix", mask=variants.PrefixLM((5, 30)))
+NEIGHBOURHOOD = tiny(label="recipe-neighbourhood", mask=variants.Neighbourhood(6, 8, size=3))
+SPARSE = tiny(label="recipe-sparse", mask=variants.BlockSparse(6, 8, random_share=0.0))
+CHUNKED = tiny(label="recipe-chunked", causal=True, mask=variants.Chunked(16))
+RECIPES = [
+    TRAINED,
+    tiny(label="recipe-T5", t5=variants.T5Bias(8, 16)),
+    PREFIX,
+    NEIGHBOURHOOD,
+    SPARSE,
+    CHUNKED,
+]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def test_flops_count_the_cells_that_a_mask_keeps(case, pairs):
 
 
 @pytest.mark.parametrize("case", RECIPES + OPTIONS, ids=lambda case: case.label)
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_reference_agrees_with_our_functions(case):
     checker, inputs = reference.Reference(case), case.inputs()
     expected = checker.expected(inputs, case.causal)
@@ -60,40 +67,46 @@ def test_function_takes_the_place_of_the_option(case, monkeypatch):
     asked = []
     monkeypatch.setattr(jax_fmha, "attention", lambda x, *_, **options: asked.append(set(options)) or x)
     options_as_functions(case, Pass.FORWARD)
-    assert asked == [{"mask_mod"} if case.label == "causal" else {"score_mod", "is_causal"}]
+    assert asked == [{"mask_mod"} if case.label == "option-causal" else {"score_mod", "is_causal"}]
 
 
-@pytest.fixture
-def settings(tmp_path, monkeypatch):
-    seconds = {"ours": 5e-3, "built-in": 4e-3, "flex": 7.5e-3}
-    monkeypatch.setattr(
-        timing, "median_seconds", lambda repeats, _: {name: seconds[name] for name in repeats}
-    )
-    return Settings(out=tmp_path, jobs=1)
+@pytest.mark.slow
+def test_suite_prints_costs_and_keeps_the_trained_table_out_of_the_mean(run, fix_times, monkeypatch, capsys):
+    fix_times(4e-3, ours=5e-3, flex=7.5e-3)
+    replace_peer(monkeypatch, "flex", with_recipes)
+    rows = run("functions", [OPTIONS[0], CHUNKED, TRAINED], jobs=1)
+    assert [(row.group, row.case) for row in rows] == [
+        ("option forward", OPTIONS[0].name),
+        ("option training", OPTIONS[0].name),
+        ("recipe forward", CHUNKED.name),
+        ("recipe training", CHUNKED.name),
+        ("trained training", TRAINED.name),
+    ]
+    printed = capsys.readouterr().out
+    assert ["ALiBi", "25%", "25%"] in lines_of(printed)
+    assert "the geometric mean is **1.50x** forward and **1.50x** training." in printed
 
 
-def saved(settings):
-    return {path.stem: json.loads(path.read_text()) for path in settings.out.glob("*.json")}
-
-
-@pytest.mark.sampled(0)
-def test_suite_prints_costs_and_keeps_the_trained_table_out_of_the_mean(settings, monkeypatch, capsys):
-    monkeypatch.setitem(contenders.PEERS, "flex", lambda: with_recipes)
-    assert functions.run([OPTIONS[0], CHUNKED, TRAINED], settings)
-    printed, records = capsys.readouterr().out, saved(settings)
-    assert printed.count("+25.0%") == 2
-    assert functions.FLEX_METHOD in printed
-    assert {name: [row["case"] for row in record["rows"]] for name, record in records.items()} == {
-        "functions-options": [OPTIONS[0].name] * 2,
-        "functions": [CHUNKED.name] * 2,
-        "functions-trained": [TRAINED.name],
-    }
-    assert records["functions"]["summary"]["training"]["geometric_mean"] == pytest.approx(1.5)
-
-
-@pytest.mark.sampled(0)
-def test_suite_runs_without_pytorch(settings, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    assert functions.run([PREFIX, TRAINED], dataclasses.replace(settings, passes=(Pass.FORWARD,)))
+@pytest.mark.slow
+def test_suite_runs_without_pytorch(run, monkeypatch, capsys):
+    replace_packages(monkeypatch, {"torch": None})
+    assert [row.case for row in run("functions", [PREFIX, TRAINED], passes=(Pass.FORWARD,))] == [PREFIX.name]
     assert "skipped flex in 1 of 1 rows: not installed" in capsys.readouterr().out
-    assert list(saved(settings)) == ["functions"]
+
+
+def functions_without_annotations(source):
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+    return {node.name: ast.unparse(node) for node in tree.body if isinstance(node, ast.FunctionDef)}
+
+
+def test_timed_recipes_are_those_of_the_docs():
+    blocks = Page(ROOT / "docs/guide/recipes.md").blocks
+    shown = functions_without_annotations("".join(x.text for x in blocks if x.language == "python"))
+    timed = functions_without_annotations(inspect.getsource(recipes))
+    assert timed
+    assert timed == {name: shown[name] for name in timed}

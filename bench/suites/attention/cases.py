@@ -1,9 +1,7 @@
 """An attention problem: its shapes, its inputs and the work that it counts for."""
 
 import dataclasses
-import enum
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bench.harness.arrays import noise
+from bench.harness.race import Pass
 from bench.suites.attention.variants import Mask, T5Bias
 
 _USUAL_DTYPE = "bfloat16"
@@ -21,7 +21,7 @@ class Inputs(NamedTuple):
     key: Array
     value: Array
     d_output: Array
-    bias: Array | None = None  # For each cell, or T5's trained table.
+    bias: Array | None = None  # Dense, or T5's trained table.
     segment_ids: Array | None = None
     dropout_rng: Array | None = None
 
@@ -36,20 +36,9 @@ class Inputs(NamedTuple):
         return {name: x for name, x in arrays.items() if x is not None}
 
 
-class Pass(enum.StrEnum):
-    FORWARD = "forward"
-    TRAINING = "training"  # Forward and backward, with every gradient.
-
-
-@functools.partial(jax.jit, static_argnames=("size", "dtype"))
-def noise(seed: int, size: int, dtype: str) -> Array:
-    # Drawn in float32: a bfloat16 draw has few distinct values, and a GPU's speed depends on the bits.
-    return jax.random.normal(jax.random.key(seed), (size,), jnp.float32).astype(dtype)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _keys_kept(mask: Mask, batch: int, length: int, causal: bool) -> Array:
-    """For each row."""
+    """How many keys each query sees."""
     b, p, j = jnp.indices((batch, length, length))
     return (mask.keeps(b, p, j) & ((j <= p) | (not causal))).sum(2)
 
@@ -65,7 +54,7 @@ class Case:
     value_dim: int | None = None  # None means the head dim.
     dtype: str = _USUAL_DTYPE  # By name, so that a case can be written as JSON.
     label: str = ""
-    fused_yardstick: bool = False  # Peers that store the scores are shown, but the ratio leaves them out.
+    fused_yardstick: bool = False  # Peers that store the scores are shown, but the speedup leaves them out.
     window: int | None = None  # The keys that a row sees up to its own, and from its own on if not causal.
     packing: float | None = None  # Rows hold documents, whose lengths are lognormal(packing, 1).
     softcap: float | None = None
@@ -73,7 +62,7 @@ class Case:
     dropout_rate: float = 0.0
     alibi: bool = False
     t5: T5Bias | None = None
-    mask: Mask | None = None  # Beside the causal mask, but not a window or packing.
+    mask: Mask | None = None  # May be combined with `causal`, but not with a window or packing.
     calls_a_dispatch: int = 1  # More than one, where the host might take as long over a call as the GPU.
     outpaced_peers: tuple[str, ...] = ()  # Left out: known to be far slower, and costly to compile.
 
@@ -93,6 +82,19 @@ class Case:
             "causal" if self.causal else "full",
         )
         return "-".join(filter(None, parts))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """For a result's row: the fields that are set, and the shape in words."""
+        shape = (
+            f"B{self.batch} T{self.length} N{self.query_heads}",
+            f" K{self.key_heads}" if self.key_heads != self.query_heads else "",
+            f" H{self.head_dim}" + (f" Hv{self.value_dim}" if self.value_dim else ""),
+            ", causal" if self.causal else "",
+            *(f", {x} {getattr(self, x)}" for x in ("window", "softcap", "dropout_rate") if getattr(self, x)),
+            ", bias" if self.bias else "",
+        )
+        return {name: x for name, x in dataclasses.asdict(self).items() if x} | {"shape": "".join(shape)}
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -131,27 +133,19 @@ class Case:
         return int((last - first + 1).sum())
 
     def flops(self, pass_: Pass) -> float:
-        """Two products forward and five more backward, over the visible pairs only."""
+        """Two matmuls forward and five more backward, over the visible pairs only."""
         forward = 2 * self._visible_pairs() * self.query_heads * (self.head_dim + self.output_dim)
         return forward * (3.5 if pass_ is Pass.TRAINING else 1.0)
 
-    def input_types(self) -> Any:
-        """`Inputs` with shapes and types in place of the arrays."""
-        return jax.eval_shape(self.inputs)
-
     def inputs(self) -> Inputs:
-        def draw(seed: int, *shape: int) -> Array:
-            # Drawn flat, so that cases of one size share a compiled generator.
-            return noise(seed, math.prod(shape), self.dtype).reshape(shape)
-
         tokens = self.batch, self.length
         table = jnp.asarray(self.t5.table(self.query_heads)) if self.t5 and self.t5.is_trained else None
         return Inputs(
-            query=draw(0, *tokens, self.query_heads, self.head_dim),
-            key=draw(1, *tokens, self.key_heads, self.head_dim),
-            value=draw(2, *tokens, self.key_heads, self.output_dim),
-            d_output=draw(3, *tokens, self.query_heads, self.output_dim),
-            bias=draw(4, 1, self.query_heads, self.length, self.length) if self.bias else table,
+            query=noise(0, self.dtype, *tokens, self.query_heads, self.head_dim),
+            key=noise(1, self.dtype, *tokens, self.key_heads, self.head_dim),
+            value=noise(2, self.dtype, *tokens, self.key_heads, self.output_dim),
+            d_output=noise(3, self.dtype, *tokens, self.query_heads, self.output_dim),
+            bias=noise(4, self.dtype, 1, self.query_heads, self.length, self.length) if self.bias else table,
             segment_ids=jnp.asarray(self._document_of_each_token().reshape(tokens)) if self.packing else None,
             dropout_rng=jax.random.key(5) if self.dropout_rate else None,
         )

@@ -19,7 +19,7 @@ _CHUNK_ROWS = 1024
 
 
 class _Labels(NamedTuple):
-    """What a slice's cells are in the whole case."""
+    """Which sequences, heads and documents of the whole case a slice holds."""
 
     sequences: Array
     query_heads: Array
@@ -86,7 +86,7 @@ def _attend_rows(
     if case.t5:
         table = bias[0] if bias else jnp.asarray(case.t5.table(case.query_heads))[:, labels.query_heads]
         bucket = case.t5.bucket(p, j)[0, 0]
-        # A gather's gradient would be an atomic addition for each cell, to a few addresses.
+        # A gather's gradient would be an atomic addition for each score, to a few addresses.
         scores += jnp.einsum("tsk,kn->nts", jax.nn.one_hot(bucket, len(table)), table, precision="highest")[
             None
         ]

@@ -1,6 +1,5 @@
 """The recipes for PyTorch's compiled `flex_attention`, with the same tables as ours."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -8,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
-from bench.suites.attention import variants
-from bench.suites.attention.cases import Case, Inputs, Pass
-from bench.suites.attention.page import recipes
-from bench.suites.attention.programs import Runner
-from bench.suites.attention.torch_program import torch_runner
+from bench.harness.race import Pass
+from bench.suites.attention import recipes, variants
+from bench.suites.attention.cases import Case
+from bench.suites.attention.programs import require_only
+from bench.suites.attention.torch_program import TorchProgram
 
 Function = Callable[..., Tensor]
 
@@ -60,19 +59,14 @@ def _attention(case: Case, device: torch.device) -> Function:
     )
     if not case.t5:
         return attend
-    buckets = torch.tensor(recipes().t5_buckets(case.t5.buckets, case.t5.max_distance, True), device=device)
+    buckets = torch.tensor(recipes.t5_buckets(case.t5.buckets, case.t5.max_distance, True), device=device)
     if case.t5.is_trained:
         return lambda query, key, value, table: attend(query, key, value, _t5_bias(table, buckets))
     table = torch.tensor(case.t5.table(case.query_heads), device=device)
     return functools.partial(attend, score_mod=_t5_bias(table, buckets))
 
 
-@dataclasses.dataclass(frozen=True)
-class FlexProgram:
-    case: Case
-    pass_: Pass
-
-    def bind(self, inputs: Inputs) -> Runner:
-        attend = _attention(self.case, torch.from_dlpack(inputs.query).device)
-        # Both passes then share one compiled forward kernel, which also stores each row's log-sum-exp.
-        return torch_runner(attend, self.case, self.pass_, inputs, always_requires_grad=True)
+def flex(case: Case, pass_: Pass) -> TorchProgram:
+    require_only(case, "t5", "mask")
+    # Both passes then share one compiled forward kernel, which also stores the LSE.
+    return TorchProgram(functools.partial(_attention, case), case, pass_, always_requires_grad=True)

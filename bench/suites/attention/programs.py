@@ -1,43 +1,37 @@
 """What a contender makes of a case: a program, which runs once it is given inputs."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from bench.suites.attention.cases import Case, Inputs, Pass
+from bench.harness.race import Pass, Skip
+from bench.harness.timing import Runner, jax_runner
+from bench.suites.attention.cases import Case, Inputs
 
 # In a CUDA graph, independent calls could run side by side, and new results' addresses mean recording again.
 _NO_GRAPHS: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
 
 
-class Skip(Exception):
-    """A peer cannot run a case, for the reason given."""
-
-
 class Program(Protocol):
-    def bind(self, inputs: Inputs) -> "Runner": ...
+    def bind(self, inputs: Inputs) -> Runner:
+        """Its results are the output and, in training, the gradients."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Runner:
-    results: Callable[[], Sequence[Array]]  # The output and, in training, the gradients.
-    repeat: Callable[[int], None]  # Makes that many dispatches back to back, and waits for the last.
+Prepare = Callable[[Case, Pass], Program]  # Compiles a case, or raises `Skip`.
 
 
-Prepare = Callable[[Case, Pass], Program]
+def require_16_bits(case: Case) -> None:
+    if jnp.dtype(case.dtype).itemsize != 2:
+        raise Skip(f"it does not take {case.dtype}")
 
 
-def jax_runner(call: Callable[[], Sequence[Array]]) -> Runner:
-    def repeat(calls: int) -> None:
-        for _ in range(calls - 1):
-            call()
-        jax.block_until_ready(call())
-
-    return Runner(lambda: jax.block_until_ready(call()), repeat)
+def require_only(case: Case, *known: str) -> None:
+    if unknown := [name for name in case.options if name not in known]:
+        raise Skip(f"it has no {' or '.join(unknown)}")
 
 
 class JaxProgram:
@@ -62,18 +56,8 @@ class JaxProgram:
                 done.append(call(inputs))
             return done
 
-        lowered = jax.jit(calls).lower(case.input_types())
+        lowered = jax.jit(calls).lower(jax.eval_shape(case.inputs))
         self.compiled = lowered.compile(_NO_GRAPHS if case.calls_a_dispatch > 1 else None)
 
     def bind(self, inputs: Inputs) -> Runner:
         return jax_runner(lambda: self.compiled(inputs)[-1])
-
-
-def reason_for(error: Exception) -> str:
-    """Why a contender did not run, in one line."""
-    if isinstance(error, Skip):
-        return str(error)
-    if isinstance(error, ModuleNotFoundError):
-        return f"not installed ({error})"
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"

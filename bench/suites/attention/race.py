@@ -1,92 +1,70 @@
-"""Compiles every contender for every case, then checks and times them, a case at a time."""
+"""Races attention: a row for each case and pass."""
 
-import contextlib
 import dataclasses
+import functools
 import itertools
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
-from bench.harness import timing
-from bench.harness.progress import progress
-from bench.harness.rows import Entry, Row
-from bench.harness.settings import Settings
-from bench.suites.attention.cases import Case, Pass
-from bench.suites.attention.contenders import OURS, PEERS, UNFUSED_PEERS
-from bench.suites.attention.programs import Prepare, Program, Skip, reason_for
-from bench.suites.attention.reference import Expected, Reference
-
-Programs = dict[str, Future[Program]]  # By contender. A future also holds a refusal.
+from bench.harness.race import Checked, Pass, Settings, Skip, attempt, in_threads, race
+from bench.harness.results import Row
+from bench.suites.attention.cases import Case
+from bench.suites.attention.contenders import UNFUSED_PEERS, load_peer
+from bench.suites.attention.programs import Prepare, Program
+from bench.suites.attention.reference import TOLERANCE, Expected, Reference
 
 
 def _unmasked(case: Case) -> Case:
     return dataclasses.replace(case, causal=False)
 
 
-def _prepare(name: str, prepare: Prepare, case: Case, pass_: Pass) -> Program:
-    if name in case.outpaced_peers:
-        raise Skip("it is known to be far slower here than another peer, and takes long to compile")
-    return prepare(case, pass_)
+def _race_case(
+    case: Case,
+    names: Sequence[str],
+    programs: Mapping[tuple, Future[Program]],
+    reference: Future[Reference],
+    settings: Settings,
+) -> Iterator[Row]:
+    @functools.cache
+    def expected() -> Expected:
+        return reference.result().expected(case.inputs(), case.causal)
+
+    def check(pass_: Pass, name: str) -> Checked:
+        runner = programs[name, case, pass_].result().bind(expected().inputs)
+        errors = reference.result().errors(runner.results(), expected())
+        return Checked(runner.repeat, errors, {"flops": case.flops(pass_)}, case.calls_a_dispatch)
+
+    unranked = list(UNFUSED_PEERS) if case.fused_yardstick else []
+    for pass_ in settings.passes:
+        row = Row(case.name, case.params | {"pass": pass_.value}, TOLERANCE, pass_.value, unranked)
+        yield race(row, names, functools.partial(check, pass_), settings.rounds)
 
 
-def _compile_ahead(
-    cases: Sequence[Case], contenders: Mapping[str, Prepare], settings: Settings
-) -> tuple[dict[tuple[Case, Pass], Programs], dict[Case, Future[Reference]]]:
-    heats = list(itertools.product(cases, settings.passes))
-    programs: dict[tuple[Case, Pass], Programs] = {heat: {} for heat in heats}
-    progress(f"compiling {len(cases)} cases for {', '.join(contenders)} on {settings.jobs} threads")
-    with ThreadPoolExecutor(settings.jobs) as pool:
-        references = {case: pool.submit(Reference, case) for case in set(map(_unmasked, cases))}
-        for (name, prepare), heat in itertools.product(contenders.items(), heats):
-            programs[heat][name] = pool.submit(_prepare, name, prepare, *heat)
+def race_attention(
+    ours: Mapping[str, Prepare], peers: Sequence[str], cases: Sequence[Case], settings: Settings
+) -> Iterator[Row]:
+    """Races our ways of calling jax_fmha, and those of `peers` that the settings allow."""
+    loaded = {name: attempt(load_peer, name) for name in peers if name in settings.peers}
+    names, passes = [*ours, *loaded], settings.passes
 
-    # Our kernels compile in their first call. That waits until now, so as not to disturb XLA's tuning.
-    def call(case: Case, name: str) -> None:
-        with contextlib.suppress(Exception):  # The heat meets it again, and reports it.
-            inputs = case.inputs()
-            for pass_ in settings.passes:
-                programs[case, pass_][name].result().bind(inputs).repeat(1)
+    def prepare(name: str, case: Case, pass_: Pass) -> Program:
+        if name in case.outpaced_peers:
+            raise Skip("it is known to be far slower here than another peer, and takes long to compile")
+        return (ours.get(name) or loaded[name].result())(case, pass_)
 
-    progress("compiling our kernels")
-    with ThreadPoolExecutor(settings.jobs) as pool:
-        for case, name in itertools.product(cases, contenders.keys() - PEERS.keys()):
-            pool.submit(call, case, name)
-    return programs, references
+    def warm_up(case: Case, name: str) -> None:
+        inputs = case.inputs()
+        for pass_ in passes:
+            programs[name, case, pass_].result().bind(inputs).repeat(1)
 
-
-def _run_heat(
-    case: Case, pass_: Pass, programs: Programs, reference: Reference, expected: Expected, rounds: int
-) -> Row:
-    repeats, errors, skipped = {}, {}, {}
-    for name, program in programs.items():
-        try:
-            runner = program.result().bind(expected.inputs)
-            errors[name] = reference.errors(runner.results(), expected)
-        except Exception as error:
-            if name == OURS:
-                traceback.print_exc()
-            skipped[name] = reason_for(error)
-        else:
-            repeats[name] = runner.repeat
-    entries = {}
-    for name, seconds_a_dispatch in timing.median_seconds(repeats, rounds).items():
-        seconds = seconds_a_dispatch / case.calls_a_dispatch
-        entries[name] = Entry(seconds, case.flops(pass_) / seconds / 1e12, errors[name])
-    unranked = tuple(name for name in entries if case.fused_yardstick and name in UNFUSED_PEERS)
-    return Row(case.name, pass_, entries, skipped, unranked)
-
-
-def race(cases: Sequence[Case], contenders: Mapping[str, Prepare], settings: Settings) -> Iterator[Row]:
-    """Gives a row for every case and pass, whatever fails in another."""
-    programs, references = _compile_ahead(cases, contenders, settings)
+    references = in_threads("compiling the references", Reference, zip(map(_unmasked, cases)), settings)
+    programs = in_threads(
+        "compiling the programs", prepare, itertools.product(names, cases, passes), settings
+    )
+    in_threads("compiling our kernels", warm_up, itertools.product(cases, ours), settings)
     for case in cases:
-        expected = None
-        for pass_ in settings.passes:
-            try:
-                reference = references[_unmasked(case)].result()
-                expected = expected or reference.expected(case.inputs(), case.causal)
-                row = _run_heat(case, pass_, programs[case, pass_], reference, expected, settings.rounds)
-            except Exception as error:
-                traceback.print_exc()
-                row = Row(case.name, pass_, {}, dict.fromkeys(contenders, reason_for(error)))
-            yield row
+        yield from _race_case(case, names, programs, references[(_unmasked(case),)], settings)
+
+
+def training_only(settings: Settings) -> Settings:
+    return dataclasses.replace(settings, passes=(Pass.TRAINING,))

@@ -1,37 +1,30 @@
-"""Checks a contender's results against the dense formula, on the slices that it computes."""
+"""Checks a contender's results against the dense formula, on the slices that it computes.
+
+Each contender has its own dropout mask, so it is held to what is true of any: its results are unbiased, lie
+as far from the undropped ones as the rate implies, and use one mask in both passes.
+"""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bench.harness.arrays import QUICK_COMPILE
 from bench.suites.attention.cases import Case, Inputs
 from bench.suites.attention.dense_formula import dense_results, slices_of
 
 RESULT_NAMES = ("output", "d_query", "d_key", "d_value", "d_bias")
 # Of the relative error in the 2-norm. Rounding to bfloat16 gives 0.002 to 0.005.
 TOLERANCE = 0.015
-# The reference runs once for a case, so tuning its products would cost more than it saves.
-QUICK_COMPILE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-DROPOUT_METHOD = (
-    "each contender has its own dropout pattern, so it is held to what is true of any: its results are "
-    "unbiased, lie as far from the undropped ones as the rate implies, and use one pattern in both passes"
-)
 
 
 class Expected(NamedTuple):
     inputs: Inputs
     undropped: Sequence[Array]
-    dropout_distances: Sequence[Array] | None  # How far one pattern moves each result.
-
-
-def relative_error(result: Array, expected: Array) -> Array:
-    """In the 2-norm; infinite if a value is not finite."""
-    error = jnp.linalg.norm(result.astype(jnp.float32) - expected) / jnp.linalg.norm(expected)
-    return jnp.where(jnp.isnan(error), jnp.inf, error)
+    dropout_distances: Sequence[Array] | None  # How far one dropout mask moves each result.
 
 
 def _dots(a: Array, b: Array) -> Array:
@@ -62,7 +55,7 @@ def _dropout_errors(result: Array, undropped: Array, distances: Array) -> Array:
 
 
 def _pattern_mismatch(case: Case, inputs: Inputs, output: Array, d_value: Array) -> Array:
-    """The output is linear in the value, so `<output, d_output> = <value, d_value>` under one pattern."""
+    """The output is linear in the value, so `<output, d_output> = <value, d_value>` under one mask."""
     d_output, _, _, value = slices_of(case, (inputs.d_output, inputs.query, inputs.key, inputs.value))
     return _distances((value * d_value).sum((2, 3)), (output * d_output).sum((2, 3)))
 
@@ -88,7 +81,7 @@ class Reference:
     """Compiled ahead of time for a case's shapes; it serves the case with and without the causal mask."""
 
     def __init__(self, case: Case) -> None:
-        types = case.input_types()
+        types = jax.eval_shape(case.inputs)
         lowered = jax.jit(functools.partial(_expected, case)).lower(types, jax.ShapeDtypeStruct((), bool))
         self._expected = lowered.compile(QUICK_COMPILE)
         # The output is like its cotangent, and a gradient like its input.

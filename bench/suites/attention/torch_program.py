@@ -1,4 +1,4 @@
-"""One of PyTorch's fused kernels, on the same memory as the JAX contenders."""
+"""PyTorch's fused kernels, on the same memory as the JAX contenders."""
 
 import contextlib
 import dataclasses
@@ -6,76 +6,76 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import torch
 from jax import Array
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.suites.attention.cases import Case, Inputs, Pass
-from bench.suites.attention.programs import Runner
-
-
-def wait_for_torch() -> None:
-    """Waiting for the whole device would ruin a CUDA graph that XLA is recording on another thread."""
-    torch.cuda.current_stream().synchronize()
-
-
-def to_jax(tensors: Sequence[torch.Tensor]) -> list[Array]:
-    """The tensors must be contiguous."""
-    wait_for_torch()
-    # Passed flat: an axis of size 1 can have any stride, which JAX would take for another layout.
-    return jax.block_until_ready([jnp.from_dlpack(x.flatten()).reshape(*x.shape) for x in tensors])
-
-
-def torch_runner(
-    attend: Callable[..., torch.Tensor],
-    case: Case,
-    pass_: Pass,
-    inputs: Inputs,
-    *,
-    context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
-    always_requires_grad: bool = False,
-) -> Runner:
-    """`attend` gets `Inputs.differentiable` by position, in PyTorch's order of axes."""
-    training = pass_ is Pass.TRAINING
-
-    def swapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        # PyTorch wants heads before length. These are views, and its kernel reads them in place.
-        return [*(x.transpose(1, 2) for x in tensors[:4]), *tensors[4:]]
-
-    arrays = jax.block_until_ready((inputs.d_output, *inputs.differentiable))
-    d_output, *operands = swapped([torch.from_dlpack(x) for x in arrays])
-    operands = [x.detach().requires_grad_(training or always_requires_grad) for x in operands]
-
-    def call() -> tuple[torch.Tensor, ...]:
-        output = attend(*operands)
-        return (output, *torch.autograd.grad(output, operands, d_output)) if training else (output,)
-
-    def results() -> list[Array]:
-        with context():
-            tensors = [x.detach().contiguous() for x in swapped(call())]
-        return to_jax(tensors)
-
-    def repeat(dispatches: int) -> None:
-        with context():
-            for _ in range(dispatches * case.calls_a_dispatch):
-                call()
-        wait_for_torch()
-
-    return Runner(results, repeat)
+from bench.harness.race import Pass, Skip
+from bench.harness.timing import Runner
+from bench.harness.torch_interop import to_jax, wait_for_torch
+from bench.suites.attention.cases import Case, Inputs
+from bench.suites.attention.programs import require_16_bits, require_only
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchProgram:
-    backend: SDPBackend
+    # From a device to the function that gets `Inputs.differentiable`, in PyTorch's order of axes.
+    make_attend: Callable[[torch.device], Callable[..., torch.Tensor]]
     case: Case
     pass_: Pass
+    context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+    always_requires_grad: bool = False
 
     def bind(self, inputs: Inputs) -> Runner:
-        attend = functools.partial(
-            torch.nn.functional.scaled_dot_product_attention,
-            is_causal=self.case.causal,
-            dropout_p=self.case.dropout_rate,
-            enable_gqa=self.case.key_heads != self.case.query_heads,
-        )
-        return torch_runner(attend, self.case, self.pass_, inputs, context=lambda: sdpa_kernel(self.backend))
+        attend = self.make_attend(torch.from_dlpack(inputs.query).device)
+        training = self.pass_ is Pass.TRAINING
+
+        def swapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            # PyTorch wants heads before length. These are views, and its kernel reads them in place.
+            return [*(x.transpose(1, 2) for x in tensors[:4]), *tensors[4:]]
+
+        arrays = jax.block_until_ready((inputs.d_output, *inputs.differentiable))
+        d_output, *operands = swapped([torch.from_dlpack(x) for x in arrays])
+        operands = [x.detach().requires_grad_(training or self.always_requires_grad) for x in operands]
+
+        def call() -> tuple[torch.Tensor, ...]:
+            output = attend(*operands)
+            return (output, *torch.autograd.grad(output, operands, d_output)) if training else (output,)
+
+        def results() -> list[Array]:
+            with self.context():
+                tensors = [x.detach().contiguous() for x in swapped(call())]
+            return to_jax(tensors)
+
+        def repeat(dispatches: int) -> None:
+            with self.context():
+                for _ in range(dispatches * self.case.calls_a_dispatch):
+                    call()
+            wait_for_torch()
+
+        return Runner(results, repeat)
+
+
+def _sdpa(backend: SDPBackend, case: Case, pass_: Pass) -> TorchProgram:
+    require_only(case, "dropout_rate")
+    attend = functools.partial(
+        torch.nn.functional.scaled_dot_product_attention,
+        is_causal=case.causal,
+        dropout_p=case.dropout_rate,
+        enable_gqa=case.key_heads != case.query_heads,
+    )
+    return TorchProgram(lambda device: attend, case, pass_, context=lambda: sdpa_kernel(backend))
+
+
+def fa2(case: Case, pass_: Pass) -> TorchProgram:
+    # PyTorch's own refusal says only that it has no kernel.
+    require_16_bits(case)
+    if case.head_dim != case.output_dim or case.head_dim > 256:
+        raise Skip("it needs one head dim for keys and values, of 256 at most")
+    return _sdpa(SDPBackend.FLASH_ATTENTION, case, pass_)
+
+
+def efficient(case: Case, pass_: Pass) -> TorchProgram:
+    if case.key_heads != case.query_heads:
+        raise Skip("it does not take grouped query heads")
+    return _sdpa(SDPBackend.EFFICIENT_ATTENTION, case, pass_)

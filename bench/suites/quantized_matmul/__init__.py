@@ -1,1 +1,1 @@
-"""The race of quantized products, which `bench.suites.quantized` runs."""
+"""The cases, contenders and race of the `quantized` suite."""

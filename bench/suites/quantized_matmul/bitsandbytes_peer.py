@@ -11,10 +11,10 @@ import torch
 from jax import Array
 
 from bench.harness.chain import Plan
-from bench.suites.attention.programs import Runner, Skip
-from bench.suites.attention.torch_program import to_jax, wait_for_torch
-from bench.suites.quantized_matmul.cases import Format, Product, Weight
-from bench.suites.quantized_matmul.contenders import Contender, Encoding
+from bench.harness.race import Skip
+from bench.harness.timing import Runner
+from bench.harness.torch_interop import to_jax, wait_for_torch
+from bench.suites.quantized_matmul.cases import Contender, Encoding, Format, Matmul, Weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +50,12 @@ def _multiply_nf4(x: torch.Tensor, weight: Weight) -> torch.Tensor:
 
 
 def _multiply_dynamic8(x: torch.Tensor, weight: Weight) -> torch.Tensor:
-    # It has no fused product for this format.
+    # It has no fused matmul for this format.
     return torch.nn.functional.linear(x, bitsandbytes.functional.dequantize_blockwise(*weight))
 
 
 @functools.cache
 def contender(format: Format) -> Contender:
-    if not torch.cuda.is_available():
-        raise Skip("PyTorch finds no GPU")
     functional = bitsandbytes.functional
     if format.name == "nf4":
         quantize = functools.partial(functional.quantize_4bit, quant_type="nf4")
@@ -66,7 +64,7 @@ def contender(format: Format) -> Contender:
         quantize = functional.quantize_blockwise
         dequantize, multiply = functional.dequantize_blockwise, _multiply_dynamic8
     else:
-        raise Skip(f"it has no product of float16 activations and {format.name} blocks")
+        raise Skip(f"it has no matmul of float16 activations and {format.name} blocks")
 
     def encode(source: Array) -> Weight:
         weight = quantize(
@@ -78,10 +76,10 @@ def contender(format: Format) -> Contender:
     def decode(weight: Weight) -> Array:
         return to_jax([dequantize(*weight)])[0].T.astype(jnp.float32)
 
-    def prepare(product: Product) -> _GraphChain:
+    def prepare(matmul: Matmul) -> _GraphChain:
         # Seen in 0.51.0. The fault ends the CUDA context, and so every later case.
-        if format.name == "nf4" and product.shape.outputs % 2:
-            raise Skip("its 4-bit kernel faults on an odd number of outputs")
-        return _GraphChain(multiply, product.plan(format.bits, format.bits))
+        if format.name == "nf4" and matmul.n % 2:
+            raise Skip("its 4-bit kernel faults on an odd N")
+        return _GraphChain(multiply, matmul.plan(format.bits, format.bits))
 
-    return Contender(f"bitsandbytes {format.name}", Encoding(format.bits, encode, decode), prepare)
+    return Contender(Encoding(format.bits, encode, decode), prepare)

@@ -1,14 +1,15 @@
-"""A product, its random operands, and the format of its weight."""
+"""A matmul of `x [M, K]` and a weight `[K, N]`, the weight's format, and what a contender provides."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.chain import Plan, plan_chain
-from bench.suites.attention.cases import noise
+from bench.harness.arrays import noise
+from bench.harness.chain import Chain, Plan, plan_chain
 
 DTYPE = "float16"
 _FIRST_WEIGHT_SEED = 1 << 20  # Beyond the activations' seeds.
@@ -23,57 +24,55 @@ class Format:
     block_size: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    inputs: int
-    outputs: int
+FORMATS = (Format("dynamic8", 8, 64), Format("nf4", 4, 64), Format("int8", 8, 128))
 
-    def weight(self, index: int) -> Array:
-        return noise(_FIRST_WEIGHT_SEED + index, self.inputs * self.outputs, DTYPE).reshape(self.inputs, -1)
+
+def array_type(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(DTYPE))
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
-    shape: Shape
-    rows: int
-    # An unlisted neighbour shows whether the speed carries over to other sizes. The means leave it out.
+class Matmul:
+    m: int
+    k: int
+    n: int
+    # An unlisted size shows whether the speed carries over to other sizes. The means leave it out.
     listed: bool = True
 
     @property
     def name(self) -> str:
-        return f"{self.shape.inputs}x{self.shape.outputs}-M{self.rows}-{'listed' if self.listed else 'extra'}"
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.rows * self.shape.inputs * self.shape.outputs
-
-    @property
-    def activation_bytes(self) -> int:
-        """Of `x` and of the result."""
-        return 2 * self.rows * (self.shape.inputs + self.shape.outputs)
-
-    @property
-    def x_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.rows, self.shape.inputs), jnp.dtype(DTYPE))
-
-    @property
-    def result_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.rows, self.shape.outputs), jnp.dtype(DTYPE))
+        return f"{self.k}x{self.n}-M{self.m}-{'listed' if self.listed else 'extra'}"
 
     def plan(self, stored_bits: int, moved_bits: int) -> Plan:
-        """The bits are for one value of the weight: as it is stored, and as memory traffic in one product."""
-        values = self.shape.inputs * self.shape.outputs
-        return plan_chain(values * stored_bits / 8, values * moved_bits / 8, self.flops)
+        """The bits are for one value of the weight: as it is stored, and as memory traffic in one matmul."""
+        values = self.k * self.n
+        return plan_chain(values * stored_bits / 8, values * moved_bits / 8, 2 * self.m * values)
 
     def x(self, index: int) -> Array:
-        return noise(index, self.rows * self.shape.inputs, DTYPE).reshape(self.rows, -1)
+        return noise(index, DTYPE, self.m, self.k)
+
+    def weight(self, index: int) -> Array:
+        return noise(_FIRST_WEIGHT_SEED + index, DTYPE, self.k, self.n)
 
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedCase:
     format: Format
-    product: Product
+    matmul: Matmul
 
     @property
     def name(self) -> str:
-        return f"{self.format.name}-{self.product.name}"
+        return f"{self.format.name}-{self.matmul.name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    bits: int  # For one value, without the scales.
+    encode: Callable[[Array], Weight]  # From float16 `[K, N]`.
+    decode: Callable[[Weight], Array]  # To float32 `[K, N]`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    encoding: Encoding
+    prepare: Callable[[Matmul], Chain]

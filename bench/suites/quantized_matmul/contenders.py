@@ -1,6 +1,5 @@
 """jax_fmha and its peers: how each stores a weight, and how it multiplies by it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,41 +9,35 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_fmha
-from bench.harness.chain import Chain, JaxChain, Link
-from bench.suites.attention.programs import Skip
-from bench.suites.quantized_matmul.cases import DTYPE, Format, Product, QuantizedCase, Weight
+from bench.harness.chain import JaxChain, Link
+from bench.harness.race import Skip
+from bench.suites.quantized_matmul.cases import (
+    Contender,
+    Encoding,
+    Format,
+    Matmul,
+    QuantizedCase,
+    Weight,
+    array_type,
+)
 
 CUBLAS = "cublas"
-SIXTEEN_BIT = (CUBLAS, "xla-fp16")  # The faster of these is the yardstick.
+SIXTEEN_BIT = (CUBLAS, "xla-fp16")  # The faster of these is the baseline.
 
-# XLA tunes a product of its own by compiling dozens of kernels, which would be most of the suite's time.
-_MOST_TUNED_ROWS = 64
+# XLA autotunes a matmul of its own by compiling dozens of kernels, which would be most of the suite's time.
+_LARGEST_TUNED_M = 64
 _ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
-@dataclasses.dataclass(frozen=True)
-class Encoding:
-    bits: int  # For one value, without the scales.
-    encode: Callable[[Array], Weight]  # From float16 `[in, out]`.
-    decode: Callable[[Weight], Array]  # To float32 `[in, out]`.
-
-
-@dataclasses.dataclass(frozen=True)
-class Contender:
-    label: str  # The formats of one product share the contenders whose labels are equal.
-    encoding: Encoding
-    prepare: Callable[[Product], Chain]
-
-
 def _jax_contender(
-    label: str, encoding: Encoding, multiply: Link, options: Mapping[str, Any], extra_bits_moved: int = 0
+    encoding: Encoding, multiply: Link, options: Mapping[str, Any], extra_bits_moved: int = 0
 ) -> Contender:
-    def prepare(product: Product) -> JaxChain:
-        source = jax.ShapeDtypeStruct(dataclasses.astuple(product.shape), jnp.dtype(DTYPE))
-        plan = product.plan(encoding.bits, encoding.bits + extra_bits_moved)
-        return JaxChain(multiply, product.x_type, jax.eval_shape(encoding.encode, source), plan, options)
+    def prepare(matmul: Matmul) -> JaxChain:
+        weight = jax.eval_shape(encoding.encode, array_type(matmul.k, matmul.n))
+        plan = matmul.plan(encoding.bits, encoding.bits + extra_bits_moved)
+        return JaxChain(multiply, array_type(matmul.m, matmul.k), weight, plan, options)
 
-    return Contender(label, encoding, prepare)
+    return Contender(encoding, prepare)
 
 
 @functools.cache
@@ -66,34 +59,34 @@ def _from_int8(weight: tuple[Array, Array]) -> Array:
     return codes.T.astype(jnp.float32) * scales.astype(jnp.float32)
 
 
-# `[in, out]` as Flax stores a kernel, and `[out, in]` as PyTorch does: the yardstick gets the better layout.
+# `[K, N]` as Flax stores a kernel, and `[N, K]` as PyTorch does: the baseline gets the better layout.
 _PLAIN = Encoding(16, lambda weight: weight, jax.jit(lambda weight: weight.astype(jnp.float32)))
 _TRANSPOSED = Encoding(16, jax.jit(jnp.transpose), jax.jit(lambda weight: weight.T.astype(jnp.float32)))
-_INT8_A_ROW = Encoding(8, jax.jit(_to_int8), jax.jit(_from_int8))
+_INT8_PER_CHANNEL = Encoding(8, jax.jit(_to_int8), jax.jit(_from_int8))
 
 
 def ours(case: QuantizedCase) -> Contender:
-    return _jax_contender(f"ours {case.format.name}", quantized(case.format), jax_fmha.quantized_matmul, {})
+    return _jax_contender(quantized(case.format), jax_fmha.quantized_matmul, {})
 
 
 def cublas(case: QuantizedCase) -> Contender:
-    return _jax_contender(CUBLAS, _TRANSPOSED, lambda x, weight: jnp.dot(x, weight.T), _ONLY_CUBLAS)
+    return _jax_contender(_TRANSPOSED, lambda x, weight: jnp.dot(x, weight.T), _ONLY_CUBLAS)
 
 
 def _require_listed(case: QuantizedCase) -> None:
-    if not case.product.listed:
-        raise Skip("to save time, it runs the listed products only")
+    if not case.matmul.listed:
+        raise Skip("to save time, it runs the listed sizes only")
 
 
-def _require_few_rows(case: QuantizedCase) -> None:
-    if not case.product.listed or case.product.rows > _MOST_TUNED_ROWS:
-        raise Skip(f"to save tuning time, it runs the listed products up to M = {_MOST_TUNED_ROWS} only")
+def _require_small_m(case: QuantizedCase) -> None:
+    if not case.matmul.listed or case.matmul.m > _LARGEST_TUNED_M:
+        raise Skip(f"to save tuning time, it runs the listed sizes up to M = {_LARGEST_TUNED_M} only")
 
 
 def xla_fp16(case: QuantizedCase) -> Contender:
-    """`jnp.dot` with XLA's defaults. They can beat cuBLAS, or lose to it by splitting the inputs."""
-    _require_few_rows(case)
-    return _jax_contender("xla-fp16", _PLAIN, jnp.dot, {})
+    """`jnp.dot` with XLA's defaults. They can beat cuBLAS, or lose to it with split-K."""
+    _require_small_m(case)
+    return _jax_contender(_PLAIN, jnp.dot, {})
 
 
 def xla(case: QuantizedCase) -> Contender:
@@ -103,15 +96,14 @@ def xla(case: QuantizedCase) -> Contender:
     def multiply(x: Array, weight: Weight) -> Array:
         return jnp.dot(x, jax_fmha.dequantize(weight, x.dtype))
 
-    label = f"xla {case.format.name}"
-    return _jax_contender(label, quantized(case.format), multiply, _ONLY_CUBLAS, extra_bits_moved=2 * 16)
+    return _jax_contender(quantized(case.format), multiply, _ONLY_CUBLAS, extra_bits_moved=2 * 16)
 
 
 def xla_int8(case: QuantizedCase) -> Contender:
-    """One scale an output, which leaves only a conversion before the product, and XLA fuses that."""
+    """One scale for each output channel, which leaves only a conversion for XLA to fuse into the matmul."""
     if case.format.name != "int8":
         raise Skip("it takes int8 only")
-    _require_few_rows(case)
+    _require_small_m(case)
 
     def multiply(x: Array, weight: tuple[Array, Array]) -> Array:
         codes, scales = weight
@@ -119,7 +111,7 @@ def xla_int8(case: QuantizedCase) -> Contender:
         sums = jnp.dot(x, codes.T.astype(x.dtype), preferred_element_type=jnp.float32)
         return (sums * scales).astype(x.dtype)
 
-    return _jax_contender("xla-int8", _INT8_A_ROW, multiply, {})
+    return _jax_contender(_INT8_PER_CHANNEL, multiply, {})
 
 
 def bitsandbytes(case: QuantizedCase) -> Contender:
