@@ -42,7 +42,7 @@ struct ElementOf<DType::kInt32> : Held<int, int> {};
 template <DType kType>
 using Element = typename ElementOf<kType>::Type;
 template <DType kType>
-using SumOf = typename ElementOf<kType>::Sum;
+using AccumOf = typename ElementOf<kType>::Sum;
 
 constexpr int kWarpSize = 32;
 constexpr int kWarpgroupWarps = 4;

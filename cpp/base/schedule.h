@@ -5,10 +5,10 @@
 
 namespace fmha {
 
-struct Work {
+struct WorkTile {
   int tile, head, batch;
 
-  FMHA_CONSTEXPR static Work none() { return {-1, 0, 0}; }
+  FMHA_CONSTEXPR static WorkTile none() { return {-1, 0, 0}; }
   FMHA_CONSTEXPR bool exists() const { return tile >= 0; }
 };
 
@@ -22,8 +22,8 @@ struct Schedule {
 
   FMHA_CONSTEXPR int size() const { return tiles * heads * batches; }
 
-  FMHA_CONSTEXPR Work at(int index) const {
-    if (index >= size()) return Work::none();
+  FMHA_CONSTEXPR WorkTile at(int index) const {
+    if (index >= size()) return WorkTile::none();
     const int closing = greatest(heads * batches - closing_section, 0);
     const int position = floor_div(index, tiles);
     const int first = position >= closing ? closing : floor_div(position, section) * section;

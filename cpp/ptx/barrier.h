@@ -6,7 +6,7 @@
 namespace fmha::ptx {
 
 // An mbarrier in shared memory. A phase ends when its arrivals, and the bytes they announced, have all come.
-class Barrier {
+class Mbarrier {
  public:
   FMHA_DEVICE void init(u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
@@ -14,7 +14,7 @@ class Barrier {
   FMHA_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
-  FMHA_DEVICE void arrive_expecting(u32 bytes) {
+  FMHA_DEVICE void arrive_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }

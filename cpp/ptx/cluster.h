@@ -16,7 +16,7 @@ FMHA_DEVICE void sync_cluster() {
 }
 
 // What the block of this rank holds in the place where this block holds `own`.
-FMHA_DEVICE Vector<float, 4> read_from_block(int rank, const Vector<float, 4>& own) {
+FMHA_DEVICE Vector<float, 4> load_cluster_shared(int rank, const Vector<float, 4>& own) {
   Vector<float, 4> theirs;
   asm volatile(
       "{.reg .u32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at];}"

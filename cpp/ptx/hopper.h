@@ -32,13 +32,13 @@ FMHA_DEVICE u32 fetch_and_increment(u32* counter) {
   return old;
 }
 
-// The reverse of `load_matrices`.
-FMHA_DEVICE void store_matrices(void* row, const u32* pairs) {
+// The reverse of `ldmatrix`.
+FMHA_DEVICE void stmatrix(void* row, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
 }
-FMHA_DEVICE void store_matrices_transposed(void* row, const u32* pairs) {
+FMHA_DEVICE void stmatrix_transposed(void* row, const u32* pairs) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
       "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])

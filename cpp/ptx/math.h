@@ -97,7 +97,7 @@ FMHA_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
 }
 
 // Each hexadecimal digit of `digits` picks one byte: 0 to 3 from `low`, and 4 to 7 from `high`.
-FMHA_DEVICE u32 pick_bytes(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
+FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
 
 // One byte of `word`, times a `factor` below 256, plus `base`: a single instruction on most GPUs.
 FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {

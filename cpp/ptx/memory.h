@@ -25,7 +25,7 @@ FMHA_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_
 // `distance` bytes after `row`. Added here, a constant distance becomes part of the instruction; added by the
 // caller, each sum is hoisted out of the main loop into a register of its own.
 template <bool kTransposed = false>
-FMHA_DEVICE void load_matrices(u32* pairs, const void* row, int distance = 0) {
+FMHA_DEVICE void ldmatrix(u32* pairs, const void* row, int distance = 0) {
   if constexpr (kTransposed) {
     FMHA_LDMATRIX(".trans");
   } else {

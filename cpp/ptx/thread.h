@@ -16,11 +16,11 @@ FMHA_DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 FMHA_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 template <class T>
-FMHA_DEVICE T exchange(T x, int lane_xor) {
+FMHA_DEVICE T shuffle_xor(T x, int lane_xor) {
   return __shfl_xor_sync(~0u, x, lane_xor);
 }
 template <class T>
-FMHA_DEVICE T from_lane(T x, int source) {
+FMHA_DEVICE T shuffle(T x, int source) {
   return __shfl_sync(~0u, x, source);
 }
 FMHA_DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
@@ -44,7 +44,7 @@ FMHA_DEVICE u32 transpose_8x8(u32 pair) {
     return pair;
   } else {
     const int holder = lane() % 4 * 8 + lane() / 8;
-    return __byte_perm(from_lane(pair, holder), from_lane(pair, holder + 4), lane() & 4 ? 0x7632 : 0x5410);
+    return __byte_perm(shuffle(pair, holder), shuffle(pair, holder + 4), lane() & 4 ? 0x7632 : 0x5410);
   }
 }
 

@@ -12,7 +12,7 @@ struct BoxOrigin {
 };
 
 // Cells outside the array arrive as zeros, and count towards the barrier's bytes.
-FMHA_DEVICE void load_box(void* to, const TensorMap& map, BoxOrigin at, Barrier& done) {
+FMHA_DEVICE void tma_load(void* to, const TensorMap& map, BoxOrigin at, Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
       "%6}], [%2];" ::"r"(shared_address(to)),
@@ -21,7 +21,7 @@ FMHA_DEVICE void load_box(void* to, const TensorMap& map, BoxOrigin at, Barrier&
 }
 
 // The same, for data that nobody reads again: L2 drops it first.
-FMHA_DEVICE void stream_box(void* to, const TensorMap& map, BoxOrigin at, Barrier& done) {
+FMHA_DEVICE void tma_load_evict_first(void* to, const TensorMap& map, BoxOrigin at, Mbarrier& done) {
   asm volatile(
       "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
@@ -30,14 +30,16 @@ FMHA_DEVICE void stream_box(void* to, const TensorMap& map, BoxOrigin at, Barrie
       : "memory");
 }
 
-FMHA_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+FMHA_DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
-FMHA_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
+FMHA_DEVICE void tma_prefetch(const TensorMap& map, BoxOrigin at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch));
 }
 
-FMHA_DEVICE void load_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
+FMHA_DEVICE void load_bytes(void* to, const void* from, u32 bytes, Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           shared_address(to)),
@@ -45,7 +47,7 @@ FMHA_DEVICE void load_bytes(void* to, const void* from, u32 bytes, Barrier& done
       : "memory");
 }
 
-FMHA_DEVICE void store_box(const TensorMap& map, BoxOrigin at, const void* from) {
+FMHA_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, const void* from) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
       "r"(shared_address(from)), "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch)

@@ -21,8 +21,8 @@ FMHA_DEVICE void wgmma_wait() {
 }
 
 // Stops the compiler from moving a use of `x` across the fence or wait beside this call.
-FMHA_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-FMHA_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+FMHA_DEVICE void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+FMHA_DEVICE void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // d = a * b, or d += a * b. `a` is a descriptor or four registers. The flags say that an operand is stored
 // with the summed axis down its rows.

@@ -13,17 +13,17 @@
 namespace fmha {
 
 template <Atom kAtom, DType kType>
-struct MatrixAtom;
+struct MmaAtom;
 
 // Loads 16 rows x 32 bytes as four matrices, which go down first or across first.
 template <bool kDownFirst, bool kTransposing, class Tile>
 FMHA_DEVICE Vector<u32, 4> load_quarters(Tile tile) {
   const int lane = ptx::lane(), first = lane / 8 % 2, second = lane / 16;
   Vector<u32, 4> quarters;
-  ptx::load_matrices<kTransposing>(quarters.x,
-                                   tile.own(lane % 8 + 8 * (kDownFirst ? first : second),
-                                            (kDownFirst ? second : first) * 16 / Tile::kValueBytes),
-                                   tile.distance);
+  ptx::ldmatrix<kTransposing>(quarters.x,
+                              tile.own(lane % 8 + 8 * (kDownFirst ? first : second),
+                                       (kDownFirst ? second : first) * 16 / Tile::kValueBytes),
+                              tile.distance);
   return quarters;
 }
 
@@ -51,8 +51,8 @@ FMHA_DEVICE Vector<T, 4> read_quarters(StagedTile<kType, kRows, kTransposed> til
 // Ampere's m16n8k16, or two of Turing's m16n8k8, which take the same registers.
 template <Atom kAtom, DType kType>
   requires((kAtom == Atom::kAmpere || kAtom == Atom::kTuring) && bytes_of(kType) == 2)
-struct MatrixAtom<kAtom, kType> {
-  static constexpr int kDepth = 16;
+struct MmaAtom<kAtom, kType> {
+  static constexpr int kK = 16;
   using Operand = Vector<u32, 4>;
 
   template <int kRows, bool kTransposed>
@@ -60,7 +60,7 @@ struct MatrixAtom<kAtom, kType> {
     return load_quarters<!kTransposed, kTransposed>(tile);
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand left(const Packed<kType, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand left(const FragmentA<kType, kColumns>& registers, int first) {
     const u32* x = registers.x + first / 4;
     return {x[0], x[1], x[2], x[3]};
   }
@@ -87,8 +87,8 @@ struct MatrixAtom<kAtom, kType> {
 // The instruction wants depths t and t + 4 from a lane whose registers hold columns 2t and 2t + 1. The order
 // of a sum is free, so such an operand is "paired" with one that takes its depths in the same order.
 template <>
-struct MatrixAtom<Atom::kTf32, DType::kFloat32> {
-  static constexpr int kDepth = 8;
+struct MmaAtom<Atom::kTf32, DType::kFloat32> {
+  static constexpr int kK = 8;
   template <bool kPaired>
   struct Operand {
     u32 x[4];
@@ -103,7 +103,7 @@ struct MatrixAtom<Atom::kTf32, DType::kFloat32> {
     return rounded(read_quarters<true, u32>(tile));
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand<true> left(const Packed<DType::kFloat32, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand<true> left(const FragmentA<DType::kFloat32, kColumns>& registers, int first) {
     const float* x = registers.x + first / 2;
     return {ptx::round_to_tf32(x[0]), ptx::round_to_tf32(x[2]), ptx::round_to_tf32(x[1]),
             ptx::round_to_tf32(x[3])};
@@ -147,8 +147,8 @@ struct MatrixAtom<Atom::kTf32, DType::kFloat32> {
 // dealt to them so that the sums land in the usual layout, but for a swap of bits 0 and 2 of the lane's
 // number.
 template <>
-struct MatrixAtom<Atom::kVolta, DType::kFloat16> {
-  static constexpr int kDepth = 16;
+struct MmaAtom<Atom::kVolta, DType::kFloat16> {
+  static constexpr int kK = 16;
   template <bool kRowsOfB>
   struct Operand {
     u32 x[8];
@@ -167,13 +167,13 @@ struct MatrixAtom<Atom::kVolta, DType::kFloat16> {
     return a;
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand<false> left(const Packed<DType::kFloat16, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand<false> left(const FragmentA<DType::kFloat16, kColumns>& registers, int first) {
     Operand<false> a;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const u32* halves = registers.x + first / 4 + i / 4 * 2;
       const int holder = own_row() % 8 * 4 + i % 4;
-      const u32 upper = ptx::from_lane(halves[0], holder), lower = ptx::from_lane(halves[1], holder);
+      const u32 upper = ptx::shuffle(halves[0], holder), lower = ptx::shuffle(halves[1], holder);
       a.x[i] = own_row() < 8 ? upper : lower;
     }
     return a;
@@ -200,7 +200,7 @@ struct MatrixAtom<Atom::kVolta, DType::kFloat16> {
     for (int i = 0; i < 8; i += 2) ptx::mma_8x8x4_f16<kRowsOfB>(sums, a.x + i, b.x + i);
   }
   static FMHA_DEVICE float rearrange(float sum) {
-    return ptx::from_lane(sum, (ptx::lane() & ~5) + bit(2) + 4 * bit(0));
+    return ptx::shuffle(sum, (ptx::lane() & ~5) + bit(2) + 4 * bit(0));
   }
 
  private:
@@ -218,11 +218,11 @@ struct MatrixAtom<Atom::kVolta, DType::kFloat16> {
 // No tensor cores: each lane works out its own 2 rows x 4 columns in float32.
 template <DType kType>
   requires(kType <= DType::kFloat32)
-struct MatrixAtom<Atom::kFma, kType> {
-  static constexpr int kDepth = 8;
+struct MmaAtom<Atom::kFma, kType> {
+  static constexpr int kK = 8;
   template <int kLines>
   struct Operand {
-    float x[kLines][kDepth];
+    float x[kLines][kK];
   };
 
   template <int kRows>
@@ -236,23 +236,23 @@ struct MatrixAtom<Atom::kFma, kType> {
   static FMHA_DEVICE Operand<2> left(StagedTile<kType, kRows, true> tile) {
     Operand<2> a;
 #pragma unroll
-    for (int i = 0; i < 2 * kDepth; ++i)
+    for (int i = 0; i < 2 * kK; ++i)
       read_floats<kType, 1>(&a.x[i % 2][i / 2], tile.cell(i / 2, fragment::row(ptx::lane(), i % 2)));
     return a;
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand<2> left(const Packed<kType, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand<2> left(const FragmentA<kType, kColumns>& registers, int first) {
     Operand<2> a;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int depth = 0; depth < kDepth; depth += 2) {
+      for (int depth = 0; depth < kK; depth += 2) {
         const int holder = ptx::lane() / 4 * 4 + depth / 2, element = fragment::element(half, first / 4);
         if constexpr (kType == DType::kFloat32) {
-          a.x[half][depth] = ptx::from_lane(registers.x[element], holder);
-          a.x[half][depth + 1] = ptx::from_lane(registers.x[element + 1], holder);
+          a.x[half][depth] = ptx::shuffle(registers.x[element], holder);
+          a.x[half][depth + 1] = ptx::shuffle(registers.x[element + 1], holder);
         } else {
-          const u32 pair = ptx::from_lane(registers.x[element / 2], holder);
+          const u32 pair = ptx::shuffle(registers.x[element / 2], holder);
           a.x[half][depth] = ptx::unpack<kType>(pair, 0), a.x[half][depth + 1] = ptx::unpack<kType>(pair, 1);
         }
       }
@@ -273,7 +273,7 @@ struct MatrixAtom<Atom::kFma, kType> {
 #pragma unroll
     for (int slot = 0; slot < 4; slot += 2) {
 #pragma unroll
-      for (int depth = 0; depth < kDepth; ++depth) {
+      for (int depth = 0; depth < kK; ++depth) {
         float pair[2];
         read_floats<kType, 2>(pair, tile.from(0, 4 * slot).cell(depth, fragment::column(ptx::lane(), 0)));
         b.x[slot][depth] = pair[0], b.x[slot + 1][depth] = pair[1];
@@ -289,7 +289,7 @@ struct MatrixAtom<Atom::kFma, kType> {
       const float *row = a.x[fragment::half_of(i)], *column = b.x[fragment::slot_of(i)];
       float sum = row[0] * column[0];
 #pragma unroll
-      for (int depth = 1; depth < kDepth; ++depth) sum = fmaf(row[depth], column[depth], sum);
+      for (int depth = 1; depth < kK; ++depth) sum = fmaf(row[depth], column[depth], sum);
       sums[i] += sum;
     }
   }
@@ -300,7 +300,7 @@ struct MatrixAtom<Atom::kFma, kType> {
   static FMHA_DEVICE void read_row(float* to, Tile tile, int row) {
     constexpr int kRun = 16 / bytes_of(kType);
 #pragma unroll
-    for (int i = 0; i < kDepth; i += kRun) read_floats<kType, kRun>(to + i, tile.from(0, i).cell(row, 0));
+    for (int i = 0; i < kK; i += kRun) read_floats<kType, kRun>(to + i, tile.from(0, i).cell(row, 0));
   }
 };
 

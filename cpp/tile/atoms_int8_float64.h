@@ -11,8 +11,8 @@ namespace fmha {
 // alike.
 template <Atom kAtom>
   requires(kAtom == Atom::kAmpere || kAtom == Atom::kTuring)
-struct MatrixAtom<kAtom, DType::kInt8> {
-  static constexpr int kDepth = 32;
+struct MmaAtom<kAtom, DType::kInt8> {
+  static constexpr int kK = 32;
   static constexpr bool kInterleaves = true;
   using Operand = Vector<u32, 4>;
 
@@ -38,22 +38,22 @@ struct MatrixAtom<kAtom, DType::kInt8> {
   static FMHA_DEVICE Operand turned(Tile tile, bool is_left) {
     const int lane = ptx::lane(), taker = lane % 8 / 2, second = lane / 8 % 2 ^ taker / 2;
     u32 pairs[4];
-    ptx::load_matrices<true>(pairs, tile.own(lane / 16 * 16 + 4 * taker + 2 * second + lane % 2, 0),
-                             tile.distance);
+    ptx::ldmatrix<true>(pairs, tile.own(lane / 16 * 16 + 4 * taker + 2 * second + lane % 2, 0),
+                        tile.distance);
     Operand words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int line = is_left ? i % 2 : i / 2, half = is_left ? i / 2 : i % 2;
       words.x[i] =
-          ptx::pick_bytes(pairs[2 * half], pairs[2 * half + 1], (lane & 2 ? 0x2064 : 0x6420) + line * 0x1111);
+          ptx::byte_perm(pairs[2 * half], pairs[2 * half + 1], (lane & 2 ? 0x2064 : 0x6420) + line * 0x1111);
     }
     return words;
   }
 };
 
 template <>
-struct MatrixAtom<Atom::kAmpere, DType::kFloat64> {
-  static constexpr int kDepth = 8;
+struct MmaAtom<Atom::kAmpere, DType::kFloat64> {
+  static constexpr int kK = 8;
   using Operand = Vector<double, 4>;
 
   template <class Tile>
@@ -75,15 +75,15 @@ struct MatrixAtom<Atom::kAmpere, DType::kFloat64> {
 // No tensor cores. An operand stays in shared memory, and the compiler merges the reads of one word.
 template <Atom kAtom, DType kType>
   requires((kAtom == Atom::kFma || kAtom == Atom::kDp4a) && kType > DType::kFloat32)
-struct MatrixAtom<kAtom, kType> {
-  static constexpr int kDepth = kType == DType::kInt8 ? 32 : 8;
+struct MmaAtom<kAtom, kType> {
+  static constexpr int kK = kType == DType::kInt8 ? 32 : 8;
 
   static FMHA_DEVICE auto left(auto tile) { return tile; }
   static FMHA_DEVICE auto right(auto tile) { return tile.transposed(); }
 
-  static FMHA_DEVICE void multiply(SumOf<kType>* sums, auto a, auto b) {
+  static FMHA_DEVICE void multiply(AccumOf<kType>* sums, auto a, auto b) {
 #pragma unroll
-    for (int depth = 0; depth < kDepth; depth += kDepth / 8) {
+    for (int depth = 0; depth < kK; depth += kK / 8) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const auto x = word(a, fragment::row(ptx::lane(), fragment::half_of(i)), depth),
@@ -96,7 +96,7 @@ struct MatrixAtom<kAtom, kType> {
       }
     }
   }
-  static FMHA_DEVICE auto rearrange(SumOf<kType> sum) { return sum; }
+  static FMHA_DEVICE auto rearrange(AccumOf<kType> sum) { return sum; }
 
  private:
   template <int kRows, bool kTransposed>

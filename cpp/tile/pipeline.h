@@ -9,7 +9,7 @@ namespace fmha {
 
 template <int kStages>
 struct PipelineBarriers {
-  ptx::Barrier full[kStages], empty[kStages];
+  ptx::Mbarrier full[kStages], empty[kStages];
 
   FMHA_DEVICE void init(int reading_warps) {
 #pragma unroll
@@ -18,7 +18,7 @@ struct PipelineBarriers {
 };
 
 // Counts a warp as one arrival. Its lanes must have finished with whatever the barrier guards.
-FMHA_DEVICE void arrive_as_warp(ptx::Barrier& barrier) {
+FMHA_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
   if (ptx::lane() == 0) barrier.arrive();
 }
 
@@ -56,8 +56,8 @@ class Pipeline {
 
   // For the producer, when the slots are tiles.
   FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, int first_column = 0) {
-    fill([&](Slot& tile, ptx::Barrier& full) {
-      full.arrive_expecting(Slot::kBytes);
+    fill([&](Slot& tile, ptx::Mbarrier& full) {
+      full.arrive_expect_tx(Slot::kBytes);
       tile.load(map, batch, row, head, full, first_column);
     });
   }
@@ -73,7 +73,7 @@ class Pipeline {
     at_.advance();
   }
   // Leaves the release to a copy of this Ring that follows behind.
-  FMHA_DEVICE void pass() { at_.advance(); }
+  FMHA_DEVICE void advance() { at_.advance(); }
 
  private:
   Slot* slots_;

@@ -36,7 +36,7 @@ struct Accumulator {
 
 // 16-bit values in pairs, ready to be the left operand of a product.
 template <DType kType, int kColumns>
-struct Packed {
+struct FragmentA {
   static constexpr int kSize = kColumns / 4;
   u32 x[kSize];
 
@@ -60,7 +60,7 @@ struct Packed {
 
 // Float32 values need no packing.
 template <int kColumns>
-struct Packed<DType::kFloat32, kColumns> {
+struct FragmentA<DType::kFloat32, kColumns> {
   float x[kColumns / 2];
 
   template <class F>
@@ -95,25 +95,25 @@ FMHA_DEVICE void read_floats(float* to, const void* from) {
 
 // Four adjacent lanes share a row; these combine their partial results, and each lane gets the total.
 FMHA_DEVICE float row_max(float x) {
-  x = fmaxf(x, ptx::exchange(x, 1));
-  return fmaxf(x, ptx::exchange(x, 2));
+  x = fmaxf(x, ptx::shuffle_xor(x, 1));
+  return fmaxf(x, ptx::shuffle_xor(x, 2));
 }
 FMHA_DEVICE float row_sum(float x) {
-  x += ptx::exchange(x, 1);
-  return x + ptx::exchange(x, 2);
+  x += ptx::shuffle_xor(x, 1);
+  return x + ptx::shuffle_xor(x, 2);
 }
 
 // Over all lanes, and over the lanes up to each one.
 template <class T>
 FMHA_DEVICE T warp_sum(T x) {
 #pragma unroll
-  for (int bit = 1; bit < kWarpSize; bit *= 2) x += ptx::exchange(x, bit);
+  for (int bit = 1; bit < kWarpSize; bit *= 2) x += ptx::shuffle_xor(x, bit);
   return x;
 }
 FMHA_DEVICE int running_sum(int x) {
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2) {
-    const int earlier = ptx::from_lane(x, greatest(ptx::lane() - step, 0));
+    const int earlier = ptx::shuffle(x, greatest(ptx::lane() - step, 0));
     if (ptx::lane() >= step) x += earlier;
   }
   return x;

@@ -44,11 +44,11 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   FMHA_DEVICE auto view() const { return SharedView<kType, kRows, kColumns, kRows>::at(bytes); }
 
   // Starts a copy of kRows rows of one head. The map's box is kRows x one slab.
-  FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Barrier& done,
+  FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Mbarrier& done,
                         int first_column = 0) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
-      ptx::load_box(bytes + swizzle::offset(kRows, 0, column), map, {batch, row, head, first_column + column},
+      ptx::tma_load(bytes + swizzle::offset(kRows, 0, column), map, {batch, row, head, first_column + column},
                     done);
     }
   }
@@ -58,7 +58,7 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
     if (!ptx::elect_one()) return;
 #pragma unroll
     for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
-      ptx::prefetch_box(map, {batch, row, head, column});
+      ptx::tma_prefetch(map, {batch, row, head, column});
     }
   }
 
@@ -67,7 +67,7 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   FMHA_DEVICE void store(const TensorMap& map, ptx::BoxOrigin at) const {
 #pragma unroll
     for (int column = 0; column < kCount; column += swizzle::kSlabColumns) {
-      ptx::store_box(map, {at.batch, at.row, at.head, at.column + column},
+      ptx::tma_store(map, {at.batch, at.row, at.head, at.column + column},
                      bytes + swizzle::offset(kRows, 0, column));
     }
   }
@@ -78,32 +78,32 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
 #pragma unroll
     for (int i = 0; i < kCount / 16; ++i) {
       const u32 pairs[] = {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)};
-      ptx::store_matrices(bytes + own_offset(0, 16 * i), pairs);
+      ptx::stmatrix(bytes + own_offset(0, 16 * i), pairs);
     }
   }
 
   // Reads the warp's 16 rows, from `first_row` on.
-  FMHA_DEVICE void read(Packed<kType, kColumns>& to, int first_row) const {
+  FMHA_DEVICE void read(FragmentA<kType, kColumns>& to, int first_row) const {
 #pragma unroll
     for (int i = 0; i < kColumns / 16; ++i) {
-      ptx::load_matrices(to.x + 4 * i, bytes + own_offset(first_row, 16 * i));
+      ptx::ldmatrix(to.x + 4 * i, bytes + own_offset(first_row, 16 * i));
     }
   }
 
   // Reads 16 columns, from `first_column` on, as the warp's 16 rows.
-  FMHA_DEVICE void read_transposed(Packed<kType, kRows>& to, int first_column) const {
+  FMHA_DEVICE void read_transposed(FragmentA<kType, kRows>& to, int first_column) const {
     const char* first = bytes + own_transposed_offset(first_column);
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i)
-      ptx::load_matrices<true>(to.x + 4 * i, first + 16 * i * swizzle::kRowBytes);
+      ptx::ldmatrix<true>(to.x + 4 * i, first + 16 * i * swizzle::kRowBytes);
   }
 
   // The reverse.
-  FMHA_DEVICE void write_transposed(const Packed<kType, kRows>& from, int first_column) {
+  FMHA_DEVICE void write_transposed(const FragmentA<kType, kRows>& from, int first_column) {
     char* first = bytes + own_transposed_offset(first_column);
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
-      ptx::store_matrices_transposed(first + 16 * i * swizzle::kRowBytes, from.x + 4 * i);
+      ptx::stmatrix_transposed(first + 16 * i * swizzle::kRowBytes, from.x + 4 * i);
     }
   }
 

@@ -12,7 +12,7 @@ namespace fmha {
 // Starts a copy to shared memory, or makes it at once where the hardware cannot. Unless `inside`, it writes
 // zeros.
 template <int kBytes>
-FMHA_DEVICE void stage_bytes(void* to, const void* from, bool inside) {
+FMHA_DEVICE void copy_async(void* to, const void* from, bool inside) {
   if constexpr (ptx::kInstructionSet >= 80 && kBytes >= 4 && !kMisalignedOperands) {
     ptx::start_copy<kBytes>(to, from, inside);
   } else if constexpr (kBytes >= 4) {
@@ -81,8 +81,8 @@ struct StagedTile {
         if (column + kLineColumns > kColumns && column + own_column >= kColumns) break;
         const bool inside = rows.from(row).has(own_row) &&
                             (kDim % kColumns == 0 || first_column + column + own_column < kDim);
-        stage_bytes<kRunBytes>(from(row & ~7, column).cell(own_row + (row & 7), own_column), source + column,
-                               inside);
+        copy_async<kRunBytes>(from(row & ~7, column).cell(own_row + (row & 7), own_column), source + column,
+                              inside);
       }
     }
   }
@@ -91,7 +91,8 @@ struct StagedTile {
 // kThreads threads start to copy a box whose corner is at `row` and `column`, and any more to its right. What
 // lies outside the matrix arrives as zeros. Its rows are multiples of kRunBytes.
 template <Box kBox, int kThreads, int kRunBytes = 16, int kBoxes = 1>
-FMHA_DEVICE void stage_box(char* to, const GlobalMatrix& from, int batch, int row, int column, int thread) {
+FMHA_DEVICE void copy_box_async(char* to, const GlobalMatrix& from, int batch, int row, int column,
+                                int thread) {
   constexpr int kRowThreads = kBox.row_bytes() / kRunBytes, kRowsAtOnce = kThreads / kRowThreads;
   const int own_row = floor_div(thread, kRowThreads), own_byte = (thread & (kRowThreads - 1)) * kRunBytes;
   static_assert(!kBox.pairs_rows || kRowsAtOnce % 8 == 0);
@@ -109,16 +110,16 @@ FMHA_DEVICE void stage_box(char* to, const GlobalMatrix& from, int batch, int ro
       if (i + kRowsAtOnce > kBox.rows && i + own_row >= kBox.rows) break;
       const int byte =
           kBox.swizzled ? swizzle::in_row(own_row + (kRowsAtOnce % 8 ? i : 0), own_byte) : own_byte;
-      stage_bytes<kRunBytes>(to + byte + i * kBox.row_bytes(), source + i * stride, i < rows);
+      copy_async<kRunBytes>(to + byte + i * kBox.row_bytes(), source + i * stride, i < rows);
     }
   }
 }
 
 // Buffers that take turns: all threads fill the others while they use one.
 template <int kStageBytes, int kCount = kWarpStages>
-class Stages {
+class CpAsyncPipeline {
  public:
-  FMHA_DEVICE explicit Stages(char* memory) : memory_(memory) {}
+  FMHA_DEVICE explicit CpAsyncPipeline(char* memory) : memory_(memory) {}
 
   // The stage that `advance` returns next.
   FMHA_DEVICE char* filling() const { return memory_ + filling_; }

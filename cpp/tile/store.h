@@ -14,7 +14,7 @@ FMHA_DEVICE void transpose_among_four_lanes(u32 (&x)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i & bit) continue;
-      const u32 received = ptx::exchange(upper ? x[i] : x[i + bit], bit);
+      const u32 received = ptx::shuffle_xor(upper ? x[i] : x[i + bit], bit);
       x[i] = upper ? received : x[i];
       x[i + bit] = upper ? x[i + bit] : received;
     }

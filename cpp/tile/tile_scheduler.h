@@ -12,7 +12,7 @@ class TileScheduler {
 
   struct Storage {
     PipelineBarriers<kStages> barriers;
-    Work slots[kStages];
+    WorkTile slots[kStages];
   };
 
   FMHA_DEVICE explicit TileScheduler(Storage& storage) : pipeline_(storage.slots, storage.barriers) {}
@@ -27,26 +27,26 @@ class TileScheduler {
     int ticket = kTilesWait ? ptx::fetch_and_increment(tile_counter) : ptx::block_index() - dealt;
     while (true) {
       const int index = ptx::uniform(ticket) + dealt;
-      const Work work = uniform(schedule.at(index));
-      pipeline_.fill([&](Work& slot, ptx::Barrier& full) { slot = work, full.arrive(); });
+      const WorkTile work = uniform(schedule.at(index));
+      pipeline_.fill([&](WorkTile& slot, ptx::Mbarrier& full) { slot = work, full.arrive(); });
       if (!work.exists()) return;
       load(work, [&] { ticket = tile_counter ? ptx::fetch_and_increment(tile_counter) : index; });
     }
   }
 
   // For the consumers.
-  FMHA_DEVICE Work receive() {
-    const Work work = uniform(pipeline_.wait());
+  FMHA_DEVICE WorkTile receive() {
+    const WorkTile work = uniform(pipeline_.wait());
     pipeline_.release();
     return work;
   }
 
  private:
-  static FMHA_DEVICE Work uniform(Work work) {
+  static FMHA_DEVICE WorkTile uniform(WorkTile work) {
     return {ptx::uniform(work.tile), ptx::uniform(work.head), ptx::uniform(work.batch)};
   }
 
-  Pipeline<Work, kStages> pipeline_;
+  Pipeline<WorkTile, kStages> pipeline_;
 };
 
 }  // namespace fmha

@@ -8,10 +8,10 @@
 namespace fmha {
 
 template <class Registers>
-FMHA_DEVICE void pin(Registers& tile) {
+FMHA_DEVICE void fence_operand(Registers& tile) {
   if constexpr (requires { tile.x; }) {  // A view on shared memory has none.
 #pragma unroll
-    for (int i = 0; i < Registers::kSize; ++i) ptx::pin(tile.x[i]);
+    for (int i = 0; i < Registers::kSize; ++i) ptx::fence_operand(tile.x[i]);
   }
 }
 
@@ -22,8 +22,8 @@ FMHA_DEVICE u64 step_descriptor(u32 address_over_16, int step) {
   return ptx::matrix_descriptor(address_over_16 + offset / 16, kTileRows * swizzle::kRowBytes);
 }
 
-template <int kWidth, bool kSumsRowsOfB, DType kType, int kDepth>
-FMHA_DEVICE void mma_step(float* result, const Packed<kType, kDepth>& a, u64 b, int step, bool add) {
+template <int kWidth, bool kSumsRowsOfB, DType kType, int kK>
+FMHA_DEVICE void mma_step(float* result, const FragmentA<kType, kK>& a, u64 b, int step, bool add) {
   ptx::Wgmma<kWidth>::template run<kType, kSumsRowsOfB>(result, a.x + 4 * step, b, add);
 }
 
@@ -41,10 +41,10 @@ template <int kWidth, class Left, DType kType, int kRows, int kColumns, int kTil
 FMHA_DEVICE void start_mma(Accumulator<kWidth>& result, const Left& a,
                            SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b, bool add = false) {
   static_assert((kTransposed ? kRows : kColumns) == kWidth);
-  constexpr int kDepth = kTransposed ? kColumns : kRows;
+  constexpr int kK = kTransposed ? kColumns : kRows;
   ptx::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
+  for (int step = 0; step < kK / 16; ++step) {
     const u64 descriptor = step_descriptor<!kTransposed, kTileRows>(b.address_over_16, step);
     mma_step<kWidth, !kTransposed>(result.x, a, descriptor, step, add || step > 0);
   }
@@ -55,7 +55,7 @@ FMHA_DEVICE void start_mma(Accumulator<kWidth>& result, const Left& a,
 template <int kStillRunning, class... Results>
 FMHA_DEVICE void wait_for_mma(Results&... results) {
   ptx::wgmma_wait<kStillRunning>();
-  (pin(results), ...);
+  (fence_operand(results), ...);
 }
 
 }  // namespace fmha

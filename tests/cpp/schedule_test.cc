@@ -13,7 +13,7 @@ void check_schedule(const Schedule& schedule) {
   std::set<std::tuple<int, int, int>> seen;
   std::vector<int> taken(schedule.heads * schedule.batches);
   for (int index = 0; index < schedule.size(); ++index) {
-    const Work work = schedule.at(index);
+    const WorkTile work = schedule.at(index);
     CHECK(Span{0, schedule.tiles}.contains(work.tile));
     CHECK(Span{0, schedule.heads}.contains(work.head) && Span{0, schedule.batches}.contains(work.batch));
     CHECK(seen.insert({work.tile, work.head, work.batch}).second);

@@ -58,7 +58,7 @@ class Probe {
     u32* out = next();  // place:
     out[0] = ptx::lane(), out[1] = ptx::warp_index(), out[2] = ptx::uniform(bits[0]);
     out = next();  // exchanges:
-    out[0] = ptx::exchange(bits[0], 5), out[1] = ptx::from_lane(bits[0], bits[1] % 32);
+    out[0] = ptx::shuffle_xor(bits[0], 5), out[1] = ptx::shuffle(bits[0], bits[1] % 32);
     out[2] = ptx::any_lane(bits[0] % 64 == 0), out[3] = ptx::transpose_8x8(bits[0]);
     out[4] = ptx::lanes_where(bits[0] % 3 == 0);
   }
@@ -87,7 +87,7 @@ class Probe {
         [&](int i) { return ptx::unpack<DType::kBFloat16>(in_.bits.x[i], i % 2); });  // float from bfloat16:
     const u32* bits = in_.bits.x;
     each_special(
-        [&](int i) { return ptx::pick_bytes(bits[i], bits[i ^ 1], bits[i ^ 2] & 0x7777); });  // pick bytes:
+        [&](int i) { return ptx::byte_perm(bits[i], bits[i ^ 1], bits[i ^ 2] & 0x7777); });  // pick bytes:
     each_special(
         [&](int i) { return ptx::scaled_byte(bits[i], i % 4, 128 + i, bits[i ^ 1]); });  // scaled byte:
     each_special(
@@ -116,8 +116,8 @@ class Probe {
     *next<Words>() = shared[kThreads - 1 - thread];  // copies:
 
     u32* out = next();  // matrices:
-    ptx::load_matrices(out, shared + bits[3] % kThreads);
-    ptx::load_matrices<true>(out + 4, shared + bits[4] % kThreads, 16);
+    ptx::ldmatrix(out, shared + bits[3] % kThreads);
+    ptx::ldmatrix<true>(out + 4, shared + bits[4] % kThreads, 16);
 
     *next() = ptx::load_word(shared + bits[5] % kThreads, 12);  // a word:
 

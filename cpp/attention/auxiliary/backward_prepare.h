@@ -44,7 +44,8 @@ class BackwardPrepare {
       delta += kConfig.dropout ? dot * params.kept_scale : dot;
     }
 #pragma unroll
-    for (int distance = 1; distance < kLanesPerQuery; distance *= 2) delta += ptx::exchange(delta, distance);
+    for (int distance = 1; distance < kLanesPerQuery; distance *= 2)
+      delta += ptx::shuffle_xor(delta, distance);
 
     if (leader) {
       // For padding and for a query that saw no key, +inf makes every weight zero.

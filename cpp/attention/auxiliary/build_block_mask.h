@@ -59,8 +59,8 @@ class BuildBlockMask {
     }
 #pragma unroll
     for (int bit = 1; bit < kWarpSize; bit *= 2) {
-      ids = {least(ids.least, ptx::exchange(ids.least, bit)),
-             greatest(ids.greatest, ptx::exchange(ids.greatest, bit))};
+      ids = {least(ids.least, ptx::shuffle_xor(ids.least, bit)),
+             greatest(ids.greatest, ptx::shuffle_xor(ids.greatest, bit))};
     }
     return ids;
   }

@@ -143,7 +143,7 @@ class FindKeyCenter {
     for (int distance = kLanes; distance < kWarpSize; distance *= 2) {
       T other = own;
 #pragma unroll
-      for (float& x : reinterpret_cast<Floats&>(other)) x = ptx::exchange(x, distance);
+      for (float& x : reinterpret_cast<Floats&>(other)) x = ptx::shuffle_xor(x, distance);
       own.add(other);
     }
     T* of_warps = reinterpret_cast<T*>(ptx::dynamic_shared()) + ptx::lane() % kLanes;
@@ -191,7 +191,7 @@ class FindKeyCenter {
 #pragma unroll
     for (const float x : row.x) sum += x * x;
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) sum += ptx::exchange(sum, distance);
+    for (int distance = 1; distance < kLanes; distance *= 2) sum += ptx::shuffle_xor(sum, distance);
     return sum;
   }
 

@@ -28,7 +28,7 @@ class SplitKvReduce {
     }
 
     FMHA_DEVICE Sums exchanged(int lane_xor) const {
-      const auto theirs = [&](float x) { return ptx::exchange(x, lane_xor); };
+      const auto theirs = [&](float x) { return ptx::shuffle_xor(x, lane_xor); };
       Sums other{{theirs(totals.base), theirs(totals.exact), theirs(totals.as_used)}, {}};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) other.output.x[i] = theirs(output.x[i]);

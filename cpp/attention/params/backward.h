@@ -54,13 +54,13 @@ struct BackwardJob {
 
   FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
-  FMHA_CONSTEXPR int stationary_head(Pass pass, Work work) const {
+  FMHA_CONSTEXPR int stationary_head(Pass pass, WorkTile work) const {
     return floor_div(work.head, splits_of(pass));
   }
-  FMHA_CONSTEXPR int first_streamed_head(Pass pass, Work work) const {
+  FMHA_CONSTEXPR int first_streamed_head(Pass pass, WorkTile work) const {
     return pass.kv_stationary() ? stationary_head(pass, work) * group : floor_div(work.head, group);
   }
-  FMHA_CONSTEXPR int query_head(Pass pass, Work work, int member) const {
+  FMHA_CONSTEXPR int query_head(Pass pass, WorkTile work, int member) const {
     return pass.kv_stationary() ? first_streamed_head(pass, work) + member : work.head;
   }
 
@@ -69,16 +69,16 @@ struct BackwardJob {
   FMHA_CONSTEXPR bool is_idle() const {
     return kFeatures.key_flags && !scratch.header->has_flagged_head;
   }
-  FMHA_CONSTEXPR bool is_flagged(Work work) const {
+  FMHA_CONSTEXPR bool is_flagged(WorkTile work) const {
     return key_flags[i64(work.batch) * key_heads + floor_div(work.head, group)];
   }
 
   template <Features kFeatures, Pass kPass>
-  FMHA_CONSTEXPR Band band_of(Work work) const {
+  FMHA_CONSTEXPR Band band_of(WorkTile work) const {
     return extras.band_of<kFeatures, kPass.kv_stationary()>(band, work.batch);
   }
   template <Features kFeatures, Pass kPass>
-  FMHA_CONSTEXPR auto blocks_of(Work work, int stationary_rows, int block_rows) const {
+  FMHA_CONSTEXPR auto blocks_of(WorkTile work, int stationary_rows, int block_rows) const {
     if constexpr (kFeatures.key_flags) {
       if (!is_flagged(work)) return TileBlocks<kFeatures.has_block_mask()>{};
     }
@@ -88,7 +88,7 @@ struct BackwardJob {
   FMHA_CONSTEXPR Route route_of(Pass pass, Span positions) const {
     return {positions, pass.kv_stationary() ? group : 1, pass.head_by_head};
   }
-  FMHA_CONSTEXPR Walk walk_of(Pass pass, Work work, Span positions) const {
+  FMHA_CONSTEXPR Walk walk_of(Pass pass, WorkTile work, Span positions) const {
     const int part = work.head - stationary_head(pass, work) * splits_of(pass);
     return route_of(pass, positions).share(part, splits_of(pass));
   }

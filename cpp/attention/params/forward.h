@@ -17,16 +17,16 @@ struct ForwardJob {
   BatchMap query_batches, key_batches, value_batches;
 
   FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, extras.heads}; }
-  FMHA_CONSTEXPR int key_head(Work work) const { return floor_div(work.head, group); }
+  FMHA_CONSTEXPR int key_head(WorkTile work) const { return floor_div(work.head, group); }
 
   template <Features kFeatures>
-  FMHA_CONSTEXPR Band band_of(Work work) const {
+  FMHA_CONSTEXPR Band band_of(WorkTile work) const {
     return extras.band_of<kFeatures, false>(band, work.batch);
   }
 
   // Never empty: a tile that sees no key takes one block, all masked, and so writes its zeros.
   template <Features kFeatures>
-  FMHA_CONSTEXPR auto blocks_of(Work work, int tile_queries, int block_keys) const {
+  FMHA_CONSTEXPR auto blocks_of(WorkTile work, int tile_queries, int block_keys) const {
     auto blocks = extras.blocks_of<kFeatures>(band_of<kFeatures>(work), work.batch, work.head, work.tile,
                                               tile_queries, block_keys);
     blocks.positions.end = greatest(blocks.positions.end, blocks.positions.begin + 1);

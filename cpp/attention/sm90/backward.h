@@ -124,12 +124,12 @@ class BackwardSm90 {
     shared_.queue.barriers.init(kWarps + kCenterers);
   }
 
-  FMHA_DEVICE auto blocks_of(Work work) const {
+  FMHA_DEVICE auto blocks_of(WorkTile work) const {
     return job_.blocks_of<kFeatures, kPass>(work, kStationaryRows, kBlockRows);
   }
 
   FMHA_DEVICE void produce() {
-    queue_.produce<kPass.in_order>(job_.schedule, params_.tile_counter, [&](Work work, auto draw_next) {
+    queue_.produce<kPass.in_order>(job_.schedule, params_.tile_counter, [&](WorkTile work, auto draw_next) {
       const auto blocks = blocks_of(work);
       const Route route = job_.route_of(kPass, blocks.positions);
       Walk walk = job_.walk_of(kPass, work, blocks.positions);
@@ -172,8 +172,8 @@ class BackwardSm90 {
 
   FMHA_DEVICE void load_streamed(int batch, SideRows rows, int row, int head) {
     auto& statistics = shared_.statistics[streamed_qk_.stage()];
-    streamed_qk_.fill([&](StreamedQkTile& tile, ptx::Barrier& full) {
-      full.arrive_expecting(sizeof(tile) + kKvStationary * sizeof(statistics));
+    streamed_qk_.fill([&](StreamedQkTile& tile, ptx::Mbarrier& full) {
+      full.arrive_expect_tx(sizeof(tile) + kKvStationary * sizeof(statistics));
       tile.load(params_.streamed_qk, rows.score.batch, row + rows.score.shift, head + rows.score.head_shift,
                 full);
       if constexpr (kKvStationary) {
@@ -191,7 +191,7 @@ class BackwardSm90 {
 
   FMHA_DEVICE void center_keys(int writer) {
     if constexpr (kCentersTile) {
-      for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
+      for (WorkTile work = queue_.receive(); work.exists(); work = queue_.receive()) {
         if (job_.walk_of(kPass, work, blocks_of(work).positions).steps_left > 0)
           centered_keys_.write(writer, stationary_qk_, {job_, work.batch, job_.stationary_head(kPass, work)});
       }
@@ -212,7 +212,7 @@ class BackwardSm90 {
     const PingPong<kConsumers> ping_pong(floor_div(warp, kWarpgroupWarps));
     large_scores_ = has_large_scores(job_);
     DqAccumulator<kConfig> dq_accum(shared_.dq_accum(), shared_.dq_accum_barriers, warp);
-    for (Work work = queue_.receive(); work.exists(); work = queue_.receive()) {
+    for (WorkTile work = queue_.receive(); work.exists(); work = queue_.receive()) {
       const int first_row = work.tile * kStationaryRows + warp * fragment::kWarpRows;
       const WarpMask<WarpScores> mask(job_.band_of<kFeatures, kPass>(work),
                                       {first_row, first_row + fragment::kWarpRows});
@@ -273,7 +273,7 @@ class BackwardSm90 {
     const bool last = walk.steps_left == 1;
     const auto stationary_qk = stationary_qk_.current().view();
     Accumulator<kBlockRows> weights, score_gradients;
-    Packed<kType, kBlockRows> packed_weights, packed_score_gradients;
+    FragmentA<kType, kBlockRows> packed_weights, packed_score_gradients;
 
     // First turn: the scores, and the gradient of the weights.
     const auto streamed_qk = streamed_qk_.wait().view();
@@ -308,7 +308,7 @@ class BackwardSm90 {
         chain.pull_back(score_gradients, weights, delta);
         packed_score_gradients.assign(score_gradients);
         if constexpr (kCentersRows) gradients.rows.add_rounded(packed_score_gradients);
-        pin(packed_score_gradients);
+        fence_operand(packed_score_gradients);
       }
     } else {
       ptx::fence_async_proxy_as_warp();  // For the statistics.
@@ -316,7 +316,7 @@ class BackwardSm90 {
       chain.drop(weights);
       streamed_vdo_.wait();
     }
-    if constexpr (kGivesValues) packed_weights.assign(weights), pin(packed_weights);
+    if constexpr (kGivesValues) packed_weights.assign(weights), fence_operand(packed_weights);
     if constexpr (kAccumulatesDq) {
       dq_accum.publish(packed_score_gradients);  // Its fence also serves the statistics.
     } else if constexpr (kKvStationary && kGivesScoreSide) {

@@ -17,7 +17,7 @@ class CenteredKeys {
 
  public:
   struct Barriers {
-    ptx::Barrier full, empty;
+    ptx::Mbarrier full, empty;
 
     FMHA_DEVICE void init(int reading_warps) { full.init(kWriters), empty.init(reading_warps); }
   };

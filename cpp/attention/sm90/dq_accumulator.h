@@ -32,22 +32,22 @@ class DqAccumulator {
   };
 
   struct Step {
-    Work work;  // With the query's head.
+    WorkTile work;  // With the query's head.
     int block;
   };
 
   // From a consumer to its assistant.
   struct Handover {
-    ptx::Barrier full, empty;
+    ptx::Mbarrier full, empty;
     Step step;
   };
 
   struct Barriers {
-    ptx::Barrier published[kBuffers];
+    ptx::Mbarrier published[kBuffers];
     Handover handovers[kConsumers];
 
     FMHA_DEVICE void init() {
-      for (ptx::Barrier& barrier : published) barrier.init(kWarps);
+      for (ptx::Mbarrier& barrier : published) barrier.init(kWarps);
       for (Handover& handover : handovers) handover.full.init(kWarpgroupWarps), handover.empty.init(1);
     }
   };
@@ -55,7 +55,7 @@ class DqAccumulator {
   FMHA_DEVICE DqAccumulator(Storage& storage, Barriers& barriers, int warp)
       : storage_(storage), barriers_(barriers), warp_(warp) {}
 
-  FMHA_DEVICE void publish(const Packed<kConfig.dtype, kConfig.block_rows>& score_gradients) {
+  FMHA_DEVICE void publish(const FragmentA<kConfig.dtype, kConfig.block_rows>& score_gradients) {
     storage_.score_gradients[at_.stage()].write_transposed(score_gradients, warp_ * fragment::kWarpRows);
     ptx::fence_async_proxy_as_warp();
     arrive_as_warp(barriers_.published[at_.stage()]);
@@ -80,7 +80,7 @@ class DqAccumulator {
 
   FMHA_DEVICE void finish() {
     if constexpr (kInOrder) {
-      hand_over({Work::none(), 0}, at_.stage(), [] {});
+      hand_over({WorkTile::none(), 0}, at_.stage(), [] {});
     } else {
       wait_for_staging();
     }

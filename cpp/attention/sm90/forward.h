@@ -70,7 +70,7 @@ class ForwardSm90 {
     shared_.queue.barriers.init(kWarps);
   }
 
-  FMHA_DEVICE auto blocks_of(Work work) const {
+  FMHA_DEVICE auto blocks_of(WorkTile work) const {
     return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
   }
 
@@ -82,7 +82,7 @@ class ForwardSm90 {
   // for a maximum anyway, so one slow block does both.
   FMHA_DEVICE void produce() {
     PipelineState<kConfig.query_stages> query_cursor;
-    queue_.produce(job_.schedule, params_.tile_counter, [&](Work work, auto draw_next) {
+    queue_.produce(job_.schedule, params_.tile_counter, [&](WorkTile work, auto draw_next) {
       const auto blocks = blocks_of(work);
       const Span positions = blocks.positions;
       const auto key_rows = [&](const BatchMap& batches) {
@@ -126,7 +126,7 @@ class ForwardSm90 {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const PingPong<kConsumers> ping_pong(consumer);
     QueryPipeline queries = queries_of(consumer);
-    Packed<kType, QueryTile::kColumns> query_registers;
+    FragmentA<kType, QueryTile::kColumns> query_registers;
     typename Softmax::Products products;
     typename Softmax::Weights weights;
     Output output{};  // Left unset, it makes NVRTC 12.8 serialise the products.
@@ -135,7 +135,7 @@ class ForwardSm90 {
       const QueryTile& tile = queries.wait();
       if constexpr (kConfig.queries_in_registers) {
         tile.read(query_registers, (warp & 3) * fragment::kWarpRows);
-        pin(query_registers);
+        fence_operand(query_registers);
         ptx::fence_async_proxy_as_warp();
       }
     };
@@ -156,7 +156,7 @@ class ForwardSm90 {
       values_.release();
     };
 
-    Work work = queue_.receive();
+    WorkTile work = queue_.receive();
     take_queries();
     keys_.wait();
     start_scores();
@@ -188,7 +188,7 @@ class ForwardSm90 {
       }
 
       // After the last tile the scores are of stale data, and unused: ptxas serialises conditional products.
-      const Work next = queue_.receive();
+      const WorkTile next = queue_.receive();
       if (next.exists()) take_queries(), keys_.wait();
       start_turn(positions.size() > 1);
       write_rows(warp, work, first_row, softmax, output);
@@ -198,7 +198,7 @@ class ForwardSm90 {
     wait_for_staging();
   }
 
-  FMHA_DEVICE void write_rows(int warp, Work work, int first_row, const Softmax& softmax,
+  FMHA_DEVICE void write_rows(int warp, WorkTile work, int first_row, const Softmax& softmax,
                               const Output& output) const {
     float normalisers[2];
     softmax.finish(normalisers, job_.lse);

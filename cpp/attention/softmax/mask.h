@@ -20,7 +20,7 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const ScoreFragment& frag, in
   while (ptx::any_lane(greatest(waiting[0], waiting[1]) >= 0)) {
     int id = greatest(waiting[0], waiting[1]);
 #pragma unroll
-    for (int bit = 4; bit < kWarpSize; bit *= 2) id = greatest(id, ptx::exchange(id, bit));
+    for (int bit = 4; bit < kWarpSize; bit *= 2) id = greatest(id, ptx::shuffle_xor(id, bit));
     u32 slots = 0;
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {

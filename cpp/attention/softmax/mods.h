@@ -249,7 +249,7 @@ class ScoreModBlock {
     for (RunningSum& sum : run.sums) sum.finish();
   }
 
-  Packed<kType, ScoreFragment::kColumns> slopes_;
+  FragmentA<kType, ScoreFragment::kColumns> slopes_;
   Scores scores_before_;  // Not rounded: one may choose the value that is read, or be huge.
   float scale_;
 };

@@ -31,7 +31,7 @@ class RowSums {
     });
   }
 
-  FMHA_DEVICE void store(const BackwardJob& job, Work work, int first_row) const {
+  FMHA_DEVICE void store(const BackwardJob& job, WorkTile work, int first_row) const {
     if constexpr (kFeatures.key_flags) {
       if (job.is_flagged(work)) correct_delta(job, work, first_row);
     } else {
@@ -40,7 +40,7 @@ class RowSums {
   }
 
   // For a pass that gives the queries' gradient, and centers the keys.
-  FMHA_DEVICE void add_rounded(const Packed<kType, ScoreFragment::kColumns>& gradients) {
+  FMHA_DEVICE void add_rounded(const FragmentA<kType, ScoreFragment::kColumns>& gradients) {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += gradients.get(i);
   }
@@ -52,7 +52,7 @@ class RowSums {
   }
 
  private:
-  FMHA_DEVICE void store_sums(const BackwardJob& job, Work work, int first_row) const {
+  FMHA_DEVICE void store_sums(const BackwardJob& job, WorkTile work, int first_row) const {
     const GlobalRows<float, kFeatures.scale_gradient ? 3 : 1> rows(job.qk_gradient, job.gradient_extents(),
                                                                    work.batch, first_row, work.head);
 #pragma unroll
@@ -69,7 +69,7 @@ class RowSums {
 
   // Adds to delta what a row's sum has beyond its true one, as `_shift_pass` does in
   // jax_fmha/_attention/autodiff/cancellation.py.
-  FMHA_DEVICE void correct_delta(const BackwardJob& job, Work work, int first_row) const {
+  FMHA_DEVICE void correct_delta(const BackwardJob& job, WorkTile work, int first_row) const {
     const Extras& extras = job.extras;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

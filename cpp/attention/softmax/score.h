@@ -18,7 +18,7 @@ FMHA_DEVICE float score_above(float base, float product, float scale) {
 template <DType kType, class ScoreFragment>
 struct ScoreSlopes {
   // float16 has the precision of `rough_tanh`.
-  Packed<kType == DType::kFloat32 ? kType : DType::kFloat16, ScoreFragment::kColumns> cap;
+  FragmentA<kType == DType::kFloat32 ? kType : DType::kFloat16, ScoreFragment::kColumns> cap;
   ScoreModBlock<kType, ScoreFragment> mod;
 };
 

@@ -39,7 +39,7 @@ class OnlineSoftmax {
  public:
   using Products = typename ScoreFragment::Scores;
   using StagedBias = typename ScoreFragment::StagedBias;
-  using Weights = Packed<kType, ScoreFragment::kColumns>;
+  using Weights = FragmentA<kType, ScoreFragment::kColumns>;
 
   // `band` is the batch's own. Rows past the array's last are thrown away, and so need no mask.
   FMHA_DEVICE OnlineSoftmax(const ScoreFragment& frag, const Band& band, float scale)

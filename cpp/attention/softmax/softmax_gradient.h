@@ -103,7 +103,7 @@ class BlockGradient {
         if (slot % 8 == 0)
           load(block_.index * ScoreFragment::kColumns + slot * 4 + ptx::lane(), frag_.head(0));
         const int lane = fragment::column(ptx::lane(), slot % 8);
-        const float own = ptx::from_lane(lse, lane), lost = ptx::from_lane(lse_lo, lane);
+        const float own = ptx::shuffle(lse, lane), lost = ptx::shuffle(lse_lo, lane);
         recover(0, slot, own, lost), recover(1, slot, own, lost);
       }
     } else {
@@ -131,7 +131,7 @@ FMHA_DEVICE float value_gradient_scale(const BackwardJob& job) {
 
 // Stores 16 rows of one of the held side's gradients, times `scale`.
 template <DType kType, Pass kPass, int kDim, int kColumns>
-FMHA_DEVICE void store_gradient(void* array, const BackwardJob& job, Work work, int first_row,
+FMHA_DEVICE void store_gradient(void* array, const BackwardJob& job, WorkTile work, int first_row,
                                 int first_column, const Accumulator<kColumns>& gradient, float scale) {
   constexpr DType kStored = kPass.in_splits ? DType::kFloat32 : kType;
   const GlobalRows<Element<kStored>, kDim> rows(array, job.gradient_extents(), work.batch, first_row,

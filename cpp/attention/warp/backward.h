@@ -50,7 +50,7 @@ class BackwardWarp {
     return ptx::dynamic_shared() + kOffset;
   }
 
-  FMHA_DEVICE BackwardWarp(const Params& params, Work work)
+  FMHA_DEVICE BackwardWarp(const Params& params, WorkTile work)
       : params_(params),
         job_(params.job),
         large_scores_(has_large_scores(job_)),
@@ -118,7 +118,7 @@ class BackwardWarp {
       for (int first = 0; first < kBlockRows * statistics::kPerQuery; first += kThreads) {
         const int own = first + ptx::thread_index();
         if (first + warp_ * kWarpSize < kBlockRows * statistics::kPerQuery) {
-          stage_bytes<sizeof(float)>(stage + kStatisticsOffset + own * sizeof(float), source + own, true);
+          copy_async<sizeof(float)>(stage + kStatisticsOffset + own * sizeof(float), source + own, true);
         }
       }
     }
@@ -185,7 +185,7 @@ class BackwardWarp {
     if constexpr (kWhole) scores_.add(weights, warp_, stage);
     if constexpr (kWhole && kNeedsScoreGradient)
       weight_gradients_.add(gradients, warp_, stage + kValuesOffset);
-    Packed<kType, kBlockRows> packed_weights[kTiles], score_gradients[kTiles];
+    FragmentA<kType, kBlockRows> packed_weights[kTiles], score_gradients[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       BlockGradient<kType, WarpScores> chain(job_, {job_.extras, work_.batch, head, first_row(tile)}, block,
@@ -232,13 +232,13 @@ class BackwardWarp {
   const BackwardJob& job_;
   bool large_scores_;
   float scale_;
-  Work work_;
+  WorkTile work_;
   Band band_;
   TileBlocks<kFeatures.has_block_mask()> blocks_;
   int warp_, first_column_, first_head_;
   Scores scores_;
   WeightGradients weight_gradients_;
-  Stages<kConfig.stage_bytes()> stages_;
+  CpAsyncPipeline<kConfig.stage_bytes()> stages_;
   RowStatistics row_statistics_[kTiles];
   // An accumulator cannot be empty; one that the pass does not give is never touched, and costs nothing.
   Accumulator<greatest(kScoreColumns, 16)> score_side_gradient_[kTiles] = {};

@@ -21,7 +21,7 @@ class WarpDqAccumulator {
  public:
   FMHA_DEVICE WarpDqAccumulator(char* memory, int warp) : score_gradients_{memory}, warp_(warp) {}
 
-  FMHA_DEVICE void write(const Packed<kTiling.dtype, kBlockRows> (&score_gradients)[kTiles]) const {
+  FMHA_DEVICE void write(const FragmentA<kTiling.dtype, kBlockRows> (&score_gradients)[kTiles]) const {
     const Tile own_rows = score_gradients_.from(warp_ * kWarpRows, 0).rebased();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -70,21 +70,20 @@ class WarpDqAccumulator {
   template <int kDimTiles, int kQueries>
   static FMHA_DEVICE void multiply(Accumulator<kQueries> (&share)[kDimTiles], Tile keys, Center center,
                                    int first_dim, Tile score_gradients) {
-    using Multiplier = MatrixAtom<kTiling.atom, kTiling.dtype>;
+    using Mma = MmaAtom<kTiling.atom, kTiling.dtype>;
     constexpr bool kCenters = kConfig.features.centers_keys;
     u32 offsets[2 * kDimTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kDimTiles * kCenters; ++i)
       offsets[i] = center.offsets_at(first_dim + 8 * i + fragment::row(ptx::lane(), 0));
     const auto left = [&](int tile, int depth) {
-      auto pairs = Multiplier::left(keys.from(depth, tile * fragment::kWarpRows).transposed());
+      auto pairs = Mma::left(keys.from(depth, tile * fragment::kWarpRows).transposed());
 #pragma unroll
       for (int i = 0; i < 4 * kCenters; ++i)
         pairs.x[i] = center.half_distances(pairs.x[i], offsets[2 * tile + i % 2]);
       return pairs;
     };
-    warp_mma_of<Multiplier, kTiling.stationary_rows(), kTiling.stationary_rows()>(share, left,
-                                                                                  score_gradients);
+    warp_mma_of<Mma, kTiling.stationary_rows(), kTiling.stationary_rows()>(share, left, score_gradients);
   }
 
   Tile score_gradients_;

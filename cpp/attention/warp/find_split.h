@@ -22,13 +22,13 @@ FMHA_DEVICE KvSplit find_split(const SplitKv& split, int place, int batches, Blo
               slots_end = slots_before + running_sum(split.slots_of(splits));
     const int owner = ptx::uniform(warp_sum(int(parts_end <= place)));
     if (owner < kWarpSize) {
-      const int count = ptx::from_lane(splits, owner),
-                first_slot = ptx::from_lane(slots_end, owner) - split.slots_of(count);
+      const int count = ptx::shuffle(splits, owner),
+                first_slot = ptx::shuffle(slots_end, owner) - split.slots_of(count);
       return {
-          first + owner, place - ptx::from_lane(parts_end, owner) + count, {first_slot, first_slot + count}};
+          first + owner, place - ptx::shuffle(parts_end, owner) + count, {first_slot, first_slot + count}};
     }
-    parts_before = ptx::from_lane(parts_end, kWarpSize - 1),
-    slots_before = ptx::from_lane(slots_end, kWarpSize - 1);
+    parts_before = ptx::shuffle(parts_end, kWarpSize - 1),
+    slots_before = ptx::shuffle(slots_end, kWarpSize - 1);
   }
   return {};
 }

@@ -53,7 +53,7 @@ class ForwardWarp {
   }
 
  private:
-  FMHA_DEVICE ForwardWarp(const Params& params, Work work, KvSplit part)
+  FMHA_DEVICE ForwardWarp(const Params& params, WorkTile work, KvSplit part)
       : params_(params),
         job_(params.job),
         work_(work),
@@ -101,7 +101,7 @@ class ForwardWarp {
 
     using Scores = DotProducts<kTiling, kConfig.scores, decltype(queries)>;
     const Scores scores(ptx::dynamic_shared(), queries);
-    Stages<kConfig.stage_bytes()> stages(ptx::dynamic_shared() + kStagesOffset);
+    CpAsyncPipeline<kConfig.stage_bytes()> stages(ptx::dynamic_shared() + kStagesOffset);
     if (!kSplitKv || !positions.empty()) {
       scores.load_resident();
       scores.load(stages.filling(), keys.from(first_key(positions.end - 1)));
@@ -160,7 +160,7 @@ class ForwardWarp {
 
   const Params& params_;
   const ForwardJob& job_;
-  Work work_;  // Its head counts groups of packed heads.
+  WorkTile work_;  // Its head counts groups of packed heads.
   KvSplit part_;
   Band band_;
   int first_column_, warp_;

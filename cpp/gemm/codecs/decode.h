@@ -29,7 +29,7 @@ class Decoder {
 
   // kDepth columns, from `first` on.
   template <int kDepth>
-  FMHA_DEVICE void decode(Packed<kType, kDepth>& to, int first) const {
+  FMHA_DEVICE void decode(FragmentA<kType, kDepth>& to, int first) const {
 #pragma unroll
     for (int i = 0; i < kDepth / 4; ++i) to.x[i] = weights(first + i / 2 * 8, i % 2);
   }
@@ -42,8 +42,7 @@ class Decoder {
     if constexpr (ptx::kInstructionSet >= 75) {
       const char* own = slot_.code(row(ptx::lane()), first_result_);
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4)
-        ptx::load_matrices<true>(words_ + i, own, i * 8 * swizzle::kRowBytes);
+      for (int i = 0; i < kWords; i += 4) ptx::ldmatrix<true>(words_ + i, own, i * 8 * swizzle::kRowBytes);
     } else {
       const auto read = [&](int i) {
         return two_bytes(row(ptx::lane() % 4 * 2 + i), first_result_ + own_result(0));
@@ -65,7 +64,7 @@ class Decoder {
       if constexpr (kFormat.bits == 8) {
         return levels_.pair(word, 0, 1);
       } else {
-        return ptx::pick_bytes(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
+        return ptx::byte_perm(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
       }
     } else if constexpr (kFormat.bits == 8) {
       return levels_.pair(words_[depth / kWordDepth], half, 2 + half);

@@ -29,7 +29,7 @@ class Levels {
       const int own = load_operand(table_ + ptx::lane() % 16);
       int exponent = clamp(own & kExponent, kOne - kBound, kOne + kBound);
 #pragma unroll
-      for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::exchange(exponent, bit));
+      for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::shuffle_xor(exponent, bit));
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
       if (ptx::any_lane(loses_digits(ptx::from_bits(own)))) inverse_ = ptx::infinity();
       unit_ *= kGain;
@@ -70,7 +70,7 @@ class Levels {
     } else {
       // Under the high byte 0x48, a code is the float16 number 8 + code / 128.
       constexpr u32 kOnes = 0x3c003c00, kMinusNines = 0xc880c880;
-      return ptx::multiply_add<kType>(ptx::pick_bytes(word, 0x48, 0x4040 + low + (high << 8)), kOnes,
+      return ptx::multiply_add<kType>(ptx::byte_perm(word, 0x48, 0x4040 + low + (high << 8)), kOnes,
                                       kMinusNines);
     }
   }

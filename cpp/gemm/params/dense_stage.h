@@ -16,7 +16,7 @@ struct DenseSlot {
     int a, b;
   };
   template <class Matrix>
-  static FMHA_DEVICE Batches batches_of(const DenseParams<Matrix>& params, Work work) {
+  static FMHA_DEVICE Batches batches_of(const DenseParams<Matrix>& params, WorkTile work) {
     return {params.a.batches.template at<kConfig.batch_runs>(work.batch),
             params.b.batches.template at<kConfig.batch_runs>(work.batch)};
   }
@@ -24,7 +24,8 @@ struct DenseSlot {
   // Calls `copy<box, run_bytes, boxes>(to, matrix, batch, row, column)` for each operand's row of boxes, in
   // the step that starts at `depth`.
   template <class Matrix, class Copy>
-  FMHA_DEVICE void fill(const DenseParams<Matrix>& params, Work work, Batches batches, int depth, Copy copy) {
+  FMHA_DEVICE void fill(const DenseParams<Matrix>& params, WorkTile work, Batches batches, int depth,
+                        Copy copy) {
     fill_operand<kConfig.a>(bytes, params.a, batches.a, work.head, depth, copy);
     fill_operand<kConfig.b>(bytes + kOffsetOfB, params.b, batches.b, work.tile, depth, copy);
   }

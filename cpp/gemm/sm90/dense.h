@@ -55,16 +55,16 @@ class DenseSm90 {
 
  private:
   static FMHA_DEVICE void produce(const Params& params, SlotRing pipeline) {
-    for_each_tile(params.job, [&](Work work, Depths depths) {
+    for_each_tile(params.job, [&](WorkTile work, Depths depths) {
       const auto batches = Slot::batches_of(params, work);
-      fill_slots(pipeline, depths, sizeof(Slot), [&](Slot& slot, int depth, ptx::Barrier& full) {
+      fill_slots(pipeline, depths, sizeof(Slot), [&](Slot& slot, int depth, ptx::Mbarrier& full) {
         slot.fill(params, work, batches, depth,
                   [&]<Box kBox, int, int kBoxes>(char* to, const MappedMatrix& from, int batch, int row,
                                                  int column) {
                     constexpr int kBytes = kBox.bytes(), kColumns = kBox.columns;
 #pragma unroll
                     for (int i = 0; i < kBoxes; ++i)
-                      ptx::load_box(to + i * kBytes, from.map, {batch, row, 0, column + i * kColumns}, full);
+                      ptx::tma_load(to + i * kBytes, from.map, {batch, row, 0, column + i * kColumns}, full);
                   });
       });
     });
@@ -73,7 +73,7 @@ class DenseSm90 {
   static FMHA_DEVICE void consume(const DenseJob& job, SlotRing pipeline, int warp) {
     using Left = decltype(chunk_of<kA, kRows>(nullptr, 0, 0));
     const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
-    for_each_tile(job, [&](Work work, Depths depths) {
+    for_each_tile(job, [&](WorkTile work, Depths depths) {
       Accumulator<kB.lines> sums = {};
       add_slots<Left>(sums, pipeline, depths, [own_row](const Slot& slot, int) {
         return [own_row, &slot](int chunk, Left& left) {

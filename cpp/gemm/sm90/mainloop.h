@@ -13,8 +13,8 @@ template <class Pipeline, class Fill>
 FMHA_DEVICE void fill_slots(Pipeline& pipeline, Depths depths, int bytes, Fill fill) {
 #pragma unroll 1
   for (int depth = depths.first; depth < depths.end; depth += depths.step) {
-    pipeline.fill([&](auto& slot, ptx::Barrier& full) {
-      full.arrive_expecting(bytes);
+    pipeline.fill([&](auto& slot, ptx::Mbarrier& full) {
+      full.arrive_expect_tx(bytes);
       fill(slot, depth, full);
     });
   }
@@ -28,19 +28,19 @@ template <class Left, class Sums, class Pipeline, class Open>
 FMHA_DEVICE Pipeline add_slots(Sums& sums, Pipeline& pipeline, Depths depths, Open open) {
   Pipeline behind = pipeline;  // A slot's last product ends during the next slot's first.
   Left lefts[2] = {};
-  pin(sums);
+  fence_operand(sums);
 #pragma unroll 1
   for (int depth = depths.first; depth < depths.end; depth += depths.step) {
     const auto operands = open(pipeline.wait(), depth);
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {
       const auto right = operands(chunk, lefts[chunk]);
-      pin(lefts[chunk]);
+      fence_operand(lefts[chunk]);
       start_mma(sums, lefts[chunk], right, true);
       wait_for_mma<1>(lefts[1 - chunk]);
       if (chunk == 0 && depth != depths.first) behind.release();
     }
-    pipeline.pass();
+    pipeline.advance();
   }
   wait_for_mma<0>(sums);
   return behind;

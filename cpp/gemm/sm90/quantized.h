@@ -22,8 +22,8 @@ struct ProductSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     if (ptx::thread_index() == kWarpSize) {
-      ptx::prefetch_map(params.maps.codes.map), ptx::prefetch_map(params.maps.scales.map),
-          ptx::prefetch_map(params.maps.x.map);
+      ptx::prefetch_tensor_map(params.maps.codes.map), ptx::prefetch_tensor_map(params.maps.scales.map),
+          ptx::prefetch_tensor_map(params.maps.x.map);
     }
     char* shared = ptx::dynamic_shared();
     auto& barriers = *reinterpret_cast<PipelineBarriers<kStages>*>(shared + kTiling.shared_bytes());
@@ -44,12 +44,13 @@ struct ProductSm90 {
     const int bytes = kTiling.weight_bytes() + least(params.job.tokens, kTiling.tokens) * kTiling.depth * 2;
     const bool weight_read_once = params.job.tokens <= kTiling.tokens;
     fill_slots(
-        pipeline, depths(params.job, tile), bytes, [&](Slot<kTiling>& slot, int depth, ptx::Barrier& full) {
+        pipeline, depths(params.job, tile), bytes, [&](Slot<kTiling>& slot, int depth, ptx::Mbarrier& full) {
           slot.fill(
               params.maps, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
                 const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
-                weight_read_once && &from != &params.maps.x ? ptx::stream_box(to, from.map, at, full)
-                                                            : ptx::load_box(to, from.map, at, full);
+                weight_read_once && &from != &params.maps.x
+                    ? ptx::tma_load_evict_first(to, from.map, at, full)
+                    : ptx::tma_load(to, from.map, at, full);
               });
         });
   }
@@ -62,7 +63,7 @@ struct ProductSm90 {
     levels.template fill<kThreads>(thread);
     sync_consumers();
 
-    using Weights = Packed<kTiling.dtype, kChunk>;
+    using Weights = FragmentA<kTiling.dtype, kChunk>;
     Accumulator<kTiling.tokens> sums = {};
     add_slots<Weights>(sums, pipeline, depths(job, tile), [&](const Slot<kTiling>& slot, int depth) {
       const Decoder<kTiling> decoder(slot, slot.corner(tile, depth), levels, first_result);
@@ -82,7 +83,7 @@ struct ProductSm90 {
                            [&](int token) {
                              const SumRun& own = block_sums.run(0, token, thread);
                              take(tile.first_token + token, add_runs(kConfig.parts, [&](int part) {
-                                    return kConfig.parts > 1 ? ptx::read_from_block(part, own) : own;
+                                    return kConfig.parts > 1 ? ptx::load_cluster_shared(part, own) : own;
                                   }));
                            });
     });

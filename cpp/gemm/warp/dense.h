@@ -16,8 +16,8 @@ class DenseWarp {
   static constexpr int kDepth = kA.depth, kWarpRows = kA.lines / kConfig.kWarpsDown,
                        kWarpColumns = kB.lines / kConfig.kWarpsAcross,
                        kTiles = kWarpRows / fragment::kWarpRows;
-  using Multiplier = MatrixAtom<kConfig.atom, kType>;
-  static constexpr bool kInterleaves = requires { Multiplier::kInterleaves; };
+  using Mma = MmaAtom<kConfig.atom, kType>;
+  static constexpr bool kInterleaves = requires { Mma::kInterleaves; };
   // Otherwise the operands, or the addresses of narrow copies, leave no registers for it.
   static constexpr bool kReadsAhead = (kConfig.atom == Atom::kAmpere || kConfig.atom == Atom::kTf32) &&
                                       kType != DType::kFloat64 && least(kA.run_bytes, kB.run_bytes) == 16;
@@ -37,7 +37,7 @@ class DenseWarp {
 
   static FMHA_DEVICE void run(const Params& params) {
     const DenseJob& job = params.job;
-    const Work work = job.schedule.at(ptx::block_index());
+    const WorkTile work = job.schedule.at(ptx::block_index());
     const int thread = ptx::thread_index();
     const u32 warp = ptx::warp_index();
     const int row = warp % kConfig.kWarpsDown * kWarpRows,
@@ -47,19 +47,18 @@ class DenseWarp {
     const auto fill = [&](char* slot, int depth) {
       reinterpret_cast<Slot*>(slot)->fill(
           params, work, batches, depth, [&]<Box kBox, int kRunBytes, int kBoxes>(auto&&... from) {
-            stage_box<kBox, DenseConfig::kThreads, kRunBytes, kBoxes>(from..., thread);
+            copy_box_async<kBox, DenseConfig::kThreads, kRunBytes, kBoxes>(from..., thread);
           });
     };
     DepthWalk<sizeof(Slot), kConfig.stages, decltype(fill)> walk(ptx::dynamic_shared(),
                                                                  {0, kDepth, job.depth}, 0, fill);
-    Accumulator<kWarpColumns, SumOf<kType>> sums[kTiles] = {};
+    Accumulator<kWarpColumns, AccumOf<kType>> sums[kTiles] = {};
     const auto a = [&](char* slot) { return lines_from<kA>(slot, row); };
     const auto b = [&](char* slot) { return lines_from<kB>(slot + Slot::kOffsetOfB, column).transposed(); };
     if constexpr (kReadsAhead) {
-      using Operands =
-          HeldOperands<Multiplier, kTiles, kWarpColumns, decltype(a(nullptr)), decltype(b(nullptr))>;
-      walk.template for_each_piece<kDepth / Multiplier::kDepth>(
-          [&](char* slot, int piece) { return Operands(a(slot), b(slot), piece * Multiplier::kDepth); },
+      using Operands = MmaFragments<Mma, kTiles, kWarpColumns, decltype(a(nullptr)), decltype(b(nullptr))>;
+      walk.template for_each_piece<kDepth / Mma::kK>(
+          [&](char* slot, int piece) { return Operands(a(slot), b(slot), piece * Mma::kK); },
           [&](const Operands& operands) { operands.mma_into(sums); });
     } else {
       walk.for_each([&](char* slot, int) { warp_mma<kConfig.atom, kDepth>(sums, a(slot), b(slot)); });

@@ -54,7 +54,7 @@ class DepthWalk {
     next_ += depths_.step;
   }
 
-  Stages<kSlotBytes, kStages> stages_;
+  CpAsyncPipeline<kSlotBytes, kStages> stages_;
   Depths depths_;
   int lead_, next_;
   Fill fill_;

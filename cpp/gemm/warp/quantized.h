@@ -29,8 +29,8 @@ struct ProductWarp {
 
     const auto fill = [&](char* stage, int depth) {
       const auto copy = [&]<Box kBox>(char* to, const GlobalMatrix& from, int row, int column) {
-        stage_box<kBox, kGroupThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row, column,
-                                       thread & (kGroupThreads - 1));
+        copy_box_async<kBox, kGroupThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row,
+                                            column, thread & (kGroupThreads - 1));
       };
       reinterpret_cast<Slot<kTiling>*>(stage)->fill(job.operands, tile, depth, copy);
     };
@@ -48,7 +48,7 @@ struct ProductWarp {
           [&](int i) { return Decoder<kTiling>(slot, slot.corner(tile, depth), levels, first_result(i)); });
 #pragma unroll
       for (int first = 0; first < kTiling.depth; first += kChunk) {
-        Packed<kTiling.dtype, kChunk> weights[kTiles];
+        FragmentA<kTiling.dtype, kChunk> weights[kTiles];
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) decoders.of[i].decode(weights[i], first);
         warp_mma<kConfig.atom>(sums, weights,

@@ -41,7 +41,7 @@ FMHA_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   return pack<kType>(one(0), one(1));
 }
 
-FMHA_DEVICE u32 pick_bytes(u32 low, u32 high, u32 digits) {
+FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) {
   u32 picked = 0;
   for (int i = 0; i < 4; ++i)
     picked |= u32((u64(high) << 32 | low) >> (digits >> 4 * i & 7) * 8 & 0xff) << 8 * i;

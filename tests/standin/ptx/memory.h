@@ -9,7 +9,7 @@ namespace fmha::ptx {
 FMHA_DEVICE char* dynamic_shared() { return standin::place.shared; }
 
 template <bool kTransposed = false>
-FMHA_DEVICE void load_matrices(u32* pairs, const void* row, int distance = 0) {
+FMHA_DEVICE void ldmatrix(u32* pairs, const void* row, int distance = 0) {
   const auto* rows =
       gather(*reinterpret_cast<const Vector<u16, 8>*>(static_cast<const char*>(row) + distance), "ldmatrix");
   const int own_row = lane() / 4, own_column = lane() % 4 * 2;

@@ -21,14 +21,14 @@ const T* gather(T x, const char* instruction) {
 }
 
 template <class T>
-FMHA_DEVICE T from_lane(T x, int source) {
+FMHA_DEVICE T shuffle(T x, int source) {
   return gather(x, "shfl")[source % kWarpSize];
 }
 template <class T>
-FMHA_DEVICE T exchange(T x, int lane_xor) {
-  return from_lane(x, lane() ^ lane_xor);
+FMHA_DEVICE T shuffle_xor(T x, int lane_xor) {
+  return shuffle(x, lane() ^ lane_xor);
 }
-FMHA_DEVICE int uniform(int x) { return from_lane(x, 0); }
+FMHA_DEVICE int uniform(int x) { return shuffle(x, 0); }
 FMHA_DEVICE int warp_index() { return uniform(thread_index() / kWarpSize); }
 
 FMHA_DEVICE u32 lanes_where(bool condition) {
