@@ -100,6 +100,6 @@ def test_readme_links_every_page():
 def test_guide_to_a_new_feature_lists_the_files_that_its_model_is_in():
     rows = re.findall(r"^\|.*", Page(ROOT / "docs/internals/adding-a-feature.md").prose, re.MULTILINE)
     listed = set(re.findall(r"`((?:cpp|jax_fmha)/.*?)`", "\n".join(rows)))
-    sources = [*ROOT.glob("cpp/**/*.*"), *ROOT.glob("jax_fmha/**/*.py"), *ROOT.glob("jax_fmha/*.pyi")]
-    using = [path for path in sources if "softcap" in re.sub(r"//.*", "", path.read_text())]
+    sources = [*ROOT.glob("cpp/**/*.*"), *ROOT.glob("jax_fmha/**/*.py")]
+    using = [path for path in sources if "softcap" in path.read_text().lower()]
     assert listed == {str(path.relative_to(ROOT)) for path in using}

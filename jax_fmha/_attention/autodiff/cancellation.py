@@ -78,7 +78,7 @@ def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Option
             passes.backward, uses_kernels, arrays | of_keys | corrected, rest, options
         )
     if "key_center" in of_keys and row_terms.has_true_sums(arrays):
-        # The kernels left out the center times each row's whole sum, of which this part is no error.
+        # The kernels dropped center * rowsum(dS) from dQ. Put back the part that is not rounding error.
         query = arrays["query"]
         scale = arrays["scale"][..., None, None] if "scale" in arrays else options.scale
         by_head = jnp.repeat(of_keys["key_center"], query.shape[-2] // arrays["key"].shape[-2], -2)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax_fmha._attention.padding import resized
 from jax_fmha._core.sharding import varying_alike
 
-# One call serves 8 cells of a square this wide: those that one lane holds of a tensor-core product.
+# One Philox call serves 8 entries of a square this wide: those that one lane holds of an MMA's accumulator.
 SQUARE = 16
 
 _ROUNDS = 7

@@ -77,7 +77,7 @@ def tangent(arrays: Named, options: Options) -> Named:
             weights = weights_from(scores.values, *lse)
             d_scores = grid.scale * (grid.pairs(d_q, keys[block]) + grid.pairs(q, d_keys[block]))
             if "scale" in tangents:
-                d_scores += for_each_cell(tangents["scale"]) * scores.products
+                d_scores += for_each_cell(tangents["scale"]) * scores.qk
             d_scores = scores.biased(
                 scores.through_cap(d_scores), tangents.get("bias"), tangents.get("slopes")
             )
@@ -117,13 +117,13 @@ def gradients(arrays: Named, results: Mapping[str, jax.ShapeDtypeStruct], option
             d_weights = scores.dropped(grid.pairs(d_out, values[block])) * options.kept_scale
             d_modified = weights * (d_weights - row_delta)
             d_scores = scores.through_mod(d_modified)
-            d_products = scores.through_cap(d_scores)
+            d_qk = scores.through_cap(d_scores)
             updates: dict[str, Callable[[Array], Array]] = {
-                "query": lambda x: x + grid.cancelling_sum_over_keys(d_products, keys[block]),
+                "query": lambda x: x + grid.cancelling_sum_over_keys(d_qk, keys[block]),
                 "shift": lambda x: x + d_modified.sum(-1, keepdims=True),
                 "row_scale": lambda x: x + (d_modified * scores.by_scale()).sum(-1, keepdims=True),
                 "mean_by_scale": lambda x: x + (weights * scores.by_scale()).sum(-1, keepdims=True),
-                "key": lambda x: x.at[block].add(grid.sum_over_queries(d_products, q)),
+                "key": lambda x: x.at[block].add(grid.sum_over_queries(d_qk, q)),
                 "value": lambda x: x.at[block].add(grid.sum_over_queries(scores.dropped(weights), d_out)),
                 "bias": lambda x: grid.add_cells(x, d_scores, rows, place.columns),
                 "slopes": lambda x: grid.add_cells(x, d_scores * scores.alibi(), rows, place.columns),

@@ -16,8 +16,8 @@ class Scores:
     def __init__(self, grid: Grid, place: Place, query: Array, key: Array) -> None:
         self.grid, self.place = grid, place
         options, arrays = grid.options, grid.arrays
-        self.products = grid.pairs(query, key)
-        scores = self.products * grid.scale
+        self.qk = grid.pairs(query, key)
+        scores = self.qk * grid.scale
         self._tanh = None
         if options.softcap:
             self._tanh = jnp.tanh(scores / options.softcap)
@@ -76,7 +76,7 @@ class Scores:
 
     def by_scale(self) -> Array:
         """The derivative of the values by the scale."""
-        return self.through_mod(self.through_cap(jnp.where(self.place.visible, self.products, 0)))
+        return self.through_mod(self.through_cap(jnp.where(self.place.visible, self.qk, 0)))
 
     def dropped(self, x: Array) -> Array:
         """Dropout, which is its own derivative, without its scale: a weight of 1 must survive rounding."""

@@ -1,9 +1,9 @@
 // The user's `score_mod` and `mask_mod`, from the text that a call carries to C++.
 //
-// Exported programs store that text. It has lines that end in ";" but for the last, whose value is the
-// result. A line is an operation of attention/softmax/mod_operations.h, that one's types and numbers, and its
-// operands, with spaces between. `v0` to `v4` are the score, batch, head, query and key, and each line gives
-// the next.
+// Exported programs store that text. It is a list of lines, separated by ";", and the last gives the result.
+// A line has the name of an operation in attention/softmax/mod_operations.h, its template arguments and its
+// operands, separated by spaces. `v0` to `v4` are the score, batch, head, query and key, and each line
+// defines the next value.
 #pragma once
 
 #include <string>
@@ -22,7 +22,8 @@ struct ModCode {
   bool mask_reads_batch() const;
   bool mask_reads_head() const;
 
-  // Those that a kernel uses. Throws std::invalid_argument for a word that is not a name or a number.
+  // The C++ of those that a kernel uses. Throws std::invalid_argument for a word that is not a name or a
+  // number.
   std::string definitions(ModFeatures used) const;
 };
 
