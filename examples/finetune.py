@@ -19,7 +19,7 @@ from examples.llama.scoring import cut_into_windows, mean_loss, perplexity
 from examples.llama.tokenizer import Tokenizer
 from examples.text import read_prose
 
-MOST_HELD_OUT_WINDOWS = 8
+MAX_HELD_OUT_WINDOWS = 8
 REPORTS = 20
 
 
@@ -42,17 +42,17 @@ def train(model: Llama, windows: np.ndarray, args: argparse.Namespace) -> None:
     graph, state = nnx.split(model)
     factors, frozen = nnx.split_state(state, nnx.LoRAParam, ...)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate))
-    moments = optimizer.init(factors)
+    opt_state = optimizer.init(factors)
 
-    @functools.partial(jax.jit, donate_argnames="moments")
-    def step(factors: Any, moments: Any, frozen: Any, batch: np.ndarray) -> tuple[Any, Any, jax.Array]:
+    @functools.partial(jax.jit, donate_argnames="opt_state")
+    def step(factors: Any, opt_state: Any, frozen: Any, batch: np.ndarray) -> tuple[Any, Any, jax.Array]:
         loss, gradients = jax.value_and_grad(lambda x: mean_loss(nnx.merge(graph, x, frozen), batch))(factors)
-        updates, moments = optimizer.update(gradients, moments)
-        return optax.apply_updates(factors, updates), moments, loss
+        updates, opt_state = optimizer.update(gradients, opt_state)
+        return optax.apply_updates(factors, updates), opt_state, loss
 
     generator = np.random.default_rng(args.seed)
     for index in range(1, args.steps + 1):
-        factors, moments, loss = step(factors, moments, frozen, generator.choice(windows, args.batch))
+        factors, opt_state, loss = step(factors, opt_state, frozen, generator.choice(windows, args.batch))
         if index % max(1, args.steps // REPORTS) == 0:
             print(f"step {index:5}  loss {float(loss):.3f}", flush=True)
     nnx.update(model, factors)
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = checkpoint.load(args.dtype, quantization, args.seed)
     print(options.describe(model, quantization), flush=True)
 
-    training, held_out = np.split(windows, [-min(len(windows) // 10 + 1, MOST_HELD_OUT_WINDOWS)])
+    training, held_out = np.split(windows, [-min(len(windows) // 10 + 1, MAX_HELD_OUT_WINDOWS)])
     print(f"perplexity on the held-out end of the text: {perplexity(model, held_out):.3f}", flush=True)
     train(model, training, args)
     after = perplexity(model, held_out)

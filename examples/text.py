@@ -54,5 +54,5 @@ def random_batches(text: Text, batch: int, context: int, seed: int) -> Iterator[
     """Endless batches. A row is a random stretch of the text, so documents fill it with no padding."""
     generator = np.random.default_rng(seed)
     while True:
-        places = generator.integers(len(text.data) - context, size=(batch, 1)) + np.arange(context + 1)
-        yield Batch(text.data[places], np.searchsorted(text.ends, places, side="right").astype(np.int32))
+        offsets = generator.integers(len(text.data) - context, size=(batch, 1)) + np.arange(context + 1)
+        yield Batch(text.data[offsets], np.searchsorted(text.ends, offsets, side="right").astype(np.int32))

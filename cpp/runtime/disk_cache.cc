@@ -17,9 +17,9 @@
 namespace fmha::runtime {
 namespace {
 
-constexpr std::string_view kEntrySuffix = ".kernel", kDraftSuffix = ".draft-", kDraftPattern = "XXXXXX";
+constexpr std::string_view kEntrySuffix = ".kernel", kTempSuffix = ".draft-", kTempPattern = "XXXXXX";
 // A write takes milliseconds, so the writer of an older draft was killed.
-constexpr time_t kStaleDraftSeconds = 600;
+constexpr time_t kStaleTempSeconds = 600;
 constexpr size_t kLargeEntryBytes = 256 << 10;
 
 // With the key in it, an entry under another's name is damaged too.
@@ -57,7 +57,7 @@ bool transfer_all(Transfer transfer, int descriptor, Bytes& bytes) {
 struct CacheFile {
   std::filesystem::path path;
   struct stat status;
-  bool is_draft;
+  bool is_temp;
 
   std::pair<time_t, long> last_use() const { return {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}; }
 };
@@ -73,8 +73,8 @@ std::vector<CacheFile> cache_files(const std::filesystem::path& directory) {
     CacheFile file{
         next->path(),
         {},
-        suffix.starts_with(kDraftSuffix) && suffix.size() == kDraftSuffix.size() + kDraftPattern.size()};
-    if ((file.is_draft || suffix == kEntrySuffix) && lstat(file.path.c_str(), &file.status) == 0)
+        suffix.starts_with(kTempSuffix) && suffix.size() == kTempSuffix.size() + kTempPattern.size()};
+    if ((file.is_temp || suffix == kEntrySuffix) && lstat(file.path.c_str(), &file.status) == 0)
       files.push_back(file);
   }
   return files;
@@ -103,19 +103,19 @@ DiskCache::Lookup DiskCache::get(const std::string& key) const {
   return {std::move(data)};
 }
 
-std::filesystem::path DiskCache::write_draft(const std::string& key, const std::string& bytes) const {
+std::filesystem::path DiskCache::write_temp(const std::string& key, const std::string& bytes) const {
   const auto failure = [&](int code) {
     return std::system_error(code, std::generic_category(), "cannot write to " + directory_.string());
   };
   std::error_code ignored;  // The next step then fails too.
   std::filesystem::create_directories(directory_.parent_path(), ignored);
   if (mkdir(directory_.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw failure(errno);
-  std::string draft = directory_ / (key + std::string(kDraftSuffix) + std::string(kDraftPattern));
-  const OpenFile file(mkostemp(draft.data(), O_CLOEXEC));
+  std::string temp = directory_ / (key + std::string(kTempSuffix) + std::string(kTempPattern));
+  const OpenFile file(mkostemp(temp.data(), O_CLOEXEC));
   if (file.descriptor < 0) throw failure(errno);
-  if (transfer_all(write, file.descriptor, bytes)) return draft;
+  if (transfer_all(write, file.descriptor, bytes)) return temp;
   const int code = errno;
-  unlink(draft.c_str());
+  unlink(temp.c_str());
   throw failure(code);
 }
 
@@ -123,8 +123,8 @@ void DiskCache::put(const std::string& key, const std::string& data) const {
   const std::filesystem::path entry = path_of(key);
   if (struct stat status; lstat(entry.c_str(), &status) == 0 && !is_ours(status)) return;
   try {
-    const std::filesystem::path draft = write_draft(key, checksum(key, data) + data);
-    if (rename(draft.c_str(), entry.c_str()) != 0) unlink(draft.c_str());
+    const std::filesystem::path temp = write_temp(key, checksum(key, data) + data);
+    if (rename(temp.c_str(), entry.c_str()) != 0) unlink(temp.c_str());
   } catch (const std::system_error&) {
     // On a full disk, trimming may still make room for the next one.
   }
@@ -132,7 +132,7 @@ void DiskCache::put(const std::string& key, const std::string& data) const {
 }
 
 void DiskCache::check_writable() const {
-  unlink(write_draft(Digest().hex(), std::string(kLargeEntryBytes, '\0')).c_str());
+  unlink(write_temp(Digest().hex(), std::string(kLargeEntryBytes, '\0')).c_str());
 }
 
 void DiskCache::trim() const {
@@ -141,8 +141,8 @@ void DiskCache::trim() const {
   int64_t bytes = 0;
   for (const CacheFile& file : files) {
     if (!is_ours(file.status)) continue;
-    if (!file.is_draft) bytes += file.status.st_size;
-    if (file.is_draft ? time(nullptr) - file.status.st_mtime > kStaleDraftSeconds : bytes > most_bytes_)
+    if (!file.is_temp) bytes += file.status.st_size;
+    if (file.is_temp ? time(nullptr) - file.status.st_mtime > kStaleTempSeconds : bytes > most_bytes_)
       unlink(file.path.c_str());
   }
 }
@@ -154,7 +154,7 @@ DiskCache::Contents DiskCache::contents() const {
     throw std::runtime_error("this user cannot read " + directory_.string() + "; change its owner");
   Contents found;
   for (const CacheFile& file : cache_files(directory_)) {
-    if (file.is_draft) continue;
+    if (file.is_temp) continue;
     if (is_trusted(file.status)) {
       ++found.entries, found.bytes += file.status.st_size;
     } else {

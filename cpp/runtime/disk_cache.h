@@ -46,7 +46,7 @@ class DiskCache {
 
  private:
   std::filesystem::path path_of(const std::string& key) const;
-  std::filesystem::path write_draft(const std::string& key, const std::string& bytes) const;
+  std::filesystem::path write_temp(const std::string& key, const std::string& bytes) const;
   void trim() const;
 
   std::filesystem::path directory_;

@@ -45,7 +45,7 @@ def causal_attention(query: Array, key: Array, value: Array, start: Array | None
     )
 
 
-def _rotated(x: Array, rotations: Array) -> Array:
+def _apply_rope(x: Array, rotations: Array) -> Array:
     """Rotary position embedding of `[batch, length, heads, head dim]`."""
     cos, sin = rotations[:, None, :, None, None, :]
     # Without a concatenation, XLA rotates the keys in the kernel that writes them to the cache.
@@ -97,7 +97,7 @@ class Block(nnx.Module):
         config = self.config
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, config.head_dim)
         query, key, value = jnp.split(heads, [config.query_heads, config.query_heads + config.key_heads], 2)
-        query, key = _rotated(query, rotations), _rotated(key, rotations)
+        query, key = _apply_rope(query, rotations), _apply_rope(key, rotations)
         if cached is not None:
             assert start is not None
             key, value = cached = (

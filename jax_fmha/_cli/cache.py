@@ -28,8 +28,8 @@ def summary() -> str:
     )
 
 
-def run(given: argparse.Namespace) -> int:
-    if given.action == "clear":
+def run(args: argparse.Namespace) -> int:
+    if args.action == "clear":
         disk_cache().clear()
     print(summary())
     return 0

@@ -133,15 +133,15 @@ def _compile(kernels: list[_extension.KernelPlan]) -> None:
         ) from None
 
 
-def run(given: argparse.Namespace) -> int:
-    if not given.programs and not given.attention:
+def run(args: argparse.Namespace) -> int:
+    if not args.programs and not args.attention:
         raise ValueError("give a program or --attention")
-    if (given.dtype or given.causal) and not given.attention:
+    if (args.dtype or args.causal) and not args.attention:
         raise ValueError("--dtype and --causal go with --attention; a program has its own dtypes and masks")
-    device = _device(given.gpu, given.multiprocessors, given.largest_cluster)
-    kernels = [kernel for file in given.programs for kernel in _file_kernels(file, device)]
-    for sizes in given.attention:
-        kernels += kernels_of(_attention_program(sizes, given.dtype or "bfloat16", given.causal), device)
+    device = _device(args.gpu, args.multiprocessors, args.largest_cluster)
+    kernels = [kernel for file in args.programs for kernel in _file_kernels(file, device)]
+    for sizes in args.attention:
+        kernels += kernels_of(_attention_program(sizes, args.dtype or "bfloat16", args.causal), device)
     _compile(list({kernel.source: kernel for kernel in kernels}.values()))
     print(cache.summary())
     return 0

@@ -11,10 +11,10 @@ from jax import Array
 
 import jax_fmha
 
-_MOST_ERROR = 0.01  # Of the norm. Rounding to float16 gives a tenth of that or less.
+_MAX_ERROR = 0.01  # Of the norm. Rounding to float16 gives a tenth of that or less.
 
 
-def _both_passes(attend: Callable[..., Array], *operands: Array) -> tuple[Array, ...]:
+def _forward_backward(attend: Callable[..., Array], *operands: Array) -> tuple[Array, ...]:
     output, pull_back = jax.vjp(functools.partial(attend, is_causal=True), *operands)
     return output, *pull_back(operands[0])
 
@@ -25,8 +25,8 @@ def _results(x: Array) -> dict[str, tuple[Any, Any]]:
     wide, weight = x.astype(jnp.float32), jax_fmha.quantize(x[1, 0], "int8")
     return {
         "attention": (
-            _both_passes(jax_fmha.attention, *x.swapaxes(1, 2)),
-            _both_passes(jax.nn.dot_product_attention, *wide.swapaxes(1, 2)),
+            _forward_backward(jax_fmha.attention, *x.swapaxes(1, 2)),
+            _forward_backward(jax.nn.dot_product_attention, *wide.swapaxes(1, 2)),
         ),
         "quantized_matmul": (
             jax_fmha.quantized_matmul(x[0, 0, :16], weight),
@@ -44,6 +44,6 @@ def self_check() -> str:
     for name, (ours, formula) in results.items():
         got, want = (np.asarray(x, np.float64) for x in (ours, formula))
         error = np.linalg.norm(got - want) / np.linalg.norm(want)
-        if not error <= _MOST_ERROR:
+        if not error <= _MAX_ERROR:
             raise RuntimeError(f'{name} is off by {error:.1%}; use implementation="xla", and report this')
     return f"{', '.join(results)} agree with the plain formulas"

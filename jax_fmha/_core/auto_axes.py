@@ -22,7 +22,7 @@ from jax_fmha._core.sharding import Labels
 Result = TypeVar("Result")
 Counts = tuple[int, ...]
 
-MOST_BRANCHES = 16  # XLA partitions them all.
+MAX_BRANCHES = 16  # XLA partitions them all.
 _NO_MESH = AbstractMesh((), ())
 
 
@@ -65,12 +65,12 @@ def common_shards(devices: int, size: int) -> int:
     return most_shards(devices, lambda count: size % count == 0)
 
 
-def _ways(sizes: Counts, labels: int) -> list[Counts]:
+def _shardings(sizes: Counts, labels: int) -> list[Counts]:
     """The labels' shards, for each way to give every mesh axis to one label or to none."""
-    ways = {(1,) * labels}
+    shardings = {(1,) * labels}
     for size in sizes:
-        ways |= {(*way[:i], way[i] * size, *way[i + 1 :]) for way in ways for i in range(labels)}
-    return sorted(ways)
+        shardings |= {(*x[:i], x[i] * size, *x[i + 1 :]) for x in shardings for i in range(labels)}
+    return sorted(shardings)
 
 
 def _divisors(number: int) -> list[int]:
@@ -78,17 +78,17 @@ def _divisors(number: int) -> list[int]:
 
 
 @functools.cache
-def _nearest_ways(sizes: Counts, labels: int) -> list[int]:
+def _nearest_shardings(sizes: Counts, labels: int) -> list[int]:
     """For any counts, in order, the least way that keeps those shards. Where labels compete for an axis, the
     last keeps its own."""
-    ways = np.array(_ways(sizes, labels))
+    shardings = np.array(_shardings(sizes, labels))
     return [
-        np.lexsort([-ways.prod(1), *np.gcd(ways, found).T])[-1]
+        np.lexsort([-shardings.prod(1), *np.gcd(shardings, found).T])[-1]
         for found in itertools.product(_divisors(math.prod(sizes)), repeat=labels)
     ]
 
 
-def _counted(label: Hashable, arrays: Iterable[tuple[Array, Labels]], axes: AutoAxes) -> Array:
+def _shard_count(label: Hashable, arrays: Iterable[tuple[Array, Labels]], axes: AutoAxes) -> Array:
     """The label's shards. It is a sum of zeros that are sharded like the label: each shard starts its part
     from the initial value, and so does the sum of the parts."""
     having = [(x, labels.index(label)) for x, labels in arrays if label in labels]
@@ -124,19 +124,19 @@ def by_shards(
     The labels for which too high a count costs most come first: on a large mesh, the last are not counted.
     """
     for count in range(len(labels), -1, -1):
-        ways = _ways(axes.sizes, count)
-        told = [dataclasses.replace(axes, counts=tuple(zip(labels, way, strict=False))) for way in ways]
-        plans = list(map(plan, told))
+        shardings = _shardings(axes.sizes, count)
+        assumed = [dataclasses.replace(axes, counts=tuple(zip(labels, x, strict=False))) for x in shardings]
+        plans = list(map(plan, assumed))
         first_alike = list(map(plans.index, plans))
-        if len(branches := sorted(set(first_alike))) <= MOST_BRANCHES:
+        if len(branches := sorted(set(first_alike))) <= MAX_BRANCHES:
             break
     if len(branches) == 1:
-        return run(told[0])
-    table = np.searchsorted(branches, first_alike)[_nearest_ways(axes.sizes, count)].astype(np.int32)
+        return run(assumed[0])
+    table = np.searchsorted(branches, first_alike)[_nearest_shardings(axes.sizes, count)].astype(np.int32)
     divisors, entry = np.array(_divisors(axes.devices), np.int32), jnp.int32(0)
     for label in labels[:count]:
-        rank = (divisors < _counted(label, arrays, axes)).sum(dtype=jnp.int32)
+        rank = (divisors < _shard_count(label, arrays, axes)).sum(dtype=jnp.int32)
         entry = entry * len(divisors) + rank
     index = lax.dynamic_index_in_dim(table, entry, keepdims=False)
     # Not a switch, which XLA keeps if any of its branches has a collective.
-    return jax.tree.map(functools.partial(lax.select_n, index), *(run(told[i]) for i in branches))
+    return jax.tree.map(functools.partial(lax.select_n, index), *(run(assumed[i]) for i in branches))

@@ -102,10 +102,10 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
     """What `jnp.dot` would use here and now: lowering may happen outside `jax.default_matmul_precision`."""
     operand = jax.ShapeDtypeStruct((1,), jnp.float32)
     try:
-        (product,) = jax.make_jaxpr(lambda a: jax.lax.dot(a, a, precision=x))(operand).eqns
+        (dot,) = jax.make_jaxpr(lambda a: jax.lax.dot(a, a, precision=x))(operand).eqns
     except ValueError as error:
         raise ValueError(f"precision must be one that jnp.dot takes, but got {x!r}") from error
-    return product.params["precision"] or jax.lax.Precision.DEFAULT
+    return dot.params["precision"] or jax.lax.Precision.DEFAULT
 
 
 def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:

@@ -16,7 +16,7 @@ from jax import Array
 from jax_fmha.flax._references import LIBRARIES
 
 _LINEN, _NNX = "MultiHeadDotProductAttention.__call__", "MultiHeadAttention.__call__"
-_KEEP_TRACES = {"pjit", "ad_checkpoint", "control_flow"}  # `vmap`, `grad` and `shard_map` keep none.
+_CACHES_TRACES = {"pjit", "ad_checkpoint", "control_flow"}  # `vmap`, `grad` and `shard_map` keep none.
 
 
 def stack() -> list[FrameType]:
@@ -55,7 +55,7 @@ def may_reuse_trace(frames: Sequence[FrameType]) -> bool:
         path = _module_path(frame)
         if path[0] not in LIBRARIES:
             function = frame.f_code
-        elif path[0] == "jax" and _KEEP_TRACES.intersection(path):
+        elif path[0] == "jax" and _CACHES_TRACES.intersection(path):
             is_defined_here = function and any(function in x.f_code.co_consts for x in frames[i:])
             if not is_defined_here:
                 return True

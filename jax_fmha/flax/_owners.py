@@ -14,7 +14,7 @@ from flax import nnx
 from jax_fmha.flax._caller import calling_layer, is_transformation, may_reuse_trace, self_of, stack
 
 _MARK = "_jax_fmha_owner"  # A static attribute, so that every copy has it and no state does.
-_HOLDERS = nnx.Pytree, dict, list, tuple
+_CONTAINERS = nnx.Pytree, dict, list, tuple
 
 
 def being_built() -> list[nnx.Pytree]:
@@ -31,29 +31,29 @@ def _is_copy(x: nnx.Pytree, marked: nnx.Pytree) -> bool:
     return bool(vars(x).get(_MARK) == vars(marked)[_MARK])
 
 
-def lineages(roots: Iterable[Any]) -> Iterator[tuple[nnx.Pytree, ...]]:
+def with_ancestors(roots: Iterable[Any]) -> Iterator[tuple[nnx.Pytree, ...]]:
     """Each module in `roots`, followed by those that hold it. Far quicker than `nnx.iter_graph`."""
     queue: list[tuple[Any, tuple[nnx.Pytree, ...]]] = [(x, ()) for x in roots]
     seen = set()
-    for x, lineage in queue:
+    for x, chain in queue:
         if id(x) not in seen:
             seen.add(id(x))
             if isinstance(x, nnx.Pytree):
-                yield (lineage := (x, *lineage))
+                yield (chain := (x, *chain))
                 x = vars(x)
             parts = x.values() if isinstance(x, dict) else x
             # The first item stands for the rest of a long table, such as a vocabulary.
             if len(parts) < 1000 or isinstance(next(iter(parts)), nnx.Pytree):
-                queue += [(part, lineage) for part in parts if isinstance(part, _HOLDERS)]
+                queue += [(part, chain) for part in parts if isinstance(part, _CONTAINERS)]
 
 
-def attends(x: Any) -> bool:
+def contains_attention(x: Any) -> bool:
     """Whether it is a module with attention in it, which no option of attention can call."""
-    modules = lineages([x] if isinstance(x, nnx.Pytree) else [])
+    modules = with_ancestors([x] if isinstance(x, nnx.Pytree) else [])
     return any(vars(module).keys() & {_MARK, "attention_fn"} for module, *_ in modules)
 
 
-def _in_sight(frame: FrameType) -> list[nnx.Pytree]:
+def _visible_modules(frame: FrameType) -> list[nnx.Pytree]:
     values = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
     return [x for x in values if isinstance(x, nnx.Pytree)]
 
@@ -70,14 +70,14 @@ def enclosing(*known: nnx.Pytree) -> Iterator[nnx.Pytree]:
         if may_reuse_trace(frames[: i + 1]):
             return
         yield running
-        for roots in itertools.chain([list(known)], map(_in_sight, frames[i + 1 :])):
-            yield from next((x[1:] for x in lineages(roots) if x[0] is running), ())
+        for roots in itertools.chain([list(known)], map(_visible_modules, frames[i + 1 :])):
+            yield from next((x[1:] for x in with_ancestors(roots) if x[0] is running), ())
 
 
 def running_copy(marked: nnx.Pytree) -> nnx.Pytree | None:
     found = next((x for x in enclosing(marked) if _is_copy(x, marked)), None)
     if found is None and calling_layer() is None:  # As in `model.attend(query, key, value)`.
         for frame in itertools.takewhile(lambda x: not is_transformation(x), stack()):
-            if copies := [x for x, *_ in lineages(_in_sight(frame)) if _is_copy(x, marked)]:
+            if copies := [x for x, *_ in with_ancestors(_visible_modules(frame)) if _is_copy(x, marked)]:
                 return copies[0] if len(copies) == 1 else None
     return found

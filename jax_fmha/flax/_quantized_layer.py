@@ -67,25 +67,25 @@ class Product:
     def __call__(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> tuple[Array, Array]:
         """The input as it was multiplied, and the result."""
         if self.promote is not None:
-            return self._decoded("promote_dtype", *self.promote(x, dequantize(weight), bias))
+            return self._dequantized("promote_dtype", *self.promote(x, dequantize(weight), bias))
         x = jnp.asarray(x, self.dtype)
         if self.dtype is None and not jnp.issubdtype(x.dtype, jnp.inexact):
             x = x.astype(weight.dtype)
         result = jax.dtypes.canonicalize_dtype(self.keywords.get("preferred_element_type", x.dtype))
         with jax.numpy_dtype_promotion("standard"):
             wide = jnp.promote_types(x.dtype, result)
-        if (reason := self._need_to_decode(wide)) is not None:
+        if (reason := self._dequantize_reason(wide)) is not None:
             kernel = dequantize(weight, jnp.float32).astype(x.dtype)
-            return self._decoded(reason, x, kernel, None if bias is None else bias.astype(x.dtype))
+            return self._dequantized(reason, x, kernel, None if bias is None else bias.astype(x.dtype))
         # The product has its input's dtype, and widening it afterwards would not bring its digits back.
         x = x.astype(wide)
-        with self._at_precision():
+        with self._precision_scope():
             y = quantized_matmul(x, weight, bias, implementation=self.implementation)
         if (sharding := self.keywords.get("out_sharding")) is not None:
             y = jax.reshard(y, sharding)
         return x, y.astype(result) if bias is None else y  # Flax's bias promotes a narrower product.
 
-    def _need_to_decode(self, dtype: jnp.dtype) -> str | None:
+    def _dequantize_reason(self, dtype: jnp.dtype) -> str | None:
         """Names what `quantized_matmul` cannot do."""
         if self.dot_general is not None:
             return "dot_general"
@@ -93,7 +93,7 @@ class Product:
             return "precision"
         return None if dtype.name in checks.FLOAT_DTYPES else "dtype"
 
-    def _at_precision(self) -> contextlib.AbstractContextManager[Any]:
+    def _precision_scope(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision is None:
             return contextlib.nullcontext()
         precision: Any = current_precision(self.precision)
@@ -102,7 +102,7 @@ class Product:
             highest.name.lower() if isinstance(highest, lax.Precision) else highest.name
         )
 
-    def _decoded(self, reason: str, x: Array, kernel: Array, bias: Array | None) -> tuple[Array, Array]:
+    def _dequantized(self, reason: str, x: Array, kernel: Array, bias: Array | None) -> tuple[Array, Array]:
         check_implementation(self.implementation)
         if self.implementation not in (None, "xla"):
             raise ValueError(

@@ -97,13 +97,13 @@ def _methods(x: Any, names: set[str]) -> Iterator[Any]:
             yield member
 
 
-def _names_used(root: Any, is_end: Predicate, is_never_called: Predicate) -> set[str]:
+def _names_used(root: Any, is_target: Predicate, is_never_called: Predicate) -> set[str]:
     """The attributes that the functions within reach name. Each name may bring more within reach."""
     names, count = set(_IMPLICIT_NAMES), 0
     while count != (count := len(names)):
         queue, seen = [root], set()
         for x in queue:
-            if id(x) not in seen and not is_end(x):
+            if id(x) not in seen and not is_target(x):
                 seen.add(id(x))
                 if isinstance(x, FunctionType):
                     names |= _names_in(x.__code__)
@@ -123,21 +123,21 @@ class References:
         found: the objects for which `is_end` holds, each by its shortest path, such as `("self", "table")`.
     """
 
-    def __init__(self, root: Any, is_end: Predicate, is_never_called: Predicate) -> None:
+    def __init__(self, root: Any, is_target: Predicate, is_never_called: Predicate) -> None:
         self.found: dict[tuple[str, ...], Any] = {}
-        self._root, names = root, _names_used(root, is_end, is_never_called)
+        self._root, names = root, _names_used(root, is_target, is_never_called)
         self._parts: dict[int, dict[Any, Any]] = {}
-        self._holders: dict[int, list[int]] = collections.defaultdict(list)
+        self._parents: dict[int, list[int]] = collections.defaultdict(list)
         queue: list[tuple[tuple[str, ...], Any]] = [((), root)]
         for path, x in queue:
             if id(x) in self._parts:
                 continue
-            if is_found := is_end(x):
+            if is_found := is_target(x):
                 self.found[path] = x
             self._parts[id(x)] = {} if is_found else _parts(x, names)
             for name, part in self._parts[id(x)].items():
                 if not _is_leaf(part):
-                    self._holders[id(part)].append(id(x))
+                    self._parents[id(part)].append(id(x))
                     queue.append(((*path, str(name)), part))
 
     def replaced(self, replacements: Mapping[int, Any]) -> Any:
@@ -146,7 +146,7 @@ class References:
         while pending:
             if (key := pending.pop()) not in affected:
                 affected.add(key)
-                pending += self._holders[key]
+                pending += self._parents[key]
         copies = dict(replacements)
 
         def copied(x: Any) -> Any:
@@ -156,7 +156,7 @@ class References:
                 if (immutable := _rebuilt(x, parts, copied)) is not None:
                     return immutable
                 # The copy is on record before it is filled, since its parts may lead back to it.
-                copies[id(x)], put = _shell(x)
+                copies[id(x)], put = _shallow_copy(x)
                 for name, part in changed.items():
                     put(name, copied(part))
             return copies.get(id(x), x)
@@ -176,10 +176,10 @@ def _rebuilt(x: Any, parts: dict[Any, Any], copied: Callable[[Any], Any]) -> Any
     return copied(parts["__wrapped__"]) if _is_jitted(x) else None  # Its cached trace has the old objects.
 
 
-def _shell(x: Any) -> tuple[Any, Callable[[Any, Any], None]]:
+def _shallow_copy(x: Any) -> tuple[Any, Callable[[Any, Any], None]]:
     """A shallow copy, and a function that sets one of its parts."""
     if isinstance(x, FunctionType):
-        return _function_shell(x)
+        return _copy_function(x)
     new = copy.copy(x)
     if new is x:
         raise TypeError(
@@ -189,7 +189,7 @@ def _shell(x: Any) -> tuple[Any, Callable[[Any, Any], None]]:
     return new, new.__setitem__ if isinstance(x, dict | list) else functools.partial(object.__setattr__, new)
 
 
-def _function_shell(old: FunctionType) -> tuple[FunctionType, Callable[[Any, Any], None]]:
+def _copy_function(old: FunctionType) -> tuple[FunctionType, Callable[[Any, Any], None]]:
     cells = {name: CellType() for name in old.__code__.co_freevars}
     for name, value in _closure(old).items():
         cells[name].cell_contents = value

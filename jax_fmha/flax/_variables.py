@@ -27,8 +27,8 @@ def _is_variable(x: Any) -> bool:
     return isinstance(x, nnx.Variable)
 
 
-def _references(root: Any, is_end: Callable[[Any], bool]) -> References:
-    return References(root, is_end, is_never_called=_owners.attends)
+def _references(root: Any, is_target: Callable[[Any], bool]) -> References:
+    return References(root, is_target, is_never_called=_owners.contains_attention)
 
 
 def _nodes(module: nnx.Pytree) -> dict[int, tuple[Any, ...]]:
@@ -64,7 +64,7 @@ class _Binding:
         self._places: dict[int, tuple[Any, nnx.Pytree, tuple[Any, ...]]] = {}
         paths_in = functools.cache(lambda i: _nodes(builders[i]))
 
-        def is_end(x: Any) -> bool:
+        def is_target(x: Any) -> bool:
             for i, owner in enumerate(builders if isinstance(x, nnx.Pytree | nnx.Variable) else ()):
                 if (path := () if x is owner else paths_in(i).get(id(x))) is not None:
                     _owners.mark(owner)
@@ -73,7 +73,7 @@ class _Binding:
             return _is_variable(x)
 
         self.loose: Variables = {}  # Those of no module that is being built.
-        for path, x in _references(options, is_end).found.items():
+        for path, x in _references(options, is_target).found.items():
             if id(x) not in self._places:
                 name = next(key for key in reversed(path) if key.isidentifier())
                 self.loose[f"{name}_{len(self.loose)}" if name in self.loose else name] = x
@@ -117,7 +117,7 @@ def check_wrapper() -> None:
     if isinstance(function, nnx.Pytree) or not _references(function, _is_variable).found:
         return
     reached = _references(function, lambda x: isinstance(x, nnx.Pytree)).found.values()
-    layers = [x for x, *_ in _owners.lineages(reached) if vars(x).get("attention_fn") is function]
+    layers = [x for x, *_ in _owners.with_ancestors(reached) if vars(x).get("attention_fn") is function]
     if layers and not any(x is layer for x in layers):
         raise ValueError(
             "the layer's attention_fn reads variables of the model that it was made in, but a copy is "

@@ -10,16 +10,16 @@ import jax
 from jax import lax
 
 from jax_fmha._attention.mods import operations
-from jax_fmha._attention.mods.code import BOOL, INT32, MOST_LINES, Code, Scalar, too_long
+from jax_fmha._attention.mods.code import BOOL, INT32, MAX_LINES, Code, Scalar, too_long
 
 Index = int | Scalar  # It is in range.
-Place = tuple[Index, ...]
-Element = Callable[[Place], Scalar]
+Coords = tuple[Index, ...]
+ElementFn = Callable[[Coords], Scalar]
 
 
 class Lazy(NamedTuple):
     shape: tuple[Any, ...]
-    at: Element
+    at: ElementFn
 
 
 class Arrays:
@@ -57,40 +57,42 @@ class Arrays:
             code, operations.minimum(code, operations.maximum(code, x, low), high), INT32
         )
 
-    def _offset(self, shape: Sequence[Any], place: Place) -> Index:
+    def _offset(self, shape: Sequence[Any], coords: Coords) -> Index:
         offset: Index = 0
-        for size, index in zip(shape, place, strict=True):
+        for size, index in zip(shape, coords, strict=True):
             offset = self._plus(index, offset, self._size(size))
         return offset
 
-    def _terms(self, x: Lazy, axes: Sequence[int]) -> Iterator[Place]:
+    def _reduced_coords(self, x: Lazy, axes: Sequence[int]) -> Iterator[Coords]:
         """Of a reduction. Too many are refused before any is listed."""
         ranges = [range(x.shape[axis]) for axis in axes]
-        if math.prod(map(len, ranges)) > MOST_LINES:
+        if math.prod(map(len, ranges)) > MAX_LINES:
             raise too_long(self._code.role)
         return itertools.product(*ranges)
 
     def stored(self, shape: Sequence[Any], read: Callable[[Scalar], Scalar]) -> Lazy:
-        return Lazy(tuple(shape), lambda place: read(self._scalar(self._offset(shape, place))))
+        return Lazy(tuple(shape), lambda coords: read(self._scalar(self._offset(shape, coords))))
 
-    def iota(self, result: Any, *, dimension: int, **_: Any) -> Element:
-        return lambda place: operations.convert(self._code, self._scalar(place[dimension]), result.dtype)
+    def iota(self, result: Any, *, dimension: int, **_: Any) -> ElementFn:
+        return lambda coords: operations.convert(self._code, self._scalar(coords[dimension]), result.dtype)
 
-    def broadcast_in_dim(self, _: Any, x: Lazy, *, broadcast_dimensions: Sequence[int], **__: Any) -> Element:
+    def broadcast_in_dim(
+        self, _: Any, x: Lazy, *, broadcast_dimensions: Sequence[int], **__: Any
+    ) -> ElementFn:
         axes = list(zip(x.shape, broadcast_dimensions, strict=True))
-        return lambda place: x.at(tuple(0 if size == 1 else place[axis] for size, axis in axes))
+        return lambda coords: x.at(tuple(0 if size == 1 else coords[axis] for size, axis in axes))
 
-    def squeeze(self, _: Any, x: Lazy, *, dimensions: Sequence[int]) -> Element:
-        return lambda place: x.at(_woven(len(x.shape), place, dict.fromkeys(dimensions, 0)))
+    def squeeze(self, _: Any, x: Lazy, *, dimensions: Sequence[int]) -> ElementFn:
+        return lambda coords: x.at(_merge(len(x.shape), coords, dict.fromkeys(dimensions, 0)))
 
-    def transpose(self, _: Any, x: Lazy, *, permutation: Sequence[int]) -> Element:
-        return lambda place: x.at(_woven(len(place), (), dict(zip(permutation, place, strict=True))))
+    def transpose(self, _: Any, x: Lazy, *, permutation: Sequence[int]) -> ElementFn:
+        return lambda coords: x.at(_merge(len(coords), (), dict(zip(permutation, coords, strict=True))))
 
-    def reshape(self, result: Any, x: Lazy, *, dimensions: Sequence[int] | None, **_: Any) -> Element:
+    def reshape(self, result: Any, x: Lazy, *, dimensions: Sequence[int] | None, **_: Any) -> ElementFn:
         order = range(len(x.shape)) if dimensions is None else dimensions
 
-        def at(place: Place) -> Scalar:
-            rest, found = self._offset(result.shape, place), dict[int, Index]()
+        def at(coords: Coords) -> Scalar:
+            rest, found = self._offset(result.shape, coords), dict[int, Index]()
             for axis in reversed(order):
                 size = self._size(x.shape[axis])
                 if isinstance(rest, int) and isinstance(size, int):
@@ -100,19 +102,19 @@ class Arrays:
                         self._code(INT32, name, self._scalar(rest), self._scalar(size))
                         for name in ("div", "rem")
                     )
-            return x.at(_woven(len(x.shape), (), found))
+            return x.at(_merge(len(x.shape), (), found))
 
         return at
 
     def slice(
         self, _: Any, x: Lazy, *, start_indices: Sequence[Any], strides: Sequence[int] | None, **__: Any
-    ) -> Element:
+    ) -> ElementFn:
         starts = list(map(self._size, start_indices))
-        return lambda place: x.at(tuple(map(self._plus, starts, place, strides or itertools.repeat(1))))
+        return lambda coords: x.at(tuple(map(self._plus, starts, coords, strides or itertools.repeat(1))))
 
-    def dynamic_slice(self, result: Any, x: Lazy, *starts: Lazy, **_: Any) -> Element:
+    def dynamic_slice(self, result: Any, x: Lazy, *starts: Lazy, **_: Any) -> ElementFn:
         first = list(map(self._clamped, (start.at(()) for start in starts), x.shape, result.shape))
-        return lambda place: x.at(tuple(map(self._plus, first, place)))
+        return lambda coords: x.at(tuple(map(self._plus, first, coords)))
 
     def gather(
         self,
@@ -125,43 +127,40 @@ class Arrays:
         mode: Any,
         fill_value: Any,
         **_: Any,
-    ) -> Element:
+    ) -> ElementFn:
         code, numbers = self._code, dimension_numbers
+        constant, convert = code.constant, functools.partial(operations.convert, code)
 
-        def at(place: Place) -> Scalar:
-            which = tuple(index for axis, index in enumerate(place) if axis not in numbers.offset_dims)
+        def at(coords: Coords) -> Scalar:
+            which = tuple(index for axis, index in enumerate(coords) if axis not in numbers.offset_dims)
             paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
             fixed = dict.fromkeys(numbers.collapsed_slice_dims, 0) | {
                 own: which[other] for own, other in paired
             }
-            found = list(_woven(len(x.shape), tuple(place[axis] for axis in numbers.offset_dims), fixed))
-            inside = code.constant(True, BOOL)
+            found = list(_merge(len(x.shape), tuple(coords[axis] for axis in numbers.offset_dims), fixed))
+            inside = constant(True, BOOL)
             for i, axis in enumerate(numbers.start_index_map):
                 start = indices.at((*which, i))
                 first = self._clamped(start, x.shape[axis], slice_sizes[axis])
                 found[axis] = self._plus(found[axis], first)
-                unmoved = operations.equal(
-                    code, operations.convert(code, self._scalar(first), start.dtype), start
-                )
-                inside = operations.both(code, inside, unmoved)
+                in_range = operations.equal(code, convert(self._scalar(first), start.dtype), start)
+                inside = operations.bit_and(code, inside, in_range)
             if mode != lax.GatherScatterMode.FILL_OR_DROP:
                 return x.at(tuple(found))
-            return operations.select(
-                code, inside, code.constant(fill_value, result.dtype), x.at(tuple(found))
-            )
+            return operations.select(code, inside, constant(fill_value, result.dtype), x.at(tuple(found)))
 
         return at
 
-    def concatenate(self, _: Any, *parts: Lazy, dimension: int) -> Element:
+    def concatenate(self, _: Any, *parts: Lazy, dimension: int) -> ElementFn:
         starts = list(itertools.accumulate((part.shape[dimension] for part in parts), initial=0))
 
-        def at(place: Place) -> Scalar:
-            index = place[dimension]
+        def at(coords: Coords) -> Scalar:
+            index = coords[dimension]
 
             def of(i: int) -> Scalar:
                 own = self._plus(index, starts[i], -1)
                 own = own if isinstance(own, int) else self._clamped(own, parts[i].shape[dimension])
-                return parts[i].at((*place[:dimension], own, *place[dimension + 1 :]))
+                return parts[i].at((*coords[:dimension], own, *coords[dimension + 1 :]))
 
             if isinstance(index, int):
                 return of(sum(start <= index for start in starts) - 1)
@@ -176,117 +175,105 @@ class Arrays:
 
     def pad(
         self, _: Any, x: Lazy, filler: Lazy, *, padding_config: Sequence[tuple[int, int, int]]
-    ) -> Element:
+    ) -> ElementFn:
         code = self._code
 
-        def at(place: Place) -> Scalar:
+        def at(coords: Coords) -> Scalar:
             inner, inside = [], code.constant(True, BOOL)
-            for index, size, (before, _, gap) in zip(place, x.shape, padding_config, strict=True):
+            for index, size, (before, _, gap) in zip(coords, x.shape, padding_config, strict=True):
                 moved = self._scalar(self._plus(index, before, -1))
                 inner.append(self._clamped(code(INT32, "div", moved, self._scalar(gap + 1)), size))
-                inside = operations.both(
-                    code,
-                    inside,
-                    operations.equal(code, self._scalar(self._plus(0, inner[-1], gap + 1)), moved),
-                )
+                is_element = operations.equal(code, self._scalar(self._plus(0, inner[-1], gap + 1)), moved)
+                inside = operations.bit_and(code, inside, is_element)
             return operations.select(code, inside, filler.at(()), x.at(tuple(inner)))
 
         return at
 
-    def rev(self, _: Any, x: Lazy, *, dimensions: Sequence[int]) -> Element:
+    def rev(self, _: Any, x: Lazy, *, dimensions: Sequence[int]) -> ElementFn:
         last = {axis: self._plus(self._size(x.shape[axis]), -1) for axis in dimensions}
-        return lambda place: x.at(
-            tuple(self._plus(last[axis], i, -1) if axis in last else i for axis, i in enumerate(place))
+        return lambda coords: x.at(
+            tuple(self._plus(last[axis], i, -1) if axis in last else i for axis, i in enumerate(coords))
         )
 
-    def stack(self, result: Any, *parts: Lazy, axis: int) -> Element:
-        def raised(part: Lazy) -> Lazy:
+    def stack(self, result: Any, *parts: Lazy, axis: int) -> ElementFn:
+        def expanded(part: Lazy) -> Lazy:
             return Lazy(
                 (*part.shape[:axis], 1, *part.shape[axis:]),
-                lambda place: part.at(place[:axis] + place[axis + 1 :]),
+                lambda coords: part.at(coords[:axis] + coords[axis + 1 :]),
             )
 
-        return self.concatenate(result, *map(raised, parts), dimension=axis)
+        return self.concatenate(result, *map(expanded, parts), dimension=axis)
 
-    def unstack(self, _: Any, x: Lazy, *, axis: int) -> list[Element]:
-        def part(i: int) -> Element:
-            return lambda place: x.at((*place[:axis], i, *place[axis:]))
+    def unstack(self, _: Any, x: Lazy, *, axis: int) -> list[ElementFn]:
+        def part(i: int) -> ElementFn:
+            return lambda coords: x.at((*coords[:axis], i, *coords[axis:]))
 
         return list(map(part, range(x.shape[axis])))
 
-    def split(self, result: Any, x: Lazy, *, sizes: Sequence[int], axis: int) -> list[Element]:
+    def split(self, result: Any, x: Lazy, *, sizes: Sequence[int], axis: int) -> list[ElementFn]:
         corners = (
             [int(start) * (i == axis) for i in range(len(x.shape))]
             for start in itertools.accumulate(sizes[:-1], initial=0)
         )
         return [self.slice(result, x, start_indices=corner, strides=None) for corner in corners]
 
-    def _reduced(self, name: str, _: Any, x: Lazy, *, axes: Sequence[int], **__: Any) -> Element:
-        def at(place: Place) -> Scalar:
-            inner = self._terms(x, axes)
-            terms = (x.at(_woven(len(x.shape), place, dict(zip(axes, own, strict=True)))) for own in inner)
+    def _reduce(self, name: str, _: Any, x: Lazy, *, axes: Sequence[int], **__: Any) -> ElementFn:
+        def at(coords: Coords) -> Scalar:
+            inner = self._reduced_coords(x, axes)
+            terms = (x.at(_merge(len(x.shape), coords, dict(zip(axes, own, strict=True)))) for own in inner)
             return functools.reduce(functools.partial(operations.ELEMENTWISE[name], self._code), terms)
 
         return at
 
-    def dot_general(self, result: Any, a: Lazy, b: Lazy, *, dimension_numbers: Any, **_: Any) -> Element:
-        (summed, paired), code = dimension_numbers, self._code
+    def dot_general(self, result: Any, a: Lazy, b: Lazy, *, dimension_numbers: Any, **_: Any) -> ElementFn:
+        (contracted, paired), code = dimension_numbers, self._code
 
-        def at(place: Place) -> Scalar:
-            shared, free = place[: len(paired[0])], place[len(paired[0]) :]
-            cut = len(a.shape) - len(summed[0]) - len(paired[0])
+        def at(coords: Coords) -> Scalar:
+            shared, free = coords[: len(paired[0])], coords[len(paired[0]) :]
+            cut = len(a.shape) - len(contracted[0]) - len(paired[0])
             total = code.constant(0, result.dtype)
-            for inner in self._terms(a, summed[0]):
-                sides = zip((a, b), (free[:cut], free[cut:]), summed, paired, strict=True)
+            for inner in self._reduced_coords(a, contracted[0]):
+                sides = zip((a, b), (free[:cut], free[cut:]), contracted, paired, strict=True)
                 factors = (
                     x.at(
-                        _woven(len(x.shape), own, dict(zip((*over, *along), (*inner, *shared), strict=True)))
+                        _merge(len(x.shape), own, dict(zip((*over, *along), (*inner, *shared), strict=True)))
                     )
                     for x, own, over, along in sides
                 )
-                total = operations.add(
-                    code,
-                    total,
-                    operations.mul(code, *(operations.convert(code, x, result.dtype) for x in factors)),
-                )
+                term = operations.mul(code, *(operations.convert(code, x, result.dtype) for x in factors))
+                total = operations.add(code, total, term)
             return total
 
         return at
 
-    def _place_of(self, name: str, result: Any, x: Lazy, *, axes: Sequence[int], **_: Any) -> Element:
+    def _arg_reduce(self, name: str, result: Any, x: Lazy, *, axes: Sequence[int], **_: Any) -> ElementFn:
         """Of the first extreme, which is NaN if there is one."""
-        code, (axis,), extreme = self._code, axes, self._reduced(name, result, x, axes=axes)
+        code, (axis,), extreme = self._code, axes, self._reduce(name, result, x, axes=axes)
 
-        def at(place: Place) -> Scalar:
+        def at(coords: Coords) -> Scalar:
             found = code.constant(0, result.dtype)
             for i in reversed(range(x.shape[axis])):
-                own = x.at(_woven(len(x.shape), place, {axis: i}))
-                is_it = operations.either(
+                own = x.at(_merge(len(x.shape), coords, {axis: i}))
+                is_extreme = operations.bit_or(
                     code,
-                    operations.equal(code, own, extreme(place)),
+                    operations.equal(code, own, extreme(coords)),
                     operations.ELEMENTWISE["ne"](code, own, own),
                 )
-                found = operations.select(code, is_it, found, code.constant(i, result.dtype))
+                found = operations.select(code, is_extreme, found, code.constant(i, result.dtype))
             return found
 
         return at
 
-    argmax, argmin = functools.partialmethod(_place_of, "max"), functools.partialmethod(_place_of, "min")
-    reduce_sum, reduce_prod = (
-        functools.partialmethod(_reduced, "add"),
-        functools.partialmethod(_reduced, "mul"),
-    )
-    reduce_max, reduce_min = (
-        functools.partialmethod(_reduced, "max"),
-        functools.partialmethod(_reduced, "min"),
-    )
-    reduce_and, reduce_or = functools.partialmethod(_reduced, "and"), functools.partialmethod(_reduced, "or")
+    argmax, argmin = functools.partialmethod(_arg_reduce, "max"), functools.partialmethod(_arg_reduce, "min")
+    reduce_sum, reduce_prod = functools.partialmethod(_reduce, "add"), functools.partialmethod(_reduce, "mul")
+    reduce_max, reduce_min = functools.partialmethod(_reduce, "max"), functools.partialmethod(_reduce, "min")
+    reduce_and, reduce_or = functools.partialmethod(_reduce, "and"), functools.partialmethod(_reduce, "or")
 
 
 ON_ARRAYS = {name for name in vars(Arrays) if not name.startswith("_")} - {"stored"}
 
 
-def _woven(rank: int, free: Place, fixed: dict[int, Any]) -> Place:
+def _merge(rank: int, free: Coords, fixed: dict[int, Any]) -> Coords:
     """The `fixed` indices on their axes, and the `free` ones, in order, on the others."""
     rest = iter(free)
     return tuple(fixed[axis] if axis in fixed else next(rest) for axis in range(rank))

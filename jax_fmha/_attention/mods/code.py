@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha._attention.mods.program import CELL
+from jax_fmha._attention.mods.program import ARGS
 
-MOST_LINES = 2000
+MAX_LINES = 2000
 BOOL, INT32, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
 TYPE_NAMES = {
     "bool": "bool",
@@ -30,7 +30,7 @@ def is_float(dtype: Any) -> bool:
 
 
 def too_long(role: str) -> ValueError:
-    return ValueError(f"{role} can take {MOST_LINES} scalar operations for each score, but takes more")
+    return ValueError(f"{role} can take {MAX_LINES} scalar operations for each score, but takes more")
 
 
 class Code:
@@ -38,26 +38,26 @@ class Code:
 
     def __init__(self, role: str) -> None:
         self.role = role
-        self.lines: list[Line] = [(name,) for name in CELL]
-        self.inputs = {name: Scalar(i, FLOAT32 if name == "score" else INT32) for i, name in enumerate(CELL)}
+        self.lines: list[Line] = [(name,) for name in ARGS]
+        self.inputs = {name: Scalar(i, FLOAT32 if name == "score" else INT32) for i, name in enumerate(ARGS)}
         self.constants: dict[Scalar, Any] = {}
         self.distances: dict[Scalar, Scalar] = {}  # From `abs(x)` to x, where that is `p - j` or `j - p`.
         self._numbers: dict[Line, int] = {}
         self._from_score = {self.inputs["score"].line}
         # The tangent of what does not move. Unlike zero, it stays itself when multiplied by infinity.
-        self.nothing = self(FLOAT32, "same", self.constant(0, FLOAT32))
+        self.symbolic_zero = self(FLOAT32, "same", self.constant(0, FLOAT32))
 
     def __call__(self, dtype: Any, *line: str | int | Scalar) -> Scalar:
         if line not in self._numbers:
-            if len(self.lines) == MOST_LINES:
+            if len(self.lines) == MAX_LINES:
                 raise too_long(self.role)
-            if any(isinstance(x, Scalar) and self.follows_score(x) for x in line):
+            if any(isinstance(x, Scalar) and self.depends_on_score(x) for x in line):
                 self._from_score.add(len(self.lines))
             self._numbers[line] = len(self.lines)
             self.lines.append(line)
         return Scalar(self._numbers[line], FLOAT32 if is_float(dtype) else np.dtype(dtype))
 
-    def follows_score(self, x: Scalar) -> bool:
+    def depends_on_score(self, x: Scalar) -> bool:
         return x.line in self._from_score
 
     def constant(self, value: Any, dtype: Any) -> Scalar:
@@ -69,12 +69,12 @@ class Code:
 
     def text(self, results: Sequence[Scalar]) -> str:
         """The lines that these need. The last result is the code's."""
-        needed = {x.line for x in results} | set(range(len(CELL)))
+        needed = {x.line for x in results} | set(range(len(ARGS)))
         for number in reversed(range(len(self.lines))):
             if number in needed:
                 needed.update(x.line for x in self.lines[number] if isinstance(x, Scalar))
         names = {number: f"v{i}" for i, number in enumerate(sorted(needed))}
-        lines = [*(self.lines[number] for number in list(names)[len(CELL) :]), ("same", results[-1])]
+        lines = [*(self.lines[number] for number in list(names)[len(ARGS) :]), ("same", results[-1])]
         return ";".join(
             " ".join(names[x.line] if isinstance(x, Scalar) else str(x) for x in line) for line in lines
         )

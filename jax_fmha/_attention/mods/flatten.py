@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import Literal, primitives
 
-from jax_fmha._attention.mods.code import MOST_LINES, too_long
+from jax_fmha._attention.mods.code import MAX_LINES, too_long
 from jax_fmha._attention.mods.operations import ELEMENTWISE, refuse
 from jax_fmha._attention.mods.program import TABLES, Constant, Operand, Program, Step, bind
 from jax_fmha._core.sharding import Named
@@ -19,8 +19,8 @@ from jax_fmha._core.sharding import Named
 _CALLS = "jit", "closed_call", "remat2"
 _SMALL = 4096  # Values of an array whose single elements are read from it rather than picked out beforehand.
 # Unused and repeated steps give no line. But without a bound, nested calls could be inlined for ever.
-_MOST_STEPS = 10 * MOST_LINES
-_PLACEMENTS = "pvary", "reshard", "sharding_constraint"
+_MAX_STEPS = 10 * MAX_LINES
+_SHARDING_OPS = "pvary", "reshard", "sharding_constraint"
 
 
 class _Value(NamedTuple):
@@ -28,7 +28,7 @@ class _Value(NamedTuple):
 
     inner: Operand | None
     outer: Any = None
-    again: Callable[[], list["_Value"]] | None = None  # Computes it in the program, so it takes no table.
+    recompute: Callable[[], list["_Value"]] | None = None  # Computes it in the program, so it takes no table.
 
 
 def _known(x: Any, dtype: Any) -> _Value:
@@ -67,12 +67,12 @@ class _Flattener:
     def _apply(self, equation: Any, operands: list[_Value], source: Any) -> list[_Value]:
         name, params, is_final = equation.primitive.name, equation.params, self.tables is None
         is_known = not is_final and all(x.outer is not None for x in operands)
-        is_spelled_out = is_known and all(x.inner is not None for x in operands)
-        if name in _CALLS and (is_spelled_out or not is_known):
+        is_literal = is_known and all(x.inner is not None for x in operands)
+        if name in _CALLS and (is_literal or not is_known):
             return self.call(params.get("jaxpr") or params["call_jaxpr"], operands, source)
         if is_final and name == "custom_jvp_call":
             return self.call(params["call_jaxpr"], operands, source)
-        if is_final and name in _PLACEMENTS:
+        if is_final and name in _SHARDING_OPS:
             return operands
         if equation.effects and not is_known and name != "pvary":
             refuse(self.role, f"`{name}`", source)
@@ -89,10 +89,10 @@ class _Flattener:
         if not is_known:
             return record()
         outer = bind(equation.primitive, params, [x.outer for x in operands])
-        if is_spelled_out and (name in ELEMENTWISE or name in _PLACEMENTS):
+        if is_literal and (name in ELEMENTWISE or name in _SHARDING_OPS):
             return [_Value(record()[0].inner, outer[0])]
         picks_one = name in ("slice", "squeeze") and types[0].size == 1
-        if picks_one and (operands[0].again or np.size(operands[0].outer) in range(2, _SMALL)):
+        if picks_one and (operands[0].recompute or np.size(operands[0].outer) in range(2, _SMALL)):
             return [_Value(None, outer[0], record)]
         return [_Value(None, x) for x in outer]
 
@@ -104,7 +104,7 @@ class _Flattener:
         types: Sequence[Any],
         source: Any,
     ) -> list[_Value]:
-        if len(self.steps) >= _MOST_STEPS:
+        if len(self.steps) >= _MAX_STEPS:
             raise too_long(self.role)
         results = tuple((next(self._numbers), x) for x in types)
         inner = tuple(self.inner(x, source) for x in operands)
@@ -114,8 +114,8 @@ class _Flattener:
     def inner(self, value: _Value, source: Any) -> Operand:
         if value.inner is not None:
             return value.inner
-        if value.again:
-            return self.inner(value.again()[0], source)
+        if value.recompute:
+            return self.inner(value.recompute()[0], source)
         if self.tables is None:
             refuse(self.role, "an array that is a constant of a `custom_jvp` function", source)
         name = next((name for name, x in self.tables.items() if x is value.outer), f"table{len(self.tables)}")

@@ -17,7 +17,7 @@ from jax_fmha._attention.mods.program import Program, Step, run_step
 from jax_fmha._core.sharding import Named, varying_alike
 
 _INDEXING = "dynamic_slice", "gather", "slice", "squeeze", "reshape", "transpose"
-_PRODUCTS = "mul", "div", "dot_general"
+_MULTIPLICATIVE = "mul", "div", "dot_general"
 
 
 def _run_clamped(step: Step, operands: list[Any]) -> Sequence[Array]:
@@ -35,26 +35,26 @@ def _run_clamped(step: Step, operands: list[Any]) -> Sequence[Array]:
 
 
 def _mapped(
-    function: Callable[[Named], Array], program: Program, cells: Named, tables: Named, **more: Array
+    function: Callable[[Named], Array], program: Program, arguments: Named, tables: Named, **more: Array
 ) -> Array:
-    cells = {name: cells[name] for name in program.reads(cells)} | more
+    arguments = {name: arguments[name] for name in program.reads(arguments)} | more
     tables = {name: tables[name] for name in program.reads(tables)}
 
     def one(*operands: Array) -> Array:
-        named = dict(zip((*cells, *tables), operands, strict=True))
+        named = dict(zip((*arguments, *tables), operands, strict=True))
         return jnp.asarray(
             function(named | {name: named[name].reshape(program.types[name].shape) for name in tables})
         )
 
-    if not cells and not tables:
+    if not arguments and not tables:
         return one()
-    signature = ",".join(["()"] * len(cells) + [f"({name})" for name in tables]) + "->()"
-    return jnp.vectorize(one, signature=signature)(*cells.values(), *tables.values())
+    signature = ",".join(["()"] * len(arguments) + [f"({name})" for name in tables]) + "->()"
+    return jnp.vectorize(one, signature=signature)(*arguments.values(), *tables.values())
 
 
-def values(program: Program, cells: Named, tables: Named) -> Array:
+def values(program: Program, arguments: Named, tables: Named) -> Array:
     """It has only the dims of what the program reads."""
-    return _mapped(lambda inputs: program.run(inputs, _run_clamped), program, cells, tables)
+    return _mapped(lambda inputs: program.run(inputs, _run_clamped), program, arguments, tables)
 
 
 class _Offsets(NamedTuple):
@@ -69,7 +69,7 @@ class _Linear(NamedTuple):
     value: Array
 
 
-def _product(step: Step, operands: list[Array], linear: int) -> Array:
+def _guarded_multiply(step: Step, operands: list[Array], linear: int) -> Array:
     """Where a cell is hidden or a branch not taken, the transpose multiplies zero by a slope that may be
     infinite. This gives zero there."""
 
@@ -89,7 +89,7 @@ def _product(step: Step, operands: list[Array], linear: int) -> Array:
 def table_gradient(
     tangent: Program,
     table: str,
-    cells: Named,
+    arguments: Named,
     tables: Named,
     shape: Sequence[int],
     d_scores: Array,
@@ -113,16 +113,16 @@ def table_gradient(
                 return _run_clamped(step, operands)
             if step.name in _INDEXING and isinstance(operands[0], _Offsets):
                 return list(map(_Offsets, _run_clamped(step, [operands[0].of, *operands[1:]])))
-            if step.name in _PRODUCTS:
-                return [_Linear(_product(step, list(map(plain, operands)), *linear))]
+            if step.name in _MULTIPLICATIVE:
+                return [_Linear(_guarded_multiply(step, list(map(plain, operands)), *linear))]
             return list(map(_Linear, _run_clamped(step, list(map(plain, operands)))))
 
         offsets = _Offsets(jnp.arange(size, dtype=jnp.int32).reshape(own.shape) + 1)
         return plain(tangent.run(inputs | {f"d_{table}": offsets}, run))
 
-    def moved(d_tables: Array) -> Array:
-        found = _mapped(lambda inputs: one(d_tables, inputs), tangent, cells, tables, first=firsts)
+    def score_tangents(d_tables: Array) -> Array:
+        found = _mapped(lambda inputs: one(d_tables, inputs), tangent, arguments, tables, first=firsts)
         return varying_alike(jnp.broadcast_to(found, d_scores.shape), d_scores)
 
     zeros = jnp.zeros_like(d_scores, shape=math.prod(shape))
-    return jax.vjp(moved, zeros)[1](d_scores)[0].reshape(shape)
+    return jax.vjp(score_tangents, zeros)[1](d_scores)[0].reshape(shape)

@@ -25,14 +25,14 @@ def _plain(name: str, dtype: Any = None) -> Callable[..., Scalar]:
 
 
 sub, minimum, maximum, select = map(_plain, ("sub", "min", "max", "select"))
-both, either, _differ = map(_plain, ("bit_and", "bit_or", "bit_xor"))
-less, at_most, equal = (_plain(name, BOOL) for name in ("lt", "le", "eq"))
+bit_and, bit_or, _bit_xor = map(_plain, ("bit_and", "bit_or", "bit_xor"))
+less, less_equal, equal = (_plain(name, BOOL) for name in ("lt", "le", "eq"))
 
 
 def add(code: Code, a: Scalar, b: Scalar) -> Scalar:
     """Products are fused here, and never by the compiler, which might not do the same in both passes."""
-    if code.nothing in (a, b):
-        return b if a == code.nothing else a
+    if code.symbolic_zero in (a, b):
+        return b if a == code.symbolic_zero else a
     for product, other in ((a, b), (b, a)):
         if a.dtype == FLOAT32 and code.lines[product.line][0] == "mul":
             return code(FLOAT32, "fma", *code.lines[product.line][1:], other)
@@ -40,8 +40,8 @@ def add(code: Code, a: Scalar, b: Scalar) -> Scalar:
 
 
 def mul(code: Code, a: Scalar, b: Scalar) -> Scalar:
-    if code.nothing in (a, b):
-        return code.nothing
+    if code.symbolic_zero in (a, b):
+        return code.symbolic_zero
     for factor, other in ((a, b), (b, a)):
         if code.constants.get(factor) == 1:
             return other
@@ -58,13 +58,13 @@ def convert(code: Code, x: Scalar, new_dtype: Any) -> Scalar:
 
 
 def _negative(code: Code, x: Scalar) -> Scalar:
-    if x == code.nothing:
+    if x == code.symbolic_zero:
         return x
     return code(FLOAT32, "neg", x) if x.dtype == FLOAT32 else sub(code, code.constant(0, x.dtype), x)
 
 
 def _subtract(code: Code, a: Scalar, b: Scalar) -> Scalar:
-    if b == code.nothing:
+    if b == code.symbolic_zero:
         return a
     name, *factors = code.lines[b.line]
     if a.dtype == FLOAT32 and name == "mul":
@@ -73,14 +73,14 @@ def _subtract(code: Code, a: Scalar, b: Scalar) -> Scalar:
 
 
 def _divide(code: Code, a: Scalar, b: Scalar) -> Scalar:
-    if a == code.nothing:
+    if a == code.symbolic_zero:
         return a
     if a.dtype == FLOAT32 and 1e-30 < abs(code.constants.get(b, 0)) < 1e30:  # As XLA does.
         return mul(code, a, code.constant(np.float32(1) / code.constants[b], FLOAT32))
-    return code(a.dtype, "score_div" if a.dtype == FLOAT32 and code.follows_score(a) else "div", a, b)
+    return code(a.dtype, "score_div" if a.dtype == FLOAT32 and code.depends_on_score(a) else "div", a, b)
 
 
-def _inverse(code: Code, x: Scalar) -> Scalar:
+def _reciprocal(code: Code, x: Scalar) -> Scalar:
     return code(FLOAT32, "div", code.constant(1, FLOAT32), x)
 
 
@@ -98,8 +98,8 @@ def _sign(code: Code, x: Scalar) -> Scalar:
     return select(code, less(code, zero, x), select(code, less(code, x, zero), x, minus_one), one)
 
 
-def _inverted(code: Code, x: Scalar) -> Scalar:
-    return _differ(code, x, code.constant(-1, x.dtype))
+def _bit_not(code: Code, x: Scalar) -> Scalar:
+    return _bit_xor(code, x, code.constant(-1, x.dtype))
 
 
 def _integer_power(code: Code, x: Scalar, y: int) -> Scalar:
@@ -107,19 +107,19 @@ def _integer_power(code: Code, x: Scalar, y: int) -> Scalar:
     for bit in f"{abs(y):b}":
         result = mul(code, result, result)
         result = mul(code, result, x) if bit == "1" else result
-    return _inverse(code, result) if y < 0 else result
+    return _reciprocal(code, result) if y < 0 else result
 
 
 def _select_n(code: Code, which: Scalar, *cases: Scalar) -> Scalar:
     result = cases[0]
     for i, case in enumerate(cases[1:], 1):
-        chosen = which if which.dtype == BOOL else at_most(code, code.constant(i, which.dtype), which)
+        chosen = which if which.dtype == BOOL else less_equal(code, code.constant(i, which.dtype), which)
         result = select(code, chosen, result, case)
     return result
 
 
 def _logistic(code: Code, x: Scalar) -> Scalar:
-    return _inverse(code, add(code, code.constant(1, FLOAT32), code(FLOAT32, "exp", _negative(code, x))))
+    return _reciprocal(code, add(code, code.constant(1, FLOAT32), code(FLOAT32, "exp", _negative(code, x))))
 
 
 def _one_minus_square(code: Code, x: Scalar) -> Scalar:
@@ -152,8 +152,8 @@ ELEMENTWISE: dict[str, Callable[..., Scalar]] = {
     **{name: _plain(name) for name in _SAME_NAME},
     **dict.fromkeys(("copy", "stop_gradient", "name"), lambda code, x: x),
     **{"add": add, "add_any": add, "sub": _subtract, "mul": mul, "div": _divide, "neg": _negative},
-    **{"abs": _absolute, "sign": _sign, "and": both, "or": either, "xor": _differ, "not": _inverted},
-    **{"lt": less, "le": at_most, "eq": equal, "select_n": _select_n},
+    **{"abs": _absolute, "sign": _sign, "and": bit_and, "or": bit_or, "xor": _bit_xor, "not": _bit_not},
+    **{"lt": less, "le": less_equal, "eq": equal, "select_n": _select_n},
     "convert_element_type": convert,
     "bitcast_convert_type": _reinterpret,
     "polynomial": _polynomial,
@@ -161,11 +161,11 @@ ELEMENTWISE: dict[str, Callable[..., Scalar]] = {
     **{"integer_pow": _integer_power, "square": functools.partial(_integer_power, y=2), "round": _round},
     **{"logistic": _logistic, "one_minus_square": _one_minus_square},
     "gt": lambda code, a, b: less(code, b, a),
-    "ge": lambda code, a, b: at_most(code, b, a),
-    "ne": lambda code, a, b: _inverted(code, equal(code, a, b)),
+    "ge": lambda code, a, b: less_equal(code, b, a),
+    "ne": lambda code, a, b: _bit_not(code, equal(code, a, b)),
     "clamp": lambda code, low, x, high: minimum(code, maximum(code, x, low), high),
     "is_finite": lambda code, x: less(code, _absolute(code, x), code.constant(np.inf, FLOAT32)),
     "pow": lambda code, x, y: code(FLOAT32, "pow", x, convert(code, y, FLOAT32)),
-    "rsqrt": lambda code, x: _inverse(code, code(FLOAT32, "sqrt", x)),
-    "tanh": lambda code, x: code(FLOAT32, "score_tanh" if code.follows_score(x) else "tanh", x),
+    "rsqrt": lambda code, x: _reciprocal(code, code(FLOAT32, "sqrt", x)),
+    "tanh": lambda code, x: code(FLOAT32, "score_tanh" if code.depends_on_score(x) else "tanh", x),
 }

@@ -22,15 +22,15 @@ def take(table: Array, offsets: Array, in_order: bool) -> Array:
 def _sums_in_order(size: int, offsets: Array, terms: Array) -> tuple[Array, Array]:
     """Each offset once, with the sum of its terms. The other places get offsets that are out of range."""
     offsets, terms = lax.sort_key_val(offsets, terms)
-    places = jnp.arange(offsets.size, dtype=jnp.int32)
+    indices = jnp.arange(offsets.size, dtype=jnp.int32)
 
     def double(level: Array, sums: Array) -> Array:
         shift = jnp.int32(1) << jnp.asarray(level, jnp.int32)
-        joins = (places >= shift) & (jnp.roll(offsets, shift) == offsets)
+        joins = (indices >= shift) & (jnp.roll(offsets, shift) == offsets)
         return sums + jnp.where(joins, jnp.roll(sums, shift), 0)
 
     levels = 31 if jax.export.is_symbolic_dim(offsets.size) else offsets.size.bit_length()
-    is_last = (offsets != jnp.roll(offsets, -1)) | (places == offsets.size - 1)
+    is_last = (offsets != jnp.roll(offsets, -1)) | (indices == offsets.size - 1)
     return jnp.where(is_last, offsets, size), lax.fori_loop(0, levels, double, terms)
 
 

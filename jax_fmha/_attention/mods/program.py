@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax_fmha._core.sharding import varying_alike
 
 # The user's arguments. A program's other inputs are `TABLES`, the arrays that it indexes, and their tangents.
-CELL = "score", "batch", "head", "query", "key"
+ARGS = "score", "batch", "head", "query", "key"
 TABLES = tuple(f"table{i}" for i in range(8))
 
 

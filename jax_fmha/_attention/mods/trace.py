@@ -15,11 +15,11 @@ from jax import Array
 from jax_fmha._attention.mods import translate
 from jax_fmha._attention.mods.code import is_float
 from jax_fmha._attention.mods.flatten import flattened
-from jax_fmha._attention.mods.program import CELL, TABLES, Constant, Program
+from jax_fmha._attention.mods.program import ARGS, TABLES, Constant, Program
 from jax_fmha._core.arguments import in_jax
 from jax_fmha._core.sharding import Named, spec_of
 
-_MOST_KERNEL_READS = 4  # Of one table. Each keeps a running sum in registers.
+_MAX_KERNEL_READS = 4  # Of one table. Each keeps a running sum in registers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Mods:
     def tables_for_kernels(self) -> list[str]:
         """Those whose gradients the kernels can give."""
         reads = {name: translate.count_reads(tangent, self.sizes) for name, tangent in self.tangents}
-        return [name for name, count in reads.items() if count <= _MOST_KERNEL_READS]
+        return [name for name, count in reads.items() if count <= _MAX_KERNEL_READS]
 
 
-def _called(role: str, function: Any, inputs: Named) -> Array:
+def _call_mod(role: str, function: Any, inputs: Named) -> Array:
     if not callable(function):
         raise TypeError(f"{role} must be a function or None, but got {type(function).__name__}")
     is_mask = role == "mask_mod"
-    arguments = [inputs[name] for name in CELL[is_mask:]]
+    arguments = [inputs[name] for name in ARGS[is_mask:]]
     try:
         inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError as error:
@@ -86,11 +86,11 @@ def _called(role: str, function: Any, inputs: Named) -> Array:
 
 
 def _tangent(program: Program, name: str, inputs: Named) -> Array:
-    moved = jnp.ones_like(inputs[name]) if name == "score" else inputs[f"d_{name}"]
-    return jax.jvp(lambda x: program.run(inputs | {name: x}), (inputs[name],), (moved,))[1]
+    tangent = jnp.ones_like(inputs[name]) if name == "score" else inputs[f"d_{name}"]
+    return jax.jvp(lambda x: program.run(inputs | {name: x}), (inputs[name],), (tangent,))[1]
 
 
-def _with_sizes(tables: Named) -> translate.Sizes:
+def _add_size_table(tables: Named) -> translate.Sizes:
     sizes = tuple(dict.fromkeys(n for x in tables.values() for n in x.shape if jax.export.is_symbolic_dim(n)))
     if not sizes:
         return "", ()
@@ -103,7 +103,7 @@ def _with_sizes(tables: Named) -> translate.Sizes:
     return name, sizes
 
 
-def _whole(x: Any, score_dtype: np.dtype) -> Array:
+def _replicated_table(x: Any, score_dtype: np.dtype) -> Array:
     size = math.prod(x.shape)
     if isinstance(size, int) and not 0 < size < 2**31:
         raise ValueError(
@@ -124,12 +124,13 @@ def traced(
 ) -> tuple[Mods, Named]:
     """The functions, and the arrays that they read. It raises for what the kernels cannot do."""
     tables: Named = {}
-    types = {name: jax.ShapeDtypeStruct((), score_dtype if name == "score" else jnp.int32) for name in CELL}
+    types = {name: jax.ShapeDtypeStruct((), score_dtype if name == "score" else jnp.int32) for name in ARGS}
     given = {role: x for role, x in (("score_mod", score_mod), ("mask_mod", mask_mod)) if x is not None}
     whole = {
-        role: flattened(role, functools.partial(_called, role, x), types, tables) for role, x in given.items()
+        role: flattened(role, functools.partial(_call_mod, role, x), types, tables)
+        for role, x in given.items()
     }
-    inputs, sizes = types | tables, _with_sizes(tables)
+    inputs, sizes = types | tables, _add_size_table(tables)
     final = {role: translate.checked(flattened(role, program.run, inputs)) for role, program in whole.items()}
     mods = Mods(score=final.get("score_mod"), mask=final.get("mask_mod"), sizes=sizes)
     mods.check_length()
@@ -148,4 +149,4 @@ def traced(
             tangents=tuple((name, x) for name, x in tangents if x.reads([f"d_{name}"])),
         )
         mods.check_length()
-    return mods, {name: _whole(x, score_dtype) for name, x in tables.items()}
+    return mods, {name: _replicated_table(x, score_dtype) for name, x in tables.items()}

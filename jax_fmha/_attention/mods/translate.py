@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_fmha._attention.mods import operations
-from jax_fmha._attention.mods.arrays import ON_ARRAYS, Arrays, Element, Lazy, Place
+from jax_fmha._attention.mods.arrays import ON_ARRAYS, Arrays, Coords, ElementFn, Lazy
 from jax_fmha._attention.mods.code import FLOAT32, INT32, TYPE_NAMES, Code, Scalar
 from jax_fmha._attention.mods.program import TABLES, Constant, Operand, Program, Step
 
@@ -31,7 +31,7 @@ class _Translator:
         return self._read(table, INT32, self.code.constant(sizes.index(size), INT32))
 
     def result_of(self, program: Program, read_tangent: Read | None = None) -> Scalar:
-        values: dict[Operand, Lazy] = {name: _fixed(x) for name, x in self.code.inputs.items()}
+        values: dict[Operand, Lazy] = {name: _rank0(x) for name, x in self.code.inputs.items()}
         for name, x in program.inputs:
             if name in TABLES:
                 values[name] = self._arrays.stored(x.shape, functools.partial(self._read, name, x.dtype))
@@ -39,7 +39,7 @@ class _Translator:
                 values[name] = self._arrays.stored(x.shape, read_tangent)
 
         def value_of(x: Operand) -> Lazy:
-            return _fixed(self.code.constant(x.value, x.dtype)) if isinstance(x, Constant) else values[x]
+            return _rank0(self.code.constant(x.value, x.dtype)) if isinstance(x, Constant) else values[x]
 
         try:
             for step in program.steps:
@@ -62,19 +62,19 @@ class _Translator:
 
         def read(offset: Scalar) -> Scalar:
             offsets[offset] = None
-            return self.code.constant(1, FLOAT32) if offset == chosen else self.code.nothing
+            return self.code.constant(1, FLOAT32) if offset == chosen else self.code.symbolic_zero
 
         return self.result_of(tangent, read), list(offsets)
 
-    def _rules(self, step: Step, operands: list[Lazy]) -> list[Element]:
+    def _rules(self, step: Step, operands: list[Lazy]) -> list[ElementFn]:
         code, result, params = self.code, step.results[0][1], dict(step.params)
         if step.name in ON_ARRAYS:
             found = getattr(self._arrays, step.name)(result, *operands, **params)
             return found if step.primitive.multiple_results else [found]
 
-        def at(place: Place) -> Scalar:
+        def at(coords: Coords) -> Scalar:
             own = (
-                x.at(tuple(0 if n == 1 else i for n, i in zip(x.shape, place, strict=False)))
+                x.at(tuple(0 if n == 1 else i for n, i in zip(x.shape, coords, strict=False)))
                 for x in operands
             )
             found = operations.ELEMENTWISE[step.name](
@@ -83,14 +83,14 @@ class _Translator:
             is_narrow = (
                 found.dtype == FLOAT32
                 and result.dtype.itemsize == 2
-                and found not in (*code.constants, code.nothing)
+                and found not in (*code.constants, code.symbolic_zero)
             )
             return code(FLOAT32, "round_to", TYPE_NAMES[result.dtype.name], found) if is_narrow else found
 
         return [at]
 
 
-def _fixed(x: Scalar) -> Lazy:
+def _rank0(x: Scalar) -> Lazy:
     return Lazy((), lambda _: x)
 
 
