@@ -39,7 +39,7 @@ def encode_prompt(tokenizer: Tokenizer, args: argparse.Namespace) -> list[int]:
 
 
 def report(message: str) -> None:
-    """On stderr, which leaves stdout to the text."""
+    """Prints to stderr, so that stdout has only the generated text."""
     print(message, file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""The examples' text: whole, or as documents of bytes that are packed into random training batches."""
+"""Loads the examples' text: as one string, or as documents of bytes packed into random training batches."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ BLANK_LINES = re.compile(rb"(\r?\n){3,}")  # Two or more: one only ends a paragr
 
 class Text(NamedTuple):
     data: np.ndarray  # The documents' bytes, end to end.
-    ends: np.ndarray  # Where each document ends in them.
+    ends: np.ndarray  # Each document's end offset in `data`.
 
 
 class Batch(NamedTuple):
@@ -51,7 +51,7 @@ def load_text(path: Path | None, context: int, separator: re.Pattern[bytes] = BL
 
 
 def random_batches(text: Text, batch: int, context: int, seed: int) -> Iterator[Batch]:
-    """Endless batches. A row is a random stretch of the text, so documents fill it with no padding."""
+    """Endless batches. A row is a random span of the text, so documents fill it with no padding."""
     generator = np.random.default_rng(seed)
     while True:
         offsets = generator.integers(len(text.data) - context, size=(batch, 1)) + np.arange(context + 1)

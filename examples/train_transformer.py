@@ -78,7 +78,7 @@ def train(trainer: Trainer, batches: Iterator[Batch], recipe: Recipe) -> None:
 
 
 def printable(data: bytes) -> str:
-    """A young model emits any byte, and control characters would garble the terminal."""
+    """A barely trained model emits any byte, and control characters would garble the terminal."""
     text = "".join(c if c.isprintable() or c == "\n" else "?" for c in data.decode(errors="replace"))
     encoding = sys.stdout.encoding or "ascii"
     return text.encode(encoding, errors="replace").decode(encoding)

@@ -24,7 +24,7 @@ class Recipe:
 
 
 def mean_loss(model: Transformer, batch: Batch) -> Array:
-    """In nats a byte. A document's first byte is no target: the document before says nothing about it."""
+    """In nats per byte. A document's first byte is not a target: the previous document cannot predict it."""
     tokens, ids = jax.tree.map(jnp.asarray, batch)
     logits = model(tokens[:, :-1], None if ids is None else ids[:, :-1])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].astype(jnp.int32))
@@ -35,7 +35,7 @@ def mean_loss(model: Transformer, batch: Batch) -> Array:
 
 
 class Trainer:
-    """A model with its optimizer. Equal seeds give equal first weights, whichever attention is used."""
+    """A model with its optimizer. Equal seeds give equal initial weights, whichever attention is used."""
 
     def __init__(self, recipe: Recipe, attention: str, seed: int) -> None:
         model = Transformer(recipe.model, ATTENTION_FNS[attention], nnx.Rngs(seed))
@@ -52,7 +52,7 @@ class Trainer:
         return sum(x.size for x in jax.tree.leaves(self._params))
 
     def step(self, batch: Batch) -> Array:
-        """Learns from the batch, and returns the loss in nats a byte without waiting."""
+        """One optimizer step. Returns the loss in nats per byte, without blocking on the device."""
         self._params, self._opt_state, loss = self._jitted_update(self._params, self._opt_state, batch)
         return loss
 

@@ -23,9 +23,9 @@ def _our_attention_fn(segment_ids: Array | None) -> AttentionFn:
 
 
 def _jax_attention_fn(implementation: Literal["xla", "cudnn"], segment_ids: Array | None) -> AttentionFn:
-    # JAX's function knows documents only as a dense mask.
+    # JAX's function has no segment ids, so it gets a dense mask.
     mask = None if segment_ids is None else segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    # The layer's other arguments can go: it is given no mask and no dropout.
+    # The layer's other arguments can be ignored: it is given no mask and no dropout.
     return lambda query, key, value, **_: jax.nn.dot_product_attention(
         query, key, value, mask=mask, is_causal=True, implementation=implementation
     )
@@ -51,14 +51,14 @@ class ModelConfig:
 
 
 def positions_in_documents(segment_ids: Array) -> Array:
-    """Counts from 0 along each row of `[batch, length]`, and again wherever the id changes."""
+    """Position ids `[batch, length]` that restart at 0 wherever the segment id changes."""
     index = jax.lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1)
     is_first = segment_ids != jnp.roll(segment_ids, 1, axis=1)
     return index - jax.lax.cummax(jnp.where(is_first, index, 0), axis=1)
 
 
 def rotate(x: Array, positions: Array) -> Array:
-    """Rotary position embedding of `[batch, length, heads, head_dim]`."""
+    """Rotary position embedding (RoPE) of `[batch, length, heads, head_dim]`."""
     frequencies = 10_000.0 ** -jnp.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
     angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
@@ -78,7 +78,7 @@ class Block(nnx.Module):
         self.down = nnx.Linear(4 * width, width, use_bias=False, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Array, attention_fn: AttentionFn) -> Array:
-        # Flax's layer passes no segment ids on, so a copy of it gets a function that holds this batch's.
+        # Flax's layer cannot pass segment ids, so clone it with an `attention_fn` that holds this batch's.
         attention = nnx.clone(self.attention)
         attention.attention_fn = attention_fn
         x = x + attention(self.attention_norm(x))
@@ -89,7 +89,7 @@ class Transformer(nnx.Module):
     def __init__(self, config: ModelConfig, make_attention_fn: MakeAttentionFn, rngs: nnx.Rngs) -> None:
         self.make_attention_fn = make_attention_fn
         width, dtype = config.width, config.dtype
-        # A product with one-hot rows: a lookup's gradient is a scatter, which is slow onto so few rows.
+        # A one-hot matmul: a lookup's gradient is a scatter-add, which is slow onto so few rows.
         self.embed = nnx.Linear(
             VOCABULARY,
             width,

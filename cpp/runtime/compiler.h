@@ -1,4 +1,4 @@
-// Source to cubin, through the memory cache, the disk cache and NVRTC in that order.
+// Compiles source to a cubin: tries the memory cache, then the disk cache, then NVRTC.
 #pragma once
 
 #include <filesystem>
@@ -19,7 +19,7 @@ struct CompilerPaths {
 
 struct CachePolicy {
   int64_t most_bytes = int64_t(1) << 30;
-  bool required = false;  // A miss is an error.
+  bool required = false;  // A cache miss is an error.
 };
 
 // Thread-safe.
@@ -34,7 +34,7 @@ class Compiler {
  private:
   Nvrtc nvrtc_;
   Headers headers_;
-  Digest environment_;  // Of the compiler and all headers.
+  Digest environment_;  // Hash of NVRTC's identity and all headers.
   DiskCache disk_;
   bool requires_cached_;
   OnceMap<std::pair<std::string, std::string>, Binary> binaries_;

@@ -18,11 +18,11 @@ namespace fmha::runtime {
 namespace {
 
 constexpr std::string_view kEntrySuffix = ".kernel", kTempSuffix = ".draft-", kTempPattern = "XXXXXX";
-// A write takes milliseconds, so the writer of an older draft was killed.
+// A write takes milliseconds, so an older temporary file was left by a process that was killed.
 constexpr time_t kStaleTempSeconds = 600;
 constexpr size_t kLargeEntryBytes = 256 << 10;
 
-// With the key in it, an entry under another's name is damaged too.
+// It covers the key, so that an entry that was renamed fails the check too.
 std::string checksum(const std::string& key, std::string_view data) {
   return Digest().add(key).add(data).hex();
 }
@@ -62,7 +62,7 @@ struct CacheFile {
   std::pair<time_t, long> last_use() const { return {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}; }
 };
 
-// What has the name of an entry or a draft, whoever owns it. Other processes may be deleting files meanwhile.
+// The entries and temporary files, of any owner. Other processes may be deleting files meanwhile.
 std::vector<CacheFile> cache_files(const std::filesystem::path& directory) {
   std::vector<CacheFile> files;
   std::error_code error;
@@ -87,9 +87,9 @@ std::filesystem::path DiskCache::path_of(const std::string& key) const {
 }
 
 DiskCache::Lookup DiskCache::get(const std::string& key) const {
-  // Opening a pipe would otherwise wait for a writer.
+  // Without O_NONBLOCK, opening a FIFO would wait for a writer.
   const OpenFile file(open(path_of(key).c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
-  if (file.descriptor < 0 && errno != ELOOP)  // That is a link.
+  if (file.descriptor < 0 && errno != ELOOP)  // ELOOP is a symlink.
     return {{}, errno == ENOENT || errno == ENOTDIR ? "is missing" : "cannot be opened by this user"};
   struct stat status;
   if (file.descriptor < 0 || fstat(file.descriptor, &status) != 0 || !is_trusted(status))
@@ -99,7 +99,7 @@ DiskCache::Lookup DiskCache::get(const std::string& key) const {
     return {{}, "is damaged"};
   std::string data = entry.substr(Digest::kHexDigits);
   if (!entry.starts_with(checksum(key, data))) return {{}, "is damaged"};
-  futimens(file.descriptor, nullptr);  // Many mounts keep no access times.
+  futimens(file.descriptor, nullptr);  // LRU order goes by mtime, since many mounts keep no atime.
   return {std::move(data)};
 }
 
@@ -107,7 +107,7 @@ std::filesystem::path DiskCache::write_temp(const std::string& key, const std::s
   const auto failure = [&](int code) {
     return std::system_error(code, std::generic_category(), "cannot write to " + directory_.string());
   };
-  std::error_code ignored;  // The next step then fails too.
+  std::error_code ignored;  // On an error, the mkdir below fails too.
   std::filesystem::create_directories(directory_.parent_path(), ignored);
   if (mkdir(directory_.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw failure(errno);
   std::string temp = directory_ / (key + std::string(kTempSuffix) + std::string(kTempPattern));

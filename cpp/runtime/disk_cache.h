@@ -8,9 +8,9 @@
 
 namespace fmha::runtime {
 
-// An entry is a checksum and then the data. It is written as a draft and published by a rename, so nobody
-// needs a lock. Entries are code that will run, so only those that no other user could have written are
-// read. Only this user's files with the names of entries or drafts are ever replaced or deleted.
+// An entry is a checksum and then the data. It is written to a temporary file and renamed atomically, so
+// nobody needs a lock. Entries are code that will run, so only those that no other user could have written
+// are read. Only this user's entries and temporary files are ever replaced or deleted.
 class DiskCache {
  public:
   struct Lookup {
@@ -20,23 +20,23 @@ class DiskCache {
 
   struct Contents {
     int64_t entries = 0, bytes = 0;
-    int64_t untrusted = 0;  // They are not among the entries.
+    int64_t untrusted = 0;  // Not counted in `entries`.
   };
 
   DiskCache(std::filesystem::path directory, int64_t most_bytes)
       : directory_(std::move(directory)), most_bytes_(most_bytes) {}
 
-  // A key is the digits of a Digest. A hit counts as a use.
+  // A key is a Digest's `hex()`. A hit counts as a use for LRU eviction.
   Lookup get(const std::string& key) const;
 
-  // Then deletes old drafts, and the least recently used entries that exceed the bound. Does nothing if the
-  // directory cannot be written: the cache only saves time.
+  // Also deletes stale temporary files, and evicts the least recently used entries above the size limit. Does
+  // nothing if the directory cannot be written: the cache only saves time.
   void put(const std::string& key, const std::string& data) const;
 
-  // Throws std::system_error with what would make `put` do nothing.
+  // Throws std::system_error with the cause if `put` could not write.
   void check_writable() const;
 
-  // Throws std::runtime_error if the directory is closed to this user, or is a file.
+  // Throws std::runtime_error if this user cannot read the directory, or if it is a file.
   Contents contents() const;
 
   // Throws std::system_error if a file cannot be deleted.

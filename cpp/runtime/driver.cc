@@ -10,7 +10,7 @@
 namespace fmha::runtime {
 namespace {
 
-// Values from the driver's stable ABI (cuda.h), which a build therefore does not need.
+// Values from the driver's stable ABI, written out so that the build needs no cuda.h.
 enum DeviceAttribute {
   kMultiprocessorCount = 16,
   kL2CacheSize = 38,
@@ -21,7 +21,7 @@ enum DeviceAttribute {
 constexpr int kMaxDynamicSharedSizeBytes = 8, kProgrammaticStreamSerialization = 6;
 constexpr int kInterleaveNone = 0, kSwizzleNone = 0, kSwizzle128B = 3, kL2Promotion128B = 2, kFillZeros = 0;
 
-// In PTX, which the driver compiles itself, so that it needs no entry in the cache.
+// For the cluster occupancy query. The driver JIT-compiles PTX, so it needs no entry in the kernel cache.
 constexpr char kEmptyKernel[] =
     ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n";
 
@@ -78,7 +78,7 @@ Device current_device() {
   return describe_device(device);
 }
 
-// Of blocks that each take a multiprocessor's shared memory, so the answer holds for smaller ones too.
+// Asks about blocks that each take all of an SM's shared memory, so the answer holds for smaller ones too.
 int current_largest_cluster() {
   static const Call<int*, Function, const LaunchConfig*> get_size("cuOccupancyMaxPotentialClusterSize");
   static auto& sizes = *new OnceMap<u64, int>;
@@ -176,7 +176,7 @@ TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragg
   const i64 strides[] = {head_bytes, row_bytes,
                          ragged ? MapRows::ragged_batch_stride(row_bytes) : shape.rows * row_bytes};
   const int box_sizes[] = {box.columns, 1, box.rows, 1}, steps[] = {1, 1, 1, 1};
-  const int unsigned_type = box.value_bytes / 2;  // Those of 1, 2 and 4 bytes are numbers 0, 1 and 2.
+  const int unsigned_type = box.value_bytes / 2;  // CUtensorMapDataType: UINT8 = 0, UINT16 = 1, UINT32 = 2.
   TensorMap map;
   encode(&map, unsigned_type, 4, data, sizes, strides, box_sizes, steps, kInterleaveNone,
          box.swizzled ? kSwizzle128B : kSwizzleNone, kL2Promotion128B, kFillZeros);

@@ -16,13 +16,13 @@ using Function = struct OpaqueFunction*;
 // Unique for the life of the process, unlike a context's address.
 u64 current_context_id();
 
-// A Device's `largest_cluster` is left at its default, since the driver tells it only of a loaded kernel.
+// A Device's `largest_cluster` is left at its default, since the driver's query needs a loaded kernel.
 Device current_device();
 int current_largest_cluster();  // From sm_90 on.
 
-// These four need no context. The last starts the device's primary one.
+// These four need no current context. `largest_cluster` retains the device's primary context.
 int driver_version();                     // The newest CUDA that it supports, as major * 1000 + minor * 10.
-std::vector<std::string> device_names();  // In the order of the driver's numbers.
+std::vector<std::string> device_names();  // By device ordinal.
 Device describe_device(int device);
 int largest_cluster(int device);
 
@@ -34,7 +34,7 @@ struct Launch {
   bool overlaps_previous;  // Programmatic dependent launch, which needs sm_90.
 };
 
-// These two only add to the stream, so a CUDA graph can capture them. `params` is the kernel's one argument.
+// These two only enqueue work, so a CUDA graph can capture them. `params` is the kernel's one argument.
 void launch(Function function, Launch shape, Stream stream, const void* params);
 void clear_bytes(void* first, size_t count, Stream stream);
 
@@ -43,7 +43,7 @@ struct ArrayShape {
   i64 batches, rows, heads, columns;
 };
 
-// Describes such an array for copies of a box of one head. MapRows says what "ragged" means.
+// A TMA descriptor (CUtensorMap) for such an array, with a box of one head. MapRows explains "ragged".
 TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragged = false);
 
 }  // namespace fmha::runtime

@@ -9,7 +9,7 @@
 
 namespace fmha::runtime {
 
-// Both are called before any kernel is wanted. Nothing is opened until then.
+// Call both before the first `get_kernel` or `compile_ahead`. NVRTC and the cache are opened only then.
 void set_compiler_paths(CompilerPaths paths);
 void set_cache_policy(CachePolicy policy);
 
@@ -17,8 +17,8 @@ void set_cache_policy(CachePolicy policy);
 Function get_kernel(const std::string& source, const std::string& architecture, const std::string& name,
                     int shared_bytes);
 
-// Starts to compile the kernel on another thread, unless that was done before. The future waits when it is
-// destroyed, and keeps a failure to itself: `get_kernel` tries again and reports it.
+// Starts to compile the kernel on another thread, unless that was done before. The future's destructor
+// blocks until it is done, and drops any error: `get_kernel` tries again and reports it.
 std::future<void> compile_ahead(const std::string& source, const std::string& architecture);
 
 }  // namespace fmha::runtime

@@ -25,7 +25,7 @@ Nvrtc::Nvrtc(const std::filesystem::path& library) : library_(library) {
   }
   // The version has no patch number, so the file's size stands in for one.
   identity_ = "NVRTC " + version + " (" + std::to_string(std::filesystem::file_size(library)) + " bytes)";
-  // NVRTC opens this by bare name, and some of its wheels give the loader no way to find it.
+  // NVRTC dlopens this by its bare name, which the loader cannot resolve in some of its wheels.
   dlopen((library.parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_NOW);
 }
 

@@ -24,13 +24,13 @@ class Nvrtc {
   // Throws std::runtime_error if the release is too old for the kernels' source.
   explicit Nvrtc(const std::filesystem::path& library);
 
-  // Tells releases of the compiler apart.
+  // The version and the library's size, for cache keys and error messages.
   const std::string& identity() const { return identity_; }
 
   // Throws std::runtime_error if this release has no such target, and says what to install.
   void check_target(const std::string& architecture) const;
 
-  // Likewise if a driver of this `driver_version()` cannot load what this release compiles.
+  // Throws likewise if a driver of this `driver_version()` cannot load what this release compiles.
   void check_driver(int version) const;
 
   // Thread-safe. Throws std::runtime_error with the compiler's messages.

@@ -27,7 +27,7 @@ def quantization_of(path: Path) -> Quantization:
 
 
 def restore(path: Path, model: Llama) -> None:
-    """Into a model that was loaded with `quantization_of(path)`."""
+    """Loads the adapters into a model that was built with `quantization_of(path)`."""
     try:
         factors = jax_fmha.from_state_dict(safetensors.flax.load_file(path), nnx.state(model, nnx.LoRAParam))
     except ValueError as error:

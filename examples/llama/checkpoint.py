@@ -53,7 +53,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _shards(self) -> dict[str, str]:
-        """Each tensor's file, or nothing if there is only one. The first use downloads the files."""
+        """Each tensor's shard file; empty if there is only one file. The first use downloads the weights."""
         shards = self.read_json(_INDEX, optional=True).get("weight_map", {})
         if self._hub_name:
             self.folder = self._download(sorted(set(shards.values())) or [_WEIGHTS])

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-# The model computes only these. An absent entry means the same.
+# The only supported values. They are also the defaults.
 _ONLY_VALUES = {
     "architectures": ["LlamaForCausalLM"],
     "hidden_act": "silu",
@@ -38,7 +38,7 @@ def _flag(entries: Mapping[str, Any], name: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3.1's longer context: slow rotations become `factor` times slower, and fast ones stay."""
+    """Llama 3.1's RoPE scaling: low frequencies are divided by `factor`, and high ones are unchanged."""
 
     factor: float
     low_freq_factor: float
@@ -84,7 +84,7 @@ class Config:
 
     @classmethod
     def from_json(cls, entries: Mapping[str, Any]) -> Self:
-        """Raises a ValueError that names whatever the model cannot compute. Defaults are transformers'."""
+        """Raises a ValueError that names any unsupported setting. Defaults are transformers'."""
         _require("model_type", entries.get("model_type"), "llama")
         for name, only in _ONLY_VALUES.items():
             if entries.get(name) is not None:
@@ -119,7 +119,7 @@ class Config:
 
     @property
     def rope_frequencies(self) -> np.ndarray:
-        """Radians a position, for each pair of a head's dims."""
+        """Radians per position, for each pair of a head's dims."""
         frequencies = float(self.rope_theta) ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
         return (self.rope_scaling(frequencies) if self.rope_scaling else frequencies).astype(np.float32)
 

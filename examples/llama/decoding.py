@@ -1,4 +1,4 @@
-"""Generates tokens, a few in each call of one compiled loop."""
+"""Autoregressive decoding, with a few steps in each dispatch of one jitted loop."""
 
 import functools
 import itertools
@@ -12,9 +12,9 @@ from jax import Array
 
 from examples.llama.model import Cache, Llama
 
-# Starting a program with hundreds of weights takes the host about as long as a step takes a fast GPU.
+# Dispatching a program with hundreds of weights takes the host about as long as a step takes a fast GPU.
 STEPS_A_DISPATCH = 4
-# A block's rotations and its two writes to the cache are small kernels, which can then run side by side.
+# Lets a block's small kernels (RoPE and the two KV cache writes) run concurrently in the CUDA graph.
 COMPILER_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
@@ -47,7 +47,7 @@ def _steps(
     key: Array,
     temperature: float,
 ) -> tuple[tuple[Array, Cache], Array]:
-    """The last token with the cache, and all the tokens."""
+    """Returns `((last token, cache), all new tokens)`."""
     model = jax.tree.unflatten(structure, weights)
 
     def step(state: tuple[Array, Cache], _: None) -> tuple[tuple[Array, Cache], Array]:
@@ -58,7 +58,7 @@ def _steps(
 
 
 class _Stopwatch:
-    """Times the loop's calls after the first, which leaves out the prompt and compilation."""
+    """Times the loop's calls after the first, which leaves out prefill and compilation."""
 
     def __init__(self) -> None:
         self._calls: list[Array] = []
@@ -99,7 +99,7 @@ class Generation:
         self.tokens_a_second = stopwatch.tokens_a_second()
 
     def _dispatches(self, stopwatch: _Stopwatch) -> Iterator[Array]:
-        """The last may run past the limit."""
+        """Yields each dispatch's tokens. The last dispatch may run past the limit."""
         cache = self._model.empty_cache(1, len(self._prompt) + self._limit, spare=STEPS_A_DISPATCH)
         weights, structure = jax.tree.flatten(self._model)
         prompt = jnp.array([self._prompt], jnp.int32)

@@ -1,4 +1,4 @@
-"""The network, with its cache of keys and values.
+"""The network, with its KV cache.
 
 The blocks are a list and not a scanned stack, because before jax 0.11.1 XLA copies each layer's weights out
 of a stack. Each piece is jitted, so a call outside `jit` compiles one block, however many there are.
@@ -17,10 +17,10 @@ from jax import Array
 import jax_fmha.flax
 from examples.llama.config import Config
 
-# The output projection makes the logits themselves, so it keeps 8 bits whatever the blocks have.
+# The LM head's error goes straight into the logits, so it keeps 8 bits whatever the blocks have.
 HEAD_FORMAT = "int8"
 
-Tensors = Callable[[str, tuple[int, ...]], Array]  # From a name in a checkpoint, and the shape it must have.
+Tensors = Callable[[str, tuple[int, ...]], Array]  # Loads a checkpoint's tensor by name and expected shape.
 Attend = Callable[[Array, Array, Array, Array | None], Array]  # Like `causal_attention`.
 KeysAndValues = tuple[Array, Array]  # Each `[batch, size, key heads, head dim]`.
 
@@ -38,7 +38,7 @@ class Cache(NamedTuple):
 
 
 def causal_attention(query: Array, key: Array, value: Array, start: Array | None) -> Array:
-    """With a `start`, the keys and values are a cache, in which the queries stand from there on."""
+    """With a `start`, the keys and values are a KV cache, and the first query has that position."""
     lengths = None if start is None else start + query.shape[1]
     return jax_fmha.attention(
         query, key, value, is_causal=True, query_offset=start, key_value_seq_lengths=lengths
@@ -46,7 +46,7 @@ def causal_attention(query: Array, key: Array, value: Array, start: Array | None
 
 
 def _apply_rope(x: Array, rotations: Array) -> Array:
-    """Rotary position embedding of `[batch, length, heads, head dim]`."""
+    """Rotary position embedding (RoPE) of `[batch, length, heads, head dim]`."""
     cos, sin = rotations[:, None, :, None, None, :]
     # Without a concatenation, XLA rotates the keys in the kernel that writes them to the cache.
     halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
@@ -55,7 +55,7 @@ def _apply_rope(x: Array, rotations: Array) -> Array:
 
 
 def _linear(tensors: Tensors, inputs: int, outputs: dict[str, int], use_bias: bool) -> nnx.Linear:
-    """The named layers of a checkpoint side by side, since one wide product is faster than several."""
+    """Fuses the checkpoint's named layers into one, since one wide matmul is faster than several."""
     kernel = jnp.concatenate([tensors(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]).T
     return nnx.Linear(
         *kernel.shape,
@@ -110,7 +110,7 @@ class Block(nnx.Module):
 
 
 class Ends(nnx.Module):
-    """What comes before the blocks and after them."""
+    """The embedding, the final norm and the LM head."""
 
     def __init__(self, config: Config, tensors: Tensors) -> None:
         self.config = config
@@ -121,7 +121,7 @@ class Ends(nnx.Module):
 
     @jax.jit
     def embed(self, tokens: Array, start: Array | None) -> tuple[Array, Array]:
-        """The tokens' vectors, and the cosines and sines `[2, length, head dim / 2]` of their positions."""
+        """The token embeddings, and RoPE's cosines and sines `[2, length, head dim / 2]`."""
         positions = jnp.arange(tokens.shape[1]) + (0 if start is None else start)
         angles = jnp.outer(positions.astype(jnp.float32), jnp.asarray(self.config.rope_frequencies))
         # Without the barrier, XLA computes them again in every block.
@@ -162,7 +162,7 @@ class Llama(nnx.Module):
         return sum(x.nbytes for x in jax.tree.leaves(self))
 
     def empty_cache(self, batch: int, size: int, spare: int = 0) -> Cache:
-        """The `spare` slots are for steps whose results are dropped, so they may pass the longest context."""
+        """The `spare` slots are for steps whose results are dropped, so they may exceed the context."""
         self.config.check_context(size)
         shape = batch, size + spare, self.config.key_heads, self.config.head_dim
         layers = [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks]
@@ -176,7 +176,7 @@ class Llama(nnx.Module):
         return self.ends.logits(x)
 
     def extend(self, tokens: Array, cache: Cache, attend: Attend = causal_attention) -> tuple[Array, Cache]:
-        """The logits `[batch, vocabulary]` after `tokens`, and the longer cache. The old one is used up.
+        """The logits `[batch, vocabulary]` after `tokens`, and the updated cache. The old one is donated.
 
         The length is not known while tracing, so overflowing the cache gives NaN rather than an error.
         """

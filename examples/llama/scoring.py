@@ -1,4 +1,4 @@
-"""How well a model predicts a text."""
+"""A model's loss and perplexity on a text."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def _cross_entropy(logits: Array, targets: Array) -> Array:
 
 
 def mean_loss(model: Llama, windows: Array | np.ndarray) -> Array:
-    """In nats a token."""
+    """In nats per token."""
     return _cross_entropy(model(jnp.asarray(windows[:, :-1])), windows[:, 1:])
 
 

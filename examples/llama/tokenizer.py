@@ -1,4 +1,4 @@
-"""Between text and a checkpoint's tokens."""
+"""A checkpoint's tokenizer and chat template."""
 
 import datetime
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _render(template: str, **variables: Any) -> str:
-    """With the settings and functions that transformers gives a template."""
+    """Renders a chat template with the Jinja settings and functions that transformers uses."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -68,7 +68,7 @@ class Tokenizer:
         return tokens
 
     def encode_chat(self, message: str, system: str | None = None) -> list[int]:
-        """A conversation up to the start of the model's answer."""
+        """The tokens of a conversation, up to the start of the model's answer."""
         if self.chat_template is None:
             raise ValueError("the checkpoint has no chat template")
         turns = {"system": system, "user": message}
@@ -84,7 +84,7 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=False)  # The template has written them.
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that `tokens` add to the prompt. A character waits until all its bytes have come."""
+        """The text that `tokens` add to the prompt. A character is yielded once all its bytes have come."""
         stream = tokenizers.decoders.DecodeStream(list(prompt), skip_special_tokens=True)
         for token in tokens:
             if text := stream.step(self._tokenizer, token):

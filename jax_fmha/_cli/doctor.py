@@ -28,7 +28,7 @@ class _Report:
 
     @contextlib.contextmanager
     def checking(self, topic: str, fix: str = "", needed: bool = True) -> Iterator[None]:
-        """An error in the body is a finding."""
+        """Reports an error in the body instead of raising it. It is a fault only if `needed`."""
         try:
             yield
         except (OSError, RuntimeError, ValueError) as error:
@@ -78,7 +78,7 @@ def _check_jax(report: _Report, needs_gpu: bool) -> None:
 
 
 def _check_operations(report: _Report) -> None:
-    """In a cache of their own, so that NVRTC runs and the user's cache stays as it is."""
+    """Uses a temporary kernel cache, so that NVRTC really runs and the user's cache is untouched."""
     with report.checking("check"), tempfile.TemporaryDirectory() as folder:
         _extension.set_compiler_paths(runtime.compiler_paths(Path(folder)))
         _extension.set_cache_policy(_extension.CachePolicy())

@@ -17,7 +17,7 @@ from jax_fmha._cli.program_kernels import kernels_of
 from jax_fmha._core import runtime
 from jax_fmha._core.sharding import Shape
 
-# The GPUs that the planner's descriptions are of, or are equal to.
+# GPU models that match one of the planner's device descriptions.
 _MODELS = {
     "V100": "sm_70",
     "T4": "sm_75",
@@ -121,7 +121,7 @@ def _compile(kernels: list[_extension.KernelPlan]) -> None:
         for number, line in enumerate(pool.map(compiled, kernels), 1):
             print(f"[{number}/{len(kernels)}] {line}", flush=True)
 
-    # The cache drops entries silently, so look them up as a run with the switch on will.
+    # The cache drops entries silently, so look them up as a run with JAX_FMHA_REQUIRE_CACHED will.
     reader = _extension.Compiler(paths, _extension.CachePolicy(required=True))
     try:
         for kernel in kernels:

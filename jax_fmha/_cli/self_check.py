@@ -11,7 +11,7 @@ from jax import Array
 
 import jax_fmha
 
-_MAX_ERROR = 0.01  # Of the norm. Rounding to float16 gives a tenth of that or less.
+_MAX_ERROR = 0.01  # Relative, in the L2 norm. Rounding to float16 gives a tenth of that or less.
 
 
 def _forward_backward(attend: Callable[..., Array], *operands: Array) -> tuple[Array, ...]:
@@ -21,7 +21,7 @@ def _forward_backward(attend: Callable[..., Array], *operands: Array) -> tuple[A
 
 @jax.jit
 def _results(x: Array) -> dict[str, tuple[Any, Any]]:
-    """Ours and the formula's, by operation."""
+    """Our result and the reference, for each operation."""
     wide, weight = x.astype(jnp.float32), jax_fmha.quantize(x[1, 0], "int8")
     return {
         "attention": (
@@ -37,7 +37,7 @@ def _results(x: Array) -> dict[str, tuple[Any, Any]]:
 
 
 def self_check() -> str:
-    """Says what agreed, or raises RuntimeError."""
+    """Returns a line that names the operations checked. Raises RuntimeError on a mismatch."""
     results = jax.device_get(
         _results(np.random.default_rng(0).standard_normal((3, 2, 128, 128)).astype("f2"))
     )

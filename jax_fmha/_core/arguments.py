@@ -1,4 +1,4 @@
-"""The checks of arguments that several operations make."""
+"""Argument checks that several operations share."""
 
 from typing import Any
 

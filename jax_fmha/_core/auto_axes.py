@@ -1,7 +1,7 @@
 """Lets a lowering depend on how XLA shards a call over Auto axes, which XLA decides only afterwards.
 
-The lowering has a branch for each way to shard, and selects one by an index that becomes a constant once XLA
-has partitioned the program. XLA then removes the others. Each gives the right result under any sharding.
+The lowering emits a branch for each possible sharding, and selects one by an index that XLA constant-folds
+after SPMD partitioning, which leaves the others dead. Every branch is correct under any sharding.
 """
 
 import dataclasses
@@ -28,10 +28,10 @@ _NO_MESH = AbstractMesh((), ())
 
 @dataclasses.dataclass(frozen=True)
 class AutoAxes:
-    """The axes that XLA may shard a call over, and what one branch takes it to have done."""
+    """The mesh axes that XLA may shard a call over, and the sharding that one branch assumes."""
 
     mesh: AbstractMesh = _NO_MESH
-    counts: tuple[tuple[Hashable, int], ...] = ()  # The shards of some labels.
+    counts: tuple[tuple[Hashable, int], ...] = ()  # Shard counts of some labels (see sharding.py).
 
     @classmethod
     def of(cls, context: Any) -> "AutoAxes":
@@ -49,7 +49,7 @@ class AutoAxes:
         return math.prod(self.sizes)
 
     def shards(self, label: Hashable) -> int:
-        """A label that was not counted may have all the devices that the others leave."""
+        """A label with no count is assumed to be sharded over all the remaining devices."""
         counts = dict(self.counts)
         return counts.get(label, self.devices // math.prod(counts.values()))
 
@@ -66,7 +66,7 @@ def common_shards(devices: int, size: int) -> int:
 
 
 def _shardings(sizes: Counts, labels: int) -> list[Counts]:
-    """The labels' shards, for each way to give every mesh axis to one label or to none."""
+    """The labels' shard counts, for each assignment of every mesh axis to one label or to none."""
     shardings = {(1,) * labels}
     for size in sizes:
         shardings |= {(*x[:i], x[i] * size, *x[i + 1 :]) for x in shardings for i in range(labels)}
@@ -79,8 +79,8 @@ def _divisors(number: int) -> list[int]:
 
 @functools.cache
 def _nearest_shardings(sizes: Counts, labels: int) -> list[int]:
-    """For any counts, in order, the least way that keeps those shards. Where labels compete for an axis, the
-    last keeps its own."""
+    """For each combination of measured shard counts, the index of the smallest sharding that includes them.
+    Where labels compete for a mesh axis, the last label wins."""
     shardings = np.array(_shardings(sizes, labels))
     return [
         np.lexsort([-shardings.prod(1), *np.gcd(shardings, found).T])[-1]
@@ -89,8 +89,8 @@ def _nearest_shardings(sizes: Counts, labels: int) -> list[int]:
 
 
 def _shard_count(label: Hashable, arrays: Iterable[tuple[Array, Labels]], axes: AutoAxes) -> Array:
-    """The label's shards. It is a sum of zeros that are sharded like the label: each shard starts its part
-    from the initial value, and so does the sum of the parts."""
+    """Measures the label's shard count by reducing zeros, sharded like it, with an initial value of 1: each
+    shard's partial sum adds that 1, and so does the final sum."""
     having = [(x, labels.index(label)) for x, labels in arrays if label in labels]
     most = max(common_shards(axes.devices, x.shape[axis]) for x, axis in having)
     marks = [
@@ -101,11 +101,11 @@ def _shard_count(label: Hashable, arrays: Iterable[tuple[Array, Labels]], axes: 
         for x, axis in having
         if x.shape[axis] % most == 0
     ]
-    # Until it has partitioned the program, XLA cannot see through the constraint and drop the marks.
+    # The constraint hides the False until after partitioning, or XLA would fold `marks` away too early.
     mesh = jax.typeof(having[0][0]).sharding.mesh
     false = lax.with_sharding_constraint(False, jax.NamedSharding(axes.mesh if mesh.empty else mesh, jax.P()))
-    # XLA folds the parts' exchange away only if it is an all-gather, which two operands make it, of vectors.
-    # A shard's sum needs two terms, or XLA leaves out the initial value.
+    # XLA folds the collective away only if it is an all-gather of vectors, as for a two-operand reduce.
+    # Each shard must reduce two elements, or XLA leaves out the initial value.
     zeros = lax.broadcast((functools.reduce(jnp.logical_or, marks) & false).astype(jnp.int32), (2, 2))
     one = np.int32(1)
     sums = lax.reduce((zeros, zeros), (one, one), lambda a, b: (a[0] + b[0], a[1] + b[1]), (1, 2))
@@ -119,9 +119,9 @@ def by_shards(
     plan: Callable[[AutoAxes], Any],
     run: Callable[[AutoAxes], Result],
 ) -> Result:
-    """`run`, told how many shards each of `labels` has in `arrays`. Ways with equal plans share a branch.
+    """Calls `run` with the shard counts of `labels` in `arrays`. Shardings with equal `plan` share a branch.
 
-    The labels for which too high a count costs most come first: on a large mesh, the last are not counted.
+    List first the labels whose count is costliest to overestimate: on a large mesh, the last are not counted.
     """
     for count in range(len(labels), -1, -1):
         shardings = _shardings(axes.sizes, count)
@@ -138,5 +138,5 @@ def by_shards(
         rank = (divisors < _shard_count(label, arrays, axes)).sum(dtype=jnp.int32)
         entry = entry * len(divisors) + rank
     index = lax.dynamic_index_in_dim(table, entry, keepdims=False)
-    # Not a switch, which XLA keeps if any of its branches has a collective.
+    # Not `lax.switch`, which XLA keeps if any of its branches has a collective.
     return jax.tree.map(functools.partial(lax.select_n, index), *(run(assumed[i]) for i in branches))

@@ -1,4 +1,4 @@
-"""How an operation chooses between its kernels and plain JAX."""
+"""Back end dispatch: how an operation chooses between its CUDA kernels and plain JAX."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ _ALLOW_TF32 = (
 
 @dataclasses.dataclass(frozen=True)
 class BackendOptions:
-    """The part of a primitive's parameter `options` that every operation has."""
+    """The fields that every primitive's `options` param has."""
 
     precision: jax.lax.PrecisionLike
     implementation: Implementation | None
@@ -54,7 +54,7 @@ class BackendOptions:
 
     @property
     def forced(self) -> str:
-        """The family or the atom that `implementation` names, or ""."""
+        """The kernel family or MMA atom that `implementation` names, or ""."""
         return (self.implementation or "").partition(":")[2]
 
     @property
@@ -75,7 +75,7 @@ class BackendOptions:
 
 
 def is_concrete(*arrays: Any) -> bool:
-    """Whether no size is one of `jax.export`'s symbols."""
+    """Whether no shape has a symbolic dimension of `jax.export`."""
     return not any(jax.export.is_symbolic_dim(size) for x in jax.tree.leaves(arrays) for size in x.shape)
 
 
@@ -87,7 +87,7 @@ def check_implementation(x: Any) -> None:
 
 
 def implementation_for(name: str, dtype: np.dtype, given: Implementation | None) -> Implementation | None:
-    """For an operation whose kernels have no float64."""
+    """Sends float64 to plain JAX, for an operation that has no float64 kernels."""
     if dtype != jnp.float64:
         return given
     if given not in (None, "xla"):
@@ -99,7 +99,7 @@ def implementation_for(name: str, dtype: np.dtype, given: Implementation | None)
 
 
 def current_precision(x: Any) -> jax.lax.PrecisionLike:
-    """What `jnp.dot` would use here and now: lowering may happen outside `jax.default_matmul_precision`."""
+    """Resolves it as `jnp.dot` does, when tracing: lowering may be outside `jax.default_matmul_precision`."""
     operand = jax.ShapeDtypeStruct((1,), jnp.float32)
     try:
         (dot,) = jax.make_jaxpr(lambda a: jax.lax.dot(a, a, precision=x))(operand).eqns

@@ -1,4 +1,4 @@
-"""The dtype that every operation adds in."""
+"""The accumulator dtype of every operation."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
-"""Makes an eager call one program.
+"""Compiles an eager call as one XLA program.
 
-Run one by one, each reshape would copy its operand, and `jax.debug_nans` and `jax.debug_infs` would see
-values that reach no result: NaN in padding, or the residual of a row with no keys.
+Run op by op, each reshape would copy its operand, and `jax.debug_nans` and `jax.debug_infs` would see
+values that reach no result: NaN in padding, or the LSE of a fully masked row.
 """
 
 import functools
@@ -15,8 +15,8 @@ Result = TypeVar("Result")
 
 
 def one_program(*static: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """`jax.jit` with these static arguments. It leaves no mark on a traced caller, and `jax.disable_jit`
-    steps over it as over a primitive."""
+    """`jax.jit` with these static arguments. It is inlined into a traced caller's jaxpr, and stays compiled
+    under `jax.disable_jit`, like a primitive."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         jitted = jax.jit(function, static_argnames=static, inline=True)

@@ -1,7 +1,7 @@
-"""Sharding that JAX's types show: Explicit axes, and the axes that an array varies over under `shard_map`.
+"""Sharding in JAX's types: Explicit mesh axes, and varying manual axes under `shard_map`.
 
-An operation names each axis that it can be cut along with a label, which its arrays have in common. A batch
-dim's label is its index.
+An operation gives each dim that it can be sharded along a *label*, like an einsum subscript, which its arrays
+share. A batch dim's label is its index.
 """
 
 import math
@@ -24,7 +24,7 @@ Named = dict[str, Array]
 
 
 def varying_alike(arrays: Tree, others: Any = None) -> Tree:
-    """Under `shard_map`, makes each array vary over every axis that any of them or of `others` does."""
+    """Under `shard_map`, casts each array to vary over every axis that any of `arrays` or `others` does."""
 
     def axes_of(x: Array) -> frozenset[Any]:
         return jax.typeof(x).manual_axis_type.varying
@@ -36,7 +36,7 @@ def varying_alike(arrays: Tree, others: Any = None) -> Tree:
 
 
 def spec_of(aval: ShapedArray) -> jax.P:
-    """An operand's. No operation has a rule for partial sums, which the gradient of a reduced array is."""
+    """An operand's PartitionSpec. No operation takes unreduced axes, which a reduced array's gradient has."""
     spec = aval.sharding.spec
     if spec.reduced or spec.unreduced or aval.manual_axis_type.unreduced:
         raise ValueError(
@@ -56,7 +56,7 @@ def like(tangent: Array, primal: Array) -> Array:
 
 
 def summed_to(x: Array, aval: ShapedArray) -> Array:
-    """The cotangent of an operand of the same rank, which was broadcast and resharded to become like `x`."""
+    """Transposes a broadcast: sums, casts and reshards the cotangent `x` to `aval`, which has its rank."""
     if axes := [axis for axis, size in enumerate(aval.shape) if size != x.shape[axis]]:
         x = x.sum(axes, sum_dtype(x.dtype), keepdims=True)
     return _resharded(x.astype(aval.dtype), aval)
@@ -87,7 +87,7 @@ class Placement:
         return math.prod(self.mesh.shape[axis] for axis in self.axes.get(label, ()))
 
     def _entries(self, name: str, shape: Shape) -> list[MeshAxes]:
-        """An axis that the shards do not divide, such as one of size 1, stays whole."""
+        """A dim that the shard count does not divide, such as one of size 1, is replicated."""
         return [
             self.axes.get(label, ()) if size % self.shards(label) == 0 else ()
             for label, size in zip(self.labels[name], shape, strict=True)
@@ -103,7 +103,7 @@ class Placement:
     def on_each_shard(
         self, function: Callable[[Named], Named], arrays: Named, results: Mapping[str, Any]
     ) -> Named:
-        """A result that is whole along a sharded label is the sum of what the shards give."""
+        """Runs `function` under `shard_map`. A result is summed over the axes that it is not sharded on."""
         if not self.axes:
             return function(arrays)
 
@@ -132,8 +132,8 @@ class Placement:
 
 
 def sharded_like(model: Array, function: Callable[..., Tree], *arrays: Any) -> Tree:
-    """Calls plain JAX that has no rule for Explicit axes, and leaves its sharding to XLA. Results of the
-    model's rank are sharded like it, and others not at all."""
+    """Calls plain JAX that has no sharding rule for Explicit axes, under `auto_axes`. Results that have the
+    rank of `model` are sharded like it, and the others are replicated."""
     aval, avals = jax.typeof(model), map(jax.typeof, jax.tree.leaves((model, arrays)))
     if (mesh := next((x.sharding.mesh for x in avals if any(spec_of(x))), None)) is None:
         return function(*arrays)

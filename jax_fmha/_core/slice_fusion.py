@@ -1,6 +1,6 @@
 """Limits what XLA's dynamic-slice fusion does to a custom call.
 
-The fusion folds slices of the operands, and updates that take the results, into the call's pointers. Slices
+It folds slices of the operands, and dynamic-update-slices of the results, into the call's pointers. Slices
 are worth keeping: `scan` then reads stacked weights and caches with no copy. An optimization barrier stops
 the fusion, and costs a copy only where it would have folded something. Each array gets its own, because the
 fusion can look through a barrier on a tuple.
@@ -31,8 +31,8 @@ def likely_bytes(x: Array | jax.ShapeDtypeStruct) -> int:
 
 def operands(arrays: Sequence[Array], in_place: Collection[int]) -> list[Array]:
     """XLA fails to compile a call that folds both a slice and a slice of that, as `x` and `x[:, -1:]` are if
-    `x` is scanned over. So slices are folded only for the positions `in_place`, which cannot nest, or else
-    for the largest operand; and for operands of just their size."""
+    `x` is scanned over. So only the operands at the indices `in_place`, which cannot nest, may be folded (by
+    default the largest operand), and others of exactly their size. The rest get a barrier."""
     kept = [arrays[i] for i in in_place] or [max(arrays, key=likely_bytes)]
 
     def may_fold(i: int) -> bool:
@@ -42,5 +42,5 @@ def operands(arrays: Sequence[Array], in_place: Collection[int]) -> list[Array]:
 
 
 def results(arrays: Sequence[Array]) -> list[Array]:
-    """With an update folded in, a result may lie on an operand or be misaligned, and the call be cloned."""
+    """With an update folded in, a result could alias an operand or be misaligned, and the call be cloned."""
     return [_barrier(x) for x in arrays]

@@ -19,7 +19,7 @@ __all__ = [
     "quantize_model",
 ]
 
-# These import Flax, which is optional and slow to load, so each waits for its first use.
+# These import Flax, which is optional and slow to load, so they are imported lazily.
 _MODULE_OF = {
     "QuantizedDense": "_quantized_linen",
     "QuantizedKernel": "_quantized_nnx",

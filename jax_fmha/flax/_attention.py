@@ -54,12 +54,12 @@ def _refuse_unfusable(module: object, **einsums: object) -> None:
 
 
 def _position(mask: Array | None, query: Array, key: Array) -> Array | int:
-    """That of a lone query, whose keys may be a cache."""
+    """The position of a single query, whose keys may be a KV cache."""
     if (caller := calling_layer()) is not None and (position := caller.cache_position()) is not None:
         return position
     if mask is None:
         return 0
-    # Of any other cache, only the mask says how far it is filled.
+    # For a cache that is not the layer's own, only the mask says how far it is filled.
     batch, keys = query.shape[:-3], key.shape[-3]
     cells = (*batch, query.shape[-2], 1, keys)
     kept = jnp.asarray(array_options.mask(jnp.asarray(mask, bool), cells)).any((-3, -2))
@@ -89,7 +89,7 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     _check_names(options)
     check_implementation(options.get("implementation"))
     checks.flag("is_causal", options.get("is_causal", False))
-    # Flax compares functions by identity, so equal options must give the same one, or jit traces anew.
+    # Flax compares functions by identity, so equal options must give the same one, or jit retraces.
     if all(map(_is_plain, options.values())):
         return _shared_attention_fn(**dict(sorted(options.items())))
     if _may_have_variables():
@@ -100,12 +100,12 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 
 
 def _may_have_variables() -> bool:
-    """Flax is optional, and slow to load."""
+    """Checks without importing Flax, which is optional and slow to load."""
     return "flax.nnx" in sys.modules
 
 
 def _set_up_linen_mods(options: dict[str, Any]) -> None:
-    """A linen module makes its parameters in its first call, which must not be inside `attention`'s trace."""
+    """A linen module creates its params in its first call, which must not be inside `attention`'s trace."""
     linen = sys.modules.get("flax.linen")
     for name, scores in (("score_mod", 1), ("mask_mod", 0)):
         if linen is not None and isinstance(mod := options.get(name), linen.Module):
@@ -136,7 +136,7 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
         precision: jax.lax.PrecisionLike = None,
         module: object = None,
         is_causal: bool = False,
-        force_fp32_for_softmax: bool = False,  # Always met: the softmax is float32 either way.
+        force_fp32_for_softmax: bool = False,  # Ignored: the softmax is always float32.
         qk_attn_weights_einsum: Callable[..., Array] | None = None,
         attn_weights_value_einsum: Callable[..., Array] | None = None,
     ) -> Array:

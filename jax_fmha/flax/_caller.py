@@ -1,4 +1,4 @@
-"""The Flax layer that is calling an `attention_fn`.
+"""Finds the Flax layer that is calling an `attention_fn`.
 
 A layer passes neither itself nor its cache index, and nnx keeps no list of the modules that are running. So
 they are found on Python's call stack.
@@ -16,11 +16,11 @@ from jax import Array
 from jax_fmha.flax._references import LIBRARIES
 
 _LINEN, _NNX = "MultiHeadDotProductAttention.__call__", "MultiHeadAttention.__call__"
-_CACHES_TRACES = {"pjit", "ad_checkpoint", "control_flow"}  # `vmap`, `grad` and `shard_map` keep none.
+_CACHES_TRACES = {"pjit", "ad_checkpoint", "control_flow"}  # `vmap`, `grad` and `shard_map` do not.
 
 
 def stack() -> list[FrameType]:
-    """The frames outside this package, from the innermost."""
+    """The call stack's frames outside this package, innermost first."""
     frames, frame = [], inspect.currentframe().f_back  # type: ignore[union-attr]
     while frame is not None:
         if _module_path(frame)[0] != "jax_fmha":
@@ -42,13 +42,13 @@ def _module_path(frame: FrameType) -> list[str]:
 
 def is_transformation(frame: FrameType) -> bool:
     path = _module_path(frame)
-    return path[0] == "jax" and path[-1] != "traceback_util"  # Which also wraps linen's `apply`.
+    return path[0] == "jax" and path[-1] != "traceback_util"  # That one also wraps linen's `apply`.
 
 
 def may_reuse_trace(frames: Sequence[FrameType]) -> bool:
-    """Whether JAX may skip the first of `frames` when the last runs again, and keep what the first read.
+    """Whether a cached trace may stand in for the innermost frame when the outermost runs again.
 
-    It keeps a trace for each function, so one that these frames define is traced every time.
+    JAX caches traces by function object, so a function that these frames define is retraced every time.
     """
     function = None
     for i, frame in enumerate(frames):
@@ -64,14 +64,14 @@ def may_reuse_trace(frames: Sequence[FrameType]) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    frames: list[FrameType]  # Up to the layer's.
+    frames: list[FrameType]  # From the innermost to the layer's `__call__`.
 
     @property
     def layer(self) -> Any:
         return self_of(self.frames[-1])
 
     def cache_position(self) -> Array | None:
-        """That of the layer's one query, or None outside decode mode."""
+        """The cache index of the layer's single query, or None outside decode mode."""
         layer, frame = self.layer, self.frames[-1]
         is_linen, given = frame.f_code.co_qualname == _LINEN, frame.f_locals.get("decode")
         if not (layer.decode if is_linen or given is None else given):

@@ -1,6 +1,6 @@
 """Finds the copy of an nnx module that is running.
 
-nnx transforms a copy of the model, and a function in it goes on referring to the original.
+nnx transformations run a copy of the model, while a closure stored in it still refers to the original.
 """
 
 import itertools
@@ -18,7 +18,7 @@ _CONTAINERS = nnx.Pytree, dict, list, tuple
 
 
 def being_built() -> list[nnx.Pytree]:
-    """The modules whose constructors are running, from the innermost."""
+    """The modules whose constructors are running, innermost first."""
     found = (self_of(x) for x in stack() if x.f_code.co_name in ("__init__", "__post_init__"))
     return [x for x in found if isinstance(x, nnx.Pytree)]
 
@@ -32,7 +32,7 @@ def _is_copy(x: nnx.Pytree, marked: nnx.Pytree) -> bool:
 
 
 def with_ancestors(roots: Iterable[Any]) -> Iterator[tuple[nnx.Pytree, ...]]:
-    """Each module in `roots`, followed by those that hold it. Far quicker than `nnx.iter_graph`."""
+    """`(module, parent, grandparent, ...)` for each module in `roots`. Far faster than `nnx.iter_graph`."""
     queue: list[tuple[Any, tuple[nnx.Pytree, ...]]] = [(x, ()) for x in roots]
     seen = set()
     for x, chain in queue:
@@ -42,13 +42,13 @@ def with_ancestors(roots: Iterable[Any]) -> Iterator[tuple[nnx.Pytree, ...]]:
                 yield (chain := (x, *chain))
                 x = vars(x)
             parts = x.values() if isinstance(x, dict) else x
-            # The first item stands for the rest of a long table, such as a vocabulary.
+            # Skip a long container, such as a vocabulary, unless its first item is a module.
             if len(parts) < 1000 or isinstance(next(iter(parts)), nnx.Pytree):
                 queue += [(part, chain) for part in parts if isinstance(part, _CONTAINERS)]
 
 
 def contains_attention(x: Any) -> bool:
-    """Whether it is a module with attention in it, which no option of attention can call."""
+    """Whether `x` is a module that contains attention, which a `score_mod` or `mask_mod` never calls."""
     modules = with_ancestors([x] if isinstance(x, nnx.Pytree) else [])
     return any(vars(module).keys() & {_MARK, "attention_fn"} for module, *_ in modules)
 
@@ -59,9 +59,9 @@ def _visible_modules(frame: FrameType) -> list[nnx.Pytree]:
 
 
 def enclosing(*known: nnx.Pytree) -> Iterator[nnx.Pytree]:
-    """The modules that are running in this trace, each followed by those that hold it.
+    """The modules that are running in this trace, each followed by its ancestors.
 
-    A holder is found if it is in one of `known`, or in a variable of a calling function.
+    An ancestor is found if it is under one of `known`, or under a local or global of a calling function.
     """
     frames = stack()
     for i, frame in enumerate(frames):

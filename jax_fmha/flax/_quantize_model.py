@@ -13,7 +13,7 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 def _swapped(value: Any, replacements: dict[int, QuantizedLinear]) -> Any:
-    """An attribute with the layers in it replaced; the same object if it has none."""
+    """`value` with the layers in it replaced, or the same object if it has none."""
     if isinstance(value, nnx.Pytree | nnx.Variable) or jax.tree_util.all_leaves([value]):
         return replacements.get(id(value), value)
     if isinstance(value, dict):  # Rebuilding it as a pytree would sort its keys.

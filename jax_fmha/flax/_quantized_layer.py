@@ -1,4 +1,4 @@
-"""What the quantized layers of nnx and linen share: their start and their arithmetic."""
+"""What the quantized layers of nnx and linen share: initialization and the forward pass."""
 
 import contextlib
 import dataclasses
@@ -42,7 +42,7 @@ def has_lora(rank: Any) -> bool:
 
 
 def initial_lora_a(key: Array, shape: tuple[int, ...], rank: int, dtype: DTypeLike) -> Array:
-    """The first factor for a weight of `shape`, drawn as `nnx.LoRA` draws it."""
+    """LoRA's A matrix for a weight of `shape`, initialized as in `nnx.LoRA`."""
     draw = jax.nn.initializers.he_uniform(batch_axis=tuple(range(len(shape) - 2)))
     return draw(key, (*shape[:-1], rank), dtype)
 
@@ -61,11 +61,11 @@ class Product:
     implementation: Any
     dot_general: Callable[..., Array] | None
     promote: Callable[[Array, Array, Array | None], Any] | None
-    # Keywords of `dot_general`, which a layer's own need not take unless Flax passes them.
+    # For `dot_general`. Only those that Flax passes, since a custom one may take no others.
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> tuple[Array, Array]:
-        """The input as it was multiplied, and the result."""
+        """Returns `x` in the dtype that it was multiplied in, and the result."""
         if self.promote is not None:
             return self._dequantized("promote_dtype", *self.promote(x, dequantize(weight), bias))
         x = jnp.asarray(x, self.dtype)
@@ -77,16 +77,16 @@ class Product:
         if (reason := self._dequantize_reason(wide)) is not None:
             kernel = dequantize(weight, jnp.float32).astype(x.dtype)
             return self._dequantized(reason, x, kernel, None if bias is None else bias.astype(x.dtype))
-        # The product has its input's dtype, and widening it afterwards would not bring its digits back.
+        # `quantized_matmul` rounds to its input's dtype, so upcast before it, not after.
         x = x.astype(wide)
         with self._precision_scope():
             y = quantized_matmul(x, weight, bias, implementation=self.implementation)
         if (sharding := self.keywords.get("out_sharding")) is not None:
             y = jax.reshard(y, sharding)
-        return x, y.astype(result) if bias is None else y  # Flax's bias promotes a narrower product.
+        return x, y.astype(result) if bias is None else y  # As in Flax, a bias promotes the result.
 
     def _dequantize_reason(self, dtype: jnp.dtype) -> str | None:
-        """Names what `quantized_matmul` cannot do."""
+        """The option that `quantized_matmul` does not support, or None."""
         if self.dot_general is not None:
             return "dot_general"
         if isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

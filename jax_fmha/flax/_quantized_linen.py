@@ -109,7 +109,7 @@ class QuantizedDense(linen.Module):
 
     @linen.nowrap
     def _quantized(self, kernel: Any) -> QuantizedWeight:
-        """A kernel's axis names go to each of the weight's arrays."""
+        """A `Partitioned` kernel's axis names carry over to each of the weight's arrays."""
         if not isinstance(kernel, linen.Partitioned):
             return layer.as_quantized(kernel, self.format, self.block_size)
         weight = layer.as_quantized(kernel.value, self.format, self.block_size)

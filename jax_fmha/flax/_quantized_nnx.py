@@ -22,7 +22,7 @@ _KEPT_OPTIONS = "dtype", "param_dtype", "precision", "dot_general", "promote_dty
 
 
 class QuantizedKernel(nnx.Variable[QuantizedWeight]):
-    """Holds a `QuantizedWeight`. It is no `nnx.Param`, so gradients and optimizers pass it by."""
+    """Holds a `QuantizedWeight`. It is not an `nnx.Param`, so gradients and optimizers skip it."""
 
     def replace(self, *args: Any, **updates: Any) -> Any:
         return super().replace(*map(self._for_each_array, args), **updates)
@@ -31,7 +31,7 @@ class QuantizedKernel(nnx.Variable[QuantizedWeight]):
         super().set_value(self._for_each_array(value), **options)
 
     def _for_each_array(self, value: Any) -> Any:
-        """nnx takes the weight for one array when it gives it a spec, or an abstract value on a mesh."""
+        """nnx sets one PartitionSpec or sharded ShapeDtypeStruct for a variable; this makes one per array."""
         weight = self.get_raw_value()
         if isinstance(weight, QuantizedWeight):
             if isinstance(value, jax.P):
@@ -61,16 +61,16 @@ def _constrained(kernel: QuantizedKernel) -> QuantizedWeight:
 def _quantized(
     kernel: nnx.Variable[Any], format: FormatLike, block_size: int | None, eager_sharding: bool | None
 ) -> QuantizedKernel:
-    """It has `kernel`'s metadata, and lies on the devices as that does."""
+    """Quantizes `kernel`, and keeps its metadata and its sharding."""
     value = kernel.get_value()
     weight = layer.as_quantized(value, format, block_size)
-    # The hooks are for a float array, and have been applied.
+    # Drop the `on_*` hooks: they expect a float array, and have already run.
     metadata = {
         name: x
         for name, x in kernel.get_metadata(exclude_required=True).items()
         if not name.startswith("on_")
     }
-    # Given the metadata, this would shard all the arrays by one spec.
+    # Set the metadata afterwards, or the constructor would shard all the arrays by one spec.
     quantized = QuantizedKernel(weight, eager_sharding=eager_sharding)
     quantized.set_metadata(quantized.get_metadata() | metadata)
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
@@ -89,7 +89,7 @@ class QuantizedLinear(nnx.Module):
     Args:
         in_features, out_features, use_bias, param_dtype, bias_init, rngs: as in `nnx.Linear`.
         precision, preferred_element_type, kernel_metadata, bias_metadata: likewise.
-        dot_general, promote_dtype: likewise. Your own gets the decoded weight, so no kernel runs.
+        dot_general, promote_dtype: likewise. A custom one gets the dequantized weight, in plain JAX.
         format, block_size: as in `jax_fmha.quantize`.
         dtype: the input is cast to it. With None the input's own dtype is that of the result.
         kernel_init: gives a float kernel, which is quantized, or a `QuantizedWeight`.
@@ -169,7 +169,7 @@ class QuantizedLinear(nnx.Module):
         Args:
             weight, bias: `[..., in, out]` and `[..., out]`. Leading dims make a stack of layers.
             rngs: needed only for an adapter.
-            **options: the constructor's, except those that `weight` and `bias` settle.
+            **options: the constructor's, except those that `weight` and `bias` determine.
         """
         weight = checked_weight("weight", weight)
         if not isinstance(rngs, nnx.Rngs) and layer.has_lora(options.get("lora_rank", 0)):
@@ -196,7 +196,7 @@ class QuantizedLinear(nnx.Module):
         block_size: int | None = 64,
         **options: Any,
     ) -> Self:
-        """A layer with `linear`'s kernel quantized, and all else that it has. Options are `from_weight`'s."""
+        """A copy of `linear` with its kernel quantized. `options` are as in `from_weight`."""
         if not isinstance(linear, nnx.Linear):
             raise TypeError(f"linear must be an nnx.Linear, but got {type(linear).__name__}")
         kernel = _quantized(linear.kernel, format, block_size, linear.kernel.eager_sharding)

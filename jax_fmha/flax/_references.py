@@ -1,4 +1,4 @@
-"""Finds the objects that a function refers to, and copies it with others in their place."""
+"""Finds the objects that a function refers to, and copies the function with replacements for them."""
 
 import collections
 import contextlib
@@ -26,7 +26,7 @@ def _global_names(code: CodeType) -> tuple[str, ...]:
 
 @functools.lru_cache(1024)
 def _names_in(code: CodeType) -> frozenset[str]:
-    """The attributes that it may read. A string may be for `getattr`."""
+    """The attribute names that `code` may read. String constants count, since `getattr` may get them."""
     own = frozenset([*code.co_names, *(x for x in code.co_consts if isinstance(x, str))])
     return own.union(*(_names_in(x) for x in code.co_consts if isinstance(x, CodeType)))
 
@@ -45,7 +45,7 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 
 def _function_parts(function: FunctionType) -> dict[Any, Any]:
     code, scope = function.__code__, function.__globals__
-    if _package(scope) == "jax_fmha":  # An `attention_fn` sees to its own variables.
+    if _package(scope) == "jax_fmha":  # An `attention_fn` rebinds its own variables.
         return {}
     is_library = _package(scope) in LIBRARIES
     return {
@@ -61,7 +61,7 @@ def _is_jitted(x: Any) -> bool:
 
 
 def _parts(x: Any, names: set[str]) -> dict[Any, Any]:
-    """What `x` refers to directly, by name. Of its attributes only `names`, unless it is a container."""
+    """What `x` refers to directly, by name. Only attributes in `names` count, unless `x` is a container."""
     if isinstance(x, ModuleType):
         return {}
     if isinstance(x, FunctionType):
@@ -77,7 +77,7 @@ def _parts(x: Any, names: set[str]) -> dict[Any, Any]:
     if _is_jitted(x):
         return {"__wrapped__": x.__wrapped__}
     attributes = getattr(x, "__dict__", {})
-    with contextlib.suppress(TypeError):  # An extension's object need not show its state.
+    with contextlib.suppress(TypeError):  # An extension type may not expose its state.
         if isinstance(state := object.__getstate__(x), tuple):
             attributes = (state[0] or {}) | state[1]  # With the slots.
     is_container = hasattr(type(x), "__getitem__") or hasattr(type(x), "__getattr__")
@@ -85,7 +85,7 @@ def _parts(x: Any, names: set[str]) -> dict[Any, Any]:
 
 
 def _methods(x: Any, names: set[str]) -> Iterator[Any]:
-    """The functions of these names that `x` has from its class, or as a Python module."""
+    """The methods of `x` that are in `names`, or its functions if `x` is a Python module."""
     if isinstance(x, ModuleType):
         scopes = [] if _package(vars(x)) in LIBRARIES else [vars(x)]
     else:
@@ -98,7 +98,7 @@ def _methods(x: Any, names: set[str]) -> Iterator[Any]:
 
 
 def _names_used(root: Any, is_target: Predicate, is_never_called: Predicate) -> set[str]:
-    """The attributes that the functions within reach name. Each name may bring more within reach."""
+    """The attribute names in all functions reachable from `root`. Each name may reach more functions."""
     names, count = set(_IMPLICIT_NAMES), 0
     while count != (count := len(names)):
         queue, seen = [root], set()
@@ -117,10 +117,10 @@ def _is_leaf(x: Any) -> bool:
 
 
 class References:
-    """What `root` leads to through closures, defaults, globals, partials, containers and named attributes.
+    """What is reachable from `root` by closures, defaults, globals, partials, items and named attributes.
 
     Attributes:
-        found: the objects for which `is_end` holds, each by its shortest path, such as `("self", "table")`.
+        found: the objects that satisfy `is_target`, each by its shortest path, such as `("self", "table")`.
     """
 
     def __init__(self, root: Any, is_target: Predicate, is_never_called: Predicate) -> None:
@@ -141,7 +141,7 @@ class References:
                     queue.append(((*path, str(name)), part))
 
     def replaced(self, replacements: Mapping[int, Any]) -> Any:
-        """`root` with the objects of these ids replaced. Only what leads to one is copied."""
+        """`root` with the objects of these ids replaced. Only objects on a path to one are copied."""
         affected, pending = set(), list(replacements)
         while pending:
             if (key := pending.pop()) not in affected:
@@ -155,7 +155,7 @@ class References:
                 changed = {name: part for name, part in parts.items() if id(part) in affected}
                 if (immutable := _rebuilt(x, parts, copied)) is not None:
                     return immutable
-                # The copy is on record before it is filled, since its parts may lead back to it.
+                # Record the copy before filling it, since its parts may form a cycle.
                 copies[id(x)], put = _shallow_copy(x)
                 for name, part in changed.items():
                     put(name, copied(part))
@@ -165,7 +165,7 @@ class References:
 
 
 def _rebuilt(x: Any, parts: dict[Any, Any], copied: Callable[[Any], Any]) -> Any:
-    """The copy of an object that can only be made from finished parts, or else None."""
+    """Rebuilds an immutable object from copies of its parts. Returns None for a mutable one."""
     if isinstance(x, MethodType):
         return MethodType(*map(copied, parts.values()))
     if isinstance(x, functools.partial):

@@ -1,9 +1,9 @@
-"""Has `make_attention_fn`'s options read the variables of the nnx model that is running.
+"""Rebinds the nnx variables in `make_attention_fn`'s options to the copy of the model that is running.
 
-nnx transforms a copy of the model. A function in it is not copied, and would go on reading the variables that
-it was made with: they would get no gradient, and their values would be stale. So each call looks up what
-belongs to a module that was being built, by its path in the running copy. That leaves the model's state as
-it is. Any other variable becomes an attribute of the `attention_fn`.
+nnx transformations run a copy of the model, but do not copy closures. Those would keep reading the original
+variables, with stale values and no gradient. So a variable of a module whose `__init__` called
+`make_attention_fn` is looked up on each call, by its path in the running copy; the model's state gains no
+entry. Any other variable is "loose", and becomes an attribute of the `attention_fn`.
 """
 
 import functools
@@ -43,7 +43,7 @@ def _child(x: Any, key: Any) -> Any:
 
 
 def _readable(options: Options) -> Options:
-    """With values for variables, except in a function. A kernel cannot read a mutable reference."""
+    """Unwraps variables, except inside functions. Mutable refs are copied: a CUDA kernel cannot read one."""
     references = _references(options, _is_variable)
     mutable = (x for x in references.found.values() if x.ref or x.hijax)
     options = references.replaced({id(x): x.copy(ref=False, hijax=False) for x in mutable})
@@ -72,14 +72,14 @@ class _Binding:
                     return True
             return _is_variable(x)
 
-        self.loose: Variables = {}  # Those of no module that is being built.
+        self.loose: Variables = {}  # Variables that belong to no module under construction.
         for path, x in _references(options, is_target).found.items():
             if id(x) not in self._places:
                 name = next(key for key in reversed(path) if key.isidentifier())
                 self.loose[f"{name}_{len(self.loose)}" if name in self.loose else name] = x
 
     def current(self, held: Variables) -> Options:
-        """`held` are the present copies of the loose variables."""
+        """`held` has the running copies of the loose variables."""
         new = {id(x): held[name] for name, x in self.loose.items()}
         references = _references(self._options, lambda x: _is_variable(x) or id(x) in self._places)
         copies: dict[int, Any] = {}
@@ -110,7 +110,7 @@ class _Binding:
 
 
 def check_wrapper() -> None:
-    """A function between the layer and ours may have read variables already, too early to replace them."""
+    """Raises if a user's wrapper around our `attention_fn` reads stale variables, which we cannot rebind."""
     if (caller := calling_layer()) is None or not isinstance(layer := caller.layer, nnx.Pytree):
         return
     function = vars(layer)["attention_fn"]
@@ -160,7 +160,7 @@ class AttentionFn(nnx.Module):
 
 
 def bound(make: Callable[..., Callable[..., Array]], options: Options) -> Callable[..., Array]:
-    """`make(**options)`, made anew in each call from the variables as they are then."""
+    """`make(**options)`, rebuilt on each call from the running model's variables."""
     binding = _Binding(options)
     if binding.loose:
         return AttentionFn(make, binding)

@@ -1,4 +1,4 @@
-"""From the sharding of a float kernel to those of its quantized arrays."""
+"""Derives the shardings of a `QuantizedWeight`'s arrays from that of the float kernel."""
 
 import dataclasses
 import functools
@@ -12,9 +12,9 @@ from jax_fmha._quantized.weight import QuantizedWeight
 
 
 def specs_of(weight: QuantizedWeight, axes: Iterable[Any], mesh: Any = None) -> Any:
-    """`weight` with a spec for each array, from the `axes` of a kernel `[..., in, out]`.
+    """`weight` with a PartitionSpec for each array, from the `axes` of a kernel `[..., in, out]`.
 
-    A dim stays whole if the mesh, by default the current one, does not divide it.
+    A dim is replicated if the mesh, by default the current one, does not divide it.
     """
     axes, sizes = tuple(axes), (mesh or jax.sharding.get_abstract_mesh()).shape
 

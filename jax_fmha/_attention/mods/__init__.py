@@ -1,1 +1,1 @@
-"""`score_mod` and `mask_mod`: from a user's function to programs that plain JAX and the kernels can run."""
+"""Compiles `score_mod` and `mask_mod`: function -> jaxpr -> `Program` -> plain JAX, or the kernels' code."""

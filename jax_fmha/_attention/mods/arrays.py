@@ -1,4 +1,4 @@
-"""JAX's primitives on arrays, for scalar code. An array is never stored: it is a rule for any one element."""
+"""Lowers JAX's array primitives to scalar code. Arrays are lazy: functions from coordinates to an element."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from jax import lax
 from jax_fmha._attention.mods import operations
 from jax_fmha._attention.mods.code import BOOL, INT32, MAX_LINES, Code, Scalar, too_long
 
-Index = int | Scalar  # It is in range.
+Index = int | Scalar  # Always in bounds.
 Coords = tuple[Index, ...]
 ElementFn = Callable[[Coords], Scalar]
 
@@ -23,9 +23,8 @@ class Lazy(NamedTuple):
 
 
 class Arrays:
-    """Each method that is named for a primitive takes its result's type, its operands and its parameters, and
-    gives the rule for its result, or a list of them. `symbolic_size` reads a size that `jax.export` leaves
-    open."""
+    """A method named after a primitive takes the result's aval, the operands and the params, and returns an
+    `ElementFn` for each result. `symbolic_size` emits a read of a symbolic dimension of `jax.export`."""
 
     def __init__(self, code: Code, symbolic_size: Callable[[Any], Scalar]) -> None:
         self._code, self._symbolic_size = code, symbolic_size
@@ -46,7 +45,7 @@ class Arrays:
         return product if a == 0 else operations.add(self._code, self._scalar(a), product)
 
     def _clamped(self, x: Index, size: Any, taken: Any = 1) -> Index:
-        """To where `taken` elements from it lie inside `size`."""
+        """Clamps a start index so that a slice of `taken` elements fits in `size`."""
         if size == taken:
             return 0
         code, last = self._code, self._plus(self._size(size), self._size(taken), -1)
@@ -64,7 +63,7 @@ class Arrays:
         return offset
 
     def _reduced_coords(self, x: Lazy, axes: Sequence[int]) -> Iterator[Coords]:
-        """Of a reduction. Too many are refused before any is listed."""
+        """The coordinates along a reduction's axes. Raises up front if there are too many to unroll."""
         ranges = [range(x.shape[axis]) for axis in axes]
         if math.prod(map(len, ranges)) > MAX_LINES:
             raise too_long(self._code.role)
@@ -247,7 +246,7 @@ class Arrays:
         return at
 
     def _arg_reduce(self, name: str, result: Any, x: Lazy, *, axes: Sequence[int], **_: Any) -> ElementFn:
-        """Of the first extreme, which is NaN if there is one."""
+        """argmax or argmin: the first index of the extreme value, or of the first NaN."""
         code, (axis,), extreme = self._code, axes, self._reduce(name, result, x, axes=axes)
 
         def at(coords: Coords) -> Scalar:
@@ -274,6 +273,6 @@ ON_ARRAYS = {name for name in vars(Arrays) if not name.startswith("_")} - {"stor
 
 
 def _merge(rank: int, free: Coords, fixed: dict[int, Any]) -> Coords:
-    """The `fixed` indices on their axes, and the `free` ones, in order, on the others."""
+    """Coordinates with the `fixed` indices on their axes, and the `free` ones, in order, on the others."""
     rest = iter(free)
     return tuple(fixed[axis] if axis in fixed else next(rest) for axis in range(rank))

@@ -1,4 +1,4 @@
-"""Scalar code for the kernels; cpp/attention/host/plan/mod_code.h says what its text means."""
+"""Builds the kernels' scalar SSA code; cpp/attention/host/plan/mod_code.h defines its text format."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ def too_long(role: str) -> ValueError:
 
 
 class Code:
-    """Equal lines are written once."""
+    """A list of instructions, with common subexpressions eliminated."""
 
     def __init__(self, role: str) -> None:
         self.role = role
@@ -44,7 +44,7 @@ class Code:
         self.distances: dict[Scalar, Scalar] = {}  # From `abs(x)` to x, where that is `p - j` or `j - p`.
         self._numbers: dict[Line, int] = {}
         self._from_score = {self.inputs["score"].line}
-        # The tangent of what does not move. Unlike zero, it stays itself when multiplied by infinity.
+        # The tangent of a constant. Unlike 0.0, it stays zero when multiplied by infinity.
         self.symbolic_zero = self(FLOAT32, "same", self.constant(0, FLOAT32))
 
     def __call__(self, dtype: Any, *line: str | int | Scalar) -> Scalar:
@@ -68,7 +68,7 @@ class Code:
         return scalar
 
     def text(self, results: Sequence[Scalar]) -> str:
-        """The lines that these need. The last result is the code's."""
+        """Serializes the lines that `results` depend on. The code's value is the last result."""
         needed = {x.line for x in results} | set(range(len(ARGS)))
         for number in reversed(range(len(self.lines))):
             if number in needed:

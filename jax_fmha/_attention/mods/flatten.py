@@ -1,4 +1,4 @@
-"""From a function to a `Program`: nested calls are inlined, and what no cell affects is computed once."""
+"""Traces a function to a `Program`: inlines calls, and hoists out what does not depend on the arguments."""
 
 import functools
 import itertools
@@ -17,18 +17,18 @@ from jax_fmha._attention.mods.program import TABLES, Constant, Operand, Program,
 from jax_fmha._core.sharding import Named
 
 _CALLS = "jit", "closed_call", "remat2"
-_SMALL = 4096  # Values of an array whose single elements are read from it rather than picked out beforehand.
-# Unused and repeated steps give no line. But without a bound, nested calls could be inlined for ever.
+_SMALL = 4096  # Below this size, `x[3]` is a read of the table `x`, not a hoisted table of its own.
+# Dead and repeated steps emit no line, so inlining needs a bound of its own.
 _MAX_STEPS = 10 * MAX_LINES
 _SHARDING_OPS = "pvary", "reshard", "sharding_constraint"
 
 
 class _Value(NamedTuple):
-    """A value in the program, or in the caller's trace. A number that the function spells out is in both."""
+    """A value in the program (`inner`), or in the caller's trace (`outer`). A literal is in both."""
 
     inner: Operand | None
     outer: Any = None
-    recompute: Callable[[], list["_Value"]] | None = None  # Computes it in the program, so it takes no table.
+    recompute: Callable[[], list["_Value"]] | None = None  # Emits it in the program, which saves a table.
 
 
 def _known(x: Any, dtype: Any) -> _Value:
@@ -37,8 +37,8 @@ def _known(x: Any, dtype: Any) -> _Value:
 
 
 class _Flattener:
-    """With `tables`, it adds to them the caller's arrays that the program needs, and keeps what JAX needs to
-    derive it. Without, it keeps only arithmetic."""
+    """With `tables`, it adds the closed-over arrays to them, and keeps `custom_jvp` calls for autodiff.
+    Without, it is the final pass, and also inlines those calls and drops sharding annotations."""
 
     def __init__(self, role: str, tables: Named | None) -> None:
         self.role, self.tables = role, tables
@@ -56,7 +56,7 @@ class _Flattener:
             ]
 
         for equation in jaxpr.eqns:
-            # Inside JAX's own jitted functions, no line is the user's.
+            # Equations inside JAX's own jitted functions have no user frame, so they take the call's.
             has_line = source is None or source_info_util.summarize(equation.source_info)
             results = self._apply(
                 equation, read(equation.invars), equation.source_info if has_line else source
@@ -130,7 +130,7 @@ class _Flattener:
 def flattened(
     role: str, function: Callable[[Named], Array], inputs: Mapping[str, Any], tables: Named | None = None
 ) -> Program:
-    """`inputs` are arrays or their types. `tables` receives the arrays that the function closes over."""
+    """`inputs` are arrays or avals. `tables` receives the arrays that the function closes over."""
     jaxpr = jax.make_jaxpr(lambda *xs: function(dict(zip(inputs, xs, strict=True))))(*inputs.values())
     flattener = _Flattener(role, tables)
     (result,) = flattener.call(jaxpr, list(map(_Value, inputs)), None)

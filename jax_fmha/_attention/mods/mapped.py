@@ -1,6 +1,6 @@
-"""Runs a program over arrays of cells in plain JAX, for the portable path.
+"""Vectorizes a program over a block of scores in plain JAX, for the XLA implementation.
 
-The cells' arrays have one rank. Tables are flat, with dims in front that broadcast to the cells'.
+All `arguments` have the same rank. Tables are flattened, with leading dims that broadcast against them.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ _MULTIPLICATIVE = "mul", "div", "dot_general"
 
 
 def _run_clamped(step: Step, operands: list[Any]) -> Sequence[Array]:
-    """Left to itself, a mapped read clamps its indices, but its transpose drops what is out of range."""
+    """Clamps explicitly: a vmapped gather clamps out-of-bounds indices, but its transpose would drop them."""
     params = dict(step.params)
     if step.name == "gather" and params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         step = dataclasses.replace(
@@ -53,25 +53,25 @@ def _mapped(
 
 
 def values(program: Program, arguments: Named, tables: Named) -> Array:
-    """It has only the dims of what the program reads."""
+    """The result has the broadcast shape of only those inputs that the program reads."""
     return _mapped(lambda inputs: program.run(inputs, _run_clamped), program, arguments, tables)
 
 
 class _Offsets(NamedTuple):
-    """Part of a table's tangent, not read yet. They count from 1, for a read that fills gives 0."""
+    """A deferred gather from a table's tangent. Offsets count from 1, since `mode="fill"` gives 0."""
 
     of: Array
 
 
 class _Linear(NamedTuple):
-    """What has been computed from that tangent."""
+    """A value that is linear in that tangent."""
 
     value: Array
 
 
 def _guarded_multiply(step: Step, operands: list[Array], linear: int) -> Array:
-    """Where a cell is hidden or a branch not taken, the transpose multiplies zero by a slope that may be
-    infinite. This gives zero there."""
+    """At a masked score or in a branch not taken, the transpose multiplies a zero cotangent by a derivative
+    that may be infinite. This gives zero there instead of NaN."""
 
     def plain(*operands: Array) -> Array:
         return run_step(step, list(operands))[0]
@@ -95,7 +95,7 @@ def table_gradient(
     d_scores: Array,
     in_order: bool,
 ) -> Array:
-    """The transpose of a table's tangent program, unrounded. `shape` has size 1 where examples add up."""
+    """Transposes a table's tangent program, in `d_scores`' dtype. `shape` is 1 on summed batch dims."""
     own, (*batch, size) = tangent.types[f"d_{table}"], shape
     firsts = (jnp.arange(math.prod(batch), dtype=jnp.int32) * size).reshape(batch)
 

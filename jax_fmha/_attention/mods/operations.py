@@ -30,7 +30,7 @@ less, less_equal, equal = (_plain(name, BOOL) for name in ("lt", "le", "eq"))
 
 
 def add(code: Code, a: Scalar, b: Scalar) -> Scalar:
-    """Products are fused here, and never by the compiler, which might not do the same in both passes."""
+    """FMAs are formed here and never by NVRTC, which might contract forward and backward differently."""
     if code.symbolic_zero in (a, b):
         return b if a == code.symbolic_zero else a
     for product, other in ((a, b), (b, a)):
@@ -52,7 +52,7 @@ def convert(code: Code, x: Scalar, new_dtype: Any) -> Scalar:
     if x in code.constants and (is_float(new_dtype) or x.dtype != FLOAT32):
         return code.constant(code.constants[x], new_dtype)
     held = FLOAT32 if is_float(new_dtype) else np.dtype(new_dtype)
-    if held == FLOAT32 and x in code.distances:  # A float's sign is free to drop, and an integer's is not.
+    if held == FLOAT32 and x in code.distances:  # Float `abs` is free; integer `abs` costs an instruction.
         return _absolute(code, convert(code, code.distances[x], FLOAT32))
     return x if held == x.dtype else code(held, "convert", TYPE_NAMES[held.name], x)
 

@@ -1,4 +1,4 @@
-"""`table[offsets]`, whose transpose can add in a fixed order. XLA's own scatter adds atomically on a GPU."""
+"""`table[offsets]`, with a transpose that can be deterministic. XLA's scatter-add uses atomics on a GPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +15,12 @@ _take_p = Primitive("jax_fmha_take")
 
 
 def take(table: Array, offsets: Array, in_order: bool) -> Array:
-    """`table` is flat, and is not mapped."""
+    """`table` is 1-D, and must not be vmapped."""
     return _take_p.bind(*varying_alike((table, offsets)), in_order=in_order)
 
 
 def _sums_in_order(size: int, offsets: Array, terms: Array) -> tuple[Array, Array]:
-    """Each offset once, with the sum of its terms. The other places get offsets that are out of range."""
+    """A segmented sum: each offset once, with its terms' sum. Other entries get the offset `size`."""
     offsets, terms = lax.sort_key_val(offsets, terms)
     indices = jnp.arange(offsets.size, dtype=jnp.int32)
 

@@ -1,5 +1,4 @@
-"""A scalar function as a flat list of JAX primitives. It holds no array, so a primitive can have it as a
-parameter."""
+"""A scalar function as a flat list of JAX primitives. It holds no array, so it can be a primitive's param."""
 
 import dataclasses
 import functools
@@ -14,7 +13,7 @@ from jax.extend.core import Primitive
 
 from jax_fmha._core.sharding import varying_alike
 
-# The user's arguments. A program's other inputs are `TABLES`, the arrays that it indexes, and their tangents.
+# `score_mod`'s arguments. A program's other inputs are `TABLES` (the closed-over arrays) and their tangents.
 ARGS = "score", "batch", "head", "query", "key"
 TABLES = tuple(f"table{i}" for i in range(8))
 
@@ -37,7 +36,7 @@ class Step:
     params: tuple[tuple[str, Any], ...]
     operands: tuple[Operand, ...]
     results: tuple[tuple[int, jax.ShapeDtypeStruct], ...]
-    source: Any = dataclasses.field(compare=False)  # For the user's line.
+    source: Any = dataclasses.field(compare=False)  # Source info, for error messages.
 
     @property
     def name(self) -> str:
@@ -57,7 +56,7 @@ def run_step(step: Step, operands: list[Any]) -> Sequence[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    role: str  # The argument that it came from.
+    role: str  # Its name in error messages, such as "score_mod".
     inputs: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
     steps: tuple[Step, ...]
     result: Operand
@@ -87,7 +86,7 @@ class Program:
     def run(
         self, inputs: Mapping[str, Any], run_step: Callable[[Step, list[Any]], Sequence[Any]] = run_step
     ) -> Any:
-        """For one cell."""
+        """Evaluates the program for one score."""
         values: dict[Operand, Any] = dict(inputs.items())
 
         def value_of(x: Operand) -> Any:

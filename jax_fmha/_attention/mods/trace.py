@@ -1,4 +1,4 @@
-"""Traces `score_mod` and `mask_mod`, and has JAX derive the first."""
+"""Traces `score_mod` and `mask_mod`, and differentiates `score_mod` with `jax.jvp`."""
 
 import dataclasses
 import functools
@@ -19,16 +19,16 @@ from jax_fmha._attention.mods.program import ARGS, TABLES, Constant, Program
 from jax_fmha._core.arguments import in_jax
 from jax_fmha._core.sharding import Named, spec_of
 
-_MAX_KERNEL_READS = 4  # Of one table. Each keeps a running sum in registers.
+_MAX_KERNEL_READS = 4  # Per table and score. Each read accumulates its gradient in registers.
 
 
 @dataclasses.dataclass(frozen=True)
 class Mods:
-    """A call's functions. The arrays that they close over are among its operands, named by `TABLES`."""
+    """A call's traced functions. Their closed-over arrays are operands of the call, named by `TABLES`."""
 
     score: Program | None = None
-    slope: Program | None = None  # The derivative by the score, unless that is one.
-    # For each table that moves the score. Each is linear in `d_TABLE`.
+    slope: Program | None = None  # d score_mod / d score, or None if that is 1.
+    # The JVP for each table that the score depends on. Each is linear in `d_TABLE`.
     tangents: tuple[tuple[str, Program], ...] = ()
     mask: Program | None = None
     sizes: translate.Sizes = "", ()
@@ -40,13 +40,13 @@ class Mods:
         return translate.gradient_code(tuple(x for x in self.tangents if x[0] in tables), self.sizes)
 
     def check_length(self) -> None:
-        """Writing the code raises if it is too long."""
+        """Generates all the code, which raises if a function is too long."""
         for part in ("score", "mask", "slope"):
             self.code(part)
         self.gradient_code(self.tables_for_kernels())
 
     def tables_for_kernels(self) -> list[str]:
-        """Those whose gradients the kernels can give."""
+        """The tables whose gradients the kernels can compute."""
         reads = {name: translate.count_reads(tangent, self.sizes) for name, tangent in self.tangents}
         return [name for name, count in reads.items() if count <= _MAX_KERNEL_READS]
 
@@ -122,7 +122,7 @@ def _replicated_table(x: Any, score_dtype: np.dtype) -> Array:
 def traced(
     score_mod: Callable[..., Array] | None, mask_mod: Callable[..., Array] | None, score_dtype: np.dtype
 ) -> tuple[Mods, Named]:
-    """The functions, and the arrays that they read. It raises for what the kernels cannot do."""
+    """Returns the traced functions and their closed-over arrays. Raises if the kernels cannot run one."""
     tables: Named = {}
     types = {name: jax.ShapeDtypeStruct((), score_dtype if name == "score" else jnp.int32) for name in ARGS}
     given = {role: x for role, x in (("score_mod", score_mod), ("mask_mod", mask_mod)) if x is not None}

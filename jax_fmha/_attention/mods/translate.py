@@ -1,4 +1,4 @@
-"""From programs to the text that the kernels are compiled from."""
+"""Translates a `Program` to the scalar code that is compiled into the kernels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from jax_fmha._attention.mods.arrays import ON_ARRAYS, Arrays, Coords, ElementFn
 from jax_fmha._attention.mods.code import FLOAT32, INT32, TYPE_NAMES, Code, Scalar
 from jax_fmha._attention.mods.program import TABLES, Constant, Operand, Program, Step
 
-# The table that holds the other tables' symbolic sizes, and those sizes.
+# The name of the table that holds the other tables' symbolic dimensions at run time, and those dimensions.
 Sizes = tuple[str, tuple[Any, ...]]
 Read = Callable[[Scalar], Scalar]
 
@@ -47,7 +47,7 @@ class _Translator:
                 for (number, result), rule in zip(step.results, rules, strict=True):
                     values[number] = Lazy(result.shape, functools.cache(rule))
                     if not result.shape:
-                        values[number].at(())  # In order, or a long function would be a deep recursion.
+                        values[number].at(())  # Eagerly, or a long function would recurse deeply.
         except RecursionError:
             raise ValueError(
                 f"{program.role} chains more operations on arrays than Python's recursion limit allows; "
@@ -56,8 +56,8 @@ class _Translator:
         return value_of(program.result).at(())
 
     def slope_of(self, tangent: Program, chosen: Scalar | None) -> tuple[Scalar, list[Scalar]]:
-        """A tangent is linear in what it reads of a table's, so its slope for one offset is its value when
-        that read alone gives a one. The second result has all the offsets."""
+        """Returns the derivative by the table's element at offset `chosen`, and all offsets that are read.
+        The JVP is linear, so that derivative is its value for a one-hot tangent."""
         offsets: dict[Scalar, None] = {}
 
         def read(offset: Scalar) -> Scalar:
@@ -95,7 +95,7 @@ def _rank0(x: Scalar) -> Lazy:
 
 
 def checked(program: Program) -> Program:
-    """It raises for a step that has no translation."""
+    """Raises for a primitive or dtype that has no translation."""
     for step in program.steps:
         if step.name not in operations.ELEMENTWISE and step.name not in ON_ARRAYS:
             operations.refuse(program.role, f"`{step.name}`", step.source)
@@ -120,7 +120,7 @@ def count_reads(tangent: Program, sizes: Sizes) -> int:
 
 @functools.lru_cache(256)
 def gradient_code(tangents: Sequence[tuple[str, Program]], sizes: Sizes) -> str:
-    """Code that adds to the gradients of tables, from the score's tangent for each."""
+    """Code that accumulates the tables' gradients, given the score's JVP for each table."""
     translator, additions = _Translator("score_mod's derivative", sizes), list[Scalar]()
     for table, tangent in tangents:
         for offset in translator.slope_of(tangent, None)[1]:
