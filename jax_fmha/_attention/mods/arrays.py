@@ -109,7 +109,8 @@ class Arrays:
         self, _: Any, x: Lazy, *, start_indices: Sequence[Any], strides: Sequence[int] | None, **__: Any
     ) -> ElementFn:
         starts = list(map(self._size, start_indices))
-        return lambda coords: x.at(tuple(map(self._plus, starts, coords, strides or itertools.repeat(1))))
+        steps = list(map(self._size, strides or [1] * len(starts)))
+        return lambda coords: x.at(tuple(map(self._plus, starts, coords, steps)))
 
     def dynamic_slice(self, result: Any, x: Lazy, *starts: Lazy, **_: Any) -> ElementFn:
         first = list(map(self._clamped, (start.at(()) for start in starts), x.shape, result.shape))
@@ -180,9 +181,9 @@ class Arrays:
         def at(coords: Coords) -> Scalar:
             inner, inside = [], code.constant(True, BOOL)
             for index, size, (before, _, gap) in zip(coords, x.shape, padding_config, strict=True):
-                moved = self._scalar(self._plus(index, before, -1))
-                inner.append(self._clamped(code(INT32, "div", moved, self._scalar(gap + 1)), size))
-                is_element = operations.equal(code, self._scalar(self._plus(0, inner[-1], gap + 1)), moved)
+                moved, stride = self._scalar(self._plus(index, self._size(before), -1)), self._size(gap + 1)
+                inner.append(self._clamped(code(INT32, "div", moved, self._scalar(stride)), size))
+                is_element = operations.equal(code, self._scalar(self._plus(0, inner[-1], stride)), moved)
                 inside = operations.bit_and(code, inside, is_element)
             return operations.select(code, inside, filler.at(()), x.at(tuple(inner)))
 

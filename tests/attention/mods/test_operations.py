@@ -162,7 +162,9 @@ def test_indexing(implementation):
             jnp.arange(7)[j], (pair > 0).all(), (pair > 0).any(),
             jnp.take_along_axis(cube[i], jnp.full((5, 1), j % 6), 1)[3, 0],
             lax.dynamic_slice(small, (i * 60,), (30,))[j], jnp.sort(-cube, None)[row],
-            cube[i, j] @ cube[j, 2],
+            cube[i, j] @ cube[j, 2], jnp.pad(cube[i, j], 2)[row % 10],
+            lax.pad(cube[i, j], -1.0, [tuple(np.int64([1, 2, 1]))])[row % 14],
+            lax.slice(cube[i, j], (1,), (6,), (np.int64(2),))[row % 3],
             jnp.select([i > 0, j > 3], [i, j], -9), (cube[i, j] % 4).argmax(), pair.argmin(),
         ]  # fmt: skip
         return [x.astype(jnp.float32) for x in results]
