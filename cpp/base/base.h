@@ -24,25 +24,25 @@ FMHA_CONSTEXPR int bytes_of(DType type) {
   return type < DType::kFloat32 ? 2 : type == DType::kFloat64 ? 8 : type == DType::kInt8 ? 1 : 4;
 }
 
-template <class Stored, class Summed = float>
-struct Held {
+template <class Stored, class Accumulated = float>
+struct ElementTypes {
   using Type = Stored;
-  using Sum = Summed;  // Of products.
+  using Accum = Accumulated;  // Of products.
 };
 template <DType kType>
-struct ElementOf : Held<u16> {};
+struct ElementOf : ElementTypes<u16> {};
 template <>
-struct ElementOf<DType::kFloat32> : Held<float> {};
+struct ElementOf<DType::kFloat32> : ElementTypes<float> {};
 template <>
-struct ElementOf<DType::kFloat64> : Held<double, double> {};
+struct ElementOf<DType::kFloat64> : ElementTypes<double, double> {};
 template <>
-struct ElementOf<DType::kInt8> : Held<signed char, int> {};
+struct ElementOf<DType::kInt8> : ElementTypes<signed char, int> {};
 template <>
-struct ElementOf<DType::kInt32> : Held<int, int> {};
+struct ElementOf<DType::kInt32> : ElementTypes<int, int> {};
 template <DType kType>
 using Element = typename ElementOf<kType>::Type;
 template <DType kType>
-using AccumOf = typename ElementOf<kType>::Sum;
+using AccumOf = typename ElementOf<kType>::Accum;
 
 constexpr int kWarpSize = 32;
 constexpr int kWarpgroupWarps = 4;

@@ -35,33 +35,34 @@ struct Schedule {
   }
 };
 
-struct Walk {
-  int position, member, steps_left;  // The position is in the tile's blocks.
+struct MainloopState {
+  int position, gqa_head, steps_left;  // The position is in the tile's blocks.
 };
 
 // The steps of one backward tile: each block, from last to first, for each member of a group of heads.
 // Causal key tiles all end at the same block, so tiles that start together want the same data together, and
 // find it in L2. Tiles that end at different blocks do not, and going `head_by_head` leaves L2 less to hold.
-struct Route {
+struct Mainloop {
   Span blocks;
-  int members;
+  int gqa_heads;
   bool head_by_head;
 
   // The start of one of `parts` consecutive shares of the steps.
-  FMHA_CONSTEXPR Walk share(int part, int splits) const {
-    const int steps = blocks.size() * members, each = ceil_div(steps, splits);
-    const int first = least(part * each, steps), inner = head_by_head ? greatest(blocks.size(), 1) : members;
-    const int laps = floor_div(first, inner), rest = first - laps * inner;
-    return {blocks.end - 1 - (head_by_head ? rest : laps), head_by_head ? laps : rest,
+  FMHA_CONSTEXPR MainloopState start(int split, int splits) const {
+    const int steps = blocks.size() * gqa_heads, each = ceil_div(steps, splits);
+    const int first = least(split * each, steps),
+              inner = head_by_head ? greatest(blocks.size(), 1) : gqa_heads;
+    const int outer = floor_div(first, inner), rest = first - outer * inner;
+    return {blocks.end - 1 - (head_by_head ? rest : outer), head_by_head ? outer : rest,
             least(each, steps - first)};
   }
 
-  FMHA_CONSTEXPR void advance(Walk& walk) const {
-    --walk.steps_left;
+  FMHA_CONSTEXPR void advance(MainloopState& state) const {
+    --state.steps_left;
     if (head_by_head) {
-      if (walk.position-- == blocks.begin) walk.position = blocks.end - 1, ++walk.member;
-    } else if (++walk.member == members) {
-      walk.member = 0, --walk.position;
+      if (state.position-- == blocks.begin) state.position = blocks.end - 1, ++state.gqa_head;
+    } else if (++state.gqa_head == gqa_heads) {
+      state.gqa_head = 0, --state.position;
     }
   }
 };

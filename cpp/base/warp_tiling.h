@@ -33,7 +33,7 @@ struct WarpTiling {
 
 // Not a member, which nvcc could call at run time only on a local copy.
 template <WarpTiling kTiling>
-FMHA_CONSTEXPR bool only_copies(int warp) {
+FMHA_CONSTEXPR bool is_copy_warp(int warp) {
   return kTiling.copying_warps > 0 && warp >= kTiling.warps;
 }
 

@@ -13,11 +13,11 @@ FMHA_DEVICE bool elect_one() {
 }
 
 template <int kRegisters>
-FMHA_DEVICE void shrink_registers() {
+FMHA_DEVICE void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 template <int kRegisters>
-FMHA_DEVICE void grow_registers() {
+FMHA_DEVICE void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

@@ -23,7 +23,7 @@ FMHA_DEVICE float reciprocal(float x) {
 }
 
 // To about 11 bits, as many as float16 has, where there is an instruction for it.
-FMHA_DEVICE float rough_tanh(float x) {
+FMHA_DEVICE float tanh_approx(float x) {
   if constexpr (kInstructionSet < 75)
     return tanhf(x);
   else
@@ -32,7 +32,7 @@ FMHA_DEVICE float rough_tanh(float x) {
 }
 
 // A product that is rounded, and never fused with a following addition.
-FMHA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+FMHA_DEVICE float mul_rn(float a, float b) { return __fmul_rn(a, b); }
 
 // The nearest float with 10 bits of fraction, as its bits. Left to itself, the tensor core would truncate.
 FMHA_DEVICE u32 round_to_tf32(float x) {
@@ -110,7 +110,7 @@ FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {
 }
 
 // `sum` plus the products of four pairs of signed bytes. It wraps round.
-FMHA_DEVICE int add_byte_products(int sum, u32 a, u32 b) {
+FMHA_DEVICE int dp4a(int sum, u32 a, u32 b) {
   if constexpr (kInstructionSet >= 61) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   } else {

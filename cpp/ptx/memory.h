@@ -53,7 +53,7 @@ FMHA_DEVICE u32 load_word(const void* from, int distance) {
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory. Unless `inside`, it reads nothing and
 // writes zeros.
 template <int kBytes>
-FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
+FMHA_DEVICE void cp_async(void* to, const void* from, bool inside) {
   if constexpr (kBytes == 16) {  // Only this size can bypass L1.
     FMHA_CP_ASYNC("cg.shared.global.L2::128B");
   } else {
@@ -64,13 +64,13 @@ FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
 // Makes a batch of the copies that this thread has started since the last call, and waits for all batches but
 // the newest kPending.
 template <int kPending = 0>
-FMHA_DEVICE void finish_copies() {
+FMHA_DEVICE void cp_async_commit_and_wait() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Adds one float or, from sm_90 on, two or four to global memory, each atomically.
 template <int kCount>
-FMHA_DEVICE void add_atomically(float* to, const float* x) {
+FMHA_DEVICE void atomic_add(float* to, const float* x) {
   if constexpr (kCount == 4) {
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]),
                  "f"(x[3]));

@@ -7,12 +7,12 @@
 
 namespace fmha::ptx {
 
-#define FMHA_FOUR_SUMS(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
+#define FMHA_ACC4(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
 #define FMHA_MMA_OF_4_AND_2(shape, type)                                         \
   asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type           \
                ".f32 "                                                           \
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : FMHA_FOUR_SUMS(d)                                               \
+               : FMHA_ACC4(d)                                                    \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 template <DType kType>
@@ -31,7 +31,7 @@ FMHA_DEVICE void mma_16x8x8_tf32(float* d, const u32* a, const u32* b) {
 FMHA_DEVICE void mma_16x8x8_f16(float* d, const u32* a, const u32* b) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : FMHA_FOUR_SUMS(d)
+      : FMHA_ACC4(d)
       : "r"(a[0]), "r"(a[1]), "r"(b[0]));
 }
 
@@ -39,13 +39,13 @@ FMHA_DEVICE void mma_16x8x8_f16(float* d, const u32* a, const u32* b) {
   asm volatile("mma.sync.aligned.m8n8k4.row." b_layout                   \
                ".f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "     \
                "{%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};" \
-               : FMHA_FOUR_SUMS(d), FMHA_FOUR_SUMS(d + 4)                \
+               : FMHA_ACC4(d), FMHA_ACC4(d + 4)                          \
                : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]))
 
 // Four separate products, one in each 8 lanes. A lane gives a column of b or, with the flag, half a row.
-template <bool kRowsOfB>
+template <bool kRowMajorB>
 FMHA_DEVICE void mma_8x8x4_f16(float* d, const u32* a, const u32* b) {
-  if constexpr (kRowsOfB) {
+  if constexpr (kRowMajorB) {
     FMHA_MMA_8X8X4("row");
   } else {
     FMHA_MMA_8X8X4("col");

@@ -24,7 +24,7 @@ FMHA_DEVICE T shuffle(T x, int source) {
   return __shfl_sync(~0u, x, source);
 }
 FMHA_DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
-FMHA_DEVICE u32 lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
+FMHA_DEVICE u32 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 FMHA_DEVICE void sync_warp() { __syncwarp(); }
 FMHA_DEVICE void sync_block() { __syncthreads(); }
 

@@ -39,7 +39,7 @@ FMHA_DEVICE void tma_prefetch(const TensorMap& map, BoxOrigin at) {
                "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch));
 }
 
-FMHA_DEVICE void load_bytes(void* to, const void* from, u32 bytes, Mbarrier& done) {
+FMHA_DEVICE void tma_load_bytes(void* to, const void* from, u32 bytes, Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           shared_address(to)),
@@ -55,28 +55,28 @@ FMHA_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, const void* from)
 }
 
 // Adds floats in shared memory to floats in global memory, each atomically.
-FMHA_DEVICE void add_to_global(float* to, const void* from, u32 bytes) {
+FMHA_DEVICE void tma_reduce_add(float* to, const void* from, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
                "r"(shared_address(from)), "r"(bytes)
                : "memory");
 }
 
-FMHA_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+FMHA_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's committed stores and additions have read their shared memory.
-FMHA_DEVICE void wait_for_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+FMHA_DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // The same, until they have also reached global memory.
-FMHA_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+FMHA_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Two threads in any blocks order their copies through a counter: one finishes its own and raises it, and
 // the other waits for that before it starts.
-FMHA_DEVICE void raise_after_stores(u32* counter, u32 value) {
-  wait_for_stores();
+FMHA_DEVICE void semaphore_release(u32* counter, u32 value) {
+  tma_store_wait();
   asm volatile("fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value)
                : "memory");
 }
-FMHA_DEVICE void wait_for_counter(const u32* counter, u32 least) {
+FMHA_DEVICE void semaphore_acquire(const u32* counter, u32 least) {
   asm volatile(
       "{.reg .pred early; .reg .u32 seen; retry: ld.acquire.gpu.global.u32 seen, [%0]; setp.lt.u32 early, "
       "seen, %1; "

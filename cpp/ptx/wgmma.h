@@ -26,7 +26,7 @@ FMHA_DEVICE void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // d = a * b, or d += a * b. `a` is a descriptor or four registers. The flags say that an operand is stored
 // with the summed axis down its rows.
-template <int kWidth>
+template <int kN>
 struct Wgmma;
 
 // An asm statement must spell out each operand's number, so the preprocessor builds one for each width.
@@ -83,16 +83,16 @@ struct Wgmma;
 #define FMHA_DEFINE(width, i0, i1, i2, i3, i4, i5, i6, i7)                                            \
   template <>                                                                                         \
   struct Wgmma<width> {                                                                               \
-    template <DType kType, bool kSumsRowsOfA, bool kSumsRowsOfB>                                      \
+    template <DType kType, bool kMnMajorA, bool kMnMajorB>                                            \
     static FMHA_DEVICE void run(float* d, u64 a, u64 b, bool add) {                                   \
       FMHA_TYPED_ASM(width, i0, "%" #i1 ", %" #i2 ", add, 1, 1, %" #i3 ", %" #i4,                     \
-                     "r"(int(add)), "l"(a), "l"(b), "n"(int(kSumsRowsOfA)), "n"(int(kSumsRowsOfB)));  \
+                     "r"(int(add)), "l"(a), "l"(b), "n"(int(kMnMajorA)), "n"(int(kMnMajorB)));        \
     }                                                                                                 \
-    template <DType kType, bool kSumsRowsOfB>                                                         \
+    template <DType kType, bool kMnMajorB>                                                            \
     static FMHA_DEVICE void run(float* d, const u32* a, u64 b, bool add) {                            \
       FMHA_TYPED_ASM(width, i0, "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", add, 1, 1, %" #i6, \
                      "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),               \
-                     "n"(int(kSumsRowsOfB)));                                                         \
+                     "n"(int(kMnMajorB)));                                                            \
     }                                                                                                 \
   };
 #define FMHA_WIDTH(width) FMHA_APPLY(FMHA_DEFINE, width, FMHA_NUMBERS_##width)

@@ -1,9 +1,9 @@
 // The ways a warp can multiply 16 rows x kDepth by kDepth x 16 columns, all into the layout of
 // base/fragment.h.
 //
-// `left` reads the left operand from a tile's window or from registers, `right` reads the right one from a
-// window, and `multiply` adds their product to 8 sums a lane. Around a run of products the sums pass through
-// `rearrange`, which is its own inverse. An atom with `right_for` reads the right operand to suit the left.
+// `load_a` reads the left operand from a tile's window or from registers, `load_b` reads the right one from a
+// window, and `mma` adds their product to 8 sums a lane. Around a run of products the sums pass through
+// `rearrange`, which is its own inverse. An atom with `load_b_for` reads the right operand to suit the left.
 #pragma once
 
 #include "ptx/mma.h"
@@ -30,15 +30,14 @@ FMHA_DEVICE Vector<u32, 4> load_quarters(Tile tile) {
 // The lane's values of an operand of 8 depths, as the instructions for TF32 and float64 take them: depths t
 // and t + 4 of two lines. Where the depth runs down, those must be adjacent rows (Box::pairs_rows), which
 // keeps lanes in different banks.
-template <bool kIsLeft, class T, DType kType, int kRows, bool kTransposed>
+template <bool kIsA, class T, DType kType, int kRows, bool kTransposed>
 FMHA_DEVICE Vector<T, 4> read_quarters(StagedTile<kType, kRows, kTransposed> tile) {
   Vector<T, 4> quarters;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int line = fragment::row(ptx::lane(), kIsLeft ? i % 2 : i / 2), t = ptx::lane() % 4,
-              second = kIsLeft ? i / 2 : i % 2;
-    const char* own =
-        kIsLeft == kTransposed ? tile.own(2 * t + second, line) : tile.own(line, t + 4 * second);
+    const int line = fragment::row(ptx::lane(), kIsA ? i % 2 : i / 2), t = ptx::lane() % 4,
+              second = kIsA ? i / 2 : i % 2;
+    const char* own = kIsA == kTransposed ? tile.own(2 * t + second, line) : tile.own(line, t + 4 * second);
     if constexpr (sizeof(T) == sizeof(u32)) {
       quarters.x[i] = ptx::load_word(own, tile.distance);
     } else {
@@ -56,28 +55,28 @@ struct MmaAtom<kAtom, kType> {
   using Operand = Vector<u32, 4>;
 
   template <int kRows, bool kTransposed>
-  static FMHA_DEVICE Operand left(StagedTile<kType, kRows, kTransposed> tile) {
+  static FMHA_DEVICE Operand load_a(StagedTile<kType, kRows, kTransposed> tile) {
     return load_quarters<!kTransposed, kTransposed>(tile);
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand left(const FragmentA<kType, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand load_a(const FragmentA<kType, kColumns>& registers, int first) {
     const u32* x = registers.x + first / 4;
     return {x[0], x[1], x[2], x[3]};
   }
   template <int kRows, bool kTransposed>
-  static FMHA_DEVICE Operand right(StagedTile<kType, kRows, kTransposed> tile) {
+  static FMHA_DEVICE Operand load_b(StagedTile<kType, kRows, kTransposed> tile) {
     return load_quarters<!kTransposed, !kTransposed>(tile);
   }
 
-  static FMHA_DEVICE void multiply(float* sums, const Operand& a, const Operand& b) {
+  static FMHA_DEVICE void mma(float* acc, const Operand& a, const Operand& b) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if constexpr (kAtom == Atom::kAmpere) {
-        ptx::mma_16x8x16<kType>(sums + 4 * i, a.x, b.x + 2 * i);
+        ptx::mma_16x8x16<kType>(acc + 4 * i, a.x, b.x + 2 * i);
       } else {
         static_assert(kType == DType::kFloat16);
-        ptx::mma_16x8x8_f16(sums, a.x + 2 * i, b.x + i);
-        ptx::mma_16x8x8_f16(sums + 4, a.x + 2 * i, b.x + 2 + i);
+        ptx::mma_16x8x8_f16(acc, a.x + 2 * i, b.x + i);
+        ptx::mma_16x8x8_f16(acc + 4, a.x + 2 * i, b.x + 2 + i);
       }
     }
   }
@@ -95,25 +94,25 @@ struct MmaAtom<Atom::kTf32, DType::kFloat32> {
   };
 
   template <int kRows>
-  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat32, kRows> tile) {
+  static FMHA_DEVICE Operand<false> load_a(StagedTile<DType::kFloat32, kRows> tile) {
     return rounded(load_quarters<true, false>(tile));
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat32, kRows, true> tile) {
+  static FMHA_DEVICE Operand<false> load_a(StagedTile<DType::kFloat32, kRows, true> tile) {
     return rounded(read_quarters<true, u32>(tile));
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand<true> left(const FragmentA<DType::kFloat32, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand<true> load_a(const FragmentA<DType::kFloat32, kColumns>& registers, int first) {
     const float* x = registers.x + first / 2;
     return {ptx::round_to_tf32(x[0]), ptx::round_to_tf32(x[2]), ptx::round_to_tf32(x[1]),
             ptx::round_to_tf32(x[3])};
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<false> right(StagedTile<DType::kFloat32, kRows, true> tile) {
+  static FMHA_DEVICE Operand<false> load_b(StagedTile<DType::kFloat32, kRows, true> tile) {
     return rounded(load_quarters<false, false>(tile));
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<true> right(StagedTile<DType::kFloat32, kRows> tile) {
+  static FMHA_DEVICE Operand<true> load_b(StagedTile<DType::kFloat32, kRows> tile) {
     Operand<true> b;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -123,14 +122,14 @@ struct MmaAtom<Atom::kTf32, DType::kFloat32> {
     return b;
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<false> right_for(Operand<false>, StagedTile<DType::kFloat32, kRows> tile) {
+  static FMHA_DEVICE Operand<false> load_b_for(Operand<false>, StagedTile<DType::kFloat32, kRows> tile) {
     return rounded(read_quarters<false, u32>(tile));
   }
 
   template <bool kPaired>
-  static FMHA_DEVICE void multiply(float* sums, const Operand<kPaired>& a, const Operand<kPaired>& b) {
-    ptx::mma_16x8x8_tf32(sums, a.x, b.x);
-    ptx::mma_16x8x8_tf32(sums + 4, a.x, b.x + 2);
+  static FMHA_DEVICE void mma(float* acc, const Operand<kPaired>& a, const Operand<kPaired>& b) {
+    ptx::mma_16x8x8_tf32(acc, a.x, b.x);
+    ptx::mma_16x8x8_tf32(acc + 4, a.x, b.x + 2);
   }
   static FMHA_DEVICE float rearrange(float sum) { return sum; }
 
@@ -149,17 +148,17 @@ struct MmaAtom<Atom::kTf32, DType::kFloat32> {
 template <>
 struct MmaAtom<Atom::kVolta, DType::kFloat16> {
   static constexpr int kK = 16;
-  template <bool kRowsOfB>
+  template <bool kRowMajorB>
   struct Operand {
     u32 x[8];
   };
 
   template <int kRows>
-  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat16, kRows> tile) {
+  static FMHA_DEVICE Operand<false> load_a(StagedTile<DType::kFloat16, kRows> tile) {
     return read_row(tile, own_row());
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<false> left(StagedTile<DType::kFloat16, kRows, true> tile) {
+  static FMHA_DEVICE Operand<false> load_a(StagedTile<DType::kFloat16, kRows, true> tile) {
     Operand<false> a;
 #pragma unroll
     for (int i = 0; i < 8; ++i)
@@ -167,7 +166,7 @@ struct MmaAtom<Atom::kVolta, DType::kFloat16> {
     return a;
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand<false> left(const FragmentA<DType::kFloat16, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand<false> load_a(const FragmentA<DType::kFloat16, kColumns>& registers, int first) {
     Operand<false> a;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -179,11 +178,11 @@ struct MmaAtom<Atom::kVolta, DType::kFloat16> {
     return a;
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<false> right(StagedTile<DType::kFloat16, kRows, true> tile) {
+  static FMHA_DEVICE Operand<false> load_b(StagedTile<DType::kFloat16, kRows, true> tile) {
     return read_row(tile, bit(0) + 2 * bit(2) + 4 * bit(1) + 8 * bit(4));
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<true> right(StagedTile<DType::kFloat16, kRows> tile) {
+  static FMHA_DEVICE Operand<true> load_b(StagedTile<DType::kFloat16, kRows> tile) {
     Operand<true> b;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -194,10 +193,10 @@ struct MmaAtom<Atom::kVolta, DType::kFloat16> {
     return b;
   }
 
-  template <bool kRowsOfB>
-  static FMHA_DEVICE void multiply(float* sums, const Operand<false>& a, const Operand<kRowsOfB>& b) {
+  template <bool kRowMajorB>
+  static FMHA_DEVICE void mma(float* acc, const Operand<false>& a, const Operand<kRowMajorB>& b) {
 #pragma unroll
-    for (int i = 0; i < 8; i += 2) ptx::mma_8x8x4_f16<kRowsOfB>(sums, a.x + i, b.x + i);
+    for (int i = 0; i < 8; i += 2) ptx::mma_8x8x4_f16<kRowMajorB>(acc, a.x + i, b.x + i);
   }
   static FMHA_DEVICE float rearrange(float sum) {
     return ptx::shuffle(sum, (ptx::lane() & ~5) + bit(2) + 4 * bit(0));
@@ -226,14 +225,14 @@ struct MmaAtom<Atom::kFma, kType> {
   };
 
   template <int kRows>
-  static FMHA_DEVICE Operand<2> left(StagedTile<kType, kRows> tile) {
+  static FMHA_DEVICE Operand<2> load_a(StagedTile<kType, kRows> tile) {
     Operand<2> a;
 #pragma unroll
     for (int half = 0; half < 2; ++half) read_row(a.x[half], tile.from(8 * half, 0), ptx::lane() / 4);
     return a;
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<2> left(StagedTile<kType, kRows, true> tile) {
+  static FMHA_DEVICE Operand<2> load_a(StagedTile<kType, kRows, true> tile) {
     Operand<2> a;
 #pragma unroll
     for (int i = 0; i < 2 * kK; ++i)
@@ -241,26 +240,26 @@ struct MmaAtom<Atom::kFma, kType> {
     return a;
   }
   template <int kColumns>
-  static FMHA_DEVICE Operand<2> left(const FragmentA<kType, kColumns>& registers, int first) {
+  static FMHA_DEVICE Operand<2> load_a(const FragmentA<kType, kColumns>& registers, int first) {
     Operand<2> a;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int depth = 0; depth < kK; depth += 2) {
-        const int holder = ptx::lane() / 4 * 4 + depth / 2, element = fragment::element(half, first / 4);
+      for (int k = 0; k < kK; k += 2) {
+        const int holder = ptx::lane() / 4 * 4 + k / 2, element = fragment::element(half, first / 4);
         if constexpr (kType == DType::kFloat32) {
-          a.x[half][depth] = ptx::shuffle(registers.x[element], holder);
-          a.x[half][depth + 1] = ptx::shuffle(registers.x[element + 1], holder);
+          a.x[half][k] = ptx::shuffle(registers.x[element], holder);
+          a.x[half][k + 1] = ptx::shuffle(registers.x[element + 1], holder);
         } else {
           const u32 pair = ptx::shuffle(registers.x[element / 2], holder);
-          a.x[half][depth] = ptx::unpack<kType>(pair, 0), a.x[half][depth + 1] = ptx::unpack<kType>(pair, 1);
+          a.x[half][k] = ptx::unpack<kType>(pair, 0), a.x[half][k + 1] = ptx::unpack<kType>(pair, 1);
         }
       }
     }
     return a;
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<4> right(StagedTile<kType, kRows, true> tile) {
+  static FMHA_DEVICE Operand<4> load_b(StagedTile<kType, kRows, true> tile) {
     Operand<4> b;
 #pragma unroll
     for (int slot = 0; slot < 4; ++slot)
@@ -268,29 +267,29 @@ struct MmaAtom<Atom::kFma, kType> {
     return b;
   }
   template <int kRows>
-  static FMHA_DEVICE Operand<4> right(StagedTile<kType, kRows> tile) {
+  static FMHA_DEVICE Operand<4> load_b(StagedTile<kType, kRows> tile) {
     Operand<4> b;
 #pragma unroll
     for (int slot = 0; slot < 4; slot += 2) {
 #pragma unroll
-      for (int depth = 0; depth < kK; ++depth) {
+      for (int k = 0; k < kK; ++k) {
         float pair[2];
-        read_floats<kType, 2>(pair, tile.from(0, 4 * slot).cell(depth, fragment::column(ptx::lane(), 0)));
-        b.x[slot][depth] = pair[0], b.x[slot + 1][depth] = pair[1];
+        read_floats<kType, 2>(pair, tile.from(0, 4 * slot).cell(k, fragment::column(ptx::lane(), 0)));
+        b.x[slot][k] = pair[0], b.x[slot + 1][k] = pair[1];
       }
     }
     return b;
   }
 
   // Summing each 8 products apart keeps the error of a long sum near that of a blocked matrix product.
-  static FMHA_DEVICE void multiply(float* sums, const Operand<2>& a, const Operand<4>& b) {
+  static FMHA_DEVICE void mma(float* acc, const Operand<2>& a, const Operand<4>& b) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float *row = a.x[fragment::half_of(i)], *column = b.x[fragment::slot_of(i)];
       float sum = row[0] * column[0];
 #pragma unroll
-      for (int depth = 1; depth < kK; ++depth) sum = fmaf(row[depth], column[depth], sum);
-      sums[i] += sum;
+      for (int k = 1; k < kK; ++k) sum = fmaf(row[k], column[k], sum);
+      acc[i] += sum;
     }
   }
   static FMHA_DEVICE float rearrange(float sum) { return sum; }

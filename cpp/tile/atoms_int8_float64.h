@@ -17,17 +17,17 @@ struct MmaAtom<kAtom, DType::kInt8> {
   using Operand = Vector<u32, 4>;
 
   template <int kRows, bool kTransposed>
-  static FMHA_DEVICE Operand left(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
-    return kTransposed ? turned(tile, true) : load_quarters<true, false>(tile);
+  static FMHA_DEVICE Operand load_a(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
+    return kTransposed ? load_transposed(tile, true) : load_quarters<true, false>(tile);
   }
   template <int kRows, bool kTransposed>
-  static FMHA_DEVICE Operand right(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
-    return kTransposed ? load_quarters<false, false>(tile) : turned(tile, false);
+  static FMHA_DEVICE Operand load_b(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
+    return kTransposed ? load_quarters<false, false>(tile) : load_transposed(tile, false);
   }
 
-  static FMHA_DEVICE void multiply(int* sums, const Operand& a, const Operand& b) {
-    ptx::mma_16x8x32_i8(sums, a.x, b.x);
-    ptx::mma_16x8x32_i8(sums + 4, a.x, b.x + 2);
+  static FMHA_DEVICE void mma(int* acc, const Operand& a, const Operand& b) {
+    ptx::mma_16x8x32_i8(acc, a.x, b.x);
+    ptx::mma_16x8x32_i8(acc + 4, a.x, b.x + 2);
   }
   static FMHA_DEVICE int rearrange(int sum) { return sum; }
 
@@ -35,7 +35,7 @@ struct MmaAtom<kAtom, DType::kInt8> {
   // Two matrices bring a lane's four depths, two each. Half the lanes get them in the other order, so that a
   // matrix's rows fall in different banks.
   template <class Tile>
-  static FMHA_DEVICE Operand turned(Tile tile, bool is_left) {
+  static FMHA_DEVICE Operand load_transposed(Tile tile, bool is_a) {
     const int lane = ptx::lane(), taker = lane % 8 / 2, second = lane / 8 % 2 ^ taker / 2;
     u32 pairs[4];
     ptx::ldmatrix<true>(pairs, tile.own(lane / 16 * 16 + 4 * taker + 2 * second + lane % 2, 0),
@@ -43,7 +43,7 @@ struct MmaAtom<kAtom, DType::kInt8> {
     Operand words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int line = is_left ? i % 2 : i / 2, half = is_left ? i / 2 : i % 2;
+      const int line = is_a ? i % 2 : i / 2, half = is_a ? i / 2 : i % 2;
       words.x[i] =
           ptx::byte_perm(pairs[2 * half], pairs[2 * half + 1], (lane & 2 ? 0x2064 : 0x6420) + line * 0x1111);
     }
@@ -57,17 +57,17 @@ struct MmaAtom<Atom::kAmpere, DType::kFloat64> {
   using Operand = Vector<double, 4>;
 
   template <class Tile>
-  static FMHA_DEVICE Operand left(Tile tile) {
+  static FMHA_DEVICE Operand load_a(Tile tile) {
     return read_quarters<true, double>(tile);
   }
   template <class Tile>
-  static FMHA_DEVICE Operand right(Tile tile) {
+  static FMHA_DEVICE Operand load_b(Tile tile) {
     return read_quarters<false, double>(tile);
   }
 
-  static FMHA_DEVICE void multiply(double* sums, const Operand& a, const Operand& b) {
-    ptx::mma_16x8x8_f64(sums, a.x, b.x);
-    ptx::mma_16x8x8_f64(sums + 4, a.x, b.x + 2);
+  static FMHA_DEVICE void mma(double* acc, const Operand& a, const Operand& b) {
+    ptx::mma_16x8x8_f64(acc, a.x, b.x);
+    ptx::mma_16x8x8_f64(acc + 4, a.x, b.x + 2);
   }
   static FMHA_DEVICE double rearrange(double sum) { return sum; }
 };
@@ -78,20 +78,20 @@ template <Atom kAtom, DType kType>
 struct MmaAtom<kAtom, kType> {
   static constexpr int kK = kType == DType::kInt8 ? 32 : 8;
 
-  static FMHA_DEVICE auto left(auto tile) { return tile; }
-  static FMHA_DEVICE auto right(auto tile) { return tile.transposed(); }
+  static FMHA_DEVICE auto load_a(auto tile) { return tile; }
+  static FMHA_DEVICE auto load_b(auto tile) { return tile.transposed(); }
 
-  static FMHA_DEVICE void multiply(AccumOf<kType>* sums, auto a, auto b) {
+  static FMHA_DEVICE void mma(AccumOf<kType>* acc, auto a, auto b) {
 #pragma unroll
-    for (int depth = 0; depth < kK; depth += kK / 8) {
+    for (int k = 0; k < kK; k += kK / 8) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const auto x = word(a, fragment::row(ptx::lane(), fragment::half_of(i)), depth),
-                   y = word(b, fragment::column(ptx::lane(), fragment::slot_of(i)), depth);
+        const auto x = word(a, fragment::row(ptx::lane(), fragment::half_of(i)), k),
+                   y = word(b, fragment::column(ptx::lane(), fragment::slot_of(i)), k);
         if constexpr (kType == DType::kInt8) {
-          sums[i] = ptx::add_byte_products(sums[i], x, y);
+          acc[i] = ptx::dp4a(acc[i], x, y);
         } else {
-          sums[i] += x * y;
+          acc[i] += x * y;
         }
       }
     }
@@ -100,16 +100,14 @@ struct MmaAtom<kAtom, kType> {
 
  private:
   template <int kRows, bool kTransposed>
-  static FMHA_DEVICE auto word(StagedTile<kType, kRows, kTransposed> tile, int line, int depth) {
+  static FMHA_DEVICE auto word(StagedTile<kType, kRows, kTransposed> tile, int line, int k) {
     if constexpr (kType == DType::kFloat64) {
-      return tile.read(line, depth);
+      return tile.read(line, k);
     } else if constexpr (kTransposed) {
-      const auto byte = [&](int i) {
-        return u32(tile.template read<unsigned char>(line, depth + i)) << 8 * i;
-      };
+      const auto byte = [&](int i) { return u32(tile.template read<unsigned char>(line, k + i)) << 8 * i; };
       return byte(0) | byte(1) | byte(2) | byte(3);
     } else {
-      return tile.template read<u32>(line, depth);
+      return tile.template read<u32>(line, k);
     }
   }
 };

@@ -8,7 +8,7 @@ namespace fmha {
 
 // Waits until the warp's outboxes are free again. A block must not end before that.
 FMHA_DEVICE void wait_for_staging() {
-  ptx::wait_for_sources();
+  ptx::tma_store_wait_read();
   ptx::sync_warp();
 }
 
@@ -18,7 +18,7 @@ FMHA_DEVICE void store_through_staging(Write write, Send send) {
   wait_for_staging();
   write();
   ptx::fence_async_proxy_as_warp();
-  if (ptx::elect_one()) send(), ptx::commit_stores();
+  if (ptx::elect_one()) send(), ptx::tma_store_commit();
 }
 
 // Stores 16 rows, rounded to kType, kColumns at a time.
@@ -53,8 +53,8 @@ struct AccumulatorStaging {
     }
   }
 
-  FMHA_DEVICE void add_to(float* sums, const Accumulator<kColumns>& from) {
-    store_through_staging([&] { write(from); }, [&] { ptx::add_to_global(sums, runs, sizeof(runs)); });
+  FMHA_DEVICE void add_to(float* to, const Accumulator<kColumns>& from) {
+    store_through_staging([&] { write(from); }, [&] { ptx::tma_reduce_add(to, runs, sizeof(runs)); });
   }
 };
 

@@ -11,9 +11,9 @@ template <int kStages>
 struct PipelineBarriers {
   ptx::Mbarrier full[kStages], empty[kStages];
 
-  FMHA_DEVICE void init(int reading_warps) {
+  FMHA_DEVICE void init(int consumer_warps) {
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) full[stage].init(1), empty[stage].init(reading_warps);
+    for (int stage = 0; stage < kStages; ++stage) full[stage].init(1), empty[stage].init(consumer_warps);
   }
 };
 
@@ -25,60 +25,60 @@ FMHA_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
 // A position in a ring, and the parity of the number of laps so far.
 template <int kStages>
 struct PipelineState {
-  static constexpr bool kWrapsAlone = (kStages & (kStages - 1)) == 0;
+  static constexpr bool kPowerOfTwo = (kStages & (kStages - 1)) == 0;
   u32 count = 0;  // Only its value modulo two laps matters.
 
-  FMHA_DEVICE u32 lap() const { return kWrapsAlone ? count / kStages % 2 : count >= kStages; }
-  FMHA_DEVICE u32 stage() const { return kWrapsAlone ? count % kStages : count - lap() * kStages; }
-  FMHA_DEVICE void advance() { count = kWrapsAlone || count + 1 < 2 * kStages ? count + 1 : 0; }
+  FMHA_DEVICE u32 phase() const { return kPowerOfTwo ? count / kStages % 2 : count >= kStages; }
+  FMHA_DEVICE u32 stage() const { return kPowerOfTwo ? count % kStages : count - phase() * kStages; }
+  FMHA_DEVICE void advance() { count = kPowerOfTwo || count + 1 < 2 * kStages ? count + 1 : 0; }
 };
 
 // Each thread keeps its own Ring, and goes through the slots in the same order.
-template <class Slot, int kStages>
+template <class Stage, int kStages>
 class Pipeline {
  public:
-  FMHA_DEVICE Pipeline(Slot (&slots)[kStages], PipelineBarriers<kStages>& barriers,
-                       PipelineState<kStages> at = {})
-      : slots_(slots), barriers_(barriers), at_(at) {}
+  FMHA_DEVICE Pipeline(Stage (&stages)[kStages], PipelineBarriers<kStages>& barriers,
+                       PipelineState<kStages> state = {})
+      : stages_(stages), barriers_(barriers), state_(state) {}
 
-  FMHA_DEVICE u32 stage() const { return at_.stage(); }
-  FMHA_DEVICE u32 lap() const { return at_.lap(); }
-  FMHA_DEVICE Slot& current() const { return slots_[at_.stage()]; }
+  FMHA_DEVICE u32 stage() const { return state_.stage(); }
+  FMHA_DEVICE u32 phase() const { return state_.phase(); }
+  FMHA_DEVICE Stage& current() const { return stages_[state_.stage()]; }
 
   // For the producer: waits for a free slot and calls `write(slot, barrier)` in one lane, which must arrive
   // once.
   template <class Write>
   FMHA_DEVICE void fill(Write write) {
-    barriers_.empty[at_.stage()].wait(at_.lap() ^ 1);
-    if (ptx::elect_one()) write(current(), barriers_.full[at_.stage()]);
-    at_.advance();
+    barriers_.empty[state_.stage()].wait(state_.phase() ^ 1);
+    if (ptx::elect_one()) write(current(), barriers_.full[state_.stage()]);
+    state_.advance();
   }
 
   // For the producer, when the slots are tiles.
   FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, int first_column = 0) {
-    fill([&](Slot& tile, ptx::Mbarrier& full) {
-      full.arrive_expect_tx(Slot::kBytes);
+    fill([&](Stage& tile, ptx::Mbarrier& full) {
+      full.arrive_expect_tx(Stage::kBytes);
       tile.load(map, batch, row, head, full, first_column);
     });
   }
 
   // For the readers. A warp that reads a tile with its own loads needs `fence_async_proxy_as_warp` between
   // those and the release, or TMA's next copy could overtake them.
-  FMHA_DEVICE Slot& wait() {
-    barriers_.full[at_.stage()].wait(at_.lap());
+  FMHA_DEVICE Stage& wait() {
+    barriers_.full[state_.stage()].wait(state_.phase());
     return current();
   }
   FMHA_DEVICE void release() {
-    arrive_as_warp(barriers_.empty[at_.stage()]);
-    at_.advance();
+    arrive_as_warp(barriers_.empty[state_.stage()]);
+    state_.advance();
   }
   // Leaves the release to a copy of this Ring that follows behind.
-  FMHA_DEVICE void advance() { at_.advance(); }
+  FMHA_DEVICE void advance() { state_.advance(); }
 
  private:
-  Slot* slots_;
+  Stage* stages_;
   PipelineBarriers<kStages>& barriers_;
-  PipelineState<kStages> at_;
+  PipelineState<kStages> state_;
 };
 
 }  // namespace fmha

@@ -94,11 +94,11 @@ FMHA_DEVICE void read_floats(float* to, const void* from) {
 }
 
 // Four adjacent lanes share a row; these combine their partial results, and each lane gets the total.
-FMHA_DEVICE float row_max(float x) {
+FMHA_DEVICE float quad_max(float x) {
   x = fmaxf(x, ptx::shuffle_xor(x, 1));
   return fmaxf(x, ptx::shuffle_xor(x, 2));
 }
-FMHA_DEVICE float row_sum(float x) {
+FMHA_DEVICE float quad_sum(float x) {
   x += ptx::shuffle_xor(x, 1);
   return x + ptx::shuffle_xor(x, 2);
 }
@@ -110,7 +110,7 @@ FMHA_DEVICE T warp_sum(T x) {
   for (int bit = 1; bit < kWarpSize; bit *= 2) x += ptx::shuffle_xor(x, bit);
   return x;
 }
-FMHA_DEVICE int running_sum(int x) {
+FMHA_DEVICE int warp_prefix_sum(int x) {
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2) {
     const int earlier = ptx::shuffle(x, greatest(ptx::lane() - step, 0));

@@ -14,7 +14,7 @@ namespace fmha {
 template <int kBytes>
 FMHA_DEVICE void copy_async(void* to, const void* from, bool inside) {
   if constexpr (ptx::kInstructionSet >= 80 && kBytes >= 4 && !kMisalignedOperands) {
-    ptx::start_copy<kBytes>(to, from, inside);
+    ptx::cp_async<kBytes>(to, from, inside);
   } else if constexpr (kBytes >= 4) {
     using Run = Vector<u32, kBytes / 4>;
     *static_cast<Run*>(to) = inside ? load_operand(static_cast<const Run*>(from)) : Run{};
@@ -157,7 +157,7 @@ class CpAsyncPipeline {
  private:
   template <int kPending>
   static FMHA_DEVICE void wait_for_all_but() {
-    if constexpr (ptx::kInstructionSet >= 80) ptx::finish_copies<kPending>();
+    if constexpr (ptx::kInstructionSet >= 80) ptx::cp_async_commit_and_wait<kPending>();
   }
 
   char* memory_;

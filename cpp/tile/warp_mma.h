@@ -11,82 +11,79 @@ FMHA_DEVICE auto operand_from(StagedTile<kType, kRows, kTransposed> tile, int ro
   return kTransposed ? tile.from(column, row) : tile.from(row, column);
 }
 
-template <class Mma, class Left, class Window>
-FMHA_DEVICE auto right_operand(const Left& a, Window b) {
-  if constexpr (requires { Mma::right_for(a, b); }) {
-    return Mma::right_for(a, b);
+template <class Mma, class A, class B>
+FMHA_DEVICE auto load_b_operand(const A& a, B b) {
+  if constexpr (requires { Mma::load_b_for(a, b); }) {
+    return Mma::load_b_for(a, b);
   } else {
-    return Mma::right(b);
+    return Mma::load_b(b);
   }
 }
 
 // result += left @ b, where `left(tile, depth)` gives the atom's left operand.
-template <class Mma, int kK, int kUnrolled, int kTiles, int kWidth, class Sum, class Left, class Right>
-FMHA_DEVICE void warp_mma_of(Accumulator<kWidth, Sum> (&result)[kTiles], Left left, Right b) {
+template <class Mma, int kK, int kUnrolled, int kTiles, int kN, class T, class LoadA, class B>
+FMHA_DEVICE void warp_mma_of(Accumulator<kN, T> (&acc)[kTiles], LoadA load_a, B b) {
   const auto rearrange = [&] {
 #pragma unroll
-    for (auto& tile : result) tile.for_each([](Sum& sum, int, int) { sum = Mma::rearrange(sum); });
+    for (auto& tile : acc) tile.for_each([](T& sum, int, int) { sum = Mma::rearrange(sum); });
   };
   rearrange();
 #pragma unroll kUnrolled
-  for (int depth = 0; depth < kK; depth += Mma::kK) {
-    decltype(left(0, 0)) a[kTiles];
+  for (int k = 0; k < kK; k += Mma::kK) {
+    decltype(load_a(0, 0)) a[kTiles];
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) a[tile] = left(tile, depth);
+    for (int tile = 0; tile < kTiles; ++tile) a[tile] = load_a(tile, k);
 #pragma unroll
-    for (int column = 0; column < kWidth; column += 16) {
-      const auto right = right_operand<Mma>(a[0], operand_from(b, depth, column));
+    for (int column = 0; column < kN; column += 16) {
+      const auto b_frag = load_b_operand<Mma>(a[0], operand_from(b, k, column));
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) Mma::multiply(result[tile].x + column / 2, a[tile], right);
+      for (int tile = 0; tile < kTiles; ++tile) Mma::mma(acc[tile].x + column / 2, a[tile], b_frag);
     }
   }
   rearrange();
 }
 
 // result += a @ b, with `a` in shared memory.
-template <Atom kAtom, int kK, int kTiles, int kWidth, DType kType, int kRows, bool kTransposed, class Right>
-FMHA_DEVICE void warp_mma(Accumulator<kWidth, AccumOf<kType>> (&result)[kTiles],
-                          StagedTile<kType, kRows, kTransposed> a, Right b) {
+template <Atom kAtom, int kK, int kTiles, int kN, DType kType, int kRows, bool kTransposed, class B>
+FMHA_DEVICE void warp_mma(Accumulator<kN, AccumOf<kType>> (&acc)[kTiles],
+                          StagedTile<kType, kRows, kTransposed> a, B b) {
   using Mma = MmaAtom<kAtom, kType>;
   // A step of the other atoms is long enough to fill the pipelines alone.
   constexpr int kUnrolled = kAtom == Atom::kFma || kAtom == Atom::kDp4a || kAtom == Atom::kVolta ? 1 : kK;
   warp_mma_of<Mma, kK, kUnrolled>(
-      result,
-      [&](int tile, int depth) { return Mma::left(operand_from(a, tile * fragment::kWarpRows, depth)); }, b);
+      acc, [&](int tile, int k) { return Mma::load_a(operand_from(a, tile * fragment::kWarpRows, k)); }, b);
 }
 
 // result += a @ b, with `a` in registers.
-template <Atom kAtom, int kTiles, int kWidth, DType kType, int kK, class Right>
-FMHA_DEVICE void warp_mma(Accumulator<kWidth> (&result)[kTiles], const FragmentA<kType, kK> (&a)[kTiles],
-                          Right b) {
+template <Atom kAtom, int kTiles, int kN, DType kType, int kK, class B>
+FMHA_DEVICE void warp_mma(Accumulator<kN> (&acc)[kTiles], const FragmentA<kType, kK> (&a)[kTiles], B b) {
   using Mma = MmaAtom<kAtom, kType>;
-  warp_mma_of<Mma, kK, kK>(result, [&](int tile, int depth) { return Mma::left(a[tile], depth); }, b);
+  warp_mma_of<Mma, kK, kK>(acc, [&](int tile, int k) { return Mma::load_a(a[tile], k); }, b);
 }
 
 // The operands of one of the atom's depths of a product, held in registers. The atom must not `rearrange`.
-template <class Mma, int kTiles, int kWidth, class A, class B>
+template <class Mma, int kTiles, int kN, class A, class B>
 class MmaFragments {
  public:
-  FMHA_DEVICE MmaFragments(A a, B b, int depth) {
+  FMHA_DEVICE MmaFragments(A a, B b, int k) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile)
-      left_[tile] = Mma::left(operand_from(a, tile * fragment::kWarpRows, depth));
+      a_[tile] = Mma::load_a(operand_from(a, tile * fragment::kWarpRows, k));
 #pragma unroll
-    for (int i = 0; i < kWidth / 16; ++i)
-      right_[i] = right_operand<Mma>(left_[0], operand_from(b, depth, 16 * i));
+    for (int i = 0; i < kN / 16; ++i) b_[i] = load_b_operand<Mma>(a_[0], operand_from(b, k, 16 * i));
   }
 
-  template <class Sum>
-  FMHA_DEVICE void mma_into(Accumulator<kWidth, Sum> (&result)[kTiles]) const {
+  template <class T>
+  FMHA_DEVICE void mma_into(Accumulator<kN, T> (&acc)[kTiles]) const {
 #pragma unroll
-    for (int i = 0; i < kWidth / 16; ++i) {
+    for (int i = 0; i < kN / 16; ++i) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) Mma::multiply(result[tile].x + 8 * i, left_[tile], right_[i]);
+      for (int tile = 0; tile < kTiles; ++tile) Mma::mma(acc[tile].x + 8 * i, a_[tile], b_[i]);
     }
   }
 
  private:
-  decltype(Mma::left(A{})) left_[kTiles], right_[kWidth / 16];
+  decltype(Mma::load_a(A{})) a_[kTiles], b_[kN / 16];
 };
 
 // One object for each of a warp's tiles of rows, made by `make(tile)`.

@@ -8,14 +8,14 @@
 
 namespace fmha {
 
-constexpr int kAssistants = kWarpgroupWarps - 1;
+constexpr int kHelperWarps = kWarpgroupWarps - 1;
 
 // Runs `init()` in one thread, then `produce()` in one warp beside `consume(warp)` in all the consumers,
 // whose warps are numbered from zero. The producer is a whole warp so that its state can live in uniform
 // registers: it has very few others. The kAssistants other warps of its warpgroup, which are like it, can run
 // `assist(index)`.
-template <int kConsumers, int kResident = 1, class Init, class Produce, class Consume, class... Assist>
-FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consume, Assist... assist) {
+template <int kConsumers, int kBlocksPerSm = 1, class Init, class Produce, class Consume, class... Help>
+FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consume, Help... help) {
   const int warp = ptx::warp_index();
   if (ptx::thread_index() == 0) {
     init();
@@ -23,14 +23,14 @@ FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consum
   }
   ptx::sync_block();
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<sm90::producer_registers(kConsumers)>();
+    ptx::warpgroup_reg_dealloc<sm90::producer_registers(kConsumers)>();
     if (warp == 0) {
       produce();
     } else {
-      (assist(warp - 1), ...);
+      (help(warp - 1), ...);
     }
   } else {
-    ptx::grow_registers<sm90::consumer_registers(kConsumers, kResident)>();
+    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers, kBlocksPerSm)>();
     consume(warp - kWarpgroupWarps);
   }
 }
@@ -41,10 +41,10 @@ template <int kConsumers>
 class PingPong {
  public:
   FMHA_DEVICE explicit PingPong(int consumer) : consumer_(consumer) {
-    if (consumer == kConsumers - 1) pass();
+    if (consumer == kConsumers - 1) signal_next();
   }
-  FMHA_DEVICE void take() const { ptx::named_sync(1 + consumer_, 2 * kWarpgroupSize); }
-  FMHA_DEVICE void pass() const {
+  FMHA_DEVICE void wait() const { ptx::named_sync(1 + consumer_, 2 * kWarpgroupSize); }
+  FMHA_DEVICE void signal_next() const {
     ptx::named_arrive(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, 2 * kWarpgroupSize);
   }
 

@@ -16,46 +16,45 @@ FMHA_DEVICE void fence_operand(Registers& tile) {
 }
 
 // Describes the `step`th 16 values along the summed axis, which runs down the stored rows or across them.
-template <bool kSumsRows, int kTileRows>
+template <bool kMnMajor, int kTileRows>
 FMHA_DEVICE u64 step_descriptor(u32 address_over_16, int step) {
-  const int offset = swizzle::offset(kTileRows, kSumsRows ? 16 * step : 0, kSumsRows ? 0 : 16 * step);
+  const int offset = swizzle::offset(kTileRows, kMnMajor ? 16 * step : 0, kMnMajor ? 0 : 16 * step);
   return ptx::matrix_descriptor(address_over_16 + offset / 16, kTileRows * swizzle::kRowBytes);
 }
 
-template <int kWidth, bool kSumsRowsOfB, DType kType, int kK>
-FMHA_DEVICE void mma_step(float* result, const FragmentA<kType, kK>& a, u64 b, int step, bool add) {
-  ptx::Wgmma<kWidth>::template run<kType, kSumsRowsOfB>(result, a.x + 4 * step, b, add);
+template <int kN, bool kMnMajorB, DType kType, int kK>
+FMHA_DEVICE void mma_step(float* acc, const FragmentA<kType, kK>& a, u64 b, int step, bool add) {
+  ptx::Wgmma<kN>::template run<kType, kMnMajorB>(acc, a.x + 4 * step, b, add);
 }
 
-template <int kWidth, bool kSumsRowsOfB, DType kType, int kRows, int kColumns, int kTileRows,
-          bool kTransposed>
-FMHA_DEVICE void mma_step(float* result, SharedView<kType, kRows, kColumns, kTileRows, kTransposed> a, u64 b,
+template <int kN, bool kMnMajorB, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
+FMHA_DEVICE void mma_step(float* acc, SharedView<kType, kRows, kColumns, kTileRows, kTransposed> a, u64 b,
                           int step, bool add) {
   static_assert((kTransposed ? kColumns : kRows) == fragment::kWarpgroupRows);
   const u64 descriptor = step_descriptor<kTransposed, kTileRows>(a.address_over_16, step);
-  ptx::Wgmma<kWidth>::template run<kType, kTransposed, kSumsRowsOfB>(result, descriptor, b, add);
+  ptx::Wgmma<kN>::template run<kType, kTransposed, kMnMajorB>(acc, descriptor, b, add);
 }
 
 // Starts result = a @ b, or result += a @ b. Until `wait_for_mma`, the result and both operands are in use.
-template <int kWidth, class Left, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
-FMHA_DEVICE void start_mma(Accumulator<kWidth>& result, const Left& a,
+template <int kN, class Left, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
+FMHA_DEVICE void start_mma(Accumulator<kN>& acc, const Left& a,
                            SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b, bool add = false) {
-  static_assert((kTransposed ? kRows : kColumns) == kWidth);
+  static_assert((kTransposed ? kRows : kColumns) == kN);
   constexpr int kK = kTransposed ? kColumns : kRows;
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kK / 16; ++step) {
     const u64 descriptor = step_descriptor<!kTransposed, kTileRows>(b.address_over_16, step);
-    mma_step<kWidth, !kTransposed>(result.x, a, descriptor, step, add || step > 0);
+    mma_step<kN, !kTransposed>(acc.x, a, descriptor, step, add || step > 0);
   }
   ptx::wgmma_commit();
 }
 
-// Waits for all products but the last `kStillRunning` to start; `results` are those that this completes.
-template <int kStillRunning, class... Results>
-FMHA_DEVICE void wait_for_mma(Results&... results) {
+// Waits for all products but the last `kStillRunning` to start; `accs` are those that this completes.
+template <int kStillRunning, class... Accs>
+FMHA_DEVICE void wait_for_mma(Accs&... accs) {
   ptx::wgmma_wait<kStillRunning>();
-  (fence_operand(results), ...);
+  (fence_operand(accs), ...);
 }
 
 }  // namespace fmha

@@ -44,7 +44,7 @@ void check_swizzle(int rows, int columns) {
   }
 }
 
-void check_statistics() {
+void check_lse_delta() {
   std::set<int> seen;
   for (const auto kind : {statistics::kLse, statistics::kDelta}) {
     for (int query = 0; query < 128; ++query) {
@@ -60,7 +60,7 @@ void check_statistics() {
   }
 }
 
-void check_query_sums(DqAccumLayout layout) {
+void check_dq_accum(DqAccumLayout layout) {
   std::set<int> positions;
   for (int lane = 0; lane < kWarpSize; ++lane)
     for (int i = 0; i < 4; ++i) {
@@ -78,9 +78,9 @@ int main() {
   for (int size = 16; size <= 256; size += 16) {
     check_fragment(size);
     for (const int columns : {16, 64, 80, 256}) check_swizzle(size, columns);
-    for (const int dims : {64, 128}) check_query_sums({size, dims, 1}), check_query_sums({size, dims, 4});
+    for (const int dims : {64, 128}) check_dq_accum({size, dims, 1}), check_dq_accum({size, dims, 4});
   }
   check_slot_bits();
-  check_statistics();
+  check_lse_delta();
   report();
 }

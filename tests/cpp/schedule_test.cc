@@ -23,17 +23,17 @@ void check_schedule(const Schedule& schedule) {
   CHECK(!schedule.at(schedule.size()).exists() && !schedule.at(schedule.size() + 131).exists());
 }
 
-void check_walk(Route route, int splits) {
-  const Span blocks = route.blocks;
-  const int members = route.members;
+void check_mainloop(Mainloop mainloop, int splits) {
+  const Span blocks = mainloop.blocks;
+  const int gqa_heads = mainloop.gqa_heads;
   std::set<std::pair<int, int>> seen;
-  for (int part = 0; part < splits; ++part) {
-    for (Walk walk = route.share(part, splits); walk.steps_left > 0; route.advance(walk)) {
-      CHECK(blocks.contains(walk.position) && Span{0, members}.contains(walk.member));
-      CHECK(seen.insert({walk.position, walk.member}).second);
+  for (int split = 0; split < splits; ++split) {
+    for (MainloopState state = mainloop.start(split, splits); state.steps_left > 0; mainloop.advance(state)) {
+      CHECK(blocks.contains(state.position) && Span{0, gqa_heads}.contains(state.gqa_head));
+      CHECK(seen.insert({state.position, state.gqa_head}).second);
     }
   }
-  CHECK(int(seen.size()) == blocks.size() * members);
+  CHECK(int(seen.size()) == blocks.size() * gqa_heads);
 }
 
 int main() {
@@ -46,9 +46,9 @@ int main() {
               check_schedule({tiles, heads, batches, section, closing, last_first});
   for (int begin = 0; begin <= 3; ++begin)
     for (int end = 0; end <= 9; ++end)
-      for (int members = 1; members <= 5; ++members)
+      for (int gqa_heads = 1; gqa_heads <= 5; ++gqa_heads)
         for (int splits = 1; splits <= 12; ++splits)
           for (const bool head_by_head : {false, true})
-            check_walk({{begin, end}, members, head_by_head}, splits);
+            check_mainloop({{begin, end}, gqa_heads, head_by_head}, splits);
   report();
 }

@@ -17,7 +17,7 @@ void check_split(const SplitKv& split, const std::vector<int>& blocks) {
     const int splits = split.splits_of(own, all);
     int covered = 0;
     for (int index = 0; index < splits; ++index) {
-      const Span share = KvSplit{0, index, {slots, slots + splits}}.share({7, 7 + own});
+      const Span share = KvSplit{0, index, {slots, slots + splits}}.blocks_among({7, 7 + own});
       CHECK(share.begin == 7 + covered && !share.empty());
       CHECK(share.size() <= 2 * greatest(ceil_div(all, split.slots), split.fewest_blocks));
       covered += share.size();

@@ -60,7 +60,7 @@ class Probe {
     out = next();  // exchanges:
     out[0] = ptx::shuffle_xor(bits[0], 5), out[1] = ptx::shuffle(bits[0], bits[1] % 32);
     out[2] = ptx::any_lane(bits[0] % 64 == 0), out[3] = ptx::transpose_8x8(bits[0]);
-    out[4] = ptx::lanes_where(bits[0] % 3 == 0);
+    out[4] = ptx::ballot(bits[0] % 3 == 0);
   }
 
   // The noise in the fraction makes the result need rounding.
@@ -71,11 +71,11 @@ class Probe {
 
   FMHA_DEVICE void math() {
     const float* x = in_.special;
-    each_special([&](int i) { return ptx::exp2(x[i]); });                          // approximate exp2:
-    each_special([&](int i) { return ptx::log2(x[i]); });                          // approximate log2:
-    each_special([&](int i) { return ptx::reciprocal(x[i]); });                    // approximate reciprocal:
-    each_special([&](int i) { return ptx::rough_tanh(x[i]); });                    // rough tanh:
-    each_special([&](int i) { return ptx::rounded_product(x[i], 0.1f) - x[i]; });  // float product:
+    each_special([&](int i) { return ptx::exp2(x[i]); });                 // approximate exp2:
+    each_special([&](int i) { return ptx::log2(x[i]); });                 // approximate log2:
+    each_special([&](int i) { return ptx::reciprocal(x[i]); });           // approximate reciprocal:
+    each_special([&](int i) { return ptx::tanh_approx(x[i]); });          // rough tanh:
+    each_special([&](int i) { return ptx::mul_rn(x[i], 0.1f) - x[i]; });  // float product:
     each_special(
         [&](int i) { return i ? ptx::from_bits(in_.bits.x[i]) : ptx::infinity(); });   // float from bits:
     each_special([&](int i) { return ptx::round_to_tf32(x[i]); });                     // float to tf32:
@@ -106,12 +106,12 @@ class Probe {
     ptx::sync_warp();
 
     u32* own = shared[thread].x;
-    ptx::start_copy<16>(own, bits, bits[0] % 4), ptx::start_copy<8>(own + 4, bits + 2, bits[1] % 4);
-    ptx::finish_copies<1>();
-    ptx::start_copy<4>(own + 6, bits + 7, bits[2] % 4);
-    ptx::finish_copies<1>();
+    ptx::cp_async<16>(own, bits, bits[0] % 4), ptx::cp_async<8>(own + 4, bits + 2, bits[1] % 4);
+    ptx::cp_async_commit_and_wait<1>();
+    ptx::cp_async<4>(own + 6, bits + 7, bits[2] % 4);
+    ptx::cp_async_commit_and_wait<1>();
     *next() = own[0];  // the older batch of copies:
-    ptx::finish_copies();
+    ptx::cp_async_commit_and_wait();
     ptx::sync_block();
     *next<Words>() = shared[kThreads - 1 - thread];  // copies:
 
@@ -123,8 +123,8 @@ class Probe {
 
     float* sums = reinterpret_cast<float*>(next<Words>() - thread % 4);  // atomic sums:
     const float* terms = reinterpret_cast<const float*>(in_.float32.x);
-    ptx::add_atomically<4>(sums, terms), ptx::add_atomically<1>(sums + 4, terms + 4);
-    ptx::add_atomically<2>(sums + 6, terms + 6);
+    ptx::atomic_add<4>(sums, terms), ptx::atomic_add<1>(sums + 4, terms + 4);
+    ptx::atomic_add<2>(sums + 6, terms + 6);
   }
 
   FMHA_DEVICE void products() {
@@ -151,9 +151,8 @@ class Probe {
     const u32* bits = in_.bits.x;
     int whole[] = {int(bits[6]), int(bits[7]), 0, -1};
     ptx::mma_16x8x32_i8(whole, bits, bits + 4);
-    each_special([&](int i) { return whole[i % 4]; });  // m16n8k32 int8:
-    each_special(
-        [&](int i) { return ptx::add_byte_products(bits[i], bits[i ^ 1], bits[i ^ 2]); });  // byte products:
+    each_special([&](int i) { return whole[i % 4]; });                                  // m16n8k32 int8:
+    each_special([&](int i) { return ptx::dp4a(bits[i], bits[i ^ 1], bits[i ^ 2]); });  // byte products:
     double wide[kWords], sums[] = {1, 2, 3, 4};
     for (int i = 0; i < kWords; ++i) wide[i] = ptx::from_bits(in_.float32.x[i]);
     ptx::mma_16x8x8_f64(sums, wide, wide + 4);

@@ -23,7 +23,7 @@ struct BackwardFinish {
     const int first_dim = index % kSlabs * kDims, chunk = floor_div(query, kLayout.chunk_queries);
     if (batch >= params.batches) return;
 
-    const float* sums = params.scratch.dq_accum_of(batch, head, kLayout.dims);
+    const float* dq_accum = params.scratch.dq_accum_of(batch, head, kLayout.dims);
     float runs[kDims / 16][2][4];
 #pragma unroll
     for (int i = 0; i < kDims / 8; ++i) {
@@ -33,7 +33,7 @@ struct BackwardFinish {
 #pragma unroll
       for (int j = 0; j < 4; j += kLayout.run) {
         read_floats<DType::kFloat32, kLayout.run>(runs[i / 2][i % 2] + j,
-                                                  sums + offset + kLayout.position(ptx::lane(), j));
+                                                  dq_accum + offset + kLayout.position(ptx::lane(), j));
       }
     }
 

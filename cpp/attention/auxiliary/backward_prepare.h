@@ -25,7 +25,7 @@ class BackwardPrepare {
     const int head = index % heads, first_query = index / heads % blocks * kQueries,
               batch = index / heads / blocks;
     const int query = first_query + ptx::thread_index() / kLanesPerQuery;
-    const bool real = query < params.queries, leader = ptx::thread_index() % kLanesPerQuery == 0;
+    const bool in_bounds = query < params.queries, leader = ptx::thread_index() % kLanesPerQuery == 0;
     const Extents extents{params.queries, scratch.heads};
     const i64 row = extents.index(batch, query, head);
     const auto row_in = [&](const void* array, const BatchMap& batches) {
@@ -36,9 +36,9 @@ class BackwardPrepare {
     const i64 thread = i64(ptx::block_index()) * kThreads + ptx::thread_index();
     if (thread < params.flag_count && params.key_flags[thread]) scratch.header->has_flagged_head = true;
 
-    const float log_sum_exp = real && leader ? load_operand(params.lse + row) : -ptx::infinity();
-    float delta = real && leader && params.lse_gradient ? -load_operand(params.lse_gradient + row) : 0;
-    if (real) {
+    const float lse = in_bounds && leader ? load_operand(params.lse + row) : -ptx::infinity();
+    float delta = in_bounds && leader && params.lse_gradient ? -load_operand(params.lse_gradient + row) : 0;
+    if (in_bounds) {
       const float dot = partial_dot(row_in(params.output, params.output_batches),
                                     row_in(params.output_gradient, params.output_gradient_batches));
       delta += kConfig.dropout ? dot * params.kept_scale : dot;
@@ -49,12 +49,12 @@ class BackwardPrepare {
 
     if (leader) {
       // For padding and for a query that saw no key, +inf makes every weight zero.
-      const bool blind = log_sum_exp == -ptx::infinity();
-      const float stored = log_sum_exp * kLog2E;
-      if (!blind && fabsf(stored) > kLargestPlainScore) scratch.header->has_large_scores = true;
-      float* of_head = scratch.statistics_of(batch, head);
-      of_head[statistics::offset(statistics::kLse, query)] = blind ? ptx::infinity() : stored;
-      of_head[statistics::offset(statistics::kDelta, query)] = blind ? 0 : delta;
+      const bool no_keys = lse == -ptx::infinity();
+      const float stored = lse * kLog2E;
+      if (!no_keys && fabsf(stored) > kLargestPlainScore) scratch.header->has_large_scores = true;
+      float* of_head = scratch.lse_delta_of(batch, head);
+      of_head[statistics::offset(statistics::kLse, query)] = no_keys ? ptx::infinity() : stored;
+      of_head[statistics::offset(statistics::kDelta, query)] = no_keys ? 0 : delta;
     }
     clear(scratch.dq_accum_of(batch, head, kConfig.dq_accum_dims) + i64(first_query) * kConfig.dq_accum_dims);
   }
@@ -84,10 +84,10 @@ class BackwardPrepare {
     return sum;
   }
 
-  static FMHA_DEVICE void clear(float* sums) {
+  static FMHA_DEVICE void clear(float* dq_accum) {
 #pragma unroll
     for (int first = 0; first < kQueries * kConfig.dq_accum_dims / 4; first += kThreads) {
-      reinterpret_cast<Vector<float, 4>*>(sums)[first + ptx::thread_index()] = {};
+      reinterpret_cast<Vector<float, 4>*>(dq_accum)[first + ptx::thread_index()] = {};
     }
   }
 };

@@ -12,8 +12,8 @@ template <BlockMaskConfig kConfig>
 class BuildBlockMask {
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kWarps = BlockMaskConfig::kWarps;
-  enum Finding { kSomeSeen = 1, kSomeHidden = 2 };
-  using WarpScores = ScoreFragment<kFeatures, MaskBits::kGroupColumns, kConfig.kv_stationary>;
+  enum Finding { kSomeVisible = 1, kSomeMasked = 2 };
+  using Frag = ScoreFragment<kFeatures, MaskBits::kGroupColumns, kConfig.kv_stationary>;
 
  public:
   using Params = BlockMaskParams;
@@ -33,11 +33,11 @@ class BuildBlockMask {
     for (int first = blocks.begin; first < blocks.end; first += kWarps) {
       const int own = first + warp;
       const int found =
-          own < blocks.end ? inspect(params.extras, batch, heads, rows, own, params.block_rows) : 0;
+          own < blocks.end ? classify_block(params.extras, batch, heads, rows, own, params.block_rows) : 0;
       if (ptx::lane() == 0) findings[warp] = found;
       ptx::sync_block();
       for (int i = 0; i < kWarps && ptx::thread_index() == 0; ++i) {
-        if (findings[i] & kSomeSeen) writer.add({first + i, bool(findings[i] & kSomeHidden)});
+        if (findings[i] & kSomeVisible) writer.add({first + i, bool(findings[i] & kSomeMasked)});
       }
       ptx::sync_block();
     }
@@ -65,26 +65,26 @@ class BuildBlockMask {
     return ids;
   }
 
-  static FMHA_DEVICE int inspect(const Extras& extras, int batch, Span heads, Span rows, int block,
-                                 int width) {
-    const WarpScores first{extras, batch, heads.begin, rows.begin};
+  static FMHA_DEVICE int classify_block(const Extras& extras, int batch, Span heads, Span rows, int block,
+                                        int width) {
+    const Frag first{extras, batch, heads.begin, rows.begin};
     const Span columns{block * width, least((block + 1) * width, first.columns())};
-    bool is_whole = !kFeatures.mask;
+    bool is_full = !kFeatures.mask;
     if constexpr (kFeatures.segments) {
       const Ids ours = ids_of(first.row_segments(), rows), theirs = ids_of(first.column_segments(), columns);
       if (greatest(greatest(ours.least, theirs.least), 0) > least(ours.greatest, theirs.greatest))
-        return kSomeHidden;
-      is_whole &= ours.least == ours.greatest && theirs.least == theirs.greatest;
+        return kSomeMasked;
+      is_full &= ours.least == ours.greatest && theirs.least == theirs.greatest;
     }
     if constexpr (kFeatures.mods.mask) {
-      bool may_be_seen = false;
+      bool may_be_visible = false;
       for (int head = heads.begin; head < heads.end; ++head) {
-        const op::Range<bool> kept = mask_mod_range(WarpScores{extras, batch, head, 0}, rows, columns);
-        is_whole &= kept.low, may_be_seen |= kept.high;
+        const op::Range<bool> kept = mask_mod_range(Frag{extras, batch, head, 0}, rows, columns);
+        is_full &= kept.low, may_be_visible |= kept.high;
       }
-      if (!may_be_seen) return kSomeHidden;
+      if (!may_be_visible) return kSomeMasked;
     }
-    if (is_whole) return kSomeSeen;
+    if (is_full) return kSomeVisible;
 
     const u32 slots = ~0u >> (kWarpSize - width / MaskBits::kLanes);
     u32 any = 0, all = slots;
@@ -92,15 +92,15 @@ class BuildBlockMask {
 #pragma unroll(kFeatures.mods.mask ? 1 : 4)
       for (int row = rows.begin; row < rows.end; row += fragment::kWarpRows) {
         u32 visible[] = {slots, slots};
-        apply_element_masks(visible, WarpScores{extras, batch, head, row}, columns.begin, width);
+        apply_element_masks(visible, Frag{extras, batch, head, row}, columns.begin, width);
         any |= visible[0] | visible[1], all &= visible[0] & visible[1];
         // Loads gain more from overlapping than from stopping early.
         if (kFeatures.mods.mask && ptx::any_lane(any != 0) && ptx::any_lane(all != slots))
-          return kSomeSeen | kSomeHidden;
+          return kSomeVisible | kSomeMasked;
       }
     }
-    const int seen = ptx::any_lane(any != 0) * kSomeSeen;
-    return seen | ptx::any_lane(all != slots) * kSomeHidden;
+    const int seen = ptx::any_lane(any != 0) * kSomeVisible;
+    return seen | ptx::any_lane(all != slots) * kSomeMasked;
   }
 };
 

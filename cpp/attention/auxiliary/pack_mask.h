@@ -22,13 +22,13 @@ class PackMask {
     const int group = index / bands % bits.groups(), matrix = index / bands / bits.groups();
     const int first_row = (index % bands * PackMaskConfig::kWarps + ptx::warp_index()) * kWarpSize;
     const auto cell = [&](int row, int lane, int slot) {
-      const int real_row = least(first_row + row, bits.rows - 1);
+      const int clamped_row = least(first_row + row, bits.rows - 1);
       const int column =
           least(group * MaskBits::kGroupColumns + fragment::column(lane, slot), bits.columns - 1);
       const PairLayout& layout = params.layout;
       return params
-          .mask[matrix * layout.matrix_size +
-                (kConfig.kv_stationary ? layout.offset(column, real_row) : layout.offset(real_row, column))];
+          .mask[matrix * layout.matrix_size + (kConfig.kv_stationary ? layout.offset(column, clamped_row)
+                                                                     : layout.offset(clamped_row, column))];
     };
     if (first_row >= bits.rows) return;
 
@@ -40,7 +40,7 @@ class PackMask {
         if constexpr (kConfig.kv_stationary) {
           words.x[lane] |= u32(cell(ptx::lane(), lane, i)) << i;
         } else {
-          const u32 word = ptx::lanes_where(cell(i, lane, ptx::lane()));
+          const u32 word = ptx::ballot(cell(i, lane, ptx::lane()));
           if (ptx::lane() == i) words.x[lane] = word;
         }
       }

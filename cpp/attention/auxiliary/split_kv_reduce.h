@@ -10,26 +10,28 @@ class SplitKvReduce {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kRun = SplitKv::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
-  static constexpr int kPartsAtOnce = 8;  // Their loads are under way together.
-  using Row = RowSoftmax<kFeatures>;
+  static constexpr int kSplitsAtOnce = 8;  // Their loads are under way together.
+  using Row = SoftmaxRow<kFeatures>;
   using Run = Vector<float, kRun>;
 
-  struct Sums {
-    RowTotals totals{Row::kLowestBase, 0, 0};
+  struct Partial {
+    RowTotals totals{Row::kLowestMax, 0, 0};
     Run output{};
 
-    FMHA_DEVICE void add(const Sums& other) {
-      const float base = fmaxf(totals.base, other.totals.base);
-      const float ours = Row::weight(totals.base, base), theirs = Row::weight(other.totals.base, base);
+    FMHA_DEVICE void add(const Partial& other) {
+      const float row_max = fmaxf(totals.row_max, other.totals.row_max);
+      const float ours = Row::weight(totals.row_max, row_max),
+                  theirs = Row::weight(other.totals.row_max, row_max);
       const auto mixed = [&](float a, float b) { return fmaf(a, ours, b * theirs); };
-      totals = {base, mixed(totals.exact, other.totals.exact), mixed(totals.as_used, other.totals.as_used)};
+      totals = {row_max, mixed(totals.sum, other.totals.sum),
+                mixed(totals.rounded_sum, other.totals.rounded_sum)};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) output.x[i] = mixed(output.x[i], other.output.x[i]);
     }
 
-    FMHA_DEVICE Sums exchanged(int lane_xor) const {
+    FMHA_DEVICE Partial shuffled(int lane_xor) const {
       const auto theirs = [&](float x) { return ptx::shuffle_xor(x, lane_xor); };
-      Sums other{{theirs(totals.base), theirs(totals.exact), theirs(totals.as_used)}, {}};
+      Partial other{{theirs(totals.row_max), theirs(totals.sum), theirs(totals.rounded_sum)}, {}};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) other.output.x[i] = theirs(output.x[i]);
       return other;
@@ -52,31 +54,31 @@ class SplitKvReduce {
     const Span slots = params.split.slots_used[batch];
     if (slots.size() == 1) return;
 
-    const int run = warp % row_warps * lanes + ptx::lane() % lanes, first_part = ptx::lane() / lanes;
+    const int run = warp % row_warps * lanes + ptx::lane() % lanes, first_split = ptx::lane() / lanes;
     const Run* outputs = reinterpret_cast<const Run*>(params.split.outputs) + least(run, kRuns - 1);
     const int step = kWarpSize / lanes;
-    Sums sums;
-    for (int first = slots.begin + first_part; first < slots.end; first += kPartsAtOnce * step) {
-      Sums splits[kPartsAtOnce];
+    Partial merged;
+    for (int first = slots.begin + first_split; first < slots.end; first += kSplitsAtOnce * step) {
+      Partial splits[kSplitsAtOnce];
 #pragma unroll
-      for (int i = 0; i < kPartsAtOnce; ++i) {
+      for (int i = 0; i < kSplitsAtOnce; ++i) {
         const i64 stored = extras.query_index(first + i * step, query, head);
         if (first + i * step < slots.end) splits[i] = {params.split.totals[stored], outputs[stored * kRuns]};
       }
 #pragma unroll
-      for (const Sums& part : splits) sums.add(part);
+      for (const Partial& split : splits) merged.add(split);
     }
-    for (int bit = lanes; bit < kWarpSize; bit *= 2) sums.add(sums.exchanged(bit));
-    if (first_part > 0) return;
+    for (int bit = lanes; bit < kWarpSize; bit *= 2) merged.add(merged.shuffled(bit));
+    if (first_split > 0) return;
 
-    Row row{extras, batch, query, head, sums.totals};
-    const float normaliser = row.finish(length);
-    if (run == 0) row.store(params.lse);
+    Row row{extras, batch, query, head, merged.totals};
+    const float normaliser = row.finalize(length);
+    if (run == 0) row.store_lse(params.lse);
     const auto store_run = [&](void* array, float factor) {
       Element<kType>* output = static_cast<Element<kType>*>(array) + i64(index) * kDim + run * kRun;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        if (run * kRun + i < kDim) output[i] = rounded(sums.output.x[i] * factor);
+        if (run * kRun + i < kDim) output[i] = rounded(merged.output.x[i] * factor);
       }
     };
     store_run(params.output, normaliser);

@@ -31,7 +31,7 @@ struct Pass {
 };
 
 struct SideBatches {
-  BatchMap score, value;
+  BatchMap qk, vdo;
 };
 
 // What a pass is told, besides where its operands are.
@@ -60,8 +60,8 @@ struct BackwardJob {
   FMHA_CONSTEXPR int first_streamed_head(Pass pass, WorkTile work) const {
     return pass.kv_stationary() ? stationary_head(pass, work) * group : floor_div(work.head, group);
   }
-  FMHA_CONSTEXPR int query_head(Pass pass, WorkTile work, int member) const {
-    return pass.kv_stationary() ? first_streamed_head(pass, work) + member : work.head;
+  FMHA_CONSTEXPR int query_head(Pass pass, WorkTile work, int gqa_head) const {
+    return pass.kv_stationary() ? first_streamed_head(pass, work) + gqa_head : work.head;
   }
 
   // For the shift pass. As a rule no head is flagged, and it has nothing to do.
@@ -85,12 +85,12 @@ struct BackwardJob {
     return extras.blocks_of<kFeatures>(band_of<kFeatures, kPass>(work), work.batch,
                                        stationary_head(kPass, work), work.tile, stationary_rows, block_rows);
   }
-  FMHA_CONSTEXPR Route route_of(Pass pass, Span positions) const {
+  FMHA_CONSTEXPR Mainloop mainloop_of(Pass pass, Span positions) const {
     return {positions, pass.kv_stationary() ? group : 1, pass.head_by_head};
   }
-  FMHA_CONSTEXPR Walk walk_of(Pass pass, WorkTile work, Span positions) const {
-    const int part = work.head - stationary_head(pass, work) * splits_of(pass);
-    return route_of(pass, positions).share(part, splits_of(pass));
+  FMHA_CONSTEXPR MainloopState mainloop_start(Pass pass, WorkTile work, Span positions) const {
+    const int split = work.head - stationary_head(pass, work) * splits_of(pass);
+    return mainloop_of(pass, positions).start(split, splits_of(pass));
   }
 
  private:

@@ -50,7 +50,7 @@ struct BackwardScratch {
   float* all_dq_accum;
   int heads, padded_queries;
 
-  FMHA_CONSTEXPR float* statistics_of(int batch, int head) const {
+  FMHA_CONSTEXPR float* lse_delta_of(int batch, int head) const {
     return all_statistics + first_query(batch, head) * statistics::kPerQuery;
   }
   FMHA_CONSTEXPR u32* semaphores_of(int batch, int head) const {

@@ -56,13 +56,13 @@ struct BlockMask {
   }
 };
 
-template <bool kListed>
+template <bool kHasList>
 struct TileBlocks {
   Span positions;
   const int* list;
 
   FMHA_CONSTEXPR Block at(int position) const {
-    return kListed ? block_list::at(list, position) : Block{position, false};
+    return kHasList ? block_list::at(list, position) : Block{position, false};
   }
 };
 

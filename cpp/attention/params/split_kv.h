@@ -7,8 +7,8 @@ namespace fmha {
 
 // What a row's softmax comes to, over some of the keys. Weights are exp(score - base).
 struct alignas(16) RowTotals {
-  float base;
-  float exact, as_used;  // The sum of the weights, and of what the product with the values took for them.
+  float row_max;
+  float sum, rounded_sum;  // The sum of the weights, and of what the product with the values took for them.
 };
 
 // A part leaves its results in a slot, unless it is its batch's only one. Parts take the grid's places in the
@@ -41,7 +41,7 @@ struct KvSplit {
   FMHA_CONSTEXPR int slot() const { return slots.begin + index; }
 
   // Its share of a tile's blocks, which is empty if a survey has left fewer than there are parts.
-  FMHA_CONSTEXPR Span share(Span all) const {
+  FMHA_CONSTEXPR Span blocks_among(Span all) const {
     const int each = floor_div(all.size(), slots.size()), longer = all.size() - each * slots.size();
     const int begin = all.begin + index * each + least(index, longer);
     return {begin, begin + each + (index < longer)};

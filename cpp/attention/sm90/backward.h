@@ -5,8 +5,8 @@
 #include "attention/sm90/centered_keys.h"
 #include "attention/sm90/config.h"
 #include "attention/sm90/dq_accumulator.h"
+#include "attention/softmax/lse_delta.h"
 #include "attention/softmax/row_sums.h"
-#include "attention/softmax/statistics.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
 #include "tile/warpgroup_mma.h"
@@ -24,22 +24,22 @@ class BackwardSm90 {
                        kStationaryRows = Sm90BackwardConfig::kStationaryRows;
   static constexpr int kBlockRows = kConfig.block_rows;
   static constexpr bool kKvStationary = kPass.kv_stationary(), kAccumulatesDq = kPass.accumulates_dq();
-  static constexpr bool kNeedsScoreGradient = kPass.needs_score_gradient();
-  static constexpr bool kGivesScoreSide = kPass.gives_qk_gradient(), kGivesValues = kPass.value_gradient,
-                        kGivesShift = kPass.gives_shift_gradient();
+  static constexpr bool kNeedsDs = kPass.needs_score_gradient();
+  static constexpr bool kComputesDqk = kPass.gives_qk_gradient(), kComputesDv = kPass.value_gradient,
+                        kIsShiftPass = kPass.gives_shift_gradient();
   static constexpr bool kCentersTile = kConfig.centers_tile(),
                         kCentersRows = kFeatures.centers_keys && !kKvStationary;
   // Each consumer's sums in order take an assistant. The others center the keys.
-  static constexpr int kAdders = kPass.in_order * kConsumers,
-                       kCenterers = kCentersTile * (kAssistants - kAdders);
+  static constexpr int kDqWriterWarps = kPass.in_order * kConsumers,
+                       kCenteringWarps = kCentersTile * (kHelperWarps - kDqWriterWarps);
 
   using StationaryQkTile = SharedTile<kType, kStationaryRows, kConfig.head_dim>;
   using StationaryVdoTile = SharedTile<kType, kStationaryRows, kConfig.value_dim>;
   using StreamedQkTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
   using StreamedVdoTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
-  using WarpScores = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
-  using Biases = BiasPipeline<WarpScores, kStationaryRows>;
-  using Centered = CenteredKeys<StationaryQkTile, kType, kStationaryRows, kConfig.head_dim, kCenterers>;
+  using Frag = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
+  using Biases = BiasPipeline<Frag, kStationaryRows>;
+  using Centered = CenteredKeys<StationaryQkTile, kType, kStationaryRows, kConfig.head_dim, kCenteringWarps>;
   using Center = KeyCenter<kType, kConfig.head_dim>;
 
   struct Storage {
@@ -49,10 +49,10 @@ class BackwardSm90 {
     // The bias, the held values, the centered keys and the query sums, in the kernels that have them. As
     // members they would take a swizzle period each even when absent. The 16 bytes more are because an array
     // cannot be empty.
-    static constexpr int kCenteredAt = Biases::kBytes + kNeedsScoreGradient * sizeof(StationaryVdoTile),
-                         kQuerySumsAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
-    char optional[kQuerySumsAt + kAccumulatesDq * sizeof(typename DqAccumulator<kConfig>::Storage) + 16];
-    ColumnStatistics<kBlockRows> statistics[kConfig.kStreamedQkStages];
+    static constexpr int kCenteredAt = Biases::kBytes + kNeedsDs * sizeof(StationaryVdoTile),
+                         kDqAccumAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
+    char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename DqAccumulator<kConfig>::Storage) + 16];
+    ColumnLseDelta<kBlockRows> lse_delta[kConfig.kStreamedQkStages];
     PipelineBarriers<kConfig.stationary_qk_stages> stationary_qk_barriers;
     PipelineBarriers<1> stationary_vdo_barriers;
     PipelineBarriers<kConfig.kStreamedQkStages> streamed_qk_barriers;
@@ -60,32 +60,32 @@ class BackwardSm90 {
     typename DqAccumulator<kConfig>::Barriers dq_accum_barriers;
     typename Biases::Barriers bias_barriers;
     typename Centered::Barriers centered_barriers;
-    TileScheduler::Storage queue;
+    TileScheduler::Storage scheduler;
 
     FMHA_DEVICE auto& stationary_vdo() {
       return reinterpret_cast<StationaryVdoTile(&)[1]>(optional[Biases::kBytes]);
     }
     FMHA_DEVICE auto& centered_keys() { return reinterpret_cast<StationaryQkTile&>(optional[kCenteredAt]); }
     FMHA_DEVICE auto& dq_accum() {
-      return reinterpret_cast<typename DqAccumulator<kConfig>::Storage&>(optional[kQuerySumsAt]);
+      return reinterpret_cast<typename DqAccumulator<kConfig>::Storage&>(optional[kDqAccumAt]);
     }
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes());
 
-  struct SideRows {
-    MapRows score, value;
+  struct SideMapRows {
+    MapRows qk, vdo;
 
-    FMHA_DEVICE SideRows(const SideBatches& batches, int batch, int rows, int heads, int length)
-        : score(MapRows::of<kFeatures.bounds>(batches.score.of_operand<kFeatures.sharing>(batch), rows, heads,
-                                              length)),
-          value(MapRows::of<kFeatures.bounds>(batches.value.of_operand<kFeatures.sharing>(batch), rows, heads,
-                                              length)) {}
+    FMHA_DEVICE SideMapRows(const SideBatches& batches, int batch, int rows, int heads, int length)
+        : qk(MapRows::of<kFeatures.bounds>(batches.qk.of_operand<kFeatures.sharing>(batch), rows, heads,
+                                           length)),
+          vdo(MapRows::of<kFeatures.bounds>(batches.vdo.of_operand<kFeatures.sharing>(batch), rows, heads,
+                                            length)) {}
   };
 
-  struct Gradients {
-    Accumulator<StationaryQkTile::kColumns> score_side;
-    Accumulator<StationaryVdoTile::kColumns> values;
-    RowSums<kType, WarpScores> rows;
+  struct Accumulators {
+    Accumulator<StationaryQkTile::kColumns> dQK;
+    Accumulator<StationaryVdoTile::kColumns> dV;
+    DsRowSums<kType, Frag> dS_row_sums;
   };
 
  public:
@@ -96,7 +96,7 @@ class BackwardSm90 {
     BackwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
                                      [&](int warp) { self.consume(warp); },
-                                     [&](int assistant) { self.assist(assistant); });
+                                     [&](int helper) { self.help(helper); });
   }
 
  private:
@@ -104,24 +104,24 @@ class BackwardSm90 {
       : params_(params),
         job_(params.job),
         shared_(shared),
-        queue_(shared.queue),
+        scheduler_(shared.scheduler),
         stationary_qk_(shared.stationary_qk, shared.stationary_qk_barriers),
         stationary_vdo_(shared.stationary_vdo(), shared.stationary_vdo_barriers),
         streamed_qk_(shared.streamed_qk, shared.streamed_qk_barriers),
         streamed_vdo_(shared.streamed_vdo, shared.streamed_vdo_barriers),
-        biases_(shared.optional, shared.bias_barriers),
+        pipeline_bias_(shared.optional, shared.bias_barriers),
         centered_keys_(shared.centered_keys(), shared.centered_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
-    shared_.stationary_qk_barriers.init(kWarps + kCenterers);
+    shared_.stationary_qk_barriers.init(kWarps + kCenteringWarps);
     shared_.stationary_vdo_barriers.init(kWarps);
     shared_.streamed_qk_barriers.init(kWarps);
     shared_.streamed_vdo_barriers.init(kWarps);
     shared_.dq_accum_barriers.init();
     shared_.bias_barriers.init(kWarps);
     if constexpr (kCentersTile) shared_.centered_barriers.init(kWarps);
-    shared_.queue.barriers.init(kWarps + kCenterers);
+    shared_.scheduler.barriers.init(kWarps + kCenteringWarps);
   }
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
@@ -129,70 +129,70 @@ class BackwardSm90 {
   }
 
   FMHA_DEVICE void produce() {
-    queue_.produce<kPass.in_order>(job_.schedule, params_.tile_counter, [&](WorkTile work, auto draw_next) {
-      const auto blocks = blocks_of(work);
-      const Route route = job_.route_of(kPass, blocks.positions);
-      Walk walk = job_.walk_of(kPass, work, blocks.positions);
-      if (walk.steps_left <= 1) draw_next();
-      if (walk.steps_left == 0) return;
-      const Band band = job_.band_of<kFeatures, kPass>(work);
-      const SideRows stationary(job_.stationary_batches, work.batch, job_.band.rows, params_.stationary_heads,
-                                band.rows);
-      const SideRows streamed(job_.streamed_batches, work.batch, job_.band.columns, params_.streamed_heads,
-                              band.columns);
-      const int stationary_row = work.tile * kStationaryRows + stationary.score.shift,
-                stationary_head = job_.stationary_head(kPass, work);
-      const int first_head = job_.first_streamed_head(kPass, work);
-      const auto load_step = [&] {
-        const int block = blocks.at(walk.position).index;
-        load_streamed(work.batch, streamed, block * kBlockRows, first_head + walk.member);
-        const int matrix =
-            job_.extras.bias_layout.matrix<kFeatures>(work.batch, job_.query_head(kPass, work, walk.member));
-        biases_.load(params_.bias, matrix, work.tile, block);
-      };
-      // The held tiles' slots come free late, so the first step's tiles go before them.
-      StationaryQkTile::prefetch(params_.stationary_qk, stationary.score.batch, stationary_row,
-                                 stationary_head + stationary.score.head_shift);
-      if constexpr (kNeedsScoreGradient)
-        StationaryVdoTile::prefetch(params_.stationary_vdo, stationary.value.batch, stationary_row,
-                                    stationary_head + stationary.value.head_shift);
-      load_step();
-      if constexpr (kNeedsScoreGradient)
-        stationary_vdo_.load(params_.stationary_vdo, stationary.value.batch, stationary_row,
-                             stationary_head + stationary.value.head_shift);
-      stationary_qk_.load(params_.stationary_qk, stationary.score.batch, stationary_row,
-                          stationary_head + stationary.score.head_shift);
+    scheduler_.produce<kPass.in_order>(
+        job_.schedule, params_.tile_counter, [&](WorkTile work, auto prefetch_next) {
+          const auto blocks = blocks_of(work);
+          const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
+          MainloopState state = job_.mainloop_start(kPass, work, blocks.positions);
+          if (state.steps_left <= 1) prefetch_next();
+          if (state.steps_left == 0) return;
+          const Band band = job_.band_of<kFeatures, kPass>(work);
+          const SideMapRows stationary(job_.stationary_batches, work.batch, job_.band.rows,
+                                       params_.stationary_heads, band.rows);
+          const SideMapRows streamed(job_.streamed_batches, work.batch, job_.band.columns,
+                                     params_.streamed_heads, band.columns);
+          const int stationary_row = work.tile * kStationaryRows + stationary.qk.shift,
+                    stationary_head = job_.stationary_head(kPass, work);
+          const int first_head = job_.first_streamed_head(kPass, work);
+          const auto load_step = [&] {
+            const int block = blocks.at(state.position).index;
+            load_streamed(work.batch, streamed, block * kBlockRows, first_head + state.gqa_head);
+            const int matrix = job_.extras.bias_layout.matrix<kFeatures>(
+                work.batch, job_.query_head(kPass, work, state.gqa_head));
+            pipeline_bias_.load(params_.bias, matrix, work.tile, block);
+          };
+          // The held tiles' slots come free late, so the first step's tiles go before them.
+          StationaryQkTile::prefetch(params_.stationary_qk, stationary.qk.batch, stationary_row,
+                                     stationary_head + stationary.qk.head_shift);
+          if constexpr (kNeedsDs)
+            StationaryVdoTile::prefetch(params_.stationary_vdo, stationary.vdo.batch, stationary_row,
+                                        stationary_head + stationary.vdo.head_shift);
+          load_step();
+          if constexpr (kNeedsDs)
+            stationary_vdo_.load(params_.stationary_vdo, stationary.vdo.batch, stationary_row,
+                                 stationary_head + stationary.vdo.head_shift);
+          stationary_qk_.load(params_.stationary_qk, stationary.qk.batch, stationary_row,
+                              stationary_head + stationary.qk.head_shift);
 #pragma unroll 1
-      for (route.advance(walk); walk.steps_left > 0; route.advance(walk)) {
-        if (walk.steps_left == 1) draw_next();
-        load_step();
-      }
-    });
+          for (mainloop.advance(state); state.steps_left > 0; mainloop.advance(state)) {
+            if (state.steps_left == 1) prefetch_next();
+            load_step();
+          }
+        });
   }
 
-  FMHA_DEVICE void load_streamed(int batch, SideRows rows, int row, int head) {
-    auto& statistics = shared_.statistics[streamed_qk_.stage()];
+  FMHA_DEVICE void load_streamed(int batch, SideMapRows rows, int row, int head) {
+    auto& lse_delta = shared_.lse_delta[streamed_qk_.stage()];
     streamed_qk_.fill([&](StreamedQkTile& tile, ptx::Mbarrier& full) {
-      full.arrive_expect_tx(sizeof(tile) + kKvStationary * sizeof(statistics));
-      tile.load(params_.streamed_qk, rows.score.batch, row + rows.score.shift, head + rows.score.head_shift,
-                full);
+      full.arrive_expect_tx(sizeof(tile) + kKvStationary * sizeof(lse_delta));
+      tile.load(params_.streamed_qk, rows.qk.batch, row + rows.qk.shift, head + rows.qk.head_shift, full);
       if constexpr (kKvStationary) {
-        ptx::load_bytes(&statistics, statistics.source(job_.scratch.statistics_of(batch, head), row),
-                        sizeof(statistics), full);
+        ptx::tma_load_bytes(&lse_delta, lse_delta.source(job_.scratch.lse_delta_of(batch, head), row),
+                            sizeof(lse_delta), full);
       }
     });
-    streamed_vdo_.load(params_.streamed_vdo, rows.value.batch, row + rows.value.shift,
-                       head + rows.value.head_shift);
+    streamed_vdo_.load(params_.streamed_vdo, rows.vdo.batch, row + rows.vdo.shift,
+                       head + rows.vdo.head_shift);
   }
 
-  FMHA_DEVICE void assist(int assistant) {
-    assistant < kAdders ? add_in_order(assistant) : center_keys(assistant - kAdders);
+  FMHA_DEVICE void help(int helper) {
+    helper < kDqWriterWarps ? add_in_order(helper) : center_keys(helper - kDqWriterWarps);
   }
 
   FMHA_DEVICE void center_keys(int writer) {
     if constexpr (kCentersTile) {
-      for (WorkTile work = queue_.receive(); work.exists(); work = queue_.receive()) {
-        if (job_.walk_of(kPass, work, blocks_of(work).positions).steps_left > 0)
+      for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
+        if (job_.mainloop_start(kPass, work, blocks_of(work).positions).steps_left > 0)
           centered_keys_.write(writer, stationary_qk_, {job_, work.batch, job_.stationary_head(kPass, work)});
       }
     }
@@ -212,137 +212,137 @@ class BackwardSm90 {
     const PingPong<kConsumers> ping_pong(floor_div(warp, kWarpgroupWarps));
     large_scores_ = has_large_scores(job_);
     DqAccumulator<kConfig> dq_accum(shared_.dq_accum(), shared_.dq_accum_barriers, warp);
-    for (WorkTile work = queue_.receive(); work.exists(); work = queue_.receive()) {
+    for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
       const int first_row = work.tile * kStationaryRows + warp * fragment::kWarpRows;
-      const WarpMask<WarpScores> mask(job_.band_of<kFeatures, kPass>(work),
-                                      {first_row, first_row + fragment::kWarpRows});
-      RowStatistics row_statistics;
+      const WarpMask<Frag> mask(job_.band_of<kFeatures, kPass>(work),
+                                {first_row, first_row + fragment::kWarpRows});
+      RowLseDelta row_lse_delta;
       if constexpr (!kKvStationary)
-        row_statistics.load(job_.scratch.statistics_of(work.batch, work.head), first_row);
+        row_lse_delta.load(job_.scratch.lse_delta_of(work.batch, work.head), first_row);
       const float scale = job_.extras.scale_of<kFeatures>(work.batch, job_.scale);
-      Gradients gradients{};
+      Accumulators acc{};
 
       const auto blocks = blocks_of(work);
-      const Route route = job_.route_of(kPass, blocks.positions);
-      Walk walk = job_.walk_of(kPass, work, blocks.positions);
-      if (walk.steps_left > 0) {
+      const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
+      MainloopState state = job_.mainloop_start(kPass, work, blocks.positions);
+      if (state.steps_left > 0) {
         stationary_qk_.wait();
-        if constexpr (kNeedsScoreGradient) stationary_vdo_.wait();
+        if constexpr (kNeedsDs) stationary_vdo_.wait();
       }
 #pragma unroll 1
-      for (; walk.steps_left > 0; route.advance(walk)) {
-        const WarpScores frag{job_.extras, work.batch, job_.query_head(kPass, work, walk.member), first_row};
-        const Block block = blocks.at(walk.position);
-        const BlockGradient<kType, WarpScores> chain(job_, frag, block, scale);
-        typename DqAccumulator<kConfig>::Share share;
+      for (; state.steps_left > 0; mainloop.advance(state)) {
+        const Frag frag{job_.extras, work.batch, job_.query_head(kPass, work, state.gqa_head), first_row};
+        const Block block = blocks.at(state.position);
+        const SoftmaxGradient<kType, Frag> softmax_grad(job_, frag, block, scale);
+        typename DqAccumulator<kConfig>::AccDq acc_dQ;
         if constexpr (kKvStationary) {
-          step(warp, ping_pong, walk, chain, mask, shared_.statistics[streamed_qk_.stage()], gradients,
-               dq_accum, share);
+          step(warp, ping_pong, state, softmax_grad, mask, shared_.lse_delta[streamed_qk_.stage()], acc,
+               dq_accum, acc_dQ);
         } else {
-          step(warp, ping_pong, walk, chain, mask, row_statistics, gradients, dq_accum, share);
+          step(warp, ping_pong, state, softmax_grad, mask, row_lse_delta, acc, dq_accum, acc_dQ);
         }
         if constexpr (kAccumulatesDq)
-          dq_accum.add_to(job_.scratch, {{work.tile, frag.first_head, work.batch}, block.index}, share);
+          dq_accum.add_to(job_.scratch, {{work.tile, frag.first_head, work.batch}, block.index}, acc_dQ);
       }
 
-      if constexpr (kGivesValues) {
-        store_gradient<kType, kPass, kConfig.value_dim>(job_.value_gradient, job_, work, first_row, 0,
-                                                        gradients.values,
+      if constexpr (kComputesDv) {
+        store_gradient<kType, kPass, kConfig.value_dim>(job_.value_gradient, job_, work, first_row, 0, acc.dV,
                                                         value_gradient_scale<kFeatures>(job_));
       }
       if constexpr (kCentersRows) {
-        gradients.rows.remove_center(Center(job_, work.batch, job_.first_streamed_head(kPass, work)),
-                                     gradients.score_side, 0);
+        acc.dS_row_sums.remove_center(Center(job_, work.batch, job_.first_streamed_head(kPass, work)),
+                                      acc.dQK, 0);
       }
-      if constexpr (kGivesScoreSide) {
-        store_gradient<kType, kPass, kConfig.head_dim>(job_.qk_gradient, job_, work, first_row, 0,
-                                                       gradients.score_side, scale);
+      if constexpr (kComputesDqk) {
+        store_gradient<kType, kPass, kConfig.head_dim>(job_.qk_gradient, job_, work, first_row, 0, acc.dQK,
+                                                       scale);
       }
-      if constexpr (kGivesShift) gradients.rows.store(job_, work, first_row);
+      if constexpr (kIsShiftPass) acc.dS_row_sums.store(job_, work, first_row);
     }
     if constexpr (kAccumulatesDq) dq_accum.finish();
   }
 
-  template <class Statistics>
-  FMHA_DEVICE void step(int warp, const PingPong<kConsumers>& ping_pong, Walk walk,
-                        BlockGradient<kType, WarpScores> chain, const WarpMask<WarpScores>& mask,
-                        const Statistics& statistics, Gradients& gradients, DqAccumulator<kConfig>& dq_accum,
-                        typename DqAccumulator<kConfig>::Share& share) {
+  template <class LseDelta>
+  FMHA_DEVICE void step(int warp, const PingPong<kConsumers>& ping_pong, MainloopState state,
+                        SoftmaxGradient<kType, Frag> softmax_grad, const WarpMask<Frag>& mask,
+                        const LseDelta& lse_delta, Accumulators& acc, DqAccumulator<kConfig>& dq_accum,
+                        typename DqAccumulator<kConfig>::AccDq& acc_dQ) {
     constexpr int kRows = fragment::kWarpgroupRows;
     const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
-    const bool last = walk.steps_left == 1;
+    const bool last = state.steps_left == 1;
     const auto stationary_qk = stationary_qk_.current().view();
-    Accumulator<kBlockRows> weights, score_gradients;
-    FragmentA<kType, kBlockRows> packed_weights, packed_score_gradients;
+    Accumulator<kBlockRows> acc_S, acc_dP;
+    FragmentA<kType, kBlockRows> P, dS;
 
     // First turn: the scores, and the gradient of the weights.
     const auto streamed_qk = streamed_qk_.wait().view();
     const auto streamed_vdo = streamed_vdo_.current().view();
-    ping_pong.take();
-    start_mma(weights, stationary_qk.template rows<kRows>(own_row), streamed_qk.transposed());
-    if constexpr (kNeedsScoreGradient) {
+    ping_pong.wait();
+    start_mma(acc_S, stationary_qk.template rows<kRows>(own_row), streamed_qk.transposed());
+    if constexpr (kNeedsDs) {
       streamed_vdo_.wait();
-      start_mma(score_gradients, stationary_vdo_.current().view().template rows<kRows>(own_row),
+      start_mma(acc_dP, stationary_vdo_.current().view().template rows<kRows>(own_row),
                 streamed_vdo.transposed());
     }
-    ping_pong.pass();
+    ping_pong.signal_next();
 
-    const auto bias = biases_.take(warp);
-    wait_for_mma<kNeedsScoreGradient>(weights);
-    const auto log_sum_exp = statistics.read(statistics::kLse);
+    const auto bias = pipeline_bias_.take(warp);
+    wait_for_mma<kNeedsDs>(acc_S);
+    const auto lse = lse_delta.read(statistics::kLse);
     if (!kAccumulatesDq && last) stationary_qk_.release();
-    Accumulator<kBlockRows> products;
-    if constexpr (kFeatures.scale_gradient) products = weights;
-    chain.recover_weights(weights, log_sum_exp, mask, large_scores_, bias);
+    Accumulator<kBlockRows> raw_S;
+    if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
+    softmax_grad.recompute_P(acc_S, lse, mask, large_scores_, bias);
 
-    if constexpr (kNeedsScoreGradient) {
-      wait_for_mma<0>(score_gradients);
-      const auto delta = statistics.read(statistics::kDelta);
+    if constexpr (kNeedsDs) {
+      wait_for_mma<0>(acc_dP);
+      const auto delta = lse_delta.read(statistics::kDelta);
       if (last) stationary_vdo_.release();
       if (kCentersTile && last) stationary_qk_.release();
-      if constexpr (!kGivesValues) streamed_vdo_.release();
-      if constexpr (kGivesShift) {
+      if constexpr (!kComputesDv) streamed_vdo_.release();
+      if constexpr (kIsShiftPass) {
         streamed_qk_.release();
-        gradients.rows.add(chain, score_gradients, weights, products, delta);
+        acc.dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, delta);
       } else {
-        chain.pull_back(score_gradients, weights, delta);
-        packed_score_gradients.assign(score_gradients);
-        if constexpr (kCentersRows) gradients.rows.add_rounded(packed_score_gradients);
-        fence_operand(packed_score_gradients);
+        softmax_grad.compute_dS(acc_dP, acc_S, delta);
+        dS.assign(acc_dP);
+        if constexpr (kCentersRows) acc.dS_row_sums.add_rounded(dS);
+        fence_operand(dS);
       }
     } else {
       ptx::fence_async_proxy_as_warp();  // For the statistics.
       streamed_qk_.release();
-      chain.drop(weights);
+      softmax_grad.drop(acc_S);
       streamed_vdo_.wait();
     }
-    if constexpr (kGivesValues) packed_weights.assign(weights), fence_operand(packed_weights);
+    if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
     if constexpr (kAccumulatesDq) {
-      dq_accum.publish(packed_score_gradients);  // Its fence also serves the statistics.
-    } else if constexpr (kKvStationary && kGivesScoreSide) {
+      dq_accum.store_dS(dS);  // Its fence also serves the statistics.
+    } else if constexpr (kKvStationary && kComputesDqk) {
       ptx::fence_async_proxy_as_warp();
     }
 
     // Second turn: the gradients. That of the shift takes no product.
-    if constexpr (!kGivesShift) ping_pong.take();
-    if constexpr (kGivesValues) start_mma(gradients.values, packed_weights, streamed_vdo, true);
-    if constexpr (kGivesScoreSide) start_mma(gradients.score_side, packed_score_gradients, streamed_qk, true);
-    if constexpr (!kGivesShift && !kAccumulatesDq) ping_pong.pass();
-    if constexpr (kGivesValues) {
-      wait_for_mma<kGivesScoreSide>(gradients.values);
+    if constexpr (!kIsShiftPass) ping_pong.wait();
+    if constexpr (kComputesDv) start_mma(acc.dV, P, streamed_vdo, true);
+    if constexpr (kComputesDqk) start_mma(acc.dQK, dS, streamed_qk, true);
+    if constexpr (!kIsShiftPass && !kAccumulatesDq) ping_pong.signal_next();
+    if constexpr (kComputesDv) {
+      wait_for_mma<kComputesDqk>(acc.dV);
       streamed_vdo_.release();
     }
     // Only now, so that the share can have the registers that the weights had.
     if constexpr (kAccumulatesDq) {
-      dq_accum.start(share, kCentersTile ? centered_keys_.wait(stationary_qk_.lap() ^ last) : stationary_qk);
-      ping_pong.pass();
+      dq_accum.start_dQ(acc_dQ,
+                        kCentersTile ? centered_keys_.wait(stationary_qk_.phase() ^ last) : stationary_qk);
+      ping_pong.signal_next();
     }
-    if constexpr (kGivesScoreSide) {
-      wait_for_mma<kAccumulatesDq>(gradients.score_side);
+    if constexpr (kComputesDqk) {
+      wait_for_mma<kAccumulatesDq>(acc.dQK);
       streamed_qk_.release();
     }
     if constexpr (kAccumulatesDq) {
-      wait_for_mma<0>(share);
+      wait_for_mma<0>(acc_dQ);
       if (last) kCentersTile ? centered_keys_.release() : stationary_qk_.release();
     }
   }
@@ -351,12 +351,12 @@ class BackwardSm90 {
   const BackwardJob& job_;
   bool large_scores_;
   Storage& shared_;
-  TileScheduler queue_;
+  TileScheduler scheduler_;
   Pipeline<StationaryQkTile, kConfig.stationary_qk_stages> stationary_qk_;
   Pipeline<StationaryVdoTile, 1> stationary_vdo_;
   Pipeline<StreamedQkTile, kConfig.kStreamedQkStages> streamed_qk_;
   Pipeline<StreamedVdoTile, kConfig.streamed_vdo_stages> streamed_vdo_;
-  Biases biases_;
+  Biases pipeline_bias_;
   Centered centered_keys_;
 };
 

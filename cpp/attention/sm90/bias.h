@@ -8,11 +8,11 @@
 namespace fmha {
 
 // It does nothing where the bias has no stages.
-template <class ScoreFragment, int kStationaryRows>
+template <class Frag, int kStationaryRows>
 class BiasPipeline {
-  static constexpr BiasFormat kFormat = ScoreFragment::kFeatures.bias;
-  static constexpr bool kUsed = kFormat.stages > 0, kTransposed = ScoreFragment::kTransposed;
-  static constexpr int kStages = greatest(kFormat.stages, 1), kColumns = ScoreFragment::kColumns;
+  static constexpr BiasFormat kFormat = Frag::kFeatures.bias;
+  static constexpr bool kUsed = kFormat.stages > 0, kTransposed = Frag::kTransposed;
+  static constexpr int kStages = greatest(kFormat.stages, 1), kColumns = Frag::kColumns;
   // Its rows are queries either way.
   using Tile = SharedTile<kUsed ? kFormat.dtype : DType::kFloat16, kTransposed ? kColumns : kStationaryRows,
                           kTransposed ? kStationaryRows : kColumns>;
@@ -33,8 +33,8 @@ class BiasPipeline {
   }
 
   // For a consumer's warp.
-  FMHA_DEVICE typename ScoreFragment::StagedBias take(int warp) {
-    typename ScoreFragment::StagedBias bias{};
+  FMHA_DEVICE typename Frag::StagedBias take(int warp) {
+    typename Frag::StagedBias bias{};
     if constexpr (kUsed) {
       if constexpr (kTransposed) {
         pipeline_.wait().read_transposed(bias, warp * fragment::kWarpRows);

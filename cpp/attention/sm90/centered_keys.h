@@ -19,7 +19,7 @@ class CenteredKeys {
   struct Barriers {
     ptx::Mbarrier full, empty;
 
-    FMHA_DEVICE void init(int reading_warps) { full.init(kWriters), empty.init(reading_warps); }
+    FMHA_DEVICE void init(int consumer_warps) { full.init(kWriters), empty.init(consumer_warps); }
   };
 
   FMHA_DEVICE CenteredKeys(Tile& tile, Barriers& barriers) : tile_(tile), barriers_(barriers) {}
@@ -29,7 +29,7 @@ class CenteredKeys {
     const int column = ptx::lane() % kRowLanes * 4;
     const Run offsets = center.offsets_from(column);
     const char* from = keys.wait().bytes;
-    barriers_.empty.wait(keys.lap() ^ 1);
+    barriers_.empty.wait(keys.phase() ^ 1);
 #pragma unroll 1
     for (int first = writer * kRowsAtOnce; first < kRows / 2; first += kWriters * kRowsAtOnce) {
       // Two rows at once hide the loads' latency.
@@ -39,7 +39,7 @@ class CenteredKeys {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
 #pragma unroll
-        for (int j = 0; j < 2; ++j) runs[i].x[j] = center.half_distances(runs[i].x[j], offsets.x[j]);
+        for (int j = 0; j < 2; ++j) runs[i].x[j] = center.centered_halves(runs[i].x[j], offsets.x[j]);
         *reinterpret_cast<Run*>(tile_.bytes + at[i]) = runs[i];
       }
     }
@@ -48,9 +48,9 @@ class CenteredKeys {
     arrive_as_warp(barriers_.full);
   }
 
-  // For the consumers, which have no register for a cursor: `lap` is the one that the keys had.
-  FMHA_DEVICE auto wait(u32 lap) const {
-    barriers_.full.wait(lap);
+  // For the consumers, which have no register for a cursor: `phase` is the one that the keys had.
+  FMHA_DEVICE auto wait(u32 phase) const {
+    barriers_.full.wait(phase);
     return tile_.view();
   }
   FMHA_DEVICE void release() const { arrive_as_warp(barriers_.empty); }

@@ -23,11 +23,10 @@ class DqAccumulator {
   static constexpr int kBuffers = 2;  // So a step's buffer is also its parity.
 
  public:
-  using Share = Accumulator<kQueries>;
+  using AccDq = Accumulator<kQueries>;
 
   struct Storage {
-    SharedTile<kConfig.dtype, kConfig.block_rows, Sm90BackwardConfig::kStationaryRows>
-        score_gradients[kBuffers];
+    SharedTile<kConfig.dtype, kConfig.block_rows, Sm90BackwardConfig::kStationaryRows> dS[kBuffers];
     AccumulatorStaging<kQueries> staging[kWarps];
   };
 
@@ -37,50 +36,49 @@ class DqAccumulator {
   };
 
   // From a consumer to its assistant.
-  struct Handover {
+  struct Handoff {
     ptx::Mbarrier full, empty;
     Step step;
   };
 
   struct Barriers {
-    ptx::Mbarrier published[kBuffers];
-    Handover handovers[kConsumers];
+    ptx::Mbarrier dS_full[kBuffers];
+    Handoff handoffs[kConsumers];
 
     FMHA_DEVICE void init() {
-      for (ptx::Mbarrier& barrier : published) barrier.init(kWarps);
-      for (Handover& handover : handovers) handover.full.init(kWarpgroupWarps), handover.empty.init(1);
+      for (ptx::Mbarrier& barrier : dS_full) barrier.init(kWarps);
+      for (Handoff& handoff : handoffs) handoff.full.init(kWarpgroupWarps), handoff.empty.init(1);
     }
   };
 
   FMHA_DEVICE DqAccumulator(Storage& storage, Barriers& barriers, int warp)
       : storage_(storage), barriers_(barriers), warp_(warp) {}
 
-  FMHA_DEVICE void publish(const FragmentA<kConfig.dtype, kConfig.block_rows>& score_gradients) {
-    storage_.score_gradients[at_.stage()].write_transposed(score_gradients, warp_ * fragment::kWarpRows);
+  FMHA_DEVICE void store_dS(const FragmentA<kConfig.dtype, kConfig.block_rows>& dS) {
+    storage_.dS[state_.stage()].write_transposed(dS, warp_ * fragment::kWarpRows);
     ptx::fence_async_proxy_as_warp();
-    arrive_as_warp(barriers_.published[at_.stage()]);
+    arrive_as_warp(barriers_.dS_full[state_.stage()]);
   }
 
   template <class Keys>
-  FMHA_DEVICE void start(Share& share, Keys keys) {
-    barriers_.published[at_.stage()].wait(at_.lap());
-    const auto score_gradients =
-        storage_.score_gradients[at_.stage()].view().template rows<kQueries>(first_query());
-    start_mma(share, keys.slab(kSplitsDims ? consumer() : 0).transposed(), score_gradients.transposed());
-    at_.advance();
+  FMHA_DEVICE void start_dQ(AccDq& acc_dQ, Keys keys) {
+    barriers_.dS_full[state_.stage()].wait(state_.phase());
+    const auto dS = storage_.dS[state_.stage()].view().template rows<kQueries>(first_query());
+    start_mma(acc_dQ, keys.slab(kSplitsDims ? consumer() : 0).transposed(), dS.transposed());
+    state_.advance();
   }
 
-  FMHA_DEVICE void add_to(const BackwardScratch& scratch, Step step, const Share& share) {
+  FMHA_DEVICE void add_to(const BackwardScratch& scratch, Step step, const AccDq& acc_dQ) {
     if constexpr (kInOrder) {
-      hand_over(step, at_.stage() ^ 1, [&] { storage_.staging[warp_].write(share); });
+      hand_off(step, state_.stage() ^ 1, [&] { storage_.staging[warp_].write(acc_dQ); });
     } else {
-      storage_.staging[warp_].add_to(sums_of(scratch, step), share);
+      storage_.staging[warp_].add_to(target_of(scratch, step), acc_dQ);
     }
   }
 
   FMHA_DEVICE void finish() {
     if constexpr (kInOrder) {
-      hand_over({WorkTile::none(), 0}, at_.stage(), [] {});
+      hand_off({WorkTile::none(), 0}, state_.stage(), [] {});
     } else {
       wait_for_staging();
     }
@@ -91,38 +89,38 @@ class DqAccumulator {
   template <class Follows>
   FMHA_DEVICE void add_in_order(const BackwardScratch& scratch, Follows follows) {
     if (!ptx::elect_one()) return;
-    Handover& handover = barriers_.handovers[consumer()];
+    Handoff& handoff = barriers_.handoffs[consumer()];
 #pragma unroll 1
     for (u32 parity = 0;; parity ^= 1) {
-      handover.full.wait(parity);
-      const Step step = handover.step;
+      handoff.full.wait(parity);
+      const Step step = handoff.step;
       if (!step.work.exists()) return;
-      u32* turn =
+      u32* semaphore =
           scratch.semaphores_of(step.work.batch, step.work.head) + step.block * kConsumers + consumer();
-      if (follows(step)) ptx::wait_for_counter(turn, step.work.tile);
-      ptx::add_to_global(sums_of(scratch, step), &storage_.staging[warp_],
-                         kWarpgroupWarps * sizeof(AccumulatorStaging<kQueries>));
-      ptx::commit_stores();
-      ptx::wait_for_sources();
-      handover.empty.arrive();
-      ptx::raise_after_stores(turn, step.work.tile + 1);
+      if (follows(step)) ptx::semaphore_acquire(semaphore, step.work.tile);
+      ptx::tma_reduce_add(target_of(scratch, step), &storage_.staging[warp_],
+                          kWarpgroupWarps * sizeof(AccumulatorStaging<kQueries>));
+      ptx::tma_store_commit();
+      ptx::tma_store_wait_read();
+      handoff.empty.arrive();
+      ptx::semaphore_release(semaphore, step.work.tile + 1);
     }
   }
 
  private:
   template <class Write>
-  FMHA_DEVICE void hand_over(Step step, u32 parity, Write write) {
-    Handover& handover = barriers_.handovers[consumer()];
-    handover.empty.wait(parity ^ 1);
+  FMHA_DEVICE void hand_off(Step step, u32 parity, Write write) {
+    Handoff& handoff = barriers_.handoffs[consumer()];
+    handoff.empty.wait(parity ^ 1);
     write();
     // All its lanes write the same: picking one takes a register that the consumers do not have.
-    if (warp_ == consumer() * kWarpgroupWarps) handover.step = step;
+    if (warp_ == consumer() * kWarpgroupWarps) handoff.step = step;
     ptx::fence_async_proxy_as_warp();
-    arrive_as_warp(handover.full);
+    arrive_as_warp(handoff.full);
   }
 
   // The pieces of a consumer's warps are adjacent.
-  FMHA_DEVICE float* sums_of(const BackwardScratch& scratch, Step step) const {
+  FMHA_DEVICE float* target_of(const BackwardScratch& scratch, Step step) const {
     constexpr DqAccumLayout kLayout = kConfig.dq_accum();
     const int chunk = kSplitsDims ? step.block : step.block * kConsumers + consumer();
     const int dim = (kSplitsDims ? warp_ : warp_ - consumer() * kWarpgroupWarps) * fragment::kWarpRows;
@@ -135,7 +133,7 @@ class DqAccumulator {
   Storage& storage_;
   Barriers& barriers_;
   int warp_;
-  PipelineState<kBuffers> at_;
+  PipelineState<kBuffers> state_;
 };
 
 }  // namespace fmha

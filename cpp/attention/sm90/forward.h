@@ -22,9 +22,9 @@ class ForwardSm90 {
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.head_dim>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
   using QueryPipeline = Pipeline<QueryTile, kConfig.query_stages>;
-  using WarpScores = ScoreFragment<kFeatures, kBlockKeys>;
-  using Biases = BiasPipeline<WarpScores, kTileQueries>;
-  using Softmax = OnlineSoftmax<kType, WarpScores>;
+  using Frag = ScoreFragment<kFeatures, kBlockKeys>;
+  using Biases = BiasPipeline<Frag, kTileQueries>;
+  using Softmax = OnlineSoftmax<kType, Frag>;
   using Output = Accumulator<ValueTile::kColumns>;
 
   // Each consumer has its own ring of queries, so that its next tile need not wait for the other consumers.
@@ -38,7 +38,7 @@ class ForwardSm90 {
     PipelineBarriers<kConfig.key_stages> key_barriers;
     PipelineBarriers<kConfig.value_stages> value_barriers;
     typename Biases::Barriers bias_barriers;
-    TileScheduler::Storage queue;
+    TileScheduler::Storage scheduler;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
 
@@ -56,10 +56,10 @@ class ForwardSm90 {
       : params_(params),
         job_(params.job),
         shared_(shared),
-        queue_(shared.queue),
-        keys_(shared.keys, shared.key_barriers),
-        values_(shared.values, shared.value_barriers),
-        biases_(shared.biases, shared.bias_barriers) {}
+        scheduler_(shared.scheduler),
+        pipeline_k_(shared.keys, shared.key_barriers),
+        pipeline_v_(shared.values, shared.value_barriers),
+        pipeline_bias_(shared.biases, shared.bias_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
@@ -67,22 +67,22 @@ class ForwardSm90 {
     shared_.key_barriers.init(kWarps);
     shared_.value_barriers.init(kWarps);
     shared_.bias_barriers.init(kWarps);
-    shared_.queue.barriers.init(kWarps);
+    shared_.scheduler.barriers.init(kWarps);
   }
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
     return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
   }
 
-  FMHA_DEVICE QueryPipeline queries_of(int consumer, PipelineState<kConfig.query_stages> at = {}) {
-    return {shared_.queries[consumer], shared_.query_barriers[consumer], at};
+  FMHA_DEVICE QueryPipeline pipeline_q_of(int consumer, PipelineState<kConfig.query_stages> state = {}) {
+    return {shared_.queries[consumer], shared_.query_barriers[consumer], state};
   }
 
   // Blocks go from last to first: the last is the one that a mask cuts, and the first one taken has to look
   // for a maximum anyway, so one slow block does both.
   FMHA_DEVICE void produce() {
-    PipelineState<kConfig.query_stages> query_cursor;
-    queue_.produce(job_.schedule, params_.tile_counter, [&](WorkTile work, auto draw_next) {
+    PipelineState<kConfig.query_stages> q_state;
+    scheduler_.produce(job_.schedule, params_.tile_counter, [&](WorkTile work, auto prefetch_next) {
       const auto blocks = blocks_of(work);
       const Span positions = blocks.positions;
       const auto key_rows = [&](const BatchMap& batches) {
@@ -104,18 +104,18 @@ class ForwardSm90 {
       }
 #pragma unroll 1
       for (int position = positions.end - 1; position >= positions.begin; --position) {
-        if (position == positions.begin) draw_next();
+        if (position == positions.begin) prefetch_next();
         const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
-        keys_.load(params_.key, keys.batch, first_key, key_head + keys.head_shift);
+        pipeline_k_.load(params_.key, keys.batch, first_key, key_head + keys.head_shift);
         if (position == positions.end - 1) {
 #pragma unroll
           for (int i = 0; i < kConsumers; ++i) {
-            queries_of(i, query_cursor).load(params_.query, query_batch, first_query(i), work.head);
+            pipeline_q_of(i, q_state).load(params_.query, query_batch, first_query(i), work.head);
           }
-          query_cursor.advance();
+          q_state.advance();
         }
-        biases_.load(params_.bias, bias_matrix, work.tile, block);
-        values_.load(params_.value, values.batch, first_key, key_head + values.head_shift);
+        pipeline_bias_.load(params_.bias, bias_matrix, work.tile, block);
+        pipeline_v_.load(params_.value, values.batch, first_key, key_head + values.head_shift);
       }
     });
   }
@@ -125,42 +125,42 @@ class ForwardSm90 {
   FMHA_DEVICE void consume(int warp) {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const PingPong<kConsumers> ping_pong(consumer);
-    QueryPipeline queries = queries_of(consumer);
-    FragmentA<kType, QueryTile::kColumns> query_registers;
-    typename Softmax::Products products;
-    typename Softmax::Weights weights;
-    Output output{};  // Left unset, it makes NVRTC 12.8 serialise the products.
+    QueryPipeline pipeline_q = pipeline_q_of(consumer);
+    FragmentA<kType, QueryTile::kColumns> Q;
+    typename Softmax::Scores acc_S;
+    typename Softmax::Weights P;
+    Output acc_O{};  // Left unset, it makes NVRTC 12.8 serialise the products.
 
-    const auto take_queries = [&] {
-      const QueryTile& tile = queries.wait();
+    const auto wait_for_Q = [&] {
+      const QueryTile& tile = pipeline_q.wait();
       if constexpr (kConfig.queries_in_registers) {
-        tile.read(query_registers, (warp & 3) * fragment::kWarpRows);
-        fence_operand(query_registers);
+        tile.read(Q, (warp & 3) * fragment::kWarpRows);
+        fence_operand(Q);
         ptx::fence_async_proxy_as_warp();
       }
     };
-    const auto start_scores = [&] {
+    const auto start_QK = [&] {
       if constexpr (kConfig.queries_in_registers) {
-        start_mma(products, query_registers, keys_.current().view().transposed());
+        start_mma(acc_S, Q, pipeline_k_.current().view().transposed());
       } else {
-        start_mma(products, queries.current().view(), keys_.current().view().transposed());
+        start_mma(acc_S, pipeline_q.current().view(), pipeline_k_.current().view().transposed());
       }
     };
-    const auto start_turn = [&](bool add_to_output) {
-      const auto values = values_.wait().view();
-      ping_pong.take();
-      start_mma(output, weights, values, add_to_output);
-      start_scores();
-      ping_pong.pass();
-      wait_for_mma<1>(output);
-      values_.release();
+    const auto start_PV_and_QK = [&](bool accumulate) {
+      const auto values = pipeline_v_.wait().view();
+      ping_pong.wait();
+      start_mma(acc_O, P, values, accumulate);
+      start_QK();
+      ping_pong.signal_next();
+      wait_for_mma<1>(acc_O);
+      pipeline_v_.release();
     };
 
-    WorkTile work = queue_.receive();
-    take_queries();
-    keys_.wait();
-    start_scores();
-    wait_for_mma<0>(products);
+    WorkTile work = scheduler_.receive();
+    wait_for_Q();
+    pipeline_k_.wait();
+    start_QK();
+    wait_for_mma<0>(acc_S);
 
     while (work.exists()) {
       const auto blocks = blocks_of(work);
@@ -168,55 +168,55 @@ class ForwardSm90 {
       const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
       Softmax softmax({job_.extras, work.batch, work.head, first_row}, job_.band_of<kFeatures>(work),
                       job_.extras.scale_of<kFeatures>(work.batch, job_.scale));
-      const auto release_score_operands = [&](int position) {
-        keys_.release();
+      const auto release_QK = [&](int position) {
+        pipeline_k_.release();
         if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))
-          queries.release();
+          pipeline_q.release();
       };
 
-      release_score_operands(positions.end - 1);
-      softmax.add_first(products, blocks.at(positions.end - 1), weights, biases_.take(warp));
+      release_QK(positions.end - 1);
+      softmax.add_first(acc_S, blocks.at(positions.end - 1), P, pipeline_bias_.take(warp));
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
         const Block block = blocks.at(position);
-        keys_.wait();
-        start_turn(position != positions.end - 2);
-        const auto bias = biases_.take(warp);
-        wait_for_mma<0>(products);
-        release_score_operands(position);
-        softmax.add(products, block, weights, output, bias);
+        pipeline_k_.wait();
+        start_PV_and_QK(position != positions.end - 2);
+        const auto bias = pipeline_bias_.take(warp);
+        wait_for_mma<0>(acc_S);
+        release_QK(position);
+        softmax.add(acc_S, block, P, acc_O, bias);
       }
 
       // After the last tile the scores are of stale data, and unused: ptxas serialises conditional products.
-      const WorkTile next = queue_.receive();
-      if (next.exists()) take_queries(), keys_.wait();
-      start_turn(positions.size() > 1);
-      write_rows(warp, work, first_row, softmax, output);
-      wait_for_mma<0>(products);
+      const WorkTile next = scheduler_.receive();
+      if (next.exists()) wait_for_Q(), pipeline_k_.wait();
+      start_PV_and_QK(positions.size() > 1);
+      epilogue(warp, work, first_row, softmax, acc_O);
+      wait_for_mma<0>(acc_S);
       work = next;
     }
     wait_for_staging();
   }
 
-  FMHA_DEVICE void write_rows(int warp, WorkTile work, int first_row, const Softmax& softmax,
-                              const Output& output) const {
+  FMHA_DEVICE void epilogue(int warp, WorkTile work, int first_row, const Softmax& softmax,
+                            const Output& acc_O) const {
     float normalisers[2];
-    softmax.finish(normalisers, job_.lse);
-    shared_.staging[warp].store(params_.output, work.batch, first_row, work.head, output, normalisers);
+    softmax.finalize(normalisers, job_.lse);
+    shared_.staging[warp].store(params_.output, work.batch, first_row, work.head, acc_O, normalisers);
     if (kFeatures.dropout && params_.unscaled_output) {
       const GlobalRows<Element<kType>, kConfig.value_dim> rows(params_.unscaled_output, job_.query_extents(),
                                                                work.batch, first_row, work.head);
-      softmax.store_unscaled(rows, 0, output, normalisers);
+      softmax.store_unscaled(rows, 0, acc_O, normalisers);
     }
   }
 
   const Params& params_;
   const ForwardJob& job_;
   Storage& shared_;
-  TileScheduler queue_;
-  Pipeline<KeyTile, kConfig.key_stages> keys_;
-  Pipeline<ValueTile, kConfig.value_stages> values_;
-  Biases biases_;
+  TileScheduler scheduler_;
+  Pipeline<KeyTile, kConfig.key_stages> pipeline_k_;
+  Pipeline<ValueTile, kConfig.value_stages> pipeline_v_;
+  Biases pipeline_bias_;
 };
 
 }  // namespace fmha

@@ -6,19 +6,19 @@
 
 namespace fmha {
 
-template <class ScoreFragment>
+template <class Frag>
 class BiasBlock {
-  static constexpr BiasFormat kFormat = ScoreFragment::kFeatures.bias;
-  static constexpr bool kTransposed = ScoreFragment::kTransposed;
+  static constexpr BiasFormat kFormat = Frag::kFeatures.bias;
+  static constexpr bool kTransposed = Frag::kTransposed;
   static constexpr bool kByRow = kTransposed ? kFormat.by_key : kFormat.by_query,
                         kByColumn = kTransposed ? kFormat.by_query : kFormat.by_key;
-  static constexpr int kSlots = ScoreFragment::kColumns / 4, kRun = kTransposed ? 1 : kFormat.run;
+  static constexpr int kSlots = Frag::kColumns / 4, kRun = kTransposed ? 1 : kFormat.run;
   using Value = Element<kFormat.dtype>;
 
  public:
-  FMHA_DEVICE BiasBlock(const ScoreFragment& frag, Block block)
+  FMHA_DEVICE BiasBlock(const Frag& frag, Block block)
       : frag_(frag),
-        first_column_(block.index * ScoreFragment::kColumns),
+        first_column_(block.index * Frag::kColumns),
         columns_left_(frag.columns() - first_column_) {}
 
   // Calls `use(half, slot, bias)` for each of the lane's cells.
@@ -48,7 +48,7 @@ class BiasBlock {
   }
 
   // Hidden cells hold zeros.
-  FMHA_DEVICE void add_gradient(const typename ScoreFragment::Scores& gradients) const {
+  FMHA_DEVICE void add_gradient(const typename Frag::Scores& gradients) const {
     constexpr int kAdded = kRun > 1 && ptx::kInstructionSet >= 90 ? 2 : 1;
     const int own = fragment::column(ptx::lane(), 0);
 #pragma unroll
@@ -60,10 +60,10 @@ class BiasBlock {
       for (int slot = 0; slot < kSlots; slot += kAdded) {
         const int column = fragment::column(0, slot);
         const float* values = gradients.x + fragment::element(half, slot);
-        if (kByColumn && column < columns) ptx::add_atomically<kAdded>(line + along(column), values);
+        if (kByColumn && column < columns) ptx::atomic_add<kAdded>(line + along(column), values);
         sum += *values;
       }
-      if (!kByColumn && columns > 0) ptx::add_atomically<1>(line, &sum);
+      if (!kByColumn && columns > 0) ptx::atomic_add<1>(line, &sum);
     }
   }
 
@@ -76,7 +76,7 @@ class BiasBlock {
     return offset(frag_.extras.bias_layout, half, column);
   }
   FMHA_DEVICE i64 offset(const PairLayout& layout, int half, int column) const {
-    const i64 row = kByRow ? frag_.real_row(half) : 0;
+    const i64 row = kByRow ? frag_.clamped_row(half) : 0;
     return frag_.matrix_in(layout, half) * layout.matrix_size +
            (kTransposed ? row : row * layout.query_stride) + along(first_column_ + column);
   }
@@ -84,7 +84,7 @@ class BiasBlock {
   // A load costs a clock for each row that it touches, so lanes take 16 bytes each, and then trade.
   template <class Use>
   FMHA_DEVICE void read_wide(const Value* bias, Use use) const {
-    constexpr int kLoads = ceil_div(ScoreFragment::kColumns, 32);
+    constexpr int kLoads = ceil_div(Frag::kColumns, 32);
     const int own = ptx::lane() % 4 * 8;
     Vector<u32, 4> runs[kLoads][2] = {};
 #pragma unroll
@@ -106,7 +106,7 @@ class BiasBlock {
     }
   }
 
-  const ScoreFragment& frag_;
+  const Frag& frag_;
   int first_column_, columns_left_;
 };
 

@@ -18,7 +18,7 @@ class KeyCenter {
 
   // For a pass that holds keys, which takes the center from them: (key - center) / 2 for a 16-bit pair.
   // Halved, it cannot overflow. `offsets` is from one of the next two functions.
-  static FMHA_DEVICE u32 half_distances(u32 keys, u32 offsets) {
+  static FMHA_DEVICE u32 centered_halves(u32 keys, u32 offsets) {
     return ptx::multiply_add<kType>(keys, kHalves, offsets);
   }
   // For two values of one column.
@@ -36,7 +36,7 @@ class KeyCenter {
 
   // For a pass that holds queries, which takes it from their gradient, times a factor for each row.
   template <int kColumns>
-  FMHA_DEVICE void subtract_from(Accumulator<kColumns>& gradient, int first_column,
+  FMHA_DEVICE void subtract_from(Accumulator<kColumns>& acc_dQ, int first_column,
                                  const float (&factors)[2]) const {
     constexpr int kRun = kDim % 2 ? 1 : 2;
 #pragma unroll
@@ -48,7 +48,7 @@ class KeyCenter {
       read_floats<kType, kRun>(center, &run);
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i)
-        gradient.x[fragment::element(i % 2, slot + i / 2)] -= factors[i % 2] * center[i / 2];
+        acc_dQ.x[fragment::element(i % 2, slot + i / 2)] -= factors[i % 2] * center[i / 2];
     }
   }
 

@@ -6,10 +6,10 @@
 namespace fmha {
 
 // Rows seldom lie in more than two segments, so the warp votes on the columns once for each of their ids.
-template <class ScoreFragment>
-FMHA_DEVICE void apply_segments(u32 (&visible)[2], const ScoreFragment& frag, int first_column) {
+template <class Frag>
+FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Frag& frag, int first_column) {
   const int *row_ids = frag.row_segments(), *column_ids = frag.column_segments();
-  int waiting[] = {load_operand(row_ids + frag.real_row(0)), load_operand(row_ids + frag.real_row(1))};
+  int waiting[] = {load_operand(row_ids + frag.clamped_row(0)), load_operand(row_ids + frag.clamped_row(1))};
   int in_own_slot[4];
 #pragma unroll
   for (int lane = 0; lane < 4; ++lane) {
@@ -24,7 +24,7 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const ScoreFragment& frag, in
     u32 slots = 0;
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
-      const u32 votes = ptx::lanes_where(in_own_slot[lane] == id);
+      const u32 votes = ptx::ballot(in_own_slot[lane] == id);
       if (ptx::lane() % 4 == lane) slots = votes;
     }
 #pragma unroll
@@ -37,23 +37,22 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const ScoreFragment& frag, in
 
 // The masks that a survey looks at. `visible` has a bit for each of a lane's slots, in up to 128 `columns`
 // from `first_column` on.
-template <class ScoreFragment>
-FMHA_DEVICE void apply_element_masks(u32 (&visible)[2], const ScoreFragment& frag, int first_column,
-                                     int columns) {
-  if constexpr (ScoreFragment::kFeatures.mask) {
+template <class Frag>
+FMHA_DEVICE void apply_element_masks(u32 (&visible)[2], const Frag& frag, int first_column, int columns) {
+  if constexpr (Frag::kFeatures.mask) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int matrix = frag.matrix_in(frag.extras.mask_layout, half);
       visible[half] &= frag.extras.mask.slots(matrix, frag.row(half), first_column, ptx::lane());
     }
   }
-  if constexpr (ScoreFragment::kFeatures.segments) apply_segments(visible, frag, first_column);
-  if constexpr (ScoreFragment::kFeatures.mods.mask) apply_mask_mod(visible, frag, first_column, columns);
+  if constexpr (Frag::kFeatures.segments) apply_segments(visible, frag, first_column);
+  if constexpr (Frag::kFeatures.mods.mask) apply_mask_mod(visible, frag, first_column, columns);
 }
 
-template <class ScoreFragment>
+template <class Frag>
 class WarpMask {
-  static constexpr int kColumns = ScoreFragment::kColumns;
+  static constexpr int kColumns = Frag::kColumns;
   static_assert(kColumns <= 128, "a word has a bit for each of a lane's columns");
 
  public:
@@ -62,11 +61,11 @@ class WarpMask {
   FMHA_DEVICE WarpMask(const Band& band, Span rows)
       : band_(band), full_blocks_(blocks_within(band.seen_by_all(rows), kColumns)) {}
 
-  FMHA_DEVICE bool hides_some_of(Block block) const {
+  FMHA_DEVICE bool is_partial(Block block) const {
     return block.partial || !full_blocks_.contains(block.index);
   }
 
-  FMHA_DEVICE void fill_hidden(Accumulator<kColumns>& values, const ScoreFragment& frag, Block block,
+  FMHA_DEVICE void fill_masked(Accumulator<kColumns>& values, const Frag& frag, Block block,
                                float filler) const {
     const int first = block.index * kColumns;
     u32 visible[2];

@@ -69,7 +69,7 @@ FMHA_DEVICE bool shifts_out(T count) {
 // clang-format off
 FMHA_BINARY(add, wrapping(a) + wrapping(b), a + b)
 FMHA_BINARY(sub, wrapping(a) - wrapping(b), a - b)
-FMHA_BINARY(mul, wrapping(a) * wrapping(b), ptx::rounded_product(a, b))
+FMHA_BINARY(mul, wrapping(a) * wrapping(b), ptx::mul_rn(a, b))
 FMHA_BINARY(div, b == 0 ? T(-1) : kIsSigned<T> && b == T(-1) ? T(0 - wrapping(a)) : T(a / b), a / b)
 FMHA_BINARY(rem, b == 0 ? a : kIsSigned<T> && b == T(-1) ? T(0) : T(a % b), fmodf(a, b))
 FMHA_BINARY(min, a < b ? a : b, a < b || a != a ? a : b)
@@ -101,7 +101,7 @@ FMHA_LIBRARY(sinh) FMHA_LIBRARY(cosh) FMHA_LIBRARY(tanh) FMHA_LIBRARY(asinh) FMH
 
 // For what follows from the score, which is not exact to begin with. A function of indices alone keeps full
 // precision, since it may choose a bucket. A kernel may take a rougher tanh.
-FMHA_FLOAT(score_div, ptx::rounded_product(a, ptx::reciprocal(b)), float a, float b)
+FMHA_FLOAT(score_div, ptx::mul_rn(a, ptx::reciprocal(b)), float a, float b)
 FMHA_FLOAT(score_tanh, tanhf(x), float x)
 // clang-format on
 

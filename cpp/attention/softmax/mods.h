@@ -22,16 +22,16 @@ struct MaskMod;
 struct Unscaled {
   float product, scale;
 
-  FMHA_DEVICE operator float() const { return ptx::rounded_product(product, scale); }
+  FMHA_DEVICE operator float() const { return ptx::mul_rn(product, scale); }
 };
 
 template <class T>
-FMHA_DEVICE T settled(T x) {
+FMHA_DEVICE T evaluated(T x) {
   return x;
 }
-FMHA_DEVICE float settled(Unscaled x) { return x; }
+FMHA_DEVICE float evaluated(Unscaled x) { return x; }
 
-// Runs operations on numbers. Beside 16-bit inputs, `rough_tanh` is precise enough for a score.
+// Runs operations on numbers. Beside 16-bit inputs, `tanh_approx` is precise enough for a score.
 template <Features kFeatures, DType kType = DType::kFloat32>
 struct OnValues {
   const Tables& tables;
@@ -39,11 +39,11 @@ struct OnValues {
 
   template <class Op, class... T>
   FMHA_DEVICE auto operator()(Op op, T... operands) const {
-    return op(settled(operands)...);
+    return op(evaluated(operands)...);
   }
   template <class T>
   FMHA_DEVICE float operator()(op::score_tanh exact, T x) const {
-    return kType == DType::kFloat32 ? exact(x) : ptx::rough_tanh(x);
+    return kType == DType::kFloat32 ? exact(x) : ptx::tanh_approx(x);
   }
   FMHA_DEVICE float operator()(op::mul mul, Unscaled x, float factor) const {
     return mul(x.product, mul(x.scale, factor));
@@ -52,7 +52,7 @@ struct OnValues {
     return fmaf(x.product, x.scale, term);
   }
   FMHA_DEVICE float operator()(op::fma, float a, float b, Unscaled x) const {
-    return fmaf(x.product, x.scale, ptx::rounded_product(a, b));
+    return fmaf(x.product, x.scale, ptx::mul_rn(a, b));
   }
   template <class T, u64 kTable>
   FMHA_DEVICE auto operator()(op::read<T, kTable>, int offset) const {
@@ -63,26 +63,25 @@ struct OnValues {
 };
 
 // A block of a strip, in the user's indices.
-template <class ScoreFragment>
-class ModCells {
+template <class Frag>
+class ModIndices {
  public:
-  FMHA_DEVICE ModCells(const ScoreFragment& frag, int first_column) {
-    const int offset = frag.extras.template query_offset<ScoreFragment::kFeatures>(frag.batch);
+  FMHA_DEVICE ModIndices(const Frag& frag, int first_column) {
+    const int offset = frag.extras.template query_offset<Frag::kFeatures>(frag.batch);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       origins_[half] = load_operand(frag.extras.origins + frag.head_index(half));
-      rows_[half] = frag.row(half) + origins_[0].shift + (ScoreFragment::kTransposed ? 0 : offset);
+      rows_[half] = frag.row(half) + origins_[0].shift + (Frag::kTransposed ? 0 : offset);
     }
     column_ = first_column + fragment::column(ptx::lane(), 0) + origins_[0].shift +
-              (ScoreFragment::kTransposed ? offset : 0);
+              (Frag::kTransposed ? offset : 0);
   }
 
   template <template <Features> class Function, class Run, class Score = float>
   FMHA_DEVICE auto call(Run&& run, int half, int slot, Score score = 0) const {
     const int row = rows_[half], column = column_ + fragment::column(0, slot);
-    return Function<ScoreFragment::kFeatures>::at(run, score, origins_[0].batch, origins_[half].head,
-                                                  ScoreFragment::kTransposed ? column : row,
-                                                  ScoreFragment::kTransposed ? row : column);
+    return Function<Frag::kFeatures>::at(run, score, origins_[0].batch, origins_[half].head,
+                                         Frag::kTransposed ? column : row, Frag::kTransposed ? row : column);
   }
 
  private:
@@ -91,29 +90,29 @@ class ModCells {
 };
 
 // `visible` has a bit for each of a lane's slots, in `columns` columns from `first_column` on.
-template <class ScoreFragment>
-FMHA_DEVICE void apply_mask_mod(u32 (&visible)[2], const ScoreFragment& frag, int first_column, int columns) {
-  const ModCells<ScoreFragment> cells(frag, first_column);
-  const OnValues<ScoreFragment::kFeatures> run{frag.extras.tables, frag.batch};
+template <class Frag>
+FMHA_DEVICE void apply_mask_mod(u32 (&visible)[2], const Frag& frag, int first_column, int columns) {
+  const ModIndices<Frag> indices(frag, first_column);
+  const OnValues<Frag::kFeatures> run{frag.extras.tables, frag.batch};
   u32 kept[2] = {};
 #pragma unroll 1
   for (int first = 0; first < columns / 4; first += 4) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int slot = first + i / 2;
-      kept[i % 2] |= u32(cells.template call<MaskMod>(run, i % 2, slot)) << slot;
+      kept[i % 2] |= u32(indices.template call<MaskMod>(run, i % 2, slot)) << slot;
     }
   }
   visible[0] &= kept[0], visible[1] &= kept[1];
 }
 
 // Whether the mask keeps all of these cells for certain (`low`), and whether it may keep any (`high`).
-template <class ScoreFragment>
-FMHA_DEVICE op::Range<bool> mask_mod_range(const ScoreFragment& frag, Span rows, Span columns) {
-  constexpr Features kFeatures = ScoreFragment::kFeatures;
+template <class Frag>
+FMHA_DEVICE op::Range<bool> mask_mod_range(const Frag& frag, Span rows, Span columns) {
+  constexpr Features kFeatures = Frag::kFeatures;
   const Origin origin = load_operand(frag.extras.origins + frag.head_index(0));
   const int offset = frag.extras.template query_offset<kFeatures>(frag.batch);
-  const op::OnRanges<OnValues<ScoreFragment::kFeatures>> run{{frag.extras.tables, frag.batch}};
+  const op::OnRanges<OnValues<Frag::kFeatures>> run{{frag.extras.tables, frag.batch}};
   const auto single = [](int x) { return op::Range<int>{x, x}; };
   // `//` and `%` ask for a sign, which is unknown in a range that starts at zero. So the first index goes
   // apart.
@@ -124,10 +123,10 @@ FMHA_DEVICE op::Range<bool> mask_mod_range(const ScoreFragment& frag, Span rows,
   op::Range<bool> kept{true, false};
 #pragma unroll 1
   for (int i = 0; i < 4; ++i) {
-    const op::Range<bool> own = MaskMod<kFeatures>::at(
-        run, op::Range<float>{}, single(origin.batch), single(origin.head),
-        piece(ScoreFragment::kTransposed ? columns : rows, origin.shift + offset, i / 2),
-        piece(ScoreFragment::kTransposed ? rows : columns, origin.shift, i % 2));
+    const op::Range<bool> own =
+        MaskMod<kFeatures>::at(run, op::Range<float>{}, single(origin.batch), single(origin.head),
+                               piece(Frag::kTransposed ? columns : rows, origin.shift + offset, i / 2),
+                               piece(Frag::kTransposed ? rows : columns, origin.shift, i % 2));
     kept = {kept.low && own.low, kept.high || own.high};
   }
   return kept;
@@ -135,29 +134,28 @@ FMHA_DEVICE op::Range<bool> mask_mod_range(const ScoreFragment& frag, Span rows,
 
 // Applies `score_mod` to a block, and keeps what a backward pass needs. What a kernel does not use of that
 // costs nothing.
-template <DType kType, class ScoreFragment>
+template <DType kType, class Frag>
 class ScoreModBlock {
-  static constexpr ModFeatures kMods = ScoreFragment::kFeatures.mods;
-  using Scores = typename ScoreFragment::Scores;
-  using Run = OnValues<ScoreFragment::kFeatures, kType>;
+  static constexpr ModFeatures kMods = Frag::kFeatures.mods;
+  using Scores = typename Frag::Scores;
+  using Run = OnValues<Frag::kFeatures, kType>;
 
  public:
   // The scores are still to be multiplied by `scale`.
-  FMHA_DEVICE void apply(Scores& scores, float scale, const ScoreFragment& frag, Block block) {
-    const ModCells<ScoreFragment> cells(frag, block.index * ScoreFragment::kColumns);
+  FMHA_DEVICE void apply(Scores& scores, float scale, const Frag& frag, Block block) {
+    const ModIndices<Frag> indices(frag, block.index * Frag::kColumns);
     const Run run{frag.extras.tables, frag.batch};
     if constexpr (kMods.gradient_reads > 0) scores_before_ = scores, scale_ = scale;
     if constexpr (kMods.slope) {
       Scores slopes = scores;
-      replace<ScoreSlope>(slopes, scale, cells, run);
+      replace<ScoreSlope>(slopes, scale, indices, run);
       slopes_.assign(slopes);
     }
-    replace<ScoreMod>(scores, scale, cells, run);
+    replace<ScoreMod>(scores, scale, indices, run);
   }
 
   // From the gradients of the scores after the function to those before it.
-  FMHA_DEVICE void pull_back(Scores& gradients, const ScoreFragment& frag, Block block,
-                             bool adds_to_tables) const {
+  FMHA_DEVICE void pull_back(Scores& gradients, const Frag& frag, Block block, bool adds_to_tables) const {
     if constexpr (kMods.gradient_reads > 0) {
       if (adds_to_tables) add_to_tables(gradients, frag, block);
     }
@@ -170,15 +168,15 @@ class ScoreModBlock {
  private:
   // A loop needs the cells in local memory, so it works on a copy.
   template <template <Features> class Function>
-  static FMHA_DEVICE void replace(Scores& scores, float scale, const ModCells<ScoreFragment>& cells,
+  static FMHA_DEVICE void replace(Scores& scores, float scale, const ModIndices<Frag>& indices,
                                   const Run& run) {
     const auto replace_one = [&](float& x, int half, int slot) {
-      x = cells.template call<Function>(run, half, slot, Unscaled{x, scale});
+      x = indices.template call<Function>(run, half, slot, Unscaled{x, scale});
     };
-    if constexpr (Function<ScoreFragment::kFeatures>::kLong) {
+    if constexpr (Function<Frag::kFeatures>::kLong) {
       Scores copy = scores;
 #pragma unroll 1
-      for (int slot = 0; slot < ScoreFragment::kColumns / 4; ++slot) {
+      for (int slot = 0; slot < Frag::kColumns / 4; ++slot) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) replace_one(copy.x[fragment::element(half, slot)], half, slot);
       }
@@ -198,32 +196,31 @@ class ScoreModBlock {
     int offset;
     float sum;
 
-    FMHA_DEVICE void send() const {
-      if (sum != 0) ptx::add_atomically<1>(gradient + offset, &sum);
+    FMHA_DEVICE void flush() const {
+      if (sum != 0) ptx::atomic_add<1>(gradient + offset, &sum);
     }
     FMHA_DEVICE void add(int to, float term) {
-      if (to != offset) send(), offset = to, sum = 0;
+      if (to != offset) flush(), offset = to, sum = 0;
       sum += term;
     }
     FMHA_DEVICE void finish() {
       const bool agree = !ptx::any_lane(offset != ptx::uniform(offset));
       const float total = warp_sum(sum);
       sum = !agree ? sum : ptx::lane() == 0 ? total : 0;
-      send();
+      flush();
     }
   };
 
   // With the exact tanh: the derivative by a cap is a difference of terms that nearly cancel.
-  struct Adding : OnValues<ScoreFragment::kFeatures> {
+  struct Adding : OnValues<Frag::kFeatures> {
     RunningSum sums[greatest(kMods.gradient_reads, 1)];
     float gradient;
 
-    using OnValues<ScoreFragment::kFeatures>::operator();
+    using OnValues<Frag::kFeatures>::operator();
     template <u64 kRead, u64 kTable, class T>
     FMHA_DEVICE bool operator()(op::add_gradient<kRead, kTable>, int offset, T slope) {
       const Tables::Table& table = this->tables.of[kTable];
-      const i64 batch =
-          this->tables.gradient_batches.template at<ScoreFragment::kFeatures.sharing.runs>(this->batch);
+      const i64 batch = this->tables.gradient_batches.template at<Frag::kFeatures.sharing.runs>(this->batch);
       sums[kRead].gradient =
           table.gradient + (batch * table.copies + (ptx::block_index() & (table.copies - 1))) * table.size;
       sums[kRead].add(offset, times(gradient, slope));
@@ -231,25 +228,24 @@ class ScoreModBlock {
     }
   };
 
-  FMHA_DEVICE void add_to_tables(const Scores gradients, const ScoreFragment& frag, Block block) const {
-    constexpr int kUnrolled =
-        TableGradients<ScoreFragment::kFeatures>::kLong ? 1 : ScoreFragment::kColumns / 4;
+  FMHA_DEVICE void add_to_tables(const Scores gradients, const Frag& frag, Block block) const {
+    constexpr int kUnrolled = TableGradients<Frag::kFeatures>::kLong ? 1 : Frag::kColumns / 4;
     const Scores before = scores_before_;
-    const ModCells<ScoreFragment> cells(frag, block.index * ScoreFragment::kColumns);
+    const ModIndices<Frag> indices(frag, block.index * Frag::kColumns);
     Adding run{{frag.extras.tables, frag.batch}, {}, 0};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll kUnrolled
-      for (int slot = 0; slot < ScoreFragment::kColumns / 4; ++slot) {
+      for (int slot = 0; slot < Frag::kColumns / 4; ++slot) {
         run.gradient = gradients.at(half, slot);
-        cells.template call<TableGradients>(run, half, slot, Unscaled{before.at(half, slot), scale_});
+        indices.template call<TableGradients>(run, half, slot, Unscaled{before.at(half, slot), scale_});
       }
     }
 #pragma unroll
     for (RunningSum& sum : run.sums) sum.finish();
   }
 
-  FragmentA<kType, ScoreFragment::kColumns> slopes_;
+  FragmentA<kType, Frag::kColumns> slopes_;
   Scores scores_before_;  // Not rounded: one may choose the value that is read, or be huge.
   float scale_;
 };

@@ -7,27 +7,27 @@
 
 namespace fmha {
 
-template <DType kType, class ScoreFragment>
-class RowSums {
-  static constexpr Features kFeatures = ScoreFragment::kFeatures;
-  using Scores = typename ScoreFragment::Scores;
-  using Chain = BlockGradient<kType, ScoreFragment>;
+template <DType kType, class Frag>
+class DsRowSums {
+  static constexpr Features kFeatures = Frag::kFeatures;
+  using Scores = typename Frag::Scores;
+  using SoftmaxGrad = SoftmaxGradient<kType, Frag>;
 
  public:
-  // The shift pass's whole work on a block. `products` is needed only for the scale's gradient.
+  // The shift pass's whole work on a block. `raw_S` is needed only for the scale's gradient.
   template <class Delta>
-  FMHA_DEVICE void add(const Chain& chain, Scores& gradients, Scores& weights, Scores& products,
+  FMHA_DEVICE void add(const SoftmaxGrad& softmax_grad, Scores& acc_dP, Scores& P, Scores& raw_S,
                        const Delta& delta) {
     if constexpr (kFeatures.scale_gradient) {
       // Each becomes its score's derivative by the scale. A hidden cell's may be anything.
-      products.for_each([&](float& x, int half, int slot) { x = weights.at(half, slot) == 0 ? 0 : x; });
-      chain.pull_back_scores(products, false);
-      weights.for_each([&](float x, int half, int slot) { means_[half] += x * products.at(half, slot); });
+      raw_S.for_each([&](float& x, int half, int slot) { x = P.at(half, slot) == 0 ? 0 : x; });
+      softmax_grad.pull_back_scores(raw_S, false);
+      P.for_each([&](float x, int half, int slot) { means_[half] += x * raw_S.at(half, slot); });
     }
-    chain.pull_back_softmax(gradients, weights, delta);
-    gradients.for_each([&](float x, int half, int slot) {
+    softmax_grad.pull_back_softmax(acc_dP, P, delta);
+    acc_dP.for_each([&](float x, int half, int slot) {
       sums_[half] += x;
-      if constexpr (kFeatures.scale_gradient) scale_gradients_[half] += x * products.at(half, slot);
+      if constexpr (kFeatures.scale_gradient) scale_gradients_[half] += x * raw_S.at(half, slot);
     });
   }
 
@@ -40,15 +40,15 @@ class RowSums {
   }
 
   // For a pass that gives the queries' gradient, and centers the keys.
-  FMHA_DEVICE void add_rounded(const FragmentA<kType, ScoreFragment::kColumns>& gradients) {
+  FMHA_DEVICE void add_rounded(const FragmentA<kType, Frag::kColumns>& dS) {
 #pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += gradients.get(i);
+    for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += dS.get(i);
   }
 
   template <int kDim, int kColumns>
-  FMHA_DEVICE void remove_center(KeyCenter<kType, kDim> center, Accumulator<kColumns>& gradient,
+  FMHA_DEVICE void remove_center(KeyCenter<kType, kDim> center, Accumulator<kColumns>& acc_dQ,
                                  int first_column) const {
-    center.subtract_from(gradient, first_column, {row_sum(sums_[0]), row_sum(sums_[1])});
+    center.subtract_from(acc_dQ, first_column, {quad_sum(sums_[0]), quad_sum(sums_[1])});
   }
 
  private:
@@ -61,7 +61,7 @@ class RowSums {
       const float found[] = {sums_[half], scale_gradients_[half], means_[half]};
 #pragma unroll
       for (int i = 0; i < rows.kDim; ++i) {
-        const float sum = row_sum(found[i]);
+        const float sum = quad_sum(found[i]);
         if (rows.has(row) && ptx::lane() % 4 == 0) rows.at(row)[i] = sum;
       }
     }
@@ -74,13 +74,13 @@ class RowSums {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = first_row + fragment::row(ptx::lane(), half);
-      float error = row_sum(sums_[half]);
+      float error = quad_sum(sums_[half]);
       if (query >= extras.queries || ptx::lane() % 4 != 0) continue;
       const i64 index = extras.query_index(work.batch, query, work.head);
       const float lse = load_operand(job.lse + index);
       if (lse == -ptx::infinity()) continue;
       float& delta =
-          job.scratch.statistics_of(work.batch, work.head)[statistics::offset(statistics::kDelta, query)];
+          job.scratch.lse_delta_of(work.batch, work.head)[statistics::offset(statistics::kDelta, query)];
       if (job.lse_gradient) error -= load_operand(job.lse_gradient + index);
       if (extras.sinks) {
         const float sink = load_operand(extras.sinks + extras.head_index(work.batch, work.head));

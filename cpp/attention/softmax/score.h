@@ -10,30 +10,30 @@ namespace fmha {
 // gradients cancel well only if both passes give a key the very same weight. Next to 16 bits the difference
 // is nothing.
 template <DType kType>
-FMHA_DEVICE float score_above(float base, float product, float scale) {
-  return kType == DType::kFloat32 ? ptx::rounded_product(product, scale) - base : fmaf(product, scale, -base);
+FMHA_DEVICE float score_minus(float subtrahend, float product, float scale) {
+  return kType == DType::kFloat32 ? ptx::mul_rn(product, scale) - subtrahend
+                                  : fmaf(product, scale, -subtrahend);
 }
 
 // What a backward pass needs to undo the links.
-template <DType kType, class ScoreFragment>
+template <DType kType, class Frag>
 struct ScoreSlopes {
-  // float16 has the precision of `rough_tanh`.
-  FragmentA<kType == DType::kFloat32 ? kType : DType::kFloat16, ScoreFragment::kColumns> cap;
-  ScoreModBlock<kType, ScoreFragment> mod;
+  // float16 has the precision of `tanh_approx`.
+  FragmentA<kType == DType::kFloat32 ? kType : DType::kFloat16, Frag::kColumns> cap;
+  ScoreModBlock<kType, Frag> mod;
 };
 
 // Turns products into scores, in natural units, where these are more than a multiple of the products: the
 // scale, the softcap, ALiBi and the bias, and `score_mod`. Each score is rounded once after the cap, and
 // alike in every kernel.
-template <DType kType, class ScoreFragment>
-FMHA_DEVICE void alter_scores(typename ScoreFragment::Scores& scores, const ScoreFragment& frag, Block block,
-                              float scale, const typename ScoreFragment::StagedBias& staged,
-                              ScoreSlopes<kType, ScoreFragment>& kept) {
-  constexpr Features kFeatures = ScoreFragment::kFeatures;
+template <DType kType, class Frag>
+FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, Block block, float scale,
+                              const typename Frag::StagedBias& staged, ScoreSlopes<kType, Frag>& kept) {
+  constexpr Features kFeatures = Frag::kFeatures;
   if constexpr (kFeatures.softcap) {
     const float inner = scale / frag.extras.softcap;
     scores.for_each([&](float& x, int, int) {
-      x = kType == DType::kFloat32 ? tanhf(x * inner) : ptx::rough_tanh(x * inner);
+      x = kType == DType::kFloat32 ? tanhf(x * inner) : ptx::tanh_approx(x * inner);
     });
     kept.cap.assign(scores, [](float capped, int) { return fmaf(-capped, capped, 1); });
     scale = frag.extras.softcap;
@@ -41,18 +41,18 @@ FMHA_DEVICE void alter_scores(typename ScoreFragment::Scores& scores, const Scor
 
   // A lead is the key's position less the query's, or the reverse, in the lane's first column. One serves
   // both rows where they are of one head.
-  constexpr int kLeads = ScoreFragment::kHeads > 1 ? 2 : 1;
+  constexpr int kLeads = Frag::kHeads > 1 ? 2 : 1;
   float slopes[kLeads] = {}, leads[kLeads] = {};
   if constexpr (kFeatures.alibi) {
     const int offset = frag.extras.template query_offset<kFeatures>(frag.batch);
 #pragma unroll
     for (int half = 0; half < kLeads; ++half) {
       slopes[half] = load_operand(frag.extras.slopes + frag.head_index(half));
-      leads[half] = frag.column(block, 0) - frag.row(half) + (ScoreFragment::kTransposed ? offset : -offset);
+      leads[half] = frag.column(block, 0) - frag.row(half) + (Frag::kTransposed ? offset : -offset);
     }
   }
   const auto finish = [&](int half, int slot, float bias) {
-    if constexpr (ScoreFragment::kFeatures.alibi) {
+    if constexpr (Frag::kFeatures.alibi) {
       const int own = half % kLeads, further = fragment::column(0, slot) - fragment::row(0, half - own);
       bias = fmaf(-slopes[own], fabsf(leads[own] + float(further)), bias);
     }
@@ -64,7 +64,7 @@ FMHA_DEVICE void alter_scores(typename ScoreFragment::Scores& scores, const Scor
     scores.for_each(
         [&](float, int half, int slot) { finish(half, slot, staged.get(fragment::element(half, slot))); });
   } else if constexpr (kFeatures.bias.present) {
-    BiasBlock<ScoreFragment>(frag, block).read(finish);
+    BiasBlock<Frag>(frag, block).read(finish);
   } else if constexpr (!kModScales) {
     scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });
   }
@@ -72,14 +72,13 @@ FMHA_DEVICE void alter_scores(typename ScoreFragment::Scores& scores, const Scor
 }
 
 // From the gradients of the scores to those of the scaled products, through the links in reverse.
-template <DType kType, class ScoreFragment>
-FMHA_DEVICE void pull_back_scores(typename ScoreFragment::Scores& gradients, const ScoreFragment& frag,
-                                  Block block, const ScoreSlopes<kType, ScoreFragment>& kept,
-                                  bool adds_to_options) {
-  constexpr Features kFeatures = ScoreFragment::kFeatures;
-  if constexpr (kFeatures.mods.score) kept.mod.pull_back(gradients, frag, block, adds_to_options);
+template <DType kType, class Frag>
+FMHA_DEVICE void pull_back_scores(typename Frag::Scores& gradients, const Frag& frag, Block block,
+                                  const ScoreSlopes<kType, Frag>& kept, bool adds_to_operands) {
+  constexpr Features kFeatures = Frag::kFeatures;
+  if constexpr (kFeatures.mods.score) kept.mod.pull_back(gradients, frag, block, adds_to_operands);
   if constexpr (kFeatures.bias_gradient) {
-    if (adds_to_options) BiasBlock<ScoreFragment>(frag, block).add_gradient(gradients);
+    if (adds_to_operands) BiasBlock<Frag>(frag, block).add_gradient(gradients);
   }
   if constexpr (kFeatures.softcap) {
     gradients.for_each(

@@ -29,15 +29,15 @@ struct ScoreFragment {
     return {floor_div(first_row, kHeads), least(ceil_div(first_row + fragment::kWarpRows, kHeads), rows())};
   }
 
-  FMHA_DEVICE int row_in_tiles(int half) const { return first_row + fragment::row(ptx::lane(), half); }
-  FMHA_DEVICE int row(int half) const { return floor_div(row_in_tiles(half), kHeads); }
-  FMHA_DEVICE int head(int half) const { return first_head + u32(row_in_tiles(half)) % kHeads; }
+  FMHA_DEVICE int packed_row(int half) const { return first_row + fragment::row(ptx::lane(), half); }
+  FMHA_DEVICE int row(int half) const { return floor_div(packed_row(half), kHeads); }
+  FMHA_DEVICE int head(int half) const { return first_head + u32(packed_row(half)) % kHeads; }
   static FMHA_DEVICE int column(Block block, int slot) {
     return block.index * kColumns + fragment::column(ptx::lane(), slot);
   }
 
   // For reading: a cell past the end is hidden, so any other will do in its place.
-  FMHA_DEVICE int real_row(int half) const { return least(row(half), rows() - 1); }
+  FMHA_DEVICE int clamped_row(int half) const { return least(row(half), rows() - 1); }
 
   FMHA_DEVICE const int* row_segments() const {
     return (kTransposed ? extras.key_segments : extras.query_segments) + i64(batch) * rows();

@@ -15,72 +15,71 @@ FMHA_DEVICE bool has_large_scores(const BackwardJob& job) {
 }
 
 // The chain from products to weights, and back, for one block.
-template <DType kType, class ScoreFragment>
-class BlockGradient {
-  static constexpr Features kFeatures = ScoreFragment::kFeatures;
+template <DType kType, class Frag>
+class SoftmaxGradient {
+  static constexpr Features kFeatures = Frag::kFeatures;
   static constexpr bool kNatural = kFeatures.alters_scores();
-  using Scores = typename ScoreFragment::Scores;
+  using Scores = typename Frag::Scores;
 
  public:
-  FMHA_DEVICE BlockGradient(const BackwardJob& job, const ScoreFragment& frag, Block block, float scale)
+  FMHA_DEVICE SoftmaxGradient(const BackwardJob& job, const Frag& frag, Block block, float scale)
       : job_(job), frag_(frag), block_(block), scale_(scale) {}
 
   // Turns dot products into the weights that the forward pass gave them before dropout.
-  template <class LogSumExp>
-  FMHA_DEVICE void recover_weights(Scores& products, const LogSumExp& log_sum_exp,
-                                   const WarpMask<ScoreFragment>& mask, bool large_scores,
-                                   const typename ScoreFragment::StagedBias& bias = {}) {
-    if constexpr (kNatural) alter_scores<kType>(products, frag_, block_, scale_, bias, slopes_);
+  template <class Lse>
+  FMHA_DEVICE void recompute_P(Scores& acc_S, const Lse& lse, const WarpMask<Frag>& mask, bool large_scores,
+                               const typename Frag::StagedBias& bias = {}) {
+    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block_, scale_, bias, slopes_);
     const float scale = kNatural ? kLog2E : scale_ * kLog2E;
     if (large_scores) {
-      recover_large_weights(products, scale);
+      recompute_P_exactly(acc_S, scale);
     } else {
-      products.for_each([&](float& x, int half, int slot) {
-        x = ptx::exp2(score_above<kType>(log_sum_exp(half, slot), x, scale));
+      acc_S.for_each([&](float& x, int half, int slot) {
+        x = ptx::exp2(score_minus<kType>(lse(half, slot), x, scale));
       });
     }
-    if (mask.hides_some_of(block_)) mask.fill_hidden(products, frag_, block_, 0);
+    if (mask.is_partial(block_)) mask.fill_masked(acc_S, frag_, block_, 0);
   }
 
   // For a pass that gives only the values' gradient.
-  FMHA_DEVICE void drop(Scores& weights) const {
+  FMHA_DEVICE void drop(Scores& P) const {
     if constexpr (kFeatures.dropout)
-      draw_dropout(frag_, block_, [&](int i, bool kept) { weights.x[i] = kept ? weights.x[i] : 0; });
+      draw_dropout(frag_, block_, [&](int i, bool kept) { P.x[i] = kept ? P.x[i] : 0; });
   }
 
   // Turns the gradients of the weights into those of the scaled products, and drops weights.
   template <class Delta>
-  FMHA_DEVICE void pull_back(Scores& gradients, Scores& weights, const Delta& delta,
-                             bool adds_to_options = true) const {
-    pull_back_softmax(gradients, weights, delta);
-    pull_back_scores(gradients, adds_to_options);
+  FMHA_DEVICE void compute_dS(Scores& acc_dP, Scores& P, const Delta& delta,
+                              bool adds_to_operands = true) const {
+    pull_back_softmax(acc_dP, P, delta);
+    pull_back_scores(acc_dP, adds_to_operands);
   }
 
   // Its first half, as far as the final scores.
   template <class Delta>
-  FMHA_DEVICE void pull_back_softmax(Scores& gradients, Scores& weights, const Delta& delta) const {
-    const auto through_softmax = [&](int i, float gradient) {
-      gradients.x[i] = weights.x[i] * (gradient - delta(fragment::half_of(i), fragment::slot_of(i)));
+  FMHA_DEVICE void pull_back_softmax(Scores& acc_dP, Scores& P, const Delta& delta) const {
+    const auto through_softmax = [&](int i, float dP) {
+      acc_dP.x[i] = P.x[i] * (dP - delta(fragment::half_of(i), fragment::slot_of(i)));
     };
     if constexpr (kFeatures.dropout) {
       draw_dropout(frag_, block_, [&](int i, bool kept) {
-        through_softmax(i, (kept ? gradients.x[i] : 0) * frag_.extras.kept_scale);
-        weights.x[i] = kept ? weights.x[i] : 0;
+        through_softmax(i, (kept ? acc_dP.x[i] : 0) * frag_.extras.kept_scale);
+        P.x[i] = kept ? P.x[i] : 0;
       });
     } else {
-      gradients.for_each(
+      acc_dP.for_each(
           [&](float x, int half, int slot) { through_softmax(fragment::element(half, slot), x); });
     }
   }
 
   // Its second half.
-  FMHA_DEVICE void pull_back_scores(Scores& gradients, bool adds_to_options) const {
-    fmha::pull_back_scores<kType>(gradients, frag_, block_, slopes_, adds_to_options);
+  FMHA_DEVICE void pull_back_scores(Scores& acc_dP, bool adds_to_operands) const {
+    fmha::pull_back_scores<kType>(acc_dP, frag_, block_, slopes_, adds_to_operands);
   }
 
  private:
   // Huge scores tie, and their residual then has no digits left for the number of them: the remainder has.
-  FMHA_DEVICE void recover_large_weights(Scores& scores, float scale) const {
+  FMHA_DEVICE void recompute_P_exactly(Scores& acc_S, float scale) const {
     const Extras& extras = frag_.extras;
     float lse, lse_lo;
     const auto load = [&](int query, int head) {
@@ -90,18 +89,17 @@ class BlockGradient {
       lse_lo = extras.lse_lo ? load_operand(extras.lse_lo + index) : 0;
     };
     const auto recover = [&](int half, int slot, float lse, float lse_lo) {
-      float& x = scores.x[fragment::element(half, slot)];
+      float& x = acc_S.x[fragment::element(half, slot)];
       // Rounded just as the forward pass rounded it, a row's top score cancels exactly.
-      const float score = kNatural ? x : ptx::rounded_product(ptx::rounded_product(x, scale), kLn2);
+      const float score = kNatural ? x : ptx::mul_rn(ptx::mul_rn(x, scale), kLn2);
       const float exponent = score - lse - lse_lo;
       x = ptx::exp2(exponent > 0 ? 0 : exponent * kLog2E);
     };
-    if constexpr (ScoreFragment::kTransposed) {
+    if constexpr (Frag::kTransposed) {
       // Each lane loads for one query. With loads for all its columns in flight, registers would spill.
 #pragma unroll
-      for (int slot = 0; slot < ScoreFragment::kColumns / 4; ++slot) {
-        if (slot % 8 == 0)
-          load(block_.index * ScoreFragment::kColumns + slot * 4 + ptx::lane(), frag_.head(0));
+      for (int slot = 0; slot < Frag::kColumns / 4; ++slot) {
+        if (slot % 8 == 0) load(block_.index * Frag::kColumns + slot * 4 + ptx::lane(), frag_.head(0));
         const int lane = fragment::column(ptx::lane(), slot % 8);
         const float own = ptx::shuffle(lse, lane), lost = ptx::shuffle(lse_lo, lane);
         recover(0, slot, own, lost), recover(1, slot, own, lost);
@@ -111,16 +109,16 @@ class BlockGradient {
       for (int half = 0; half < 2; ++half) {
         load(frag_.row(half), frag_.head(half));
 #pragma unroll
-        for (int slot = 0; slot < ScoreFragment::kColumns / 4; ++slot) recover(half, slot, lse, lse_lo);
+        for (int slot = 0; slot < Frag::kColumns / 4; ++slot) recover(half, slot, lse, lse_lo);
       }
     }
   }
 
   const BackwardJob& job_;
-  ScoreFragment frag_;
+  Frag frag_;
   Block block_;
   float scale_;
-  ScoreSlopes<kType, ScoreFragment> slopes_;
+  ScoreSlopes<kType, Frag> slopes_;
 };
 
 // What the values' gradient is multiplied by in the end.
@@ -132,11 +130,11 @@ FMHA_DEVICE float value_gradient_scale(const BackwardJob& job) {
 // Stores 16 rows of one of the held side's gradients, times `scale`.
 template <DType kType, Pass kPass, int kDim, int kColumns>
 FMHA_DEVICE void store_gradient(void* array, const BackwardJob& job, WorkTile work, int first_row,
-                                int first_column, const Accumulator<kColumns>& gradient, float scale) {
+                                int first_column, const Accumulator<kColumns>& acc, float scale) {
   constexpr DType kStored = kPass.in_splits ? DType::kFloat32 : kType;
   const GlobalRows<Element<kStored>, kDim> rows(array, job.gradient_extents(), work.batch, first_row,
                                                 work.head);
-  store<kStored>(rows, first_column, gradient, {scale, scale});
+  store<kStored>(rows, first_column, acc, {scale, scale});
 }
 
 }  // namespace fmha

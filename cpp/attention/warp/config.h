@@ -56,12 +56,10 @@ struct WarpBackwardConfig {
   FMHA_FIELDS(WarpBackwardConfig, tiling, pass, scores, values, slice, dq_accum_run, features);
 
   FMHA_CONSTEXPR bool whole() const { return slice == 0; }
-  FMHA_CONSTEXPR int score_columns() const {
+  FMHA_CONSTEXPR int qk_columns() const {
     return whole() ? scores.chunk : pass.gives_qk_gradient() ? slice : 0;
   }
-  FMHA_CONSTEXPR int value_columns() const {
-    return whole() ? values.chunk : pass.value_gradient ? slice : 0;
-  }
+  FMHA_CONSTEXPR int vdo_columns() const { return whole() ? values.chunk : pass.value_gradient ? slice : 0; }
   FMHA_CONSTEXPR int slices() const {
     return whole() || pass.gives_shift_gradient()
                ? 1
@@ -69,28 +67,27 @@ struct WarpBackwardConfig {
   }
 
   // Warps take a step's share of the queries' gradient in pieces of kSumDims dims x a chunk of queries.
-  static constexpr int kSumDims = 32;
+  static constexpr int kDqPieceDims = 32;
   FMHA_CONSTEXPR DqAccumLayout dq_accum() const {
-    const bool plenty = tiling.block_rows / 32 * ceil_div(scores.dim, kSumDims) >= tiling.warps;
+    const bool plenty = tiling.block_rows / 32 * ceil_div(scores.dim, kDqPieceDims) >= tiling.warps;
     return {.chunk_queries = plenty ? 32 : 16,
             .dims = round_up(scores.dim, swizzle::kSlabColumns),
             .run = dq_accum_run};
   }
 
-  FMHA_CONSTEXPR int resident_values_offset() const { return scores.resident_bytes(tiling); }
-  FMHA_CONSTEXPR int score_gradients_offset() const {
-    return resident_values_offset() + (pass.needs_score_gradient() ? values.resident_bytes(tiling) : 0);
+  FMHA_CONSTEXPR int resident_vdo_offset() const { return scores.resident_bytes(tiling); }
+  FMHA_CONSTEXPR int dS_offset() const {
+    return resident_vdo_offset() + (pass.needs_score_gradient() ? values.resident_bytes(tiling) : 0);
   }
   FMHA_CONSTEXPR int stages_offset() const {
-    return score_gradients_offset() +
-           (pass.accumulates_dq() ? tiling.stationary_bytes(tiling.block_rows) : 0);
+    return dS_offset() + (pass.accumulates_dq() ? tiling.stationary_bytes(tiling.block_rows) : 0);
   }
   FMHA_CONSTEXPR int shared_bytes() const { return stages_offset() + kWarpStages * stage_bytes(); }
 
   // Within a step's last stage.
-  FMHA_CONSTEXPR int streamed_vdo_offset() const { return tiling.block_bytes(score_columns()); }
+  FMHA_CONSTEXPR int streamed_vdo_offset() const { return tiling.block_bytes(qk_columns()); }
   FMHA_CONSTEXPR int statistics_offset() const {
-    return streamed_vdo_offset() + tiling.block_bytes(value_columns());
+    return streamed_vdo_offset() + tiling.block_bytes(vdo_columns());
   }
 
   FMHA_CONSTEXPR int stage_bytes() const {

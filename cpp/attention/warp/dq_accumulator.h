@@ -19,26 +19,26 @@ class WarpDqAccumulator {
   using Center = KeyCenter<kTiling.dtype, kConfig.scores.dim>;
 
  public:
-  FMHA_DEVICE WarpDqAccumulator(char* memory, int warp) : score_gradients_{memory}, warp_(warp) {}
+  FMHA_DEVICE WarpDqAccumulator(char* memory, int warp) : dS_{memory}, warp_(warp) {}
 
-  FMHA_DEVICE void write(const FragmentA<kTiling.dtype, kBlockRows> (&score_gradients)[kTiles]) const {
-    const Tile own_rows = score_gradients_.from(warp_ * kWarpRows, 0).rebased();
+  FMHA_DEVICE void store_dS(const FragmentA<kTiling.dtype, kBlockRows> (&dS)[kTiles]) const {
+    const Tile own_rows = dS_.from(warp_ * kWarpRows, 0).rebased();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < kBlockRows / 4; ++i) {
         const Tile eight_by_eight = own_rows.from(tile * fragment::kWarpRows + i % 2 * 8, i / 2 * 8);
         char* pair = eight_by_eight.cell(fragment::row(ptx::lane(), 0), fragment::column(ptx::lane(), 0));
-        *reinterpret_cast<u32*>(pair) = score_gradients[tile].x[i];
+        *reinterpret_cast<u32*>(pair) = dS[tile].x[i];
       }
     }
   }
 
-  // All warps call this, after `write`. They must meet at another barrier before they write again.
+  // All warps call this, after `store_dS`. They must meet at another barrier before they write again.
   FMHA_DEVICE void add_to(const BackwardScratch& scratch, int batch, int head, int block, Tile keys,
                           Center center) const {
     constexpr DqAccumLayout kLayout = kConfig.dq_accum();
-    constexpr int kDims = WarpBackwardConfig::kSumDims, kQueries = kLayout.chunk_queries;
+    constexpr int kDims = WarpBackwardConfig::kDqPieceDims, kQueries = kLayout.chunk_queries;
     constexpr int kChunks = kBlockRows / kQueries, kPieces = kChunks * ceil_div(kConfig.scores.dim, kDims);
     ptx::sync_block();
 #pragma unroll 1
@@ -46,19 +46,19 @@ class WarpDqAccumulator {
       const int chunk = piece % kChunks, first_dim = piece / kChunks * kDims;
       // The last piece may take in unwritten columns of the keys' last slab, and give sums that nothing
       // reads.
-      Accumulator<kQueries> share[kDims / fragment::kWarpRows] = {};
-      multiply(share, keys.from(0, first_dim).rebased(), center, first_dim,
-               score_gradients_.from(0, chunk * kQueries).rebased());
+      Accumulator<kQueries> acc_dQ[kDims / fragment::kWarpRows] = {};
+      mma(acc_dQ, keys.from(0, first_dim).rebased(), center, first_dim,
+          dS_.from(0, chunk * kQueries).rebased());
 
-      float* sums = scratch.dq_accum_of(batch, head, kLayout.dims) +
-                    kLayout.offset(block * kChunks + chunk, 0, first_dim);
+      float* dq_accum = scratch.dq_accum_of(batch, head, kLayout.dims) +
+                        kLayout.offset(block * kChunks + chunk, 0, first_dim);
 #pragma unroll
       for (int tile = 0; tile < kDims / fragment::kWarpRows; ++tile) {
 #pragma unroll
         for (int i = 0; i < kQueries / 2; i += kLayout.run) {
-          float* to = sums + kLayout.offset(0, i / 4 * 8, tile * fragment::kWarpRows) +
+          float* to = dq_accum + kLayout.offset(0, i / 4 * 8, tile * fragment::kWarpRows) +
                       kLayout.position(ptx::lane(), i % 4);
-          ptx::add_atomically<kLayout.run>(to, share[tile].x + i);
+          ptx::atomic_add<kLayout.run>(to, acc_dQ[tile].x + i);
         }
       }
       if constexpr (kPieces <= kTiling.warps) break;
@@ -68,25 +68,25 @@ class WarpDqAccumulator {
  private:
   // Shared memory has no room for a centered copy of the keys, so they are centered as they are read.
   template <int kDimTiles, int kQueries>
-  static FMHA_DEVICE void multiply(Accumulator<kQueries> (&share)[kDimTiles], Tile keys, Center center,
-                                   int first_dim, Tile score_gradients) {
+  static FMHA_DEVICE void mma(Accumulator<kQueries> (&acc_dQ)[kDimTiles], Tile keys, Center center,
+                              int first_dim, Tile dS) {
     using Mma = MmaAtom<kTiling.atom, kTiling.dtype>;
     constexpr bool kCenters = kConfig.features.centers_keys;
     u32 offsets[2 * kDimTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kDimTiles * kCenters; ++i)
       offsets[i] = center.offsets_at(first_dim + 8 * i + fragment::row(ptx::lane(), 0));
-    const auto left = [&](int tile, int depth) {
-      auto pairs = Mma::left(keys.from(depth, tile * fragment::kWarpRows).transposed());
+    const auto load_a = [&](int tile, int k) {
+      auto pairs = Mma::load_a(keys.from(k, tile * fragment::kWarpRows).transposed());
 #pragma unroll
       for (int i = 0; i < 4 * kCenters; ++i)
-        pairs.x[i] = center.half_distances(pairs.x[i], offsets[2 * tile + i % 2]);
+        pairs.x[i] = center.centered_halves(pairs.x[i], offsets[2 * tile + i % 2]);
       return pairs;
     };
-    warp_mma_of<Mma, kTiling.stationary_rows(), kTiling.stationary_rows()>(share, left, score_gradients);
+    warp_mma_of<Mma, kTiling.stationary_rows(), kTiling.stationary_rows()>(acc_dQ, load_a, dS);
   }
 
-  Tile score_gradients_;
+  Tile dS_;
   int warp_;
 };
 

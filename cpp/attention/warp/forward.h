@@ -5,7 +5,7 @@
 #include "attention/softmax/softmax.h"
 #include "attention/warp/config.h"
 #include "attention/warp/find_split.h"
-#include "tile/dot_products.h"
+#include "tile/chunked_gemm.h"
 #include "tile/store.h"
 
 namespace fmha {
@@ -38,26 +38,27 @@ class ForwardWarp {
     if constexpr (kSplitKv) {
       ptx::let_next_kernel_start();
       // Heads go first, since their keys are adjacent in memory.
-      const int place = floor_div(index, job.schedule.heads), head = index - place * job.schedule.heads;
-      const KvSplit part = find_split(params.split, place, job.schedule.batches, [&](int batch) {
+      const int grid_index = floor_div(index, job.schedule.heads),
+                head = index - grid_index * job.schedule.heads;
+      const KvSplit split = find_split(params.split, grid_index, job.schedule.batches, [&](int batch) {
         return greatest(
             job.band_of<kFeatures>({0, 0, batch}).blocks_seen_by(0, kTileQueries, kBlockKeys).size(), 1);
       });
-      if (!part.exists()) return;
-      if (part.index == 0 && head == 0 && ptx::thread_index() == 0)
-        params.split.slots_used[part.batch] = part.slots;
-      ForwardWarp(params, {0, head, part.batch}, part).walk();
+      if (!split.exists()) return;
+      if (split.index == 0 && head == 0 && ptx::thread_index() == 0)
+        params.split.slots_used[split.batch] = split.slots;
+      ForwardWarp(params, {0, head, split.batch}, split).mainloop();
     } else {
-      ForwardWarp(params, job.schedule.at(index), {}).walk();
+      ForwardWarp(params, job.schedule.at(index), {}).mainloop();
     }
   }
 
  private:
-  FMHA_DEVICE ForwardWarp(const Params& params, WorkTile work, KvSplit part)
+  FMHA_DEVICE ForwardWarp(const Params& params, WorkTile work, KvSplit split)
       : params_(params),
         job_(params.job),
         work_(work),
-        part_(part),
+        split_(split),
         band_(job_.band_of<kFeatures>(work)),
         first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
         warp_(ptx::warp_index()) {}
@@ -70,7 +71,7 @@ class ForwardWarp {
   }
 
   template <class T, int kDim, class Void>
-  FMHA_DEVICE auto query_side(Void* array, int batch, int row) const {
+  FMHA_DEVICE auto query_rows(Void* array, int batch, int row) const {
     return with_next_heads<kHeads>(
                GlobalRows<T, kDim>(array, job_.query_extents(), batch, 0, work_.head * kHeads))
         .from(row);
@@ -79,7 +80,7 @@ class ForwardWarp {
   // A hidden key's weight is zero, which does not stop NaN in its value. So rows past the length arrive as
   // zeros, and so do those of pages that the window has left behind, which may be another batch's by now.
   template <int kDim>
-  FMHA_DEVICE auto key_side(const void* array, const BatchMap& batches, bool ends_at_length) const {
+  FMHA_DEVICE auto kv_rows(const void* array, const BatchMap& batches, bool ends_at_length) const {
     const GlobalRows<const Element<kType>, kDim> rows(array, params_.key_extents, batch_in(batches), 0,
                                                       job_.key_head(work_));
     if constexpr (kPageSize > 0) {
@@ -90,78 +91,78 @@ class ForwardWarp {
     }
   }
 
-  FMHA_DEVICE void walk() const {
+  FMHA_DEVICE void mainloop() const {
     const auto blocks = job_.blocks_of<kFeatures>(work_, kTileQueries, kBlockKeys);
-    const Span positions = kSplitKv ? part_.share(blocks.positions) : blocks.positions;
+    const Span positions = kSplitKv ? split_.blocks_among(blocks.positions) : blocks.positions;
     const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
-    const auto keys = key_side<kHeadDim>(params_.key, job_.key_batches, false);
-    const auto values = key_side<kValueDim>(params_.value, job_.value_batches, true);
-    auto queries = query_side<const Element<kType>, kHeadDim>(params_.query, batch_in(job_.query_batches),
+    const auto keys = kv_rows<kHeadDim>(params_.key, job_.key_batches, false);
+    const auto values = kv_rows<kValueDim>(params_.value, job_.value_batches, true);
+    auto queries = query_rows<const Element<kType>, kHeadDim>(params_.query, batch_in(job_.query_batches),
                                                               work_.tile * kTileRows);
 
-    using Scores = DotProducts<kTiling, kConfig.scores, decltype(queries)>;
-    const Scores scores(ptx::dynamic_shared(), queries);
-    CpAsyncPipeline<kConfig.stage_bytes()> stages(ptx::dynamic_shared() + kStagesOffset);
+    using GemmS = ChunkedGemm<kTiling, kConfig.scores, decltype(queries)>;
+    const GemmS gemm_S(ptx::dynamic_shared(), queries);
+    CpAsyncPipeline<kConfig.stage_bytes()> pipeline(ptx::dynamic_shared() + kStagesOffset);
     if (!kSplitKv || !positions.empty()) {
-      scores.load_resident();
-      scores.load(stages.filling(), keys.from(first_key(positions.end - 1)));
+      gemm_S.load_resident();
+      gemm_S.load(pipeline.filling(), keys.from(first_key(positions.end - 1)));
     }
 
     auto softmax = per_tile<kTiles>([&](int tile) {
       return Softmax({job_.extras, work_.batch, work_.head * kHeads, first_row(tile)}, band_,
                      job_.extras.scale_of<kFeatures>(work_.batch, job_.scale));
     });
-    Output output[kTiles] = {};
+    Output acc_O[kTiles] = {};
     // From last to first, so that the block that a mask cuts is also the one that must look for a maximum.
 #pragma unroll 1
     for (int position = positions.end - 1; position >= positions.begin; --position) {
       const Block block = blocks.at(position);
-      typename Scores::Result products = {};
-      scores.add_all(products, warp_, stages, keys.from(block.index * kBlockKeys), [&](char* stage) {
+      typename GemmS::Acc acc_S = {};
+      gemm_S.add_all_chunks(acc_S, warp_, pipeline, keys.from(block.index * kBlockKeys), [&](char* stage) {
         ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(
             values.from(block.index * kBlockKeys), first_column_);
       });
-      const ValueTile value_tile{stages.advance([&](char* stage) {
-        if (position > positions.begin) scores.load(stage, keys.from(first_key(position - 1)));
+      const ValueTile value_tile{pipeline.advance([&](char* stage) {
+        if (position > positions.begin) gemm_S.load(stage, keys.from(first_key(position - 1)));
       })};
-      if (only_copies<kTiling>(warp_)) continue;
-      typename Softmax::Weights weights[kTiles];
+      if (is_copy_warp<kTiling>(warp_)) continue;
+      typename Softmax::Weights P[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        softmax.of[tile].add(products[tile], block, weights[tile], output[tile]);
+        softmax.of[tile].add(acc_S[tile], block, P[tile], acc_O[tile]);
       }
-      warp_mma<kTiling.atom>(output, weights, value_tile);
+      warp_mma<kTiling.atom>(acc_O, P, value_tile);
     }
 
-    if (only_copies<kTiling>(warp_)) return;
+    if (is_copy_warp<kTiling>(warp_)) return;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) write_rows(first_row(tile), softmax.of[tile], output[tile]);
+    for (int tile = 0; tile < kTiles; ++tile) epilogue(first_row(tile), softmax.of[tile], acc_O[tile]);
   }
 
   // Every slice stores the same residual, or the same totals.
-  FMHA_DEVICE void write_rows(int row, const Softmax& softmax, const Output& output) const {
+  FMHA_DEVICE void epilogue(int row, const Softmax& softmax, const Output& acc_O) const {
     if constexpr (kSplitKv) {
-      if (part_.slots.size() > 1) {
-        softmax.leave_unfinished(params_.split.totals, part_.slot());
+      if (split_.slots.size() > 1) {
+        softmax.store_partial(params_.split.totals, split_.slot());
         const auto rows =
-            query_side<float, round_up(kValueDim, SplitKv::kRun)>(params_.split.outputs, part_.slot(), row);
-        return store<DType::kFloat32>(rows, first_column_, output, {1, 1});
+            query_rows<float, round_up(kValueDim, SplitKv::kRun)>(params_.split.outputs, split_.slot(), row);
+        return store<DType::kFloat32>(rows, first_column_, acc_O, {1, 1});
       }
     }
     float normalisers[2];
-    softmax.finish(normalisers, job_.lse);
+    softmax.finalize(normalisers, job_.lse);
     const auto rows_of = [&](void* array) {
-      return query_side<Element<kType>, kValueDim>(array, work_.batch, row);
+      return query_rows<Element<kType>, kValueDim>(array, work_.batch, row);
     };
-    store<kType>(rows_of(params_.output), first_column_, output, normalisers);
+    store<kType>(rows_of(params_.output), first_column_, acc_O, normalisers);
     if (kFeatures.dropout && params_.unscaled_output)
-      softmax.store_unscaled(rows_of(params_.unscaled_output), first_column_, output, normalisers);
+      softmax.store_unscaled(rows_of(params_.unscaled_output), first_column_, acc_O, normalisers);
   }
 
   const Params& params_;
   const ForwardJob& job_;
   WorkTile work_;  // Its head counts groups of packed heads.
-  KvSplit part_;
+  KvSplit split_;
   Band band_;
   int first_column_, warp_;
 };

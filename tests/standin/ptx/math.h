@@ -14,9 +14,9 @@ FMHA_DEVICE float exp2(float x) { return flushed(exp2f(x)); }
 FMHA_DEVICE float log2(float x) { return log2f(flushed(x)); }
 FMHA_DEVICE float reciprocal(float x) { return flushed(1 / flushed(x)); }
 
-FMHA_DEVICE float rough_tanh(float x) { return tanhf(x); }
+FMHA_DEVICE float tanh_approx(float x) { return tanhf(x); }
 
-FMHA_DEVICE float rounded_product(float a, float b) {
+FMHA_DEVICE float mul_rn(float a, float b) {
   const volatile float product = a * b;
   return product;
 }
@@ -52,7 +52,7 @@ FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {
   return (word >> 8 * byte & 0xff) * factor + base;
 }
 
-FMHA_DEVICE int add_byte_products(int sum, u32 a, u32 b) {
+FMHA_DEVICE int dp4a(int sum, u32 a, u32 b) {
   for (int i = 0; i < 4; ++i)
     sum = u32(sum) + Element<DType::kInt8>(a >> 8 * i) * Element<DType::kInt8>(b >> 8 * i);
   return sum;

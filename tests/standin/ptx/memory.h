@@ -26,19 +26,19 @@ FMHA_DEVICE u32 load_word(const void* from, int distance) {
 }
 
 template <int kBytes>
-FMHA_DEVICE void start_copy(void* to, const void* from, bool inside) {
+FMHA_DEVICE void cp_async(void* to, const void* from, bool inside) {
   using Run = Vector<u32, kBytes / 4>;
   *static_cast<Run*>(to) = inside ? *static_cast<const Run*>(from) : Run{};
   standin::start_copy(to, to, kBytes);
 }
 
 template <int kPending = 0>
-FMHA_DEVICE void finish_copies() {
+FMHA_DEVICE void cp_async_commit_and_wait() {
   standin::finish_copies(kPending);
 }
 
 template <int kCount>
-FMHA_DEVICE void add_atomically(float* to, const float* x) {
+FMHA_DEVICE void atomic_add(float* to, const float* x) {
   for (int i = 0; i < kCount; ++i) reinterpret_cast<Vector<float, kCount>*>(to)->x[i] += x[i];
 }
 

@@ -18,9 +18,9 @@ FMHA_DEVICE void mma_16x8x8_f16(float* d, const u32* a, const u32* b) {
   standin::product_16x8(d, a, b, 8, DType::kFloat16);
 }
 
-template <bool kRowsOfB>
+template <bool kRowMajorB>
 FMHA_DEVICE void mma_8x8x4_f16(float* d, const u32* a, const u32* b) {
-  standin::product_8x8x4(d, a, b, kRowsOfB);
+  standin::product_8x8x4(d, a, b, kRowMajorB);
 }
 
 FMHA_DEVICE void mma_16x8x32_i8(int* d, const u32* a, const u32* b) { standin::product_of_bytes(d, a, b); }

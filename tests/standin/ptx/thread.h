@@ -31,13 +31,13 @@ FMHA_DEVICE T shuffle_xor(T x, int lane_xor) {
 FMHA_DEVICE int uniform(int x) { return shuffle(x, 0); }
 FMHA_DEVICE int warp_index() { return uniform(thread_index() / kWarpSize); }
 
-FMHA_DEVICE u32 lanes_where(bool condition) {
+FMHA_DEVICE u32 ballot(bool condition) {
   const bool* all = gather(condition, "vote");
   u32 lanes = 0;
   for (int i = 0; i < kWarpSize; ++i) lanes |= u32(all[i]) << i;
   return lanes;
 }
-FMHA_DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 0; }
+FMHA_DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
 FMHA_DEVICE void sync_warp() { standin::meet_warp("bar.warp.sync"); }
 FMHA_DEVICE void sync_block() { standin::meet_block(); }
 

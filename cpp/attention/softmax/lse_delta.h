@@ -9,7 +9,7 @@ namespace fmha {
 
 // When the queries are the columns: in shared memory, and new for each block.
 template <int kColumns>
-struct alignas(16) ColumnStatistics {
+struct alignas(16) ColumnLseDelta {
   float values[kColumns * statistics::kPerQuery];
 
   // What to copy into `values`.
@@ -28,7 +28,7 @@ struct alignas(16) ColumnStatistics {
 };
 
 // When the queries are the rows: in registers, for the whole walk.
-struct RowStatistics {
+struct RowLseDelta {
   float values[statistics::kPerQuery][2];
 
   FMHA_DEVICE void load(const float* of_head, int first_query) {
