@@ -17,7 +17,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// Only the dense product takes those after kFloat32.
+// Only the dense GEMM takes the types after kFloat32.
 enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32 };
 
 FMHA_CONSTEXPR int bytes_of(DType type) {
@@ -27,7 +27,7 @@ FMHA_CONSTEXPR int bytes_of(DType type) {
 template <class Stored, class Accumulated = float>
 struct ElementTypes {
   using Type = Stored;
-  using Accum = Accumulated;  // Of products.
+  using Accum = Accumulated;  // What an MMA accumulates in.
 };
 template <DType kType>
 struct ElementOf : ElementTypes<u16> {};
@@ -51,7 +51,7 @@ constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 constexpr float kLog2E = 1.44269504088896340736f;
 constexpr float kLn2 = 0.69314718055994530942f;
 
-// Scores in base 2 up to this size may be rounded in different ways: their weights then differ by about 1e-4.
+// Up to this size, a base-2 score may be rounded in different ways: its weight changes by about 1e-4.
 constexpr float kLargestPlainScore = 1024;
 
 FMHA_CONSTEXPR int least(int a, int b) { return a < b ? a : b; }

@@ -1,22 +1,22 @@
-// Arrays that examples share: each of a call's batch dims is, in an operand, either real or of size 1.
+// Broadcasting over batch dims: in an operand, each of the call's batch dims has its full size or size 1.
 #pragma once
 
 #include "base/base.h"
 
 namespace fmha {
 
-// What a kernel is compiled for, so that a call which shares nothing pays for no division.
+// How much broadcasting a kernel is compiled for, so that a call without any pays for no division.
 struct Sharing {
-  bool operands;  // Whether examples share any of the main operands. A mask or a bias does not count.
-  int runs;       // The most that any BatchMap has.
+  bool operands;  // Whether a main operand is broadcast. A mask or a bias does not count.
+  int runs;       // The most runs in any BatchMap.
   FMHA_FIELDS(Sharing, operands, runs);
 };
 
-// From an index in the call's flattened batch to one in an operand's.
+// Maps an index in the call's flattened batch to one in an operand's.
 struct BatchMap {
   static constexpr int kMostRuns = 4;
 
-  // Adjacent real dims. Each of their `size` items serves `repeats` examples in a row, in rotation.
+  // Adjacent dims that are not broadcast. Each of their `size` items serves `repeats` consecutive examples.
   struct Run {
     u32 repeats = 1, size = 1;
   } runs[kMostRuns];  // The innermost first.

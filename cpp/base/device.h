@@ -10,7 +10,7 @@ struct Device {
   int multiprocessors;
   int shared_bytes_per_block;
   int l2_bytes;
-  // Every whole GPU that has clusters allows this many blocks; a part of one may not.
+  // Every whole GPU with clusters allows this many blocks in one; a partition of a GPU may not.
   int largest_cluster = 8;
 };
 

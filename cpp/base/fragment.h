@@ -1,4 +1,4 @@
-// How the tensor cores spread a matrix of 16 rows over the registers of a warp.
+// The MMA accumulator layout: how a matrix of 16 rows is spread over the registers of a warp.
 #pragma once
 
 #include "base/base.h"
@@ -8,17 +8,16 @@ namespace fmha::fragment {
 constexpr int kWarpRows = 16;
 constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
 
-// A lane holds two rows, its "halves", 8 apart. In each it holds two adjacent columns of every eight.
+// A lane holds two rows, 8 apart; `half` says which. In each it holds two adjacent columns of every eight.
 FMHA_CONSTEXPR int half_of(int element) { return element / 2 % 2; }
 FMHA_CONSTEXPR int row(int lane, int half) { return lane / 4 + 8 * half; }
 
-// A lane's columns are numbered from left to right: these numbers are its "slots".
+// A "slot" is an index into the columns that one lane holds, from left to right.
 FMHA_CONSTEXPR int slot_of(int element) { return element / 4 * 2 + element % 2; }
 FMHA_CONSTEXPR int element(int half, int slot) { return slot / 2 * 4 + half * 2 + slot % 2; }
 FMHA_CONSTEXPR int column(int lane, int slot) { return slot / 2 * 8 + lane % 4 * 2 + slot % 2; }
 
-// One bit for each of the lane's slots, set where the slot's column is in `columns`. Holds for a matrix of
-// fewer than 256 columns.
+// A bit mask of the lane's slots whose columns are in `columns`. The matrix must have fewer than 256 columns.
 FMHA_CONSTEXPR u64 slots_in(Span columns, int lane) {
   const auto slots_before = [lane](int column) {
     const int offset = clamp(column - lane % 4 * 2, 0, 248);

@@ -12,7 +12,7 @@ constexpr bool kMisalignedOperands = true;
 constexpr bool kMisalignedOperands = false;
 #endif
 
-// Loads the aligned words that lie whole within the value, and byte by byte the four bytes around them.
+// Loads the aligned words that lie wholly inside the value, and the other four bytes one at a time.
 template <int kWords>
 struct MisalignedWords {
   u32 x[kWords] = {};

@@ -1,11 +1,11 @@
-// A paged cache: where each batch's keys lie in a pool that all share.
+// A paged KV cache: where each batch's keys lie in a shared pool of pages.
 #pragma once
 
 #include "base/operand.h"
 
 namespace fmha {
 
-// No copy of 16 rows spans two pages.
+// Page sizes are multiples of this, so no copy of 16 rows spans two pages.
 constexpr int kPageSizeStep = 16;
 
 struct PageTable {
@@ -14,7 +14,7 @@ struct PageTable {
 
   FMHA_CONSTEXPR PageTable of(int batch) const { return {pages + i64(batch) * entries, entries, pool_pages}; }
 
-  // Any row, and any page number, gives a row of the pool.
+  // Clamped, so that any row and any page number give a row inside the pool.
   FMHA_CONSTEXPR int row_in_pool(int row, int page_size) const {
     const int entry = floor_div(row, page_size);
     const int page = clamp(load_operand(pages + least(entry, entries - 1)), 0, pool_pages - 1);

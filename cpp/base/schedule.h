@@ -1,4 +1,4 @@
-// The order in which persistent blocks take their tiles.
+// The order of a grid's tiles, and of the steps in a backward tile's main loop.
 #pragma once
 
 #include "base/base.h"
@@ -12,9 +12,9 @@ struct WorkTile {
   FMHA_CONSTEXPR bool exists() const { return tile >= 0; }
 };
 
-// The (batch, head) pairs go in sections, small enough that what a section reads stays in L2. Inside a
-// section the longest tiles go first. The closing section can be wider, so that its longest tiles start early
-// enough to end with everything else.
+// An L2 swizzle: the (batch, head) pairs are taken in sections whose inputs fit L2. Inside a section the
+// longest tiles go first. The closing section can be wider, so that its longest tiles start early enough to
+// end with the rest.
 struct Schedule {
   int tiles, heads, batches;
   int section, closing_section;  // Counted in (batch, head) pairs.
@@ -36,18 +36,18 @@ struct Schedule {
 };
 
 struct MainloopState {
-  int position, gqa_head, steps_left;  // The position is in the tile's blocks.
+  int position, gqa_head, steps_left;  // `position` indexes the tile's blocks.
 };
 
-// The steps of one backward tile: each block, from last to first, for each member of a group of heads.
-// Causal key tiles all end at the same block, so tiles that start together want the same data together, and
-// find it in L2. Tiles that end at different blocks do not, and going `head_by_head` leaves L2 less to hold.
+// The main loop of a backward tile: each block, from last to first, for each query head of a GQA group.
+// Causal K/V tiles all end at the same block, so tiles that start together read the same Q and dO together,
+// from L2. If tiles end at different blocks they do not, and `head_by_head` keeps the L2 working set small.
 struct Mainloop {
   Span blocks;
   int gqa_heads;
   bool head_by_head;
 
-  // The start of one of `parts` consecutive shares of the steps.
+  // The first state of one split, when the steps are cut into `splits` consecutive runs.
   FMHA_CONSTEXPR MainloopState start(int split, int splits) const {
     const int steps = blocks.size() * gqa_heads, each = ceil_div(steps, splits);
     const int first = least(split * each, steps),

@@ -1,5 +1,5 @@
-// The layout of a tile in shared memory. TMA writes it and wgmma reads it, and it suits the warp family too:
-// cp.async is fast only where a line of global memory stays one line.
+// The 128-byte swizzle of tiles in shared memory. TMA writes it and wgmma reads it. The warp family uses it
+// too, since cp.async is fast only if a cache line of global memory stays contiguous.
 #pragma once
 
 #include "base/base.h"
@@ -8,9 +8,8 @@ namespace fmha::swizzle {
 
 // A tile is a sequence of slabs, each 128 bytes wide and as tall as the tile.
 constexpr int kRowBytes = 128;
-constexpr int kSlabColumns = kRowBytes / 2;  // Of 16-bit values, which `value_bytes` means by default.
-constexpr int kPeriodBytes =
-    8 * kRowBytes;  // The pattern repeats every 8 rows; wgmma needs tiles aligned to that.
+constexpr int kSlabColumns = kRowBytes / 2;  // Of 16-bit values.
+constexpr int kPeriodBytes = 8 * kRowBytes;  // The pattern repeats; wgmma needs tiles aligned to that.
 
 FMHA_CONSTEXPR int slabs(int columns, int value_bytes = 2) {
   return ceil_div(columns * value_bytes, kRowBytes);

@@ -1,21 +1,21 @@
-// Arrays in global memory, as kernels are told of them.
+// Descriptions of arrays in global memory.
 #pragma once
 
 #include "base/batch_map.h"
 
 namespace fmha {
 
-// The driver's description of an array for TMA: a CUtensorMap.
+// A TMA descriptor: the driver's CUtensorMap.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// What to tell TMA for one batch's rows of one head.
+// The TMA coordinates of one batch's rows.
 //
-// TMA has one bound on the rows for all batches. In a "ragged" map that bound is kEnd, and each batch is
-// placed to end there, so that rows past its length arrive as zeros. The head axis runs through the whole
-// array, and finds that end. The batch axis takes kEnd rows off again, by wrapping round 2^64: moving the
-// map's address back instead makes loads fault.
+// A tensor map has one row bound for all batches. For variable lengths (a "ragged" map) that bound is kEnd,
+// and each batch's rows are shifted to end there, so rows past its length load as zeros. The head axis spans
+// the whole array, and selects where the batch ends. The batch axis subtracts the kEnd rows again, by
+// wrapping round 2^64: moving the map's base address back instead makes loads fault.
 struct MapRows {
   static constexpr int kEnd = 1 << 30;
 
@@ -28,17 +28,17 @@ struct MapRows {
   FMHA_CONSTEXPR static i64 ragged_batch_stride(i64 row_bytes) { return (1ll << 34) - row_bytes; }
 };
 
-// A rectangle of an array, as one copy brings it to shared memory.
+// A rectangle of an array that one copy brings to shared memory.
 struct Box {
   int rows, columns, value_bytes;
   bool swizzled;            // As base/swizzle.h says; the box is then one slab wide.
-  bool pairs_rows = false;  // Each 8 rows are held in the order 0, 4, 1, 5, 2, 6, 3, 7. TMA cannot do that.
+  bool pairs_rows = false;  // Each 8 rows are stored in the order 0, 4, 1, 5, 2, 6, 3, 7. Not with TMA.
 
   FMHA_CONSTEXPR int row_bytes() const { return columns * value_bytes; }
   FMHA_CONSTEXPR int bytes() const { return rows * row_bytes(); }
 };
 
-// Two descriptions of a dense [batch, row, column] array. TMA needs rows that are multiples of 16 bytes.
+// A dense [batch, row, column] array, for TMA (whose rows must be multiples of 16 bytes) and for cp.async.
 struct MappedMatrix {
   TensorMap map;
   BatchMap batches;

@@ -1,4 +1,4 @@
-// Values that move as one access.
+// Values that are loaded or stored with one vector access.
 #pragma once
 
 namespace fmha {

@@ -1,5 +1,4 @@
-// How the warp family's kernels cut their work up. A block holds a tile of rows and walks over blocks of
-// others.
+// The tile sizes of the warp family. A thread block keeps a stationary tile, and streams blocks of rows past.
 #pragma once
 
 #include "base/fragment.h"
@@ -7,16 +6,16 @@
 
 namespace fmha {
 
-// The instruction that multiplies; tile/atoms.h has one class for each.
+// The MMA instruction; tile/atoms.h has a class for each.
 enum class Atom { kAmpere, kTuring, kVolta, kTf32, kFma, kDp4a };
 
 struct WarpTiling {
   DType dtype;
   Atom atom;
   int warps;
-  int row_tiles;  // Of 16 rows, for each warp. With two, each load of a right operand serves twice.
+  int row_tiles;  // Tiles of 16 rows for each warp. With two, each B fragment is used twice.
   int block_rows;
-  int copying_warps = 0;  // Further ones, which hold no rows: one warp cannot start copies fast enough.
+  int copying_warps = 0;  // Extra warps that only copy: one warp cannot issue cp.async fast enough.
   FMHA_FIELDS(WarpTiling, dtype, atom, warps, row_tiles, block_rows, copying_warps);
 
   FMHA_CONSTEXPR int threads() const { return (warps + copying_warps) * kWarpSize; }
@@ -31,17 +30,17 @@ struct WarpTiling {
   }
 };
 
-// Not a member, which nvcc could call at run time only on a local copy.
+// Not a member function, which nvcc could call at run time only on a local copy of the tiling.
 template <WarpTiling kTiling>
 FMHA_CONSTEXPR bool is_copy_warp(int warp) {
   return kTiling.copying_warps > 0 && warp >= kTiling.warps;
 }
 
-// The dot products of held rows with walked rows, summed over `dim` columns a chunk at a time.
+// How stationary @ streamed^T is cut along its K axis, of `dim` columns, into chunks of one stage each.
 struct Chunking {
   int dim;
   int chunk;      // A multiple of 16, and of a slab's width if there are several chunks.
-  bool resident;  // The held rows stay in shared memory; otherwise each chunk brings its share of them.
+  bool resident;  // The stationary rows stay in shared memory; otherwise each chunk reloads its columns.
   FMHA_FIELDS(Chunking, dim, chunk, resident);
 
   FMHA_CONSTEXPR int chunks() const { return ceil_div(dim, chunk); }
@@ -53,7 +52,7 @@ struct Chunking {
   }
 };
 
-// One is filled while the other is used.
+// Double buffering.
 constexpr int kWarpStages = 2;
 
 }  // namespace fmha

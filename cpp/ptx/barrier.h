@@ -1,11 +1,11 @@
-// Barriers among some of a block's threads.
+// mbarriers and named barriers.
 #pragma once
 
 #include "ptx/hopper.h"
 
 namespace fmha::ptx {
 
-// An mbarrier in shared memory. A phase ends when its arrivals, and the bytes they announced, have all come.
+// An mbarrier in shared memory. A phase completes when all its arrivals and expected bytes have come.
 class Mbarrier {
  public:
   FMHA_DEVICE void init(u32 arrivals) {
@@ -18,7 +18,7 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
-  // Waits for the end of the phase with this parity. A new barrier counts as having ended an odd one.
+  // Waits for the phase with this parity to complete. On a new barrier, parity 1 returns at once.
   FMHA_DEVICE void wait(u32 parity) {
     asm volatile(
         "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
@@ -32,7 +32,7 @@ class Mbarrier {
   u64 state_;
 };
 
-// The hardware's numbered barriers; `sync_block` uses number 0.
+// Named barriers; `sync_block` uses number 0.
 FMHA_DEVICE void named_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }

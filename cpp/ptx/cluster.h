@@ -1,13 +1,13 @@
-// The blocks of a cluster, which run together and can read each other's shared memory.
+// Thread block clusters and distributed shared memory.
 #pragma once
 
 #include "ptx/memory.h"
 
 namespace fmha::ptx {
 
-// A barrier for every thread of the cluster that has not exited. It orders only their accesses to their
-// own block's shared memory: the barrier's own fence would reach the whole GPU. So a read from another block
-// is known to be over only if its value was used before.
+// A barrier for every thread of the cluster that has not exited. It orders only accesses to a thread's own
+// block's shared memory, since the barrier's default fence would reach the whole GPU. So a load from another
+// block is known to be complete only if its value was used before the barrier.
 FMHA_DEVICE void sync_cluster() {
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; "
@@ -15,7 +15,7 @@ FMHA_DEVICE void sync_cluster() {
           : "memory");
 }
 
-// What the block of this rank holds in the place where this block holds `own`.
+// Loads from block `rank`'s shared memory, at the offset that `own` has in this block's.
 FMHA_DEVICE Vector<float, 4> load_cluster_shared(int rank, const Vector<float, 4>& own) {
   Vector<float, 4> theirs;
   asm volatile(

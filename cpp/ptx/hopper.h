@@ -21,7 +21,7 @@ FMHA_DEVICE void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// A warp adds one to the counter, and its lane 0 gets the old value. With a branch instead of the predicate,
+// An atomic increment for the warp, whose lane 0 gets the old value. With a branch instead of the predicate,
 // ptxas stops treating the calling loop as uniform.
 FMHA_DEVICE u32 fetch_and_increment(u32* counter) {
   u32 old = 0;
@@ -32,7 +32,6 @@ FMHA_DEVICE u32 fetch_and_increment(u32* counter) {
   return old;
 }
 
-// The reverse of `ldmatrix`.
 FMHA_DEVICE void stmatrix(void* row, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
@@ -48,7 +47,7 @@ FMHA_DEVICE void stmatrix_transposed(void* row, const u32* pairs) {
 // Orders this thread's shared-memory accesses before later ones by TMA or wgmma.
 FMHA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The same for a whole warp, on whose behalf one lane can then start a copy or arrive at a barrier.
+// The same for a whole warp, so that one lane can then issue a TMA copy or arrive at an mbarrier for it.
 FMHA_DEVICE void fence_async_proxy_as_warp() { fence_async_proxy(), sync_warp(); }
 
 }  // namespace fmha::ptx

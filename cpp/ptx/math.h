@@ -22,7 +22,7 @@ FMHA_DEVICE float reciprocal(float x) {
   return x;
 }
 
-// To about 11 bits, as many as float16 has, where there is an instruction for it.
+// Accurate to about 11 bits, as many as float16 has. Before sm_75 it is the exact function.
 FMHA_DEVICE float tanh_approx(float x) {
   if constexpr (kInstructionSet < 75)
     return tanhf(x);
@@ -31,14 +31,14 @@ FMHA_DEVICE float tanh_approx(float x) {
   return x;
 }
 
-// A product that is rounded, and never fused with a following addition.
+// A multiplication that is never fused into an FMA.
 FMHA_DEVICE float mul_rn(float a, float b) { return __fmul_rn(a, b); }
 
-// The nearest float with 10 bits of fraction, as its bits. Left to itself, the tensor core would truncate.
+// Rounds to nearest, and returns the bits. The tensor core itself would truncate.
 FMHA_DEVICE u32 round_to_tf32(float x) {
   u32 bits;
   if constexpr (kInstructionSet >= 90) {
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));  // One instruction, where the other takes two.
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));  // One instruction, where cvt.rna takes two.
   } else {
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
   }
@@ -96,7 +96,7 @@ FMHA_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   }
 }
 
-// Each hexadecimal digit of `digits` picks one byte: 0 to 3 from `low`, and 4 to 7 from `high`.
+// prmt: each hexadecimal digit of `digits` picks a byte, 0 to 3 from `low` and 4 to 7 from `high`.
 FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
 
 // One byte of `word`, times a `factor` below 256, plus `base`: a single instruction on most GPUs.
@@ -109,7 +109,7 @@ FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {
   }
 }
 
-// `sum` plus the products of four pairs of signed bytes. It wraps round.
+// `sum` plus the dot product of four signed bytes. It wraps on overflow.
 FMHA_DEVICE int dp4a(int sum, u32 a, u32 b) {
   if constexpr (kInstructionSet >= 61) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

@@ -1,4 +1,4 @@
-// Loads, stores and copies that threads make themselves.
+// Shared-memory loads, cp.async and atomics.
 #pragma once
 
 #include "base/vector.h"
@@ -21,9 +21,9 @@ FMHA_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_
       : "r"(shared_address(row)), "r"(distance)                                      \
       : "memory")
 
-// Four 8 x 8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the addresses of matrix i's rows, each
-// `distance` bytes after `row`. Added here, a constant distance becomes part of the instruction; added by the
-// caller, each sum is hoisted out of the main loop into a register of its own.
+// Loads four 8 x 8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the addresses of matrix i's rows, as
+// `row` plus `distance` bytes. Added here, a constant distance becomes the instruction's immediate offset;
+// added by the caller, each sum is hoisted out of the main loop into a register of its own.
 template <bool kTransposed = false>
 FMHA_DEVICE void ldmatrix(u32* pairs, const void* row, int distance = 0) {
   if constexpr (kTransposed) {
@@ -33,7 +33,7 @@ FMHA_DEVICE void ldmatrix(u32* pairs, const void* row, int distance = 0) {
   }
 }
 
-// The word `distance` bytes after `from` in shared memory, for the same reason.
+// Loads a word from shared memory, with `distance` as above.
 FMHA_DEVICE u32 load_word(const void* from, int distance) {
   u32 word;
   asm volatile("{.reg .u32 at; add.u32 at, %1, %2; ld.shared.b32 %0, [at];}"
@@ -61,8 +61,7 @@ FMHA_DEVICE void cp_async(void* to, const void* from, bool inside) {
   }
 }
 
-// Makes a batch of the copies that this thread has started since the last call, and waits for all batches but
-// the newest kPending.
+// Commits this thread's new copies as a group, and waits for all groups but the newest kPending.
 template <int kPending = 0>
 FMHA_DEVICE void cp_async_commit_and_wait() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");

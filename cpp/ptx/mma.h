@@ -1,5 +1,4 @@
-// A warp's matrix products: d += a * b. The names give rows x columns x depth, and the operands
-// are spread over the lanes as the PTX manual says for each shape.
+// mma.sync: d += a * b. The names give M x N x K, and the fragments are laid out as in the PTX manual.
 #pragma once
 
 #include "base/base.h"
@@ -42,7 +41,7 @@ FMHA_DEVICE void mma_16x8x8_f16(float* d, const u32* a, const u32* b) {
                : FMHA_ACC4(d), FMHA_ACC4(d + 4)                          \
                : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]))
 
-// Four separate products, one in each 8 lanes. A lane gives a column of b or, with the flag, half a row.
+// Four independent MMAs, one in each 8 lanes. A lane gives a column of b or, if it is row-major, half a row.
 template <bool kRowMajorB>
 FMHA_DEVICE void mma_8x8x4_f16(float* d, const u32* a, const u32* b) {
   if constexpr (kRowMajorB) {
@@ -52,8 +51,8 @@ FMHA_DEVICE void mma_8x8x4_f16(float* d, const u32* a, const u32* b) {
   }
 }
 
-// In these two, `a` and `b` are spread as for TF32, a register of four int8 standing for one value. Older
-// GPUs take each 8 rows and each half of the depth apart.
+// In the next two, `a` and `b` are laid out as for TF32, with four int8 in place of one value. Older GPUs
+// need an instruction for each 8 rows and each half of K.
 FMHA_DEVICE void mma_16x8x32_i8(int* d, const u32* a, const u32* b) {
   if constexpr (kInstructionSet >= 80) {
     asm volatile(

@@ -1,4 +1,4 @@
-// A thread's place in the grid, and exchanges within its warp.
+// A thread's place in the grid, and warp shuffles and votes.
 #pragma once
 
 #include "base/base.h"
@@ -28,8 +28,8 @@ FMHA_DEVICE u32 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 FMHA_DEVICE void sync_warp() { __syncwarp(); }
 FMHA_DEVICE void sync_block() { __syncthreads(); }
 
-// For a pair of kernels of which the second is launched to overlap the first. It can start once all the
-// first's blocks have let it, and sees their results only after it has waited.
+// Programmatic dependent launch. The second kernel can start once all the first's blocks have let it, and
+// sees their results only after it has waited.
 FMHA_DEVICE void let_next_kernel_start() {
   if constexpr (kInstructionSet >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }

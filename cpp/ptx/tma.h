@@ -1,4 +1,4 @@
-// Asynchronous copies by the tensor memory accelerator. One thread issues each.
+// TMA: asynchronous bulk copies and reductions. One thread issues each.
 #pragma once
 
 #include "base/tensor.h"
@@ -11,7 +11,7 @@ struct BoxOrigin {
   int batch, row, head, column;
 };
 
-// Cells outside the array arrive as zeros, and count towards the barrier's bytes.
+// Elements outside the array load as zeros, and count towards the mbarrier's bytes.
 FMHA_DEVICE void tma_load(void* to, const TensorMap& map, BoxOrigin at, Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
@@ -20,7 +20,7 @@ FMHA_DEVICE void tma_load(void* to, const TensorMap& map, BoxOrigin at, Mbarrier
       : "memory");
 }
 
-// The same, for data that nobody reads again: L2 drops it first.
+// The same, for data that is read only once.
 FMHA_DEVICE void tma_load_evict_first(void* to, const TensorMap& map, BoxOrigin at, Mbarrier& done) {
   asm volatile(
       "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
@@ -63,14 +63,14 @@ FMHA_DEVICE void tma_reduce_add(float* to, const void* from, u32 bytes) {
 
 FMHA_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until this thread's committed stores and additions have read their shared memory.
+// Waits until this thread's committed stores and reductions have read their shared memory.
 FMHA_DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // The same, until they have also reached global memory.
 FMHA_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Two threads in any blocks order their copies through a counter: one finishes its own and raises it, and
-// the other waits for that before it starts.
+// A semaphore in global memory orders the TMA stores of different blocks: one completes its stores and sets
+// it, and the next waits for that value before it starts.
 FMHA_DEVICE void semaphore_release(u32* counter, u32 value) {
   tma_store_wait();
   asm volatile("fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value)

@@ -1,18 +1,17 @@
-// Hopper's asynchronous warpgroup matrix product: 64 x width x 16, into float32.
+// wgmma, Hopper's asynchronous warpgroup MMA: 64 x N x 16, accumulated in float32.
 #pragma once
 
 #include "base/swizzle.h"
 
 namespace fmha::ptx {
 
-// Describes a swizzled operand in shared memory. `slab_bytes` is read only when the operand's rows run along
-// the summed axis.
+// Describes a swizzled operand in shared memory. `slab_bytes` matters only for an MN-major operand.
 FMHA_DEVICE u64 matrix_descriptor(u32 address_over_16, u32 slab_bytes) {
   constexpr u64 kSwizzle128 = 1ull << 62;
   return (address_over_16 + (slab_bytes / 16 << 16)) | u64(swizzle::kPeriodBytes / 16) << 32 | kSwizzle128;
 }
 
-// Orders earlier register accesses before the products that follow.
+// Orders earlier register accesses before the wgmmas that follow.
 FMHA_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FMHA_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending>
@@ -24,8 +23,8 @@ FMHA_DEVICE void wgmma_wait() {
 FMHA_DEVICE void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 FMHA_DEVICE void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-// d = a * b, or d += a * b. `a` is a descriptor or four registers. The flags say that an operand is stored
-// with the summed axis down its rows.
+// d = a * b, or d += a * b. `a` is a descriptor or four registers. In an MN-major operand, K runs down the
+// rows.
 template <int kN>
 struct Wgmma;
 

@@ -1,9 +1,8 @@
-// The ways a warp can multiply 16 rows x kDepth by kDepth x 16 columns, all into the layout of
-// base/fragment.h.
+// MMA atoms: the ways a warp can compute 16 x 16 x kK, all into the accumulator layout of base/fragment.h.
 //
-// `load_a` reads the left operand from a tile's window or from registers, `load_b` reads the right one from a
-// window, and `mma` adds their product to 8 sums a lane. Around a run of products the sums pass through
-// `rearrange`, which is its own inverse. An atom with `load_b_for` reads the right operand to suit the left.
+// `load_a` reads an A fragment from shared memory or from registers, `load_b` reads a B fragment from shared
+// memory, and `mma` adds to 8 accumulators a lane. Before and after a series of MMAs the accumulators pass
+// through `rearrange`, which is its own inverse. An atom with `load_b_for` picks B's layout to suit A's.
 #pragma once
 
 #include "ptx/mma.h"
@@ -15,7 +14,7 @@ namespace fmha {
 template <Atom kAtom, DType kType>
 struct MmaAtom;
 
-// Loads 16 rows x 32 bytes as four matrices, which go down first or across first.
+// One ldmatrix.x4 of 16 rows x 32 bytes. The four matrices are numbered down first or across first.
 template <bool kDownFirst, bool kTransposing, class Tile>
 FMHA_DEVICE Vector<u32, 4> load_quarters(Tile tile) {
   const int lane = ptx::lane(), first = lane / 8 % 2, second = lane / 16;
@@ -27,9 +26,9 @@ FMHA_DEVICE Vector<u32, 4> load_quarters(Tile tile) {
   return quarters;
 }
 
-// The lane's values of an operand of 8 depths, as the instructions for TF32 and float64 take them: depths t
-// and t + 4 of two lines. Where the depth runs down, those must be adjacent rows (Box::pairs_rows), which
-// keeps lanes in different banks.
+// A lane's fragment for the TF32 and float64 instructions with K = 8: k = t and t + 4 of two "lines", which
+// are rows of A or columns of B. In an MN-major tile those two k must be stored in adjacent rows
+// (Box::pairs_rows), which avoids bank conflicts.
 template <bool kIsA, class T, DType kType, int kRows, bool kTransposed>
 FMHA_DEVICE Vector<T, 4> read_quarters(StagedTile<kType, kRows, kTransposed> tile) {
   Vector<T, 4> quarters;
@@ -83,8 +82,8 @@ struct MmaAtom<kAtom, kType> {
   static FMHA_DEVICE float rearrange(float sum) { return sum; }
 };
 
-// The instruction wants depths t and t + 4 from a lane whose registers hold columns 2t and 2t + 1. The order
-// of a sum is free, so such an operand is "paired" with one that takes its depths in the same order.
+// The instruction wants k = t and t + 4 from a lane, but an accumulator gives it columns 2t and 2t + 1. The
+// order along K is free, so such an A fragment is "paired" with a B fragment that is permuted alike.
 template <>
 struct MmaAtom<Atom::kTf32, DType::kFloat32> {
   static constexpr int kK = 8;
@@ -142,9 +141,8 @@ struct MmaAtom<Atom::kTf32, DType::kFloat32> {
   }
 };
 
-// Volta's m8n8k4 is four separate 8 x 8 products, here the quarters of a 16 x 16 one. Rows and columns are
-// dealt to them so that the sums land in the usual layout, but for a swap of bits 0 and 2 of the lane's
-// number.
+// Volta's m8n8k4 is four independent 8 x 8 MMAs, here the quarters of a 16 x 16 one. Rows and columns are
+// assigned so that the accumulators land in the usual layout, but for a swap of bits 0 and 2 of the lane.
 template <>
 struct MmaAtom<Atom::kVolta, DType::kFloat16> {
   static constexpr int kK = 16;
@@ -214,7 +212,7 @@ struct MmaAtom<Atom::kVolta, DType::kFloat16> {
   }
 };
 
-// No tensor cores: each lane works out its own 2 rows x 4 columns in float32.
+// No tensor cores: each lane computes its own 2 rows x 4 columns in float32.
 template <DType kType>
   requires(kType <= DType::kFloat32)
 struct MmaAtom<Atom::kFma, kType> {
@@ -281,7 +279,7 @@ struct MmaAtom<Atom::kFma, kType> {
     return b;
   }
 
-  // Summing each 8 products apart keeps the error of a long sum near that of a blocked matrix product.
+  // Summing each 8 terms separately keeps the error of a long sum near that of a blocked GEMM.
   static FMHA_DEVICE void mma(float* acc, const Operand<2>& a, const Operand<4>& b) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

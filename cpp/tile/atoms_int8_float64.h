@@ -1,14 +1,12 @@
-// The atoms for int8 and float64, as tile/atoms.h describes them. Both take 8 "words" of depth at a time: a
-// float64, or four int8.
+// The atoms for int8 and float64; see tile/atoms.h. Their K is 8 "words", each a float64 or four int8.
 #pragma once
 
 #include "tile/atoms.h"
 
 namespace fmha {
 
-// Tensor cores want each word's bytes from one row. Where the depth runs down the stored rows, a transposing
-// load gives a lane two adjacent lines in place of two that are 8 apart, and the sums are "interleaved"
-// alike.
+// Tensor cores want a word's four bytes to be adjacent along K. From an MN-major tile, a transposing ldmatrix
+// gives a lane two adjacent lines instead of two that are 8 apart, so the accumulators are interleaved too.
 template <Atom kAtom>
   requires(kAtom == Atom::kAmpere || kAtom == Atom::kTuring)
 struct MmaAtom<kAtom, DType::kInt8> {
@@ -32,8 +30,8 @@ struct MmaAtom<kAtom, DType::kInt8> {
   static FMHA_DEVICE int rearrange(int sum) { return sum; }
 
  private:
-  // Two matrices bring a lane's four depths, two each. Half the lanes get them in the other order, so that a
-  // matrix's rows fall in different banks.
+  // A lane's four k come from two matrices, two from each. Half the lanes get them in the other order, so
+  // that a matrix's rows fall in different banks.
   template <class Tile>
   static FMHA_DEVICE Operand load_transposed(Tile tile, bool is_a) {
     const int lane = ptx::lane(), taker = lane % 8 / 2, second = lane / 8 % 2 ^ taker / 2;

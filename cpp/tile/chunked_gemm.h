@@ -1,11 +1,11 @@
-// The dot products of a block's held rows with a block of walked rows, for rows of any width.
+// acc += stationary @ streamed^T for any head dim, a chunk of K at a time. Attention uses it for S and dP.
 #pragma once
 
 #include "tile/warp_mma.h"
 
 namespace fmha {
 
-// A stage holds one chunk of the walked rows and then, unless they are resident, the same of the held rows.
+// A stage holds one chunk of the streamed rows and then, unless they are resident, of the stationary rows.
 template <WarpTiling kTiling, Chunking kChunking,
           class StationaryRows = GlobalRows<const Element<kTiling.dtype>, kChunking.dim>>
 class ChunkedGemm {
@@ -32,15 +32,13 @@ class ChunkedGemm {
       stationary_in(stage, chunk).template load<kThreads, kChunk>(stationary_, chunk * kChunk);
   }
 
-  // Adds the warp's products over one chunk.
   FMHA_DEVICE void add(Acc& acc, int warp, char* stage, int chunk = 0) const {
     warp_mma<kTiling.atom, kChunk>(acc,
                                    stationary_in(stage, chunk).from(warp * kTiling.warp_rows(), 0).rebased(),
                                    StreamedTile{stage}.transposed());
   }
 
-  // Adds them over all chunks, of which the first is on its way. `load_next(stage)` starts what follows the
-  // last.
+  // The first chunk must be loading already. `load_next(stage)` starts the load that follows the last chunk.
   template <class Pipeline, class StreamedRows, class LoadNext>
   FMHA_DEVICE void add_all_chunks(Acc& acc, int warp, Pipeline& pipeline, StreamedRows streamed,
                                   LoadNext load_next) const {

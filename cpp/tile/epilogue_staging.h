@@ -1,18 +1,17 @@
-// Writing a warp's registers to global memory by way of shared memory, so that the warp need not wait for
-// them.
+// Stores a warp's accumulators through a staging buffer in shared memory and TMA, so that it need not wait.
 #pragma once
 
 #include "tile/shared.h"
 
 namespace fmha {
 
-// Waits until the warp's outboxes are free again. A block must not end before that.
+// Waits until TMA has read the warp's staging buffers. A block must not exit before that.
 FMHA_DEVICE void wait_for_staging() {
   ptx::tma_store_wait_read();
   ptx::sync_warp();
 }
 
-// Calls `write()` in all lanes once the outbox is free, then `send()` in one.
+// Calls `write()` in all lanes once the staging buffer is free, then `send()` in one.
 template <class Write, class Send>
 FMHA_DEVICE void store_through_staging(Write write, Send send) {
   wait_for_staging();

@@ -1,5 +1,5 @@
-// Rows in global memory. Each kind has `from`, `has` and `at`, and says in `kRun` how many aligned rows lie
-// `stride()` apart.
+// Views of rows in global memory. Each has `from`, `has` and `at`. Within an aligned run of `kRun` rows, the
+// rows are `stride()` apart.
 #pragma once
 
 #include "base/pages.h"
@@ -45,33 +45,7 @@ class GlobalRows {
   int count_;  // Up to the array's end.
 };
 
-// The rows of kHeads adjacent heads, in the order that they have in memory.
-template <class T, int kRowDim, int kHeads>
-struct PackedRows {
-  using Value = T;
-  static constexpr int kDim = kRowDim, kRun = 1;
-
-  GlobalRows<T, kDim> first_head;
-  int first;
-
-  FMHA_DEVICE PackedRows from(int row) const { return {first_head, first + row}; }
-  FMHA_DEVICE bool has(int row) const { return first_head.has(floor_div(first + row, kHeads)); }
-  FMHA_DEVICE T* at(int row) const {
-    return first_head.at(floor_div(first + row, kHeads)) + u32(first + row) % kHeads * kDim;
-  }
-  FMHA_DEVICE i64 stride() const { return 0; }
-};
-
-template <int kHeads, class T, int kDim>
-FMHA_DEVICE auto with_next_heads(GlobalRows<T, kDim> first_head) {
-  if constexpr (kHeads == 1) {
-    return first_head;
-  } else {
-    return PackedRows<T, kDim, kHeads>{first_head, 0};
-  }
-}
-
-// One batch's rows of one head, scattered in pages over a pool. It has only the `wanted` ones.
+// One batch's rows of one head in a paged KV cache. Rows outside `wanted` count as absent.
 template <class T, int kRowDim, int kPageSize>
 struct PagedRows {
   using Value = T;

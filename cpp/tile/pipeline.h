@@ -1,4 +1,4 @@
-// A ring of slots in shared memory that one warp fills and several warps read.
+// A producer-consumer pipeline: stages in shared memory that one warp fills and several warps read.
 #pragma once
 
 #include "base/tensor.h"
@@ -22,18 +22,17 @@ FMHA_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
   if (ptx::lane() == 0) barrier.arrive();
 }
 
-// A position in a ring, and the parity of the number of laps so far.
 template <int kStages>
 struct PipelineState {
   static constexpr bool kPowerOfTwo = (kStages & (kStages - 1)) == 0;
-  u32 count = 0;  // Only its value modulo two laps matters.
+  u32 count = 0;  // Only its value modulo 2 * kStages matters.
 
   FMHA_DEVICE u32 phase() const { return kPowerOfTwo ? count / kStages % 2 : count >= kStages; }
   FMHA_DEVICE u32 stage() const { return kPowerOfTwo ? count % kStages : count - phase() * kStages; }
   FMHA_DEVICE void advance() { count = kPowerOfTwo || count + 1 < 2 * kStages ? count + 1 : 0; }
 };
 
-// Each thread keeps its own Ring, and goes through the slots in the same order.
+// Each thread keeps its own Pipeline object, and goes through the stages in the same order.
 template <class Stage, int kStages>
 class Pipeline {
  public:
@@ -45,8 +44,7 @@ class Pipeline {
   FMHA_DEVICE u32 phase() const { return state_.phase(); }
   FMHA_DEVICE Stage& current() const { return stages_[state_.stage()]; }
 
-  // For the producer: waits for a free slot and calls `write(slot, barrier)` in one lane, which must arrive
-  // once.
+  // Producer: waits for an empty stage and calls `write(stage, full)` in one lane, which must arrive once.
   template <class Write>
   FMHA_DEVICE void fill(Write write) {
     barriers_.empty[state_.stage()].wait(state_.phase() ^ 1);
@@ -54,7 +52,7 @@ class Pipeline {
     state_.advance();
   }
 
-  // For the producer, when the slots are tiles.
+  // Producer: fills the next stage, a SharedTile, by TMA.
   FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, int first_column = 0) {
     fill([&](Stage& tile, ptx::Mbarrier& full) {
       full.arrive_expect_tx(Stage::kBytes);
@@ -62,8 +60,8 @@ class Pipeline {
     });
   }
 
-  // For the readers. A warp that reads a tile with its own loads needs `fence_async_proxy_as_warp` between
-  // those and the release, or TMA's next copy could overtake them.
+  // Consumer. A warp that reads a tile with its own loads needs `fence_async_proxy_as_warp` between those and
+  // the release, or TMA's next copy could overtake them.
   FMHA_DEVICE Stage& wait() {
     barriers_.full[state_.stage()].wait(state_.phase());
     return current();
@@ -72,7 +70,7 @@ class Pipeline {
     arrive_as_warp(barriers_.empty[state_.stage()]);
     state_.advance();
   }
-  // Leaves the release to a copy of this Ring that follows behind.
+  // Moves on without a release, which a trailing copy of this Pipeline makes later.
   FMHA_DEVICE void advance() { state_.advance(); }
 
  private:

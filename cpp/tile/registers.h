@@ -27,14 +27,14 @@ struct Accumulator {
     for_each([&](float& value, int half, int) { value *= factors[half]; });
   }
 
-  // Register i of the Packed form, with each row times its factor.
+  // Register i of the equivalent FragmentA, with each row times its factor.
   template <DType kType>
   FMHA_DEVICE u32 pair(int i, const float (&factors)[2]) const {
     return ptx::pack<kType>(x[2 * i] * factors[i % 2], x[2 * i + 1] * factors[i % 2]);
   }
 };
 
-// 16-bit values in pairs, ready to be the left operand of a product.
+// The A operand of an MMA in registers: 16-bit values, packed in pairs.
 template <DType kType, int kColumns>
 struct FragmentA {
   static constexpr int kSize = kColumns / 4;
@@ -93,7 +93,7 @@ FMHA_DEVICE void read_floats(float* to, const void* from) {
   }
 }
 
-// Four adjacent lanes share a row; these combine their partial results, and each lane gets the total.
+// Reductions over the quad of adjacent lanes that share a row. Each lane gets the result.
 FMHA_DEVICE float quad_max(float x) {
   x = fmaxf(x, ptx::shuffle_xor(x, 1));
   return fmaxf(x, ptx::shuffle_xor(x, 2));
@@ -103,7 +103,6 @@ FMHA_DEVICE float quad_sum(float x) {
   return x + ptx::shuffle_xor(x, 2);
 }
 
-// Over all lanes, and over the lanes up to each one.
 template <class T>
 FMHA_DEVICE T warp_sum(T x) {
 #pragma unroll

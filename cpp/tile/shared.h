@@ -1,4 +1,4 @@
-// Matrices of 16-bit values in shared memory, and copies to and from them.
+// Tiles of 16-bit values in shared memory that TMA loads and stores, and wgmma reads.
 #pragma once
 
 #include "base/swizzle.h"
@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-// A kRows x kColumns window on a tile of kTileRows rows, as an operand of a product.
+// A kRows x kColumns view of a tile of kTileRows rows, as a wgmma operand.
 template <DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed = false>
 struct SharedView {
   u32 address_over_16;
@@ -17,7 +17,7 @@ struct SharedView {
     return {ptx::shared_address(bytes) / 16 & 0x3fff};
   }
 
-  // `first` is a multiple of the window's width, a power of two.
+  // `first` is a multiple of the view's width, which is a power of two.
   FMHA_DEVICE SharedView from_column(int first) const {
     return {address_over_16 + swizzle::offset(kTileRows, 0, first) / 16};
   }
@@ -34,7 +34,7 @@ struct SharedView {
   }
 };
 
-// Columns are padded with zeros to a multiple of 16, the step of a product.
+// Columns are padded with zeros to a multiple of 16, the K of a wgmma.
 template <DType kType, int kRows, int kDataColumns>
 struct alignas(swizzle::kPeriodBytes) SharedTile {
   static constexpr int kColumns = round_up(kDataColumns, 16);
@@ -53,7 +53,7 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
     }
   }
 
-  // Brings what `load` would read as far as L2.
+  // Prefetches into L2 what `load` would read.
   static FMHA_DEVICE void prefetch(const TensorMap& map, int batch, int row, int head) {
     if (!ptx::elect_one()) return;
 #pragma unroll
@@ -72,7 +72,7 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
     }
   }
 
-  // Writes the first kCount columns of 16 rows, where `pair(i)` gives register i of their Packed form.
+  // Writes the first kCount columns of 16 rows, where `pair(i)` gives register i of their FragmentA.
   template <int kCount, class Pair>
   FMHA_DEVICE void write(Pair pair) {
 #pragma unroll
@@ -98,7 +98,6 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
       ptx::ldmatrix<true>(to.x + 4 * i, first + 16 * i * swizzle::kRowBytes);
   }
 
-  // The reverse.
   FMHA_DEVICE void write_transposed(const FragmentA<kType, kRows>& from, int first_column) {
     char* first = bytes + own_transposed_offset(first_column);
 #pragma unroll

@@ -1,4 +1,4 @@
-// Matrices in shared memory that a block's own threads fill, as the warp family uses them.
+// Tiles in shared memory that a block's own threads fill, and their pipeline. The warp family uses them.
 #pragma once
 
 #include "base/operand.h"
@@ -9,8 +9,7 @@
 
 namespace fmha {
 
-// Starts a copy to shared memory, or makes it at once where the hardware cannot. Unless `inside`, it writes
-// zeros.
+// cp.async, or a plain load and store where that cannot be used. Unless `inside`, it writes zeros.
 template <int kBytes>
 FMHA_DEVICE void copy_async(void* to, const void* from, bool inside) {
   if constexpr (ptx::kInstructionSet >= 80 && kBytes >= 4 && !kMisalignedOperands) {
@@ -24,35 +23,35 @@ FMHA_DEVICE void copy_async(void* to, const void* from, bool inside) {
   }
 }
 
-// A window on a swizzled tile of kRows rows. Coordinates are those of the tile as stored; kTransposed only
-// tells a product how to read it.
+// A view into a swizzled tile of kRows rows. Coordinates are those of the tile as stored; kTransposed only
+// tells an MMA how to read it.
 template <DType kType, int kRows, bool kTransposed = false>
 struct StagedTile {
   static constexpr int kValueBytes = bytes_of(kType), kSlabColumns = swizzle::kRowBytes / kValueBytes;
 
   char* bytes;
-  int distance = 0;  // To the window's first row and slab. As a constant, it becomes part of an instruction.
-  int flip = 0;      // Where in that slab the window starts, in bytes.
+  int distance = 0;  // Bytes to the view's first row and slab. If constant, it is an immediate offset.
+  int flip = 0;      // Where in that slab the view starts, in bytes. It is XORed into addresses.
 
   FMHA_DEVICE StagedTile<kType, kRows, !kTransposed> transposed() const { return {bytes, distance, flip}; }
 
   // `row` is a multiple of 8. `column` starts a slab, or is a multiple of a power of two that covers the
-  // window.
+  // view.
   FMHA_DEVICE StagedTile from(int row, int column) const {
     return {bytes, distance + (floor_div(column, kSlabColumns) * kRows + row) * swizzle::kRowBytes,
             flip ^ (column & (kSlabColumns - 1)) * kValueBytes};
   }
 
-  // The same window, for when its corner is known only at run time.
+  // The same view with `distance` folded into the pointer, for when it is known only at run time.
   FMHA_DEVICE StagedTile rebased() const { return {bytes + distance, 0, flip}; }
 
-  // A lane's own cell in the window's first slab, without and with `distance`.
+  // The address of an element in the view's first slab, without and with `distance`.
   FMHA_DEVICE char* own(int row, int column) const {
     return bytes + ((row * swizzle::kRowBytes + swizzle::in_row(row, column * kValueBytes)) ^ flip);
   }
   FMHA_DEVICE char* cell(int row, int column) const { return own(row, column) + distance; }
 
-  // In the coordinates of the operand that it stands for.
+  // In the operand's coordinates, which are swapped if it is transposed.
   template <class T = Element<kType>>
   FMHA_DEVICE T read(int row, int column) const {
     return *reinterpret_cast<const T*>(kTransposed ? cell(column, row) : cell(row, column));
@@ -115,7 +114,7 @@ FMHA_DEVICE void copy_box_async(char* to, const GlobalMatrix& from, int batch, i
   }
 }
 
-// Buffers that take turns: all threads fill the others while they use one.
+// A multistage cp.async pipeline: all threads fill the other stages while they compute on one.
 template <int kStageBytes, int kCount = kWarpStages>
 class CpAsyncPipeline {
  public:
@@ -129,7 +128,7 @@ class CpAsyncPipeline {
   FMHA_DEVICE void start(Fill fill) const {
 #pragma unroll 1
     for (int stage = 0; stage + 1 < kCount; ++stage) {
-      if (stage > 0) wait_for_all_but<kCount>();  // This only ends a batch.
+      if (stage > 0) wait_for_all_but<kCount>();  // This only commits a group.
       fill(memory_ + stage * kStageBytes);
     }
   }

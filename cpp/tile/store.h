@@ -1,4 +1,4 @@
-// Writing a warp's 16 rows straight to global memory. Rows and columns past the array's end are dropped.
+// Stores a warp's 16 rows straight to global memory. Rows and columns past the array's end are dropped.
 #pragma once
 
 #include "tile/global.h"
@@ -41,7 +41,7 @@ FMHA_DEVICE void store_in_twos(Rows to, int first_column, Pair pair) {
   }
 }
 
-// The same, where `pair(i)` gives register i of the Packed form. If the rows are aligned for it, lanes trade
+// The same, where `pair(i)` gives register i of a FragmentA. If the rows are aligned for it, lanes shuffle
 // pairs until each has 16 adjacent bytes, which needs no shared memory.
 template <int kColumns, class Rows, class Pair>
 FMHA_DEVICE void store_pairs(Rows to, int first_column, Pair pair) {

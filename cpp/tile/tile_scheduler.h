@@ -1,4 +1,4 @@
-// How a persistent block gets its tiles: the producer draws each, and passes it on to the consumers.
+// A persistent block's tile scheduler: the producer fetches each tile, and passes it on to the consumers.
 #pragma once
 
 #include "base/schedule.h"
@@ -17,11 +17,10 @@ class TileScheduler {
 
   FMHA_DEVICE explicit TileScheduler(Storage& storage) : pipeline_(storage.stages, storage.barriers) {}
 
-  // For the producer: calls `load(work, draw_next)` for each of the block's tiles. `load` calls
-  // `prefetch_next` once, shortly before its end: drawing sooner balances the blocks worse, and later exposes
-  // the latency. If tiles wait for earlier ones, there must be `tickets`, however few the tiles. Even the
-  // first is then drawn, so that none belongs to a block that has yet to start: CUDA does not promise that it
-  // will.
+  // Producer: calls `load(work, prefetch_next)` for each of the block's tiles. `load` calls `prefetch_next`
+  // once, shortly before its end: sooner balances the blocks worse, and later exposes the atomic's latency.
+  // If tiles wait for earlier ones, there must be a `tile_counter`, however few the tiles. Even first tiles
+  // then come from it, so that none waits for an unstarted block, which CUDA does not promise to start.
   template <bool kTilesWait = false, class Load>
   FMHA_DEVICE void produce(const Schedule& schedule, u32* tile_counter, Load load) {
     const int assigned = kTilesWait ? 0 : ptx::block_count();
@@ -35,7 +34,7 @@ class TileScheduler {
     }
   }
 
-  // For the consumers.
+  // Consumer.
   FMHA_DEVICE WorkTile receive() {
     const WorkTile work = uniform(pipeline_.wait());
     pipeline_.release();

@@ -1,11 +1,11 @@
-// Matrix products by one warp, with one or more tiles of 16 rows, on any atom.
+// A warp's GEMM on one or more tiles of 16 rows, with any atom.
 #pragma once
 
 #include "tile/atoms.h"
 
 namespace fmha {
 
-// The window whose corner is at these coordinates of the operand, which may be a transposed tile.
+// The view whose corner is at these coordinates of the operand, which may be a transposed tile.
 template <DType kType, int kRows, bool kTransposed>
 FMHA_DEVICE auto operand_from(StagedTile<kType, kRows, kTransposed> tile, int row, int column) {
   return kTransposed ? tile.from(column, row) : tile.from(row, column);
@@ -20,7 +20,7 @@ FMHA_DEVICE auto load_b_operand(const A& a, B b) {
   }
 }
 
-// result += left @ b, where `left(tile, depth)` gives the atom's left operand.
+// acc += a @ b, where `load_a(tile, k)` gives the atom's A fragment.
 template <class Mma, int kK, int kUnrolled, int kTiles, int kN, class T, class LoadA, class B>
 FMHA_DEVICE void warp_mma_of(Accumulator<kN, T> (&acc)[kTiles], LoadA load_a, B b) {
   const auto rearrange = [&] {
@@ -43,25 +43,25 @@ FMHA_DEVICE void warp_mma_of(Accumulator<kN, T> (&acc)[kTiles], LoadA load_a, B 
   rearrange();
 }
 
-// result += a @ b, with `a` in shared memory.
+// acc += a @ b, with `a` in shared memory.
 template <Atom kAtom, int kK, int kTiles, int kN, DType kType, int kRows, bool kTransposed, class B>
 FMHA_DEVICE void warp_mma(Accumulator<kN, AccumOf<kType>> (&acc)[kTiles],
                           StagedTile<kType, kRows, kTransposed> a, B b) {
   using Mma = MmaAtom<kAtom, kType>;
-  // A step of the other atoms is long enough to fill the pipelines alone.
+  // One step of these atoms is long enough to hide latencies without unrolling.
   constexpr int kUnrolled = kAtom == Atom::kFma || kAtom == Atom::kDp4a || kAtom == Atom::kVolta ? 1 : kK;
   warp_mma_of<Mma, kK, kUnrolled>(
       acc, [&](int tile, int k) { return Mma::load_a(operand_from(a, tile * fragment::kWarpRows, k)); }, b);
 }
 
-// result += a @ b, with `a` in registers.
+// acc += a @ b, with `a` in registers.
 template <Atom kAtom, int kTiles, int kN, DType kType, int kK, class B>
 FMHA_DEVICE void warp_mma(Accumulator<kN> (&acc)[kTiles], const FragmentA<kType, kK> (&a)[kTiles], B b) {
   using Mma = MmaAtom<kAtom, kType>;
   warp_mma_of<Mma, kK, kK>(acc, [&](int tile, int k) { return Mma::load_a(a[tile], k); }, b);
 }
 
-// The operands of one of the atom's depths of a product, held in registers. The atom must not `rearrange`.
+// The A and B fragments of one K step, loaded ahead of their MMAs. The atom must not `rearrange`.
 template <class Mma, int kTiles, int kN, class A, class B>
 class MmaFragments {
  public:

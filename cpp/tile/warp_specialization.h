@@ -1,4 +1,4 @@
-// Warp specialisation: one producer warp, and consumer warpgroups that take turns at the tensor cores.
+// Warp specialization: one producer warp, and consumer warpgroups that ping-pong on the tensor cores.
 #pragma once
 
 #include "base/sm90_block.h"
@@ -10,10 +10,9 @@ namespace fmha {
 
 constexpr int kHelperWarps = kWarpgroupWarps - 1;
 
-// Runs `init()` in one thread, then `produce()` in one warp beside `consume(warp)` in all the consumers,
-// whose warps are numbered from zero. The producer is a whole warp so that its state can live in uniform
-// registers: it has very few others. The kAssistants other warps of its warpgroup, which are like it, can run
-// `assist(index)`.
+// Runs `init()` in one thread, then `produce()` in one warp and `consume(warp)` in all the consumers' warps,
+// which are numbered from zero. The producer is a whole warp so that its state can live in uniform registers:
+// it has very few others. The other warps of its warpgroup, which have as few, can run `help(index)`.
 template <int kConsumers, int kBlocksPerSm = 1, class Init, class Produce, class Consume, class... Help>
 FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consume, Help... help) {
   const int warp = ptx::warp_index();
@@ -35,8 +34,8 @@ FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consum
   }
 }
 
-// Makes the consumers start their products in rotation. Left alone they fall into step, and the tensor cores
-// idle while all of them do scalar work.
+// Makes the consumers issue their MMAs in turn, so that one's softmax overlaps another's MMAs. Left alone
+// they fall into lockstep, and the tensor cores idle while all of them do scalar work.
 template <int kConsumers>
 class PingPong {
  public:

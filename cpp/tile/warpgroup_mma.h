@@ -1,4 +1,4 @@
-// Asynchronous matrix products by a warpgroup, with 64 rows of result.
+// A warpgroup's asynchronous GEMM, with M = 64.
 #pragma once
 
 #include "ptx/wgmma.h"
@@ -15,7 +15,7 @@ FMHA_DEVICE void fence_operand(Registers& tile) {
   }
 }
 
-// Describes the `step`th 16 values along the summed axis, which runs down the stored rows or across them.
+// The descriptor of the `step`th 16 values along K.
 template <bool kMnMajor, int kTileRows>
 FMHA_DEVICE u64 step_descriptor(u32 address_over_16, int step) {
   const int offset = swizzle::offset(kTileRows, kMnMajor ? 16 * step : 0, kMnMajor ? 0 : 16 * step);
@@ -35,9 +35,9 @@ FMHA_DEVICE void mma_step(float* acc, SharedView<kType, kRows, kColumns, kTileRo
   ptx::Wgmma<kN>::template run<kType, kTransposed, kMnMajorB>(acc, descriptor, b, add);
 }
 
-// Starts result = a @ b, or result += a @ b. Until `wait_for_mma`, the result and both operands are in use.
-template <int kN, class Left, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
-FMHA_DEVICE void start_mma(Accumulator<kN>& acc, const Left& a,
+// Starts acc = a @ b, or acc += a @ b. Until `wait_for_mma`, the accumulator and both operands are in use.
+template <int kN, class A, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
+FMHA_DEVICE void start_mma(Accumulator<kN>& acc, const A& a,
                            SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b, bool add = false) {
   static_assert((kTransposed ? kRows : kColumns) == kN);
   constexpr int kK = kTransposed ? kColumns : kRows;
@@ -50,7 +50,7 @@ FMHA_DEVICE void start_mma(Accumulator<kN>& acc, const Left& a,
   ptx::wgmma_commit();
 }
 
-// Waits for all products but the last `kStillRunning` to start; `accs` are those that this completes.
+// Waits for all GEMMs but the newest `kStillRunning`; `accs` are the accumulators that this completes.
 template <int kStillRunning, class... Accs>
 FMHA_DEVICE void wait_for_mma(Accs&... accs) {
   ptx::wgmma_wait<kStillRunning>();

@@ -1,5 +1,4 @@
-// What an operation gives on ranges holds all that it gives on their values, and is no wider where it
-// matters.
+// An operation's interval contains its result on any values of its operands', and is tight where it matters.
 #define FMHA_INSTRUCTION_SET 90
 #include "prelude.h"
 // The prelude comes first.

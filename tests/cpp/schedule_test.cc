@@ -1,4 +1,4 @@
-// Every small schedule gives each tile once, and the parts of every small walk give each step once.
+// Every small schedule gives each tile once, and the splits of every small main loop give each step once.
 #include "base/schedule.h"
 
 #include <set>

@@ -1,5 +1,5 @@
-// Whatever the batches' lengths, each block of keys is in one part, each part finds a place and a slot, and
-// the longest part follows the blocks that are filled.
+// Whatever the batches' lengths, each block of keys is in one split, the splits fit the grid and the scratch
+// memory, and the longest split is proportional to the filled blocks.
 #include "attention/params/split_kv.h"
 
 #include <numeric>

@@ -1,4 +1,4 @@
-// A warp's matrix products, with operands spread over the lanes as the PTX manual says.
+// A warp's MMA instructions, with fragments laid out as in the PTX manual.
 #pragma once
 
 #include "base/base.h"

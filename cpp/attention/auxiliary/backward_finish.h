@@ -1,4 +1,4 @@
-// The kernel after a backward pass that sums the queries' gradient: scales, rounds and transposes the sums.
+// The backward postprocess kernel: scales, rounds and transposes dQ's float32 accumulator into dQ.
 #pragma once
 
 #include "attention/params/backward.h"

@@ -1,4 +1,4 @@
-// The kernel before the backward passes: fills the statistics, and clears the query sums.
+// The backward preprocess kernel: stores each query's LSE and delta, and zeroes dQ's accumulator.
 #pragma once
 
 #include "attention/params/backward.h"
@@ -76,7 +76,7 @@ class BackwardPrepare {
       load_floats(y, gradient + column);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        // Delta must cancel against the passes' own products, so it sees the gradient as they do.
+        // Delta must cancel against the passes' dP, so dO is rounded as they round it.
         if constexpr (kConfig.tf32) y[i] = ptx::from_bits(ptx::round_to_tf32(y[i]));
         sum += x[i] * y[i];
       }

@@ -1,5 +1,5 @@
-// The kernel that lists, for each tile, the blocks in which segments, the dense mask and `mask_mod` leave
-// something visible.
+// Builds the block mask: for each tile, the blocks that segment ids, the dense mask and `mask_mod` leave
+// visible, each marked as full or partial.
 #pragma once
 
 #include "attention/softmax/mask.h"
@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-// A block takes one tile, and each of its warps one of the tile's blocks at a time.
+// A thread block takes one tile, and each of its warps classifies one of the tile's blocks at a time.
 template <BlockMaskConfig kConfig>
 class BuildBlockMask {
   static constexpr Features kFeatures = kConfig.features;
@@ -94,7 +94,7 @@ class BuildBlockMask {
         u32 visible[] = {slots, slots};
         apply_element_masks(visible, Frag{extras, batch, head, row}, columns.begin, width);
         any |= visible[0] | visible[1], all &= visible[0] & visible[1];
-        // Loads gain more from overlapping than from stopping early.
+        // Only `mask_mod` exits early: the other masks' loads gain more from overlapping.
         if (kFeatures.mods.mask && ptx::any_lane(any != 0) && ptx::any_lane(all != slots))
           return kSomeVisible | kSomeMasked;
       }

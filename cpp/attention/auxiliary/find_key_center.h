@@ -1,5 +1,5 @@
-// Finds what KeyCenter reads, from a sample of the keys, and flags the heads that need more than a center.
-// A near center removes rounding errors, and a far one would multiply them, so in doubt it is zero.
+// Estimates the center (mean) of each head's keys from a sample, and flags heads that need the shift pass
+// too. A good center removes rounding errors and a bad one would amplify them, so in doubt it is zero.
 #pragma once
 
 #include "attention/params/key_center.h"
@@ -18,9 +18,9 @@ class FindKeyCenter {
   static constexpr int kRun = access_bytes(kDim * sizeof(Value)) / sizeof(Value);
   static constexpr int kRowsAtOnce = kConfig.warps * kWarpSize / kLanes;
 
-  // A common part is large at so many times the keys' spread. Few heads of trained models reach it.
+  // A common component is large at this many times the keys' spread. Few heads of trained models reach it.
   static constexpr float kLarge = 5;
-  // A row may see only the smallest key, which would lose its digits to a center of more times its size.
+  // A row may see only the smallest key, which would lose its digits to a center more times its size.
   static constexpr float kMostOverSmallest = 16;
 
   struct Columns {
@@ -70,7 +70,7 @@ class FindKeyCenter {
               ptx::block_index() % params.extents.heads),
         first_column_(first_column) {}
 
-  // Stores the center, and says whether the common part is large.
+  // Stores the center, and returns whether the common component is large.
   FMHA_DEVICE bool find() const {
     const Totals totals = over_block(sample());
     const float share = 1 / fmaxf(totals.count, 1), freedom = fminf(totals.count - 1, 64);
@@ -78,10 +78,10 @@ class FindKeyCenter {
 #pragma unroll
     for (float& x : mean.x) x *= share;
     const float common = square_of(mean), spread = fmaxf(totals.squares * share - common, 0);
-    // Neighbours also show a part that only a document has, or that changes with the position.
+    // Comparing neighbours also finds a component that only one document has, or that drifts with position.
     const bool large =
         (freedom > 0 && common > kLarge * kLarge * spread) || 16 * totals.alike_pairs > totals.pairs;
-    // To be worth one more rounding of the keys, it must be twice what chance gives, and 1/4 of the spread.
+    // To be worth rounding the keys again, the mean must be twice its standard error and 1/4 of the spread.
     float factor = freedom > 0 && common * freedom > 4 * spread;
     if (large && factor > 0)
       factor = fminf(kMostOverSmallest * sqrtf(over_block(smallest()).square / common), 1);
@@ -122,7 +122,7 @@ class FindKeyCenter {
     return totals;
   }
 
-  // Of all the seen keys.
+  // Over all the visible keys, not a sample.
   FMHA_DEVICE Smallest smallest() const {
     Smallest found{ptx::infinity()};
 #pragma unroll 4
@@ -134,7 +134,7 @@ class FindKeyCenter {
     return found;
   }
 
-  // Each lane gets the total of those that have its columns.
+  // A block-wide reduction among the lanes that hold the same columns. Each gets the result.
   template <class T>
   static FMHA_DEVICE T over_block(T own) {
     using Floats = float[sizeof(T) / sizeof(float)];

@@ -1,4 +1,4 @@
-// The kernel that turns a dense mask into MaskBits, so that a lane gets a block's worth with one load.
+// The kernel that packs a dense mask into MaskBits, so that a lane gets a block's bits with one load.
 #pragma once
 
 #include "attention/params/extras.h"
@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-// Either way round, adjacent lanes read adjacent keys, and each lane ends up with one row.
+// Whichever side is stationary, adjacent lanes read adjacent keys, and each lane ends up with one row.
 template <PackMaskConfig kConfig>
 class PackMask {
   static constexpr int kLanes = MaskBits::kLanes;

@@ -1,4 +1,4 @@
-// The kernel that finishes the rows whose keys were split, adding the parts in a fixed order.
+// The split-KV reduction (combine) kernel: merges the partial results in a fixed order, and stores O and LSE.
 #pragma once
 
 #include "attention/softmax/lse.h"
@@ -10,7 +10,7 @@ class SplitKvReduce {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kRun = SplitKv::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
-  static constexpr int kSplitsAtOnce = 8;  // Their loads are under way together.
+  static constexpr int kSplitsAtOnce = 8;  // Their loads are in flight together.
   using Row = SoftmaxRow<kFeatures>;
   using Run = Vector<float, kRun>;
 

@@ -1,4 +1,4 @@
-// The backward computation's kernels, as far as both families share them.
+// The configs and parameters that both families' backward kernels share.
 #pragma once
 
 #include "attention/params/backward_scratch.h"
@@ -8,25 +8,25 @@
 
 namespace fmha {
 
-// What one launch of a backward kernel gives.
+// Which gradients one launch of a backward kernel computes.
 //
-// A pass holds a tile of keys and walks over the queries or, if it gives no gradient of the keys' side, the
-// reverse. Each side has a "score" operand (key, query) and a "value" operand (value, output gradient).
+// A pass that computes dK or dV keeps a tile of K and V stationary and streams blocks of Q and dO; any other
+// does the reverse. So in names, "qk" is Q or K and "vdo" is V or dO, whichever that side has.
 struct Pass {
   bool query_gradient, key_gradient, value_gradient;
-  bool in_splits;     // Several blocks share a tile's walk, and each writes its part of the sum as float32.
-  bool head_by_head;  // As in Route.
-  bool in_order;      // Tiles add to the sums of the queries' gradient in the order of their keys.
+  bool in_splits;     // Several blocks share a tile's main loop, and each writes a float32 partial sum.
+  bool head_by_head;  // As in Mainloop.
+  bool in_order;      // Deterministic: tiles add to dQ's accumulator in the order of their keys.
   FMHA_FIELDS(Pass, query_gradient, key_gradient, value_gradient, in_splits, head_by_head, in_order);
 
   FMHA_CONSTEXPR bool kv_stationary() const { return key_gradient || value_gradient; }
-  // With none of the three, it gives the gradient of a shift of each query's final scores; see RowSums.
+  // With none of the three it is the shift pass, which computes each row's sum of dS; see DsRowSums.
   FMHA_CONSTEXPR bool gives_shift_gradient() const { return !query_gradient && !kv_stationary(); }
   FMHA_CONSTEXPR bool needs_score_gradient() const {
     return query_gradient || key_gradient || !value_gradient;
   }
   FMHA_CONSTEXPR bool gives_qk_gradient() const { return kv_stationary() ? key_gradient : query_gradient; }
-  // Whether each step adds its share of the queries' gradient to float32 sums in global memory.
+  // Whether each step adds its partial dQ to a float32 accumulator in global memory.
   FMHA_CONSTEXPR bool accumulates_dq() const { return query_gradient && kv_stationary(); }
 };
 
@@ -34,13 +34,13 @@ struct SideBatches {
   BatchMap qk, vdo;
 };
 
-// What a pass is told, besides where its operands are.
+// A pass's parameters, besides the addresses of Q, K, V and dO.
 struct BackwardJob {
-  void* qk_gradient;  // Or that of the shift.
+  void* qk_gradient;  // dK if K is stationary; otherwise dQ, or the shift pass's row sums.
   void* value_gradient;
   BackwardScratch scratch;
-  Schedule schedule;  // Its heads are the held side's, times `parts`.
-  Band band;          // Its rows are the held side's.
+  Schedule schedule;  // Its heads are the stationary side's, times `splits`.
+  Band band;          // Its rows are the stationary side's.
   int group;          // Query heads for each key head.
   int splits;
   float scale;
@@ -64,7 +64,7 @@ struct BackwardJob {
     return pass.kv_stationary() ? first_streamed_head(pass, work) + gqa_head : work.head;
   }
 
-  // For the shift pass. As a rule no head is flagged, and it has nothing to do.
+  // For the shift pass, which usually has no flagged head and so nothing to do.
   template <Features kFeatures>
   FMHA_CONSTEXPR bool is_idle() const {
     return kFeatures.key_flags && !scratch.header->has_flagged_head;
@@ -97,16 +97,16 @@ struct BackwardJob {
   FMHA_CONSTEXPR int splits_of(Pass pass) const { return pass.in_splits ? splits : 1; }
 };
 
-// The kernel before the passes: it fills the statistics and clears the sums.
+// The preprocess kernel, which stores the LSE and delta and zeroes dQ's accumulator.
 struct PrepareConfig {
   static constexpr int kThreads = 256, kQueries = 32;
 
   DType dtype;
   bool tf32;  // The passes round their operands to TF32.
   int value_dim;
-  int dq_accum_dims;  // Zero when no pass sums the queries' gradient.
+  int dq_accum_dims;  // Zero when no pass accumulates dQ.
   Sharing sharing;
-  bool dropout;  // The output is then the one before its scale.
+  bool dropout;  // The output is then the one before dropout's scale.
   FMHA_FIELDS(PrepareConfig, dtype, tf32, value_dim, dq_accum_dims, sharing, dropout);
 };
 
@@ -122,7 +122,7 @@ struct PrepareParams {
   int flag_count;
 };
 
-// The kernel after a pass that sums the queries' gradient: it scales and rounds the sums.
+// The postprocess kernel, which scales dQ's accumulator and rounds it to the output type.
 struct FinishConfig {
   static constexpr int kThreads = 128;
 

@@ -5,8 +5,8 @@
 
 namespace fmha {
 
-// Two floats for each query: its log-sum-exp in base 2, and delta = sum(dO * O) - dResidual. Within 16
-// queries, the four whose columns one lane holds are adjacent, so that one 16-byte load gets them.
+// Two floats for each query: its LSE in base 2, and delta = sum(dO * O) - dLSE. Within 16 queries, the four
+// whose columns one lane holds are adjacent, so that one 16-byte load gets them.
 namespace statistics {
 
 enum Kind { kLse, kDelta };
@@ -18,8 +18,8 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
 
 }  // namespace statistics
 
-// One head's float32 sums of the queries' gradient. They are transposed and in register order, so that a
-// warp adds its 16 dims x `chunk_queries` queries with one contiguous copy.
+// One head's float32 accumulator of dQ. It is transposed and in register order, so that a warp adds its 16
+// dims x `chunk_queries` queries with one contiguous reduction.
 struct DqAccumLayout {
   int chunk_queries, dims;
   int run;  // How many of its floats a lane adds at once: 4, or 1 where there is no wider atomic addition.
@@ -37,7 +37,7 @@ struct DqAccumLayout {
 struct BackwardScratch {
   // Zero when the first kernel starts.
   struct Header {
-    u32 tile_counters[4];  // A counter for each pass.
+    u32 tile_counters[4];  // One for each pass.
     u32 has_large_scores, has_flagged_head;
     u32 padding[58];  // Aligns what follows to 256 bytes.
   };
@@ -45,7 +45,7 @@ struct BackwardScratch {
   static constexpr int kQueriesPerSemaphore = 16;
 
   Header* header;
-  u32* all_semaphores;  // For each piece of the sums, how many tiles have had their turn. Zero at first too.
+  u32* all_semaphores;  // For each piece of dQ's accumulator, the next tile to add. Zero at first too.
   float* all_statistics;
   float* all_dq_accum;
   int heads, padded_queries;

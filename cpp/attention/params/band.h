@@ -1,4 +1,4 @@
-// Which scores are visible, and so which blocks of them are empty, partial or full.
+// The causal mask, sliding window and lengths, and which blocks they leave empty, partial or full.
 #pragma once
 
 #include "base/base.h"
@@ -24,10 +24,10 @@ FMHA_CONSTEXPR Span blocks_within(Span columns, int width) {
 struct Band {
   int rows, columns, low, high;
 
-  // No offset brings a limit this far away into sight.
+  // A limit that masks nothing at any offset.
   static constexpr int kUnlimited = 2 * kMaxLength;
 
-  // Its top left corner, where the rows have moved on by `offset`, which is at most kMaxLength either way.
+  // Its top left corner, with the rows' positions moved by `offset`, which is at most kMaxLength either way.
   FMHA_CONSTEXPR Band within(int some_rows, int some_columns, int offset) const {
     return {clamp(some_rows, 0, rows), clamp(some_columns, 0, columns),
             clamp(low + offset, -kUnlimited, kUnlimited), clamp(high + offset, -kUnlimited, kUnlimited)};

@@ -1,4 +1,4 @@
-// The blocks that a tile visits: all of a span, or those that a survey of the masks has listed.
+// The blocks that a tile visits: a whole span, or the list that the block mask has for it.
 #pragma once
 
 #include "base/base.h"
@@ -7,11 +7,11 @@ namespace fmha {
 
 struct Block {
   int index;
-  bool partial;  // A surveyed mask may hide some of it.
+  bool partial;  // Segment ids, the dense mask or `mask_mod` may mask some of it.
 };
 
-// A list is its length, and then an entry for each block, in rising order. So that the lists take memory
-// linear in the lengths, the last entry that fits stands for its block and all that follow it.
+// A list is its length, and then an entry for each block, in rising order. To keep memory linear in the
+// sequence lengths, the last entry that fits stands for its block and all that follow it.
 namespace block_list {
 
 constexpr int kCapacity = 512;
@@ -45,7 +45,7 @@ struct Writer {
 
 }  // namespace block_list
 
-// One list for each tile. A step is zero along an axis that the masks do not vary on.
+// One list for each tile; BuildBlockMask fills them. A step is zero along an axis where no mask varies.
 struct BlockMask {
   int* words;
   i64 batch_step, head_step;

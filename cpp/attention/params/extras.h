@@ -15,20 +15,20 @@ struct BiasFormat {
   DType dtype;
   bool by_query, by_key;  // Whether it varies along them.
   int run;                // How many adjacent values one aligned load can bring: 1, 2 or 8.
-  int stages;  // Blocks of it that wait in shared memory. With none, each warp loads its own cells.
+  int stages;             // Its pipeline stages in shared memory. With none, each warp loads its own cells.
   FMHA_FIELDS(BiasFormat, present, dtype, by_query, by_key, run, stages);
 };
 
 struct Features {
   bool bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale;
-  bool centers_keys;    // In the queries' gradient.
+  bool centers_keys;    // Subtracts the keys' center when computing dQ.
   bool scale_gradient;  // From the shift pass.
   bool key_flags;       // The shift pass takes only flagged heads, and corrects delta itself.
   BiasFormat bias;
   bool bias_gradient;
   ModFeatures mods;
   Sharing sharing;
-  // GQA packing: a query takes this many adjacent rows of a tile, one for each head of its group.
+  // See attention/softmax/pack_gqa.h.
   int packed_gqa_heads = 1;
   FMHA_FIELDS(Features, bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale, centers_keys,
               scale_gradient, key_flags, bias, bias_gradient, mods, sharing, packed_gqa_heads);
@@ -37,7 +37,7 @@ struct Features {
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present || mods.score; }
 };
 
-// What one batch has of its own.
+// One batch's sequence lengths and query offset.
 struct Bounds {
   int queries, keys, offset;
 };
@@ -64,7 +64,7 @@ struct Extras {
   const void* bias;
   PairLayout mask_layout, bias_layout, bias_gradient_layout;
   float* bias_gradient;         // Zero at first.
-  float* lse_lo;                // What float32 lost of each residual, or null.
+  float* lse_lo;                // The LSE's float32 rounding error, or null.
   const float *slopes, *sinks;  // [batch, head]
   const u32* seeds;             // [batch, head, 2]
   float softcap;
@@ -100,7 +100,7 @@ struct Extras {
                        : whole.within(own.queries, own.keys, offset);
   }
 
-  // `band` is the batch's own, and its rows are the tile's.
+  // `band` is this batch's, with the stationary side as its rows.
   template <Features kFeatures>
   FMHA_CONSTEXPR auto blocks_of(const Band& band, int batch, int head, int tile, int tile_rows,
                                 int block_columns) const {
@@ -128,7 +128,7 @@ struct PackMaskParams {
   const u32* needed;  // Unless it is null, zero here makes the kernel return at once.
 };
 
-// The kernel that fills the lists, before each kernel that reads them.
+// The kernel that builds the block mask, before each kernel that reads it.
 struct BlockMaskConfig {
   static constexpr int kWarps = 16, kSharedBytes = kWarps * sizeof(int);
 
@@ -139,7 +139,7 @@ struct BlockMaskConfig {
 
 struct BlockMaskParams {
   Extras extras;
-  Band band;  // Its rows are the held side's.
+  Band band;  // Its rows are the stationary side's.
   int tiles, heads;
   int members;  // The query heads that share a list.
   int stationary_rows, block_rows;

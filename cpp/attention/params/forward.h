@@ -1,4 +1,4 @@
-// What a forward kernel of either family is told, besides where its operands are.
+// The parameters of either family's forward kernel, besides the addresses of Q, K, V and O.
 #pragma once
 
 #include "attention/params/extras.h"
@@ -24,7 +24,7 @@ struct ForwardJob {
     return extras.band_of<kFeatures, false>(band, work.batch);
   }
 
-  // Never empty: a tile that sees no key takes one block, all masked, and so writes its zeros.
+  // Never empty: a tile that sees no key visits one fully masked block, and so writes its zeros.
   template <Features kFeatures>
   FMHA_CONSTEXPR auto blocks_of(WorkTile work, int tile_queries, int block_keys) const {
     auto blocks = extras.blocks_of<kFeatures>(band_of<kFeatures>(work), work.batch, work.head, work.tile,

@@ -1,4 +1,4 @@
-// The kernel that looks for a part which each head's keys have in common.
+// The config and parameters of FindKeyCenter, which looks for a component common to all of a head's keys.
 #pragma once
 
 #include "base/tensor.h"
@@ -22,7 +22,7 @@ struct KeyCenterParams {
   const void* key;
   const bool* seen;  // [batch, head, key], or null for all of the first `reach`.
   void* centers;     // [batch, head, dim]
-  bool* flags;       // [batch, head]: whether the part is large enough to need the shift pass.
+  bool* flags;       // [batch, head]: whether the component is large enough to need the shift pass.
   Extents extents;
   int reach, groups, group_size;  // The first and the last seen key of each group are sampled.
 };

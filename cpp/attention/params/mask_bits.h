@@ -1,13 +1,12 @@
-// A dense mask at one bit a cell, in the order that a lane holds its scores. It keeps the mask's
-// broadcasting.
+// A dense mask at one bit a cell, in the order of a lane's accumulator. Broadcast axes are not expanded.
 #pragma once
 
 #include "base/base.h"
 
 namespace fmha {
 
-// A group is 128 columns. A row of it has a word for each of the four lanes that share the row, and the word
-// a bit for each of that lane's slots.
+// A group is 128 columns. Each of its rows has a word for each of the four lanes that share the row, with a
+// bit for each of that lane's slots (base/fragment.h).
 struct MaskBits {
   static constexpr int kGroupColumns = 128, kLanes = 4;
 

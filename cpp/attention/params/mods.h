@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-// Which generated functions a kernel has; attention/host/plan/mod_code.h writes them.
+// Which generated functions a kernel has; the host writes their source.
 struct ModFeatures {
   bool score, mask;
   bool slope;          // The score's derivative is not always one.
@@ -13,18 +13,17 @@ struct ModFeatures {
   FMHA_FIELDS(ModFeatures, score, mask, slope, gradient_reads);
 };
 
-// What a head's first cell is called in the user's whole problem, of which a call may be a shard.
+// A head's indices in the user's whole problem, of which a call may be one shard.
 struct Origin {
   int batch, head;
-  int shift;  // Of its keys, and so of its queries' positions too.
+  int shift;  // Added to the positions of its keys and of its queries.
 };
 
 // The arrays that the functions close over, each flattened.
 struct Tables {
   static constexpr int kMost = 8;
 
-  // A gradient is [batch, copy, value]. Blocks add to different copies, or a few addresses would queue them
-  // all.
+  // A gradient is [batch, copy, value]. Blocks add to different copies, so that their atomics contend less.
   struct Table {
     const void* values;
     float* gradient;

@@ -13,8 +13,8 @@
 
 namespace fmha {
 
-// Scores always have the held side as their rows. So the weights and the score gradients are left operands
-// straight from registers, and the held side's gradients stay in registers for the whole walk.
+// The rows of S and dP are the stationary side's. So P and dS are A operands straight from registers, and
+// that side's gradients stay in registers for the whole main loop. See Pass for "qk" and "vdo".
 template <Sm90BackwardConfig kConfig>
 class BackwardSm90 {
   static constexpr DType kType = kConfig.dtype;
@@ -29,7 +29,7 @@ class BackwardSm90 {
                         kIsShiftPass = kPass.gives_shift_gradient();
   static constexpr bool kCentersTile = kConfig.centers_tile(),
                         kCentersRows = kFeatures.centers_keys && !kKvStationary;
-  // Each consumer's sums in order take an assistant. The others center the keys.
+  // In a deterministic pass, each consumer has a helper warp that adds its dQ. The other helpers center K.
   static constexpr int kDqWriterWarps = kPass.in_order * kConsumers,
                        kCenteringWarps = kCentersTile * (kHelperWarps - kDqWriterWarps);
 
@@ -46,9 +46,8 @@ class BackwardSm90 {
     StationaryQkTile stationary_qk[kConfig.stationary_qk_stages];
     StreamedQkTile streamed_qk[kConfig.kStreamedQkStages];
     StreamedVdoTile streamed_vdo[kConfig.streamed_vdo_stages];
-    // The bias, the held values, the centered keys and the query sums, in the kernels that have them. As
-    // members they would take a swizzle period each even when absent. The 16 bytes more are because an array
-    // cannot be empty.
+    // The bias, the stationary V or dO, the centered keys and dQ's buffers, in the kernels that have them. As
+    // members they would each take a swizzle period even when absent. An array cannot be empty, hence the 16.
     static constexpr int kCenteredAt = Biases::kBytes + kNeedsDs * sizeof(StationaryVdoTile),
                          kDqAccumAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
     char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename DqAccumulator<kConfig>::Storage) + 16];
@@ -151,7 +150,7 @@ class BackwardSm90 {
                 work.batch, job_.query_head(kPass, work, state.gqa_head));
             pipeline_bias_.load(params_.bias, matrix, work.tile, block);
           };
-          // The held tiles' slots come free late, so the first step's tiles go before them.
+          // The stationary tiles' stages are released late, so the first step's tiles are loaded before them.
           StationaryQkTile::prefetch(params_.stationary_qk, stationary.qk.batch, stationary_row,
                                      stationary_head + stationary.qk.head_shift);
           if constexpr (kNeedsDs)
@@ -274,7 +273,7 @@ class BackwardSm90 {
     Accumulator<kBlockRows> acc_S, acc_dP;
     FragmentA<kType, kBlockRows> P, dS;
 
-    // First turn: the scores, and the gradient of the weights.
+    // First ping-pong turn: S and dP.
     const auto streamed_qk = streamed_qk_.wait().view();
     const auto streamed_vdo = streamed_vdo_.current().view();
     ping_pong.wait();
@@ -310,19 +309,19 @@ class BackwardSm90 {
         fence_operand(dS);
       }
     } else {
-      ptx::fence_async_proxy_as_warp();  // For the statistics.
+      ptx::fence_async_proxy_as_warp();  // For the reads of the LSE.
       streamed_qk_.release();
       softmax_grad.drop(acc_S);
       streamed_vdo_.wait();
     }
     if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
     if constexpr (kAccumulatesDq) {
-      dq_accum.store_dS(dS);  // Its fence also serves the statistics.
+      dq_accum.store_dS(dS);  // Its fence also covers the reads of the LSE and delta.
     } else if constexpr (kKvStationary && kComputesDqk) {
       ptx::fence_async_proxy_as_warp();
     }
 
-    // Second turn: the gradients. That of the shift takes no product.
+    // Second turn: dV, dK and dQ. The shift pass has none.
     if constexpr (!kIsShiftPass) ping_pong.wait();
     if constexpr (kComputesDv) start_mma(acc.dV, P, streamed_vdo, true);
     if constexpr (kComputesDqk) start_mma(acc.dQK, dS, streamed_qk, true);
@@ -331,7 +330,7 @@ class BackwardSm90 {
       wait_for_mma<kComputesDqk>(acc.dV);
       streamed_vdo_.release();
     }
-    // Only now, so that the share can have the registers that the weights had.
+    // Only now, so that acc_dQ can reuse P's registers.
     if constexpr (kAccumulatesDq) {
       dq_accum.start_dQ(acc_dQ,
                         kCentersTile ? centered_keys_.wait(stationary_qk_.phase() ^ last) : stationary_qk);

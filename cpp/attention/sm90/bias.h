@@ -1,4 +1,4 @@
-// Brings blocks of the bias through shared memory, so that no consumer waits for global memory.
+// Loads blocks of the bias by TMA, so that no consumer waits for global memory.
 #pragma once
 
 #include "attention/softmax/score_fragment.h"
@@ -13,7 +13,7 @@ class BiasPipeline {
   static constexpr BiasFormat kFormat = Frag::kFeatures.bias;
   static constexpr bool kUsed = kFormat.stages > 0, kTransposed = Frag::kTransposed;
   static constexpr int kStages = greatest(kFormat.stages, 1), kColumns = Frag::kColumns;
-  // Its rows are queries either way.
+  // Its rows are queries, whichever side is stationary.
   using Tile = SharedTile<kUsed ? kFormat.dtype : DType::kFloat16, kTransposed ? kColumns : kStationaryRows,
                           kTransposed ? kStationaryRows : kColumns>;
 

@@ -1,5 +1,4 @@
-// A copy of a tile of keys less their center, for the product that gives the queries' gradient. The scores
-// need the keys as they are.
+// A copy of the K tile minus the keys' center, for dQ = dS @ K. S needs the keys as they are.
 #pragma once
 
 #include "attention/softmax/key_center.h"
@@ -8,7 +7,7 @@
 
 namespace fmha {
 
-// kWriters spare warps make the copy while the consumers store one tile's gradients and start on the next.
+// kWriters helper warps make the copy while the consumers store one tile's gradients and start on the next.
 template <class Tile, DType kType, int kRows, int kDim, int kWriters>
 class CenteredKeys {
   // A writer has very few registers, so each lane keeps to one run of 4 columns.
@@ -24,7 +23,7 @@ class CenteredKeys {
 
   FMHA_DEVICE CenteredKeys(Tile& tile, Barriers& barriers) : tile_(tile), barriers_(barriers) {}
 
-  // For the writers, which are among the readers of `keys`.
+  // For the writers, which count among the consumers of `keys`.
   FMHA_DEVICE void write(int writer, Pipeline<Tile, 1>& keys, KeyCenter<kType, kDim> center) {
     const int column = ptx::lane() % kRowLanes * 4;
     const Run offsets = center.offsets_from(column);
@@ -48,7 +47,7 @@ class CenteredKeys {
     arrive_as_warp(barriers_.full);
   }
 
-  // For the consumers, which have no register for a cursor: `phase` is the one that the keys had.
+  // For the consumers, which have no register for another PipelineState: `phase` is the K tile's.
   FMHA_DEVICE auto wait(u32 phase) const {
     barriers_.full.wait(phase);
     return tile_.view();

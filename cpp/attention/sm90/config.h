@@ -16,7 +16,7 @@ struct Sm90ForwardConfig {
   int block_keys;
   int query_stages, key_stages, value_stages;
   bool queries_in_registers;
-  int staging_columns;  // How much of its output a warp can send at once.
+  int staging_columns;  // How many columns of O a warp's staging buffer holds.
   Features features;
   FMHA_FIELDS(Sm90ForwardConfig, dtype, head_dim, value_dim, consumers, block_keys, query_stages, key_stages,
               value_stages, queries_in_registers, staging_columns, features);
@@ -37,7 +37,7 @@ struct Sm90ForwardConfig {
 struct Sm90ForwardParams {
   TensorMap query, key, value, output, bias;
   int key_heads;
-  u32* tile_counter;  // A counter that starts at zero, or null to deal the tiles out in rotation.
+  u32* tile_counter;  // Starts at zero. If null, tiles are assigned round-robin.
   ForwardJob job;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };
@@ -57,7 +57,7 @@ struct Sm90BackwardConfig {
 
   FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.accumulates_dq(); }
 
-  // The consumers split a step's share by slabs of the head dim or, if there is only one, by queries.
+  // The consumers split a step's dQ by slabs of the head dim or, if there is only one slab, by queries.
   FMHA_CONSTEXPR DqAccumLayout dq_accum() const {
     const int slabs = swizzle::slabs(head_dim);
     return {

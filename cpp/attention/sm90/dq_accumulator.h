@@ -1,4 +1,4 @@
-// One backward step's share of the queries' gradient, added to float32 sums in global memory.
+// Computes one backward step's partial dQ, and adds it to the float32 accumulator in global memory.
 #pragma once
 
 #include "attention/sm90/config.h"
@@ -8,8 +8,8 @@
 
 namespace fmha {
 
-// The product sums over both consumers' keys, so their score gradients meet in shared memory. It is computed
-// transposed, dQ' = K' @ dS', which lets a block have any multiple of 16 queries.
+// dQ sums over both consumers' keys, so dS goes through shared memory. It is computed transposed, dQ^T = K^T
+// @ dS^T, which lets a block have any multiple of 16 queries.
 template <Sm90BackwardConfig kConfig>
 class DqAccumulator {
   static constexpr int kConsumers = Sm90BackwardConfig::kConsumers, kWarps = kConsumers * kWarpgroupWarps;
@@ -18,8 +18,8 @@ class DqAccumulator {
   static constexpr int kDims = kConfig.dq_accum().dims;
   static constexpr bool kSplitsDims = kDims > swizzle::kSlabColumns;
 
-  // Two buffers need no barrier for their reuse: a warp writes step i + 2 only after every warp has published
-  // step i + 1, and so has finished its product of step i.
+  // Two dS buffers need no "empty" barrier: a warp writes step i + 2 only after every warp has written step i
+  // + 1, and so has finished its MMA of step i.
   static constexpr int kBuffers = 2;  // So a step's buffer is also its parity.
 
  public:
@@ -35,7 +35,7 @@ class DqAccumulator {
     int block;
   };
 
-  // From a consumer to its assistant.
+  // From a consumer to its helper warp.
   struct Handoff {
     ptx::Mbarrier full, empty;
     Step step;
@@ -84,8 +84,8 @@ class DqAccumulator {
     }
   }
 
-  // For a consumer's assistant, made with that consumer's first warp. It adds each of its shares after that
-  // of the tile before, if `follows(step)` says that there is one. A consumer cannot afford those waits.
+  // Runs in a helper warp, constructed with its consumer's first warp. It adds each partial dQ after that of
+  // the previous tile, if `follows(step)` says that there is one. A consumer cannot afford those waits.
   template <class Follows>
   FMHA_DEVICE void add_in_order(const BackwardScratch& scratch, Follows follows) {
     if (!ptx::elect_one()) return;
@@ -113,7 +113,7 @@ class DqAccumulator {
     Handoff& handoff = barriers_.handoffs[consumer()];
     handoff.empty.wait(parity ^ 1);
     write();
-    // All its lanes write the same: picking one takes a register that the consumers do not have.
+    // All lanes write the same value: electing one takes a register that the consumers do not have.
     if (warp_ == consumer() * kWarpgroupWarps) handoff.step = step;
     ptx::fence_async_proxy_as_warp();
     arrive_as_warp(handoff.full);

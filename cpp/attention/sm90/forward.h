@@ -27,7 +27,7 @@ class ForwardSm90 {
   using Softmax = OnlineSoftmax<kType, Frag>;
   using Output = Accumulator<ValueTile::kColumns>;
 
-  // Each consumer has its own ring of queries, so that its next tile need not wait for the other consumers.
+  // Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers.
   struct Storage {
     QueryTile queries[kConsumers][kConfig.query_stages];
     KeyTile keys[kConfig.key_stages];
@@ -78,8 +78,8 @@ class ForwardSm90 {
     return {shared_.queries[consumer], shared_.query_barriers[consumer], state};
   }
 
-  // Blocks go from last to first: the last is the one that a mask cuts, and the first one taken has to look
-  // for a maximum anyway, so one slow block does both.
+  // K/V blocks go from last to first. A causal mask cuts the last, and the first one visited must compute the
+  // row max anyway, so only one block takes the slow path.
   FMHA_DEVICE void produce() {
     PipelineState<kConfig.query_stages> q_state;
     scheduler_.produce(job_.schedule, params_.tile_counter, [&](WorkTile work, auto prefetch_next) {
@@ -120,8 +120,8 @@ class ForwardSm90 {
     });
   }
 
-  // In each turn a consumer starts two products: this block's weights times its values, and the next block's
-  // scores. The next block may be the next tile's first, so the tensor cores do not drain between tiles.
+  // In each ping-pong turn a consumer starts two GEMMs: this block's P @ V, and the next block's Q @ K^T. The
+  // next block may be the next tile's first, so the tensor cores do not drain between tiles.
   FMHA_DEVICE void consume(int warp) {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const PingPong<kConsumers> ping_pong(consumer);
@@ -129,7 +129,7 @@ class ForwardSm90 {
     FragmentA<kType, QueryTile::kColumns> Q;
     typename Softmax::Scores acc_S;
     typename Softmax::Weights P;
-    Output acc_O{};  // Left unset, it makes NVRTC 12.8 serialise the products.
+    Output acc_O{};  // Left uninitialised, it makes NVRTC 12.8 serialise the wgmmas.
 
     const auto wait_for_Q = [&] {
       const QueryTile& tile = pipeline_q.wait();
@@ -187,7 +187,7 @@ class ForwardSm90 {
         softmax.add(acc_S, block, P, acc_O, bias);
       }
 
-      // After the last tile the scores are of stale data, and unused: ptxas serialises conditional products.
+      // After the last tile, S is of stale data and unused: ptxas would serialise a conditional wgmma.
       const WorkTile next = scheduler_.receive();
       if (next.exists()) wait_for_Q(), pipeline_k_.wait();
       start_PV_and_QK(positions.size() > 1);

@@ -1,4 +1,4 @@
-// Reads a block of the bias, and adds to its gradient. Neither is expanded.
+// Reads a block of the bias, and adds to its gradient. Broadcast axes are not expanded in either.
 #pragma once
 
 #include "attention/softmax/score_fragment.h"
@@ -47,7 +47,7 @@ class BiasBlock {
     }
   }
 
-  // Hidden cells hold zeros.
+  // Masked cells must hold zeros.
   FMHA_DEVICE void add_gradient(const typename Frag::Scores& gradients) const {
     constexpr int kAdded = kRun > 1 && ptx::kInstructionSet >= 90 ? 2 : 1;
     const int own = fragment::column(ptx::lane(), 0);
@@ -81,7 +81,7 @@ class BiasBlock {
            (kTransposed ? row : row * layout.query_stride) + along(first_column_ + column);
   }
 
-  // A load costs a clock for each row that it touches, so lanes take 16 bytes each, and then trade.
+  // A load costs a clock for each row that it touches, so lanes load 16 bytes each, and then shuffle.
   template <class Use>
   FMHA_DEVICE void read_wide(const Value* bias, Use use) const {
     constexpr int kLoads = ceil_div(Frag::kColumns, 32);

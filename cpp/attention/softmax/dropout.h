@@ -1,13 +1,23 @@
 // Which weights dropout keeps; docs/reference/interface.md defines the pattern.
 #pragma once
 
-#include "attention/softmax/philox.h"
 #include "attention/softmax/score_fragment.h"
 
 namespace fmha {
 
-// Calls `use(element, kept)` for each of the lane's cells. One draw has 16 bits for each of the 8 cells that
-// a lane holds of a 16 x 16 square, when the rows are queries. Otherwise the lanes transpose their draws.
+// Philox4x32 with 7 rounds (Salmon, Moraes, Dror and Shaw, 2011). The counter's last two words are zero.
+FMHA_CONSTEXPR Vector<u32, 4> philox(u32 counter0, u32 counter1, u32 key0, u32 key1) {
+  Vector<u32, 4> state{counter0, counter1, 0, 0};
+  for (int round = 0; round < 7; ++round, key0 += 0x9e3779b9, key1 += 0xbb67ae85) {
+    const u64 first = u64(state.x[0]) * 0xd2511f53, second = u64(state.x[2]) * 0xcd9e8d57;
+    state = {u32(second >> 32) ^ state.x[1] ^ key0, u32(second), u32(first >> 32) ^ state.x[3] ^ key1,
+             u32(first)};
+  }
+  return state;
+}
+
+// Calls `use(element, kept)` for each of the lane's cells. One Philox draw has 16 bits for each of a lane's 8
+// cells in a 16 x 16 square whose rows are queries. If the rows are keys, the lanes transpose their draws.
 template <class Frag, class Use>
 FMHA_DEVICE void draw_dropout(const Frag& frag, Block block, Use use) {
   static_assert(Frag::kHeads == 1, "a draw serves two rows of one head");

@@ -1,5 +1,5 @@
-// The part that a head's keys have in common. A row's score gradients sum to zero but for rounding, so taking
-// it out of the queries' gradient only keeps it from multiplying that error. See docs/reference/accuracy.md.
+// The component common to a head's keys. A row of dS sums to zero but for rounding, so subtracting the center
+// from K leaves dQ the same, except that it no longer amplifies that error. See docs/reference/accuracy.md.
 #pragma once
 
 #include "attention/params/backward.h"
@@ -16,8 +16,8 @@ class KeyCenter {
       : values_(static_cast<const Value*>(job.key_centers) + (i64(batch) * job.key_heads + key_head) * kDim) {
   }
 
-  // For a pass that holds keys, which takes the center from them: (key - center) / 2 for a 16-bit pair.
-  // Halved, it cannot overflow. `offsets` is from one of the next two functions.
+  // With K stationary: (key - center) / 2 for a 16-bit pair. Halved, it cannot overflow. `offsets` is from
+  // one of the next two functions.
   static FMHA_DEVICE u32 centered_halves(u32 keys, u32 offsets) {
     return ptx::multiply_add<kType>(keys, kHalves, offsets);
   }
@@ -34,7 +34,7 @@ class KeyCenter {
     return run;
   }
 
-  // For a pass that holds queries, which takes it from their gradient, times a factor for each row.
+  // With Q stationary: subtracts the center, times a factor for each row, from dQ.
   template <int kColumns>
   FMHA_DEVICE void subtract_from(Accumulator<kColumns>& acc_dQ, int first_column,
                                  const float (&factors)[2]) const {

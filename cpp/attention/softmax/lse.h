@@ -1,4 +1,4 @@
-// The end of a row's softmax: its sink, its normaliser and its residual.
+// The end of a row's softmax: adds its sink, computes its normaliser, and stores its LSE (log-sum-exp).
 #pragma once
 
 #include "attention/params/split_kv.h"
@@ -8,8 +8,8 @@ namespace fmha {
 
 template <Features kFeatures>
 struct SoftmaxRow {
-  // Plain scores are in base 2, which costs nothing. Altered ones stay natural: a bias may be float32's
-  // lowest.
+  // Plain scores are in base 2, which costs nothing. Altered ones stay in base e, since a bias may be
+  // float32's lowest value, which would overflow.
   static constexpr bool kNatural = kFeatures.alters_scores();
   static constexpr float kToBase2 = kNatural ? kLog2E : 1, kFromNatural = kNatural ? 1 : kLog2E;
   // Finite, so that a row with nothing visible yet computes no inf - inf.
@@ -23,8 +23,8 @@ struct SoftmaxRow {
   int batch, query, head;
   RowTotals totals;
 
-  // Adds the sink, and gives the factor that normalises the output. That is 0 for a row that saw no key and
-  // has no sink. `length` is the batch's, in queries.
+  // Adds the sink, and returns the factor that normalises the output. That is 0 for a row that saw no key and
+  // has no sink. `length` is the batch's query length.
   FMHA_DEVICE float finalize(int length) {
     float factor = kFeatures.dropout ? extras.kept_scale : 1;
     if constexpr (kFeatures.sinks) {
@@ -39,12 +39,12 @@ struct SoftmaxRow {
     return totals.sum == 0 ? 0 : factor * ptx::reciprocal(totals.rounded_sum);
   }
 
-  // That factor without dropout's scale, which is at least 1, or else 0.
+  // That factor without dropout's scale. The scale is at least 1, or 0 if everything is dropped.
   static FMHA_DEVICE float unscaled(float factor, const Extras& extras) {
     return factor * ptx::reciprocal(fmaxf(extras.kept_scale, 1));
   }
 
-  // The log-sum-exp, after `finalize`.
+  // After `finalize`. The LSE is in base e, and `lse_lo` gets its rounding error.
   FMHA_DEVICE void store_lse(float* array) const {
     const i64 index = extras.query_index(batch, query, head);
     const float log_sum = ptx::log2(totals.sum), row_max = totals.row_max;

@@ -1,5 +1,5 @@
-// Each query's log-sum-exp and delta, matched to a lane's elements of a block of scores.
-// `read(kind)` gives a function from an element's half and slot to its statistic.
+// The backward kernels' view of each query's LSE and delta, which BackwardPrepare stores. `read(kind)`
+// returns a function from a cell's half and slot to its query's value.
 #pragma once
 
 #include "attention/params/backward_scratch.h"
@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-// When the queries are the columns: in shared memory, and new for each block.
+// When the queries are the columns: in shared memory, loaded with each block.
 template <int kColumns>
 struct alignas(16) ColumnLseDelta {
   float values[kColumns * statistics::kPerQuery];
@@ -27,7 +27,7 @@ struct alignas(16) ColumnLseDelta {
   }
 };
 
-// When the queries are the rows: in registers, for the whole walk.
+// When the queries are the rows: in registers, for the whole main loop.
 struct RowLseDelta {
   float values[statistics::kPerQuery][2];
 

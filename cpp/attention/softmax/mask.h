@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-// Rows seldom lie in more than two segments, so the warp votes on the columns once for each of their ids.
+// A warp's rows seldom span more than two segments, so it takes a ballot of the columns for each distinct id.
 template <class Frag>
 FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Frag& frag, int first_column) {
   const int *row_ids = frag.row_segments(), *column_ids = frag.column_segments();
@@ -35,8 +35,8 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Frag& frag, int first_c
   visible[0] &= alike[0], visible[1] &= alike[1];
 }
 
-// The masks that a survey looks at. `visible` has a bit for each of a lane's slots, in up to 128 `columns`
-// from `first_column` on.
+// The masks that the block mask summarises. `visible` has a bit for each of a lane's slots, in up to 128
+// `columns` from `first_column` on.
 template <class Frag>
 FMHA_DEVICE void apply_element_masks(u32 (&visible)[2], const Frag& frag, int first_column, int columns) {
   if constexpr (Frag::kFeatures.mask) {
@@ -56,8 +56,7 @@ class WarpMask {
   static_assert(kColumns <= 128, "a word has a bit for each of a lane's columns");
 
  public:
-  // `band` is the batch's own. `rows` starts at the warp's first row, and may stop short where later rows'
-  // results are thrown away.
+  // `band` is this batch's. `rows` starts at the warp's first row, and may omit rows that are never stored.
   FMHA_DEVICE WarpMask(const Band& band, Span rows)
       : band_(band), full_blocks_(blocks_within(band.seen_by_all(rows), kColumns)) {}
 

@@ -99,8 +99,8 @@ FMHA_LIBRARY(exp) FMHA_LIBRARY(exp2) FMHA_LIBRARY(expm1) FMHA_LIBRARY(log) FMHA_
 FMHA_LIBRARY(sin) FMHA_LIBRARY(cos) FMHA_LIBRARY(tan) FMHA_LIBRARY(asin) FMHA_LIBRARY(acos) FMHA_LIBRARY(atan)
 FMHA_LIBRARY(sinh) FMHA_LIBRARY(cosh) FMHA_LIBRARY(tanh) FMHA_LIBRARY(asinh) FMHA_LIBRARY(acosh) FMHA_LIBRARY(atanh)
 
-// For what follows from the score, which is not exact to begin with. A function of indices alone keeps full
-// precision, since it may choose a bucket. A kernel may take a rougher tanh.
+// Faster forms, for values that depend on the score, which is inexact anyway. A function of indices alone
+// keeps full precision, since it may choose a bucket. A kernel may use an approximate tanh.
 FMHA_FLOAT(score_div, ptx::mul_rn(a, ptx::reciprocal(b)), float a, float b)
 FMHA_FLOAT(score_tanh, tanhf(x), float x)
 // clang-format on
@@ -152,8 +152,8 @@ struct round_to<Narrow<kType>> {
   FMHA_ON_FLOATS(ptx::unpack<kType>(ptx::pack<kType>(x, 0), 0), float x)
 };
 
-// Whoever runs the function gives these their meaning. Their operands are an offset in the table and, for
-// the second, the score's derivative by the value there.
+// The function's evaluator defines these two. Their operands are an offset in the table and, for the second,
+// the score's derivative with respect to the value there.
 template <class T, u64 kTable>
 struct read {};
 template <u64 kRead, u64 kTable>

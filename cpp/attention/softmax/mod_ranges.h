@@ -1,11 +1,11 @@
-// Runs a generated function on ranges of indices, which settles most blocks of a mask without their cells.
+// Interval arithmetic for `mask_mod`: it shows most blocks to be empty or full without visiting their cells.
 #pragma once
 
 #include "attention/softmax/mod_operations.h"
 
 namespace fmha::op {
 
-// All the values that something takes lie from `low` to `high`. Of a float, only a single one is ever known.
+// A closed interval. For floats it is either a single value or everything.
 template <class T>
 struct Range {
   T low, high;
@@ -18,7 +18,7 @@ struct Range {
       return {kLeast<T>, kGreatest<T>};
     }
   }
-  // What does not fit has wrapped round.
+  // A bound that does not fit means that the value may have wrapped round.
   static FMHA_DEVICE Range of(i64 low, i64 high) {
     return low < i64(kLeast<T>) || high > i64(kGreatest<T>) ? any() : Range{T(low), T(high)};
   }
@@ -27,7 +27,7 @@ struct Range {
 template <class T>
 concept Countable = !kIsFloat<T> && sizeof(T) <= 4;
 
-// For an operation that only rises or only falls with each operand, while the other stays.
+// For an operation that is monotonic in each operand while the other is fixed.
 template <class Op, class T>
 FMHA_DEVICE auto from_corners(Op op, Range<T> a, Range<T> b) {
   const i64 corners[] = {op(i64(a.low), i64(b.low)), op(i64(a.low), i64(b.high)), op(i64(a.high), i64(b.low)),

@@ -1,4 +1,4 @@
-// The user's `score_mod` and `mask_mod`, as links of the chain; docs/guide/custom-functions.md explains them.
+// Runs the user's `score_mod` and `mask_mod`; docs/guide/custom-functions.md explains them.
 #pragma once
 
 #include "attention/softmax/mod_ranges.h"
@@ -7,8 +7,8 @@
 
 namespace fmha {
 
-// A kernel's source defines those that its features name. Each has `at(run, score, batch, head, query, key)`,
-// and `kLong` if it must be called in a loop.
+// The generated source defines those that the features name. Each has `at(run, score, batch, head, query,
+// key)`, and `kLong` if it is too long to unroll.
 template <Features>
 struct ScoreMod;
 template <Features>
@@ -18,7 +18,7 @@ struct TableGradients;
 template <Features>
 struct MaskMod;
 
-// A score whose multiplication by the scale is put off, to merge with the function's next operation.
+// A score whose multiplication by the scale is deferred, to fuse with the function's next operation.
 struct Unscaled {
   float product, scale;
 
@@ -31,7 +31,7 @@ FMHA_DEVICE T evaluated(T x) {
 }
 FMHA_DEVICE float evaluated(Unscaled x) { return x; }
 
-// Runs operations on numbers. Beside 16-bit inputs, `tanh_approx` is precise enough for a score.
+// Evaluates operations on numbers. With 16-bit inputs, `tanh_approx` is precise enough for a score.
 template <Features kFeatures, DType kType = DType::kFloat32>
 struct OnValues {
   const Tables& tables;
@@ -62,7 +62,7 @@ struct OnValues {
   }
 };
 
-// A block of a strip, in the user's indices.
+// The (batch, head, query, key) that the user's function sees for each cell of a block.
 template <class Frag>
 class ModIndices {
  public:
@@ -114,8 +114,7 @@ FMHA_DEVICE op::Range<bool> mask_mod_range(const Frag& frag, Span rows, Span col
   const int offset = frag.extras.template query_offset<kFeatures>(frag.batch);
   const op::OnRanges<OnValues<Frag::kFeatures>> run{{frag.extras.tables, frag.batch}};
   const auto single = [](int x) { return op::Range<int>{x, x}; };
-  // `//` and `%` ask for a sign, which is unknown in a range that starts at zero. So the first index goes
-  // apart.
+  // `//` and `%` test a sign, which a range from zero leaves unknown. So the first index is taken separately.
   const auto piece = [&](Span span, int shift, bool is_rest) {
     const int first = span.begin + shift, last = span.end - 1 + shift;
     return is_rest ? op::Range<int>{least(first + 1, last), last} : single(first);
@@ -132,8 +131,7 @@ FMHA_DEVICE op::Range<bool> mask_mod_range(const Frag& frag, Span rows, Span col
   return kept;
 }
 
-// Applies `score_mod` to a block, and keeps what a backward pass needs. What a kernel does not use of that
-// costs nothing.
+// Applies `score_mod` to a block, and keeps what a backward pass needs. The compiler drops what is unused.
 template <DType kType, class Frag>
 class ScoreModBlock {
   static constexpr ModFeatures kMods = Frag::kFeatures.mods;
@@ -154,7 +152,7 @@ class ScoreModBlock {
     replace<ScoreMod>(scores, scale, indices, run);
   }
 
-  // From the gradients of the scores after the function to those before it.
+  // Turns the gradient of the function's result into that of its input score.
   FMHA_DEVICE void pull_back(Scores& gradients, const Frag& frag, Block block, bool adds_to_tables) const {
     if constexpr (kMods.gradient_reads > 0) {
       if (adds_to_tables) add_to_tables(gradients, frag, block);
@@ -166,7 +164,7 @@ class ScoreModBlock {
   }
 
  private:
-  // A loop needs the cells in local memory, so it works on a copy.
+  // A rolled loop indexes the scores in local memory, so it works on a copy.
   template <template <Features> class Function>
   static FMHA_DEVICE void replace(Scores& scores, float scale, const ModIndices<Frag>& indices,
                                   const Run& run) {
@@ -186,11 +184,11 @@ class ScoreModBlock {
     }
   }
 
-  // A hidden cell's gradient is zero, but its slope may be anything.
+  // A masked cell's gradient is zero, but its slope may be anything, even NaN.
   static FMHA_DEVICE float times(float gradient, float slope) { return gradient == 0 ? 0 : gradient * slope; }
 
-  // Neighbouring cells mostly read the same value. So a lane sums until its offset changes, and in the end
-  // the warp adds once if its lanes agree.
+  // Neighbouring cells mostly read the same table entry. So a lane sums until its offset changes, and at the
+  // end the warp makes one atomic add if its lanes agree.
   struct RunningSum {
     float* gradient;
     int offset;
@@ -211,7 +209,7 @@ class ScoreModBlock {
     }
   };
 
-  // With the exact tanh: the derivative by a cap is a difference of terms that nearly cancel.
+  // It uses the exact tanh: the derivative with respect to a cap is a difference of terms that nearly cancel.
   struct Adding : OnValues<Frag::kFeatures> {
     RunningSum sums[greatest(kMods.gradient_reads, 1)];
     float gradient;
@@ -246,7 +244,7 @@ class ScoreModBlock {
   }
 
   FragmentA<kType, Frag::kColumns> slopes_;
-  Scores scores_before_;  // Not rounded: one may choose the value that is read, or be huge.
+  Scores scores_before_;  // Not rounded to 16 bits: a score may index a table, or be huge.
   float scale_;
 };
 

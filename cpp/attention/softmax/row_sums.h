@@ -1,5 +1,5 @@
-// Sums over each of 16 queries' score gradients, in a pass that holds queries. The plain sum would be zero
-// but for rounding, a sink or the residual's cotangent.
+// Row sums of dS for a warp's 16 queries, in a pass with Q stationary. A row's sum would be zero but for
+// rounding, a sink or dLSE.
 #pragma once
 
 #include "attention/softmax/key_center.h"
@@ -14,14 +14,12 @@ class DsRowSums {
   using SoftmaxGrad = SoftmaxGradient<kType, Frag>;
 
  public:
-  // The shift pass's whole work on a block. `raw_S` is needed only for the scale's gradient.
+  // The shift pass's work on one block. `raw_S`, the unscaled Q K^T, is needed only for the scale's gradient.
   template <class Delta>
   FMHA_DEVICE void add(const SoftmaxGrad& softmax_grad, Scores& acc_dP, Scores& P, Scores& raw_S,
                        const Delta& delta) {
     if constexpr (kFeatures.scale_gradient) {
-      // Each becomes its score's derivative by the scale. A hidden cell's may be anything.
-      raw_S.for_each([&](float& x, int half, int slot) { x = P.at(half, slot) == 0 ? 0 : x; });
-      softmax_grad.pull_back_scores(raw_S, false);
+      softmax_grad.differentiate_by_scale(raw_S, P);
       P.for_each([&](float x, int half, int slot) { means_[half] += x * raw_S.at(half, slot); });
     }
     softmax_grad.pull_back_softmax(acc_dP, P, delta);
@@ -39,7 +37,7 @@ class DsRowSums {
     }
   }
 
-  // For a pass that gives the queries' gradient, and centers the keys.
+  // For a pass that computes dQ with centered keys.
   FMHA_DEVICE void add_rounded(const FragmentA<kType, Frag::kColumns>& dS) {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += dS.get(i);
@@ -67,7 +65,7 @@ class DsRowSums {
     }
   }
 
-  // Adds to delta what a row's sum has beyond its true one, as `_shift_pass` does in
+  // Adds to delta the excess of a row's sum over its true value, as `_shift_pass` does in
   // jax_fmha/_attention/autodiff/cancellation.py.
   FMHA_DEVICE void correct_delta(const BackwardJob& job, WorkTile work, int first_row) const {
     const Extras& extras = job.extras;
@@ -91,7 +89,7 @@ class DsRowSums {
   }
 
   float sums_[2] = {}, scale_gradients_[2] = {};
-  float means_[2] = {};  // Of the scores' derivatives by the scale, by the weights.
+  float means_[2] = {};  // The P-weighted mean of d(score) / d(scale).
 };
 
 }  // namespace fmha

@@ -1,4 +1,4 @@
-// From a dot product to a score, the same way in both passes, and back.
+// From Q K^T to scores, computed alike in the forward and backward kernels, and its pullback.
 #pragma once
 
 #include "attention/softmax/bias.h"
@@ -6,16 +6,14 @@
 
 namespace fmha {
 
-// product * scale - base. In float32 the score is rounded first, as it is where a maximum is sought:
-// gradients cancel well only if both passes give a key the very same weight. Next to 16 bits the difference
-// is nothing.
+// product * scale - offset. In float32 the score is rounded first, as it is when the row max is computed:
+// gradients cancel well only if both passes compute the very same P. In 16 bits the difference is negligible.
 template <DType kType>
-FMHA_DEVICE float score_minus(float subtrahend, float product, float scale) {
-  return kType == DType::kFloat32 ? ptx::mul_rn(product, scale) - subtrahend
-                                  : fmaf(product, scale, -subtrahend);
+FMHA_DEVICE float score_minus(float offset, float product, float scale) {
+  return kType == DType::kFloat32 ? ptx::mul_rn(product, scale) - offset : fmaf(product, scale, -offset);
 }
 
-// What a backward pass needs to undo the links.
+// The derivatives that `alter_scores` saves for `pull_back_scores`.
 template <DType kType, class Frag>
 struct ScoreSlopes {
   // float16 has the precision of `tanh_approx`.
@@ -23,24 +21,23 @@ struct ScoreSlopes {
   ScoreModBlock<kType, Frag> mod;
 };
 
-// Turns products into scores, in natural units, where these are more than a multiple of the products: the
-// scale, the softcap, ALiBi and the bias, and `score_mod`. Each score is rounded once after the cap, and
-// alike in every kernel.
+// Turns Q K^T into scores, in base e, by applying the scale, the softcap, ALiBi and the bias, and
+// `score_mod`. Each score is rounded once after the cap, and alike in every kernel.
 template <DType kType, class Frag>
 FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, Block block, float scale,
-                              const typename Frag::StagedBias& staged, ScoreSlopes<kType, Frag>& kept) {
+                              const typename Frag::StagedBias& staged, ScoreSlopes<kType, Frag>& saved) {
   constexpr Features kFeatures = Frag::kFeatures;
   if constexpr (kFeatures.softcap) {
     const float inner = scale / frag.extras.softcap;
     scores.for_each([&](float& x, int, int) {
       x = kType == DType::kFloat32 ? tanhf(x * inner) : ptx::tanh_approx(x * inner);
     });
-    kept.cap.assign(scores, [](float capped, int) { return fmaf(-capped, capped, 1); });
+    saved.cap.assign(scores, [](float capped, int) { return fmaf(-capped, capped, 1); });
     scale = frag.extras.softcap;
   }
 
-  // A lead is the key's position less the query's, or the reverse, in the lane's first column. One serves
-  // both rows where they are of one head.
+  // For ALiBi, a lead is the column's position minus the row's, in the lane's first column. One lead serves
+  // both rows unless GQA heads are packed.
   constexpr int kLeads = Frag::kHeads > 1 ? 2 : 1;
   float slopes[kLeads] = {}, leads[kLeads] = {};
   if constexpr (kFeatures.alibi) {
@@ -68,21 +65,21 @@ FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, B
   } else if constexpr (!kModScales) {
     scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });
   }
-  if constexpr (kFeatures.mods.score) kept.mod.apply(scores, kModScales ? scale : 1, frag, block);
+  if constexpr (kFeatures.mods.score) saved.mod.apply(scores, kModScales ? scale : 1, frag, block);
 }
 
-// From the gradients of the scores to those of the scaled products, through the links in reverse.
+// Turns the gradient of the final scores into that of scale * Q K^T. With `adds_to_operands`, it also adds to
+// the gradients of the bias and of the tables that `score_mod` reads.
 template <DType kType, class Frag>
-FMHA_DEVICE void pull_back_scores(typename Frag::Scores& gradients, const Frag& frag, Block block,
-                                  const ScoreSlopes<kType, Frag>& kept, bool adds_to_operands) {
+FMHA_DEVICE void pull_back_scores(typename Frag::Scores& dS, const Frag& frag, Block block,
+                                  const ScoreSlopes<kType, Frag>& saved, bool adds_to_operands) {
   constexpr Features kFeatures = Frag::kFeatures;
-  if constexpr (kFeatures.mods.score) kept.mod.pull_back(gradients, frag, block, adds_to_operands);
+  if constexpr (kFeatures.mods.score) saved.mod.pull_back(dS, frag, block, adds_to_operands);
   if constexpr (kFeatures.bias_gradient) {
-    if (adds_to_operands) BiasBlock<Frag>(frag, block).add_gradient(gradients);
+    if (adds_to_operands) BiasBlock<Frag>(frag, block).add_gradient(dS);
   }
   if constexpr (kFeatures.softcap) {
-    gradients.for_each(
-        [&](float& x, int half, int slot) { x *= kept.cap.get(fragment::element(half, slot)); });
+    dS.for_each([&](float& x, int half, int slot) { x *= saved.cap.get(fragment::element(half, slot)); });
   }
 }
 

@@ -1,14 +1,14 @@
-// Where a warp's 16 rows of scores lie. Every link of the score and mask chain takes one, and a block of
-// columns.
+// Where a warp's 16 rows of scores lie in the problem. Each option's code takes one, and a block of columns.
 #pragma once
 
 #include "attention/params/extras.h"
+#include "attention/softmax/pack_gqa.h"
 #include "tile/registers.h"
 
 namespace fmha {
 
-// The rows are queries or, if it is transposed, keys. Where heads are packed, `first_row` counts the tile's
-// rows, and `row` and `head` say whose each of those is.
+// The rows are queries or, if it is transposed, keys. With packed GQA, `first_row` is a packed row, and `row`
+// and `head` give a row's query and head.
 template <Features kScoreFeatures, int kBlockColumns, bool kIsTransposed = false>
 struct ScoreFragment {
   static constexpr Features kFeatures = kScoreFeatures;
@@ -20,23 +20,23 @@ struct ScoreFragment {
   const Extras& extras;
   int batch, first_head, first_row;  // The head is the query's.
 
-  // Of the arrays, whatever the batch's lengths.
+  // The arrays' sizes, whatever the batch's lengths.
   FMHA_DEVICE int rows() const { return kTransposed ? extras.keys : extras.queries; }
   FMHA_DEVICE int columns() const { return kTransposed ? extras.queries : extras.keys; }
 
-  // Those that the warp has, up to the array's end.
+  // The warp's rows, up to the array's end.
   FMHA_DEVICE Span own_rows() const {
     return {floor_div(first_row, kHeads), least(ceil_div(first_row + fragment::kWarpRows, kHeads), rows())};
   }
 
   FMHA_DEVICE int packed_row(int half) const { return first_row + fragment::row(ptx::lane(), half); }
-  FMHA_DEVICE int row(int half) const { return floor_div(packed_row(half), kHeads); }
-  FMHA_DEVICE int head(int half) const { return first_head + u32(packed_row(half)) % kHeads; }
+  FMHA_DEVICE int row(int half) const { return PackGqa<kHeads>::query(packed_row(half)); }
+  FMHA_DEVICE int head(int half) const { return first_head + PackGqa<kHeads>::head(packed_row(half)); }
   static FMHA_DEVICE int column(Block block, int slot) {
     return block.index * kColumns + fragment::column(ptx::lane(), slot);
   }
 
-  // For reading: a cell past the end is hidden, so any other will do in its place.
+  // For loads: a row past the end is masked, so any other will do in its place.
   FMHA_DEVICE int clamped_row(int half) const { return least(row(half), rows() - 1); }
 
   FMHA_DEVICE const int* row_segments() const {

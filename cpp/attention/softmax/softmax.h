@@ -1,4 +1,4 @@
-// Softmax over a row's blocks, one block at a time.
+// The online softmax of the forward kernels.
 #pragma once
 
 #include "attention/softmax/dropout.h"
@@ -13,10 +13,10 @@ namespace fmha {
 template <bool kTf32>
 struct WeightSum {
   float exact = -0.f;  // Adding to -0 is free: the compiler drops it.
-  // A float32 output would show it if it were divided by the sum of other weights than the product used.
+  // With TF32, P @ V uses rounded weights. Dividing by the exact sum would show in a float32 output.
   float rounded = -0.f;
 
-  // Returns the weight for the product to use.
+  // Returns the weight for P @ V to use.
   FMHA_DEVICE float add(float weight) {
     exact += weight;
     if constexpr (kTf32) weight = ptx::from_bits(ptx::round_to_tf32(weight));
@@ -27,8 +27,8 @@ struct WeightSum {
   FMHA_DEVICE void scale(float factor) { exact *= factor, rounded *= factor; }
 };
 
-// Weights are exp(score - base). Any base gives the same softmax as long as nothing overflows, so a row's
-// base is its maximum as of some earlier block, and most blocks look for no maximum.
+// P = exp(S - row_max). Any offset gives the same softmax as long as nothing overflows, so `row_max_` may be
+// stale: it is the maximum as of some earlier block, and most blocks compute no maximum and rescale nothing.
 template <DType kType, class Frag, bool kTf32 = false>
 class OnlineSoftmax {
   static constexpr Features kFeatures = Frag::kFeatures;
@@ -41,7 +41,7 @@ class OnlineSoftmax {
   using StagedBias = typename Frag::StagedBias;
   using Weights = FragmentA<kType, Frag::kColumns>;
 
-  // `band` is the batch's own. Rows past the array's last are thrown away, and so need no mask.
+  // `band` is this batch's. Rows past the array's end are never stored, and so need no mask.
   FMHA_DEVICE OnlineSoftmax(const Frag& frag, const Band& band, float scale)
       : frag_(frag), scale_(scale * Row::kFromNatural), length_(band.rows), mask_(band, frag.own_rows()) {}
 
@@ -52,7 +52,7 @@ class OnlineSoftmax {
     drop(P, block);
   }
 
-  // `acc_O` is the weighted sum of the earlier blocks' values, which must follow when the base moves.
+  // Computes the block's P, and rescales `acc_O` if the row max changes.
   template <class Output>
   FMHA_DEVICE void add(Scores& acc_S, Block block, Weights& P, Output& acc_O, const StagedBias& bias = {}) {
     alter(acc_S, block, bias);
@@ -64,7 +64,7 @@ class OnlineSoftmax {
     drop(P, block);
   }
 
-  // Gives the factors that normalise the output, and stores each row's log-sum-exp.
+  // Computes the factors that normalise the output, and stores each row's LSE.
   FMHA_DEVICE void finalize(float (&normalisers)[2], float* lse) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -82,7 +82,7 @@ class OnlineSoftmax {
                  {Row::unscaled(normalisers[0], frag_.extras), Row::unscaled(normalisers[1], frag_.extras)});
   }
 
-  // In place of `finalize`, where other keys are yet to be merged in. `totals` is [slot, query, head].
+  // In place of `finalize`, for one split of split-KV. `totals` is [slot, query, head].
   FMHA_DEVICE void store_partial(RowTotals* totals, int slot) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -93,7 +93,7 @@ class OnlineSoftmax {
 
  private:
   // Weights are positive, so a lane's sum bounds each of them. float16 would allow more, but a key that
-  // outweighs all others should set the base: its weight is then 1, which rounds exactly.
+  // outweighs all others should set the row max: its weight is then 1, which rounds exactly.
   static constexpr float kLargestSum = 256;
 
   FMHA_DEVICE Row row(int half) const {
@@ -134,8 +134,8 @@ class OnlineSoftmax {
     if constexpr (!kNatural)
       acc_S.for_each([&](float& score, int, int) { score = ptx::mul_rn(score, scale_); });
     if (mask_.is_partial(block)) mask_.fill_masked(acc_S, frag_, block, -ptx::infinity());
-    float top[2][2] = {{row_max_[0], row_max_[0]},
-                       {row_max_[1], row_max_[1]}};  // Two chains a row hide the latency.
+    // Two dependency chains for each row hide the latency.
+    float top[2][2] = {{row_max_[0], row_max_[0]}, {row_max_[1], row_max_[1]}};
     acc_S.for_each(
         [&](float score, int half, int slot) { top[half][slot % 2] = fmaxf(top[half][slot % 2], score); });
 #pragma unroll
@@ -156,7 +156,7 @@ class OnlineSoftmax {
   int length_;
   WarpMask<Frag> mask_;
   float row_max_[2] = {Row::kLowestMax, Row::kLowestMax};
-  // The two ways round scores differently, so a large base must stay with the one that found it.
+  // `try_stale_max` rounds scores differently from `add_with_new_max`, which matters once the max is large.
   bool max_is_small_ = false;
   WeightSum<kTf32> row_sum_[2];
 };

@@ -1,4 +1,4 @@
-// The backward passes' work on a block of scores. The statistics are functions of an element's half and slot.
+// The backward kernels' elementwise work. `lse` and `delta` are functions of a cell's half and slot.
 #pragma once
 
 #include "attention/params/backward.h"
@@ -9,12 +9,11 @@
 
 namespace fmha {
 
-// Whether some residual is too large for the quick way to recover weights.
+// Whether some LSE is too large for the fast way to recompute P.
 FMHA_DEVICE bool has_large_scores(const BackwardJob& job) {
   return ptx::uniform(job.scratch.header->has_large_scores);
 }
 
-// The chain from products to weights, and back, for one block.
 template <DType kType, class Frag>
 class SoftmaxGradient {
   static constexpr Features kFeatures = Frag::kFeatures;
@@ -25,7 +24,7 @@ class SoftmaxGradient {
   FMHA_DEVICE SoftmaxGradient(const BackwardJob& job, const Frag& frag, Block block, float scale)
       : job_(job), frag_(frag), block_(block), scale_(scale) {}
 
-  // Turns dot products into the weights that the forward pass gave them before dropout.
+  // Turns Q K^T, in place, into the forward pass's P before dropout.
   template <class Lse>
   FMHA_DEVICE void recompute_P(Scores& acc_S, const Lse& lse, const WarpMask<Frag>& mask, bool large_scores,
                                const typename Frag::StagedBias& bias = {}) {
@@ -41,21 +40,21 @@ class SoftmaxGradient {
     if (mask.is_partial(block_)) mask.fill_masked(acc_S, frag_, block_, 0);
   }
 
-  // For a pass that gives only the values' gradient.
+  // Dropout on P, for a pass that computes only dV.
   FMHA_DEVICE void drop(Scores& P) const {
     if constexpr (kFeatures.dropout)
       draw_dropout(frag_, block_, [&](int i, bool kept) { P.x[i] = kept ? P.x[i] : 0; });
   }
 
-  // Turns the gradients of the weights into those of the scaled products, and drops weights.
+  // Turns dP, in place, into the gradient of scale * Q K^T, and applies dropout to P.
   template <class Delta>
   FMHA_DEVICE void compute_dS(Scores& acc_dP, Scores& P, const Delta& delta,
                               bool adds_to_operands = true) const {
     pull_back_softmax(acc_dP, P, delta);
-    pull_back_scores(acc_dP, adds_to_operands);
+    pull_back_scores<kType>(acc_dP, frag_, block_, slopes_, adds_to_operands);
   }
 
-  // Its first half, as far as the final scores.
+  // The first half of `compute_dS`: P * (dP - delta), the gradient of the final scores.
   template <class Delta>
   FMHA_DEVICE void pull_back_softmax(Scores& acc_dP, Scores& P, const Delta& delta) const {
     const auto through_softmax = [&](int i, float dP) {
@@ -72,13 +71,14 @@ class SoftmaxGradient {
     }
   }
 
-  // Its second half.
-  FMHA_DEVICE void pull_back_scores(Scores& acc_dP, bool adds_to_operands) const {
-    fmha::pull_back_scores<kType>(acc_dP, frag_, block_, slopes_, adds_to_operands);
+  // Turns Q K^T into each score's derivative with respect to the scale. A masked cell's input may be NaN.
+  FMHA_DEVICE void differentiate_by_scale(Scores& raw_S, const Scores& P) const {
+    raw_S.for_each([&](float& x, int half, int slot) { x = P.at(half, slot) == 0 ? 0 : x; });
+    pull_back_scores<kType>(raw_S, frag_, block_, slopes_, false);
   }
 
  private:
-  // Huge scores tie, and their residual then has no digits left for the number of them: the remainder has.
+  // When huge scores tie, the float32 LSE has no digits left for how many they are, but `lse_lo` does.
   FMHA_DEVICE void recompute_P_exactly(Scores& acc_S, float scale) const {
     const Extras& extras = frag_.extras;
     float lse, lse_lo;
@@ -121,13 +121,13 @@ class SoftmaxGradient {
   ScoreSlopes<kType, Frag> slopes_;
 };
 
-// What the values' gradient is multiplied by in the end.
+// What dV is multiplied by in the epilogue.
 template <Features kFeatures>
 FMHA_DEVICE float value_gradient_scale(const BackwardJob& job) {
   return kFeatures.dropout ? job.extras.kept_scale : 1;
 }
 
-// Stores 16 rows of one of the held side's gradients, times `scale`.
+// Stores 16 rows of one of the stationary side's gradients, times `scale`.
 template <DType kType, Pass kPass, int kDim, int kColumns>
 FMHA_DEVICE void store_gradient(void* array, const BackwardJob& job, WorkTile work, int first_row,
                                 int first_column, const Accumulator<kColumns>& acc, float scale) {

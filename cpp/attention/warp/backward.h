@@ -9,8 +9,8 @@
 
 namespace fmha {
 
-// A block takes one tile of held rows and one slice of their gradients' columns. Scores have the held side as
-// their rows, so the weights and the score gradients are left operands straight from registers.
+// A thread block takes one stationary tile and one slice of its gradients' columns. The rows of S and dP are
+// the stationary side's, so P and dS are A operands straight from registers. See Pass for "qk" and "vdo".
 template <WarpBackwardConfig kConfig>
 class BackwardWarp {
   static constexpr WarpTiling kTiling = kConfig.tiling;
@@ -114,7 +114,7 @@ class BackwardWarp {
     if constexpr (kKvStationary) {
       const float* source = LseDelta::source(
           job_.scratch.lse_delta_of(work_.batch, first_head_ + at.gqa_head), first_streamed_row(at));
-      // A float each, so that whole warps take part or not.
+      // One float for each thread, so that no warp diverges.
 #pragma unroll
       for (int first = 0; first < kBlockRows * statistics::kPerQuery; first += kThreads) {
         const int own = first + ptx::thread_index();
@@ -237,7 +237,7 @@ class BackwardWarp {
   GemmDp gemm_dP_;
   CpAsyncPipeline<kConfig.stage_bytes()> pipeline_;
   RowLseDelta row_lse_delta_[kTiles];
-  // An accumulator cannot be empty; one that the pass does not give is never touched, and costs nothing.
+  // An accumulator cannot be empty; one that the pass does not compute is never touched, and costs nothing.
   Accumulator<greatest(kQkColumns, 16)> acc_dQK_[kTiles] = {};
   Accumulator<greatest(kVdoColumns, 16)> acc_dV_[kTiles] = {};
   DsRowSums<kType, Frag> dS_row_sums_[kTiles];

@@ -14,13 +14,13 @@ struct WarpForwardConfig {
   WarpTiling tiling;
   Chunking scores;
   int value_dim;
-  int slice;  // How many columns of the output a block computes. Each slice works out the scores anew.
+  int slice;  // How many columns of O a block computes. Each slice recomputes S.
   Features features;
-  int page_size;  // Zero where each batch's keys lie together.
+  int page_size;  // Zero unless the KV cache is paged.
   bool split_kv;
   FMHA_FIELDS(WarpForwardConfig, tiling, scores, value_dim, slice, features, page_size, split_kv);
 
-  // Packed heads need not fill the tile, for it is then the only one.
+  // Packed GQA heads need not divide the tile, since there is then only one tile.
   FMHA_CONSTEXPR int tile_queries() const { return tiling.stationary_rows() / features.packed_gqa_heads; }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice); }
   FMHA_CONSTEXPR int stage_bytes() const {
@@ -41,11 +41,11 @@ struct WarpForwardParams {
   void* unscaled_output;  // The output before dropout's scale, or null.
 };
 
-// Shared memory holds the resident score rows, the resident value rows, the score gradients, then the stages.
+// Shared memory holds the resident qk rows, the resident vdo rows, dS, then the stages.
 //
-// A step's last stage has what the gradients' products need: columns of the walked score operand and of the
-// walked value operand, and the statistics. If the pass is "whole" these are all the columns, they give the
-// scores too, and the step has no other stage.
+// A step's last stage has what the gradients' GEMMs need: columns of the streamed qk and vdo, and the LSE and
+// delta. If the pass is "whole" these are all the columns, they also give S and dP, and the step has no other
+// stage.
 struct WarpBackwardConfig {
   WarpTiling tiling;
   Pass pass;
@@ -66,7 +66,7 @@ struct WarpBackwardConfig {
                : ceil_div(pass.value_gradient ? values.dim : scores.dim, slice);
   }
 
-  // Warps take a step's share of the queries' gradient in pieces of kSumDims dims x a chunk of queries.
+  // Warps compute a step's partial dQ in pieces of kDqPieceDims dims x a chunk of queries.
   static constexpr int kDqPieceDims = 32;
   FMHA_CONSTEXPR DqAccumLayout dq_accum() const {
     const bool plenty = tiling.block_rows / 32 * ceil_div(scores.dim, kDqPieceDims) >= tiling.warps;

@@ -1,4 +1,4 @@
-// One backward step's share of the queries' gradient in the warp family, added to float32 sums in global
+// Computes one backward step's partial dQ, and adds it atomically to the float32 accumulator in global
 // memory.
 #pragma once
 
@@ -8,8 +8,8 @@
 
 namespace fmha {
 
-// The product sums over all warps' keys, so their score gradients meet in shared memory. It is computed
-// transposed, dQ' = K' @ dS', as the layout of the sums wants it.
+// dQ sums over all warps' keys, so dS goes through shared memory. It is computed transposed, dQ^T = K^T @
+// dS^T, to suit the accumulator's layout.
 template <WarpBackwardConfig kConfig>
 class WarpDqAccumulator {
   static constexpr WarpTiling kTiling = kConfig.tiling;
@@ -44,8 +44,7 @@ class WarpDqAccumulator {
 #pragma unroll 1
     for (u32 piece = warp_; piece < kPieces; piece += kTiling.warps) {
       const int chunk = piece % kChunks, first_dim = piece / kChunks * kDims;
-      // The last piece may take in unwritten columns of the keys' last slab, and give sums that nothing
-      // reads.
+      // The last piece may read unwritten columns of K's last slab; nothing reads the sums that they give.
       Accumulator<kQueries> acc_dQ[kDims / fragment::kWarpRows] = {};
       mma(acc_dQ, keys.from(0, first_dim).rebased(), center, first_dim,
           dS_.from(0, chunk * kQueries).rebased());

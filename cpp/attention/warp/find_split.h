@@ -1,5 +1,4 @@
-// Which part of which batch's keys a place in the grid has; attention/params/split_kv.h says how they are
-// dealt out.
+// Finds the batch and the KV split at an index of the grid; attention/params/split_kv.h gives the rule.
 #pragma once
 
 #include "attention/params/split_kv.h"

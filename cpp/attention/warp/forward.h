@@ -10,7 +10,7 @@
 
 namespace fmha {
 
-// A block takes one tile of queries, one slice of the output's columns, and all the keys or a part of them.
+// A thread block takes one tile of queries, one slice of O's columns, and all the keys or one split of them.
 template <WarpForwardConfig kConfig>
 class ForwardWarp {
   static constexpr WarpTiling kTiling = kConfig.tiling;
@@ -37,7 +37,7 @@ class ForwardWarp {
     const int index = floor_div(ptx::block_index(), kSlices);
     if constexpr (kSplitKv) {
       ptx::let_next_kernel_start();
-      // Heads go first, since their keys are adjacent in memory.
+      // Heads vary fastest, since their keys are adjacent in memory.
       const int grid_index = floor_div(index, job.schedule.heads),
                 head = index - grid_index * job.schedule.heads;
       const KvSplit split = find_split(params.split, grid_index, job.schedule.batches, [&](int batch) {
@@ -72,13 +72,13 @@ class ForwardWarp {
 
   template <class T, int kDim, class Void>
   FMHA_DEVICE auto query_rows(Void* array, int batch, int row) const {
-    return with_next_heads<kHeads>(
+    return PackGqa<kHeads>::rows(
                GlobalRows<T, kDim>(array, job_.query_extents(), batch, 0, work_.head * kHeads))
         .from(row);
   }
 
-  // A hidden key's weight is zero, which does not stop NaN in its value. So rows past the length arrive as
-  // zeros, and so do those of pages that the window has left behind, which may be another batch's by now.
+  // A masked key's weight is zero, but 0 * NaN in V is NaN. So rows past the length load as zeros, and so do
+  // those of pages that the window has left behind, which may be another batch's by now.
   template <int kDim>
   FMHA_DEVICE auto kv_rows(const void* array, const BatchMap& batches, bool ends_at_length) const {
     const GlobalRows<const Element<kType>, kDim> rows(array, params_.key_extents, batch_in(batches), 0,
@@ -113,7 +113,7 @@ class ForwardWarp {
                      job_.extras.scale_of<kFeatures>(work_.batch, job_.scale));
     });
     Output acc_O[kTiles] = {};
-    // From last to first, so that the block that a mask cuts is also the one that must look for a maximum.
+    // From last to first, so that the block that a causal mask cuts is the one that computes the row max.
 #pragma unroll 1
     for (int position = positions.end - 1; position >= positions.begin; --position) {
       const Block block = blocks.at(position);
@@ -139,7 +139,7 @@ class ForwardWarp {
     for (int tile = 0; tile < kTiles; ++tile) epilogue(first_row(tile), softmax.of[tile], acc_O[tile]);
   }
 
-  // Every slice stores the same residual, or the same totals.
+  // Every slice stores the same LSE, or the same partial totals.
   FMHA_DEVICE void epilogue(int row, const Softmax& softmax, const Output& acc_O) const {
     if constexpr (kSplitKv) {
       if (split_.slots.size() > 1) {
@@ -161,7 +161,7 @@ class ForwardWarp {
 
   const Params& params_;
   const ForwardJob& job_;
-  WorkTile work_;  // Its head counts groups of packed heads.
+  WorkTile work_;  // Its head counts groups of packed GQA heads.
   KvSplit split_;
   Band band_;
   int first_column_, warp_;

@@ -1,0 +1,41 @@
+// GQA packing: query heads that share a KV head go in one tile, which reads K and V once for all of them.
+#pragma once
+
+#include "tile/global.h"
+
+namespace fmha {
+
+// Packed rows are in memory order: each query has kHeads adjacent rows, one for each head.
+template <int kHeads>
+struct PackGqa {
+  static FMHA_DEVICE int query(int packed_row) { return floor_div(packed_row, kHeads); }
+  static FMHA_DEVICE u32 head(int packed_row) { return u32(packed_row) % kHeads; }
+
+  // The packed rows of Q or O, with the interface of tile/global.h.
+  template <class T, int kRowDim>
+  struct Rows {
+    using Value = T;
+    static constexpr int kDim = kRowDim, kRun = 1;
+
+    GlobalRows<T, kDim> first_head;
+    int first;
+
+    FMHA_DEVICE Rows from(int row) const { return {first_head, first + row}; }
+    FMHA_DEVICE bool has(int row) const { return first_head.has(query(first + row)); }
+    FMHA_DEVICE T* at(int row) const {
+      return first_head.at(query(first + row)) + u32(first + row) % kHeads * kDim;
+    }
+    FMHA_DEVICE i64 stride() const { return 0; }
+  };
+
+  template <class T, int kDim>
+  static FMHA_DEVICE auto rows(GlobalRows<T, kDim> first_head) {
+    if constexpr (kHeads == 1) {
+      return first_head;
+    } else {
+      return Rows<T, kDim>{first_head, 0};
+    }
+  }
+};
+
+}  // namespace fmha
