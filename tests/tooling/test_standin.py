@@ -102,8 +102,8 @@ def test_standin_equals_the_gpu(instruction_set, standin, tmp_path):
     [
         (f"params.results[{len(RESULTS) * BLOCKS * THREADS}].x[0] = 1;", "heap-buffer-overflow"),
         (f"ptx::dynamic_shared()[{SHARED_BYTES}] = 1;", "heap-buffer-overflow"),
-        ("ptx::start_copy<16>(ptx::dynamic_shared(), params.inputs->bits.x + 1, true);", "misaligned"),
-        ("ptx::start_copy<16>(ptx::dynamic_shared(), params.inputs, true);", "copy in flight"),
+        ("ptx::cp_async<16>(ptx::dynamic_shared(), params.inputs->bits.x + 1, true);", "misaligned"),
+        ("ptx::cp_async<16>(ptx::dynamic_shared(), params.inputs, true);", "copy in flight"),
         ("if (ptx::lane() == 3) ptx::sync_block();", "diverged"),
         ("if (ptx::warp_index() == 1) ptx::sync_block();", "some warps exit"),
     ],
