@@ -46,16 +46,16 @@ void check_swizzle(int rows, int columns) {
 
 void check_lse_delta() {
   std::set<int> seen;
-  for (const auto kind : {statistics::kLse, statistics::kDelta}) {
+  for (const auto kind : {lse_delta::kLse, lse_delta::kDelta}) {
     for (int query = 0; query < 128; ++query) {
-      const int offset = statistics::offset(kind, query);
-      CHECK(offset / statistics::kPerQuery / 16 == query / 16 && seen.insert(offset).second);
+      const int offset = lse_delta::offset(kind, query);
+      CHECK(offset / lse_delta::kPerQuery / 16 == query / 16 && seen.insert(offset).second);
     }
     for (int lane = 0; lane < kWarpSize; ++lane) {
-      const int first = statistics::offset(kind, fragment::column(lane, 0));
+      const int first = lse_delta::offset(kind, fragment::column(lane, 0));
       CHECK(first % 4 == 0);
       for (int slot = 0; slot < 4; ++slot)
-        CHECK(statistics::offset(kind, fragment::column(lane, slot)) == first + slot);
+        CHECK(lse_delta::offset(kind, fragment::column(lane, slot)) == first + slot);
     }
   }
 }

@@ -10,22 +10,22 @@
 
 using namespace fmha;
 
-void check_split(const SplitKv& split, const std::vector<int>& blocks) {
+void check_split(const SplitKv& split_kv, const std::vector<int>& blocks) {
   const int batches = blocks.size(), all = std::reduce(blocks.begin(), blocks.end());
-  int places = 0, slots = 0;
+  int places = 0, partials = 0;
   for (const int own : blocks) {
-    const int splits = split.splits_of(own, all);
+    const int splits = split_kv.splits_of(own, all);
     int covered = 0;
     for (int index = 0; index < splits; ++index) {
-      const Span share = KvSplit{0, index, {slots, slots + splits}}.blocks_among({7, 7 + own});
+      const Span share = KvSplit{0, index, {partials, partials + splits}}.blocks_among({7, 7 + own});
       CHECK(share.begin == 7 + covered && !share.empty());
-      CHECK(share.size() <= 2 * greatest(ceil_div(all, split.slots), split.fewest_blocks));
+      CHECK(share.size() <= 2 * greatest(ceil_div(all, split_kv.partials), split_kv.fewest_blocks));
       covered += share.size();
     }
     CHECK(covered == own);
-    places += splits, slots += split.slots_of(splits);
+    places += splits, partials += split_kv.partials_of(splits);
   }
-  CHECK(places <= split.most_splits(split.slots, batches) && slots <= split.slots);
+  CHECK(places <= split_kv.most_splits(split_kv.partials, batches) && partials <= split_kv.partials);
 }
 
 int main() {

@@ -13,7 +13,7 @@ struct BackwardFinish {
   using Params = FinishParams;
 
   static FMHA_DEVICE void run(const Params& params) {
-    constexpr DqAccumLayout kLayout = kConfig.sums;
+    constexpr DqAccumLayout kLayout = kConfig.layout;
     constexpr int kRows = fragment::kWarpRows, kDims = swizzle::kSlabColumns;
     constexpr u32 kSlabs = kLayout.dims / kDims, kWarps = FinishConfig::kThreads / kWarpSize;
     // Last first, since the sums written last are still in L2.

@@ -53,8 +53,8 @@ class BackwardPrepare {
       const float stored = lse * kLog2E;
       if (!no_keys && fabsf(stored) > kLargestPlainScore) scratch.header->has_large_scores = true;
       float* of_head = scratch.lse_delta_of(batch, head);
-      of_head[statistics::offset(statistics::kLse, query)] = no_keys ? ptx::infinity() : stored;
-      of_head[statistics::offset(statistics::kDelta, query)] = no_keys ? 0 : delta;
+      of_head[lse_delta::offset(lse_delta::kLse, query)] = no_keys ? ptx::infinity() : stored;
+      of_head[lse_delta::offset(lse_delta::kDelta, query)] = no_keys ? 0 : delta;
     }
     clear(scratch.dq_accum_of(batch, head, kConfig.dq_accum_dims) + i64(first_query) * kConfig.dq_accum_dims);
   }

@@ -26,7 +26,7 @@ class BuildBlockMask {
     const Band band = params.extras.band_of<kFeatures, kConfig.kv_stationary>(params.band, batch);
     const Span blocks = band.blocks_seen_by(tile, params.stationary_rows, params.block_rows);
     const Span rows{tile * params.stationary_rows, least((tile + 1) * params.stationary_rows, band.rows)};
-    const Span heads{head * params.members, (head + 1) * params.members};
+    const Span heads{head * params.gqa_heads, (head + 1) * params.gqa_heads};
     int* findings = reinterpret_cast<int*>(ptx::dynamic_shared());
     block_list::Writer writer{params.extras.block_mask.of(batch, head, tile)};
     const int warp = ptx::warp_index();

@@ -51,19 +51,20 @@ class SplitKvReduce {
     if (batch >= params.batches) return;
     const int length = kFeatures.bounds ? load_operand(extras.bounds + batch).queries : extras.queries;
     ptx::wait_for_previous_kernel();
-    const Span slots = params.split.slots_used[batch];
-    if (slots.size() == 1) return;
+    const Span partials = params.split_kv.partials_used[batch];
+    if (partials.size() == 1) return;
 
     const int run = warp % row_warps * lanes + ptx::lane() % lanes, first_split = ptx::lane() / lanes;
-    const Run* outputs = reinterpret_cast<const Run*>(params.split.outputs) + least(run, kRuns - 1);
+    const Run* outputs = reinterpret_cast<const Run*>(params.split_kv.outputs) + least(run, kRuns - 1);
     const int step = kWarpSize / lanes;
     Partial merged;
-    for (int first = slots.begin + first_split; first < slots.end; first += kSplitsAtOnce * step) {
+    for (int first = partials.begin + first_split; first < partials.end; first += kSplitsAtOnce * step) {
       Partial splits[kSplitsAtOnce];
 #pragma unroll
       for (int i = 0; i < kSplitsAtOnce; ++i) {
         const i64 stored = extras.query_index(first + i * step, query, head);
-        if (first + i * step < slots.end) splits[i] = {params.split.totals[stored], outputs[stored * kRuns]};
+        if (first + i * step < partials.end)
+          splits[i] = {params.split_kv.totals[stored], outputs[stored * kRuns]};
       }
 #pragma unroll
       for (const Partial& split : splits) merged.add(split);

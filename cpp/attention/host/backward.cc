@@ -31,11 +31,11 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
   const BackwardScratch scratch{
       .header = reinterpret_cast<BackwardScratch::Header*>(memory),
       .all_semaphores = reinterpret_cast<u32*>(memory + sizeof(BackwardScratch::Header)),
-      .all_statistics = reinterpret_cast<float*>(memory + plan.layout.statistics.value),
+      .all_lse_delta = reinterpret_cast<float*>(memory + plan.layout.lse_delta.value),
       .all_dq_accum = reinterpret_cast<float*>(memory + plan.layout.dq_accum.value),
       .heads = int(problem.query_heads),
       .padded_queries = plan.padded_queries};
-  runtime::clear_bytes(scratch.header, plan.layout.statistics.value, given.stream);
+  runtime::clear_bytes(scratch.header, plan.layout.lse_delta.value, given.stream);
   launch(plan.prepare, given.stream,
          PrepareParams{.output = given["output"].data,
                        .output_gradient = given["d_output"].data,

@@ -45,9 +45,9 @@ void attention_forward(const Call& call) {
       .group = int(scheduled.schedule.heads / problem.key_heads),
       .scale = given.attributes.scale,
       .extras = given.with_block_mask(extras, scheduled, problem.band(), scratch + kForwardBlockMaskOffset),
-      .query_batches = queries.batches.score,
-      .key_batches = keys.batches.score,
-      .value_batches = keys.batches.value};
+      .query_batches = queries.batches.qk,
+      .key_batches = keys.batches.qk,
+      .value_batches = keys.batches.vdo};
   const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
   u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
   if (tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), call.stream);

@@ -128,8 +128,8 @@ struct FinishConfig {
 
   DType dtype;
   int head_dim;
-  DqAccumLayout sums;
-  FMHA_FIELDS(FinishConfig, dtype, head_dim, sums);
+  DqAccumLayout layout;
+  FMHA_FIELDS(FinishConfig, dtype, head_dim, layout);
 };
 
 struct FinishParams {

@@ -7,7 +7,7 @@ namespace fmha {
 
 // Two floats for each query: its LSE in base 2, and delta = sum(dO * O) - dLSE. Within 16 queries, the four
 // whose columns one lane holds are adjacent, so that one 16-byte load gets them.
-namespace statistics {
+namespace lse_delta {
 
 enum Kind { kLse, kDelta };
 constexpr int kPerQuery = 2, kBytesPerQuery = 4 * kPerQuery;
@@ -16,7 +16,7 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
   return query / 16 * 32 + kind * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
-}  // namespace statistics
+}  // namespace lse_delta
 
 // One head's float32 accumulator of dQ. It is transposed and in register order, so that a warp adds its 16
 // dims x `chunk_queries` queries with one contiguous reduction.
@@ -46,12 +46,12 @@ struct BackwardScratch {
 
   Header* header;
   u32* all_semaphores;  // For each piece of dQ's accumulator, the next tile to add. Zero at first too.
-  float* all_statistics;
+  float* all_lse_delta;
   float* all_dq_accum;
   int heads, padded_queries;
 
   FMHA_CONSTEXPR float* lse_delta_of(int batch, int head) const {
-    return all_statistics + first_query(batch, head) * statistics::kPerQuery;
+    return all_lse_delta + first_query(batch, head) * lse_delta::kPerQuery;
   }
   FMHA_CONSTEXPR u32* semaphores_of(int batch, int head) const {
     return all_semaphores + first_query(batch, head) / kQueriesPerSemaphore;

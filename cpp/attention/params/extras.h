@@ -141,7 +141,7 @@ struct BlockMaskParams {
   Extras extras;
   Band band;  // Its rows are the stationary side's.
   int tiles, heads;
-  int members;  // The query heads that share a list.
+  int gqa_heads;  // The query heads that share a list.
   int stationary_rows, block_rows;
   const u32* needed;  // As in PackMaskParams.
 };

@@ -17,32 +17,32 @@ struct SplitKv {
   static constexpr int kMostBatches = 512;  // Every block of the grid reads the bounds of all.
   static constexpr int kRun = 4;  // Partial outputs are padded to, and reduced in, runs of this many.
 
-  int slots;
-  int fewest_blocks;  // In a split.
-  Span* slots_used;   // [batch]
-  RowTotals* totals;  // [slot, query, head]
-  float* outputs;     // [slot, query, head, column], not normalised.
+  int partials;         // How many partial results the scratch memory holds.
+  int fewest_blocks;    // In a split.
+  Span* partials_used;  // [batch]
+  RowTotals* totals;    // [partial, query, head]
+  float* outputs;       // [partial, query, head, column], not normalised.
 
   // A batch's splits, from its number of blocks (at least one) and that of all batches.
   FMHA_CONSTEXPR int splits_of(int blocks, int all_blocks) const {
-    return greatest(least(int(i64(blocks) * slots / all_blocks), floor_div(blocks, fewest_blocks)), 1);
+    return greatest(least(int(i64(blocks) * partials / all_blocks), floor_div(blocks, fewest_blocks)), 1);
   }
-  FMHA_CONSTEXPR static int slots_of(int splits) { return splits > 1 ? splits : 0; }
+  FMHA_CONSTEXPR static int partials_of(int splits) { return splits > 1 ? splits : 0; }
 
   // Every batch gets a split, however few its blocks.
-  FMHA_CONSTEXPR static int most_splits(int slots, int batches) { return slots + batches - 1; }
+  FMHA_CONSTEXPR static int most_splits(int partials, int batches) { return partials + batches - 1; }
 };
 
 struct KvSplit {
   int batch, index;
-  Span slots;  // The batch's.
+  Span partials;  // The batch's.
 
-  FMHA_CONSTEXPR bool exists() const { return index < slots.size(); }
-  FMHA_CONSTEXPR int slot() const { return slots.begin + index; }
+  FMHA_CONSTEXPR bool exists() const { return index < partials.size(); }
+  FMHA_CONSTEXPR int partial() const { return partials.begin + index; }
 
   // This split's share of a tile's blocks. It is empty if the block mask left fewer blocks than splits.
   FMHA_CONSTEXPR Span blocks_among(Span all) const {
-    const int each = floor_div(all.size(), slots.size()), longer = all.size() - each * slots.size();
+    const int each = floor_div(all.size(), partials.size()), longer = all.size() - each * partials.size();
     const int begin = all.begin + index * each + least(index, longer);
     return {begin, begin + each + (index < longer)};
   }
@@ -62,7 +62,7 @@ struct SplitKvReduceParams {
   void* output;
   float* lse;
   Extras extras;
-  SplitKv split;
+  SplitKv split_kv;
   int batches;
   int column_lanes;       // A power of two. A warp's other lanes take other splits of the same columns.
   void* unscaled_output;  // The output before dropout's scale, or null.

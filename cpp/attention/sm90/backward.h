@@ -287,7 +287,7 @@ class BackwardSm90 {
 
     const auto bias = pipeline_bias_.take(warp);
     wait_for_mma<kNeedsDs>(acc_S);
-    const auto lse = lse_delta.read(statistics::kLse);
+    const auto lse = lse_delta.read(lse_delta::kLse);
     if (!kAccumulatesDq && last) stationary_qk_.release();
     Accumulator<kBlockRows> raw_S;
     if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
@@ -295,7 +295,7 @@ class BackwardSm90 {
 
     if constexpr (kNeedsDs) {
       wait_for_mma<0>(acc_dP);
-      const auto delta = lse_delta.read(statistics::kDelta);
+      const auto delta = lse_delta.read(lse_delta::kDelta);
       if (last) stationary_vdo_.release();
       if (kCentersTile && last) stationary_qk_.release();
       if constexpr (!kComputesDv) streamed_vdo_.release();

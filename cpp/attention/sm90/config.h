@@ -68,7 +68,7 @@ struct Sm90BackwardConfig {
     int bytes = stationary_qk_stages * swizzle::tile_bytes(kStationaryRows, head_dim) +
                 kStreamedQkStages * swizzle::tile_bytes(block_rows, head_dim) +
                 streamed_vdo_stages * swizzle::tile_bytes(block_rows, value_dim) +
-                kStreamedQkStages * block_rows * statistics::kBytesPerQuery + sm90::kControlBytes;
+                kStreamedQkStages * block_rows * lse_delta::kBytesPerQuery + sm90::kControlBytes;
     if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kStationaryRows, value_dim);
     bytes += features.bias.stages * (pass.kv_stationary() ? swizzle::tile_bytes(block_rows, kStationaryRows)
                                                           : swizzle::tile_bytes(kStationaryRows, block_rows));

@@ -78,7 +78,7 @@ class DsRowSums {
       const float lse = load_operand(job.lse + index);
       if (lse == -ptx::infinity()) continue;
       float& delta =
-          job.scratch.lse_delta_of(work.batch, work.head)[statistics::offset(statistics::kDelta, query)];
+          job.scratch.lse_delta_of(work.batch, work.head)[lse_delta::offset(lse_delta::kDelta, query)];
       if (job.lse_gradient) error -= load_operand(job.lse_gradient + index);
       if (extras.sinks) {
         const float sink = load_operand(extras.sinks + extras.head_index(work.batch, work.head));

@@ -82,12 +82,12 @@ class OnlineSoftmax {
                  {Row::unscaled(normalisers[0], frag_.extras), Row::unscaled(normalisers[1], frag_.extras)});
   }
 
-  // In place of `finalize`, for one split of split-KV. `totals` is [slot, query, head].
-  FMHA_DEVICE void store_partial(RowTotals* totals, int slot) const {
+  // In place of `finalize`, for one split of split-KV. `totals` is [partial, query, head].
+  FMHA_DEVICE void store_partial(RowTotals* totals, int partial) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row own = row(half);
-      if (stores(half)) totals[frag_.extras.query_index(slot, own.query, own.head)] = own.totals;
+      if (stores(half)) totals[frag_.extras.query_index(partial, own.query, own.head)] = own.totals;
     }
   }
 

@@ -22,15 +22,15 @@ class BackwardWarp {
                        kBlockRows = kTiling.block_rows;
   static constexpr int kQkColumns = kConfig.qk_columns(), kVdoColumns = kConfig.vdo_columns();
   static constexpr int kVdoOffset = kConfig.streamed_vdo_offset(),
-                       kLseDeltaOffset = kConfig.statistics_offset();
+                       kLseDeltaOffset = kConfig.lse_delta_offset();
   static constexpr bool kWhole = kConfig.whole(), kKvStationary = kPass.kv_stationary();
   static constexpr bool kNeedsDs = kPass.needs_score_gradient(), kAccumulatesDq = kPass.accumulates_dq();
   static constexpr bool kComputesDqk = kPass.gives_qk_gradient(), kComputesDv = kPass.value_gradient,
                         kIsShiftPass = kPass.gives_shift_gradient();
   static constexpr bool kCentersRows = kFeatures.centers_keys && !kKvStationary;
 
-  using GemmS = ChunkedGemm<kTiling, kConfig.scores>;
-  using GemmDp = ChunkedGemm<kTiling, kConfig.values>;
+  using GemmS = ChunkedGemm<kTiling, kConfig.qk>;
+  using GemmDp = ChunkedGemm<kTiling, kConfig.vdo>;
   using StreamedTile = StagedTile<kType, kBlockRows>;
   using LseDelta = ColumnLseDelta<kBlockRows>;
   using Frag = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
@@ -86,7 +86,7 @@ class BackwardWarp {
   FMHA_DEVICE auto streamed_vdo(MainloopState at) const {
     return streamed<GemmDp>(params_.streamed_vdo, job_.streamed_batches.vdo, at);
   }
-  FMHA_DEVICE KeyCenter<kType, kConfig.scores.dim> key_center() const {
+  FMHA_DEVICE KeyCenter<kType, kConfig.qk.dim> key_center() const {
     return {job_, work_.batch, kKvStationary ? job_.stationary_head(kPass, work_) : first_head_};
   }
   FMHA_DEVICE int first_streamed_row(MainloopState at) const {
@@ -116,9 +116,9 @@ class BackwardWarp {
           job_.scratch.lse_delta_of(work_.batch, first_head_ + at.gqa_head), first_streamed_row(at));
       // One float for each thread, so that no warp diverges.
 #pragma unroll
-      for (int first = 0; first < kBlockRows * statistics::kPerQuery; first += kThreads) {
+      for (int first = 0; first < kBlockRows * lse_delta::kPerQuery; first += kThreads) {
         const int own = first + ptx::thread_index();
-        if (first + warp_ * kWarpSize < kBlockRows * statistics::kPerQuery) {
+        if (first + warp_ * kWarpSize < kBlockRows * lse_delta::kPerQuery) {
           copy_async<sizeof(float)>(stage + kLseDeltaOffset + own * sizeof(float), source + own, true);
         }
       }
@@ -153,15 +153,15 @@ class BackwardWarp {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if constexpr (kComputesDv) {
-        store_gradient<kType, kPass, kConfig.values.dim>(job_.value_gradient, job_, work_, first_row(tile),
-                                                         first_column_, acc_dV_[tile],
-                                                         value_gradient_scale<kFeatures>(job_));
+        store_gradient<kType, kPass, kConfig.vdo.dim>(job_.value_gradient, job_, work_, first_row(tile),
+                                                      first_column_, acc_dV_[tile],
+                                                      value_gradient_scale<kFeatures>(job_));
       }
       if constexpr (kCentersRows)
         dS_row_sums_[tile].remove_center(key_center(), acc_dQK_[tile], first_column_);
       if constexpr (kComputesDqk) {
-        store_gradient<kType, kPass, kConfig.scores.dim>(job_.qk_gradient, job_, work_, first_row(tile),
-                                                         first_column_, acc_dQK_[tile], scale_);
+        store_gradient<kType, kPass, kConfig.qk.dim>(job_.qk_gradient, job_, work_, first_row(tile),
+                                                     first_column_, acc_dQK_[tile], scale_);
       }
       if constexpr (kIsShiftPass) dS_row_sums_[tile].store(job_, work_, first_row(tile));
     }
@@ -175,7 +175,7 @@ class BackwardWarp {
     char* stage = pipeline_.advance([&](char* free) {
       if (next.steps_left > 0) load_first_stage(free, next);
     });
-    const auto lse_delta = [&](int tile, statistics::Kind kind) {
+    const auto lse_delta = [&](int tile, lse_delta::Kind kind) {
       if constexpr (kKvStationary) {
         return reinterpret_cast<const LseDelta*>(stage + kLseDeltaOffset)->read(kind);
       } else {
@@ -191,8 +191,8 @@ class BackwardWarp {
       SoftmaxGradient<kType, Frag> softmax_grad(job_, {job_.extras, work_.batch, head, first_row(tile)},
                                                 block, scale_);
       auto raw_S = acc_S[tile];
-      softmax_grad.recompute_P(acc_S[tile], lse_delta(tile, statistics::kLse), masks[tile], large_scores_);
-      const auto delta = lse_delta(tile, statistics::kDelta);
+      softmax_grad.recompute_P(acc_S[tile], lse_delta(tile, lse_delta::kLse), masks[tile], large_scores_);
+      const auto delta = lse_delta(tile, lse_delta::kDelta);
       if constexpr (kIsShiftPass) {
         dS_row_sums_[tile].add(softmax_grad, acc_dP[tile], acc_S[tile], raw_S, delta);
       } else if constexpr (kNeedsDs) {

@@ -12,23 +12,21 @@ namespace fmha {
 // Shared memory holds the resident queries, then the stages.
 struct WarpForwardConfig {
   WarpTiling tiling;
-  Chunking scores;
+  Chunking qk;
   int value_dim;
   int slice;  // How many columns of O a block computes. Each slice recomputes S.
   Features features;
   int page_size;  // Zero unless the KV cache is paged.
   bool split_kv;
-  FMHA_FIELDS(WarpForwardConfig, tiling, scores, value_dim, slice, features, page_size, split_kv);
+  FMHA_FIELDS(WarpForwardConfig, tiling, qk, value_dim, slice, features, page_size, split_kv);
 
   // Packed GQA heads need not divide the tile, since there is then only one tile.
   FMHA_CONSTEXPR int tile_queries() const { return tiling.stationary_rows() / features.packed_gqa_heads; }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice); }
   FMHA_CONSTEXPR int stage_bytes() const {
-    return greatest(scores.stage_bytes(tiling), tiling.block_bytes(slice));
+    return greatest(qk.stage_bytes(tiling), tiling.block_bytes(slice));
   }
-  FMHA_CONSTEXPR int shared_bytes() const {
-    return scores.resident_bytes(tiling) + kWarpStages * stage_bytes();
-  }
+  FMHA_CONSTEXPR int shared_bytes() const { return qk.resident_bytes(tiling) + kWarpStages * stage_bytes(); }
 };
 
 struct WarpForwardParams {
@@ -37,7 +35,7 @@ struct WarpForwardParams {
   Extents key_extents;  // The pool's, if there are pages.
   ForwardJob job;
   PageTable pages;
-  SplitKv split;
+  SplitKv split_kv;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };
 
@@ -49,35 +47,32 @@ struct WarpForwardParams {
 struct WarpBackwardConfig {
   WarpTiling tiling;
   Pass pass;
-  Chunking scores, values;
+  Chunking qk, vdo;
   int slice;         // How many columns of its one gradient a block computes, or zero for a whole pass.
   int dq_accum_run;  // As in DqAccumLayout.
   Features features;
-  FMHA_FIELDS(WarpBackwardConfig, tiling, pass, scores, values, slice, dq_accum_run, features);
+  FMHA_FIELDS(WarpBackwardConfig, tiling, pass, qk, vdo, slice, dq_accum_run, features);
 
   FMHA_CONSTEXPR bool whole() const { return slice == 0; }
-  FMHA_CONSTEXPR int qk_columns() const {
-    return whole() ? scores.chunk : pass.gives_qk_gradient() ? slice : 0;
-  }
-  FMHA_CONSTEXPR int vdo_columns() const { return whole() ? values.chunk : pass.value_gradient ? slice : 0; }
+  FMHA_CONSTEXPR int qk_columns() const { return whole() ? qk.chunk : pass.gives_qk_gradient() ? slice : 0; }
+  FMHA_CONSTEXPR int vdo_columns() const { return whole() ? vdo.chunk : pass.value_gradient ? slice : 0; }
   FMHA_CONSTEXPR int slices() const {
-    return whole() || pass.gives_shift_gradient()
-               ? 1
-               : ceil_div(pass.value_gradient ? values.dim : scores.dim, slice);
+    return whole() || pass.gives_shift_gradient() ? 1
+                                                  : ceil_div(pass.value_gradient ? vdo.dim : qk.dim, slice);
   }
 
   // Warps compute a step's partial dQ in pieces of kDqPieceDims dims x a chunk of queries.
   static constexpr int kDqPieceDims = 32;
   FMHA_CONSTEXPR DqAccumLayout dq_accum() const {
-    const bool plenty = tiling.block_rows / 32 * ceil_div(scores.dim, kDqPieceDims) >= tiling.warps;
+    const bool plenty = tiling.block_rows / 32 * ceil_div(qk.dim, kDqPieceDims) >= tiling.warps;
     return {.chunk_queries = plenty ? 32 : 16,
-            .dims = round_up(scores.dim, swizzle::kSlabColumns),
+            .dims = round_up(qk.dim, swizzle::kSlabColumns),
             .run = dq_accum_run};
   }
 
-  FMHA_CONSTEXPR int resident_vdo_offset() const { return scores.resident_bytes(tiling); }
+  FMHA_CONSTEXPR int resident_vdo_offset() const { return qk.resident_bytes(tiling); }
   FMHA_CONSTEXPR int dS_offset() const {
-    return resident_vdo_offset() + (pass.needs_score_gradient() ? values.resident_bytes(tiling) : 0);
+    return resident_vdo_offset() + (pass.needs_score_gradient() ? vdo.resident_bytes(tiling) : 0);
   }
   FMHA_CONSTEXPR int stages_offset() const {
     return dS_offset() + (pass.accumulates_dq() ? tiling.stationary_bytes(tiling.block_rows) : 0);
@@ -86,15 +81,15 @@ struct WarpBackwardConfig {
 
   // Within a step's last stage.
   FMHA_CONSTEXPR int streamed_vdo_offset() const { return tiling.block_bytes(qk_columns()); }
-  FMHA_CONSTEXPR int statistics_offset() const {
+  FMHA_CONSTEXPR int lse_delta_offset() const {
     return streamed_vdo_offset() + tiling.block_bytes(vdo_columns());
   }
 
   FMHA_CONSTEXPR int stage_bytes() const {
     const int last =
-        statistics_offset() + pass.kv_stationary() * tiling.block_rows * statistics::kBytesPerQuery;
-    return greatest(last, greatest(scores.stage_bytes(tiling),
-                                   pass.needs_score_gradient() ? values.stage_bytes(tiling) : 0));
+        lse_delta_offset() + pass.kv_stationary() * tiling.block_rows * lse_delta::kBytesPerQuery;
+    return greatest(
+        last, greatest(qk.stage_bytes(tiling), pass.needs_score_gradient() ? vdo.stage_bytes(tiling) : 0));
   }
 };
 

@@ -8,15 +8,15 @@
 
 namespace fmha {
 
-// dQ sums over all warps' keys, so dS goes through shared memory. It is computed transposed, dQ^T = K^T @
-// dS^T, to suit the accumulator's layout.
+// dQ sums over all the warps' keys, so dS goes through shared memory. To suit the accumulator's layout, it is
+// computed transposed: dQ^T = K^T @ dS^T.
 template <WarpBackwardConfig kConfig>
 class WarpDqAccumulator {
   static constexpr WarpTiling kTiling = kConfig.tiling;
   static constexpr int kTiles = kTiling.row_tiles, kBlockRows = kTiling.block_rows,
                        kWarpRows = kTiling.warp_rows();
   using Tile = StagedTile<kTiling.dtype, kTiling.stationary_rows()>;
-  using Center = KeyCenter<kTiling.dtype, kConfig.scores.dim>;
+  using Center = KeyCenter<kTiling.dtype, kConfig.qk.dim>;
 
  public:
   FMHA_DEVICE WarpDqAccumulator(char* memory, int warp) : dS_{memory}, warp_(warp) {}
@@ -39,7 +39,7 @@ class WarpDqAccumulator {
                           Center center) const {
     constexpr DqAccumLayout kLayout = kConfig.dq_accum();
     constexpr int kDims = WarpBackwardConfig::kDqPieceDims, kQueries = kLayout.chunk_queries;
-    constexpr int kChunks = kBlockRows / kQueries, kPieces = kChunks * ceil_div(kConfig.scores.dim, kDims);
+    constexpr int kChunks = kBlockRows / kQueries, kPieces = kChunks * ceil_div(kConfig.qk.dim, kDims);
     ptx::sync_block();
 #pragma unroll 1
     for (u32 piece = warp_; piece < kPieces; piece += kTiling.warps) {

@@ -20,8 +20,8 @@ class ForwardWarp {
                        kHeads = kFeatures.packed_gqa_heads;
   static constexpr int kTileRows = kTiling.stationary_rows(), kTileQueries = kConfig.tile_queries();
   static constexpr int kWarpRows = kTiling.warp_rows(), kSlices = kConfig.slices();
-  static constexpr int kStagesOffset = kConfig.scores.resident_bytes(kTiling);
-  static constexpr int kHeadDim = kConfig.scores.dim, kValueDim = kConfig.value_dim,
+  static constexpr int kStagesOffset = kConfig.qk.resident_bytes(kTiling);
+  static constexpr int kHeadDim = kConfig.qk.dim, kValueDim = kConfig.value_dim,
                        kPageSize = kConfig.page_size;
   static constexpr bool kSplitKv = kConfig.split_kv;
 
@@ -40,13 +40,13 @@ class ForwardWarp {
       // Heads vary fastest, since their keys are adjacent in memory.
       const int grid_index = floor_div(index, job.schedule.heads),
                 head = index - grid_index * job.schedule.heads;
-      const KvSplit split = find_split(params.split, grid_index, job.schedule.batches, [&](int batch) {
+      const KvSplit split = find_split(params.split_kv, grid_index, job.schedule.batches, [&](int batch) {
         return greatest(
             job.band_of<kFeatures>({0, 0, batch}).blocks_seen_by(0, kTileQueries, kBlockKeys).size(), 1);
       });
       if (!split.exists()) return;
       if (split.index == 0 && head == 0 && ptx::thread_index() == 0)
-        params.split.slots_used[split.batch] = split.slots;
+        params.split_kv.partials_used[split.batch] = split.partials;
       ForwardWarp(params, {0, head, split.batch}, split).mainloop();
     } else {
       ForwardWarp(params, job.schedule.at(index), {}).mainloop();
@@ -100,7 +100,7 @@ class ForwardWarp {
     auto queries = query_rows<const Element<kType>, kHeadDim>(params_.query, batch_in(job_.query_batches),
                                                               work_.tile * kTileRows);
 
-    using GemmS = ChunkedGemm<kTiling, kConfig.scores, decltype(queries)>;
+    using GemmS = ChunkedGemm<kTiling, kConfig.qk, decltype(queries)>;
     const GemmS gemm_S(ptx::dynamic_shared(), queries);
     CpAsyncPipeline<kConfig.stage_bytes()> pipeline(ptx::dynamic_shared() + kStagesOffset);
     if (!kSplitKv || !positions.empty()) {
@@ -142,10 +142,10 @@ class ForwardWarp {
   // Every slice stores the same LSE, or the same partial totals.
   FMHA_DEVICE void epilogue(int row, const Softmax& softmax, const Output& acc_O) const {
     if constexpr (kSplitKv) {
-      if (split_.slots.size() > 1) {
-        softmax.store_partial(params_.split.totals, split_.slot());
-        const auto rows =
-            query_rows<float, round_up(kValueDim, SplitKv::kRun)>(params_.split.outputs, split_.slot(), row);
+      if (split_.partials.size() > 1) {
+        softmax.store_partial(params_.split_kv.totals, split_.partial());
+        const auto rows = query_rows<float, round_up(kValueDim, SplitKv::kRun)>(params_.split_kv.outputs,
+                                                                                split_.partial(), row);
         return store<DType::kFloat32>(rows, first_column_, acc_O, {1, 1});
       }
     }

@@ -85,7 +85,7 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
         for (const int chunk_width : widths(problem.dtype)) {
           const WarpForwardConfig config{
               .tiling = tiling,
-              .scores = {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
+              .qk = {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
               .value_dim = value_dim,
               .slice = slice,
               .features = features,
@@ -110,14 +110,14 @@ std::optional<WarpBackwardConfig> choose_whole_pass(const AttentionProblem& prob
   if (greatest(problem.head_dim, problem.value_dim) > kWidest) return std::nullopt;
   // Only this atom has both the transposing loads and the shared memory for it.
   if (pass.accumulates_dq() && choice.atom != Atom::kAmpere) return std::nullopt;
-  const Chunking scores{int(problem.head_dim), round_up(problem.head_dim, 16), true};
-  const Chunking values{int(problem.value_dim), round_up(problem.value_dim, 16), true};
-  const int columns = pass.gives_qk_gradient() * scores.chunk + pass.value_gradient * values.chunk;
+  const Chunking qk{int(problem.head_dim), round_up(problem.head_dim, 16), true};
+  const Chunking vdo{int(problem.value_dim), round_up(problem.value_dim, 16), true};
+  const int columns = pass.gives_qk_gradient() * qk.chunk + pass.value_gradient * vdo.chunk;
   for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, columns, score_blocks(problem, pass))) {
     const WarpBackwardConfig config{tiling,
                                     pass,
-                                    scores,
-                                    values,
+                                    qk,
+                                    vdo,
                                     0,
                                     choice.target.instruction_set >= 90 ? 4 : 1,
                                     problem.backward_features(pass)};
@@ -138,10 +138,9 @@ std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& pro
       for (const WarpTiling tiling :
            tilings(problem.dtype, choice.atom, slice + kOverhead, score_blocks(problem, pass))) {
         for (const int chunk_width : widths(problem.dtype)) {
-          const Chunking scores{head_dim, piece(head_dim, chunk_width, problem.dtype), residents >= 1};
-          const Chunking values{value_dim, piece(value_dim, chunk_width, problem.dtype), residents == 2};
-          const WarpBackwardConfig config{
-              tiling, pass, scores, values, slice, 1, problem.backward_features(pass)};
+          const Chunking qk{head_dim, piece(head_dim, chunk_width, problem.dtype), residents >= 1};
+          const Chunking vdo{value_dim, piece(value_dim, chunk_width, problem.dtype), residents == 2};
+          const WarpBackwardConfig config{tiling, pass, qk, vdo, slice, 1, problem.backward_features(pass)};
           if (fits(blocks_wanted(tiling), config.shared_bytes(), choice.target)) return config;
         }
       }

@@ -163,8 +163,8 @@ BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& l
   const int dims =
       may_accumulate_dq(problem, lengths) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
   BackwardLayout at;
-  at.statistics = sizeof(BackwardScratch::Header) + round_up(semaphores * sizeof(u32), 256);
-  at.dq_accum = at.statistics + rows * statistics::kBytesPerQuery;
+  at.lse_delta = sizeof(BackwardScratch::Header) + round_up(semaphores * sizeof(u32), 256);
+  at.dq_accum = at.lse_delta + rows * lse_delta::kBytesPerQuery;
   at.block_mask = at.dq_accum + rows * (dims * sizeof(float));
   at.bytes = at.block_mask + block_mask_bytes(problem, lengths);
   return at;

@@ -7,7 +7,7 @@ namespace fmha {
 
 // Offsets in the scratch memory, which starts with its header and the dQ semaphores.
 struct BackwardLayout {
-  Size statistics, dq_accum, block_mask, bytes;
+  Size lse_delta, dq_accum, block_mask, bytes;
 };
 
 struct BackwardPass {

@@ -33,7 +33,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
                       .streamed_bytes = problem.keys * problem.key_and_value_bytes()};
   ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice.target);
   if (split)
-    scheduled.kernel.blocks = SplitKv::most_splits(split->slots, grid.batches) * grid.heads * tiled.slices;
+    scheduled.kernel.blocks = SplitKv::most_splits(split->partials, grid.batches) * grid.heads * tiled.slices;
   scheduled.block_mask = plan_block_mask(problem, false, tiled.stationary_rows, packed_heads, choice.target);
   return {choice, scheduled, split, split_kv_offset};
 }

@@ -33,21 +33,21 @@ i64 table_bytes(const AttentionProblem& problem) {
   return round_up(problem.batches * sizeof(Span), sizeof(RowTotals));
 }
 
-i64 slot_totals_bytes(const AttentionProblem& problem) {
+i64 partial_totals_bytes(const AttentionProblem& problem) {
   return problem.queries * problem.query_heads * sizeof(RowTotals);
 }
 
-i64 slot_bytes(const AttentionProblem& problem) {
+i64 partial_bytes(const AttentionProblem& problem) {
   const i64 outputs = problem.queries * problem.query_heads * round_up(problem.value_dim, SplitKv::kRun);
-  return slot_totals_bytes(problem) + outputs * sizeof(float);
+  return partial_totals_bytes(problem) + outputs * sizeof(float);
 }
 
-// The slots for partial results, on a GPU that runs this many tiles at once. Zero means no split.
+// How many partial results to make, on a GPU that runs this many tiles at once. Zero means no split.
 //
 // One wave of blocks has enough loads in flight, and more would only add results to reduce. But if the splits
 // cannot nearly fill a wave, or the batches overflow it, a few tiles would run on alone. Several waves of
 // shorter, but still long, splits shorten that tail.
-int count_slots(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
+int count_partials(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
   if (!problem.is_short() || problem.batches > SplitKv::kMostBatches) return 0;
   const int keys = most_keys_seen(problem);
   const bool countable = problem.batches * ceil_div(problem.keys, 16) <= std::numeric_limits<int>::max();
@@ -58,11 +58,11 @@ int count_slots(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
   const i64 most =
       std::max(kMostWaves * wave, problem.batches <= kMostWaves * wave ? 2 * problem.batches : 0);
   const i64 wanted = fills_wave ? wave : std::clamp(problem.batches * (keys / kLongSplitKeys), wave, most);
-  const i64 slots =
+  const i64 partials =
       std::min({wanted, problem.batches * ceil_div(keys, fewest_keys(problem)),
-                (std::min(bytes, kMostSplitBytes) - table_bytes(problem)) / slot_bytes(problem)});
+                (std::min(bytes, kMostSplitBytes) - table_bytes(problem)) / partial_bytes(problem)});
   // Without bounds all batches are alike, and so all are split or none.
-  return slots < (problem.features.bounds ? 2 : 2 * problem.batches) ? 0 : int(slots);
+  return partials < (problem.features.bounds ? 2 : 2 * problem.batches) ? 0 : int(partials);
 }
 
 KernelPlan plan_reduce(const AttentionProblem& problem, int column_lanes, const Target& target) {
@@ -82,7 +82,7 @@ KernelPlan plan_reduce(const AttentionProblem& problem, int column_lanes, const 
 }  // namespace
 
 SplitKv SplitKvPlan::in(char* memory) const {
-  return {slots, fewest_blocks, reinterpret_cast<Span*>(memory),
+  return {partials, fewest_blocks, reinterpret_cast<Span*>(memory),
           reinterpret_cast<RowTotals*>(memory + totals_offset),
           reinterpret_cast<float*>(memory + outputs_offset)};
 }
@@ -91,25 +91,25 @@ Size split_kv_bytes(const AttentionProblem& problem, const Lengths& lengths) {
   if (!lengths.are_known()) return !lengths.queries.is_known() || problem.is_short() ? kMostSplitBytes : 0;
   const int warps = ceil_div(tile_rows(problem), fragment::kWarpRows);
   const i64 most = kMostMultiprocessors * kResidentWarps / warps;
-  // A smaller GPU can want more slots: the largest that takes several waves wants the most.
+  // A smaller GPU can want more partials: the largest that takes several waves wants the most.
   const i64 crowded = std::min(most, 2 * problem.batches * tiles_of_a_batch(problem) - 1);
-  const int slots =
-      greatest(count_slots(problem, most, kMostSplitBytes), count_slots(problem, crowded, kMostSplitBytes));
-  return slots ? table_bytes(problem) + slots * slot_bytes(problem) : 0;
+  const int partials = greatest(count_partials(problem, most, kMostSplitBytes),
+                                count_partials(problem, crowded, kMostSplitBytes));
+  return partials ? table_bytes(problem) + partials * partial_bytes(problem) : 0;
 }
 
 std::optional<SplitKvPlan> plan_split_kv(const AttentionProblem& problem, const TiledKernel& tiled, i64 bytes,
                                          const Device& device, const Target& target) {
   const int resident =
       least(target.resident_blocks(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
-  const int slots = count_slots(problem, device.multiprocessors * resident / tiled.slices, bytes);
-  if (slots == 0) return std::nullopt;
+  const int partials = count_partials(problem, device.multiprocessors * resident / tiled.slices, bytes);
+  if (partials == 0) return std::nullopt;
   // A lane has four splits or more to add, and adjacent lanes read at least 64 bytes.
-  const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(slots / problem.batches / 4, 1, 8));
-  return SplitKvPlan{slots,
+  const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(partials / problem.batches / 4, 1, 8));
+  return SplitKvPlan{partials,
                      ceil_div(fewest_keys(problem), tiled.block_rows),
                      table_bytes(problem),
-                     table_bytes(problem) + slots * slot_totals_bytes(problem),
+                     table_bytes(problem) + partials * partial_totals_bytes(problem),
                      plan_reduce(problem, column_lanes, target),
                      column_lanes};
 }

@@ -6,9 +6,9 @@
 
 namespace fmha {
 
-// The memory has the slots that each batch used, then the totals, and then the outputs.
+// The memory has the span of each batch's partial results, then the totals, and then the outputs.
 struct SplitKvPlan {
-  int slots, fewest_blocks;
+  int partials, fewest_blocks;
   i64 totals_offset, outputs_offset;
   KernelPlan reduce;
   int column_lanes;  // As in SplitKvReduceParams.
