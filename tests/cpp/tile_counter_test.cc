@@ -1,10 +1,7 @@
-// Tiles that wait for earlier ones are drawn from the counter, however few they are.
-#include "attention/host/plan/mod_code.cc"
-#include "attention/host/plan/problem.cc"
+// Tiles that wait for earlier ones come from the tile counter, however few they are.
 #include "attention/host/plan/schedule.cc"
 #include "check.h"
-#include "host/devices.cc"
-#include "host/dispatch.cc"
+#include "host/devices.h"
 #include "host/kernel.cc"
 
 using namespace fmha;
@@ -12,7 +9,7 @@ using namespace fmha;
 int main() {
   const Device device = described_devices().at("sm_90");
   const Target target{90, 90, device.shared_bytes_per_block, false};
-  const TiledKernel tiled{.config = ConfigText("Config")};
+  const TiledKernel tiled{};
   for (int tiles = 1; tiles <= 300; ++tiles) {
     for (const int heads : {1, 3}) {
       for (const bool wait : {false, true}) {
