@@ -83,10 +83,10 @@ def test_standin(name, standin, tmp_path):
 
 PRODUCT_FAULTS = {
     "scale-of-the-block-before": ("gemm/params/weight_format.h", "+ phase) /", "+ phase / 2) /", "y"),
-    "no-barrier-before-the-sums": (
+    "no-barrier-before-the-epilogue": (
         "gemm/warp/quantized.h",
-        "sums[i]);\n    ptx::sync_block();",
-        "sums[i]);",
+        "acc[i]);\n    ptx::sync_block();",
+        "acc[i]);",
         "y",
     ),
 }

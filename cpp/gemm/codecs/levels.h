@@ -11,7 +11,7 @@ namespace fmha {
 // A float32 level's weight is rounded once. 16-bit levels are counted in a unit: a power of two that brings
 // the largest between 1 and 2. A scale times the unit is then as large as its block's weights can be. Where
 // 16 bits still lack the range, a weight is infinite or NaN, never just wrong, and ResultRun mends its sums.
-template <GemmTiling kTiling>
+template <QuantizedTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
@@ -20,7 +20,7 @@ class Levels {
   static constexpr int kMiddle = 1 << (kFormat.bits - 1), kEntryBytes = kTiling.table_copies * 4;
 
  public:
-  FMHA_DEVICE Levels(char* shared, const GemmJob& job, int batch)
+  FMHA_DEVICE Levels(char* shared, const QuantizedJob& job, int batch)
       : entries_(shared + kTiling.table_offset()),
         table_(reinterpret_cast<const int*>(job.table) +
                (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits)) {
@@ -39,10 +39,10 @@ class Levels {
   // Writes each byte's entry, for four lanes at a time. A barrier must follow.
   template <int kThreads>
   FMHA_DEVICE void fill(int thread) const {
-    constexpr int kRuns = kTiling.table_bytes() / 16;
+    constexpr int kVectors = kTiling.table_bytes() / 16;
 #pragma unroll
-    for (int first = 0; first < kRuns; first += kThreads) {
-      if (first + kThreads > kRuns && first + thread >= kRuns) break;
+    for (int first = 0; first < kVectors; first += kThreads) {
+      if (first + kThreads > kVectors && first + thread >= kVectors) break;
       const int byte = floor_div(first + thread, kEntryBytes / 16);
       char* to = entries_ + (first + thread) * 16;
       if constexpr (kInFloat32) {

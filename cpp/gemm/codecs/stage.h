@@ -7,26 +7,25 @@
 namespace fmha {
 
 // Where a slot's codes start in the weight.
-struct WeightCorner {
+struct WeightOrigin {
   int input, output;
 };
 
-template <GemmTiling kTiling>
-struct Slot {
+template <QuantizedTiling kTiling>
+struct QuantizedStage {
   static constexpr int kCodes = kTiling.codes_offset(), kScales = kTiling.scales_offset(),
                        kOffsets = kScales + kTiling.scale_box().bytes();
-  char bytes[kTiling.slot_bytes()];  // x comes first.
+  char bytes[kTiling.stage_bytes()];  // x comes first.
 
-  static FMHA_DEVICE WeightCorner corner(const GemmTile& tile, int depth) {
-    return kTiling.transposed ? WeightCorner{tile.first_result, depth}
-                              : WeightCorner{depth, tile.first_result};
+  static FMHA_DEVICE WeightOrigin origin(const QuantizedTile& tile, int k) {
+    return kTiling.transposed ? WeightOrigin{tile.first_n, k} : WeightOrigin{k, tile.first_n};
   }
 
   // Calls `copy<box>(to, matrix, row, column)` for each box of the step that starts at `depth`.
   template <class Matrix, class Copy>
-  FMHA_DEVICE void fill(const GemmOperands<Matrix>& from, const GemmTile& tile, int depth, Copy copy) {
+  FMHA_DEVICE void fill(const QuantizedOperands<Matrix>& from, const QuantizedTile& tile, int k, Copy copy) {
     constexpr Box kX = kTiling.x_box(), kScale = kTiling.scale_box();
-    const WeightCorner at = corner(tile, depth);
+    const WeightOrigin at = origin(tile, k);
     const int code_row = floor_div(at.input, kTiling.format.codes_in_byte());
     const int scale_row = floor_div(at.input, kTiling.format.block_size);
     copy.template operator()<kTiling.code_box()>(bytes + kCodes, from.codes, code_row, at.output);
@@ -34,9 +33,8 @@ struct Slot {
     if constexpr (kTiling.format.has_offsets)
       copy.template operator()<kScale>(bytes + kOffsets, from.offsets, scale_row, at.output);
 #pragma unroll
-    for (int slab = 0; slab < kTiling.depth / kX.columns; ++slab) {
-      copy.template operator()<kX>(bytes + slab * kX.bytes(), from.x, tile.first_token,
-                                   depth + slab * kX.columns);
+    for (int slab = 0; slab < kTiling.k / kX.columns; ++slab) {
+      copy.template operator()<kX>(bytes + slab * kX.bytes(), from.x, tile.first_m, k + slab * kX.columns);
     }
   }
 

@@ -9,8 +9,8 @@ namespace fmha {
 
 // Where rows or columns are interleaved, each 16 of them are in the order of tile/atoms_int8_float64.h.
 template <DenseConfig kConfig, bool kRowsInterleaved = false, bool kColumnsInterleaved = false>
-class DenseResults {
-  static constexpr DenseEpilogue kEpilogue = kConfig.epilogue;
+class DenseEpilogue {
+  static constexpr DenseEpilogueConfig kEpilogue = kConfig.epilogue;
   static constexpr DType kResult = kEpilogue.result_dtype;
   static constexpr int kRuns = kConfig.batch_runs;
   using Result = Element<kResult>;
@@ -27,9 +27,9 @@ class DenseResults {
   }
 
  public:
-  template <int kColumns, class Sum>
+  template <int kColumns, class Accum>
   static FMHA_DEVICE void store(const DenseJob& job, int batch, int first_row, int first_column,
-                                const Accumulator<kColumns, Sum>& sums) {
+                                const Accumulator<kColumns, Accum>& acc) {
     using Number = decltype(as_number(0));
     const int lane = ptx::lane();
 #pragma unroll
@@ -41,8 +41,8 @@ class DenseResults {
       };
       const Number row_scale = kEpilogue.scales_rows ? load(job.row_scales, Number()) : 1;
       const Number beta = kEpilogue.adds ? load(job.beta, Number()) : 0;
-      const auto finished = [&](int slot, int column) {
-        Number x = as_number(sums.at(half, slot)) * row_scale;
+      const auto scaled = [&](int slot, int column) {
+        Number x = as_number(acc.at(half, slot)) * row_scale;
         if constexpr (kEpilogue.scales_columns)
           x *= load(job.column_scales, Number(), job.column_scales.column_offset(column));
         if constexpr (kEpilogue.adds)
@@ -55,10 +55,10 @@ class DenseResults {
       };
       const auto rounded_pair = [&](int pair) {
         const int slot = kColumnsInterleaved ? pair / 2 * 4 + pair % 2 : 2 * pair, column = column_of(pair);
-        return rounded(finished(slot, column), finished(slot + 1 + kColumnsInterleaved, column + 1));
+        return rounded(scaled(slot, column), scaled(slot + 1 + kColumnsInterleaved, column + 1));
       };
-      Result* to = static_cast<Result*>(job.result) + (i64(batch) * job.rows + row) * job.columns;
-      write_row<kColumns>(to, row < job.rows ? job.columns : 0, first_column, column_of, rounded_pair);
+      Result* to = static_cast<Result*>(job.result) + (i64(batch) * job.m + row) * job.n;
+      write_row<kColumns>(to, row < job.m ? job.n : 0, first_column, column_of, rounded_pair);
     }
   }
 
@@ -83,7 +83,7 @@ class DenseResults {
   template <int kColumns>
   static FMHA_DEVICE void write_row(Result* to, int columns, int first_column, auto column_of,
                                     auto rounded_pair) {
-    if constexpr (sizeof(Result) == 2 && kEpilogue.run == 8 && !kColumnsInterleaved) {
+    if constexpr (sizeof(Result) == 2 && kEpilogue.vector_width == 8 && !kColumnsInterleaved) {
 #pragma unroll
       for (int first = 0; first < kColumns; first += 32) {
         Vector<u32, 4> run;
@@ -101,7 +101,7 @@ class DenseResults {
       for (int i = 0; i < kColumns / 8; ++i) {
         const int column = column_of(i);
         const Vector<Result, 2> pair = rounded_pair(i);
-        if constexpr (kEpilogue.run > 1) {
+        if constexpr (kEpilogue.vector_width > 1) {
           if (column < columns) *reinterpret_cast<Vector<Result, 2>*>(to + column) = pair;
         } else {
           if (column < columns) to[column] = pair.x[0];

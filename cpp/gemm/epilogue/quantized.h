@@ -1,38 +1,39 @@
 // The last step of a product: adds the bias to float32 sums, rounds them once, and stores them.
 #pragma once
 
-#include "gemm/epilogue/exact_sums.h"
+#include "gemm/epilogue/exact_fallback.h"
 
 namespace fmha {
 
-using SumRun = Vector<float, kResultRun>;
+using AccumVector = Vector<float, kEpilogueWidth>;
 
 // Adds `count` runs in a fixed order.
 template <class Read>
-FMHA_DEVICE SumRun add_runs(int count, Read read) {
-  SumRun total = read(0);
+FMHA_DEVICE AccumVector sum_in_order(int count, Read read) {
+  AccumVector total = read(0);
 #pragma unroll 8
   for (int i = 1; i < count; ++i) {
-    const SumRun run = read(i);
+    const AccumVector next = read(i);
 #pragma unroll
-    for (int j = 0; j < kResultRun; ++j) total.x[j] += run.x[j];
+    for (int j = 0; j < kEpilogueWidth; ++j) total.x[j] += next.x[j];
   }
   return total;
 }
 
 // One run of adjacent results, of any token. Made early, it has the bias by the time the sums are ready.
-template <GemmTiling kTiling>
-class ResultRun {
+template <QuantizedTiling kTiling>
+class QuantizedEpilogue {
   static constexpr DType kType = kTiling.dtype;
   static constexpr float kGain = kTiling.gain();
 
  public:
-  FMHA_DEVICE ResultRun(const GemmJob& job, int batch, int first) : job_(job), batch_(batch), first_(first) {
+  FMHA_DEVICE QuantizedEpilogue(const QuantizedJob& job, int batch, int first_n)
+      : job_(job), batch_(batch), first_n_(first_n) {
     if (!job.bias) return;
 #pragma unroll
-    for (int i = 0; i < kResultRun; ++i) {
-      const i64 at = i64(job.bias_batches.at<kTiling.batch_runs>(batch)) * job.results +
-                     least(first + i, job.results - 1);
+    for (int i = 0; i < kEpilogueWidth; ++i) {
+      const i64 at =
+          i64(job.bias_batches.at<kTiling.batch_runs>(batch)) * job.n + least(first_n + i, job.n - 1);
       bias_[i] = job.bias_dtype == DType::kFloat32 ? load_operand(static_cast<const u32*>(job.bias) + at)
                                                    : load_operand(static_cast<const u16*>(job.bias) + at);
     }
@@ -44,49 +45,48 @@ class ResultRun {
   template <class ForEach>
   FMHA_DEVICE void finish(ForEach for_each) const {
     float zero = 0;  // Or NaN, after a sum that is not finite.
-    for_each([&](int token, SumRun sums) {
+    for_each([&](int m, AccumVector acc) {
 #pragma unroll
-      for (int i = 0; i < kResultRun; ++i) zero = fmaf(sums.x[i], 0, zero);
-      store(token, sums);
+      for (int i = 0; i < kEpilogueWidth; ++i) zero = fmaf(acc.x[i], 0, zero);
+      store(m, acc);
     });
-    if (zero == 0 || first_ >= job_.results) return;
-    for_each([&](int token, SumRun sums) { store(token, mended(token, sums)); });
+    if (zero == 0 || first_n_ >= job_.n) return;
+    for_each([&](int m, AccumVector acc) { store(m, recomputed(m, acc)); });
   }
 
   // For SumParts to finish.
-  FMHA_DEVICE void store_part(int part, int token, SumRun sums) const {
-    if (first_ >= job_.results) return;
-    *reinterpret_cast<SumRun*>(job_.partial_sums + job_.partial_sum_index(part, batch_, token, first_)) =
-        sums;
+  FMHA_DEVICE void store_split_k_partial(int split, int m, AccumVector acc) const {
+    if (first_n_ >= job_.n) return;
+    *reinterpret_cast<AccumVector*>(job_.split_k_partials + job_.partial_index(split, batch_, m, first_n_)) =
+        acc;
   }
 
  private:
-  FMHA_DEVICE void store(int token, SumRun sums) const {
+  FMHA_DEVICE void store(int m, AccumVector acc) const {
 #pragma unroll
-    for (int i = 0; i < kResultRun; ++i) sums.x[i] = fmaf(sums.x[i], 1 / kGain, widened(bias_[i]));
-    const Vector<u32, 2> pairs{ptx::pack<kType>(sums.x[0], sums.x[1]),
-                               ptx::pack<kType>(sums.x[2], sums.x[3])};
-    u16* to = job_.y + (i64(batch_) * job_.tokens + token) * job_.results + first_;
-    if (job_.results % kResultRun == 0) {
-      if (first_ < job_.results) *reinterpret_cast<Vector<u32, 2>*>(to) = pairs;
+    for (int i = 0; i < kEpilogueWidth; ++i) acc.x[i] = fmaf(acc.x[i], 1 / kGain, widened(bias_[i]));
+    const Vector<u32, 2> pairs{ptx::pack<kType>(acc.x[0], acc.x[1]), ptx::pack<kType>(acc.x[2], acc.x[3])};
+    u16* to = job_.y + (i64(batch_) * job_.m + m) * job_.n + first_n_;
+    if (job_.n % kEpilogueWidth == 0) {
+      if (first_n_ < job_.n) *reinterpret_cast<Vector<u32, 2>*>(to) = pairs;
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kResultRun; ++i) {
-      if (first_ + i < job_.results) to[i] = pairs.x[i / 2] >> i % 2 * 16;
+    for (int i = 0; i < kEpilogueWidth; ++i) {
+      if (first_n_ + i < job_.n) to[i] = pairs.x[i / 2] >> i % 2 * 16;
     }
   }
 
-  FMHA_DEVICE SumRun mended(int token, SumRun sums) const {
-    const ExactSums<kTiling> exact(job_, batch_, token);
+  FMHA_DEVICE AccumVector recomputed(int m, AccumVector acc) const {
+    const ExactFallback<kTiling> exact(job_, batch_, m);
 #pragma unroll 1
-    for (int i = 0; i < kResultRun; ++i) {
-      float sum = sums.x[0];
-      if (!is_finite(sum) && first_ + i < job_.results && exact.token_is_finite())
-        sum = exact.sum(first_ + i) * kGain;
-      sums = {sums.x[1], sums.x[2], sums.x[3], sum};  // An index that varies would put them in local memory.
+    for (int i = 0; i < kEpilogueWidth; ++i) {
+      float value = acc.x[0];
+      if (!is_finite(value) && first_n_ + i < job_.n && exact.row_is_finite())
+        value = exact.dot(first_n_ + i) * kGain;
+      acc = {acc.x[1], acc.x[2], acc.x[3], value};  // An index that varies would put them in local memory.
     }
-    return sums;
+    return acc;
   }
 
   FMHA_DEVICE float widened(u32 bits) const {
@@ -94,9 +94,9 @@ class ResultRun {
     return ptx::from_bits(job_.bias_dtype == DType::kFloat32 ? bits : bits << 16);
   }
 
-  const GemmJob& job_;
-  int batch_, first_;
-  u32 bias_[kResultRun] = {};
+  const QuantizedJob& job_;
+  int batch_, first_n_;
+  u32 bias_[kEpilogueWidth] = {};
 };
 
 }  // namespace fmha

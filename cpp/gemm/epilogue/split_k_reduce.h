@@ -5,20 +5,20 @@
 
 namespace fmha {
 
-template <GemmTiling kTiling>
-struct SumParts {
-  using Params = GemmJob;
+template <QuantizedTiling kTiling>
+struct GlobalSplitKReduce {
+  using Params = QuantizedJob;
 
-  static FMHA_DEVICE void run(const GemmJob& job) {
-    const GemmTile tile = job.tile(ptx::block_index(), 1, kSumPartsThreads * kResultRun, 1);
-    const int first = tile.first_result + ptx::thread_index() * kResultRun;
-    if (first >= job.results) return;
-    const ResultRun<kTiling> results(job, tile.batch, first);
-    const SumRun total = add_runs(job.parts, [&](int part) {
-      const i64 index = job.partial_sum_index(part, tile.batch, tile.first_token, first);
-      return *reinterpret_cast<const SumRun*>(job.partial_sums + index);
+  static FMHA_DEVICE void run(const QuantizedJob& job) {
+    const QuantizedTile tile = job.tile(ptx::block_index(), 1, kSplitKReduceThreads * kEpilogueWidth, 1);
+    const int first = tile.first_n + ptx::thread_index() * kEpilogueWidth;
+    if (first >= job.n) return;
+    const QuantizedEpilogue<kTiling> epilogue(job, tile.batch, first);
+    const AccumVector total = sum_in_order(job.k_splits, [&](int split) {
+      const i64 index = job.partial_index(split, tile.batch, tile.first_m, first);
+      return *reinterpret_cast<const AccumVector*>(job.split_k_partials + index);
     });
-    results.finish([&](auto take) { take(tile.first_token, total); });
+    epilogue.finish([&](auto take) { take(tile.first_m, total); });
   }
 };
 

@@ -10,10 +10,10 @@ struct TileSize {
   int rows, columns;
 };
 
-DenseOperand dense_operand(const DenseProblem& problem, i64 all_lines, int lines, bool depth_down) {
-  const i64 row_bytes = (depth_down ? all_lines : problem.depth) * bytes_of(problem.dtype);
-  const int run_bytes = access_bytes(int(row_bytes % 16 + 16));  // `row_bytes` may not fit an int.
-  return {lines, swizzle::kRowBytes / bytes_of(problem.dtype), depth_down, run_bytes};
+DenseOperand dense_operand(const DenseProblem& problem, i64 all_lines, int mn, bool mn_major) {
+  const i64 row_bytes = (mn_major ? all_lines : problem.k) * bytes_of(problem.dtype);
+  const int copy_bytes = access_bytes(int(row_bytes % 16 + 16));  // `row_bytes` may not fit an int.
+  return {mn, swizzle::kRowBytes / bytes_of(problem.dtype), mn_major, copy_bytes};
 }
 
 DenseConfig dense_config(const DenseProblem& p, Atom atom, TileSize tile) {
@@ -32,7 +32,8 @@ DenseConfig dense_config(const DenseProblem& p, Atom atom, TileSize tile) {
 
 Needs needs_of(const DenseProblem& problem) {
   const DenseConfig config = dense_config(problem, {}, {});
-  const bool suits_sm90 = bytes_of(problem.dtype) == 2 && least(config.a.run_bytes, config.b.run_bytes) == 16;
+  const bool suits_sm90 =
+      bytes_of(problem.dtype) == 2 && least(config.a.copy_bytes, config.b.copy_bytes) == 16;
   return {problem.dtype,
           problem.full_precision,
           problem.forced,
@@ -68,9 +69,9 @@ DenseConfig choose_dense(const DenseProblem& problem, const Choice& choice, cons
   for (const TileSize tile : tile_sizes(problem, choice)) {
     DenseConfig config = dense_config(problem, choice.atom, tile);
     // int8 fills only half a slab with the smallest tile's lines, so on the oldest GPUs depth must give way.
-    if (config.a.depth_down && config.b.depth_down && !is_asynchronous && 2 * config.slot_bytes() > room)
-      config.a.depth = config.b.depth /= 2;
-    config.stages = least(room / config.slot_bytes(), is_asynchronous ? kMostStages : 2);
+    if (config.a.mn_major && config.b.mn_major && !is_asynchronous && 2 * config.stage_bytes() > room)
+      config.a.k = config.b.k /= 2;
+    config.stages = least(room / config.stage_bytes(), is_asynchronous ? kMostStages : 2);
     const i64 waves = (count_tiles(problem, tile) + device.multiprocessors - 1) / device.multiprocessors;
     const i64 time = waves * (tile.rows * tile.columns + kEdgeCost * (tile.rows + tile.columns));
     if (config.stages >= 2 + is_asynchronous && time < least_time) least_time = time, best = config;
@@ -83,9 +84,9 @@ DenseConfig choose_dense(const DenseProblem& problem, const Choice& choice, cons
 
 void check_supported(const DenseProblem& p) {
   constexpr i64 kMostSize = 1 << 30;
-  require(std::min({p.batches, p.rows, p.columns, p.depth}) > 0, "the CUDA kernels take no empty array");
+  require(std::min({p.batches, p.rows, p.columns, p.k}) > 0, "the CUDA kernels take no empty array");
   require(p.dtype != DType::kInt32 && p.result_dtype != DType::kInt8, "gemm's kernels take no such dtypes");
-  const i64 size = std::max({p.batches, p.rows, p.columns, p.depth});
+  const i64 size = std::max({p.batches, p.rows, p.columns, p.k});
   require(size <= kMostSize, "gemm's kernels take sizes up to 2^30, but got " + std::to_string(size));
   require(double(p.batches) * ceil_div(p.rows, 64) * ceil_div(p.columns, 64) <= kMostSize,
           "gemm's kernels take a result of up to 2^30 tiles of 64 x 64");
@@ -98,20 +99,19 @@ DensePlan plan_dense(const DenseProblem& problem, const Device& device) {
   const DenseConfig config = choose_dense(problem, choice, device);
   // The tiles that run together make a patch that is about square, and share its rows and columns in L2.
   constexpr int kPatchRows = 2048;
-  const Schedule schedule{
-      .tiles = ceil_div(problem.columns, config.b.lines),
-      .heads = ceil_div(problem.rows, config.a.lines),
-      .batches = int(problem.batches),
-      .section = least(kPatchRows / config.a.lines, ceil_div(problem.rows, config.a.lines)),
-      .closing_section = 0,
-      .last_tile_first = false};
-  const int slots_bytes = config.stages * config.slot_bytes();
+  const Schedule schedule{.tiles = ceil_div(problem.columns, config.b.mn),
+                          .heads = ceil_div(problem.rows, config.a.mn),
+                          .batches = int(problem.batches),
+                          .section = least(kPatchRows / config.a.mn, ceil_div(problem.rows, config.a.mn)),
+                          .closing_section = 0,
+                          .last_tile_first = false};
+  const int slots_bytes = config.stages * config.stage_bytes();
   return {choice, config, schedule,
           choice.family == &kSm90
-              ? instantiate({"dense_product_sm90", "gemm/sm90/dense.h", "DenseSm90", source_of(config)},
+              ? instantiate({"dense_gemm_sm90", "gemm/sm90/dense.h", "DenseGemmSm90", source_of(config)},
                             choice.target, least(schedule.size(), device.multiprocessors),
                             sm90::threads(config.kConsumers), slots_bytes + sm90::kControlBytes)
-              : instantiate({"dense_product_warp", "gemm/warp/dense.h", "DenseWarp", source_of(config)},
+              : instantiate({"dense_gemm_warp", "gemm/warp/dense.h", "DenseGemmWarp", source_of(config)},
                             choice.target, schedule.size(), config.kThreads, slots_bytes)};
 }
 

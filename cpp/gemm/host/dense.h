@@ -12,7 +12,7 @@ namespace fmha {
 // No size is zero: an empty problem needs no kernel.
 struct DenseProblem {
   DType dtype, result_dtype;
-  i64 batches, rows, columns, depth;
+  i64 batches, rows, columns, k;
   bool transpose_a, transpose_b;
   bool full_precision;  // This and the next are as in Needs.
   std::string forced;

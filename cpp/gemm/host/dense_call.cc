@@ -38,16 +38,16 @@ void dense_product(const Call& call) {
                .column_scales = broadcast(column_scales),
                .beta = broadcast(beta),
                .c = broadcast(c),
-               .rows = int(result.last(2)),
-               .columns = int(result.last(1)),
-               .depth = int(options.transpose_a ? left.rows : left.columns),
+               .m = int(result.last(2)),
+               .n = int(result.last(1)),
+               .k = int(options.transpose_a ? left.rows : left.columns),
                .schedule = {}};
   const DenseProblem problem{.dtype = a.dtype(),
                              .result_dtype = result.dtype(),
                              .batches = batch.size(),
                              .rows = result.last(2),
                              .columns = result.last(1),
-                             .depth = a.last(1 + options.transpose_a),
+                             .k = a.last(1 + options.transpose_a),
                              .transpose_a = options.transpose_a,
                              .transpose_b = options.transpose_b,
                              .full_precision = options.full_precision,
@@ -63,7 +63,7 @@ void dense_product(const Call& call) {
 
   require(a.last(2 - options.transpose_a) == problem.rows &&
               b.last(1 + options.transpose_b) == problem.columns &&
-              b.last(2 - options.transpose_b) == problem.depth && beta.present() == c.present(),
+              b.last(2 - options.transpose_b) == problem.k && beta.present() == c.present(),
           "the operands of gemm do not agree");
   job.schedule = plan.schedule;
   if (plan.choice.family == &kSm90) {

@@ -9,19 +9,19 @@
 
 namespace fmha {
 
-struct ProductPlan {
+struct QuantizedPlan {
   Choice choice;
-  GemmTiling tiling;
-  int parts;
+  QuantizedTiling tiling;
+  int k_splits;
   KernelPlan product;
-  std::optional<KernelPlan> sum_parts;
+  std::optional<KernelPlan> split_k_reduce;
 
   std::vector<KernelPlan> kernels() const;
 };
 
 // XLA fixes this before the device is known, so it has room for any device's plan.
-i64 product_scratch_bytes(ProductProblem problem);
+i64 product_scratch_bytes(QuantizedProblem problem);
 
-ProductPlan plan_product(const ProductProblem& problem, const Device& device);
+QuantizedPlan plan_product(const QuantizedProblem& problem, const Device& device);
 
 }  // namespace fmha

@@ -33,27 +33,27 @@ void quantized_product(const Call& call) {
   const ProductArrays arrays{batch.add(x),       batch.add(codes), batch.add(scales),
                              batch.add(offsets), batch.add(table), batch.add(bias),
                              bias.dtype(),       y.to_write(0),    scratch.to_write(0)};
-  const ProductProblem problem{.dtype = x.dtype(),
-                               .batches = batch.size(),
-                               .tokens = y.last(2),
-                               .depth = x.last(1),
-                               .results = y.last(1),
-                               .bits = int(options.bits),
-                               .has_table = table.present(),
-                               .has_offsets = offsets.present(),
-                               .scale_dtype = scales.dtype(),
-                               .block_size = options.block_size,
-                               .skew = options.skew,
-                               .transposed = options.transposed,
-                               .forced = std::string(options.forced),
-                               .batch_runs = batch.runs(),
-                               .scratch_bytes = scratch.bytes(),
-                               .misaligned = call.misaligned({&x, &codes, &scales, &offsets})};
+  const QuantizedProblem problem{.dtype = x.dtype(),
+                                 .batches = batch.size(),
+                                 .m = y.last(2),
+                                 .k = x.last(1),
+                                 .n = y.last(1),
+                                 .bits = int(options.bits),
+                                 .has_table = table.present(),
+                                 .has_offsets = offsets.present(),
+                                 .scale_dtype = scales.dtype(),
+                                 .block_size = options.block_size,
+                                 .skew = options.skew,
+                                 .transposed = options.transposed,
+                                 .forced = std::string(options.forced),
+                                 .batch_runs = batch.runs(),
+                                 .scratch_bytes = scratch.bytes(),
+                                 .misaligned = call.misaligned({&x, &codes, &scales, &offsets})};
   if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = product_scratch_bytes(problem);
-  const ProductPlan* plan = plan_to_launch<plan_product>(call, problem);
+  const QuantizedPlan* plan = plan_to_launch<plan_product>(call, problem);
   if (!plan) return;
 
-  require(codes.last(1) % 16 == 0 && problem.depth % 8 == 0, "the rows of x and of the codes must be padded");
+  require(codes.last(1) % 16 == 0 && problem.k % 8 == 0, "the rows of x and of the codes must be padded");
   launch_product(problem, *plan, arrays, call.stream);
 }
 

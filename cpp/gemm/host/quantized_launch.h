@@ -13,7 +13,7 @@ struct ProductArrays {
   void *y, *scratch;
 };
 
-void launch_product(const ProductProblem& problem, const ProductPlan& plan, const ProductArrays& arrays,
+void launch_product(const QuantizedProblem& problem, const QuantizedPlan& plan, const ProductArrays& arrays,
                     runtime::Stream stream);
 
 }  // namespace fmha

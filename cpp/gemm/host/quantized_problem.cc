@@ -5,7 +5,7 @@
 namespace fmha {
 namespace {
 
-Needs needs_of(const ProductProblem& problem) {
+Needs needs_of(const QuantizedProblem& problem) {
   return {problem.dtype,
           false,
           problem.forced,
@@ -15,23 +15,23 @@ Needs needs_of(const ProductProblem& problem) {
 
 }  // namespace
 
-WeightFormat ProductProblem::format() const {
+WeightFormat QuantizedProblem::format() const {
   return {
       bits,     has_table, has_offsets, scale_dtype, block_size ? int(block_size) : WeightFormat::kWholeRow,
       int(skew)};
 }
 
-i64 ProductProblem::tiles(int tile_tokens, int tile_results) const {
-  return batches * ceil_div(tokens, tile_tokens) * ceil_div(results, tile_results);
+i64 QuantizedProblem::tiles(int tile_m, int tile_n) const {
+  return batches * ceil_div(m, tile_m) * ceil_div(n, tile_n);
 }
 
-void check_supported(const ProductProblem& p) {
+void check_supported(const QuantizedProblem& p) {
   using std::to_string;
   require(bytes_of(p.dtype) == 2,
           "the product's kernels take float16 and bfloat16, but got float32 or another dtype");
   require(p.scale_dtype <= DType::kFloat32, "scales must be float16, bfloat16 or float32");
-  require(std::min({p.batches, p.tokens, p.depth, p.results}) > 0, "the CUDA kernels take no empty array");
-  const i64 size = std::max({p.batches, p.tokens, p.depth, p.results, p.block_size});
+  require(std::min({p.batches, p.m, p.k, p.n}) > 0, "the CUDA kernels take no empty array");
+  const i64 size = std::max({p.batches, p.m, p.k, p.n, p.block_size});
   require(size <= WeightFormat::kWholeRow,
           "the product's kernels take sizes up to 2^30, but got " + to_string(size));
   require(p.bits == 4 || p.bits == 8, "codes must have 4 or 8 bits, but got " + to_string(p.bits));
@@ -43,7 +43,7 @@ void check_supported(const ProductProblem& p) {
   check_forced(needs_of(p));
 }
 
-Choice dispatch(const ProductProblem& problem, const Device& device) {
+Choice dispatch(const QuantizedProblem& problem, const Device& device) {
   check_supported(problem);
   return dispatch(needs_of(problem), device);
 }

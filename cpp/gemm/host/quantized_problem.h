@@ -10,9 +10,9 @@
 namespace fmha {
 
 // No size is zero: an empty problem needs no kernel.
-struct ProductProblem {
+struct QuantizedProblem {
   DType dtype;
-  i64 batches, tokens, depth, results;
+  i64 batches, m, k, n;
   int bits;
   bool has_table, has_offsets;
   DType scale_dtype;
@@ -25,14 +25,14 @@ struct ProductProblem {
       1ll << 62;  // What the caller has. With less than product_scratch_bytes, a plan may be slower.
   Misaligned misaligned = Misaligned::kNone;
 
-  auto operator<=>(const ProductProblem&) const = default;
+  auto operator<=>(const QuantizedProblem&) const = default;
 
   WeightFormat format() const;
-  i64 tiles(int tile_tokens, int tile_results) const;
+  i64 tiles(int tile_m, int tile_n) const;
 };
 
 // Both throw std::invalid_argument, with a message for the user. The first refuses what no device would take.
-void check_supported(const ProductProblem& problem);
-Choice dispatch(const ProductProblem& problem, const Device& device);
+void check_supported(const QuantizedProblem& problem);
+Choice dispatch(const QuantizedProblem& problem, const Device& device);
 
 }  // namespace fmha

@@ -7,12 +7,12 @@
 namespace fmha {
 
 // With one group, two stages, and a table for each lane.
-GemmTiling plain_tiling(const ProductProblem& problem, int tokens, int depth);
+QuantizedTiling plain_tiling(const QuantizedProblem& problem, int m, int k);
 
 // Gives the tiling as many stages as fit, from two up to `most`.
-void add_stages(GemmTiling& tiling, int most, int shared_bytes);
+void add_stages(QuantizedTiling& tiling, int most, int shared_bytes);
 
-Sm90GemmConfig sm90_product(const ProductProblem& problem, const Device& device);
-WarpGemmConfig warp_product(const ProductProblem& problem, const Choice& choice);
+Sm90QuantizedConfig sm90_product(const QuantizedProblem& problem, const Device& device);
+WarpQuantizedConfig warp_product(const QuantizedProblem& problem, const Choice& choice);
 
 }  // namespace fmha

@@ -11,39 +11,38 @@ namespace fmha {
 
 // One operand's share of a slot: some of a's rows or of b's columns, its "lines", by some depth.
 struct DenseOperand {
-  int lines, depth;  // A depth that runs across is one slab wide.
-  bool depth_down;   // As it is stored.
-  int run_bytes;     // The widest access that its rows allow.
-  FMHA_FIELDS(DenseOperand, lines, depth, depth_down, run_bytes);
+  int mn, k;       // A depth that runs across is one slab wide.
+  bool mn_major;   // As it is stored.
+  int copy_bytes;  // The widest access that its rows allow.
+  FMHA_FIELDS(DenseOperand, mn, k, mn_major, copy_bytes);
 
   FMHA_CONSTEXPR Box box(DType type) const {
-    const int across = swizzle::kRowBytes / bytes_of(type);
-    return {depth_down ? depth : lines, across, bytes_of(type), true};
+    const int slab_columns = swizzle::kRowBytes / bytes_of(type);
+    return {mn_major ? k : mn, slab_columns, bytes_of(type), true};
   }
-  FMHA_CONSTEXPR int boxes(DType type) const {
-    return depth_down ? swizzle::slabs(lines, bytes_of(type)) : 1;
-  }
+  FMHA_CONSTEXPR int boxes(DType type) const { return mn_major ? swizzle::slabs(mn, bytes_of(type)) : 1; }
   FMHA_CONSTEXPR int bytes(DType type) const { return boxes(type) * box(type).bytes(); }
 };
 
-struct DenseEpilogue {
+struct DenseEpilogueConfig {
   DType result_dtype;
   bool scales_rows, scales_columns, adds;
   DType addend_dtype;
-  int run;  // A row of the result is a multiple of this many values: 1, 2 or 8.
-  FMHA_FIELDS(DenseEpilogue, result_dtype, scales_rows, scales_columns, adds, addend_dtype, run);
+  int vector_width;  // A row of the result is a multiple of this many values: 1, 2 or 8.
+  FMHA_FIELDS(DenseEpilogueConfig, result_dtype, scales_rows, scales_columns, adds, addend_dtype,
+              vector_width);
 };
 
 struct DenseConfig {
   // The warp family's, and the sm90 kernel's.
-  static constexpr int kWarpsDown = 4, kWarpsAcross = 2, kThreads = kWarpsDown * kWarpsAcross * kWarpSize;
+  static constexpr int kWarpsM = 4, kWarpsN = 2, kThreads = kWarpsM * kWarpsN * kWarpSize;
   static constexpr int kConsumers = 2;
 
   DType dtype;
   Atom atom;  // Of the warp family.
   DenseOperand a, b;
   int stages;
-  DenseEpilogue epilogue;
+  DenseEpilogueConfig epilogue;
   int batch_runs;  // As in Sharing.
   FMHA_FIELDS(DenseConfig, dtype, atom, a, b, stages, epilogue, batch_runs);
 
@@ -51,10 +50,10 @@ struct DenseConfig {
   FMHA_CONSTEXPR Box box_of(DenseOperand operand) const {
     Box box = operand.box(dtype);
     box.pairs_rows =
-        operand.depth_down && (atom == Atom::kTf32 || (atom == Atom::kAmpere && dtype == DType::kFloat64));
+        operand.mn_major && (atom == Atom::kTf32 || (atom == Atom::kAmpere && dtype == DType::kFloat64));
     return box;
   }
-  FMHA_CONSTEXPR int slot_bytes() const { return a.bytes(dtype) + b.bytes(dtype); }
+  FMHA_CONSTEXPR int stage_bytes() const { return a.bytes(dtype) + b.bytes(dtype); }
 };
 
 // An array that broadcasts to the result's shape.
@@ -75,7 +74,7 @@ struct Broadcast {
 struct DenseJob {
   void* result;
   Broadcast row_scales, column_scales, beta, c;
-  int rows, columns, depth;
+  int m, n, k;
   Schedule schedule;  // Its tiles go across, and its heads down.
 };
 

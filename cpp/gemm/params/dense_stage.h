@@ -6,9 +6,9 @@
 namespace fmha {
 
 template <DenseConfig kConfig>
-struct DenseSlot {
+struct DenseStage {
   static constexpr int kOffsetOfB = kConfig.a.bytes(kConfig.dtype);
-  char bytes[kConfig.slot_bytes()];
+  char bytes[kConfig.stage_bytes()];
 
   // The operands' own batches. Found once for a tile, since a copy makes the compiler forget what it has
   // read.
@@ -24,19 +24,17 @@ struct DenseSlot {
   // Calls `copy<box, run_bytes, boxes>(to, matrix, batch, row, column)` for each operand's row of boxes, in
   // the step that starts at `depth`.
   template <class Matrix, class Copy>
-  FMHA_DEVICE void fill(const DenseParams<Matrix>& params, WorkTile work, Batches batches, int depth,
-                        Copy copy) {
-    fill_operand<kConfig.a>(bytes, params.a, batches.a, work.head, depth, copy);
-    fill_operand<kConfig.b>(bytes + kOffsetOfB, params.b, batches.b, work.tile, depth, copy);
+  FMHA_DEVICE void fill(const DenseParams<Matrix>& params, WorkTile work, Batches batches, int k, Copy copy) {
+    fill_operand<kConfig.a>(bytes, params.a, batches.a, work.head, k, copy);
+    fill_operand<kConfig.b>(bytes + kOffsetOfB, params.b, batches.b, work.tile, k, copy);
   }
 
  private:
   template <DenseOperand kOperand, class Matrix, class Copy>
-  static FMHA_DEVICE void fill_operand(char* to, const Matrix& from, int batch, int tile, int depth,
-                                       Copy copy) {
-    const int line = tile * kOperand.lines;
-    copy.template operator()<kConfig.box_of(kOperand), kOperand.run_bytes, kOperand.boxes(kConfig.dtype)>(
-        to, from, batch, kOperand.depth_down ? depth : line, kOperand.depth_down ? line : depth);
+  static FMHA_DEVICE void fill_operand(char* to, const Matrix& from, int batch, int tile, int k, Copy copy) {
+    const int first_mn = tile * kOperand.mn;
+    copy.template operator()<kConfig.box_of(kOperand), kOperand.copy_bytes, kOperand.boxes(kConfig.dtype)>(
+        to, from, batch, kOperand.mn_major ? k : first_mn, kOperand.mn_major ? first_mn : k);
   }
 };
 

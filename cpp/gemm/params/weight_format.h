@@ -21,7 +21,7 @@ struct WeightFormat {
   FMHA_CONSTEXPR int codes_in_byte() const { return 8 / bits; }
 
   // Inputs from a multiple of this power of two up to the next always share a scale.
-  FMHA_CONSTEXPR int shared_run() const { return (block_size | skew) & -(block_size | skew); }
+  FMHA_CONSTEXPR int scale_granularity() const { return (block_size | skew) & -(block_size | skew); }
 
   // The most rows of scales that serve a power of two of inputs, from a multiple of that number on.
   FMHA_CONSTEXPR int scale_rows(int inputs) const {
@@ -33,7 +33,7 @@ struct WeightFormat {
   // Which of those rows holds the scale of input `first + input`.
   FMHA_CONSTEXPR int scale_row(int first, int input, int output) const {
     const u32 phase = u32(output) % block_size * skew % block_size;
-    return (u32(first) % block_size + (input & -shared_run()) + phase) / block_size;
+    return (u32(first) % block_size + (input & -scale_granularity()) + phase) / block_size;
   }
 };
 

@@ -10,26 +10,25 @@ namespace fmha {
 
 // Blocks are persistent, so the next tile's first slots arrive while this one's results are stored.
 template <DenseConfig kConfig>
-class DenseSm90 {
+class DenseGemmSm90 {
   static constexpr DenseOperand kA = kConfig.a, kB = kConfig.b;
-  static constexpr int kDepth = kA.depth, kChunk = kDepth / 2, kStages = kConfig.stages;
+  static constexpr int kK = kA.k, kChunkK = kK / 2, kStages = kConfig.stages;
   static constexpr int kRows = fragment::kWarpgroupRows, kConsumers = kConfig.kConsumers;
-  static_assert(kA.lines == kConsumers * kRows);
+  static_assert(kA.mn == kConsumers * kRows);
 
-  using Slot = DenseSlot<kConfig>;
-  using SlotRing = Pipeline<Slot, kStages>;
+  using Stage = DenseStage<kConfig>;
+  using StagePipeline = Pipeline<Stage, kStages>;
 
   // kLines lines from `line` on, by a chunk of depth.
-  template <DenseOperand kOperand, int kLines>
-  static FMHA_DEVICE auto chunk_of(const char* bytes, int line, int chunk) {
-    if constexpr (kOperand.depth_down) {
-      const auto lines = SharedView<kConfig.dtype, kDepth, kLines, kDepth>::at(bytes).from_column(line);
-      return lines.template rows<kChunk>(chunk * kChunk).transposed();
+  template <DenseOperand kOperand, int kMn>
+  static FMHA_DEVICE auto chunk_of(const char* bytes, int first_mn, int chunk) {
+    if constexpr (kOperand.mn_major) {
+      const auto tile = SharedView<kConfig.dtype, kK, kMn, kK>::at(bytes).from_column(first_mn);
+      return tile.template rows<kChunkK>(chunk * kChunkK).transposed();
     } else {
-      const auto depths =
-          SharedView<kConfig.dtype, kOperand.lines, kChunk, kOperand.lines>::at(bytes).from_column(chunk *
-                                                                                                   kChunk);
-      return depths.template rows<kLines>(line);
+      const auto tile = SharedView<kConfig.dtype, kOperand.mn, kChunkK, kOperand.mn>::at(bytes).from_column(
+          chunk * kChunkK);
+      return tile.template rows<kMn>(first_mn);
     }
   }
 
@@ -37,7 +36,7 @@ class DenseSm90 {
   static FMHA_DEVICE void for_each_tile(const DenseJob& job, Use use) {
 #pragma unroll 1
     for (int index = ptx::block_index(); index < job.schedule.size(); index += ptx::block_count())
-      use(job.schedule.at(index), Depths{0, kDepth, job.depth});
+      use(job.schedule.at(index), KRange{0, kK, job.k});
   }
 
  public:
@@ -45,44 +44,44 @@ class DenseSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     char* shared = ptx::dynamic_shared();
-    auto& barriers = *reinterpret_cast<PipelineBarriers<kStages>*>(shared + kStages * sizeof(Slot));
+    auto& barriers = *reinterpret_cast<PipelineBarriers<kStages>*>(shared + kStages * sizeof(Stage));
     static_assert(sizeof(barriers) <= sm90::kControlBytes);
-    const SlotRing pipeline(*reinterpret_cast<Slot(*)[kStages]>(shared), barriers);
+    const StagePipeline pipeline(*reinterpret_cast<Stage(*)[kStages]>(shared), barriers);
     run_warp_specialized<kConsumers>([&] { barriers.init(kConsumers * kWarpgroupWarps); },
                                      [&] { produce(params, pipeline); },
                                      [&](int warp) { consume(params.job, pipeline, warp); });
   }
 
  private:
-  static FMHA_DEVICE void produce(const Params& params, SlotRing pipeline) {
-    for_each_tile(params.job, [&](WorkTile work, Depths depths) {
-      const auto batches = Slot::batches_of(params, work);
-      fill_slots(pipeline, depths, sizeof(Slot), [&](Slot& slot, int depth, ptx::Mbarrier& full) {
-        slot.fill(params, work, batches, depth,
-                  [&]<Box kBox, int, int kBoxes>(char* to, const MappedMatrix& from, int batch, int row,
-                                                 int column) {
-                    constexpr int kBytes = kBox.bytes(), kColumns = kBox.columns;
+  static FMHA_DEVICE void produce(const Params& params, StagePipeline pipeline) {
+    for_each_tile(params.job, [&](WorkTile work, KRange k_range) {
+      const auto batches = Stage::batches_of(params, work);
+      producer_mainloop(pipeline, k_range, sizeof(Stage), [&](Stage& stage, int k, ptx::Mbarrier& full) {
+        stage.fill(params, work, batches, k,
+                   [&]<Box kBox, int, int kBoxes>(char* to, const MappedMatrix& from, int batch, int row,
+                                                  int column) {
+                     constexpr int kBytes = kBox.bytes(), kColumns = kBox.columns;
 #pragma unroll
-                    for (int i = 0; i < kBoxes; ++i)
-                      ptx::tma_load(to + i * kBytes, from.map, {batch, row, 0, column + i * kColumns}, full);
-                  });
+                     for (int i = 0; i < kBoxes; ++i)
+                       ptx::tma_load(to + i * kBytes, from.map, {batch, row, 0, column + i * kColumns}, full);
+                   });
       });
     });
   }
 
-  static FMHA_DEVICE void consume(const DenseJob& job, SlotRing pipeline, int warp) {
-    using Left = decltype(chunk_of<kA, kRows>(nullptr, 0, 0));
+  static FMHA_DEVICE void consume(const DenseJob& job, StagePipeline pipeline, int warp) {
+    using A = decltype(chunk_of<kA, kRows>(nullptr, 0, 0));
     const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
-    for_each_tile(job, [&](WorkTile work, Depths depths) {
-      Accumulator<kB.lines> sums = {};
-      add_slots<Left>(sums, pipeline, depths, [own_row](const Slot& slot, int) {
-        return [own_row, &slot](int chunk, Left& left) {
-          left = chunk_of<kA, kRows>(slot.bytes, own_row, chunk);
-          return chunk_of<kB, kB.lines>(slot.bytes + Slot::kOffsetOfB, 0, chunk).transposed();
+    for_each_tile(job, [&](WorkTile work, KRange k_range) {
+      Accumulator<kB.mn> acc = {};
+      consumer_mainloop<A>(acc, pipeline, k_range, [own_row](const Stage& stage, int) {
+        return [own_row, &stage](int chunk, A& a) {
+          a = chunk_of<kA, kRows>(stage.bytes, own_row, chunk);
+          return chunk_of<kB, kB.mn>(stage.bytes + Stage::kOffsetOfB, 0, chunk).transposed();
         };
       }).release();
-      DenseResults<kConfig>::store(job, work.batch, work.head * kA.lines + warp * fragment::kWarpRows,
-                                   work.tile * kB.lines, sums);
+      DenseEpilogue<kConfig>::store(job, work.batch, work.head * kA.mn + warp * fragment::kWarpRows,
+                                    work.tile * kB.mn, acc);
     });
   }
 };

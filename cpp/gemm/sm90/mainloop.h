@@ -10,12 +10,12 @@ namespace fmha {
 
 // `fill(slot, depth, barrier)` starts copies of `bytes` in all.
 template <class Pipeline, class Fill>
-FMHA_DEVICE void fill_slots(Pipeline& pipeline, Depths depths, int bytes, Fill fill) {
+FMHA_DEVICE void producer_mainloop(Pipeline& pipeline, KRange k_range, int bytes, Fill fill) {
 #pragma unroll 1
-  for (int depth = depths.first; depth < depths.end; depth += depths.step) {
-    pipeline.fill([&](auto& slot, ptx::Mbarrier& full) {
+  for (int k = k_range.first; k < k_range.end; k += k_range.step) {
+    pipeline.fill([&](auto& stage, ptx::Mbarrier& full) {
       full.arrive_expect_tx(bytes);
-      fill(slot, depth, full);
+      fill(stage, k, full);
     });
   }
 }
@@ -24,26 +24,26 @@ FMHA_DEVICE void fill_slots(Pipeline& pipeline, Depths depths, int bytes, Fill f
 // gives a function that takes a chunk's number and its `Left` to set, and returns its right operand.
 //
 // The last slot is not released: the result can do that.
-template <class Left, class Sums, class Pipeline, class Open>
-FMHA_DEVICE Pipeline add_slots(Sums& sums, Pipeline& pipeline, Depths depths, Open open) {
-  Pipeline behind = pipeline;  // A slot's last product ends during the next slot's first.
-  Left lefts[2] = {};
-  fence_operand(sums);
+template <class A, class Acc, class Pipeline, class Open>
+FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_range, Open open) {
+  Pipeline trailing = pipeline;  // A slot's last product ends during the next slot's first.
+  A a[2] = {};
+  fence_operand(acc);
 #pragma unroll 1
-  for (int depth = depths.first; depth < depths.end; depth += depths.step) {
-    const auto operands = open(pipeline.wait(), depth);
+  for (int k = k_range.first; k < k_range.end; k += k_range.step) {
+    const auto operands = open(pipeline.wait(), k);
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {
-      const auto right = operands(chunk, lefts[chunk]);
-      fence_operand(lefts[chunk]);
-      start_mma(sums, lefts[chunk], right, true);
-      wait_for_mma<1>(lefts[1 - chunk]);
-      if (chunk == 0 && depth != depths.first) behind.release();
+      const auto b = operands(chunk, a[chunk]);
+      fence_operand(a[chunk]);
+      start_mma(acc, a[chunk], b, true);
+      wait_for_mma<1>(a[1 - chunk]);
+      if (chunk == 0 && k != k_range.first) trailing.release();
     }
     pipeline.advance();
   }
-  wait_for_mma<0>(sums);
-  return behind;
+  wait_for_mma<0>(acc);
+  return trailing;
 }
 
 }  // namespace fmha

@@ -1,24 +1,24 @@
 // The quantized product for Hopper; docs/internals/matmul-kernels.md explains it.
 #pragma once
 
-#include "gemm/epilogue/block_sums.h"
+#include "gemm/epilogue/accum_staging.h"
 #include "gemm/sm90/mainloop.h"
 #include "tile/warp_specialization.h"
 
 namespace fmha {
 
 // It computes y's transpose, so that the decoded weights are the operand that wgmma takes from registers.
-template <Sm90GemmConfig kConfig>
-struct ProductSm90 {
-  using Params = Sm90GemmParams;
+template <Sm90QuantizedConfig kConfig>
+struct QuantizedMatmulSm90 {
+  using Params = Sm90QuantizedParams;
 
-  static constexpr GemmTiling kTiling = kConfig.tiling;
+  static constexpr QuantizedTiling kTiling = kConfig.tiling;
   static constexpr int kThreads = kConfig.kConsumers * kWarpgroupSize, kStages = kTiling.stages;
-  static constexpr int kChunk = kTiling.depth / 2;
+  static constexpr int kChunkK = kTiling.k / 2;
 
-  using Sums = BlockSums<kTiling>;
-  using SlotRing = Pipeline<Slot<kTiling>, kStages>;
-  using XChunk = SharedView<kTiling.dtype, kTiling.tokens, kChunk, kTiling.tokens>;
+  using Staging = AccumStaging<kTiling>;
+  using StagePipeline = Pipeline<QuantizedStage<kTiling>, kStages>;
+  using XChunk = SharedView<kTiling.dtype, kTiling.m, kChunkK, kTiling.m>;
 
   static FMHA_DEVICE void run(const Params& params) {
     if (ptx::thread_index() == kWarpSize) {
@@ -28,66 +28,68 @@ struct ProductSm90 {
     char* shared = ptx::dynamic_shared();
     auto& barriers = *reinterpret_cast<PipelineBarriers<kStages>*>(shared + kTiling.shared_bytes());
     static_assert(sizeof(barriers) <= sm90::kControlBytes);
-    const SlotRing pipeline(*reinterpret_cast<Slot<kTiling>(*)[kStages]>(shared), barriers);
-    const GemmTile tile = params.job.tile(ptx::block_index(), kTiling.tokens, kTiling.results, kConfig.parts);
-    run_warp_specialized<kConfig.kConsumers, kConfig.resident>(
+    const StagePipeline pipeline(*reinterpret_cast<QuantizedStage<kTiling>(*)[kStages]>(shared), barriers);
+    const QuantizedTile tile = params.job.tile(ptx::block_index(), kTiling.m, kTiling.n, kConfig.k_splits);
+    run_warp_specialized<kConfig.kConsumers, kConfig.blocks_per_sm>(
         [&] { barriers.init(kThreads / kWarpSize); }, [&] { produce(params, tile, pipeline); },
         [&](int warp) { consume(params.job, tile, pipeline, warp); });
   }
 
  private:
-  static FMHA_DEVICE Depths depths(const GemmJob& job, const GemmTile& tile) {
-    return {tile.part * kTiling.depth, kConfig.parts * kTiling.depth, job.depth};
+  static FMHA_DEVICE KRange k_range(const QuantizedJob& job, const QuantizedTile& tile) {
+    return {tile.split * kTiling.k, kConfig.k_splits * kTiling.k, job.k};
   }
 
-  static FMHA_DEVICE void produce(const Params& params, const GemmTile& tile, SlotRing pipeline) {
-    const int bytes = kTiling.weight_bytes() + least(params.job.tokens, kTiling.tokens) * kTiling.depth * 2;
-    const bool weight_read_once = params.job.tokens <= kTiling.tokens;
-    fill_slots(
-        pipeline, depths(params.job, tile), bytes, [&](Slot<kTiling>& slot, int depth, ptx::Mbarrier& full) {
-          slot.fill(
-              params.maps, tile, depth, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
-                const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
-                weight_read_once && &from != &params.maps.x
-                    ? ptx::tma_load_evict_first(to, from.map, at, full)
-                    : ptx::tma_load(to, from.map, at, full);
-              });
+  static FMHA_DEVICE void produce(const Params& params, const QuantizedTile& tile, StagePipeline pipeline) {
+    const int bytes = kTiling.weight_bytes() + least(params.job.m, kTiling.m) * kTiling.k * 2;
+    const bool weight_read_once = params.job.m <= kTiling.m;
+    producer_mainloop(
+        pipeline, k_range(params.job, tile), bytes,
+        [&](QuantizedStage<kTiling>& stage, int k, ptx::Mbarrier& full) {
+          stage.fill(params.maps, tile, k, [&]<Box>(char* to, const MappedMatrix& from, int row, int column) {
+            const ptx::BoxOrigin at{from.batches.at<kTiling.batch_runs>(tile.batch), row, 0, column};
+            weight_read_once && &from != &params.maps.x ? ptx::tma_load_evict_first(to, from.map, at, full)
+                                                        : ptx::tma_load(to, from.map, at, full);
+          });
         });
   }
 
-  static FMHA_DEVICE void consume(const GemmJob& job, const GemmTile& tile, SlotRing pipeline, int warp) {
+  static FMHA_DEVICE void consume(const QuantizedJob& job, const QuantizedTile& tile, StagePipeline pipeline,
+                                  int warp) {
     const int thread = warp * kWarpSize + ptx::lane();
-    const int first_result = (warp & (kThreads / kWarpSize - 1)) * fragment::kWarpRows;
-    const ResultRun<kTiling> results(job, tile.batch, tile.first_result + Sums::first_of_run(thread));
+    const int first_n = (warp & (kThreads / kWarpSize - 1)) * fragment::kWarpRows;
+    const QuantizedEpilogue<kTiling> epilogue(job, tile.batch, tile.first_n + Staging::first_n_of(thread));
     const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
     levels.template fill<kThreads>(thread);
     sync_consumers();
 
-    using Weights = FragmentA<kTiling.dtype, kChunk>;
-    Accumulator<kTiling.tokens> sums = {};
-    add_slots<Weights>(sums, pipeline, depths(job, tile), [&](const Slot<kTiling>& slot, int depth) {
-      const Decoder<kTiling> decoder(slot, slot.corner(tile, depth), levels, first_result);
-      return [decoder, &slot](int chunk, Weights& weights) {
-        decoder.decode(weights, chunk * kChunk);
-        if (chunk == 1) ptx::fence_async_proxy_as_warp();
-        return XChunk::at(slot.bytes).from_column(chunk * kChunk).transposed();
-      };
-    });
+    using Weights = FragmentA<kTiling.dtype, kChunkK>;
+    Accumulator<kTiling.m> acc = {};
+    consumer_mainloop<Weights>(
+        acc, pipeline, k_range(job, tile), [&](const QuantizedStage<kTiling>& stage, int k) {
+          const Decoder<kTiling> decoder(stage, stage.origin(tile, k), levels, first_n);
+          return [decoder, &stage](int chunk, Weights& weights) {
+            decoder.decode(weights, chunk * kChunkK);
+            if (chunk == 1) ptx::fence_async_proxy_as_warp();
+            return XChunk::at(stage.bytes).from_column(chunk * kChunkK).transposed();
+          };
+        });
 
-    Sums& block_sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
+    Staging& staging = *reinterpret_cast<Staging*>(ptx::dynamic_shared());
     sync_consumers();
-    block_sums.write(0, first_result, sums);
-    kConfig.parts > 1 ? ptx::sync_cluster() : sync_consumers();
-    results.finish([&](auto take) {
-      Sums::for_own_tokens(job, tile, tile.part * kThreads + thread, kConfig.parts * kThreads,
-                           [&](int token) {
-                             const SumRun& own = block_sums.run(0, token, thread);
-                             take(tile.first_token + token, add_runs(kConfig.parts, [&](int part) {
-                                    return kConfig.parts > 1 ? ptx::load_cluster_shared(part, own) : own;
-                                  }));
-                           });
+    staging.write(0, first_n, acc);
+    kConfig.k_splits > 1 ? ptx::sync_cluster() : sync_consumers();
+    epilogue.finish([&](auto take) {
+      Staging::for_own_rows(job, tile, tile.split * kThreads + thread, kConfig.k_splits * kThreads,
+                            [&](int m) {
+                              const AccumVector& own = staging.read(0, m, thread);
+                              take(tile.first_m + m, sum_in_order(kConfig.k_splits, [&](int split) {
+                                     return kConfig.k_splits > 1 ? ptx::load_cluster_shared(split, own) : own;
+                                   }));
+                            });
     });
-    if constexpr (kConfig.parts > 1) ptx::sync_cluster();  // Others may still be reading this block's sums.
+    if constexpr (kConfig.k_splits > 1)
+      ptx::sync_cluster();  // Others may still be reading this block's sums.
   }
 
   static FMHA_DEVICE void sync_consumers() { ptx::named_sync(1, kThreads); }

@@ -10,26 +10,25 @@
 namespace fmha {
 
 template <DenseConfig kConfig>
-class DenseWarp {
+class DenseGemmWarp {
   static constexpr DType kType = kConfig.dtype;
   static constexpr DenseOperand kA = kConfig.a, kB = kConfig.b;
-  static constexpr int kDepth = kA.depth, kWarpRows = kA.lines / kConfig.kWarpsDown,
-                       kWarpColumns = kB.lines / kConfig.kWarpsAcross,
-                       kTiles = kWarpRows / fragment::kWarpRows;
+  static constexpr int kK = kA.k, kWarpM = kA.mn / kConfig.kWarpsM, kWarpN = kB.mn / kConfig.kWarpsN,
+                       kTiles = kWarpM / fragment::kWarpRows;
   using Mma = MmaAtom<kConfig.atom, kType>;
   static constexpr bool kInterleaves = requires { Mma::kInterleaves; };
   // Otherwise the operands, or the addresses of narrow copies, leave no registers for it.
   static constexpr bool kReadsAhead = (kConfig.atom == Atom::kAmpere || kConfig.atom == Atom::kTf32) &&
-                                      kType != DType::kFloat64 && least(kA.run_bytes, kB.run_bytes) == 16;
+                                      kType != DType::kFloat64 && least(kA.copy_bytes, kB.copy_bytes) == 16;
 
-  using Slot = DenseSlot<kConfig>;
-  using Results = DenseResults<kConfig, kInterleaves && kA.depth_down, kInterleaves && kB.depth_down>;
+  using Stage = DenseStage<kConfig>;
+  using Epilogue = DenseEpilogue<kConfig, kInterleaves && kA.mn_major, kInterleaves && kB.mn_major>;
 
   // Lines by depth.
   template <DenseOperand kOperand>
-  static FMHA_DEVICE auto lines_from(char* bytes, int line) {
-    const StagedTile<kType, kOperand.depth_down ? kDepth : kOperand.lines, kOperand.depth_down> tile{bytes};
-    return operand_from(tile, line, 0).rebased();
+  static FMHA_DEVICE auto operand_at(char* bytes, int first_mn) {
+    const StagedTile<kType, kOperand.mn_major ? kK : kOperand.mn, kOperand.mn_major> tile{bytes};
+    return operand_from(tile, first_mn, 0).rebased();
   }
 
  public:
@@ -40,34 +39,36 @@ class DenseWarp {
     const WorkTile work = job.schedule.at(ptx::block_index());
     const int thread = ptx::thread_index();
     const u32 warp = ptx::warp_index();
-    const int row = warp % kConfig.kWarpsDown * kWarpRows,
-              column = warp / kConfig.kWarpsDown % kConfig.kWarpsAcross * kWarpColumns;
+    const int row = warp % kConfig.kWarpsM * kWarpM,
+              column = warp / kConfig.kWarpsM % kConfig.kWarpsN * kWarpN;
 
-    const auto batches = Slot::batches_of(params, work);
-    const auto fill = [&](char* slot, int depth) {
-      reinterpret_cast<Slot*>(slot)->fill(
-          params, work, batches, depth, [&]<Box kBox, int kRunBytes, int kBoxes>(auto&&... from) {
-            copy_box_async<kBox, DenseConfig::kThreads, kRunBytes, kBoxes>(from..., thread);
+    const auto batches = Stage::batches_of(params, work);
+    const auto fill = [&](char* stage, int k) {
+      reinterpret_cast<Stage*>(stage)->fill(
+          params, work, batches, k, [&]<Box kBox, int kCopyBytes, int kBoxes>(auto&&... from) {
+            copy_box_async<kBox, DenseConfig::kThreads, kCopyBytes, kBoxes>(from..., thread);
           });
     };
-    DepthWalk<sizeof(Slot), kConfig.stages, decltype(fill)> walk(ptx::dynamic_shared(),
-                                                                 {0, kDepth, job.depth}, 0, fill);
-    Accumulator<kWarpColumns, AccumOf<kType>> sums[kTiles] = {};
-    const auto a = [&](char* slot) { return lines_from<kA>(slot, row); };
-    const auto b = [&](char* slot) { return lines_from<kB>(slot + Slot::kOffsetOfB, column).transposed(); };
+    WarpMainloop<sizeof(Stage), kConfig.stages, decltype(fill)> mainloop(ptx::dynamic_shared(),
+                                                                         {0, kK, job.k}, 0, fill);
+    Accumulator<kWarpN, AccumOf<kType>> acc[kTiles] = {};
+    const auto a = [&](char* stage) { return operand_at<kA>(stage, row); };
+    const auto b = [&](char* stage) {
+      return operand_at<kB>(stage + Stage::kOffsetOfB, column).transposed();
+    };
     if constexpr (kReadsAhead) {
-      using Operands = MmaFragments<Mma, kTiles, kWarpColumns, decltype(a(nullptr)), decltype(b(nullptr))>;
-      walk.template for_each_piece<kDepth / Mma::kK>(
-          [&](char* slot, int piece) { return Operands(a(slot), b(slot), piece * Mma::kK); },
-          [&](const Operands& operands) { operands.mma_into(sums); });
+      using Operands = MmaFragments<Mma, kTiles, kWarpN, decltype(a(nullptr)), decltype(b(nullptr))>;
+      mainloop.template for_each_k_block<kK / Mma::kK>(
+          [&](char* stage, int k_block) { return Operands(a(stage), b(stage), k_block * Mma::kK); },
+          [&](const Operands& operands) { operands.mma_into(acc); });
     } else {
-      walk.for_each([&](char* slot, int) { warp_mma<kConfig.atom, kDepth>(sums, a(slot), b(slot)); });
+      mainloop.for_each_stage([&](char* stage, int) { warp_mma<kConfig.atom, kK>(acc, a(stage), b(stage)); });
     }
 
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      Results::store(job, work.batch, work.head * kA.lines + row + tile * fragment::kWarpRows,
-                     work.tile * kB.lines + column, sums[tile]);
+      Epilogue::store(job, work.batch, work.head * kA.mn + row + tile * fragment::kWarpRows,
+                      work.tile * kB.mn + column, acc[tile]);
     }
   }
 };

@@ -7,55 +7,55 @@
 namespace fmha {
 
 // Several groups of warps can walk in step, each `lead` further along. `fill(slot, depth)` starts the copies.
-template <int kSlotBytes, int kStages, class Fill>
-class DepthWalk {
+template <int kStageBytes, int kStages, class Fill>
+class WarpMainloop {
  public:
-  FMHA_DEVICE DepthWalk(char* slots, Depths depths, int lead, Fill fill)
-      : stages_(slots), depths_(depths), lead_(lead), next_(depths.first + lead), fill_(fill) {
-    stages_.start([&](char* slot) { fill_next(slot); });
+  FMHA_DEVICE WarpMainloop(char* stages, KRange k_range, int lead, Fill fill)
+      : pipeline_(stages), k_range_(k_range), lead_(lead), next_(k_range.first + lead), fill_(fill) {
+    pipeline_.start([&](char* stage) { fill_next(stage); });
   }
 
   template <class Multiply>
-  FMHA_DEVICE void for_each(Multiply multiply) {
+  FMHA_DEVICE void for_each_stage(Multiply multiply) {
 #pragma unroll 1
-    for (int depth = depths_.first; depth < depths_.end; depth += depths_.step) {
-      char* slot = stages_.advance([&](char* free) { fill_next(free); });
-      if (depth + lead_ < depths_.end) multiply(slot, depth + lead_);
+    for (int k = k_range_.first; k < k_range_.end; k += k_range_.step) {
+      char* stage = pipeline_.advance([&](char* free) { fill_next(free); });
+      if (k + lead_ < k_range_.end) multiply(stage, k + lead_);
     }
   }
 
   // The same in kPieces pieces a slot, where `read(slot, piece)` brings one into registers while the one
   // before is multiplied. The products then never wait for a barrier. It fills slots past the end too,
   // because copies behind a branch could not be scheduled among the products.
-  template <int kPieces, class Read, class Multiply>
-  FMHA_DEVICE void for_each_piece(Read read, Multiply multiply) {
+  template <int kKBlocks, class Read, class Multiply>
+  FMHA_DEVICE void for_each_k_block(Read read, Multiply multiply) {
     char* free;
-    const auto advance = [&] { return stages_.advance([&](char* used) { free = used; }); };
-    char* slot = advance();
-    auto operands = read(slot, 0);
+    const auto advance = [&] { return pipeline_.advance([&](char* used) { free = used; }); };
+    char* stage = advance();
+    auto operands = read(stage, 0);
 #pragma unroll 1
-    for (int depth = depths_.first; depth < depths_.end; depth += depths_.step, next_ += depths_.step) {
+    for (int k = k_range_.first; k < k_range_.end; k += k_range_.step, next_ += k_range_.step) {
 #pragma unroll
-      for (int piece = 1; piece <= kPieces; ++piece) {
-        if (piece == kPieces) slot = advance();
-        const auto following = read(slot, piece % kPieces);
-        if (piece == kPieces / 2) fill_(free, next_);
+      for (int k_block = 1; k_block <= kKBlocks; ++k_block) {
+        if (k_block == kKBlocks) stage = advance();
+        const auto following = read(stage, k_block % kKBlocks);
+        if (k_block == kKBlocks / 2) fill_(free, next_);
         multiply(operands);
         operands = following;
       }
     }
-    stages_.finish();
+    pipeline_.finish();
   }
 
  private:
-  FMHA_DEVICE void fill_next(char* slot) {
-    if (next_ >= depths_.end) return;
-    fill_(slot, next_);
-    next_ += depths_.step;
+  FMHA_DEVICE void fill_next(char* stage) {
+    if (next_ >= k_range_.end) return;
+    fill_(stage, next_);
+    next_ += k_range_.step;
   }
 
-  CpAsyncPipeline<kSlotBytes, kStages> stages_;
-  Depths depths_;
+  CpAsyncPipeline<kStageBytes, kStages> pipeline_;
+  KRange k_range_;
   int lead_, next_;
   Fill fill_;
 };

@@ -11,38 +11,38 @@ namespace fmha {
 
 FMHA_DEVICE bool is_finite(float x) { return fabsf(x) < ptx::infinity(); }
 
-template <GemmTiling kTiling>
-class ExactSums {
+template <QuantizedTiling kTiling>
+class ExactFallback {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
   static constexpr int kCodesInByte = kFormat.codes_in_byte();
 
  public:
-  FMHA_DEVICE ExactSums(const GemmJob& job, int batch, int token) : job_(job), batch_(batch), token_(token) {}
+  FMHA_DEVICE ExactFallback(const QuantizedJob& job, int batch, int m) : job_(job), batch_(batch), m_(m) {}
 
   // If it is not, neither is any of its sums. This takes far less time than one of them.
-  FMHA_DEVICE bool token_is_finite() const {
+  FMHA_DEVICE bool row_is_finite() const {
     bool finite = true;
 #pragma unroll 1
-    for (int depth = 0; finite && depth < job_.depth; depth += 8) {
-      const auto run =
-          load_operand(reinterpret_cast<const Vector<u32, 4>*>(at<u16>(job_.operands.x, token_, depth)));
+    for (int k = 0; finite && k < job_.k; k += 8) {
+      const auto values =
+          load_operand(reinterpret_cast<const Vector<u32, 4>*>(at<u16>(job_.operands.x, m_, k)));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) finite &= is_finite(ptx::unpack<kType>(run.x[i / 2], i % 2));
+      for (int i = 0; i < 8; ++i) finite &= is_finite(ptx::unpack<kType>(values.x[i / 2], i % 2));
     }
     return finite;
   }
 
-  FMHA_DEVICE float sum(int result) const {
+  FMHA_DEVICE float dot(int n) const {
     const GlobalMatrix& codes = job_.operands.codes;
-    const int end = least(job_.depth, kTiling.transposed ? codes.columns : codes.rows * kCodesInByte);
+    const int end = least(job_.k, kTiling.transposed ? codes.columns : codes.rows * kCodesInByte);
     double total = 0;  // One long chain in float32 would lose more than the tiles' many short ones.
 #pragma unroll 1
-    for (int depth = 0; depth < end && total == total; ++depth) {
-      const float x = value<kType>(job_.operands.x, token_, depth);
+    for (int k = 0; k < end && total == total; ++k) {
+      const float x = value<kType>(job_.operands.x, m_, k);
       // The last nibble may be padding, whose weight may overflow.
-      if (!kTiling.transposed && kCodesInByte == 2 && depth == end - 1 && x == 0) break;
-      total += x * (kTiling.transposed ? weight(result, depth) : weight(depth, result));
+      if (!kTiling.transposed && kCodesInByte == 2 && k == end - 1 && x == 0) break;
+      total += x * (kTiling.transposed ? weight(n, k) : weight(k, n));
     }
     return total;
   }
@@ -51,7 +51,7 @@ class ExactSums {
   FMHA_DEVICE float weight(int input, int output) const {
     // nvcc calls a member at run time only on a local copy.
     constexpr WeightFormat kLocalFormat = kFormat;
-    const GemmOperands<GlobalMatrix>& operands = job_.operands;
+    const QuantizedOperands<GlobalMatrix>& operands = job_.operands;
     const int byte = *at<unsigned char>(operands.codes, floor_div(input, kCodesInByte), output);
     const int code = kCodesInByte == 1 ? byte : input % 2 ? byte & 15 : byte >> 4;
     const int row = kLocalFormat.scale_row(0, input, output);
@@ -86,8 +86,8 @@ class ExactSums {
            (first_row + least(row, matrix.rows - 1)) * matrix.columns + column;
   }
 
-  const GemmJob& job_;
-  int batch_, token_;
+  const QuantizedJob& job_;
+  int batch_, m_;
 };
 
 }  // namespace fmha
