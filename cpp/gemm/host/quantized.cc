@@ -1,78 +1,65 @@
-#include "gemm/host/quantized.h"
-
-#include <algorithm>
-
-#include "gemm/host/quantized_tiling.h"
+// The quantized matmul's table and handler.
+#include "gemm/host/quantized_launch.h"
+#include "host/launch.h"
+#include "host/operations.h"
 
 namespace fmha {
 namespace {
 
-i64 part_bytes(const QuantizedProblem& problem) {
-  return problem.tiles(1, kEpilogueWidth) * kEpilogueWidth * sizeof(float);
-}
+constexpr Operand kQuantizedOperands[] = {
+    {.name = "x", .axes = "MK", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "codes", .axes = "?W", .dtype = "uint8", .required = true, .broadcasts = true},
+    {.name = "scales", .axes = "?W", .dtype = "any", .required = true, .broadcasts = true},
+    {.name = "offsets", .axes = "?W", .dtype = "any", .broadcasts = true},
+    {.name = "table", .axes = "1L", .dtype = "float32", .broadcasts = true},
+    {.name = "bias", .axes = "1N", .dtype = "any", .broadcasts = true}};
 
-// Partial sums go through memory, so they must stay small beside the codes.
-int most_parts(const QuantizedProblem& problem) {
-  constexpr i64 kEnoughBlocks = 256, kLeastDepth = 256;
-  const i64 worthwhile = problem.k / std::max(kLeastDepth, 128 * problem.m / problem.bits);
-  return int(std::max<i64>(1, std::min({kEnoughBlocks / problem.tiles(128, QuantizedTiling::kOutputs),
-                                        worthwhile, problem.scratch_bytes / part_bytes(problem)})));
-}
+struct QuantizedAttributes {
+  int64_t bits, block_size, skew;
+  bool transposed;
+  std::string_view forced;
+  FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, forced);
+};
 
-QuantizedPlan plan_sm90(const QuantizedProblem& problem, const Device& device, const Choice& choice) {
-  const Sm90QuantizedConfig config = sm90_product(problem, device);
-  const i64 blocks = problem.tiles(config.tiling.m, config.tiling.n) * config.k_splits;
-  return {choice,
-          config.tiling,
-          config.k_splits,
-          instantiate(
-              {"quantized_matmul_sm90", "gemm/sm90/quantized.h", "QuantizedMatmulSm90", source_of(config)},
-              choice.target, blocks, sm90::threads(config.kConsumers), config.shared_bytes(),
-              {config.k_splits, config.blocks_per_sm}),
-          {}};
-}
+void quantized_product(const Call& call) {
+  const auto options = call.attributes<QuantizedAttributes>();
+  const Array &x = call.operands.at(0), &codes = call.operands.at(1), &scales = call.operands.at(2),
+              &offsets = call.operands.at(3), &table = call.operands.at(4), &bias = call.operands.at(5);
+  const Array &y = call.results.at(0), &scratch = call.results.at(1);
+  // The kernels read within these shapes, so no other mistake in them can take a read out of bounds.
+  call.check_operands(kQuantizedOperands, y.batch(2),
+                      {{'M', y.last(2)}, {'N', y.last(1)}, {'L', options.bits == 4 ? 16 : 256}});
+  MatrixBatch batch(y);
+  const ProductArrays arrays{batch.add(x),       batch.add(codes), batch.add(scales),
+                             batch.add(offsets), batch.add(table), batch.add(bias),
+                             bias.dtype(),       y.to_write(0),    scratch.to_write(0)};
+  const QuantizedProblem problem{.dtype = x.dtype(),
+                                 .batches = batch.size(),
+                                 .m = y.last(2),
+                                 .k = x.last(1),
+                                 .n = y.last(1),
+                                 .bits = int(options.bits),
+                                 .has_table = table.present(),
+                                 .has_offsets = offsets.present(),
+                                 .scale_dtype = scales.dtype(),
+                                 .block_size = options.block_size,
+                                 .skew = options.skew,
+                                 .transposed = options.transposed,
+                                 .forced = std::string(options.forced),
+                                 .batch_runs = batch.runs(),
+                                 .scratch_bytes = scratch.bytes(),
+                                 .misaligned = call.misaligned({&x, &codes, &scales, &offsets})};
+  if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = product_scratch_bytes(problem);
+  const QuantizedPlan* plan = plan_to_launch<plan_product>(call, problem);
+  if (!plan) return;
 
-QuantizedPlan plan_warp(const QuantizedProblem& problem, const Device& device, const Choice& choice) {
-  const Target& target = choice.target;
-  const WarpQuantizedConfig config = warp_product(problem, choice);
-  const QuantizedTiling& tiling = config.tiling;
-  const int k_splits =
-      std::clamp<i64>(device.multiprocessors / problem.tiles(tiling.m, tiling.n), 1, most_parts(problem));
-  QuantizedPlan plan{
-      choice,
-      tiling,
-      k_splits,
-      instantiate(
-          {"quantized_matmul_warp", "gemm/warp/quantized.h", "QuantizedMatmulWarp", source_of(config)},
-          target, problem.tiles(tiling.m, tiling.n) * k_splits, config.threads(), tiling.shared_bytes()),
-      {}};
-  if (k_splits > 1) {
-    plan.split_k_reduce =
-        instantiate({"quantized_matmul_split_k_reduce", "gemm/epilogue/split_k_reduce.h",
-                     "GlobalSplitKReduce", source_of(tiling)},
-                    target, problem.tiles(1, kSplitKReduceThreads * kEpilogueWidth), kSplitKReduceThreads, 0);
-  }
-  return plan;
+  require(codes.last(1) % 16 == 0 && problem.k % 8 == 0, "the rows of x and of the codes must be padded");
+  launch_product(problem, *plan, arrays, call.stream);
 }
 
 }  // namespace
 
-std::vector<KernelPlan> QuantizedPlan::kernels() const {
-  std::vector<KernelPlan> all{product};
-  if (split_k_reduce) all.push_back(*split_k_reduce);
-  return all;
-}
-
-i64 product_scratch_bytes(QuantizedProblem problem) {
-  check_supported(problem);
-  problem.scratch_bytes = 1ll << 62;
-  const int k_splits = most_parts(problem);
-  return k_splits == 1 ? 0 : k_splits * part_bytes(problem);
-}
-
-QuantizedPlan plan_product(const QuantizedProblem& problem, const Device& device) {
-  const Choice choice = dispatch(problem, device);
-  return choice.family == &kSm90 ? plan_sm90(problem, device, choice) : plan_warp(problem, device, choice);
-}
+const Operation kQuantizedMatmul{"jax_fmha_quantized_product", kQuantizedOperands, false,
+                                 field_names<QuantizedAttributes>(), quantized_product};
 
 }  // namespace fmha

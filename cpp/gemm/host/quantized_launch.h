@@ -1,8 +1,8 @@
 // Launches a plan's kernels on the arrays of one quantized product.
 #pragma once
 
-#include "gemm/host/matrices.h"
-#include "gemm/host/quantized.h"
+#include "gemm/host/call.h"
+#include "gemm/host/plan/quantized.h"
 #include "runtime/driver.h"
 
 namespace fmha {
