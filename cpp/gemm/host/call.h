@@ -1,8 +1,8 @@
-// The arrays of the quantized and the dense product, each of which is [..., rows, columns].
+// From the arrays of a matmul call, each [..., rows, columns], to what a family's launch function gets.
 #pragma once
 
-#include "base/tensor.h"
-#include "host/call.h"
+#include "gemm/host/plan/family.h"
+#include "host/launch.h"
 
 namespace fmha {
 
@@ -13,6 +13,7 @@ struct Matrices {
   i64 rows, columns;
 
   MappedMatrix mapped(Box box) const {
+    if (!data) return {};
     return {runtime::make_tensor_map(data, {batches.batches(), rows, 1, columns}, box), batches};
   }
   GlobalMatrix global() const { return {static_cast<const char*>(data), int(rows), int(columns), batches}; }
@@ -31,11 +32,25 @@ class MatrixBatch {
   }
 
   i64 size() const { return batch_map(dims_, dims_).batches(); }
-  int runs() const { return runs_; }  // The most of any operand that was added.
+  int runs() const { return runs_; }  // The most of any operand added so far.
 
  private:
   std::span<const i64> dims_;
   int runs_ = 0;
+};
+
+struct QuantizedLaunch {
+  const QuantizedPlan& plan;
+  runtime::Stream stream;
+  QuantizedOperands<Matrices> operands;
+  QuantizedJob job;
+};
+
+struct DenseLaunch {
+  const DensePlan& plan;
+  runtime::Stream stream;
+  Matrices a, b;
+  DenseJob job;
 };
 
 }  // namespace fmha

@@ -1,15 +1,15 @@
-// The dense matmul's table and handler.
-#include "gemm/host/plan/dense.h"
+// The dense GEMM's operand table and handler.
+#include <array>
+
 #include "gemm/host/call.h"
-#include "host/launch.h"
 #include "host/operations.h"
 
 namespace fmha {
 namespace {
 
 constexpr Operand kDenseOperands[] = {
-    {.name = "a", .axes = "??", .dtype = "first", .required = true, .broadcasts = true},
-    {.name = "b", .axes = "??", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "a", .axes = "MK", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "b", .axes = "KN", .dtype = "first", .required = true, .broadcasts = true},
     {.name = "row_scales", .axes = "m1", .dtype = "any", .broadcasts = true},
     {.name = "column_scales", .axes = "1n", .dtype = "any", .broadcasts = true},
     {.name = "beta", .axes = "11", .dtype = "any", .broadcasts = true},
@@ -21,14 +21,20 @@ struct DenseAttributes {
   FMHA_FIELDS(DenseAttributes, transpose_a, transpose_b, full_precision, forced);
 };
 
-void dense_product(const Call& call) {
+void dense_gemm(const Call& call) {
   const auto options = call.attributes<DenseAttributes>();
   const Array &a = call.operands.at(0), &b = call.operands.at(1), &row_scales = call.operands.at(2),
               &column_scales = call.operands.at(3), &beta = call.operands.at(4), &c = call.operands.at(5),
               &result = call.results.at(0);
-  call.check_operands(kDenseOperands, result.batch(2), {{'M', result.last(2)}, {'N', result.last(1)}});
+  const i64 m = result.last(2), n = result.last(1), k = a.last(1 + options.transpose_a);
+  auto table = std::to_array(kDenseOperands);
+  if (options.transpose_a) table[0].axes = "KM";
+  if (options.transpose_b) table[1].axes = "NK";
+  call.check_operands(table, result.batch(2), {{'M', m}, {'N', n}});
+  require(beta.present() == c.present(), "gemm takes both beta and c, or neither");
+
   MatrixBatch batch(result);
-  const Matrices left = batch.add(a), right = batch.add(b);
+  const Matrices a_matrices = batch.add(a), b_matrices = batch.add(b);
   const auto broadcast = [&](const Array& array) {
     const Matrices x = batch.add(array);
     return Broadcast{x.data, x.batches, int(x.rows), int(x.columns)};
@@ -38,16 +44,15 @@ void dense_product(const Call& call) {
                .column_scales = broadcast(column_scales),
                .beta = broadcast(beta),
                .c = broadcast(c),
-               .m = int(result.last(2)),
-               .n = int(result.last(1)),
-               .k = int(options.transpose_a ? left.rows : left.columns),
-               .schedule = {}};
+               .m = int(m),
+               .n = int(n),
+               .k = int(k)};
   const DenseProblem problem{.dtype = a.dtype(),
                              .result_dtype = result.dtype(),
                              .batches = batch.size(),
-                             .rows = result.last(2),
-                             .columns = result.last(1),
-                             .k = a.last(1 + options.transpose_a),
+                             .m = m,
+                             .n = n,
+                             .k = k,
                              .transpose_a = options.transpose_a,
                              .transpose_b = options.transpose_b,
                              .full_precision = options.full_precision,
@@ -57,26 +62,16 @@ void dense_product(const Call& call) {
                              .addend_dtype = c.present() ? std::optional(c.dtype()) : std::nullopt,
                              .batch_runs = batch.runs(),
                              .misaligned = call.misaligned({&a, &b})};
-  const DensePlan* found = plan_to_launch<plan_dense>(call, problem);
-  if (!found) return;
-  const DensePlan& plan = *found;
+  const DensePlan* plan = plan_to_launch<plan_dense>(call, problem);
+  if (!plan) return;
 
-  require(a.last(2 - options.transpose_a) == problem.rows &&
-              b.last(1 + options.transpose_b) == problem.columns &&
-              b.last(2 - options.transpose_b) == problem.k && beta.present() == c.present(),
-          "the operands of gemm do not agree");
-  job.schedule = plan.schedule;
-  if (plan.choice.family == &kSm90) {
-    const Box a_box = plan.config.a.box(problem.dtype), b_box = plan.config.b.box(problem.dtype);
-    return launch(plan.kernel, call.stream,
-                  DenseParams<MappedMatrix>{left.mapped(a_box), right.mapped(b_box), job});
-  }
-  launch(plan.kernel, call.stream, DenseParams<GlobalMatrix>{left.global(), right.global(), job});
+  job.schedule = plan->schedule;
+  matmul_family(plan->choice).dense.launch({*plan, call.stream, a_matrices, b_matrices, job});
 }
 
 }  // namespace
 
 const Operation kDenseMatmul{"jax_fmha_dense_product", kDenseOperands, false, field_names<DenseAttributes>(),
-                             dense_product};
+                             dense_gemm};
 
 }  // namespace fmha

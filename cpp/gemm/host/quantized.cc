@@ -1,6 +1,5 @@
-// The quantized matmul's table and handler.
-#include "gemm/host/quantized_launch.h"
-#include "host/launch.h"
+// The quantized matmul's operand table and handler.
+#include "gemm/host/call.h"
 #include "host/operations.h"
 
 namespace fmha {
@@ -21,7 +20,7 @@ struct QuantizedAttributes {
   FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, forced);
 };
 
-void quantized_product(const Call& call) {
+void quantized_matmul(const Call& call) {
   const auto options = call.attributes<QuantizedAttributes>();
   const Array &x = call.operands.at(0), &codes = call.operands.at(1), &scales = call.operands.at(2),
               &offsets = call.operands.at(3), &table = call.operands.at(4), &bias = call.operands.at(5);
@@ -30,14 +29,26 @@ void quantized_product(const Call& call) {
   call.check_operands(kQuantizedOperands, y.batch(2),
                       {{'M', y.last(2)}, {'N', y.last(1)}, {'L', options.bits == 4 ? 16 : 256}});
   MatrixBatch batch(y);
-  const ProductArrays arrays{batch.add(x),       batch.add(codes), batch.add(scales),
-                             batch.add(offsets), batch.add(table), batch.add(bias),
-                             bias.dtype(),       y.to_write(0),    scratch.to_write(0)};
+  const QuantizedOperands<Matrices> operands{batch.add(x), batch.add(codes), batch.add(scales),
+                                             batch.add(offsets)};
+  QuantizedJob job{.operands = {operands.x.global(), operands.codes.global(), operands.scales.global(),
+                                operands.offsets.global()},
+                   .table = table.as<float>(),
+                   .bias = bias.as(),
+                   .y = y.to_write<u16>(0),
+                   .split_k_partials = scratch.to_write<float>(0),
+                   .bias_dtype = bias.dtype(),
+                   .table_batches = batch.add(table).batches,
+                   .bias_batches = batch.add(bias).batches,
+                   .batches = int(batch.size()),
+                   .m = int(y.last(2)),
+                   .n = int(y.last(1)),
+                   .k = int(x.last(1))};
   const QuantizedProblem problem{.dtype = x.dtype(),
                                  .batches = batch.size(),
                                  .m = y.last(2),
-                                 .k = x.last(1),
                                  .n = y.last(1),
+                                 .k = x.last(1),
                                  .bits = int(options.bits),
                                  .has_table = table.present(),
                                  .has_offsets = offsets.present(),
@@ -49,17 +60,18 @@ void quantized_product(const Call& call) {
                                  .batch_runs = batch.runs(),
                                  .scratch_bytes = scratch.bytes(),
                                  .misaligned = call.misaligned({&x, &codes, &scales, &offsets})};
-  if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = product_scratch_bytes(problem);
-  const QuantizedPlan* plan = plan_to_launch<plan_product>(call, problem);
+  if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = quantized_scratch_bytes(problem);
+  const QuantizedPlan* plan = plan_to_launch<plan_quantized>(call, problem);
   if (!plan) return;
 
   require(codes.last(1) % 16 == 0 && problem.k % 8 == 0, "the rows of x and of the codes must be padded");
-  launch_product(problem, *plan, arrays, call.stream);
+  job.k_splits = plan->k_splits;
+  matmul_family(plan->choice).quantized.launch({*plan, call.stream, operands, job});
 }
 
 }  // namespace
 
 const Operation kQuantizedMatmul{"jax_fmha_quantized_product", kQuantizedOperands, false,
-                                 field_names<QuantizedAttributes>(), quantized_product};
+                                 field_names<QuantizedAttributes>(), quantized_matmul};
 
 }  // namespace fmha

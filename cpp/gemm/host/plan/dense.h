@@ -1,27 +1,33 @@
-// Problem and device in, the dense product's kernel out.
+// The dense GEMM's planner: problem and device in, kernel out.
 #pragma once
 
 #include <optional>
-#include <string>
 
 #include "gemm/params/dense.h"
 #include "host/dispatch.h"
 
 namespace fmha {
 
+struct TileShape {
+  int m, n;
+};
+
 // No size is zero: an empty problem needs no kernel.
 struct DenseProblem {
   DType dtype, result_dtype;
-  i64 batches, rows, columns, k;
+  i64 batches, m, n, k;
   bool transpose_a, transpose_b;
   bool full_precision;  // This and the next are as in Needs.
   std::string forced;
-  bool scales_rows = false, scales_columns = false;
-  std::optional<DType> addend_dtype = {};
-  int batch_runs = 1;  // As in Sharing.
-  Misaligned misaligned = Misaligned::kNone;
+  bool scales_rows, scales_columns;
+  std::optional<DType> addend_dtype;
+  int batch_runs;  // As in Sharing.
+  Misaligned misaligned;
 
   auto operator<=>(const DenseProblem&) const = default;
+
+  DenseConfig config(Atom atom, TileShape tile) const;
+  Schedule schedule(const DenseConfig& config) const;
 };
 
 struct DensePlan {
@@ -33,8 +39,12 @@ struct DensePlan {
   std::vector<KernelPlan> kernels() const { return {kernel}; }
 };
 
-// Both throw std::invalid_argument, with a message for the user. The first refuses what no device would take.
+// These throw std::invalid_argument, with a message for the user. The first refuses what no device takes.
 void check_supported(const DenseProblem& problem);
 DensePlan plan_dense(const DenseProblem& problem, const Device& device);
+
+// For the families. `tiles` has the largest first, and the stages may take `room` bytes of shared memory.
+DenseConfig fastest_config(const DenseProblem& problem, const Choice& choice, const Device& device,
+                           const std::vector<TileShape>& tiles, int room);
 
 }  // namespace fmha

@@ -1,78 +1,77 @@
-#include "gemm/host/plan/quantized.h"
-
-#include <algorithm>
-
-#include "gemm/host/quantized_tiling.h"
+#include "gemm/host/plan/family.h"
 
 namespace fmha {
 namespace {
 
-i64 part_bytes(const QuantizedProblem& problem) {
+Needs needs_of(const QuantizedProblem& p) {
+  return {p.dtype, false, p.forced, p.misaligned, matmul_verdicts(&MatmulFamily::quantized, p)};
+}
+
+i64 bytes_per_split(const QuantizedProblem& problem) {
   return problem.tiles(1, kEpilogueWidth) * kEpilogueWidth * sizeof(float);
-}
-
-// Partial sums go through memory, so they must stay small beside the codes.
-int most_parts(const QuantizedProblem& problem) {
-  constexpr i64 kEnoughBlocks = 256, kLeastDepth = 256;
-  const i64 worthwhile = problem.k / std::max(kLeastDepth, 128 * problem.m / problem.bits);
-  return int(std::max<i64>(1, std::min({kEnoughBlocks / problem.tiles(128, QuantizedTiling::kOutputs),
-                                        worthwhile, problem.scratch_bytes / part_bytes(problem)})));
-}
-
-QuantizedPlan plan_sm90(const QuantizedProblem& problem, const Device& device, const Choice& choice) {
-  const Sm90QuantizedConfig config = sm90_product(problem, device);
-  const i64 blocks = problem.tiles(config.tiling.m, config.tiling.n) * config.k_splits;
-  return {choice,
-          config.tiling,
-          config.k_splits,
-          instantiate(
-              {"quantized_matmul_sm90", "gemm/sm90/quantized.h", "QuantizedMatmulSm90", source_of(config)},
-              choice.target, blocks, sm90::threads(config.kConsumers), config.shared_bytes(),
-              {config.k_splits, config.blocks_per_sm}),
-          {}};
-}
-
-QuantizedPlan plan_warp(const QuantizedProblem& problem, const Device& device, const Choice& choice) {
-  const Target& target = choice.target;
-  const WarpQuantizedConfig config = warp_product(problem, choice);
-  const QuantizedTiling& tiling = config.tiling;
-  const int k_splits =
-      std::clamp<i64>(device.multiprocessors / problem.tiles(tiling.m, tiling.n), 1, most_parts(problem));
-  QuantizedPlan plan{
-      choice,
-      tiling,
-      k_splits,
-      instantiate(
-          {"quantized_matmul_warp", "gemm/warp/quantized.h", "QuantizedMatmulWarp", source_of(config)},
-          target, problem.tiles(tiling.m, tiling.n) * k_splits, config.threads(), tiling.shared_bytes()),
-      {}};
-  if (k_splits > 1) {
-    plan.split_k_reduce =
-        instantiate({"quantized_matmul_split_k_reduce", "gemm/epilogue/split_k_reduce.h",
-                     "GlobalSplitKReduce", source_of(tiling)},
-                    target, problem.tiles(1, kSplitKReduceThreads * kEpilogueWidth), kSplitKReduceThreads, 0);
-  }
-  return plan;
 }
 
 }  // namespace
 
-std::vector<KernelPlan> QuantizedPlan::kernels() const {
-  std::vector<KernelPlan> all{product};
-  if (split_k_reduce) all.push_back(*split_k_reduce);
-  return all;
+WeightFormat QuantizedProblem::format() const {
+  const int block = block_size ? int(block_size) : WeightFormat::kWholeRow;
+  return {bits, has_table, has_offsets, scale_dtype, block, int(skew)};
 }
 
-i64 product_scratch_bytes(QuantizedProblem problem) {
+void check_supported(const QuantizedProblem& p) {
+  using std::to_string;
+  require(bytes_of(p.dtype) == 2,
+          "quantized_matmul's kernels take float16 and bfloat16, but got float32 or another dtype");
+  require(p.scale_dtype <= DType::kFloat32, "scales must be float16, bfloat16 or float32");
+  require(std::min({p.batches, p.m, p.n, p.k}) > 0, "the CUDA kernels take no empty array");
+  const i64 size = std::max({p.batches, p.m, p.n, p.k, p.block_size});
+  require(size <= WeightFormat::kWholeRow,
+          "quantized_matmul's kernels take sizes up to 2^30, but got " + to_string(size));
+  require(p.bits == 4 || p.bits == 8, "codes must have 4 or 8 bits, but got " + to_string(p.bits));
+  require(!p.has_table || !p.has_offsets, "a weight with a table cannot have offsets");
+  require(p.format().block_size >= 16,
+          "blocks must have 16 inputs or more, but got " + to_string(p.block_size));
+  require(p.skew == 0 || (p.skew > 0 && p.skew < p.block_size && p.block_size <= 1 << 16),
+          "blocks that straddle rows can have up to 65536 inputs, but got " + to_string(p.block_size));
+  check_forced(needs_of(p));
+}
+
+i64 quantized_scratch_bytes(QuantizedProblem problem) {
   check_supported(problem);
   problem.scratch_bytes = 1ll << 62;
-  const int k_splits = most_parts(problem);
-  return k_splits == 1 ? 0 : k_splits * part_bytes(problem);
+  const int splits = most_global_k_splits(problem);
+  return splits == 1 ? 0 : splits * bytes_per_split(problem);
 }
 
-QuantizedPlan plan_product(const QuantizedProblem& problem, const Device& device) {
-  const Choice choice = dispatch(problem, device);
-  return choice.family == &kSm90 ? plan_sm90(problem, device, choice) : plan_warp(problem, device, choice);
+QuantizedPlan plan_quantized(const QuantizedProblem& problem, const Device& device) {
+  check_supported(problem);
+  const Choice choice = dispatch(needs_of(problem), device);
+  return matmul_family(choice).quantized.plan(problem, choice, device);
+}
+
+QuantizedTiling base_tiling(const QuantizedProblem& problem, int tile_m, int tile_k) {
+  return {.dtype = problem.dtype,
+          .format = problem.format(),
+          .transposed = problem.transposed,
+          .m = tile_m,
+          .n = QuantizedTiling::kOutputs,
+          .k = problem.transposed ? QuantizedTiling::kOutputs : tile_k,
+          .groups = 1,
+          .stages = 2,
+          .table_copies = kWarpSize,
+          .batch_runs = problem.batch_runs};
+}
+
+void add_stages(QuantizedTiling& tiling, int most, int shared_bytes) {
+  for (tiling.stages = most; tiling.stages > 2 && tiling.shared_bytes() > shared_bytes;) --tiling.stages;
+}
+
+int most_global_k_splits(const QuantizedProblem& problem) {
+  constexpr i64 kEnoughBlocks = 256, kLeastK = 256;
+  const i64 needed = kEnoughBlocks / problem.tiles(128, QuantizedTiling::kOutputs);
+  const i64 worthwhile = problem.k / std::max(kLeastK, 128 * problem.m / problem.bits);
+  const i64 fitting = problem.scratch_bytes / bytes_per_split(problem);
+  return int(std::max<i64>(1, std::min({needed, worthwhile, fitting})));
 }
 
 }  // namespace fmha

@@ -1,27 +1,56 @@
-// Problem and device in, the quantized product's kernels out.
+// The quantized matmul's planner: problem and device in, kernels out.
 #pragma once
 
 #include <optional>
-#include <vector>
 
-#include "gemm/host/quantized_problem.h"
 #include "gemm/params/quantized.h"
+#include "host/dispatch.h"
 
 namespace fmha {
+
+// No size is zero: an empty problem needs no kernel.
+struct QuantizedProblem {
+  DType dtype;
+  i64 batches, m, n, k;
+  int bits;
+  bool has_table, has_offsets;
+  DType scale_dtype;
+  i64 block_size;  // Zero for one scale an output.
+  i64 skew;
+  bool transposed;
+  std::string forced;  // As in Needs.
+  int batch_runs;      // As in Sharing.
+  i64 scratch_bytes;   // What the call has. With less than `quantized_scratch_bytes`, a plan may be slower.
+  Misaligned misaligned;
+
+  auto operator<=>(const QuantizedProblem&) const = default;
+
+  WeightFormat format() const;
+  i64 tiles(int tile_m, int tile_n) const { return batches * ceil_div(m, tile_m) * ceil_div(n, tile_n); }
+};
 
 struct QuantizedPlan {
   Choice choice;
   QuantizedTiling tiling;
   int k_splits;
-  KernelPlan product;
-  std::optional<KernelPlan> split_k_reduce;
+  KernelPlan matmul;
+  std::optional<KernelPlan> split_k_reduce = {};  // Where split-K goes through global memory.
 
-  std::vector<KernelPlan> kernels() const;
+  std::vector<KernelPlan> kernels() const {
+    return split_k_reduce ? std::vector{matmul, *split_k_reduce} : std::vector{matmul};
+  }
 };
 
-// XLA fixes this before the device is known, so it has room for any device's plan.
-i64 product_scratch_bytes(QuantizedProblem problem);
+// These throw std::invalid_argument, with a message for the user. The first refuses what no device takes.
+void check_supported(const QuantizedProblem& problem);
+i64 quantized_scratch_bytes(QuantizedProblem problem);
+QuantizedPlan plan_quantized(const QuantizedProblem& problem, const Device& device);
 
-QuantizedPlan plan_product(const QuantizedProblem& problem, const Device& device);
+// For the families. A tiling to start from: one group, two stages, and a lookup table for each lane.
+QuantizedTiling base_tiling(const QuantizedProblem& problem, int tile_m, int tile_k);
+// Gives the tiling as many stages as fit, from two up to `most`.
+void add_stages(QuantizedTiling& tiling, int most, int shared_bytes);
+// The limit on split-K through global memory, whose partial sums must stay small beside the codes.
+int most_global_k_splits(const QuantizedProblem& problem);
 
 }  // namespace fmha
