@@ -1,7 +1,7 @@
-// Decodes a slot's codes, in registers, into the left operand of a product: 16 results for each warp.
+// Dequantizes a stage's codes, in registers, into an MMA's A fragment: 16 values of N for each warp.
 //
-// The order of the results is free, so a lane's two rows stand for two adjacent ones. Its codes then lie side
-// by side in the weight as it is stored, and need no packing ahead of time.
+// The order along N is free, so a lane's two fragment rows stand for adjacent values of N. Its codes are then
+// adjacent in the stored weight, which needs no repacking.
 #pragma once
 
 #include "gemm/codecs/levels.h"
@@ -10,7 +10,7 @@
 
 namespace fmha {
 
-// Which of its warp's 16 results a lane has in a half.
+// Which of its warp's 16 values of N a lane holds in that half of the fragment.
 FMHA_DEVICE int lane_n(int half) { return ptx::lane() / 4 * 2 + half; }
 
 template <QuantizedTiling kTiling>
@@ -20,14 +20,14 @@ class Decoder {
   static constexpr int kWordK = 8 * kFormat.codes_in_byte(), kWords = kTiling.k / kWordK;
 
  public:
-  // `first_result` counts from the block's.
+  // `first_n` is relative to the tile.
   FMHA_DEVICE Decoder(const QuantizedStage<kTiling>& stage, WeightOrigin origin,
                       const Levels<kTiling>& levels, int first_n)
       : stage_(stage), origin_(origin), levels_(levels), first_n_(first_n) {
     if constexpr (!kTiling.transposed) read_words();
   }
 
-  // kDepth columns, from `first` on.
+  // Decodes K from `first` to `first + kK`.
   template <int kK>
   FMHA_DEVICE void decode(FragmentA<kType, kK>& to, int first) const {
 #pragma unroll
@@ -35,8 +35,7 @@ class Decoder {
   }
 
  private:
-  // A word has the lane's two outputs in two rows of bytes: the rows that hold its share of kWordDepth
-  // inputs.
+  // A word holds the lane's two outputs in two rows of bytes, those with its share of kWordK inputs.
   FMHA_DEVICE void read_words() {
     const auto row = [](int i) { return kFormat.bits == 8 ? i : (i & ~7) + i % 8 / 2 + i % 2 * 4; };
     if constexpr (ptx::kInstructionSet >= 75) {
@@ -54,7 +53,7 @@ class Decoder {
     return *reinterpret_cast<const u16*>(stage_.code(row, output));
   }
 
-  // The lane's two of the 8 levels from `depth` on.
+  // The lane's two of the 8 levels from `k` on.
   FMHA_DEVICE auto levels(int k, int half) const {
     if constexpr (kTiling.transposed) {
       const int row = floor_div(first_n_ + lane_n(half), kFormat.codes_in_byte());
@@ -71,9 +70,9 @@ class Decoder {
     }
   }
 
-  // This names a scale for every value. Where values share one, the compiler sees it and does the work once.
+  // Reads a scale for every value. Where values share one, the compiler merges the loads.
   FMHA_DEVICE u32 weights(int k, int half) const {
-    // nvcc calls a member at run time only on a local copy.
+    // nvcc calls a member function at run time only on a local copy.
     constexpr WeightFormat kLocalFormat = kFormat;
     constexpr bool kOneRow = kTiling.scale_box().rows == 1,
                    kAligned = kTiling.inputs() % kFormat.block_size == 0;

@@ -1,5 +1,4 @@
-// From codes to weights. A code's "level" is its value in the table or, for integers, its distance from the
-// middle.
+// From codes to weights. A code's "level" is its value in the table or, for integers, `code - kMiddle`.
 #pragma once
 
 #include "base/operand.h"
@@ -8,9 +7,10 @@
 
 namespace fmha {
 
-// A float32 level's weight is rounded once. 16-bit levels are counted in a unit: a power of two that brings
-// the largest between 1 and 2. A scale times the unit is then as large as its block's weights can be. Where
-// 16 bits still lack the range, a weight is infinite or NaN, never just wrong, and ResultRun mends its sums.
+// With float32 levels, a weight is rounded once. 16-bit levels are divided by a "unit", the power of two that
+// brings the largest between 1 and 2, so a scale times the unit is about its block's largest weight. Where 16
+// bits still lack the range, a weight is infinite or NaN, never finite and wrong, and QuantizedEpilogue
+// recomputes the results that it reached.
 template <QuantizedTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
@@ -36,7 +36,7 @@ class Levels {
     }
   }
 
-  // Writes each byte's entry, for four lanes at a time. A barrier must follow.
+  // Writes the lookup table, four lanes' copies of an entry at a time. A barrier must follow.
   template <int kThreads>
   FMHA_DEVICE void fill(int thread) const {
     constexpr int kVectors = kTiling.table_bytes() / 16;
@@ -75,7 +75,6 @@ class Levels {
     }
   }
 
-  // Two weights, from their levels, scales and offsets.
   template <class Pair>
   FMHA_DEVICE u32 weights(Pair levels, const float (&scales)[2], const float (&offsets)[2]) const {
     if constexpr (kInFloat32) {
@@ -85,7 +84,7 @@ class Levels {
       return ptx::pack<kType>(fmaf(levels.x[0], scales[0], middle(0)),
                               fmaf(levels.x[1], scales[1], middle(1)));
     } else {
-      // The integers' unit is their middle.
+      // For integers the unit is kMiddle.
       const auto middle = [&](int i) { return fmaf(offsets[i], kGain, scales[i] * unit_); };
       return ptx::multiply_add<kType>(levels, ptx::pack<kType>(scales[0] * unit_, scales[1] * unit_),
                                       kFormat.has_offsets ? ptx::pack<kType>(middle(0), middle(1)) : 0);
@@ -96,7 +95,7 @@ class Levels {
   static constexpr int kExponent = 0x7f800000;
 
   // Whether an entry is too far below the table's largest for a 16-bit level. In float16, an error under
-  // 2^-36 does no harm: no scale that stays finite can bring it to half the least weight.
+  // 2^-36 is harmless: no finite scale can bring it to half the least weight.
   FMHA_DEVICE bool loses_digits(float entry) const {
     constexpr bool kIsHalf = kType == DType::kFloat16;
     constexpr float kRounding = kIsHalf ? 0x1p-11f : 0x1p-8f, kHarmless = kIsHalf ? 0x1p-41f * kGain : 0;
@@ -104,8 +103,8 @@ class Levels {
     return fabsf(kept - entry) > fabsf(entry) * kRounding + kHarmless * unit_;
   }
 
-  // A level that always rounded the same way would give a sum an error that grows with its length. So each of
-  // 8 adjacent terms moves it by another part of a last place first, and on average it rounds to itself.
+  // A level that always rounded the same way would bias a sum in proportion to K. So each of 8 adjacent terms
+  // first moves it by a different fraction of an ulp, and the rounding is unbiased on average.
   FMHA_DEVICE float dithered(int code, int term) const {
     if constexpr (!kFormat.has_table) return (code - kMiddle) * inverse_;
     constexpr int kSixteenth = 1 << (kType == DType::kFloat16 ? 9 : 12);
@@ -115,7 +114,7 @@ class Levels {
 
   char* entries_;
   const int* table_;                                        // The bits of its floats.
-  float unit_ = kMiddle * kGain, inverse_ = 1.f / kMiddle;  // The first has the gain too.
+  float unit_ = kMiddle * kGain, inverse_ = 1.f / kMiddle;  // `unit_` includes the gain.
 };
 
 }  // namespace fmha

@@ -1,4 +1,4 @@
-// One step along the depth, in shared memory: a tile each of x, codes, scales and offsets.
+// A pipeline stage of the quantized matmul, in shared memory: a tile each of x, codes, scales and offsets.
 #pragma once
 
 #include "gemm/params/quantized.h"
@@ -6,7 +6,7 @@
 
 namespace fmha {
 
-// Where a slot's codes start in the weight.
+// Where a stage's codes start in the weight.
 struct WeightOrigin {
   int input, output;
 };
@@ -21,7 +21,7 @@ struct QuantizedStage {
     return kTiling.transposed ? WeightOrigin{tile.first_n, k} : WeightOrigin{k, tile.first_n};
   }
 
-  // Calls `copy<box>(to, matrix, row, column)` for each box of the step that starts at `depth`.
+  // Calls `copy<box>(to, matrix, row, column)` for each box of the K tile at `k`.
   template <class Matrix, class Copy>
   FMHA_DEVICE void fill(const QuantizedOperands<Matrix>& from, const QuantizedTile& tile, int k, Copy copy) {
     constexpr Box kX = kTiling.x_box(), kScale = kTiling.scale_box();

@@ -1,4 +1,5 @@
-// A block's sums in shared memory, where those of its groups meet, and turn from columns into rows of y.
+// Stages a thread block's accumulators in shared memory, to transpose them into rows of y and to reduce them
+// over warps and over a cluster.
 #pragma once
 
 #include "gemm/codecs/decode.h"
@@ -11,7 +12,7 @@ struct AccumStaging {
   static constexpr int kThreadsPerRow = kTiling.n / kEpilogueWidth;
   float x[kTiling.groups][kTiling.m][kTiling.accum_stride()];
 
-  // The results that a thread finishes, counting from the block's first.
+  // The first column that a thread stores, relative to the tile.
   static FMHA_DEVICE int first_n_of(int thread) { return (thread & (kThreadsPerRow - 1)) * kEpilogueWidth; }
 
   FMHA_DEVICE void write(int group, int first_n, const Accumulator<kTiling.m>& from) {
@@ -26,7 +27,7 @@ struct AccumStaging {
     return *reinterpret_cast<const AccumVector*>(&x[group][m][first_n_of(thread)]);
   }
 
-  // Shares the tile's tokens among `threads` threads, and calls `finish(token)` for this one's.
+  // Spreads the tile's rows over `threads` threads, and calls `finish(m)` for this thread's.
   template <class Finish>
   static FMHA_DEVICE void for_own_rows(const QuantizedJob& job, const QuantizedTile& tile, int thread,
                                        int threads, Finish finish) {

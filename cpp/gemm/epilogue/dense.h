@@ -1,4 +1,4 @@
-// The last step of the dense product: scales a warp's 16 rows of sums, adds c, rounds once, and stores them.
+// The dense GEMM's epilogue: scales a warp's 16 rows of accumulators, adds c, rounds once, and stores.
 #pragma once
 
 #include "base/operand.h"
@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-// Where rows or columns are interleaved, each 16 of them are in the order of tile/atoms_int8_float64.h.
+// Interleaved rows or columns are permuted within each 16; see tile/atoms_int8_float64.h.
 template <DenseConfig kConfig, bool kRowsInterleaved = false, bool kColumnsInterleaved = false>
 class DenseEpilogue {
   static constexpr DenseEpilogueConfig kEpilogue = kConfig.epilogue;
@@ -15,7 +15,7 @@ class DenseEpilogue {
   static constexpr int kRuns = kConfig.batch_runs;
   using Result = Element<kResult>;
 
-  // Unsigned, integers wrap round.
+  // Integers are unsigned, so that overflow wraps.
   static FMHA_DEVICE auto as_number(auto x) {
     if constexpr (kResult == DType::kInt32) {
       return u32(x);

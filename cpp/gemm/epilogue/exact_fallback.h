@@ -1,6 +1,6 @@
-// A token's sums over weights that are decoded as `dequantize` does it: in float32, and rounded once.
+// Recomputes elements of y with weights decoded as `dequantize` does it: in float32, and rounded once.
 //
-// One thread reads everything from global memory, so this is only for what the fast decoder cannot do.
+// One thread reads everything from global memory, so this is only for what overflows the fast decoder.
 #pragma once
 
 #include "base/operand.h"
@@ -20,7 +20,7 @@ class ExactFallback {
  public:
   FMHA_DEVICE ExactFallback(const QuantizedJob& job, int batch, int m) : job_(job), batch_(batch), m_(m) {}
 
-  // If it is not, neither is any of its sums. This takes far less time than one of them.
+  // If x's row is not, neither is any result in that row. This check is far cheaper than a `dot`.
   FMHA_DEVICE bool row_is_finite() const {
     bool finite = true;
 #pragma unroll 1
@@ -36,7 +36,7 @@ class ExactFallback {
   FMHA_DEVICE float dot(int n) const {
     const GlobalMatrix& codes = job_.operands.codes;
     const int end = least(job_.k, kTiling.transposed ? codes.columns : codes.rows * kCodesInByte);
-    double total = 0;  // One long chain in float32 would lose more than the tiles' many short ones.
+    double total = 0;  // One long float32 sum would lose more than the main loop's many short ones.
 #pragma unroll 1
     for (int k = 0; k < end && total == total; ++k) {
       const float x = value<kType>(job_.operands.x, m_, k);
@@ -49,7 +49,7 @@ class ExactFallback {
 
  private:
   FMHA_DEVICE float weight(int input, int output) const {
-    // nvcc calls a member at run time only on a local copy.
+    // nvcc calls a member function at run time only on a local copy.
     constexpr WeightFormat kLocalFormat = kFormat;
     const QuantizedOperands<GlobalMatrix>& operands = job_.operands;
     const int byte = *at<unsigned char>(operands.codes, floor_div(input, kCodesInByte), output);
@@ -78,7 +78,7 @@ class ExactFallback {
     }
   }
 
-  // The handler checks the operands' columns, but not all their rows.
+  // Clamps the row, since the handler checks every operand's columns but not its rows.
   template <class T>
   FMHA_DEVICE const T* at(const GlobalMatrix& matrix, int row, int column) const {
     const i64 first_row = i64(matrix.batches.at<kTiling.batch_runs>(batch_)) * matrix.rows;

@@ -1,4 +1,4 @@
-// The last step of a product: adds the bias to float32 sums, rounds them once, and stores them.
+// The quantized matmul's epilogue: adds the bias to the float32 accumulators, rounds once, and stores.
 #pragma once
 
 #include "gemm/epilogue/exact_fallback.h"
@@ -7,7 +7,7 @@ namespace fmha {
 
 using AccumVector = Vector<float, kEpilogueWidth>;
 
-// Adds `count` runs in a fixed order.
+// The fixed order makes split-K deterministic.
 template <class Read>
 FMHA_DEVICE AccumVector sum_in_order(int count, Read read) {
   AccumVector total = read(0);
@@ -20,7 +20,7 @@ FMHA_DEVICE AccumVector sum_in_order(int count, Read read) {
   return total;
 }
 
-// One run of adjacent results, of any token. Made early, it has the bias by the time the sums are ready.
+// For kEpilogueWidth columns of y, in any row. Construct it before the main loop, to prefetch the bias.
 template <QuantizedTiling kTiling>
 class QuantizedEpilogue {
   static constexpr DType kType = kTiling.dtype;
@@ -39,12 +39,12 @@ class QuantizedEpilogue {
     }
   }
 
-  // `for_each(take)` calls `take(token, sums)` for each of the thread's tokens. A weight that 16 bits could
-  // not decode leaves a sum that is not finite, and such sums are made again. That has a loop of its own, so
-  // that the usual one has no branch between its loads.
+  // `for_each(take)` calls `take(m, acc)` for each of the thread's rows. A weight that overflowed 16 bits
+  // leaves an accumulator that is not finite, which is recomputed. That is a second loop, so that the usual
+  // one has no branch between its loads.
   template <class ForEach>
   FMHA_DEVICE void finish(ForEach for_each) const {
-    float zero = 0;  // Or NaN, after a sum that is not finite.
+    float zero = 0;  // Or NaN, if any accumulator is not finite.
     for_each([&](int m, AccumVector acc) {
 #pragma unroll
       for (int i = 0; i < kEpilogueWidth; ++i) zero = fmaf(acc.x[i], 0, zero);
@@ -54,7 +54,6 @@ class QuantizedEpilogue {
     for_each([&](int m, AccumVector acc) { store(m, recomputed(m, acc)); });
   }
 
-  // For SumParts to finish.
   FMHA_DEVICE void store_split_k_partial(int split, int m, AccumVector acc) const {
     if (first_n_ >= job_.n) return;
     *reinterpret_cast<AccumVector*>(job_.split_k_partials + job_.partial_index(split, batch_, m, first_n_)) =
@@ -84,7 +83,7 @@ class QuantizedEpilogue {
       float value = acc.x[0];
       if (!is_finite(value) && first_n_ + i < job_.n && exact.row_is_finite())
         value = exact.dot(first_n_ + i) * kGain;
-      acc = {acc.x[1], acc.x[2], acc.x[3], value};  // An index that varies would put them in local memory.
+      acc = {acc.x[1], acc.x[2], acc.x[3], value};  // A dynamic index would spill to local memory.
     }
     return acc;
   }

@@ -1,4 +1,4 @@
-// Finishes a product whose depth was split among blocks.
+// The warp family's second kernel for split-K: adds the partial sums in global memory, and runs the epilogue.
 #pragma once
 
 #include "gemm/epilogue/quantized.h"

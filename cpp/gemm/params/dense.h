@@ -1,5 +1,4 @@
-// How the dense product's kernels cut their work up, and what they are told. It is
-// `row_scales * (a @ b) * column_scales + beta * c`.
+// Configs and parameters of the dense GEMM: `row_scales * (a @ b) * column_scales + beta * c`.
 #pragma once
 
 #include "base/schedule.h"
@@ -9,11 +8,11 @@
 
 namespace fmha {
 
-// One operand's share of a slot: some of a's rows or of b's columns, its "lines", by some depth.
+// One operand's tile in a stage: M x K of a, or N x K of b.
 struct DenseOperand {
-  int mn, k;       // A depth that runs across is one slab wide.
-  bool mn_major;   // As it is stored.
-  int copy_bytes;  // The widest access that its rows allow.
+  int mn, k;       // A K-major tile is one slab wide.
+  bool mn_major;   // Otherwise K is the contiguous axis.
+  int copy_bytes;  // The widest access that its rows' length allows.
   FMHA_FIELDS(DenseOperand, mn, k, mn_major, copy_bytes);
 
   FMHA_CONSTEXPR Box box(DType type) const {
@@ -28,13 +27,13 @@ struct DenseEpilogueConfig {
   DType result_dtype;
   bool scales_rows, scales_columns, adds;
   DType addend_dtype;
-  int vector_width;  // A row of the result is a multiple of this many values: 1, 2 or 8.
+  int vector_width;  // Of its stores: 1, 2 or 8. It divides N.
   FMHA_FIELDS(DenseEpilogueConfig, result_dtype, scales_rows, scales_columns, adds, addend_dtype,
               vector_width);
 };
 
 struct DenseConfig {
-  // The warp family's, and the sm90 kernel's.
+  // The warp layout is the warp family's, and the consumers are sm90's.
   static constexpr int kWarpsM = 4, kWarpsN = 2, kThreads = kWarpsM * kWarpsN * kWarpSize;
   static constexpr int kConsumers = 2;
 
@@ -46,7 +45,7 @@ struct DenseConfig {
   int batch_runs;  // As in Sharing.
   FMHA_FIELDS(DenseConfig, dtype, atom, a, b, stages, epilogue, batch_runs);
 
-  // Some atoms need the rows paired, as tile/atoms.h says.
+  // Some atoms need an MN-major tile's rows paired; see tile/atoms.h.
   FMHA_CONSTEXPR Box box_of(DenseOperand operand) const {
     Box box = operand.box(dtype);
     box.pairs_rows =
@@ -69,13 +68,12 @@ struct Broadcast {
   FMHA_CONSTEXPR int column_offset(int column) const { return least(column, columns - 1); }
 };
 
-// The scales and beta have the type that the epilogue computes in: int32 for such a result, and else float32
-// or float64.
+// The scales and beta have the epilogue's type: int32 for an int32 result, else float32 or float64.
 struct DenseJob {
   void* result;
   Broadcast row_scales, column_scales, beta, c;
   int m, n, k;
-  Schedule schedule;  // Its tiles go across, and its heads down.
+  Schedule schedule;  // Its `tiles` run along N, and its `heads` along M.
 };
 
 template <class Matrix>

@@ -1,4 +1,4 @@
-// One step of the dense product along the depth, in shared memory: a tile of a, and then one of b.
+// A pipeline stage of the dense GEMM, in shared memory: a tile of a, and then one of b.
 #pragma once
 
 #include "gemm/params/dense.h"
@@ -10,8 +10,8 @@ struct DenseStage {
   static constexpr int kOffsetOfB = kConfig.a.bytes(kConfig.dtype);
   char bytes[kConfig.stage_bytes()];
 
-  // The operands' own batches. Found once for a tile, since a copy makes the compiler forget what it has
-  // read.
+  // The operands' batch indices. Computed once for a tile, since after each copy the compiler would reload
+  // the parameters.
   struct Batches {
     int a, b;
   };
@@ -21,8 +21,7 @@ struct DenseStage {
             params.b.batches.template at<kConfig.batch_runs>(work.batch)};
   }
 
-  // Calls `copy<box, run_bytes, boxes>(to, matrix, batch, row, column)` for each operand's row of boxes, in
-  // the step that starts at `depth`.
+  // Calls `copy<box, copy_bytes, boxes>(to, matrix, batch, row, column)` for each operand's tile at `k`.
   template <class Matrix, class Copy>
   FMHA_DEVICE void fill(const DenseParams<Matrix>& params, WorkTile work, Batches batches, int k, Copy copy) {
     fill_operand<kConfig.a>(bytes, params.a, batches.a, work.head, k, copy);

@@ -1,7 +1,6 @@
-// How the product kernels cut their work up, and what they are told.
+// Configs and parameters of the quantized matmul: y[M, N] = x[M, K] @ weight + bias.
 //
-// Each of the "tokens", the rows of x, has "results", and each result is a sum over the "depth". These are
-// the weight's outputs and inputs, or the reverse in the transposed product, which gives the gradient of x.
+// K and N are the weight's inputs and outputs, or the reverse if `transposed`, which gives the gradient of x.
 #pragma once
 
 #include "base/sm90_block.h"
@@ -12,16 +11,16 @@
 namespace fmha {
 
 struct QuantizedTiling {
-  static constexpr int kOutputs = swizzle::kRowBytes;  // Of the weight, in a slot.
+  static constexpr int kOutputs = swizzle::kRowBytes;  // Of the weight, in a stage.
 
   DType dtype;
   WeightFormat format;
   bool transposed;
-  int m, n;          // Of a block.
-  int k;             // Of a slot: one buffer of x, codes and scales.
-  int groups;        // Of warps in a block. They take turns along the depth, each with its own slots.
-  int stages;        // Slots for each group.
-  int table_copies;  // With one for each lane, lookups never meet in a bank.
+  int m, n;          // Of a thread block's tile.
+  int k;             // Of a stage.
+  int groups;        // Of warps. They take alternate K tiles (sliced-K), each with its own pipeline.
+  int stages;        // For each group.
+  int table_copies;  // With one for each lane, lookups have no bank conflicts.
   int batch_runs;    // As in Sharing.
   FMHA_FIELDS(QuantizedTiling, dtype, format, transposed, m, n, k, groups, stages, table_copies, batch_runs);
 
@@ -43,37 +42,37 @@ struct QuantizedTiling {
     return round_up(codes_offset() + weight_bytes(), swizzle::kPeriodBytes);
   }
 
-  // A byte set into a float16's fraction is already a number, if a shifted one.
+  // 8-bit integers in float16 need none: the byte goes straight into the mantissa.
   FMHA_CONSTEXPR bool uses_lookup_table() const {
     return format.has_table || format.bits == 4 || dtype != DType::kFloat16;
   }
   // An 8-bit code that is looked up has a float32 level. Other levels are scaled in 16 bits.
   FMHA_CONSTEXPR bool scales_in_float32() const { return format.bits == 8 && uses_lookup_table(); }
-  // Weights are decoded to this many times their size, and the sums divided by it. Otherwise a small scale
-  // or offset would lose digits in float16, and all of its block's weights would err the same way.
+  // Decoded weights are multiplied by this, and the epilogue divides by it. Otherwise a small scale or offset
+  // would be subnormal in float16, and all of its block's weights would err the same way.
   FMHA_CONSTEXPR float gain() const { return dtype == DType::kFloat16 && !scales_in_float32() ? 32 : 1; }
 
   FMHA_CONSTEXPR int table_offset() const { return groups * stages * stage_bytes(); }
   FMHA_CONSTEXPR int table_bytes() const { return uses_lookup_table() ? 256 * table_copies * 4 : 0; }
 
-  // In the end the sums take the place of the slots and the table. The padding spreads them over the banks.
+  // The epilogue stages the accumulators over the pipeline and the table. Padding avoids bank conflicts.
   FMHA_CONSTEXPR int accum_stride() const { return n + 4; }
   FMHA_CONSTEXPR int shared_bytes() const {
     return greatest(table_offset() + table_bytes(), groups * m * accum_stride() * 4);
   }
 };
 
-// Where each of a block's slots starts.
+// The K at which each of a thread block's stages starts.
 struct KRange {
   int first, step, end;
 };
 
-// A block's results, and its share of their depth.
+// A thread block's tile of y, and which split of K it computes.
 struct QuantizedTile {
   int batch, first_m, first_n, split;
 };
 
-// A thread finishes this many adjacent results at once.
+// The adjacent columns of y that a thread stores at once.
 constexpr int kEpilogueWidth = 4;
 
 template <class Matrix>
@@ -86,18 +85,18 @@ struct QuantizedJob {
   const float* table;
   const void* bias;  // May be null.
   u16* y;
-  float* split_k_partials;  // [part, batch, token, run], where blocks that split the depth cannot meet.
+  float* split_k_partials;  // [split, batch, M, padded N], for GlobalSplitKReduce.
   DType bias_dtype;
   BatchMap table_batches, bias_batches;
   int batches, m, n, k;
-  int k_splits;  // Blocks that split the depth of one tile.
+  int k_splits;  // Thread blocks for each tile of y.
 
   FMHA_CONSTEXPR int vectors_per_row() const { return ceil_div(n, kEpilogueWidth); }
   FMHA_CONSTEXPR i64 partial_index(int split, int batch, int row, int column) const {
     return ((i64(split) * batches + batch) * m + row) * vectors_per_row() * kEpilogueWidth + column;
   }
 
-  // Blocks that read the same codes run together.
+  // M varies faster than N, so that thread blocks that read the same codes run together.
   FMHA_CONSTEXPR QuantizedTile tile(int block, int tile_m, int tile_n, int tile_splits) const {
     const u32 tiles_m = ceil_div(m, tile_m), tiles_n = ceil_div(n, tile_n);
     const u32 index = u32(block) / tile_splits;
@@ -115,8 +114,8 @@ struct Sm90QuantizedConfig {
   static constexpr int kConsumers = QuantizedTiling::kOutputs / fragment::kWarpgroupRows;
 
   QuantizedTiling tiling;  // With one group.
-  int k_splits;            // The size of a cluster.
-  int blocks_per_sm;       // Blocks on a multiprocessor.
+  int k_splits;            // The cluster size: split-K is reduced within a cluster.
+  int blocks_per_sm;
   FMHA_FIELDS(Sm90QuantizedConfig, tiling, k_splits, blocks_per_sm);
 
   FMHA_CONSTEXPR int shared_bytes() const { return tiling.shared_bytes() + sm90::kControlBytes; }
@@ -125,7 +124,7 @@ struct Sm90QuantizedConfig {
 struct WarpQuantizedConfig {
   QuantizedTiling tiling;
   Atom atom;
-  int row_tiles;  // Of 16 results, for each warp.
+  int row_tiles;  // Each warp has this many tiles of 16 along N.
   FMHA_FIELDS(WarpQuantizedConfig, tiling, atom, row_tiles);
 
   FMHA_CONSTEXPR int group_warps() const { return tiling.n / (row_tiles * fragment::kWarpRows); }

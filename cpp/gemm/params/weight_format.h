@@ -1,5 +1,4 @@
-// How a quantized weight is stored; docs/guide/quantization.md describes it. Inputs go down, and outputs
-// across.
+// How a quantized weight, [inputs, outputs], is stored; see docs/guide/quantization.md.
 #pragma once
 
 #include "base/base.h"
@@ -7,7 +6,7 @@
 namespace fmha {
 
 struct WeightFormat {
-  // The block size of any weight with one scale for each output, so that all of them share a kernel.
+  // The block size of every weight with per-channel scales, so that all of them share a kernel.
   static constexpr int kWholeRow = 1 << 30;
 
   int bits;
@@ -20,10 +19,10 @@ struct WeightFormat {
 
   FMHA_CONSTEXPR int codes_in_byte() const { return 8 / bits; }
 
-  // Inputs from a multiple of this power of two up to the next always share a scale.
+  // Each aligned group of this many inputs, a power of two, shares a scale.
   FMHA_CONSTEXPR int scale_granularity() const { return (block_size | skew) & -(block_size | skew); }
 
-  // The most rows of scales that serve a power of two of inputs, from a multiple of that number on.
+  // The most rows of scales that an aligned group of `inputs`, a power of two, can touch.
   FMHA_CONSTEXPR int scale_rows(int inputs) const {
     if (skew == 0 && (block_size % inputs == 0 || inputs % block_size == 0))
       return ceil_div(inputs, block_size);

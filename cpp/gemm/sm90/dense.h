@@ -1,4 +1,4 @@
-// The dense product of 16-bit values on Hopper; docs/guide/gemm.md explains it.
+// The dense GEMM of 16-bit values on Hopper; see docs/internals/matmul-kernels.md.
 #pragma once
 
 #include "gemm/epilogue/dense.h"
@@ -8,7 +8,7 @@
 
 namespace fmha {
 
-// Blocks are persistent, so the next tile's first slots arrive while this one's results are stored.
+// A persistent kernel, so the next tile's first stages load during this one's epilogue.
 template <DenseConfig kConfig>
 class DenseGemmSm90 {
   static constexpr DenseOperand kA = kConfig.a, kB = kConfig.b;
@@ -19,7 +19,7 @@ class DenseGemmSm90 {
   using Stage = DenseStage<kConfig>;
   using StagePipeline = Pipeline<Stage, kStages>;
 
-  // kLines lines from `line` on, by a chunk of depth.
+  // A kMn x kChunkK view, whichever way the tile is stored.
   template <DenseOperand kOperand, int kMn>
   static FMHA_DEVICE auto chunk_of(const char* bytes, int first_mn, int chunk) {
     if constexpr (kOperand.mn_major) {

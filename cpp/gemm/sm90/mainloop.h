@@ -1,5 +1,4 @@
-// The main loops of Hopper's products: one warp fills a ring of slots along the depth, and warpgroups
-// multiply.
+// The warp-specialized main loop along K: a producer warp issues TMA loads, and consumers issue wgmma.
 #pragma once
 
 #include "gemm/params/quantized.h"
@@ -8,7 +7,7 @@
 
 namespace fmha {
 
-// `fill(slot, depth, barrier)` starts copies of `bytes` in all.
+// `fill(stage, k, barrier)` starts copies of `bytes` in all.
 template <class Pipeline, class Fill>
 FMHA_DEVICE void producer_mainloop(Pipeline& pipeline, KRange k_range, int bytes, Fill fill) {
 #pragma unroll 1
@@ -20,13 +19,13 @@ FMHA_DEVICE void producer_mainloop(Pipeline& pipeline, KRange k_range, int bytes
   }
 }
 
-// A slot has two chunks, and one's left operand is made while the other is multiplied. `open(slot, depth)`
-// gives a function that takes a chunk's number and its `Left` to set, and returns its right operand.
+// A stage has two chunks of K, and one's A operand is prepared during the other's MMA. `open(stage, k)`
+// returns a function `(chunk, A&)` that sets the A operand and returns the B operand.
 //
-// The last slot is not released: the result can do that.
+// The last stage is not released: the returned pipeline can do that.
 template <class A, class Acc, class Pipeline, class Open>
 FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_range, Open open) {
-  Pipeline trailing = pipeline;  // A slot's last product ends during the next slot's first.
+  Pipeline trailing = pipeline;  // A stage's last MMA ends during the next stage's first.
   A a[2] = {};
   fence_operand(acc);
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// The dense product for any GPU and dtype; docs/guide/gemm.md explains it.
+// The dense GEMM for any GPU and dtype; see docs/internals/matmul-kernels.md.
 #pragma once
 
 #include "gemm/epilogue/dense.h"
@@ -17,14 +17,14 @@ class DenseGemmWarp {
                        kTiles = kWarpM / fragment::kWarpRows;
   using Mma = MmaAtom<kConfig.atom, kType>;
   static constexpr bool kInterleaves = requires { Mma::kInterleaves; };
-  // Otherwise the operands, or the addresses of narrow copies, leave no registers for it.
+  // Otherwise the fragments, or the addresses of narrow copies, leave no registers for double buffering.
   static constexpr bool kReadsAhead = (kConfig.atom == Atom::kAmpere || kConfig.atom == Atom::kTf32) &&
                                       kType != DType::kFloat64 && least(kA.copy_bytes, kB.copy_bytes) == 16;
 
   using Stage = DenseStage<kConfig>;
   using Epilogue = DenseEpilogue<kConfig, kInterleaves && kA.mn_major, kInterleaves && kB.mn_major>;
 
-  // Lines by depth.
+  // An MN x K view, whichever way the tile is stored.
   template <DenseOperand kOperand>
   static FMHA_DEVICE auto operand_at(char* bytes, int first_mn) {
     const StagedTile<kType, kOperand.mn_major ? kK : kOperand.mn, kOperand.mn_major> tile{bytes};

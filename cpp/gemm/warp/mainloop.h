@@ -1,4 +1,4 @@
-// The main loop of the warp family's products: threads fill slots along the depth, ahead of multiplying them.
+// The warp family's main loop along K: a multistage pipeline that the computing threads fill themselves.
 #pragma once
 
 #include "gemm/params/quantized.h"
@@ -6,7 +6,7 @@
 
 namespace fmha {
 
-// Several groups of warps can walk in step, each `lead` further along. `fill(slot, depth)` starts the copies.
+// Groups of warps can run it in lockstep, each with its own K offset, `lead`. `fill(stage, k)` starts copies.
 template <int kStageBytes, int kStages, class Fill>
 class WarpMainloop {
  public:
@@ -24,9 +24,9 @@ class WarpMainloop {
     }
   }
 
-  // The same in kPieces pieces a slot, where `read(slot, piece)` brings one into registers while the one
-  // before is multiplied. The products then never wait for a barrier. It fills slots past the end too,
-  // because copies behind a branch could not be scheduled among the products.
+  // The same with fragments double-buffered in registers: `read(stage, k_block)` loads one while the one
+  // before is multiplied, so MMAs never wait for a barrier. It fills stages past the end of K too, because
+  // copies behind a branch could not be interleaved with the MMAs.
   template <int kKBlocks, class Read, class Multiply>
   FMHA_DEVICE void for_each_k_block(Read read, Multiply multiply) {
     char* free;

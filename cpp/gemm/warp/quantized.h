@@ -1,4 +1,4 @@
-// The quantized product for any GPU; docs/internals/matmul-kernels.md explains it.
+// The quantized matmul for any GPU; see docs/internals/matmul-kernels.md.
 #pragma once
 
 #include "gemm/epilogue/accum_staging.h"
@@ -15,7 +15,7 @@ struct QuantizedMatmulWarp {
   static constexpr int kTiles = kConfig.row_tiles, kGroupWarps = kConfig.group_warps(),
                        kThreads = kConfig.threads();
   static constexpr int kGroupThreads = kGroupWarps * kWarpSize, kStageBytes = kTiling.stage_bytes();
-  static constexpr int kChunkK = 64;  // The depth that is decoded at once.
+  static constexpr int kChunkK = 64;  // Decoded at once.
 
   using Staging = AccumStaging<kTiling>;
 
