@@ -12,8 +12,8 @@ ATTENTION_FORWARD = "jax_fmha_attention_forward"
 ATTENTION_BACKWARD = "jax_fmha_attention_backward"
 ATTENTION_SHIFT_GRADIENT = "jax_fmha_attention_shift_gradient"
 ATTENTION_KEY_CENTER = "jax_fmha_attention_key_center"
-QUANTIZED_PRODUCT = "jax_fmha_quantized_product"
-DENSE_PRODUCT = "jax_fmha_dense_product"
+QUANTIZED_MATMUL = "jax_fmha_quantized_product"
+DENSE_GEMM = "jax_fmha_dense_product"
 _HANDLERS = _extension.handlers()
 
 # `jax.export` refuses a custom call that is not JAX's own, unless these are its `disabled_checks`.

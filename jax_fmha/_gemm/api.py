@@ -15,7 +15,7 @@ from jax_fmha._core.eager import one_program
 from jax_fmha._core.sharding import Named, Shape, varying_alike
 from jax_fmha._gemm import cuda
 from jax_fmha._gemm.operands import Options
-from jax_fmha._gemm.primitive import product
+from jax_fmha._gemm.primitive import matmul
 
 _FLOATS = "float16", "bfloat16", "float32"
 _RESULTS = {**dict.fromkeys(_FLOATS, _FLOATS), "float64": ("float64",), "int8": ("int32", *_FLOATS)}
@@ -62,14 +62,14 @@ def gemm(
         transpose_b=bool(transpose_b),
         out_dtype=_result_dtype(a.dtype, out_dtype, has_scales),
     )
-    shape, working = _result_shape(a, b, options), options.working_dtype(a.dtype)
+    shape, epilogue_dtype = _result_shape(a, b, options), options.epilogue_dtype(a.dtype)
     arrays: Named = {"a": a, "b": b}
     if has_scales:
         arrays |= _scales(alpha, a, b, shape, options)
     elif not _is_python_number(alpha, 1):
-        arrays["row_scales"] = _number("alpha", alpha, working)
+        arrays["row_scales"] = _number("alpha", alpha, epilogue_dtype)
     if not _is_python_number(beta, 0):
-        arrays |= {"beta": _number("beta", beta, working), "c": _addend(c, shape, working)}
+        arrays |= {"beta": _number("beta", beta, epilogue_dtype), "c": _addend(c, shape, epilogue_dtype)}
     return _run(arrays, options, len(shape))
 
 
@@ -78,7 +78,7 @@ def _run(arrays: Named, options: Options, rank: int) -> Array:
     arrays = varying_alike({name: x.reshape((1,) * (rank - x.ndim) + x.shape) for name, x in arrays.items()})
     if options.needs_cuda and arrays["a"].size and arrays["b"].size:
         cuda.custom_call(arrays, options).dry_run()  # Refuses now what lowering would refuse later.
-    return product(arrays, options)
+    return matmul(arrays, options)
 
 
 def _array(name: str, x: Any) -> Array:
@@ -104,12 +104,12 @@ def _result_dtype(dtype: np.dtype, given: DTypeLike | None, has_scales: bool) ->
 
 
 def _result_shape(a: Array, b: Array, options: Options) -> Shape:
-    rows, columns, depth = options.sizes({"a": a, "b": b})
-    if b.shape[-2 + options.transpose_b] != depth:
-        wanted = f"[..., N, {depth}]" if options.transpose_b else f"[..., {depth}, N]"
+    m, n, k = options.sizes({"a": a, "b": b})
+    if b.shape[-2 + options.transpose_b] != k:
+        wanted = f"[..., N, {k}]" if options.transpose_b else f"[..., {k}, N]"
         raise ValueError(f"b must have shape {wanted} to go with a, {a.shape}, but got {b.shape}")
     try:
-        return *jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns
+        return *jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, n
     except ValueError:
         raise ValueError(
             f"the batch dims of a and b must broadcast, but got shapes {a.shape} and {b.shape}"
@@ -131,11 +131,11 @@ def _number(name: str, x: Any, dtype: np.dtype) -> Array:
     return array.astype(dtype)
 
 
-def _addend(c: Any, shape: Shape, working: np.dtype) -> Array:
+def _addend(c: Any, shape: Shape, epilogue_dtype: np.dtype) -> Array:
     if c is None:
         raise ValueError("beta must be 0 when there is no c")
-    array = _number("c", c, working) if isinstance(c, int | float) else _array("c", c)
-    allowed = ("int32",) if working == jnp.int32 else (*_FLOATS, "float64", "int32")
+    array = _number("c", c, epilogue_dtype) if isinstance(c, int | float) else _array("c", c)
+    allowed = ("int32",) if epilogue_dtype == jnp.int32 else (*_FLOATS, "float64", "int32")
     if array.dtype.name not in allowed:
         raise TypeError(f"c must be one of {', '.join(allowed)} for this result, but got {array.dtype}")
     if not arguments.broadcasts_to(array.shape, shape):
@@ -161,9 +161,7 @@ def _scales(alpha: Any, a: Array, b: Array, shape: Shape, options: Options) -> N
         raise TypeError(
             f"alpha must be a number or, for int8, a pair, but got {len(alpha)} items for {a.dtype}"
         )
-    (*batch, rows, columns), rank = shape, len(shape)
-    of_rows = _scale("alpha[0]", alpha[0], (*batch, rows), [(a.ndim, -1 - options.transpose_a), (rank, -1)])
-    of_columns = _scale(
-        "alpha[1]", alpha[1], (*batch, columns), [(b.ndim, -2 + options.transpose_b), (rank, -2)]
-    )
+    (*batch, m, n), rank = shape, len(shape)
+    of_rows = _scale("alpha[0]", alpha[0], (*batch, m), [(a.ndim, -1 - options.transpose_a), (rank, -1)])
+    of_columns = _scale("alpha[1]", alpha[1], (*batch, n), [(b.ndim, -2 + options.transpose_b), (rank, -2)])
     return {"row_scales": of_rows[..., :, None], "column_scales": of_columns[..., None, :]}

@@ -13,16 +13,16 @@ from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named
 from jax_fmha._core.slice_fusion import likely_bytes
 from jax_fmha._gemm import portable
-from jax_fmha._gemm.operands import DEPTH, Options
+from jax_fmha._gemm.operands import K, Options
 
 
 def custom_call(arrays: Mapping[str, Any], options: Options) -> CustomCall:
     labels = options.labels(arrays)
     return CustomCall(
-        runtime.DENSE_PRODUCT,
+        runtime.DENSE_GEMM,
         {name: (x, labels[name]) for name, x in arrays.items()},
         [(options.result_type(arrays), labels["result"])],
-        attributes_from(runtime.DENSE_PRODUCT, options),
+        attributes_from(runtime.DENSE_GEMM, options),
     )
 
 
@@ -47,24 +47,24 @@ def _splits(arrays: Named, options: Options) -> Splits:
     sizes = zip(options.labels(arrays)["result"], options.result_type(arrays).shape, strict=True)
     return {
         label: common_shards(axes.shards(label) if label in costly else axes.devices, size)
-        for label, size in (*sizes, (DEPTH, options.sizes(arrays)[2]))
+        for label, size in (*sizes, (K, options.sizes(arrays)[2]))
     }
 
 
-def product(arrays: Named, options: Options) -> Array:
+def matmul(arrays: Named, options: Options) -> Array:
     custom_call(arrays, options).dry_run()
 
     def plan(axes: AutoAxes) -> Splits:
         return _splits(arrays, options.told(axes))
 
     def run(axes: AutoAxes) -> Array:
-        if (splits := plan(axes))[DEPTH] == 1:
+        if (splits := plan(axes))[K] == 1:
             return custom_call(arrays, options).run(splits, 0)[0]
         # The shards' sums are added before anything is rounded, and c only once.
         unrounded = dataclasses.replace(options, out_dtype=sum_dtype(arrays["a"].dtype))
         factors = {name: arrays[name] for name in ("a", "b")}
-        sums = custom_call(factors, unrounded).run(_splits(factors, unrounded.told(axes)), 0)[0]
-        return portable.finished(sums, arrays, options)
+        acc = custom_call(factors, unrounded).run(_splits(factors, unrounded.told(axes)), 0)[0]
+        return portable.epilogue(acc, arrays, options)
 
     labels = options.labels(arrays)
     labelled = [(x, labels[name]) for name, x in arrays.items()]

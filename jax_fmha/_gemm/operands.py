@@ -16,7 +16,7 @@ from jax_fmha._core.backends import BackendOptions
 from jax_fmha._core.sharding import Labels
 
 NAMES = "a", "b", "row_scales", "column_scales", "beta", "c"
-DEPTH = "depth"
+K = "k"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Options(BackendOptions):
 
     def labels(self, arrays: Mapping[str, Any]) -> dict[str, Labels]:
         """Those of each operand, and of "result"."""
-        own = dict.fromkeys((*NAMES, "result"), ("rows", "columns")) | {
-            "a": (DEPTH, "rows") if self.transpose_a else ("rows", DEPTH),
-            "b": ("columns", DEPTH) if self.transpose_b else (DEPTH, "columns"),
+        own = dict.fromkeys((*NAMES, "result"), ("m", "n")) | {
+            "a": (K, "m") if self.transpose_a else ("m", K),
+            "b": ("n", K) if self.transpose_b else (K, "n"),
         }
         return {name: (*range(arrays["a"].ndim - 2), *labels) for name, labels in own.items()}
 
@@ -42,7 +42,7 @@ class Options(BackendOptions):
         batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in arrays.values()))
         return jax.ShapeDtypeStruct((*batch, *self.sizes(arrays)[:2]), self.out_dtype)
 
-    def working_dtype(self, dtype: np.dtype) -> np.dtype:
+    def epilogue_dtype(self, dtype: np.dtype) -> np.dtype:
         """What the scales and beta have, and the last step computes in."""
         if self.out_dtype == jnp.int32:
             return self.out_dtype

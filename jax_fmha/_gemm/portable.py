@@ -8,29 +8,29 @@ from jax_fmha._core.sharding import Named
 from jax_fmha._gemm.operands import Options
 
 
-def product(arrays: Named, options: Options) -> Array:
+def matmul(arrays: Named, options: Options) -> Array:
     a = arrays["a"].mT if options.transpose_a else arrays["a"]
     b = arrays["b"].mT if options.transpose_b else arrays["b"]
     if a.dtype == jnp.int8:
-        sums = lax.platform_dependent(a, b, cuda=_widened_sums, default=_sums)
+        acc = lax.platform_dependent(a, b, cuda=_widened_dot, default=_dot)
     else:
-        sums = _sums(a, b, options.precision if a.dtype == jnp.float32 else lax.Precision.DEFAULT)
-    return finished(sums, arrays, options)
+        acc = _dot(a, b, options.precision if a.dtype == jnp.float32 else lax.Precision.DEFAULT)
+    return epilogue(acc, arrays, options)
 
 
-def _sums(a: Array, b: Array, precision: lax.PrecisionLike = lax.Precision.DEFAULT) -> Array:
+def _dot(a: Array, b: Array, precision: lax.PrecisionLike = lax.Precision.DEFAULT) -> Array:
     return jnp.matmul(a, b, precision=precision, preferred_element_type=sum_dtype(a.dtype))
 
 
-def _widened_sums(a: Array, b: Array) -> Array:
+def _widened_dot(a: Array, b: Array) -> Array:
     """Some of XLA's untuned int8 kernels give wrong sums. The barrier keeps it from narrowing to them."""
     return jnp.matmul(*lax.optimization_barrier((a.astype(jnp.int32), b.astype(jnp.int32))))
 
 
-def finished(sums: Array, arrays: Named, options: Options) -> Array:
+def epilogue(acc: Array, arrays: Named, options: Options) -> Array:
     """Scaled, with c added, and rounded."""
-    working = options.working_dtype(sums.dtype)
-    result = sums.astype(working) * arrays.get("row_scales", 1) * arrays.get("column_scales", 1)
+    dtype = options.epilogue_dtype(acc.dtype)
+    result = acc.astype(dtype) * arrays.get("row_scales", 1) * arrays.get("column_scales", 1)
     if "c" in arrays:
-        result += arrays["beta"] * arrays["c"].astype(working)
+        result += arrays["beta"] * arrays["c"].astype(dtype)
     return result.astype(options.out_dtype)

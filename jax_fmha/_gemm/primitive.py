@@ -16,8 +16,8 @@ from jax.interpreters import ad, batching
 from jax_fmha._core.backends import register_backends
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named, Placement, like, sharded_like, summed_to
-from jax_fmha._gemm import cuda, long_depth, portable
-from jax_fmha._gemm.operands import DEPTH, Options
+from jax_fmha._gemm import cuda, int8_split_k, portable
+from jax_fmha._gemm.operands import K, Options
 
 Names = tuple[str, ...]
 _SCALES = "row_scales", "column_scales"
@@ -25,7 +25,7 @@ _SCALES = "row_scales", "column_scales"
 gemm_p = Primitive("jax_fmha_dense_product")
 
 
-def product(arrays: Mapping[str, Any], options: Options, **changes: Any) -> Array:
+def matmul(arrays: Mapping[str, Any], options: Options, **changes: Any) -> Array:
     return gemm_p.bind(*arrays.values(), given=tuple(arrays), options=dataclasses.replace(options, **changes))
 
 
@@ -42,24 +42,28 @@ def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options)
     def on_each_shard(arrays: Named, options: Options) -> Array:
         def local(arrays: Named) -> Named:
             is_empty = any(0 in x.shape for x in arrays.values())
-            backend = (cuda if uses_kernels and not is_empty else portable).product
-            if long_depth.may_wrap(arrays, options):
-                return {"result": long_depth.in_pieces(backend, arrays, options)}
+            backend = (cuda if uses_kernels and not is_empty else portable).matmul
+            if int8_split_k.may_overflow(arrays, options):
+                return {"result": int8_split_k.matmul(backend, arrays, options)}
             return {"result": backend(arrays, options)}
 
         return placement.on_each_shard(local, arrays, {"result": options.result_type(arrays)})["result"]
 
-    if DEPTH not in placement.axes:
+    if K not in placement.axes:
         return on_each_shard(arrays, options)
     # The shards' sums are added before anything is rounded, and c only once.
     factors = {name: arrays.pop(name) for name in ("a", "b")}
-    dtype = jnp.dtype(jnp.float32) if long_depth.may_wrap(factors, options) else sum_dtype(factors["a"].dtype)
-    sums = on_each_shard(factors, dataclasses.replace(options, out_dtype=dtype))
+    dtype = (
+        jnp.dtype(jnp.float32)
+        if int8_split_k.may_overflow(factors, options)
+        else sum_dtype(factors["a"].dtype)
+    )
+    acc = on_each_shard(factors, dataclasses.replace(options, out_dtype=dtype))
     shape = options.result_type(factors | arrays).shape
     model = jax.reshard(
-        jnp.broadcast_to(sums, shape), jax.NamedSharding(placement.mesh, placement.spec("result", shape))
+        jnp.broadcast_to(acc, shape), jax.NamedSharding(placement.mesh, placement.spec("result", shape))
     )
-    return sharded_like(model, functools.partial(portable.finished, options=options), model, arrays)
+    return sharded_like(model, functools.partial(portable.epilogue, options=options), model, arrays)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
@@ -71,17 +75,15 @@ def _jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, given: Names, options: Options
 ) -> tuple[Array, Any]:
     arrays = dict(zip(given, operands, strict=True))
-    result, working = product(arrays, options), options.working_dtype(arrays["a"].dtype)
+    result, dtype = matmul(arrays, options), options.epilogue_dtype(arrays["a"].dtype)
     factors = {name: x for name, x in arrays.items() if name not in ("beta", "c")}
 
     def term(name: str, tangent: Array) -> Array:
         if name in ("a", "b"):
-            return product(factors | {name: tangent}, options)
+            return matmul(factors | {name: tangent}, options)
         if name in _SCALES:
-            return tangent * product(
-                {x: y for x, y in factors.items() if x != name}, options, out_dtype=working
-            )
-        return tangent.astype(working) * arrays["c" if name == "beta" else "beta"].astype(working)
+            return tangent * matmul({x: y for x, y in factors.items() if x != name}, options, out_dtype=dtype)
+        return tangent.astype(dtype) * arrays["c" if name == "beta" else "beta"].astype(dtype)
 
     terms = [term(name, x) for name, x in zip(given, tangents, strict=True) if not isinstance(x, ad.Zero)]
     if not terms:
@@ -89,12 +91,12 @@ def _jvp(
     return result, like(functools.reduce(jnp.add, (x.astype(result.dtype) for x in terms)), result)
 
 
-def _stacked(arrays: Named, wanted: ShapedArray, options: Options) -> Named:
+def _batch_as_k(arrays: Named, wanted: ShapedArray, options: Options) -> Named:
     """For a gradient that examples share, their depths are one long depth, if they lie so in memory."""
     a, b = arrays["a"], arrays["b"]
-    lies_so = options.transpose_a and not options.transpose_b and a.shape[:-2] == b.shape[:-2]
+    is_contiguous = options.transpose_a and not options.transpose_b and a.shape[:-2] == b.shape[:-2]
     is_shared = all(math.prod(x.shape[:-2]) == 1 for x in (wanted, arrays.get("row_scales", wanted)))
-    if not lies_so or not is_shared or any(any(jax.typeof(x).sharding.spec) for x in (a, b)):
+    if not is_contiguous or not is_shared or any(any(jax.typeof(x).sharding.spec) for x in (a, b)):
         return arrays
     return arrays | {
         name: x.reshape(*wanted.shape[:-2], math.prod(x.shape[:-1]), x.shape[-1])
@@ -123,12 +125,12 @@ def _transpose(cotangent: Any, *operands: Any, given: Names, options: Options) -
         flipped = dataclasses.replace(options, transpose_a=flips[0], transpose_b=flips[1])
         if widens and options.forced:
             flipped = dataclasses.replace(flipped, implementation="cuda")
-        factors = _stacked(
+        factors = _batch_as_k(
             {"a": left, "b": right} | {x: arrays[x] for x in _SCALES if x in arrays}, wanted, flipped
         )
         is_summed = flipped.result_type(factors).shape != wanted.shape
-        dtype = options.working_dtype(wanted.dtype) if is_summed else wanted.dtype
-        return summed_to(product(factors, flipped, out_dtype=dtype), wanted)
+        dtype = options.epilogue_dtype(wanted.dtype) if is_summed else wanted.dtype
+        return summed_to(matmul(factors, flipped, out_dtype=dtype), wanted)
 
     return [gradient(name, x.aval) if ad.is_undefined_primal(x) else None for name, x in arrays.items()]
 

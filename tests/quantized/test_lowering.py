@@ -95,9 +95,9 @@ def legal_problems():
 
     for _ in range(1500):
         has_table, block_size = rng.random() < 0.5, rng.choice([0, 16, 17, 64, 128, 15 + size(12)])
-        yield plans.product(
+        yield plans.quantized(
             rng.choice(["float16", "bfloat16"]), rng.choice(["float16", "float32"]), batches=size(4),
-            tokens=size(12), depth=8 * size(14), results=size(18), bits=rng.choice([4, 8]),
+            m=size(12), k=8 * size(14), n=size(18), bits=rng.choice([4, 8]),
             has_table=has_table, has_offsets=not has_table and rng.random() < 0.5, block_size=block_size,
             skew=rng.choice([0, rng.randrange(block_size or 1)]), transposed=rng.random() < 0.5,
         )  # fmt: skip
@@ -106,7 +106,7 @@ def legal_problems():
 @pytest.mark.parametrize("largest", [1, 2, 7])
 def test_clusters_fit_a_part_of_a_hopper(largest):
     device = _extension.Device(90, 16, plans.H100.shared_bytes_per_block, 6 << 20, largest)
-    sources = "".join(plans.product_kernels(problem, device)[0].source for problem in legal_problems())
+    sources = "".join(plans.quantized_kernels(problem, device)[0].source for problem in legal_problems())
     assert max(map(int, re.findall(r"__cluster_dims__\((\d+)", sources)), default=1) == largest
 
 
@@ -114,8 +114,8 @@ def test_clusters_fit_a_part_of_a_hopper(largest):
 def test_every_legal_problem_gets_a_plan_that_fits(name):
     device = plans.DEVICES[name]
     for problem in legal_problems():
-        kernels = plans.product_kernels(problem, device)
-        assert len(kernels) == 1 or plans.product_plan(problem, device).scratch_bytes.value > 0
+        kernels = plans.quantized_kernels(problem, device)
+        assert len(kernels) == 1 or plans.quantized_plan(problem, device).scratch_bytes.value > 0
         for kernel in kernels:
             assert kernel.shared_bytes <= device.shared_bytes_per_block
             assert kernel.blocks > 0 and 0 < kernel.threads <= 1024

@@ -63,8 +63,8 @@ def test_paged_attention_in_a_loop():
 
 def test_both_products():
     weight = jax.eval_shape(lambda x: jax_fmha.quantize(x, "nf4"), typed(4096, 4096, dtype=jnp.float16))
-    problem = plans.product(scale_dtype=weight.scales.dtype.name)
-    want = sources(plans.product_kernels(problem, plans.H100))
+    problem = plans.quantized(scale_dtype=weight.scales.dtype.name)
+    want = sources(plans.quantized_kernels(problem, plans.H100))
     assert found(jax_fmha.quantized_matmul, typed(16, 4096, dtype=jnp.float16), weight) == want
     x, problem = typed(2, 4096, 4096, dtype=jnp.int8), plans.dense("int8", batches=2)
     assert found(jax_fmha.gemm, x, x) == {plans.dense_kernel(problem, plans.H100).source}

@@ -118,25 +118,25 @@ def kernels(problem, device=H100):
     return [*forward_kernels(problem, device), *backward_kernels(problem, device)]
 
 
-def product(dtype="float16", scale_dtype="float16", **changes):
-    sizes = {"batches": 1, "tokens": 16, "depth": 4096, "results": 4096, "shares_weight": False}
+def quantized(dtype="float16", scale_dtype="float16", **changes):
+    sizes = {"batches": 1, "m": 16, "k": 4096, "n": 4096, "shares_weight": False}
     stored = {"bits": 4, "has_table": True, "has_offsets": False, "block_size": 64, "skew": 0}
     fields = sizes | stored | {"transposed": False, "forced": ""} | changes
     return types.SimpleNamespace(dtype=dtype, scale_dtype=scale_dtype, **fields)
 
 
-def product_plan(p, device=H100):
+def quantized_plan(p, device=H100):
     """The plan does not depend on the shape of the weight's arrays. `shares_weight` is like `shares_keys`."""
     batch, own = ((p.batches, 2, 2), (p.batches, 1, 2)) if p.shares_weight else ((p.batches,),) * 2
-    operands = {"x": ((*batch, p.tokens, p.depth), p.dtype), "codes": ((*own, 1, 16), "uint8")}
+    operands = {"x": ((*batch, p.m, p.k), p.dtype), "codes": ((*own, 1, 16), "uint8")}
     operands |= dict.fromkeys(("scales", *["offsets"] * p.has_offsets), ((*own, 1, 16), p.scale_dtype))
     operands |= {"table": ((*own, 1, 2**p.bits), "float32")} if p.has_table else {}
-    y, attributes = ((*batch, p.tokens, p.results), p.dtype), attributes_from(runtime.QUANTIZED_PRODUCT, p)
-    return dry_run(runtime.QUANTIZED_PRODUCT, operands, [y], attributes, device)
+    y, attributes = ((*batch, p.m, p.n), p.dtype), attributes_from(runtime.QUANTIZED_MATMUL, p)
+    return dry_run(runtime.QUANTIZED_MATMUL, operands, [y], attributes, device)
 
 
-def product_kernels(problem, device=H100):
-    return product_plan(problem, device).kernels
+def quantized_kernels(problem, device=H100):
+    return quantized_plan(problem, device).kernels
 
 
 def dense(dtype, layout=(False, False), sizes=(4096, 4096, 4096), batches=1, full_precision=False):
@@ -148,7 +148,7 @@ def dense(dtype, layout=(False, False), sizes=(4096, 4096, 4096), batches=1, ful
     }
     attributes = {"transpose_a": transpose_a, "transpose_b": transpose_b, "full_precision": full_precision}
     return (
-        runtime.DENSE_PRODUCT,
+        runtime.DENSE_GEMM,
         operands,
         [((batches, m, n), "int32" if dtype == "int8" else dtype)],
         attributes,

@@ -90,7 +90,7 @@ class UnderJax:
         with poisoned() as calls:
             results = both_passes(self.implementation, x, *others)
         decodes = self.implementation == "xla" or (
-            self.implementation == "cuda" and len(x) > cuda.MOST_FUSED_TOKENS
+            self.implementation == "cuda" and len(x) > cuda.MAX_FUSED_M
         )
         assert len(calls) == (0 if decodes else 2)
         return results

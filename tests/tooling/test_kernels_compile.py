@@ -163,10 +163,10 @@ def test_users_functions_compile_with_no_serialised_wgmma(device, which, queries
 INTEGERS = {"has_table": False, "scale_dtype": "float32"}
 PRODUCTS = [
     {},
-    {"bits": 8, "tokens": 32, "results": 28672, "dtype": "bfloat16", "batches": 2, "shares_weight": True},
-    {"bits": 8, "tokens": 256, "results": 14336, "block_size": 0} | INTEGERS,
-    {"tokens": 128, "results": 14336, "transposed": True, "has_offsets": True} | INTEGERS,
-    {"tokens": 64, "results": 28672, "block_size": 48, "skew": 5, "dtype": "bfloat16"},
+    {"bits": 8, "m": 32, "n": 28672, "dtype": "bfloat16", "batches": 2, "shares_weight": True},
+    {"bits": 8, "m": 256, "n": 14336, "block_size": 0} | INTEGERS,
+    {"m": 128, "n": 14336, "transposed": True, "has_offsets": True} | INTEGERS,
+    {"m": 64, "n": 28672, "block_size": 48, "skew": 5, "dtype": "bfloat16"},
 ]
 
 
@@ -177,7 +177,7 @@ def product_kernels():
         *(("sm_90", fields) for fields in PRODUCTS),
         *zip(others, itertools.cycle(PRODUCTS)),
     ]:
-        for kernel in plans.product_kernels(plans.product(**fields), plans.DEVICES[device]):
+        for kernel in plans.quantized_kernels(plans.quantized(**fields), plans.DEVICES[device]):
             yield pytest.param(kernel, id=f"{device}-{kernel.name}-{PRODUCTS.index(fields)}")
 
 
@@ -228,7 +228,7 @@ def misaligned_kernels():
     requests = [(device, "float16", 64, {"extras": plans.every_option()}) for device in ("sm_90", "sm_80")]
     kernels = [
         *(param.values[0] for param in distinct(requests)),
-        *(plans.product_kernels(plans.product(forced=x), plans.H100)[0] for x in ("sm90", "warp")),
+        *(plans.quantized_kernels(plans.quantized(forced=x), plans.H100)[0] for x in ("sm90", "warp")),
         *(plans.dense_kernel(plans.dense(x), plans.DEVICES["sm_61"]) for x in ("int8", "float64")),
     ]
     for kernel in kernels:
@@ -257,7 +257,7 @@ def test_target_that_the_compiler_lacks_is_named(tmp_path):
     "kernel",
     [
         *distinct(("sm_90", "bfloat16", 128, {"forced": name}) for name in ("sm90", "warp")),
-        *(plans.product_kernels(plans.product(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
+        *(plans.quantized_kernels(plans.quantized(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
     ],
 )
 @pytest.mark.sampled(0.3)

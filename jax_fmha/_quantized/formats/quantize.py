@@ -21,8 +21,8 @@ from jax_fmha._quantized.weight import QuantizedWeight
 FormatLike = str | ArrayLike | Sequence[float]
 
 # The float32 temporaries are those of one slab of outputs, whatever XLA chooses to fuse.
-_MOST_SLABS = 64
-_LEAST_SLAB_VALUES = 2**16
+_MAX_SLABS = 64
+_MIN_SLAB_VALUES = 2**16
 
 
 class _Encoded(NamedTuple):
@@ -110,7 +110,7 @@ def _encode(slab: Array, table: Array | None, layout: Layout, format: str) -> _E
 @one_program("layout", "format")
 def _quantize(weight: Array, table: Array | None, layout: Layout, format: str) -> QuantizedWeight:
     weight, table = lax.stop_gradient((weight, table))
-    slabs = min(max(weight.size // _LEAST_SLAB_VALUES, 1), _MOST_SLABS)
+    slabs = min(max(weight.size // _MIN_SLAB_VALUES, 1), _MAX_SLABS)
     columns = -(-layout.outputs // slabs)
     encode = functools.partial(_encode, table=table, layout=layout, format=format)
 

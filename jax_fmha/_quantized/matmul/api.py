@@ -17,7 +17,7 @@ from jax_fmha._core.sharding import varying_alike
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.matmul import cuda
 from jax_fmha._quantized.matmul.operands import Operands, Options
-from jax_fmha._quantized.matmul.primitive import product
+from jax_fmha._quantized.matmul.primitive import matmul
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
 
 
@@ -64,6 +64,6 @@ def quantized_matmul(
 
 @one_program("options")
 def _run(operands: Operands, options: Options) -> Array:
-    if options.needs_cuda and operands.x.size != 0 and options.results:
+    if options.needs_cuda and operands.x.size != 0 and options.n:
         cuda.check_supported(operands, options)  # Refuses now what lowering would refuse later.
-    return product(operands, options)
+    return matmul(operands, options)

@@ -12,9 +12,9 @@ from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards, most_sh
 from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.custom_call import CustomCall, attributes_from
 from jax_fmha._quantized.matmul import portable
-from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, TOKENS, Operands, Options
+from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, M, Operands, Options
 
-MOST_FUSED_TOKENS = 1536
+MAX_FUSED_M = 1536
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -25,7 +25,7 @@ def _padded(x: Array, multiple: int) -> Array:
 def _costly_labels(operands: Operands) -> list[Hashable]:
     """Those that the weight, y or x lacks, so that a needless split would copy it."""
     shared = (axis for axis, size in enumerate(operands.batch) if operands.codes.shape[axis] != size)
-    return [*shared, (TOKENS, 0), INPUTS, OUTPUTS]
+    return [*shared, (M, 0), INPUTS, OUTPUTS]
 
 
 def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
@@ -36,7 +36,7 @@ def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
         for axis, size in enumerate(operands.batch)
     }
     return splits | {
-        (TOKENS, 0): common_shards(axes.shards((TOKENS, 0)), operands.tokens),
+        (M, 0): common_shards(axes.shards((M, 0)), operands.m),
         OUTPUTS: most_shards(
             axes.shards(OUTPUTS), lambda n: layout.outputs % (16 * n) == 0 and bool(layout.shard(1, n))
         ),
@@ -54,11 +54,11 @@ def custom_call(operands: Operands, options: Options) -> CustomCall:
     labels |= {name: (*labels[name][:-1], None, labels[name][-1]) for name in ("table", "bias")}
     block_size = layout.block_size if layout.blocks > 1 or layout.skew else 0
     return CustomCall(
-        runtime.QUANTIZED_PRODUCT,
+        runtime.QUANTIZED_MATMUL,
         {name: (array, labels[name]) for name, array in Operands(x, *weight, *rows).present().items()},
         [(options.result_type(operands), labels["y"])],
         attributes_from(
-            runtime.QUANTIZED_PRODUCT, options, bits=layout.bits, block_size=block_size, skew=layout.skew
+            runtime.QUANTIZED_MATMUL, options, bits=layout.bits, block_size=block_size, skew=layout.skew
         ),
     )
 
@@ -67,7 +67,7 @@ def check_supported(operands: Operands, options: Options) -> None:
     """Raises ValueError if no GPU's kernels would take the call."""
 
     def check(operands: Operands) -> None:
-        x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.tokens, -1)
+        x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.m, -1)
         custom_call(operands._replace(x=x), options).dry_run()
 
     jax.eval_shape(check, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands))
@@ -75,7 +75,7 @@ def check_supported(operands: Operands, options: Options) -> None:
 
 def fused(operands: Operands, options: Options) -> Array:
     splits = _splits(operands, options)
-    adds_bias = splits[options.depth_label] == 1  # Or each shard would add it.
+    adds_bias = splits[options.k_label] == 1  # Or each shard would add it.
     call = custom_call(operands if adds_bias else operands._replace(bias=None), options)
     # Any amount of scratch memory gives the right result.
     scratch_bytes = call.scratch_bytes({}) // math.prod(splits.values())
@@ -84,20 +84,20 @@ def fused(operands: Operands, options: Options) -> Array:
 
 
 def _takes_kernels(operands: Operands, options: Options) -> bool:
-    most = MOST_FUSED_TOKENS * options.auto_axes.shards((TOKENS, 0))
-    suits_xla = operands.x.dtype == jnp.float32 or (is_concrete(operands.x) and operands.tokens > most)
+    most = MAX_FUSED_M * options.auto_axes.shards((M, 0))
+    suits_xla = operands.x.dtype == jnp.float32 or (is_concrete(operands.x) and operands.m > most)
     return options.needs_cuda or not suits_xla
 
 
-def product(operands: Operands, options: Options) -> Array:
-    if 0 in (*operands.x.shape, *operands.batch, options.results):
-        return portable.product(operands, options)
+def matmul(operands: Operands, options: Options) -> Array:
+    if 0 in (*operands.x.shape, *operands.batch, options.n):
+        return portable.matmul(operands, options)
 
     def plan(axes: AutoAxes) -> dict[Hashable, int] | None:
         return _splits(operands, options.told(axes)) if _takes_kernels(operands, options.told(axes)) else None
 
     def run(axes: AutoAxes) -> Array:
-        return (portable.product if plan(axes) is None else fused)(operands, options.told(axes))
+        return (portable.matmul if plan(axes) is None else fused)(operands, options.told(axes))
 
     # As over Explicit axes, the weight alone says how it is cut.
     labels = options.labels(operands)

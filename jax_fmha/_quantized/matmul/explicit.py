@@ -37,7 +37,7 @@ def on_each_shard(
             )
         }
 
-    is_summed = placement.shards(options.depth_label) > 1
-    given = operands._replace(bias=None) if is_summed else operands
+    is_split_k = placement.shards(options.k_label) > 1
+    given = operands._replace(bias=None) if is_split_k else operands
     y = placement.on_each_shard(local, given.present(), {"y": options.result_type(operands)})["y"]
-    return with_bias(y, operands) if is_summed else y
+    return with_bias(y, operands) if is_split_k else y

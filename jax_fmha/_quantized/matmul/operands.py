@@ -12,7 +12,7 @@ from jax_fmha._core.backends import BackendOptions
 from jax_fmha._core.sharding import Labels, Shape
 from jax_fmha._quantized.layout import Layout
 
-TOKENS, INPUTS, OUTPUTS = "tokens", "inputs", "outputs"
+M, INPUTS, OUTPUTS = "m", "inputs", "outputs"
 
 
 class Operands(NamedTuple):
@@ -30,12 +30,12 @@ class Operands(NamedTuple):
         return jnp.broadcast_shapes(*(x.shape[: self.codes.ndim - 2] for x in self if x is not None))
 
     @property
-    def token_dims(self) -> Shape:
+    def m_dims(self) -> Shape:
         return self.x.shape[self.codes.ndim - 2 : -1]
 
     @property
-    def tokens(self) -> int:
-        return math.prod(self.token_dims)
+    def m(self) -> int:
+        return math.prod(self.m_dims)
 
     def present(self) -> dict[str, Any]:
         return {name: x for name, x in self._asdict().items() if x is not None}
@@ -48,7 +48,7 @@ class Options(BackendOptions):
     present: tuple[bool, ...] = ()  # For each of the Operands; the primitive gets only these.
 
     @property
-    def results(self) -> int:
+    def n(self) -> int:
         return self.layout.inputs if self.transposed else self.layout.outputs
 
     def named(self, present: Sequence[Any]) -> Operands:
@@ -58,19 +58,19 @@ class Options(BackendOptions):
 
     def labels(self, operands: Operands) -> dict[str, Labels]:
         """Those of each operand, and of the result, "y"."""
-        batch, tokens = range(len(operands.batch)), [(TOKENS, i) for i in range(len(operands.token_dims))]
-        results = INPUTS if self.transposed else OUTPUTS
+        batch, m = range(len(operands.batch)), [(M, i) for i in range(len(operands.m_dims))]
+        n = INPUTS if self.transposed else OUTPUTS
         return {
-            "x": (*batch, *tokens, self.depth_label),
+            "x": (*batch, *m, self.k_label),
             **dict.fromkeys(("codes", "scales", "offsets"), (*batch, INPUTS, OUTPUTS)),
             "table": (*batch, None),
-            "bias": (*batch, results),
-            "y": (*batch, *tokens, results),
+            "bias": (*batch, n),
+            "y": (*batch, *m, n),
         }
 
     @property
-    def depth_label(self) -> str:
+    def k_label(self) -> str:
         return OUTPUTS if self.transposed else INPUTS
 
     def result_type(self, operands: Operands) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*operands.batch, *operands.token_dims, self.results), operands.x.dtype)
+        return jax.ShapeDtypeStruct((*operands.batch, *operands.m_dims, self.n), operands.x.dtype)

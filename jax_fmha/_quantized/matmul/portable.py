@@ -10,9 +10,9 @@ from jax_fmha._quantized.formats.decode import decode
 from jax_fmha._quantized.matmul.operands import Operands, Options
 
 # Up to here, the tokens' own arrays are small beside a decoded weight.
-_MOST_TOKENS_FOR_SLABS = 256
+_MAX_M_FOR_SLABS = 256
 _SLABS = 16
-_LEAST_SLAB_WIDTH = 16
+_MIN_SLAB_WIDTH = 16
 
 
 def _decoded(operands: Operands, options: Options, first: int | Array, width: int) -> Array:
@@ -29,12 +29,12 @@ def _multiply(x: Array, weight: Array, options: Options, dtype: jnp.dtype | None
     return jnp.matmul(x, weight, precision=options.precision, preferred_element_type=dtype)
 
 
-def with_bias(sums: Array, operands: Operands) -> Array:
+def with_bias(acc: Array, operands: Operands) -> Array:
     if operands.bias is not None:
-        bias = jnp.expand_dims(operands.bias, range(operands.bias.ndim - 1, sums.ndim - 1))
+        bias = jnp.expand_dims(operands.bias, range(operands.bias.ndim - 1, acc.ndim - 1))
         dtype = sum_dtype(operands.x.dtype)
-        sums = sums.astype(dtype) + bias.astype(dtype)
-    return sums.astype(operands.x.dtype)
+        acc = acc.astype(dtype) + bias.astype(dtype)
+    return acc.astype(operands.x.dtype)
 
 
 def _rows_in_pairs(weight: Array) -> Array:
@@ -53,36 +53,34 @@ def decoded_at_once(operands: Operands, options: Options) -> Array:
     # Fused into the product, the decoding would be repeated for each tile of tokens.
     weight = lax.optimization_barrier(weight)
     # XLA sums in float32 whatever the result's dtype, and asking for that dtype would cost a pass.
-    sums_dtype = None if operands.bias is None else sum_dtype(operands.x.dtype)
-    return with_bias(_multiply(operands.x, weight, options, sums_dtype), operands)
+    acc_dtype = None if operands.bias is None else sum_dtype(operands.x.dtype)
+    return with_bias(_multiply(operands.x, weight, options, acc_dtype), operands)
 
 
 def _slab_by_slab(operands: Operands, options: Options) -> Array:
     outputs, dtype = options.layout.outputs, sum_dtype(operands.x.dtype)
-    width = min(outputs, max(-(-outputs // _SLABS), _LEAST_SLAB_WIDTH))
+    width = min(outputs, max(-(-outputs // _SLABS), _MIN_SLAB_WIDTH))
 
-    def add_slab(slab: Array, sums: Array) -> Array:
+    def add_slab(slab: Array, acc: Array) -> Array:
         first = jnp.minimum(slab * width, outputs - width)  # The last may overlap the one before.
         weight = _decoded(operands, options, first, width)
         if not options.transposed:
-            part = jnp.broadcast_to(_multiply(operands.x, weight, options, dtype), (*sums.shape[:-1], width))
-            return lax.dynamic_update_slice_in_dim(sums, part, first, axis=-1)
+            part = jnp.broadcast_to(_multiply(operands.x, weight, options, dtype), (*acc.shape[:-1], width))
+            return lax.dynamic_update_slice_in_dim(acc, part, first, axis=-1)
         is_new = (
-            lax.broadcasted_iota(first.dtype, (*[1] * (sums.ndim - 1), width), sums.ndim - 1)
+            lax.broadcasted_iota(first.dtype, (*[1] * (acc.ndim - 1), width), acc.ndim - 1)
             >= slab * width - first
         )
         x = lax.dynamic_slice_in_dim(operands.x, first, width, axis=-1)
-        return sums + _multiply(jnp.where(is_new, x, 0), jnp.where(is_new, weight, 0), options, dtype)
+        return acc + _multiply(jnp.where(is_new, x, 0), jnp.where(is_new, weight, 0), options, dtype)
 
     zeros = jnp.zeros_like(operands.x, dtype, options.result_type(operands).shape)
     return with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
 
 
-def product(operands: Operands, options: Options) -> Array:
+def matmul(operands: Operands, options: Options) -> Array:
     # To take a slab of a sharded weight, XLA would gather it.
-    in_slabs = (
-        options.auto_axes.devices == 1 and is_concrete(operands) and operands.tokens <= _MOST_TOKENS_FOR_SLABS
-    )
-    if in_slabs and operands.x.size and options.results:
+    in_slabs = options.auto_axes.devices == 1 and is_concrete(operands) and operands.m <= _MAX_M_FOR_SLABS
+    if in_slabs and operands.x.size and options.n:
         return _slab_by_slab(operands, options)
     return decoded_at_once(operands, options)

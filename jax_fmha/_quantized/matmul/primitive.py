@@ -19,43 +19,41 @@ from jax_fmha._quantized.formats.decode import decode
 from jax_fmha._quantized.matmul import cuda, explicit, portable
 from jax_fmha._quantized.matmul.operands import Operands, Options
 
-product_p = Primitive("jax_fmha_quantized_product")
+quantized_matmul_p = Primitive("jax_fmha_quantized_product")
 
 
-def product(operands: Operands, options: Options) -> Array:
+def matmul(operands: Operands, options: Options) -> Array:
     options = dataclasses.replace(options, present=tuple(x is not None for x in operands))
-    return product_p.bind(*(x for x in operands if x is not None), options=options)
+    return quantized_matmul_p.bind(*(x for x in operands if x is not None), options=options)
 
 
-@product_p.def_abstract_eval
+@quantized_matmul_p.def_abstract_eval
 def _result_aval(*avals: ShapedArray, options: Options) -> ShapedArray:
     operands = options.named(avals)
     return explicit.placement_of(operands, options)[0].aval("y", options.result_type(operands), operands.x)
 
 
-def _computed(backend: Callable[[Operands, Options], Array], operands: Operands, options: Options) -> Array:
+def _sharded(backend: Callable[[Operands, Options], Array], operands: Operands, options: Options) -> Array:
     """A back end takes the tokens as one dim."""
 
     def local(operands: Operands, options: Options) -> Array:
-        x = operands.x.reshape(
-            *operands.x.shape[: len(operands.batch)], operands.tokens, operands.x.shape[-1]
-        )
+        x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.m, operands.x.shape[-1])
         return backend(operands._replace(x=x), options).reshape(options.result_type(operands).shape)
 
     return explicit.on_each_shard(local, operands, options)
 
 
 def _lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
-    return _computed(cuda.product if uses_kernels else portable.product, options.named(arrays), options)
+    return _sharded(cuda.matmul if uses_kernels else portable.matmul, options.named(arrays), options)
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) -> tuple[Array, int]:
     x, codes, *others = arrays
     if all(axis is None for axis in axes[1:]):  # More tokens for the same weights.
         axis = codes.ndim - 2
-        return product_p.bind(jnp.moveaxis(x, axes[0], axis), codes, *others, options=options), axis
+        return quantized_matmul_p.bind(jnp.moveaxis(x, axes[0], axis), codes, *others, options=options), axis
     leading = (batching.bdim_at_front(array, axis, 1) for array, axis in zip(arrays, axes, strict=True))
-    return product_p.bind(*leading, options=options), 0
+    return quantized_matmul_p.bind(*leading, options=options), 0
 
 
 def _tangent_through_weight(operands: Operands, tangents: Operands, options: Options) -> Array:
@@ -68,7 +66,7 @@ def _tangent_through_weight(operands: Operands, tangents: Operands, options: Opt
         return y.astype(operands.x.dtype)
 
     def multiply(scales: Array, offsets: Array | None, table: Array | None) -> Array:
-        return _computed(decoded, Operands(operands.x, operands.codes, scales, offsets, table, None), options)
+        return _sharded(decoded, Operands(operands.x, operands.codes, scales, offsets, table, None), options)
 
     given = tuple(None if tangent is None else ad.instantiate_zeros(tangent) for tangent in tangents[2:5])
     return jax.jvp(multiply, operands[2:5], given)[1]
@@ -77,9 +75,9 @@ def _tangent_through_weight(operands: Operands, tangents: Operands, options: Opt
 def _jvp(arrays: Sequence[Array], d_arrays: Sequence[Any], *, options: Options) -> tuple[Array, Any]:
     operands, tangents = options.named(arrays), options.named(d_arrays)
     d_x, _, d_scales, d_offsets, d_table, d_bias = (None if isinstance(t, ad.Zero) else t for t in tangents)
-    y, terms = product_p.bind(*arrays, options=options), []
+    y, terms = quantized_matmul_p.bind(*arrays, options=options), []
     if d_x is not None or d_bias is not None:
-        terms.append(product(operands._replace(x=ad.instantiate_zeros(tangents.x), bias=d_bias), options))
+        terms.append(matmul(operands._replace(x=ad.instantiate_zeros(tangents.x), bias=d_bias), options))
     if any(tangent is not None for tangent in (d_scales, d_offsets, d_table)):
         terms.append(_tangent_through_weight(operands, tangents, options))
     if not terms:
@@ -92,7 +90,7 @@ def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
     cotangents: list[Array | None] = [None] * len(arrays)
     if ad.is_undefined_primal(operands.x):
         reverse = dataclasses.replace(options, transposed=not options.transposed)
-        cotangents[0] = summed_to(product(operands._replace(x=d_y, bias=None), reverse), operands.x.aval)
+        cotangents[0] = summed_to(matmul(operands._replace(x=d_y, bias=None), reverse), operands.x.aval)
     if ad.is_undefined_primal(operands.bias):
         cotangents[-1] = summed_to(
             jnp.sum(d_y, range(operands.codes.ndim - 2, d_y.ndim - 1), sum_dtype(d_y.dtype)),
@@ -101,7 +99,7 @@ def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
     return cotangents
 
 
-register_backends(product_p, _lower)
-batching.primitive_batchers[product_p] = _batch
-ad.primitive_jvps[product_p] = _jvp
-ad.primitive_transposes[product_p] = _transpose
+register_backends(quantized_matmul_p, _lower)
+batching.primitive_batchers[quantized_matmul_p] = _batch
+ad.primitive_jvps[quantized_matmul_p] = _jvp
+ad.primitive_transposes[quantized_matmul_p] = _transpose

@@ -12,31 +12,31 @@ from jax_fmha._gemm import portable
 from jax_fmha._gemm.operands import Options
 
 _ALIGNMENT = 16  # The kernels' widest copy.
-_MOST_DEPTH = 2**31 // 128**2 - _ALIGNMENT
+_MAX_K = 2**31 // 128**2 - _ALIGNMENT
 
 
-def may_wrap(arrays: Named, options: Options) -> bool:
+def may_overflow(arrays: Named, options: Options) -> bool:
     """A symbolic depth may, unless its constraints bound it."""
     if arrays["a"].dtype != jnp.int8 or options.out_dtype == jnp.int32:
         return False
-    return jax.core.max_dim(options.sizes(arrays)[2], _MOST_DEPTH) != _MOST_DEPTH
+    return jax.core.max_dim(options.sizes(arrays)[2], _MAX_K) != _MAX_K
 
 
-def in_pieces(product: Callable[[Named, Options], Array], arrays: Named, options: Options) -> Array:
+def matmul(backend: Callable[[Named, Options], Array], arrays: Named, options: Options) -> Array:
     """Pieces of the depth become a batch, and their sums are added in float32."""
-    depth = options.sizes(arrays)[2]
-    pieces = depth // _MOST_DEPTH + 1
-    size = (depth // (pieces * _ALIGNMENT) + 1) * _ALIGNMENT
+    k = options.sizes(arrays)[2]
+    splits = k // _MAX_K + 1
+    size = (k // (splits * _ALIGNMENT) + 1) * _ALIGNMENT
 
     def cut(x: Array, axis: int) -> Array:
         axis %= x.ndim
-        padding = [(0, pieces * size - depth if i == axis else 0, 0) for i in range(x.ndim)]
-        x = lax.pad(x, jnp.int8(0), padding).reshape(*x.shape[:axis], pieces, size, *x.shape[axis + 1 :])
+        padding = [(0, splits * size - k if i == axis else 0, 0) for i in range(x.ndim)]
+        x = lax.pad(x, jnp.int8(0), padding).reshape(*x.shape[:axis], splits, size, *x.shape[axis + 1 :])
         return jnp.moveaxis(x, axis, -3)
 
     factors = {
         "a": cut(arrays["a"], -1 - options.transpose_a),
         "b": cut(arrays["b"], -2 + options.transpose_b),
     }
-    sums = product(factors, dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32)))
-    return portable.finished(sums.sum(-3), arrays, options)
+    acc = backend(factors, dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32)))
+    return portable.epilogue(acc.sum(-3), arrays, options)
