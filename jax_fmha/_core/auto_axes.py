@@ -53,6 +53,15 @@ class AutoAxes:
         counts = dict(self.counts)
         return counts.get(label, self.devices // math.prod(counts.values()))
 
+    def splits(
+        self, sizes: Iterable[tuple[Hashable, int]], costly: Sequence[Hashable]
+    ) -> dict[Hashable, int]:
+        """Cuts a costly label exactly as XLA shards it, and the others as finely as it might."""
+        return {
+            label: common_shards(self.shards(label) if label in costly else self.devices, size)
+            for label, size in sizes
+        }
+
 
 def most_shards(devices: int, suits: Callable[[int], bool]) -> int:
     return next(

@@ -1,1 +1,1 @@
-"""The dense product, on the tiles and main loops of the quantized one."""
+"""`gemm`, the dense matmul."""

@@ -1,4 +1,4 @@
-"""The public dense product."""
+"""The public `gemm`, and its argument checks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ def gemm(
     out_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Computes `alpha * a @ b + beta * c` in one kernel. Sums are float32, float64 or int32.
+    """Computes `alpha * a @ b + beta * c` in one kernel. It accumulates in float32, float64 or int32.
 
     Args:
         a: `[..., M, K]`; float16, bfloat16, float32, float64 or int8.
@@ -77,7 +77,7 @@ def gemm(
 def _run(arrays: Named, options: Options, rank: int) -> Array:
     arrays = varying_alike({name: x.reshape((1,) * (rank - x.ndim) + x.shape) for name, x in arrays.items()})
     if options.needs_cuda and arrays["a"].size and arrays["b"].size:
-        cuda.custom_call(arrays, options).dry_run()  # Refuses now what lowering would refuse later.
+        cuda.custom_call(arrays, options).dry_run()  # Raises at trace time, not when lowering.
     return matmul(arrays, options)
 
 
@@ -144,7 +144,7 @@ def _addend(c: Any, shape: Shape, epilogue_dtype: np.dtype) -> Array:
 
 
 def _scale(name: str, given: Any, shape: Shape, kept: Sequence[tuple[int, int]]) -> Array:
-    """As a vector that broadcasts to `shape`. `kept` has each rank and axis that `keepdims` may have left."""
+    """As a vector that broadcasts to `shape`. `kept` lists the (rank, axis) where `keepdims` leaves a 1."""
     x = _array(name, given)
     if not jnp.isdtype(x.dtype, ("integral", "real floating")):
         raise TypeError(f"{name} must be real, but got {x.dtype}")

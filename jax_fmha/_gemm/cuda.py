@@ -1,19 +1,18 @@
-"""The call to the dense product's kernels; cpp/gemm/host/dense_call.cc receives it."""
+"""`gemm` on CUDA; cpp/gemm/host/dense.cc handles the call."""
 
-import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 from jax import Array
 
 from jax_fmha._core import runtime
-from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards
+from jax_fmha._core.auto_axes import AutoAxes, by_shards
 from jax_fmha._core.custom_call import CustomCall, Splits, attributes_from
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named
 from jax_fmha._core.slice_fusion import likely_bytes
 from jax_fmha._gemm import portable
-from jax_fmha._gemm.operands import K, Options
+from jax_fmha._gemm.operands import K, Options, without_epilogue
 
 
 def custom_call(arrays: Mapping[str, Any], options: Options) -> CustomCall:
@@ -27,7 +26,7 @@ def custom_call(arrays: Mapping[str, Any], options: Options) -> CustomCall:
 
 
 def _costly_labels(arrays: Named, options: Options) -> list[Hashable]:
-    """Those that a, b or the result lacks, so that a needless split would copy it; the largest first."""
+    """Labels that a, b or the result lacks, so a needless split would copy it; the largest array's first."""
     sized: dict[str, Any] = {"a": arrays["a"], "b": arrays["b"], "result": options.result_type(arrays)}
     labels = options.labels(arrays)
     having = {
@@ -42,13 +41,8 @@ def _costly_labels(arrays: Named, options: Options) -> list[Hashable]:
 
 
 def _splits(arrays: Named, options: Options) -> Splits:
-    """As finely as XLA might shard; the costly labels, as it does."""
-    axes, costly = options.auto_axes, _costly_labels(arrays, options)
     sizes = zip(options.labels(arrays)["result"], options.result_type(arrays).shape, strict=True)
-    return {
-        label: common_shards(axes.shards(label) if label in costly else axes.devices, size)
-        for label, size in (*sizes, (K, options.sizes(arrays)[2]))
-    }
+    return options.auto_axes.splits((*sizes, (K, options.sizes(arrays)[2])), _costly_labels(arrays, options))
 
 
 def matmul(arrays: Named, options: Options) -> Array:
@@ -60,9 +54,7 @@ def matmul(arrays: Named, options: Options) -> Array:
     def run(axes: AutoAxes) -> Array:
         if (splits := plan(axes))[K] == 1:
             return custom_call(arrays, options).run(splits, 0)[0]
-        # The shards' sums are added before anything is rounded, and c only once.
-        unrounded = dataclasses.replace(options, out_dtype=sum_dtype(arrays["a"].dtype))
-        factors = {name: arrays[name] for name in ("a", "b")}
+        factors, unrounded = without_epilogue(arrays, options, sum_dtype(arrays["a"].dtype))
         acc = custom_call(factors, unrounded).run(_splits(factors, unrounded.told(axes)), 0)[0]
         return portable.epilogue(acc, arrays, options)
 

@@ -1,4 +1,4 @@
-"""The dense product in plain JAX."""
+"""`gemm` in plain JAX."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,12 +23,11 @@ def _dot(a: Array, b: Array, precision: lax.PrecisionLike = lax.Precision.DEFAUL
 
 
 def _widened_dot(a: Array, b: Array) -> Array:
-    """Some of XLA's untuned int8 kernels give wrong sums. The barrier keeps it from narrowing to them."""
+    """Some of XLA's untuned int8 kernels give wrong results. The barrier stops it narrowing back to int8."""
     return jnp.matmul(*lax.optimization_barrier((a.astype(jnp.int32), b.astype(jnp.int32))))
 
 
 def epilogue(acc: Array, arrays: Named, options: Options) -> Array:
-    """Scaled, with c added, and rounded."""
     dtype = options.epilogue_dtype(acc.dtype)
     result = acc.astype(dtype) * arrays.get("row_scales", 1) * arrays.get("column_scales", 1)
     if "c" in arrays:

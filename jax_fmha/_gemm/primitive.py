@@ -1,4 +1,4 @@
-"""The dense product as a JAX primitive. Its derivatives are products of the same kind."""
+"""`gemm` as a JAX primitive. Its derivatives are GEMMs too."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from jax_fmha._core.backends import register_backends
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named, Placement, like, sharded_like, summed_to
 from jax_fmha._gemm import cuda, int8_split_k, portable
-from jax_fmha._gemm.operands import K, Options
+from jax_fmha._gemm.operands import K, Options, without_epilogue
 
 Names = tuple[str, ...]
 _SCALES = "row_scales", "column_scales"
@@ -51,15 +51,11 @@ def _lower(uses_kernels: bool, *operands: Array, given: Names, options: Options)
 
     if K not in placement.axes:
         return on_each_shard(arrays, options)
-    # The shards' sums are added before anything is rounded, and c only once.
-    factors = {name: arrays.pop(name) for name in ("a", "b")}
-    dtype = (
-        jnp.dtype(jnp.float32)
-        if int8_split_k.may_overflow(factors, options)
-        else sum_dtype(factors["a"].dtype)
-    )
-    acc = on_each_shard(factors, dataclasses.replace(options, out_dtype=dtype))
-    shape = options.result_type(factors | arrays).shape
+    overflows = int8_split_k.may_overflow(arrays, options)
+    dtype = jnp.dtype(jnp.float32) if overflows else sum_dtype(arrays["a"].dtype)
+    acc = on_each_shard(*without_epilogue(arrays, options, dtype))
+    shape = options.result_type(arrays).shape
+    del arrays["a"], arrays["b"]
     model = jax.reshard(
         jnp.broadcast_to(acc, shape), jax.NamedSharding(placement.mesh, placement.spec("result", shape))
     )
@@ -92,7 +88,7 @@ def _jvp(
 
 
 def _batch_as_k(arrays: Named, wanted: ShapedArray, options: Options) -> Named:
-    """For a gradient that examples share, their depths are one long depth, if they lie so in memory."""
+    """For the gradient of an operand that the batch shares: folds the batch into K, if that is a reshape."""
     a, b = arrays["a"], arrays["b"]
     is_contiguous = options.transpose_a and not options.transpose_b and a.shape[:-2] == b.shape[:-2]
     is_shared = all(math.prod(x.shape[:-2]) == 1 for x in (wanted, arrays.get("row_scales", wanted)))
@@ -105,7 +101,7 @@ def _batch_as_k(arrays: Named, wanted: ShapedArray, options: Options) -> Named:
 
 
 def _transpose(cotangent: Any, *operands: Any, given: Names, options: Options) -> list[Array | None]:
-    """Float operands have no scale but alpha, which is one number."""
+    """Relies on float operands having no scale but the scalar alpha."""
     arrays, cotangent = dict(zip(given, operands, strict=True)), ad.instantiate_zeros(cotangent)
     flip_a, flip_b = options.transpose_a, options.transpose_b
 

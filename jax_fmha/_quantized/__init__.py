@@ -1,1 +1,1 @@
-"""Quantized weights: their formats and stored form, and the product with them."""
+"""Quantized weights: their formats and stored form, and `quantized_matmul`."""

@@ -1,4 +1,4 @@
-"""Checks of a quantized weight's parts. Each error names the argument, what came and what is allowed."""
+"""Checks of quantization's arguments. Each error names the argument, what came and what is allowed."""
 
 from typing import Any
 

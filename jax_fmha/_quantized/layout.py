@@ -9,16 +9,16 @@ from jax import Array, lax
 
 MIN_BLOCK_SIZE = 16
 _ROW_ALIGNMENT = 16
-# Padding a narrower weight would add too many bits a value, so the product pads it when it runs.
+# Padding a narrower weight would add too many bits a value, so the matmul pads it on each call.
 _PADDED_FROM_OUTPUTS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Inputs run down each array and outputs across.
+    """Each array's rows are inputs, and its columns outputs.
 
     Value `(k, n)` takes row `(k + n * skew % block_size) // block_size` of the scales. `skew` is 0 except
-    for imported blocks that run on from one output into the next.
+    for imported blocks that straddle two outputs.
     """
 
     inputs: int
@@ -67,7 +67,7 @@ class Layout:
         return self.outputs + padding
 
     def shard(self, input_shards: int, output_shards: int) -> "Layout | None":
-        """The layout of each equal piece of the arrays, or None if the pieces would not be weights alike."""
+        """The layout of each shard, or None if the shards would not all be weights of one layout."""
         inputs, outputs = self.inputs // input_shards, self.outputs // output_shards
         whole_blocks = not self.skew and (self.blocks == 1 or inputs % self.block_size == 0)
         if input_shards > 1 and (self.inputs % input_shards or inputs * self.bits % 8 or not whole_blocks):
@@ -103,7 +103,7 @@ def unpack(packed: Array, bits: int, inputs: int) -> Array:
     if bits == 8:
         return packed
     *stack, rows, columns = packed.shape
-    # At full size, since XLA:GPU would launch a kernel of its own for two shifts that are then broadcast.
+    # A full-size iota: for two shifts that are then broadcast, XLA:GPU would launch a separate kernel.
     is_low = lax.broadcasted_iota(np.uint8, (*stack, rows, 2, columns), len(stack) + 1)
     pairs = packed[..., None, :] >> (4 - 4 * is_low) & 15
     return pairs.reshape(*stack, 2 * rows, columns)[..., :inputs, :]

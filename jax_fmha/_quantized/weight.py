@@ -125,7 +125,7 @@ jax.export.register_pytree_node_serialization(
 
 
 def _as_shard(name: str, x: QuantizedWeight) -> QuantizedWeight:
-    """`shard_map` cuts a weight's arrays, and leaves it the layout of the whole."""
+    """Corrects the layout: `shard_map` shards a weight's arrays, but leaves its static fields alone."""
     own, whole = np.shape(x.codes)[-2:], (x.layout.rows, x.layout.width)
     if own == whole or len(own) < 2 or 0 in own or whole[0] % own[0] or whole[1] % own[1]:
         return x

@@ -26,9 +26,8 @@ class DenseGemmSm90 {
       const auto tile = SharedView<kConfig.dtype, kK, kMn, kK>::at(bytes).from_column(first_mn);
       return tile.template rows<kChunkK>(chunk * kChunkK).transposed();
     } else {
-      const auto tile = SharedView<kConfig.dtype, kOperand.mn, kChunkK, kOperand.mn>::at(bytes).from_column(
-          chunk * kChunkK);
-      return tile.template rows<kMn>(first_mn);
+      const auto tile = SharedView<kConfig.dtype, kOperand.mn, kChunkK, kOperand.mn>::at(bytes);
+      return tile.from_column(chunk * kChunkK).template rows<kMn>(first_mn);
     }
   }
 

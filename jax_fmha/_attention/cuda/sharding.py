@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.operands import BROADCAST, HEADS, batch_of, batch_rank, labels_of, own_labels
 from jax_fmha._attention.options import Options
-from jax_fmha._core.auto_axes import Result, by_shards, common_shards
+from jax_fmha._core.auto_axes import Result, by_shards
 from jax_fmha._core.custom_call import Splits
 from jax_fmha._core.sharding import Named
 
@@ -24,17 +24,13 @@ def _costly_labels(arrays: Named, options: Options) -> list[Hashable]:
 
 
 def splits_of(arrays: Named, options: Options) -> Splits:
-    """A costly label is cut just as XLA shards it, and the others as finely as it might."""
     axes, costly = options.auto_axes, _costly_labels(arrays, options)
     large = {name: x for name, x in arrays.items() if name in BROADCAST and name not in TABLES}
     heads = [x.shape[batch_rank(arrays) + own_labels(name).index(HEADS)] for name, x in large.items()]
     if options.page_size:
         return {HEADS: math.gcd(axes.devices, *heads)}
     free = 1 if TABLES[0] in arrays else math.gcd(axes.devices, *heads)
-    splits: dict[Hashable, int] = {
-        axis: common_shards(axes.shards(axis) if axis in costly else axes.devices, size)
-        for axis, size in enumerate(batch_of(arrays))
-    }
+    splits = axes.splits(enumerate(batch_of(arrays)), costly)
     return splits | {HEADS: math.lcm(free, math.gcd(axes.shards(HEADS), arrays["query"].shape[-2]))}
 
 

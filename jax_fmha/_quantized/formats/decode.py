@@ -1,4 +1,4 @@
-"""From codes back to numbers, in plain JAX."""
+"""Dequantization in plain JAX."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""From numbers to codes and block scales."""
+"""Quantization: from floats to codes and block scales."""
 
 import functools
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from jax_fmha._quantized.weight import QuantizedWeight
 
 FormatLike = str | ArrayLike | Sequence[float]
 
-# The float32 temporaries are those of one slab of outputs, whatever XLA chooses to fuse.
+# Encoding one slab of outputs at a time bounds the float32 temporaries, whatever XLA fuses.
 _MAX_SLABS = 64
 _MIN_SLAB_VALUES = 2**16
 
@@ -42,20 +42,20 @@ def _block_ranges(values: Array, layout: Layout) -> tuple[Array, Array]:
 
 
 def _quotient(a: Array, b: Array | int) -> Array:
-    """`a / b`, exact where that has few digits. XLA's division can be off in the last place."""
+    """`a / b`, exact if the quotient has a short mantissa. XLA's division can be off by an ulp."""
     rough = a / b
     short = lax.reduce_precision(rough, exponent_bits=8, mantissa_bits=10)
     return jnp.where(short * b == a, short, rough)
 
 
 def _rounded_up(x: Array, dtype: np.dtype) -> Array:
-    # Without the barrier XLA may drop the rounding, on seeing the value widened again.
+    # Without the barrier XLA may drop the rounding, since the value is widened again.
     near = lax.optimization_barrier(x.astype(dtype))
     return jnp.where(near.astype(x.dtype) < x, jnp.nextafter(near, jnp.array(np.inf, dtype)), near)
 
 
 def _in_steps(values: Array, scales: Array, layout: Layout) -> Array:
-    """Values over their scales; 0 where the scale is zero or NaN, and so decides the weight alone."""
+    """Values divided by their scales; 0 where the scale is zero or NaN, since any code then serves."""
     steps = for_each_input(scales, layout)
     return jnp.where(steps > 0, values / steps, 0)
 
@@ -73,7 +73,7 @@ def _encode_with_table(values: Array, table: Array, layout: Layout, scale_dtype:
 def _encode_symmetric(values: Array, layout: Layout) -> _Encoded:
     zero = 2 ** (layout.bits - 1)
     low, high = _block_ranges(values, layout)
-    # Code 0 has no positive twin. It serves only a block that spans all the codes, such as -8 to 7.
+    # Code 0 has no positive counterpart. Only a block that spans all the codes, such as -8 to 7, uses it.
     spans_all = low / zero * (zero - 1) == -high
     scales = _quotient(jnp.where(spans_all, high, jnp.maximum(jnp.abs(low), jnp.abs(high))), zero - 1)
     codes = jnp.clip(jnp.round(_in_steps(values, scales, layout)) + zero, 0, 2 * zero - 1)

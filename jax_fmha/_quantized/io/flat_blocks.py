@@ -22,7 +22,7 @@ def _rearrange(codes: Array, scales: Array, ends: Array, layout: Layout) -> tupl
     flat = unpack(codes.reshape(codes.size, 1), layout.bits, layout.inputs * layout.outputs)
     codes = pack(flat.reshape(layout.outputs, layout.inputs).T, layout.bits)
     blocks = jnp.arange(layout.blocks, dtype=np.int32)[:, None] + ends[:1]
-    # The kernels decode past the last input, where another output's scale must not bring in its NaN.
+    # Zeros after an output's last block: the kernels decode there, and the next output's scale may be NaN.
     scales = jnp.where(blocks <= ends[1:], scales.ravel().astype(np.float32).at[blocks].get(mode="clip"), 0)
     padding = (0, 0), (0, layout.width - layout.outputs)
     return jnp.pad(codes, padding), jnp.pad(scales, padding)

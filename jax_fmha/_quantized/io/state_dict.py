@@ -18,7 +18,7 @@ from jax_fmha._quantized.weight import ARRAY_FIELDS, QuantizedWeight
 # Raise it when the stored arrays or their description change meaning, and keep reading the older ones.
 FORMAT_VERSION = 1
 _DESCRIPTION = "jax_fmha_quantization"
-# How Flax's variables hold their contents, which is no part of a model's own names.
+# Flax's variables hold their array in `.value`, which is left out of the names.
 _BOX = jax.tree_util.GetAttrKey("value")
 
 

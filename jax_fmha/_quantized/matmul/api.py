@@ -1,4 +1,4 @@
-"""The public quantized product."""
+"""The public `quantized_matmul`, and its argument checks."""
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,11 @@ def quantized_matmul(
     *,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Computes `x @ dequantize(w) + bias`, with sums in float32 that are rounded once.
+    """Computes `x @ dequantize(w) + bias`, accumulated in float32 and rounded once.
 
     Args:
         x: `[..., in]`; float16 or bfloat16. float32 and float64 work too, but have no kernel: XLA
-            multiplies them by decoded slabs of the weight. For float64 the sums are float64.
+            multiplies them by decoded slabs of the weight. float64 is accumulated in float64.
         w: one weight, `[in, out]`. Use `jax.vmap` or `jax.lax.scan` over a stack of them.
         bias: `[out]`; any of these floats.
         implementation: as in `attention`. `"cuda"` runs the kernels however many rows x has.
@@ -65,5 +65,5 @@ def quantized_matmul(
 @one_program("options")
 def _run(operands: Operands, options: Options) -> Array:
     if options.needs_cuda and operands.x.size != 0 and options.n:
-        cuda.check_supported(operands, options)  # Refuses now what lowering would refuse later.
+        cuda.check_supported(operands, options)  # Raises at trace time, not when lowering.
     return matmul(operands, options)

@@ -1,4 +1,4 @@
-"""The product on CUDA; cpp/gemm/host/quantized_call.cc receives the calls. x is `[*batch, tokens, depth]`."""
+"""`quantized_matmul` on CUDA; cpp/gemm/host/quantized.cc handles the call. x is `[*batch, M, K]`."""
 
 import math
 from collections.abc import Hashable
@@ -23,19 +23,15 @@ def _padded(x: Array, multiple: int) -> Array:
 
 
 def _costly_labels(operands: Operands) -> list[Hashable]:
-    """Those that the weight, y or x lacks, so that a needless split would copy it."""
+    """Labels that the weight, y or x lacks, so a needless split would copy it."""
     shared = (axis for axis, size in enumerate(operands.batch) if operands.codes.shape[axis] != size)
     return [*shared, (M, 0), INPUTS, OUTPUTS]
 
 
 def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
-    """As finely as XLA might shard; the costly labels, as it does. A piece must need no padding."""
-    axes, layout, costly = options.auto_axes, options.layout, _costly_labels(operands)
-    splits: dict[Hashable, int] = {
-        axis: common_shards(axes.shards(axis) if axis in costly else axes.devices, size)
-        for axis, size in enumerate(operands.batch)
-    }
-    return splits | {
+    """A split of the weight must be whole blocks, and need no padding."""
+    axes, layout = options.auto_axes, options.layout
+    return axes.splits(enumerate(operands.batch), _costly_labels(operands)) | {
         (M, 0): common_shards(axes.shards((M, 0)), operands.m),
         OUTPUTS: most_shards(
             axes.shards(OUTPUTS), lambda n: layout.outputs % (16 * n) == 0 and bool(layout.shard(1, n))
@@ -99,7 +95,7 @@ def matmul(operands: Operands, options: Options) -> Array:
     def run(axes: AutoAxes) -> Array:
         return (portable.matmul if plan(axes) is None else fused)(operands, options.told(axes))
 
-    # As over Explicit axes, the weight alone says how it is cut.
+    # As for Explicit axes, only the weight's own sharding decides how K and N are split.
     labels = options.labels(operands)
     labels |= {name: (*labels[name][:-1], None) for name in ("x", "bias")}
     arrays = [(x, labels[name]) for name, x in operands.present().items()]

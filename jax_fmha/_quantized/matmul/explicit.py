@@ -1,4 +1,4 @@
-"""The product over Explicit mesh axes: each device takes its own tokens and its own piece of the weight."""
+"""`quantized_matmul` over Explicit mesh axes: each device takes its rows of x and its shard of the weight."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from jax_fmha._quantized.matmul.portable import with_bias
 
 
 def placement_of(avals: Operands, options: Options) -> tuple[Placement, Layout]:
-    """It also gives the layout of a device's piece."""
+    """Also gives the layout of a device's shard of the weight."""
 
     def whole_rows(aval: ShapedArray) -> ShapedArray:
         return aval.update(sharding=aval.sharding.update(spec=jax.P(*spec_of(aval)[: aval.ndim - 1])))
 
-    # Moving x or the bias costs less than moving the weight, so that alone says how it is cut.
+    # Resharding x or the bias is cheaper than resharding the weight, so the weight decides K and N.
     deciding = avals._replace(x=whole_rows(avals.x), bias=jax.tree.map(whole_rows, avals.bias))
     placement = Placement(deciding.present(), options.labels(avals))
     return placement, options.layout.checked_shard("w", placement.shards(INPUTS), placement.shards(OUTPUTS))
@@ -31,11 +31,8 @@ def on_each_shard(
     placement, layout = placement_of(jax.tree.map(jax.typeof, operands), options)
 
     def local(arrays: Named) -> Named:
-        return {
-            "y": function(
-                Operands(*map(arrays.get, Operands._fields)), dataclasses.replace(options, layout=layout)
-            )
-        }
+        shard = Operands(*map(arrays.get, Operands._fields))
+        return {"y": function(shard, dataclasses.replace(options, layout=layout))}
 
     is_split_k = placement.shards(options.k_label) > 1
     given = operands._replace(bias=None) if is_split_k else operands

@@ -1,4 +1,4 @@
-"""The operands and options of the product's primitive."""
+"""The operands and options of `quantized_matmul`'s primitive."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ M, INPUTS, OUTPUTS = "m", "inputs", "outputs"
 class Operands(NamedTuple):
     """All have equally many batch dims, any of which may have size 1. The last three may be None."""
 
-    x: Any  # [*batch, *tokens, depth]
+    x: Any  # [*batch, *m_dims, K]
     codes: Any
     scales: Any
     offsets: Any
@@ -52,12 +52,12 @@ class Options(BackendOptions):
         return self.layout.inputs if self.transposed else self.layout.outputs
 
     def named(self, present: Sequence[Any]) -> Operands:
-        """Names the primitive's operands, or anything that there is one of for each."""
+        """Names the primitive's positional operands, or their avals or tangents."""
         rest = iter(present)
         return Operands(*(next(rest) if is_present else None for is_present in self.present))
 
     def labels(self, operands: Operands) -> dict[str, Labels]:
-        """Those of each operand, and of the result, "y"."""
+        """The axis labels of each operand, and of the result, "y"."""
         batch, m = range(len(operands.batch)), [(M, i) for i in range(len(operands.m_dims))]
         n = INPUTS if self.transposed else OUTPUTS
         return {

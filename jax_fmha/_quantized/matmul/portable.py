@@ -1,4 +1,4 @@
-"""The product in plain JAX. x is `[*batch, tokens, depth]`."""
+"""`quantized_matmul` in plain JAX. x is `[*batch, M, K]`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._quantized.formats.decode import decode
 from jax_fmha._quantized.matmul.operands import Operands, Options
 
-# Up to here, the tokens' own arrays are small beside a decoded weight.
+# Up to here, x and y are small beside a decoded weight.
 _MAX_M_FOR_SLABS = 256
 _SLABS = 16
 _MIN_SLAB_WIDTH = 16
@@ -38,21 +38,21 @@ def with_bias(acc: Array, operands: Operands) -> Array:
 
 
 def _rows_in_pairs(weight: Array) -> Array:
-    """The same weight. But each of XLA's threads now decodes two rows, which share a scale or even a byte."""
+    """An identity that makes each of XLA's threads decode two rows, which share a scale or even a byte."""
     return jnp.concatenate([weight[..., ::2, :], weight[..., 1::2, :]], -1).reshape(weight.shape)
 
 
 def decoded_at_once(operands: Operands, options: Options) -> Array:
-    """With many tokens, a decoded copy costs little beside XLA's own product."""
-    # Tied to x, the copy is neither made early nor kept from one pass for the other.
+    """With a large M, a decoded copy costs little beside XLA's own matmul."""
+    # Tied to x, the decoding is neither hoisted nor shared between the forward and backward passes.
     operands = lax.optimization_barrier(operands)
     layout = options.layout
     weight = _decoded(operands, options, 0, layout.outputs)
     if layout.inputs % 2 == 0 and options.auto_axes.devices == 1:  # It would mix the shards of the outputs.
         weight = _rows_in_pairs(weight)
-    # Fused into the product, the decoding would be repeated for each tile of tokens.
+    # Fused into the matmul, the decoding would be repeated for each tile of M.
     weight = lax.optimization_barrier(weight)
-    # XLA sums in float32 whatever the result's dtype, and asking for that dtype would cost a pass.
+    # XLA accumulates in float32 whatever the result's dtype, and asking for that dtype would cost a pass.
     acc_dtype = None if operands.bias is None else sum_dtype(operands.x.dtype)
     return with_bias(_multiply(operands.x, weight, options, acc_dtype), operands)
 

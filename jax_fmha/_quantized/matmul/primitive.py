@@ -1,4 +1,4 @@
-"""The quantized product as a JAX primitive. It is linear in x and the bias, and its own transpose."""
+"""`quantized_matmul` as a JAX primitive. It is linear in x and the bias, and its own transpose."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ def _result_aval(*avals: ShapedArray, options: Options) -> ShapedArray:
 
 
 def _sharded(backend: Callable[[Operands, Options], Array], operands: Operands, options: Options) -> Array:
-    """A back end takes the tokens as one dim."""
+    """Runs a back end on each shard, with M flattened to one dim."""
 
     def local(operands: Operands, options: Options) -> Array:
         x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.m, operands.x.shape[-1])
@@ -49,7 +49,7 @@ def _lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) -> tuple[Array, int]:
     x, codes, *others = arrays
-    if all(axis is None for axis in axes[1:]):  # More tokens for the same weights.
+    if all(axis is None for axis in axes[1:]):  # The same weight with a larger M.
         axis = codes.ndim - 2
         return quantized_matmul_p.bind(jnp.moveaxis(x, axes[0], axis), codes, *others, options=options), axis
     leading = (batching.bdim_at_front(array, axis, 1) for array, axis in zip(arrays, axes, strict=True))
@@ -57,7 +57,7 @@ def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) ->
 
 
 def _tangent_through_weight(operands: Operands, tangents: Operands, options: Options) -> Array:
-    """For those who train scales or tables. It has no kernel, and goes through a decoded weight."""
+    """For training scales, offsets or tables. It has no kernel, and goes through a decoded weight."""
 
     def decoded(operands: Operands, options: Options) -> Array:
         weight = decode(*operands[1:5], options.layout)[..., : options.layout.outputs]
