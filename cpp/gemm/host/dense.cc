@@ -1,7 +1,9 @@
 // The dense GEMM's operand table and handler.
 #include <array>
 
-#include "gemm/host/call.h"
+#include "gemm/host/matrix_batch.h"
+#include "gemm/host/plan/family.h"
+#include "host/launch.h"
 #include "host/operations.h"
 
 namespace fmha {
@@ -34,10 +36,10 @@ void dense_gemm(const Call& call) {
   require(beta.present() == c.present(), "gemm takes both beta and c, or neither");
 
   MatrixBatch batch(result);
-  const Matrices a_matrices = batch.add(a), b_matrices = batch.add(b);
+  const GlobalMatrix a_matrix = batch.add(a), b_matrix = batch.add(b);
   const auto broadcast = [&](const Array& array) {
-    const Matrices x = batch.add(array);
-    return Broadcast{x.data, x.batches, int(x.rows), int(x.columns)};
+    const GlobalMatrix x = batch.add(array);
+    return Broadcast{x.data, x.batches, x.rows, x.columns};
   };
   DenseJob job{.result = result.to_write(0),
                .row_scales = broadcast(row_scales),
@@ -66,7 +68,7 @@ void dense_gemm(const Call& call) {
   if (!plan) return;
 
   job.schedule = plan->schedule;
-  matmul_family(plan->choice).dense.launch({*plan, call.stream, a_matrices, b_matrices, job});
+  matmul_family(plan->choice).dense.launch(call, *plan, {a_matrix, b_matrix, job});
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // The quantized matmul's operand table and handler.
-#include "gemm/host/call.h"
+#include "gemm/host/matrix_batch.h"
+#include "gemm/host/plan/family.h"
+#include "host/launch.h"
 #include "host/operations.h"
 
 namespace fmha {
@@ -29,10 +31,7 @@ void quantized_matmul(const Call& call) {
   call.check_operands(kQuantizedOperands, y.batch(2),
                       {{'M', y.last(2)}, {'N', y.last(1)}, {'L', options.bits == 4 ? 16 : 256}});
   MatrixBatch batch(y);
-  const QuantizedOperands<Matrices> operands{batch.add(x), batch.add(codes), batch.add(scales),
-                                             batch.add(offsets)};
-  QuantizedJob job{.operands = {operands.x.global(), operands.codes.global(), operands.scales.global(),
-                                operands.offsets.global()},
+  QuantizedJob job{.operands = {batch.add(x), batch.add(codes), batch.add(scales), batch.add(offsets)},
                    .table = table.as<float>(),
                    .bias = bias.as(),
                    .y = y.to_write<u16>(0),
@@ -66,7 +65,7 @@ void quantized_matmul(const Call& call) {
 
   require(codes.last(1) % 16 == 0 && problem.k % 8 == 0, "the rows of x and of the codes must be padded");
   job.k_splits = plan->k_splits;
-  matmul_family(plan->choice).quantized.launch({*plan, call.stream, operands, job});
+  matmul_family(plan->choice).quantized.launch(call, *plan, job);
 }
 
 }  // namespace

@@ -2,10 +2,16 @@
 #include <cmath>
 #include <limits>
 
-#include "gemm/host/call.h"
+#include "gemm/host/plan/family.h"
+#include "host/launch.h"
 
 namespace fmha {
 namespace {
+
+MappedMatrix mapped(const GlobalMatrix& x, Box box) {
+  if (!x.data) return {};
+  return {runtime::make_tensor_map(x.data, {x.batches.batches(), x.rows, 1, x.columns}, box), x.batches};
+}
 
 Verdict sm90_quantized_verdict(const QuantizedProblem&) {
   return {&kSm90, true, "and the values are 16-bit"};
@@ -89,16 +95,16 @@ QuantizedPlan plan_sm90_quantized(const QuantizedProblem& problem, const Choice&
               {config.k_splits, config.blocks_per_sm})};
 }
 
-void launch_sm90_quantized(const QuantizedLaunch& given) {
-  const QuantizedTiling& tiling = given.plan.tiling;
-  const auto& [x, codes, scales, offsets] = given.operands;
+void launch_sm90_quantized(const Call& call, const QuantizedPlan& plan, const QuantizedJob& job) {
+  const QuantizedTiling& tiling = plan.tiling;
+  const auto& [x, codes, scales, offsets] = job.operands;
   // TMA loads no more rows than x has. The rest of the stage is stale, but its results are not stored.
   Box x_box = tiling.x_box();
-  x_box.rows = least(x_box.rows, given.job.m);
-  launch(given.plan.matmul, given.stream,
-         Sm90QuantizedParams{{x.mapped(x_box), codes.mapped(tiling.code_box()),
-                              scales.mapped(tiling.scale_box()), offsets.mapped(tiling.scale_box())},
-                             given.job});
+  x_box.rows = least(x_box.rows, job.m);
+  launch(plan.matmul, call.stream,
+         Sm90QuantizedParams{{mapped(x, x_box), mapped(codes, tiling.code_box()),
+                              mapped(scales, tiling.scale_box()), mapped(offsets, tiling.scale_box())},
+                             job});
 }
 
 Verdict sm90_dense_verdict(const DenseProblem& problem) {
@@ -119,11 +125,10 @@ DensePlan plan_sm90_dense(const DenseProblem& problem, const Choice& choice, con
                   config.stages * config.stage_bytes() + sm90::kControlBytes)};
 }
 
-void launch_sm90_dense(const DenseLaunch& given) {
-  const DenseConfig& config = given.plan.config;
-  launch(given.plan.kernel, given.stream,
-         DenseParams<MappedMatrix>{given.a.mapped(config.a.box(config.dtype)),
-                                   given.b.mapped(config.b.box(config.dtype)), given.job});
+void launch_sm90_dense(const Call& call, const DensePlan& plan, const DenseParams<GlobalMatrix>& params) {
+  const Box a_box = plan.config.a.box(plan.config.dtype), b_box = plan.config.b.box(plan.config.dtype);
+  launch(plan.kernel, call.stream,
+         DenseParams<MappedMatrix>{mapped(params.a, a_box), mapped(params.b, b_box), params.job});
 }
 
 }  // namespace

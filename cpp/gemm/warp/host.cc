@@ -1,7 +1,8 @@
 // The warp family's row: its matmuls' tile sizes and launches.
 #include <bit>
 
-#include "gemm/host/call.h"
+#include "gemm/host/plan/family.h"
+#include "host/launch.h"
 
 namespace fmha {
 namespace {
@@ -41,9 +42,9 @@ QuantizedPlan plan_warp_quantized(const QuantizedProblem& problem, const Choice&
   return plan;
 }
 
-void launch_warp_quantized(const QuantizedLaunch& given) {
-  launch(given.plan.matmul, given.stream, given.job);
-  if (given.plan.split_k_reduce) launch(*given.plan.split_k_reduce, given.stream, given.job);
+void launch_warp_quantized(const Call& call, const QuantizedPlan& plan, const QuantizedJob& job) {
+  launch(plan.matmul, call.stream, job);
+  if (plan.split_k_reduce) launch(*plan.split_k_reduce, call.stream, job);
 }
 
 DensePlan plan_warp_dense(const DenseProblem& problem, const Choice& choice, const Device& device) {
@@ -61,9 +62,8 @@ DensePlan plan_warp_dense(const DenseProblem& problem, const Choice& choice, con
                       choice.target, schedule.size(), config.kThreads, config.stages * config.stage_bytes())};
 }
 
-void launch_warp_dense(const DenseLaunch& given) {
-  launch(given.plan.kernel, given.stream,
-         DenseParams<GlobalMatrix>{given.a.global(), given.b.global(), given.job});
+void launch_warp_dense(const Call& call, const DensePlan& plan, const DenseParams<GlobalMatrix>& params) {
+  launch(plan.kernel, call.stream, params);
 }
 
 }  // namespace

@@ -6,20 +6,19 @@
 
 namespace fmha {
 
-struct QuantizedLaunch;
-struct DenseLaunch;
+struct Call;
 
-template <class Problem, class Plan, class Launch>
+template <class Problem, class Plan, class Params>
 struct MatmulKernel {
   Verdict (*verdict)(const Problem&);  // Null for the warp family.
   Plan (*plan)(const Problem&, const Choice&, const Device&);
-  void (*launch)(const Launch&);
+  void (*launch)(const Call&, const Plan&, const Params&);
 };
 
 struct MatmulFamily {
   const Family* family;
-  MatmulKernel<QuantizedProblem, QuantizedPlan, QuantizedLaunch> quantized;
-  MatmulKernel<DenseProblem, DensePlan, DenseLaunch> dense;
+  MatmulKernel<QuantizedProblem, QuantizedPlan, QuantizedJob> quantized;
+  MatmulKernel<DenseProblem, DensePlan, DenseParams<GlobalMatrix>> dense;
 };
 
 extern const MatmulFamily kSm90Matmul, kWarpMatmul;
