@@ -15,7 +15,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 file(GLOB_RECURSE HOST_SOURCES CONFIGURE_DEPENDS cpp/*.cc)
-nanobind_add_module(_extension STABLE_ABI NB_STATIC ${HOST_SOURCES})
+# The handlers run on every call, so they are optimised for speed.
+nanobind_add_module(_extension STABLE_ABI NB_STATIC NOMINSIZE ${HOST_SOURCES})
 # Reading the standard headers once for several files shortens the build.
 set_target_properties(_extension PROPERTIES UNITY_BUILD ON)
 target_include_directories(_extension PRIVATE cpp)

@@ -20,7 +20,7 @@ struct Array {
 
   i64 size() const;
   i64 bytes() const { return size() * value_bytes; }
-  bool present() const { return bytes() > 0; }
+  bool present() const { return value_bytes > 0 && size() > 0; }
   DType dtype() const;
   i64 last(int back) const;  // `last(1)` is the last dim.
   std::span<const i64> batch(int own_dims) const;

@@ -57,7 +57,9 @@ std::vector<Array> by_row(const Operation& operation, Call& call) {
 
 void require_separate_results(const Call& call) {
   for (const Array& result : call.results) {
-    const auto overlaps = [&](const Array& other) { return &other != &result && result.overlaps(other); };
+    const auto overlaps = [&](const Array& other) {
+      return other.present() && &other != &result && result.overlaps(other);
+    };
     if (std::ranges::any_of(call.operands, overlaps) || std::ranges::any_of(call.results, overlaps))
       refuse_folded_result("on top of another of the call's arrays");
   }
@@ -93,8 +95,8 @@ Misaligned Call::misaligned(std::initializer_list<const Array*> matrices,
 void Call::check_operands(std::span<const Operand> table, std::span<const i64> batch,
                           std::initializer_list<std::pair<char, i64>> given_sizes) const {
   if (is_symbolic()) return;
-  std::array<i64, 128> sizes{};
-  for (const auto& [letter, size] : given_sizes) sizes[letter] = size;
+  std::array<i64, 26> sizes{};
+  for (const auto& [letter, size] : given_sizes) sizes[letter - 'A'] = size;
   for (size_t i = 0; i < table.size(); ++i) {
     const Array& array = operands[i];
     if (!array.present()) continue;
@@ -106,9 +108,13 @@ void Call::check_operands(std::span<const Operand> table, std::span<const i64> b
       const char letter = axes[axis];
       const i64 size = array.last(axes.size() - axis);
       if (letter == '?' || (std::islower(letter) && size == 1 && row.broadcasts)) continue;
-      i64& wanted = sizes[std::toupper(letter)];
-      if (wanted == 0) wanted = std::isdigit(letter) ? letter - '0' : size;
-      fits &= size == wanted;
+      if (std::isdigit(letter)) {
+        fits &= size == letter - '0';
+      } else {
+        i64& wanted = sizes[std::toupper(letter) - 'A'];
+        if (wanted == 0) wanted = size;
+        fits &= size == wanted;
+      }
     }
     if (!fits) {
       throw std::invalid_argument(std::string("the shape or the dtype of the operand ") + row.name +

@@ -38,9 +38,14 @@ ffi::Error handle(runtime::Stream stream, ffi::RemainingArgs operands, ffi::Rema
       if (found.has_value()) *value = *found;
       return found.has_value();
     };
-    return !attributes.contains(name) || std::visit(read, field);
+    // Most names differ in length, which makes this quicker than the binary search in `contains`.
+    for (const std::string_view given : attributes) {
+      if (given == name) return std::visit(read, field);
+    }
+    return true;
   };
   Call call{{}, {}, read_attribute, stream, kOnlyLoads};
+  call.operands.reserve(operands.size()), call.results.reserve(results.size());
   for (size_t i = 0; i < operands.size(); ++i)
     call.operands.push_back(array_of(decoded(operands.get<ffi::AnyBuffer>(i))));
   for (size_t i = 0; i < results.size(); ++i)

@@ -8,7 +8,8 @@ namespace fmha {
 
 TensorMap Side::tensor_map(const Array& array, int box_rows) const {
   return runtime::make_tensor_map(array.data,
-                                  {array.batch_size(3).value, array.last(3), array.last(2), array.last(1)},
+                                  {array.size() / (array.last(3) * array.last(2) * array.last(1)),
+                                   array.last(3), array.last(2), array.last(1)},
                                   {box_rows, swizzle::kSlabColumns, 2, true}, ragged);
 }
 
