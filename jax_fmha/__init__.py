@@ -1,4 +1,4 @@
-"""Fused attention and quantized products for JAX."""
+"""Fused attention and quantized matmuls for JAX."""
 
 from jax_fmha import flax
 from jax_fmha._attention.api import attention, paged_attention, ring_attention

@@ -1,6 +1,5 @@
 #include "host/array.h"
 
-#include <cstdint>
 #include <numeric>
 #include <stdexcept>
 
@@ -39,12 +38,14 @@ bool Array::overlaps(const Array& other) const {
   return std::max(a, b) < std::min(a + bytes(), b + other.bytes());
 }
 
-void Array::require_writable(i64 needed_bytes) const {
-  if (!rows_are_aligned()) refuse_folded_result("at a misaligned address");
+void* Array::writable(bool is_aligned, i64 needed_bytes) const {
+  if (!present()) return nullptr;
+  if (!is_aligned) refuse_folded_result("at a misaligned address");
   if (bytes() < needed_bytes) {
     throw std::invalid_argument("a buffer has " + std::to_string(bytes()) + " bytes, but needs " +
                                 std::to_string(needed_bytes));
   }
+  return data;
 }
 
 BatchMap batch_map(std::span<const i64> own, std::span<const i64> batch) {

@@ -1,6 +1,7 @@
 // An operand or a result of a call.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <vector>
@@ -33,19 +34,23 @@ struct Array {
   bool rows_are_aligned() const;
   bool overlaps(const Array& other) const;
 
-  // These are null for an absent array. The second is for results.
+  // These are null for an absent array. The last two are for results, which kernels store by whole runs of a
+  // row, or value by value.
   template <class T = void>
   const T* as() const {
     return present() ? static_cast<const T*>(data) : nullptr;
   }
   template <class T = void>
-  T* to_write(i64 needed_bytes) const {
-    if (present()) require_writable(needed_bytes);
-    return const_cast<T*>(as<T>());
+  T* rows_to_write(i64 needed_bytes) const {
+    return static_cast<T*>(writable(rows_are_aligned(), needed_bytes));
+  }
+  template <class T>
+  T* values_to_write(i64 count) const {
+    return static_cast<T*>(writable(uintptr_t(data) % sizeof(T) == 0, count * sizeof(T)));
   }
 
  private:
-  void require_writable(i64 needed_bytes) const;
+  void* writable(bool is_aligned, i64 needed_bytes) const;
 };
 
 // `own` has the rank of `batch`, and each of its dims is that of `batch` or 1.

@@ -39,6 +39,13 @@ struct OperandName {
   }
 };
 
+template <const auto& kTable>
+struct Operands {
+  std::span<const Array> rows;
+
+  const Array& operator[](OperandName<kTable> name) const { return rows[name.row]; }
+};
+
 // What a dry run is asked, and what it finds. The call's arrays then have no data.
 struct DryRun {
   std::optional<Device> device;  // With none, only the buffers are sized and the limits checked.

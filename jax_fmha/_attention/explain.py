@@ -13,6 +13,7 @@ from jax_fmha._attention.autodiff import cancellation
 from jax_fmha._attention.autodiff.primitives import forward_p
 from jax_fmha._attention.operands import Names, Shaped, primal, result_types, summing_like
 from jax_fmha._attention.options import Options
+from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.custom_call import equations, plans_of
 
 
@@ -129,6 +130,10 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         is_wide = arrays["query"].dtype == jnp.float64
         reason = "no kernel takes float64" if is_wide else 'implementation="xla" forces plain JAX'
         return Explanation("xla", None, "the device is not an NVIDIA GPU" if gpu is None else reason)
+    if not is_concrete(arrays):
+        raise TypeError(
+            "the choice of kernels depends on the sizes, but got symbolic ones; give explain numbers"
+        )
     if not all(x.size for x in arrays.values()):
         return Explanation("xla", None, "an array is empty, so the results are constants")
     (forward,) = _plans(passes.forward, arrays, ("output", "lse"), options, gpu)

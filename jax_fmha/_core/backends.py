@@ -63,7 +63,7 @@ class BackendOptions:
         precisions = self.precision if isinstance(self.precision, tuple) else (self.precision,)
         return not all(precision in _ALLOW_TF32 for precision in precisions)
 
-    def told(self, axes: AutoAxes) -> Self:
+    def with_axes(self, axes: AutoAxes) -> Self:
         return dataclasses.replace(self, auto_axes=axes)
 
     def uses_kernels(self, on_cuda: bool) -> bool:
@@ -120,7 +120,7 @@ def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
         **params: Any,
     ) -> Any:
         function = functools.partial(lower, options.uses_kernels(on_cuda))
-        options = options.told(AutoAxes.of(context))
+        options = options.with_axes(AutoAxes.of(context))
         return mlir.lower_fun(function, primitive.multiple_results)(
             context, *operands, options=options, **params
         )

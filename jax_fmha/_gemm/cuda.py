@@ -49,13 +49,13 @@ def matmul(arrays: Named, options: Options) -> Array:
     custom_call(arrays, options).dry_run()
 
     def plan(axes: AutoAxes) -> Splits:
-        return _splits(arrays, options.told(axes))
+        return _splits(arrays, options.with_axes(axes))
 
     def run(axes: AutoAxes) -> Array:
         if (splits := plan(axes))[K] == 1:
             return custom_call(arrays, options).run(splits, 0)[0]
         factors, unrounded = without_epilogue(arrays, options, sum_dtype(arrays["a"].dtype))
-        acc = custom_call(factors, unrounded).run(_splits(factors, unrounded.told(axes)), 0)[0]
+        acc = custom_call(factors, unrounded).run(_splits(factors, unrounded.with_axes(axes)), 0)[0]
         return portable.epilogue(acc, arrays, options)
 
     labels = options.labels(arrays)

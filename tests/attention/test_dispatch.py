@@ -145,6 +145,9 @@ def test_explain_takes_what_attention_takes():
         jax_fmha.explain(x, x, x, x)
     with pytest.raises(TypeError, match="key must be an array"):
         jax_fmha.explain(x, "x", x)
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("t, 2, 64"), "float32")
+    with pytest.raises(TypeError, match="got symbolic ones"):
+        jax_fmha.explain(symbolic, x, x, device="sm_80")
 
 
 @pytest.mark.gpu

@@ -248,3 +248,17 @@ def test_result_on_an_operand_is_refused(function, operand, backend, request, ca
         jax.jit(functools.partial(function, implementation="cuda:ampere"))(SQUARE).block_until_ready()
     # The stand-in prints what a handler would return.
     assert "on top of another of the call's arrays" in str(error.value) + capfd.readouterr().err
+
+
+def test_lse_needs_only_the_alignment_of_a_float(standin, monkeypatch):
+    """XLA may fold it into a flat array, in a program that was exported without barriers."""
+    x = np.random.default_rng(0).standard_normal((16, 4, 16)).astype(np.float16)
+
+    def lse():
+        with standin.as_gpu():
+            attend = functools.partial(jax_fmha.attention, return_residual=True, implementation="cuda:ampere")
+            return np.asarray(attend(x, x, x)[1])
+
+    want = lse()
+    monkeypatch.setattr(standin, "result_shifts", (0, 4, 4, 0))
+    np.testing.assert_array_equal(lse(), want)

@@ -113,6 +113,7 @@ class StandIn:
     """Test processes share `program_folder`; `kernel_folder` keeps the compiled `kernel_sources`."""
 
     shifts = (0,)  # How many bytes past an aligned address a call's operands start, in turn.
+    result_shifts = (0,)
 
     def __init__(self, program_folder, kernel_folder=None, kernel_sources=CPP):
         self.program_folder, self.folder = program_folder, kernel_folder or program_folder
@@ -145,7 +146,7 @@ class StandIn:
                 return Path(folder, f"{array.ctypes.data}-{array.nbytes}")
 
             fields = [command]
-            for arrays, shifts in ((operands, self.shifts), (results, [0])):
+            for arrays, shifts in ((operands, self.shifts), (results, self.result_shifts)):
                 fields.append(len(arrays))
                 for array, shift in zip(arrays, itertools.cycle(shifts)):
                     file_of(array).write_bytes(array.tobytes())

@@ -2,6 +2,7 @@
 // visible, each marked as full or partial.
 #pragma once
 
+#include "attention/params/build_block_mask.h"
 #include "attention/softmax/mask.h"
 #include "tile/global.h"
 

@@ -1,7 +1,7 @@
 // The kernel that packs a dense mask into MaskBits, so that a lane gets a block's bits with one load.
 #pragma once
 
-#include "attention/params/extras.h"
+#include "attention/params/build_block_mask.h"
 #include "base/fragment.h"
 #include "tile/global.h"
 

@@ -27,7 +27,7 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
   require(!key_flags || given["lse_lo"].present(), "key flags need lse_lo");
   extras.lse_lo = const_cast<float*>(given["lse_lo"].as<float>());
 
-  char* memory = scratch_array.to_write<char>(plan.layout.bytes.value);
+  char* memory = scratch_array.rows_to_write<char>(plan.layout.bytes.value);
   const BackwardScratch scratch{
       .header = reinterpret_cast<BackwardScratch::Header*>(memory),
       .all_semaphores = reinterpret_cast<u32*>(memory + sizeof(BackwardScratch::Header)),
@@ -91,13 +91,6 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
   }
 }
 
-// For a float32 gradient that kernels add to. Null if it is not wanted.
-float* zeroed(const Array& gradient, runtime::Stream stream) {
-  float* data = gradient.to_write<float>(gradient.size() * sizeof(float));
-  if (data) runtime::clear_bytes(data, gradient.bytes(), stream);
-  return data;
-}
-
 // The results are dQ; dK and dV as [..., key, head, split, column]; the bias's gradient; and each table's, as
 // [..., copy, value]. An absent one is not wanted.
 void attention_backward(const Call& call) {
@@ -122,22 +115,27 @@ void attention_backward(const Call& call) {
   const i64 query_rows = problem.batches * problem.queries * problem.query_heads;
   const i64 key_column_bytes = problem.batches * problem.keys * problem.key_heads * problem.dkv_splits *
                                bytes_of(problem.dkv_splits > 1 ? DType::kFloat32 : problem.dtype);
-  const Gradients gradients{d_query.to_write(query_rows * problem.head_dim * bytes_of(problem.dtype)),
-                            d_key.to_write(key_column_bytes * problem.head_dim),
-                            d_value.to_write(key_column_bytes * problem.value_dim)};
+  const Gradients gradients{d_query.rows_to_write(query_rows * problem.head_dim * bytes_of(problem.dtype)),
+                            d_key.rows_to_write(key_column_bytes * problem.head_dim),
+                            d_value.rows_to_write(key_column_bytes * problem.value_dim)};
   Extras extras = given.extras();
-  extras.bias_gradient = zeroed(d_bias, call.stream), extras.bias_gradient_layout = given.layout_of(d_bias);
+  // Kernels add to these atomically.
+  extras.bias_gradient = d_bias.rows_to_write<float>(d_bias.size() * sizeof(float));
+  extras.bias_gradient_layout = given.layout_of(d_bias);
+  if (d_bias.present()) runtime::clear_bytes(d_bias.data, d_bias.bytes(), call.stream);
   for (size_t i = 0; i < d_tables.size(); ++i) {
     if (!d_tables[i].present()) continue;
     Tables::Table& table = extras.tables.of[i];
     require(d_tables[i].last(1) == table.size, "a table and its gradient differ in size");
-    table.gradient = zeroed(d_tables[i], call.stream), table.copies = d_tables[i].last(2);
+    table.gradient = d_tables[i].values_to_write<float>(d_tables[i].size()),
+    table.copies = d_tables[i].last(2);
+    runtime::clear_bytes(table.gradient, d_tables[i].bytes(), call.stream);
     extras.tables.gradient_batches = given.batches_of(d_tables[i], 2);  // The same for all.
   }
   launch_backward(given, *plan, extras, gradients, call.results.back());
 }
 
-// The result is [..., query, head, 1], or has the three columns of RowSums.
+// The result is [..., query, head, 1], or has the three columns of DsRowSums.
 void attention_shift_gradient(const Call& call) {
   AttentionCall given = backward_call(call);
   AttentionProblem& problem = given.problem;
@@ -147,7 +145,7 @@ void attention_shift_gradient(const Call& call) {
   if (!plan) return;
 
   const i64 rows = problem.batches * problem.queries * problem.query_heads;
-  void* sums = call.results[0].to_write(rows * (problem.features.scale_gradient ? 3 : 1) * sizeof(float));
+  void* sums = call.results[0].values_to_write<float>(rows * (problem.features.scale_gradient ? 3 : 1));
   launch_backward(given, *plan, given.extras(), {sums}, call.results.back());
 }
 

@@ -13,7 +13,7 @@ namespace fmha {
 struct Side {
   const Array &qk, &vdo;
   SideBatches batches;
-  bool ragged;  // As in MapRows.
+  bool ragged;  // TMA stops at each batch's own length; see MapRows.
 
   Extents extents() const { return {int(qk.last(3)), int(qk.last(2))}; }
   TensorMap qk_map(int box_rows) const { return tensor_map(qk, box_rows); }

@@ -28,12 +28,12 @@ void attention_forward(const Call& call) {
   const i64 output_bytes = rows * problem.value_dim * bytes_of(problem.dtype);
   const bool wants_unscaled = call.results.size() > 4;
   require(!wants_unscaled || problem.features.dropout, "only a call with dropout has an unscaled output");
-  void* output = call.results.at(0).to_write(output_bytes);
-  float* lse = call.results.at(1).to_write<float>(rows * sizeof(float));
+  void* output = call.results.at(0).rows_to_write(output_bytes);
+  float* lse = call.results.at(1).values_to_write<float>(rows);
   Extras extras = given.extras();
-  extras.lse_lo = call.results.at(2).to_write<float>(rows * sizeof(float));
-  void* unscaled_output = wants_unscaled ? call.results[3].to_write(output_bytes) : nullptr;
-  char* scratch = call.results.back().to_write<char>(plan->split_kv_offset);
+  extras.lse_lo = call.results.at(2).values_to_write<float>(rows);
+  void* unscaled_output = wants_unscaled ? call.results[3].rows_to_write(output_bytes) : nullptr;
+  char* scratch = call.results.back().rows_to_write<char>(plan->split_kv_offset);
 
   // The queries are not ragged: one past the length reaches only its own row, which must be written.
   const Side queries = given.query_side(call.results[0], false), keys = given.key_side();

@@ -53,7 +53,8 @@ KeyCenterPlan plan_key_center(const KeyCenterProblem& problem, const Device& dev
 
 // The results are `centers` and `flags`, as in KeyCenterParams.
 void attention_key_center(const Call& call) {
-  const Array &key = call.operands[0], &seen = call.operands[1];
+  const Operands<kKeyCenterOperands> given{call.operands};
+  const Array &key = given["key"], &seen = given["seen"];
   call.check_operands(kKeyCenterOperands, key.batch(3), {});
   const int keys = key.last(3),
             reach = std::clamp<i64>(call.attributes<KeyCenterAttributes>().reach, 0, keys);
@@ -67,8 +68,8 @@ void attention_key_center(const Call& call) {
   launch(plan->kernel, call.stream,
          KeyCenterParams{.key = key.data,
                          .seen = seen.as<bool>(),
-                         .centers = call.results.at(0).to_write(key.bytes() / keys),
-                         .flags = call.results.at(1).to_write<bool>(problem.heads),
+                         .centers = call.results.at(0).rows_to_write(key.bytes() / keys),
+                         .flags = call.results.at(1).values_to_write<bool>(problem.heads),
                          .extents = {keys, int(key.last(2))},
                          .reach = reach,
                          .groups = groups,

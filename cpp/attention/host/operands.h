@@ -13,7 +13,7 @@ inline constexpr Operand kAttentionOperands[] = {
     {.name = "query", .axes = "TNH", .dtype = "first", .required = true, .broadcasts = true},
     {.name = "key", .axes = "RKH", .dtype = "first", .required = true, .broadcasts = true},
     {.name = "value", .axes = "RKV", .dtype = "first", .required = true, .broadcasts = true},
-    {"bounds", "3", "int32"},  // As in Bounds.
+    {"bounds", "3", "int32"},  // The query length, the key length and the query offset.
     {"query_segments", "T", "int32"},
     {"key_segments", "S", "int32"},
     {.name = "mask", .axes = "nts", .dtype = "bool", .broadcasts = true},
@@ -22,7 +22,7 @@ inline constexpr Operand kAttentionOperands[] = {
     {"sinks", "N", "float32"},
     {"seeds", "n2", "uint32"},  // Philox's key for each head's dropout.
     {"page_table", "?", "int32"},
-    {"origins", "N3", "int32"},  // As in Origin.
+    {"origins", "N3", "int32"},  // A head's batch, head and first key, as the user's functions count them.
 
     // The output is the one before dropout's scale. An absent d_lse stands for zeros.
     {.name = "output",

@@ -113,37 +113,4 @@ struct Extras {
   }
 };
 
-// The kernel that fills MaskBits. Each warp takes 32 rows of one group.
-struct PackMaskConfig {
-  static constexpr int kWarps = 4;
-
-  bool kv_stationary;
-  FMHA_FIELDS(PackMaskConfig, kv_stationary);
-};
-
-struct PackMaskParams {
-  const bool* mask;
-  PairLayout layout;
-  MaskBits bits;
-  const u32* needed;  // Unless it is null, zero here makes the kernel return at once.
-};
-
-// The kernel that builds the block mask, before each kernel that reads it.
-struct BlockMaskConfig {
-  static constexpr int kWarps = 16, kSharedBytes = kWarps * sizeof(int);
-
-  Features features;
-  bool kv_stationary;
-  FMHA_FIELDS(BlockMaskConfig, features, kv_stationary);
-};
-
-struct BlockMaskParams {
-  Extras extras;
-  Band band;  // Its rows are the stationary side's.
-  int tiles, heads;
-  int gqa_heads;  // The query heads that share a list.
-  int stationary_rows, block_rows;
-  const u32* needed;  // As in PackMaskParams.
-};
-
 }  // namespace fmha

@@ -25,8 +25,9 @@ struct DenseAttributes {
 
 void dense_gemm(const Call& call) {
   const auto options = call.attributes<DenseAttributes>();
-  const Array &a = call.operands.at(0), &b = call.operands.at(1), &row_scales = call.operands.at(2),
-              &column_scales = call.operands.at(3), &beta = call.operands.at(4), &c = call.operands.at(5),
+  const Operands<kDenseOperands> given{call.operands};
+  const Array &a = given["a"], &b = given["b"], &row_scales = given["row_scales"],
+              &column_scales = given["column_scales"], &beta = given["beta"], &c = given["c"],
               &result = call.results.at(0);
   const i64 m = result.last(2), n = result.last(1), k = a.last(1 + options.transpose_a);
   auto table = std::to_array(kDenseOperands);
@@ -41,7 +42,7 @@ void dense_gemm(const Call& call) {
     const GlobalMatrix x = batch.add(array);
     return Broadcast{x.data, x.batches, x.rows, x.columns};
   };
-  DenseJob job{.result = result.to_write(0),
+  DenseJob job{.result = result.rows_to_write(0),
                .row_scales = broadcast(row_scales),
                .column_scales = broadcast(column_scales),
                .beta = broadcast(beta),

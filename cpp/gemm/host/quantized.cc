@@ -24,8 +24,9 @@ struct QuantizedAttributes {
 
 void quantized_matmul(const Call& call) {
   const auto options = call.attributes<QuantizedAttributes>();
-  const Array &x = call.operands.at(0), &codes = call.operands.at(1), &scales = call.operands.at(2),
-              &offsets = call.operands.at(3), &table = call.operands.at(4), &bias = call.operands.at(5);
+  const Operands<kQuantizedOperands> given{call.operands};
+  const Array &x = given["x"], &codes = given["codes"], &scales = given["scales"],
+              &offsets = given["offsets"], &table = given["table"], &bias = given["bias"];
   const Array &y = call.results.at(0), &scratch = call.results.at(1);
   // The kernels read within these shapes, so no other mistake in them can take a read out of bounds.
   call.check_operands(kQuantizedOperands, y.batch(2),
@@ -34,8 +35,8 @@ void quantized_matmul(const Call& call) {
   QuantizedJob job{.operands = {batch.add(x), batch.add(codes), batch.add(scales), batch.add(offsets)},
                    .table = table.as<float>(),
                    .bias = bias.as(),
-                   .y = y.to_write<u16>(0),
-                   .split_k_partials = scratch.to_write<float>(0),
+                   .y = y.rows_to_write<u16>(0),
+                   .split_k_partials = scratch.rows_to_write<float>(0),
                    .bias_dtype = bias.dtype(),
                    .table_batches = batch.add(table).batches,
                    .bias_batches = batch.add(bias).batches,

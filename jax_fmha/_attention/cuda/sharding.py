@@ -44,8 +44,8 @@ def for_each_sharding(call: Callable[..., Result]) -> Callable[..., Result]:
             options.auto_axes,
             _costly_labels(arrays, options),
             [(x, labels[name]) for name, x in arrays.items()],
-            lambda axes: splits_of(arrays, options.told(axes)),
-            lambda axes: call(arrays, *others, options.told(axes)),
+            lambda axes: splits_of(arrays, options.with_axes(axes)),
+            lambda axes: call(arrays, *others, options.with_axes(axes)),
         )
 
     return each_way

@@ -90,10 +90,14 @@ def matmul(operands: Operands, options: Options) -> Array:
         return portable.matmul(operands, options)
 
     def plan(axes: AutoAxes) -> dict[Hashable, int] | None:
-        return _splits(operands, options.told(axes)) if _takes_kernels(operands, options.told(axes)) else None
+        return (
+            _splits(operands, options.with_axes(axes))
+            if _takes_kernels(operands, options.with_axes(axes))
+            else None
+        )
 
     def run(axes: AutoAxes) -> Array:
-        return (portable.matmul if plan(axes) is None else fused)(operands, options.told(axes))
+        return (portable.matmul if plan(axes) is None else fused)(operands, options.with_axes(axes))
 
     # As for Explicit axes, only the weight's own sharding decides how K and N are split.
     labels = options.labels(operands)

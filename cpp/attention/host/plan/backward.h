@@ -31,6 +31,7 @@ int choose_dkv_splits(const AttentionProblem& problem);
 BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths);
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device);
-BackwardPlan plan_shift_gradient(const AttentionProblem& problem, const Device& device);  // As in Pass.
+BackwardPlan plan_shift_gradient(const AttentionProblem& problem,
+                                 const Device& device);  // The shift pass alone.
 
 }  // namespace fmha

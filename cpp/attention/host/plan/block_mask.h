@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "attention/host/plan/problem.h"
+#include "attention/params/build_block_mask.h"
 
 namespace fmha {
 

@@ -36,8 +36,8 @@ struct AttentionProblem {
   i64 window_left, window_right;
   i64 page_size;  // Zero without paging.
   bool causal, reproducible;
-  bool full_precision;  // This and the next are as in Needs.
-  std::string forced;
+  bool full_precision;  // No TF32.
+  std::string forced;   // The family or the atom that `implementation` names.
   Features features;
   PairShape mask, bias;
   ModCode mods;

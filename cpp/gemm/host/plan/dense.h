@@ -17,11 +17,11 @@ struct DenseProblem {
   DType dtype, result_dtype;
   i64 batches, m, n, k;
   bool transpose_a, transpose_b;
-  bool full_precision;  // This and the next are as in Needs.
-  std::string forced;
+  bool full_precision;  // No TF32.
+  std::string forced;   // The family or the atom that `implementation` names.
   bool scales_rows, scales_columns;
   std::optional<DType> addend_dtype;
-  int batch_runs;  // As in Sharing.
+  int batch_runs;  // The most runs in any operand's BatchMap.
   Misaligned misaligned;
 
   auto operator<=>(const DenseProblem&) const = default;

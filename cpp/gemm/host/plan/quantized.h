@@ -18,8 +18,8 @@ struct QuantizedProblem {
   i64 block_size;  // Zero for one scale an output.
   i64 skew;
   bool transposed;
-  std::string forced;  // As in Needs.
-  int batch_runs;      // As in Sharing.
+  std::string forced;  // The family or the atom that `implementation` names.
+  int batch_runs;      // The most runs in any operand's BatchMap.
   i64 scratch_bytes;   // What the call has. With less than `quantized_scratch_bytes`, a plan may be slower.
   Misaligned misaligned;
 
