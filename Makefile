@@ -12,8 +12,9 @@ endif
 export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
+PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo generate finetune test test-install test-fusion test-soak bench lint format
+.PHONY: demo generate finetune test test-slow test-exhaustive test-install test-fusion test-soak bench lint format
 
 demo: .venv/installed
 	$(BIN)/python -m examples.train_transformer $(ARGS)
@@ -21,14 +22,17 @@ demo: .venv/installed
 generate finetune: .venv/installed
 	$(BIN)/python -m examples.$@ $(ARGS)
 
-test: .venv/installed $(if $(CUDA),,.venv/xla-gpu)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+test: MARKS := not slow
+test-slow: MARKS := slow and not exhaustive
+test-exhaustive: MARKS := exhaustive
+test test-slow test-exhaustive: .venv/installed $(if $(CUDA),,.venv/xla-gpu)
+	$(BIN)/python -m pytest $(PARALLEL) -m '$(MARKS) and not install and not soak' $(ARGS)
 
 test-install: .venv/installed
 	$(BIN)/python -m pytest -m install $(ARGS)
 
 test-fusion: .venv-fusion/installed
-	JAX_PLATFORMS=cpu .venv-fusion/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal tests/runtime/test_xla_programs.py $(ARGS)
+	JAX_PLATFORMS=cpu .venv-fusion/bin/python -m pytest $(PARALLEL) -m 'not soak' tests/runtime/test_xla_programs.py $(ARGS)
 
 # The search for leaks reads the whole GPU's memory, so it runs alone.
 test-soak: .venv/installed

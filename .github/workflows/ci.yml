@@ -18,7 +18,7 @@ jobs:
   # These runners have no GPU, so the tests marked `gpu` are skipped.
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
@@ -33,6 +33,14 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: pyproject.toml
+      # The cache only grows, so each week starts a new one.
+      - id: date
+        run: date +week=%G-%V >> "$GITHUB_OUTPUT"
+      - uses: actions/cache@v4
+        with:
+          path: .test_cache
+          key: tests-${{ matrix.python }}-${{ steps.date.outputs.week }}-${{ github.sha }}
+          restore-keys: tests-${{ matrix.python }}-${{ steps.date.outputs.week }}-
       - run: .ci/run
 
   wheels:

@@ -32,7 +32,9 @@ def grid():
 
 
 @pytest.mark.parametrize("case", list(grid()), ids=str)
-@pytest.mark.sampled(0.05)
+@pytest.mark.exhaustive_for("standin")
+# Both dtypes, GQA and MQA, causal and not, with partial tiles.
+@pytest.mark.slow_except("113x203x64-bfloat16", "113x203x128-float16")
 def test_grid(case, backend):
     assert not check(case, backend)
 
@@ -58,17 +60,19 @@ def test_more_tiles_than_multiprocessors(head_dim, is_causal, family):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5)
-def test_long_walks_and_reproducible(case, backend):
+@pytest.mark.exhaustive_for("standin-4092x4092x64", "standin-600x600x128", "standin-600x700x256")
+@pytest.mark.slow_except("xla-400x500x64")
+def test_long_main_loops_and_reproducible(case, backend):
     assert not check(case, backend)
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, -0.1, 1.0])
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("0.0")
 def test_scale_comes_before_the_mask(scale, backend):
     assert not check(Case(300, 300, is_causal=True, scale=scale), backend)
 
 
+@pytest.mark.slow
 def test_zero_scale_gives_the_running_mean(backend):
     case, backend = backend.fit(Case(200, 200, dtype="float16", is_causal=True, scale=0.0))
     inputs = [x.astype(np.float16).astype(x.dtype) for x in case.inputs()]  # Exact in TF32 too.
@@ -88,7 +92,8 @@ def test_zero_scale_gives_the_running_mean(backend):
         pytest.param(np.full(700, -150.0), id="all-low"),
     ],
 )
-@pytest.mark.sampled(0.05)
+# Each tile rescales the online softmax.
+@pytest.mark.slow_except("rising-bfloat16")
 def test_scores_far_from_those_seen_so_far(offsets, dtype, backend):
     # One key can hold a head's largest error, and the largest of only a few such errors is mostly chance.
     case = Case(150, 700, 16, dtype, scale=0.125, heads=(12, 12))
@@ -101,6 +106,7 @@ def test_scores_far_from_those_seen_so_far(offsets, dtype, backend):
 
 
 @pytest.mark.parametrize("size", [30.0, 1000.0, 10000.0])
+@pytest.mark.slow_except("10000.0")
 def test_large_scores_keep_their_weights(size, backend):
     """Each query has one key that is far the best, so every weight is 0 or 1."""
     case, backend = backend.fit(Case(300, 300, 128, "float16", heads=(1, 1), batch=()))
@@ -113,6 +119,7 @@ def test_large_scores_keep_their_weights(size, backend):
 
 
 @pytest.mark.parametrize("size", [1000.0, 29952.0])
+@pytest.mark.slow
 def test_equal_large_scores_get_equal_weights(size, backend):
     case, backend = backend.fit(Case(16, 384, 128, "float16", heads=(1, 1), batch=()))
     inputs = case.inputs()
@@ -122,6 +129,7 @@ def test_equal_large_scores_get_equal_weights(size, backend):
 
 
 @pytest.mark.parametrize("operand", range(3), ids=["query", "key", "value"])
+@pytest.mark.slow_except("key")
 def test_nan_reaches_what_it_reaches_in_the_formula(operand, backend):
     def add_nan(inputs):
         inputs[operand][1, 77, 0, 5] = np.nan
@@ -130,6 +138,7 @@ def test_nan_reaches_what_it_reaches_in_the_formula(operand, backend):
 
 
 @pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
+@pytest.mark.slow
 def test_nan_reaches_every_row_that_sees_it(operand, backend):
     """The dense formula also gives it to the rows that do not, as 0 * NaN. We skip most of those."""
     case, backend = backend.fit(Case(400, 400, is_causal=True, heads=(2, 2), batch=()))
@@ -140,6 +149,7 @@ def test_nan_reaches_every_row_that_sees_it(operand, backend):
 
 
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@pytest.mark.slow_except("64")
 def test_residual_has_float32_accuracy(head_dim, backend):
     case, backend = backend.fit(Case(300, 500, head_dim, is_causal=True))
     inputs = [x.astype(np.float16).astype(x.dtype) for x in case.inputs()]  # Exact in TF32 too.
@@ -161,23 +171,27 @@ ODD_DIMS = [
 
 
 @pytest.mark.parametrize("case", ODD_DIMS, ids=str)
-@pytest.mark.sampled(0.2)
+# A head that is both padded and sliced.
+@pytest.mark.slow_except("192x192x257")
 def test_odd_head_dims(case, backend):
     assert not check(case, backend)
 
 
 @pytest.mark.parametrize("forced", FORCED)
 @pytest.mark.parametrize("case", [ODD_DIMS[2], ODD_DIMS[4]], ids=str)
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("270x300x20")
 def test_every_atom_on_the_standin(case, forced, standin):
     assert not check(case, OnStandIn(standin, forced))
 
 
-def test_query_sums_beside_a_pass_for_the_values(standin):
+@pytest.mark.slow
+def test_dq_accumulator_beside_a_pass_for_dv(standin):
     assert not check(Case(257, 259, 176, heads=(1, 1), batch=()), OnStandIn(standin, "warp"))
 
 
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(65536, 3), (3, 65536)])
+@pytest.mark.exhaustive_for("standin")
+@pytest.mark.slow
 def test_widest_head(head_dim, value_dim, backend):
     assert not check(Case(5, 9, head_dim, heads=(1, 1), batch=(), value_dim=value_dim), backend)
 
@@ -191,6 +205,7 @@ def test_widest_head(head_dim, value_dim, backend):
     ],
     ids=str,
 )
+@pytest.mark.slow_except("113x203x20")
 def test_float32(case, backend):
     assert not check(case, backend)
 

@@ -30,13 +30,14 @@ small = functools.partial(Case, head_dim=16, batch=(1,))
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.3)
+@pytest.mark.slow_except("70x90x16")
 def test_one_key_under_dropout(case, backend):
     """Its weight is 1 whatever its score, so the output gives the query and the key no gradient."""
     chosen = np.random.default_rng(0).integers(case.keys, size=(case.queries, 1))
     assert not check(case, backend, mask=np.arange(case.keys) == chosen)
 
 
+@pytest.mark.slow
 def test_short_documents_under_dropout(backend):
     options = {"bias": "bs", "lengths": "qk", "window": (128, 127), "segments": "packed", "softcap": 2.5}
     assert not check(
@@ -80,16 +81,18 @@ def check_beside_a_common_term(term, case, backend):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.3)
+@pytest.mark.slow_except("table-150x140x16")
 def test_gradient_beside_a_common_term(term, case, backend):
     check_beside_a_common_term(term, case, backend)
 
 
 @pytest.mark.parametrize("term", COMMON_TERMS)
+@pytest.mark.slow
 def test_plain_jax_gradient_beside_kernels_that_round_otherwise(term, standin):
     check_beside_a_common_term(term, small(70, 90, reproducible=True), OnStandIn(standin, "tf32"))
 
 
+@pytest.mark.slow
 def test_correction_leaves_what_a_sink_and_the_residual_truly_add(backend):
     assert not check(
         small(70, 90, mods="every-index", sinks=True, residual_gradient=True, lengths="q"), backend
@@ -113,6 +116,7 @@ def _gradient(attend):
     [(jax_fmha.attention, _tangent), (in_a_ring, _gradient), (in_a_ring, _tangent)],
     ids=["jvp", "ring-grad", "ring-jvp"],
 )
+@pytest.mark.slow
 def test_common_term_changes_no_derivative(attention, derivative):
     inputs = small(72, 88).inputs()[:3]
     from_key = jax.jit(lambda first: derivative(functools.partial(_attend, attention, inputs, first)))

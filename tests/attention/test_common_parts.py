@@ -58,6 +58,7 @@ def assert_near_the_yardstick(case, inputs, got, centered=True, **options):
 
 @pytest.mark.parametrize(("is_causal", "key_part"), [(True, 16), (False, 16), (True, 3)])  # 3 raises no flag.
 @pytest.mark.parametrize("length", [256, 320])  # From 257 on, the pass that holds keys gives dQ.
+@pytest.mark.slow_except("256-True-16")
 def test_biases_of_the_projections(length, is_causal, key_part, implementation):
     inputs = with_common_parts(one(length, length, is_causal=is_causal), key_part)
     want = dense_attention(*inputs, is_causal=is_causal, dtype=np.float64)
@@ -90,7 +91,7 @@ def test_biases_of_the_projections(length, is_causal, key_part, implementation):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow
 def test_with_options(case, backend):
     case, backend = backend.fit(case)
     inputs = with_common_parts(case)
@@ -99,7 +100,7 @@ def test_with_options(case, backend):
 
 @pytest.mark.parametrize("garbage", [0.0, 3e4])
 @pytest.mark.parametrize("hidden_by", ["mask", "bias", "segment_ids", "mask_mod", "is_causal"])
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("mask-30000.0")
 def test_hidden_keys_may_hold_anything(hidden_by, garbage, implementation):
     """Most keys are hidden, so they would decide an estimate of the common part that counted them."""
     case = one(40, 200, 32, gradients=())
@@ -117,6 +118,7 @@ def test_hidden_keys_may_hold_anything(hidden_by, garbage, implementation):
 
 
 @pytest.mark.parametrize("length", [200, 300])
+@pytest.mark.slow
 def test_large_keys_do_not_spoil_a_short_document_of_small_ones(length, implementation):
     case, ids = one(length, length, 32), np.digitize(np.arange(length), [3, 15]).astype(np.int32)
     inputs = case.inputs()
@@ -126,6 +128,7 @@ def test_large_keys_do_not_spoil_a_short_document_of_small_ones(length, implemen
     assert error(got, want) < 0.05 * np.abs(want).max()
 
 
+@pytest.mark.slow
 def test_one_large_key_of_a_short_example_is_no_common_part(implementation):
     case, lengths = one(1024, 1024, 16, is_causal=True), np.int32([16])
     inputs, options = case.inputs(), {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
@@ -138,7 +141,7 @@ def test_one_large_key_of_a_short_example_is_no_common_part(implementation):
 
 @pytest.mark.parametrize("length", [256, 320])
 @pytest.mark.parametrize("odd_one", ["zero-padding", "first-key", "document", "one-head"])
-@pytest.mark.sampled(0.6)
+@pytest.mark.slow
 def test_part_that_some_keys_lack(odd_one, length, implementation):
     case, options = one(length, length, 32, is_causal=True, heads=(4, 2)), {}
     inputs, plain = with_common_parts(case), case.inputs()
@@ -156,6 +159,7 @@ def test_part_that_some_keys_lack(odd_one, length, implementation):
 
 
 @pytest.mark.parametrize("length", [256, 320])
+@pytest.mark.slow
 def test_gain_on_the_keys(length, implementation):
     """Its gradient holds the common part times the sum of the keys' gradients, which should be zero."""
     inputs = with_common_parts(one(length, length, is_causal=True))
@@ -171,6 +175,7 @@ def test_gain_on_the_keys(length, implementation):
         assert error(got, want) <= 3 * error(gain_gradient(jax_nn), want)
 
 
+@pytest.mark.slow
 def test_float16_keys_far_from_their_common_part(implementation):
     """One's distance from it is more than float16 holds."""
     case = one(300, 300, 16, "float16", scale=1e-5)
@@ -181,6 +186,7 @@ def test_float16_keys_far_from_their_common_part(implementation):
 
 
 @pytest.mark.parametrize("options", [{}, {"sinks": np.float32([1, 30])}], ids=["plain", "sinks"])
+@pytest.mark.slow
 def test_in_a_ring(options, cpu_implementation):
     case = one(128, 128, 32, is_causal=True)
     inputs = with_common_parts(case)
@@ -190,6 +196,7 @@ def test_in_a_ring(options, cpu_implementation):
     assert_near_the_yardstick(case, inputs, got, cpu_implementation == "xla", **options)
 
 
+@pytest.mark.slow
 def test_forward_mode(implementation):
     inputs = with_common_parts(one(128, 128, 32))
     primals, tangents = tuple(inputs[:3]), tuple(one(128, 128, 32, is_causal=True).inputs()[:3])
@@ -217,7 +224,7 @@ def test_forward_mode(implementation):
     ],
     ids=["one-row", "every-row", "shared", "shared-by-unlike-examples"],
 )
-@pytest.mark.sampled(0.6)
+@pytest.mark.slow_except("one-row")
 def test_learned_slope_times_the_position(rows, batch, options, implementation):
     """Errors are the largest over several cotangents, for a gradient of two values has them by chance."""
     case, slopes = Case(512, 512, 16, batch=(batch,)), np.float32([0.25, 0.0625])
@@ -242,7 +249,7 @@ def test_learned_slope_times_the_position(rows, batch, options, implementation):
 
 @pytest.mark.parametrize("keys", [256, 320])
 @pytest.mark.parametrize("size", [4096.0, 2.0**24])
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("4096.0-256")
 def test_tied_scores_share_their_weight(size, keys, backend):
     case, backend = backend.fit(one(keys, keys, 64, heads=(1, 1)))
     if size > float(jnp.finfo(case.dtype).max):
@@ -256,6 +263,7 @@ def test_tied_scores_share_their_weight(size, keys, backend):
 
 
 @pytest.mark.parametrize("attention", [jax_fmha.attention, in_a_ring], ids=["alone", "ring"])
+@pytest.mark.slow
 def test_tied_scores_share_their_weight_in_forward_mode(attention, cpu_implementation):
     query, key, value, d_value, _ = one(64, 64, 16, heads=(1, 1)).inputs()
     query, key = (x * x.dtype.type(4096) for x in (query, np.broadcast_to(key[:, :1], key.shape)))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from jax_fmha._attention.cuda import memory
+from jax_fmha._core.custom_call import CustomCall
 from tests.support.accuracy import check, violations
 from tests.support.attention.case import Case
 from tests.support.backends import OnStandIn, UnderJax
@@ -48,7 +48,8 @@ SPLIT = [
 
 
 @pytest.mark.parametrize("case", SPLIT, ids=str)
-@pytest.mark.sampled(0.4)
+# One query and several, with GQA packed into a tile.
+@pytest.mark.slow_except("1x700x16", "5x900x16")
 def test_split_keys(case, backend):
     assert kernels(case)[-1].name == "attention_split_kv_reduce"
     assert not decoded(case, backend)
@@ -82,7 +83,7 @@ def one_backend(request):
 
 
 def test_left_padding(one_backend):
-    """One example has fewer visible blocks than parts, and one has none."""
+    """One example has fewer visible blocks than splits, and one has none."""
     real = np.arange(1000) >= np.array([0, 450, 990, 1000])[:, None]
     ids = np.zeros((4, 1), np.int32), real.astype(np.int32) - 1
     assert not decoded(PADDED, one_backend, mask=real[:, None, None, :])
@@ -90,7 +91,7 @@ def test_left_padding(one_backend):
 
 
 @pytest.mark.parametrize("heights", [(-300, 300), (300, -300), (-9000, -9000)], ids=str)
-def test_parts_whose_scores_lie_far_apart(heights, one_backend):
+def test_splits_whose_scores_lie_far_apart(heights, one_backend):
     def tilt(inputs):
         inputs[0][..., 0] = 4
         inputs[1][..., 0] = np.linspace(*heights, 1000)[:, None]
@@ -103,7 +104,7 @@ def test_split_is_equal_bit_for_bit_and_works_in_any_scratch(one_backend, monkey
     inputs = PADDED.inputs()
     first, again = (one_backend.forward(PADDED, jax_fmha.attention, *inputs[:3]) for _ in range(2))
     assert first["output"].tobytes() == again["output"].tobytes()
-    monkeypatch.setattr(memory, "forward_scratch_bytes", lambda *_: 3000)
+    monkeypatch.setattr(CustomCall, "scratch_bytes", lambda *_: 3000)
     assert not decoded(PADDED, one_backend)
 
 

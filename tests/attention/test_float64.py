@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import jax_fmha
+from tests.support import arrays
 from tests.support.accuracy import check
 from tests.support.attention import paging
 from tests.support.attention.case import Case
 from tests.support.attention.dense import dense_attention
 from tests.support.attention.ring import in_a_ring
 from tests.support.backends import both_passes
+from tests.support.compare import assert_close
 
 
 @pytest.fixture(autouse=True)
@@ -23,14 +25,12 @@ def x64():
         yield
 
 
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape)
+normal = functools.partial(arrays.normal, dtype=np.float64)
 
 
-def assert_close(got, want, name=""):
+def assert_float64(got, want, name=""):
     assert got.dtype == np.float64, name
-    scale = np.abs(want[np.isfinite(want)]).max(initial=1)
-    np.testing.assert_allclose(got, want, rtol=0, atol=1e-12 * scale, err_msg=name)
+    assert_close(got, want, atol=1e-12, of_largest=1e-12, name=name)
 
 
 def in_all_bits(x):
@@ -43,7 +43,7 @@ def assert_like_dense(case, attention=jax_fmha.attention):
     inputs, options = jax.tree.map(in_all_bits, (case.inputs(), case.options()))
     want = dense_attention(*inputs, dtype=np.float64, **options)
     for name, got in both_passes(case, inputs, options, None, attention).items():
-        assert_close(got, want[name], name)
+        assert_float64(got, want[name], name)
 
 
 wide = functools.partial(Case, head_dim=8, dtype="float64", heads=(4, 2), residual_gradient=True)
@@ -63,10 +63,12 @@ LEARNED = "bias", "sinks", "scale", "alibi_slopes"
     ],
     ids=str,
 )
+@pytest.mark.slow_except("24x24x8")
 def test_attention_and_its_gradients(case, strict_promotion):
     assert_like_dense(case)
 
 
+@pytest.mark.slow
 def test_ring():
     with jax.default_device("cpu"):
         assert_like_dense(wide(32, 32, is_causal=True, gradients=LEARNED, **MANY), in_a_ring)
@@ -77,22 +79,23 @@ def test_paged():
     inputs = jax.tree.map(in_all_bits, case.inputs())
     operands, options = paging.paged(case, inputs, 16)
     want = dense_attention(*inputs, dtype=np.float64, **case.options() | paging.as_contiguous(case))
-    assert_close(jax_fmha.paged_attention(*operands, **options), want["output"])
+    assert_float64(jax_fmha.paged_attention(*operands, **options), want["output"])
 
 
 def test_merge():
-    query, key = normal(5, 2, 8), normal(12, 2, 8)
+    query, key = normal(5, 2, 8), normal(12, 2, 8, seed=1)
     parts = [jax_fmha.attention(query, x, x, return_residual=True) for x in (key[:4], key[4:])]
     whole = jax_fmha.attention(query, key, key, return_residual=True)
     for got, want in zip(jax_fmha.merge_attention(*zip(*parts, strict=True)), whole, strict=True):
-        assert_close(got, np.asarray(want))
+        assert_float64(got, np.asarray(want))
 
 
+@pytest.mark.slow
 def test_derivatives_match_differences():
     def attend(x, bias, scale, sinks):
         return jax_fmha.attention(x, x, x, bias, scale=scale, sinks=sinks, is_causal=True, softcap=3.0)
 
-    operands = normal(5, 2, 4), normal(5, 5), normal(), normal(2)
+    operands = normal(5, 2, 4), normal(5, 5, seed=1), normal(seed=2), normal(2, seed=3)
     jax.test_util.check_grads(jax.jit(attend), operands, order=2, eps=1e-5, atol=1e-6, rtol=1e-6)
 
 
@@ -111,7 +114,7 @@ def test_flax_layer():
     ours = layer(rngs=nnx.Rngs(0), attention_fn=jax_fmha.flax.make_attention_fn())
     query, key, value = (np.asarray(part(normal(3, 5, 8))) for part in (ours.query, ours.key, ours.value))
     want = dense_attention(query, key, value, query, query[..., 0], dtype=np.float64)["output"]
-    assert_close(ours(normal(3, 5, 8)), np.asarray(ours.out(want)))
+    assert_float64(ours(normal(3, 5, 8)), np.asarray(ours.out(want)))
 
 
 def attend(x, **options):
@@ -119,7 +122,7 @@ def attend(x, **options):
 
 
 def multiply(x, **options):
-    return jax_fmha.quantized_matmul(x, jax_fmha.quantize(normal(8, 16), "int8"), **options)
+    return jax_fmha.quantized_matmul(x, jax_fmha.quantize(normal(8, 16, seed=1), "int8"), **options)
 
 
 @pytest.mark.parametrize("function", [attend, multiply])
@@ -140,8 +143,10 @@ def test_explain():
 
 @pytest.mark.parametrize("tokens", [3, 300])
 @pytest.mark.parametrize("format", ["nf4", "uint8"])
+@pytest.mark.slow_except("nf4-3")
 def test_quantized_product(format, tokens, strict_promotion):
-    kernel, x, bias, d_y = normal(96, 40), normal(tokens, 96), normal(40), normal(tokens, 40)
+    shapes = (96, 40), (tokens, 96), (40,), (tokens, 40)
+    kernel, x, bias, d_y = (normal(*shape, seed=seed) for seed, shape in enumerate(shapes))
     weight = jax_fmha.quantize(kernel, format)
     decoded = np.asarray(jax_fmha.dequantize(weight))
     assert decoded.dtype == np.float64
@@ -150,19 +155,21 @@ def test_quantized_product(format, tokens, strict_promotion):
     for got, want in zip(
         (y, *pull_back(d_y)), (x @ decoded + bias, d_y @ decoded.T, d_y.sum(0)), strict=True
     ):
-        assert_close(got, want)
+        assert_float64(got, want)
 
 
 @pytest.mark.parametrize(
     "options", [{"bias": "nts", "dropout": 0.3, **MANY}, {"mods": "every-index"}], ids=["arrays", "functions"]
 )
+@pytest.mark.slow_except("xla-arrays")
 def test_narrow_attention_is_as_without_the_mode(options, backend):
     case = Case(20, 30, 16, "float16", heads=(4, 2), is_causal=True, segments="packed", **options)
     assert not check(case, backend)
 
 
+@pytest.mark.slow
 def test_narrow_operands_take_wide_options(implementation):
-    x, weight = np.float16(normal(5, 2, 16)), jax_fmha.quantize(normal(16, 32), "int8")
+    x, weight = np.float16(normal(5, 2, 16)), jax_fmha.quantize(normal(16, 32, seed=1), "int8")
 
     @jax.jit
     def results(bias, per_head, scale, length):
@@ -180,7 +187,7 @@ def test_narrow_operands_take_wide_options(implementation):
             ),
         )
 
-    floats = [np.float32(normal(*shape)) for shape in ((32,), (2,), ())]
+    floats = [np.float32(normal(*shape, seed=seed)) for seed, shape in enumerate([(32,), (2,), ()], 2)]
     wide_ones = results(*(np.asarray(x, np.float64) for x in floats), np.int64(4))
     for got, want in zip(wide_ones, results(*floats, np.int32(4)), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)

@@ -40,7 +40,8 @@ def paged_violations(case, page_size, backend):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.4)
+# Decoding, and chunked prefill.
+@pytest.mark.slow_except("1x640x16", "200x480x16")
 def test_tokens_and_chunks(case, page_size, backend):
     assert not paged_violations(case, page_size, backend)
 
@@ -69,6 +70,7 @@ def test_page_numbers_in_use_are_clamped(implementation):
     np.testing.assert_array_equal(attend(QUERY, *pools, wild, LENGTHS), expected)
 
 
+@pytest.mark.slow_except("xla")
 def test_gradients_reach_the_pages(implementation):
     def attend(*operands):
         return jax_fmha.paged_attention(*operands, TABLE, LENGTHS, implementation=implementation)
@@ -80,6 +82,7 @@ def test_gradients_reach_the_pages(implementation):
     assert not np.asarray(d_pools[0])[np.isnan(KEY_PAGES)].any()
 
 
+@pytest.mark.slow_except("xla")
 def test_vmap_over_examples_and_over_layers(implementation):
     attend = functools.partial(jax_fmha.paged_attention, implementation=implementation)
     assert not small_violations(output=jax.vmap(attend, (0, None, None, 0, 0))(*OPERANDS))
@@ -91,6 +94,7 @@ SPECS = jax.P("data", None, "model"), *[jax.P(None, None, "model")] * 2, jax.P("
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.slow_except("xla-auto")
 def test_sharded_over_examples_and_heads(mode, cpu_implementation):
     mesh = programs.mesh_of(jax.devices("cpu"), mode, data=2, model=2)
     operands = jax.device_put(OPERANDS, tuple(jax.NamedSharding(mesh, spec) for spec in SPECS))

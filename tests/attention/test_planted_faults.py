@@ -30,6 +30,7 @@ CASE = Case(1024, 1024, is_causal=True, heads=(1, 1), batch=())
         ),
     ],
 )
+@pytest.mark.slow_except("mask-off-by-one")
 def test_portable_path(fault, monkeypatch):
     assert not check(CASE, UnderJax("xla"))
     visible = Grid.visible
@@ -61,7 +62,12 @@ FAULTS = {
 # A GPU shows these only now and then.
 RACES = {
     "no-barrier-between-stages": ("tile/staged.h", "ptx::sync_block();", "", "output"),
-    "no-barrier-before-query-sums": ("attention/warp/dq_accumulator.h", "ptx::sync_block();", "", "d_query"),
+    "no-barrier-before-dq-sums": (
+        "attention/warp/dq_accumulator.h",
+        "ptx::sync_block();",
+        "",
+        "d_query",
+    ),
 }
 
 
@@ -75,9 +81,10 @@ def plant(fault, folder):
 
 
 @pytest.mark.parametrize("name", FAULTS | RACES)
-def test_standin(name, standin, tmp_path):
+@pytest.mark.slow_except("no-barrier-between-stages")
+def test_standin(name, tmp_path):
     sources, noticed_in = plant((FAULTS | RACES)[name], tmp_path)
-    backend = OnStandIn(StandIn(standin.program_folder, tmp_path, sources), "warp")
+    backend = OnStandIn(StandIn(sources), "warp")
     assert noticed_in in check(Case(384, 384, 16, is_causal=True, heads=(1, 1), batch=()), backend)
 
 
@@ -93,9 +100,10 @@ PRODUCT_FAULTS = {
 
 
 @pytest.mark.parametrize("name", PRODUCT_FAULTS)
-def test_product_on_the_standin(name, standin, tmp_path):
+@pytest.mark.slow_except("scale-of-the-block-before")
+def test_product_on_the_standin(name, tmp_path):
     sources, noticed_in = plant(PRODUCT_FAULTS[name], tmp_path)
-    backend = products.OnStandIn(StandIn(standin.program_folder, tmp_path, sources), "warp")
+    backend = products.OnStandIn(StandIn(sources), "warp")
     assert noticed_in in products.violations(backend, *products.Product(9, 100, 37, "flat8").operands())
 
 

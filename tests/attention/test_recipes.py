@@ -73,7 +73,7 @@ def both_passes(options_for, implementation, *tables):
 
 
 @pytest.mark.parametrize("bidirectional", [True, False], ids=["encoder", "decoder"])
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("xla-decoder")
 def test_t5_bias(bidirectional, implementation):
     table, is_causal = draw(4, 32, HEADS), not bidirectional
     by_distance = np.array([published_bucket(x, 32, 128, bidirectional) for x in range(-LENGTH, LENGTH)])
@@ -149,7 +149,7 @@ def test_mask_keeps_the_cells_of_its_definition(name):
 
 
 @pytest.mark.parametrize("name", MASKS)
-@pytest.mark.sampled(0.2)
+@pytest.mark.slow_except("xla-prefix-LM")
 def test_masked_attention(name, implementation):
     options, mask = MASKS[name]()
     assert_accurate(both_passes(lambda: options, implementation), functools.partial(dense, mask=mask))

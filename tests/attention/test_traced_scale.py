@@ -26,6 +26,7 @@ def times(x, factor):
 @pytest.mark.parametrize(
     ("dtype", "factors", "scale"), [("bfloat16", (4, 4), 128**-0.5), ("float16", (200, 1 / 2000), 100.0)]
 )
+@pytest.mark.slow
 def test_it_gives_the_results_of_a_number(dtype, factors, scale, implementation):
     query, key, value, d_output, _ = traced(130, 150, 128, dtype).inputs()
     operands = times(query, factors[0]), times(key, factors[1]), value
@@ -42,6 +43,7 @@ def test_it_gives_the_results_of_a_number(dtype, factors, scale, implementation)
         )
 
 
+@pytest.mark.slow
 def test_learned_scale_of_unit_vectors(implementation):
     inputs = traced(256, 256).inputs()
     inputs[:2] = (times(x, 1 / np.linalg.norm(np.float32(x), axis=-1, keepdims=True)) for x in inputs[:2])
@@ -69,11 +71,12 @@ def test_learned_scale_of_unit_vectors(implementation):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("70x90x21")
 def test_accuracy(case, backend):
     assert not check(case, backend)
 
 
+@pytest.mark.slow_except("xla")
 def test_each_example_of_a_vmap_has_its_own(implementation):
     inputs, scales = traced(270, 270, 16).inputs(), np.float32([0.1, -0.5, 0.25])
 
@@ -94,6 +97,7 @@ def test_each_example_of_a_vmap_has_its_own(implementation):
 
 
 @pytest.mark.parametrize("attention", [jax_fmha.attention, in_a_ring], ids=["alone", "ring"])
+@pytest.mark.slow
 def test_first_and_second_derivatives(attention, cpu_implementation):
     inputs = traced(64, 64, 16, "float16").inputs()
 
@@ -112,6 +116,7 @@ def test_first_and_second_derivatives(attention, cpu_implementation):
     np.testing.assert_allclose(second, (exact(0.2501) - exact(0.2499)) / 0.0002, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_paged(implementation):
     case = Case(2, 64, 32, is_causal=True, lengths="k", offset="each")
     operands, options = paging.paged(case, case.inputs(), 16)

@@ -131,7 +131,7 @@ def wanted(transform):
         return jax.jit(transform(dense))(*operands())
 
 
-def assert_close(got, want):
+def assert_close_in_norm(got, want):
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
@@ -139,11 +139,12 @@ def assert_close(got, want):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.6, standin_only=True)
+# Batching, forward mode, second derivatives and rematerialization.
+@pytest.mark.slow_except("grad-of-vmap-over-heads", "xla-jvp-of-grad", "checkpoint-with-the-policy")
 def test_matches_dense_formula(name, implementation):
     transform, *calls = TRANSFORMATIONS[name]
     compiled = jax.jit(transform(ours(implementation))).lower(*operands()).compile()
-    assert_close(compiled(*operands()), wanted(transform))
+    assert_close_in_norm(compiled(*operands()), wanted(transform))
     if name == "checkpoint" and jax.__version_info__ < (0, 11) and implementation == "cuda:ampere":
         calls[0] = 1  # This XLA:CPU ignores the barrier between the two calls, and merges them.
     found = programs.kernel_calls(compiled.as_text())
@@ -151,8 +152,9 @@ def test_matches_dense_formula(name, implementation):
 
 
 @pytest.mark.parametrize("name", EAGER)
+@pytest.mark.slow_except("grad-without-jit")
 def test_eager(name):
-    assert_close(
+    assert_close_in_norm(
         EAGER[name](ours(None))(*map(jnp.asarray, operands())),
         wanted(EAGER["call" if name == "call" else "grad"]),
     )

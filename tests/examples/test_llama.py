@@ -28,18 +28,14 @@ from tests.pretrained import tiny_llama
 from tests.pretrained.tiny_llama import BEGIN, CONFIGS, END, TOKENS
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.usefixtures("float32_matmuls")
+
 with np.load(ROOT / "tests/data/llama_reference.npz") as file:
     RECORDED = dict(file)
 SHARD = "model-00001-of-00002.safetensors"
 # With these the commands reuse the programs that the other tests compile.
 PROMPT, LIMIT = "seven b", 2 * decoding.STEPS_A_DISPATCH - 1  # The last call of the loop overruns the limit.
 IN_FLOAT32 = ["--dtype", "float32"]
-
-
-@pytest.fixture(autouse=True)
-def float32_products():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.fixture
@@ -134,7 +130,7 @@ def test_sampling_follows_the_tempered_distribution():
     assert (first != second).any()
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_quantized_model_keeps_8_bits_in_its_head(folder, model):
     quantized = Checkpoint(str(folder)).load("float32", Quantization("uint4", 16))
     layers = [x for _, x in nnx.iter_modules(quantized) if isinstance(x, QuantizedLinear)]
@@ -302,7 +298,7 @@ def test_generate_prints_the_text_alone_on_stdout(folder, model, capsys):
         assert re.search(r"weights: 0.2 MB, unquantized.*8 tokens.*\d tokens/s", err, re.DOTALL)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_perplexity_compares_formats_with_the_unquantized_model(folder, capsys):
     perplexity.main(["--model", str(folder), "--formats", "int8", "int4", "--context", "32", *IN_FLOAT32])
     plain, eight, four = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
@@ -311,7 +307,7 @@ def test_perplexity_compares_formats_with_the_unquantized_model(folder, capsys):
     assert float(four[3].rstrip("%")) == pytest.approx(100 * (float(four[2]) / float(plain[2]) - 1), abs=0.01)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_finetuned_adapters_teach_generate_the_text(folder, tmp_path, capsys):
     text, out = tmp_path / "text", tmp_path / "adapters"
     text.write_text("abcdefg" * 100)

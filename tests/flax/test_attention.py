@@ -8,17 +8,14 @@ from flax import linen, nnx
 
 from jax_fmha.flax import _attention as adapter
 from jax_fmha.flax import attention_fn, make_attention_fn
+from tests.support.arrays import normal
 
 BATCH, LENGTH, HEADS, HEAD_DIM = 2, 37, 2, 64
 WIDTH = HEADS * HEAD_DIM
 
 
-def normal(seed, *shape, dtype=np.float32):
-    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape).astype(dtype))
-
-
 def operands(dtype=jnp.bfloat16):
-    return [normal(seed, BATCH, LENGTH, HEADS, HEAD_DIM, dtype=dtype) for seed in range(3)]
+    return [normal(BATCH, LENGTH, HEADS, HEAD_DIM, dtype=dtype, seed=seed) for seed in range(3)]
 
 
 def linen_layer(call_options=None, **options):
@@ -27,7 +24,7 @@ def linen_layer(call_options=None, **options):
     shapes = dict.fromkeys(("query", "key", "value"), (WIDTH, HEADS, HEAD_DIM))
     shapes["out"] = (HEADS, HEAD_DIM, WIDTH)
     parameters = {
-        name: {"kernel": normal(seed, *shape) * WIDTH**-0.5}
+        name: {"kernel": normal(*shape, seed=seed) * WIDTH**-0.5}
         for seed, (name, shape) in enumerate(shapes.items())
     }
     return lambda p, *inputs: layer.apply({"params": p}, *inputs, **(call_options or {})), parameters
@@ -46,7 +43,7 @@ both_layers = pytest.mark.parametrize("make_layer", [linen_layer, nnx_layer])
 
 def call(layer):
     apply, parameters = layer
-    return jax.jit(apply)(parameters, normal(10, BATCH, LENGTH, WIDTH))
+    return jax.jit(apply)(parameters, normal(BATCH, LENGTH, WIDTH, seed=10))
 
 
 def output_and_gradients(layer, key_length):
@@ -55,10 +52,10 @@ def output_and_gradients(layer, key_length):
     @jax.jit
     def run(*arguments):
         output, pull_back = jax.vjp(lambda *a: apply(*a).astype(jnp.float32), *arguments)
-        return output, pull_back(normal(12, *output.shape))
+        return output, pull_back(normal(*output.shape, seed=12))
 
     return jax.tree.leaves(
-        run(parameters, normal(10, BATCH, LENGTH, WIDTH), normal(11, BATCH, key_length, WIDTH))
+        run(parameters, normal(BATCH, LENGTH, WIDTH, seed=10), normal(BATCH, key_length, WIDTH, seed=11))
     )
 
 
@@ -129,7 +126,7 @@ def test_dropout_follows_the_key_and_broadcast_dropout(shared):
     layer = linen.MultiHeadDotProductAttention(
         HEADS, attention_fn=attention_fn, dtype=jnp.bfloat16, **options
     )
-    twins = jnp.tile(normal(0, 1, LENGTH, WIDTH), (2, 1, 1))
+    twins = jnp.tile(normal(1, LENGTH, WIDTH, seed=0), (2, 1, 1))
     parameters = jax.jit(layer.init)(jax.random.key(0), twins)
     apply = jax.jit(lambda seed: layer.apply(parameters, twins, rngs={"dropout": jax.random.key(seed)}))
     first, again, other = jax.device_get([apply(1), apply(1), apply(2)])
@@ -140,7 +137,7 @@ def test_dropout_follows_the_key_and_broadcast_dropout(shared):
 def test_nnx_draws_a_new_pattern_at_each_step():
     options = {"dropout_rate": 0.5, "deterministic": False, "decode": False, "rngs": nnx.Rngs(0)}
     layer = nnx.MultiHeadAttention(HEADS, WIDTH, attention_fn=attention_fn, dtype=jnp.bfloat16, **options)
-    step = nnx.jit(lambda layer: layer(normal(0, BATCH, LENGTH, WIDTH)))
+    step = nnx.jit(lambda layer: layer(normal(BATCH, LENGTH, WIDTH, seed=0)))
     assert not np.array_equal(step(layer), step(layer))
 
 
@@ -177,7 +174,7 @@ def decoded_by_nnx(tokens, function, mask):
 def test_decode_mode_gives_what_the_whole_sequence_gives(decoded, options):
     mask = np.triu(causal_mask(), -options.get("local_window_size", LENGTH))
     with jax.default_matmul_precision("highest"):
-        got, want = decoded(normal(0, BATCH, LENGTH, WIDTH), make_attention_fn(**options), mask)
+        got, want = decoded(normal(BATCH, LENGTH, WIDTH, seed=0), make_attention_fn(**options), mask)
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
@@ -192,7 +189,7 @@ def test_mask_dropout_and_precision_reach_attention(make_layer, received):
         broadcast_dropout=False,
         precision="highest",
     )
-    apply(parameters, normal(10, BATCH, LENGTH, WIDTH))
+    apply(parameters, normal(BATCH, LENGTH, WIDTH, seed=10))
     assert received["mask"].dtype == bool
     np.testing.assert_array_equal(received["mask"][0, 0], np.tri(LENGTH, dtype=bool))
     assert received["dropout_rng"] is not None
@@ -201,7 +198,7 @@ def test_mask_dropout_and_precision_reach_attention(make_layer, received):
 
 
 def test_bias_comes_from_the_call_or_the_options_but_not_both(received):
-    fixed, given = normal(0, HEADS, LENGTH, LENGTH), normal(1, HEADS, LENGTH, LENGTH)
+    fixed, given = normal(HEADS, LENGTH, LENGTH, seed=0), normal(HEADS, LENGTH, LENGTH, seed=1)
     attention_fn(*operands(), given)
     assert received["bias"] is given
     make_attention_fn(bias=fixed)(*operands())

@@ -1,5 +1,7 @@
 """The position of a Flax layer's lone query."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,9 @@ import pytest
 from flax import linen, nnx
 
 from jax_fmha.flax import make_attention_fn
+from tests.support.compare import assert_close
+
+pytestmark = pytest.mark.usefixtures("float32_matmuls")
 
 LENGTH, HEADS, WIDTH = 7, 2, 16
 TOKENS = np.random.default_rng(0).standard_normal((2, LENGTH, WIDTH), np.float32)
@@ -24,12 +29,6 @@ OPTIONS = {
         -SLOPES[:, None, None] * np.abs(DISTANCE),
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def float32_products():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def dense(name):
@@ -71,17 +70,18 @@ def by_nnx_with_decode_in_the_call(*args):
 LAYERS = pytest.mark.parametrize("run", [by_linen, by_nnx, by_nnx_with_decode_in_the_call])
 
 
-def close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
+close = functools.partial(assert_close, rtol=1e-7, atol=1e-5)
 
 
 @LAYERS
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.slow_except("window-by_linen", "score_mod-by_nnx")
 def test_step_whose_own_token_is_masked_equals_the_full_pass(run, name):
     close(run(make_attention_fn(**OPTIONS[name][0]), True), run(dense(name), False))
 
 
 @pytest.mark.parametrize("run", [by_linen, by_nnx])
+@pytest.mark.slow_except("by_nnx")
 def test_decoding_on_each_back_end(run, implementation):
     implementation = implementation.replace("ampere", "fma")  # For float32.
     function = make_attention_fn(is_causal=True, local_window_size=2, implementation=implementation)
@@ -89,6 +89,7 @@ def test_decoding_on_each_back_end(run, implementation):
 
 
 @LAYERS
+@pytest.mark.slow_except("by_nnx")
 def test_lone_query_outside_decode_mode_is_at_the_last_kept_key(run):
     function = make_attention_fn(is_causal=True, local_window_size=2)
     found, expected = run(function, False, TOKENS[:, -1:]), run(dense("window"), False)
@@ -129,6 +130,7 @@ def eagerly(function, decode):
 
 @pytest.mark.parametrize("run", [by_linen, by_nnx, eagerly])
 @pytest.mark.parametrize("transform", [shard_map, jax.vmap, jax.checkpoint, jax.jit])
+@pytest.mark.slow_except("by_nnx")
 def test_position_passes_through_a_transformation(run, transform):
     function = make_attention_fn(local_window_size=2)
 

@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 from jax_fmha import dequantize, quantize
 from jax_fmha.flax import QuantizedDense, QuantizedLinear, quantize_model
+from tests.support.compare import assert_same
 
 INPUTS, OUTPUTS = 128, 32
 # Small integers, whose products and sums are exact in float32 but not in 16 bits. int8 stores them exactly.
@@ -28,11 +29,6 @@ def linear(cls=nnx.Linear, **options):
 
 def converted(layer, format="int8", **options):
     return quantize_model(nnx.Sequential(nnx.clone(layer)), format, **options).layers[0]
-
-
-def assert_same(actual, expected):
-    assert actual.dtype == expected.dtype
-    np.testing.assert_array_equal(np.float64(actual), np.float64(expected))
 
 
 def doubled(x, kernel, dimension_numbers, precision, **keywords):

@@ -1,5 +1,6 @@
 """`QuantizedLinear`, `QuantizedDense` and `quantize_model`."""
 
+import functools
 import subprocess
 import sys
 
@@ -12,7 +13,10 @@ from flax import linen, nnx
 
 from jax_fmha import QuantizedWeight, dequantize, quantize
 from jax_fmha.flax import QuantizedDense, QuantizedLinear, quantize_model
+from tests.support.compare import assert_close
 from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.usefixtures("float32_matmuls")
 
 WIDTH = 32
 X, KERNEL, BIAS, LORA_B = (
@@ -21,24 +25,17 @@ X, KERNEL, BIAS, LORA_B = (
 )
 
 
-@pytest.fixture(autouse=True)
-def float32_products():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 @pytest.fixture
 def weight():
     return quantize(KERNEL, "int8")
 
 
+close = functools.partial(assert_close, rtol=1e-5, atol=1e-5)
+
+
 def linear(cls=nnx.Linear, **options):
     kernel_init, bias_init = (lambda *_: jnp.asarray(KERNEL)), (lambda *_: jnp.asarray(BIAS))
     return cls(WIDTH, WIDTH, kernel_init=kernel_init, bias_init=bias_init, rngs=nnx.Rngs(0), **options)
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    np.testing.assert_allclose(np.asarray(actual, np.float32), expected, rtol=tolerance, atol=tolerance)
 
 
 def test_flax_is_imported_only_for_the_layers():
@@ -56,10 +53,10 @@ except ImportError as error:
 
 def test_each_way_to_make_a_linear_layer(weight):
     expected = X @ np.asarray(dequantize(weight))
-    assert_close(linear(QuantizedLinear, format="int8")(X), expected + BIAS)
-    assert_close(QuantizedLinear.from_linear(linear(), "int8")(X), expected + BIAS)
-    assert_close(QuantizedLinear.from_weight(weight, BIAS)(X), expected + BIAS)
-    assert_close(QuantizedLinear.from_linear(linear(use_bias=False), "int8")(X), expected)
+    close(linear(QuantizedLinear, format="int8")(X), expected + BIAS)
+    close(QuantizedLinear.from_linear(linear(), "int8")(X), expected + BIAS)
+    close(QuantizedLinear.from_weight(weight, BIAS)(X), expected + BIAS)
+    close(QuantizedLinear.from_linear(linear(use_bias=False), "int8")(X), expected)
 
 
 @pytest.mark.parametrize(("dtype", "given"), [(None, jnp.float16), (jnp.float16, jnp.float32)])
@@ -68,11 +65,11 @@ def test_dtype_and_adapter(weight, dtype, given):
         weight, BIAS, dtype=dtype, lora_rank=2, lora_alpha=6, rngs=nnx.Rngs(0)
     )
     expected = X @ np.asarray(dequantize(weight)) + BIAS
-    assert_close(layer(X.astype(given)), expected, 2e-3)
+    assert_close(layer(X.astype(given)), expected, rtol=2e-3, atol=2e-3)
     layer.lora_b[...] = jnp.asarray(LORA_B)
     y = layer(X.astype(given))
     assert y.dtype == jnp.float16
-    assert_close(y, expected + 3 * X @ np.asarray(layer.lora_a[...]) @ LORA_B, 2e-3)
+    assert_close(y, expected + 3 * X @ np.asarray(layer.lora_a[...]) @ LORA_B, rtol=2e-3, atol=2e-3)
 
 
 def test_training_moves_only_the_adapter_and_the_bias(weight):
@@ -106,15 +103,15 @@ def test_stacked_layers(quantized):
     stack = make(np.stack([KERNEL, KERNEL.T]))
     stack = convert(stack) if quantized == "after stacking" else stack
     first, second = np.asarray(dequantize(stack.layers[0].kernel.get_value()))
-    assert_close(second, KERNEL.T, 5e-3)
-    assert_close(nnx.vmap(lambda block: block(X))(stack), [X @ first, X @ second])
+    assert_close(second, KERNEL.T, rtol=5e-3, atol=5e-3)
+    close(nnx.vmap(lambda block: block(X))(stack), [X @ first, X @ second])
 
     def total(stack):
         return nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(X, stack).sum()
 
     value, gradients = nnx.jit(nnx.value_and_grad(total))(stack)
-    assert_close(value, (X @ first @ second).sum())
-    assert_close(gradients["layers"][0]["bias"][...], [len(X) * second.sum(1), np.full(WIDTH, len(X))])
+    close(value, (X @ first @ second).sum())
+    close(gradients["layers"][0]["bias"][...], [len(X) * second.sum(1), np.full(WIDTH, len(X))])
 
 
 class Model(nnx.Module):
@@ -139,7 +136,7 @@ def test_quantize_model_finds_every_layer():
     assert [layer.dtype for layer in model.layers()] == [jnp.bfloat16, None, None, None, None]
     assert type(model.subclass) is nnx.LoRALinear and list(model.plain) == ["z", "a"]
     outputs = nnx.jit(lambda model: [layer(X) for layer in model.layers()[1:]])(model)
-    assert_close(outputs, [X @ KERNEL + BIAS] * 4, 1e-2)
+    assert_close(outputs, [X @ KERNEL + BIAS] * 4, rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize("filter", [nnx.PathContains("named"), lambda path, layer: path[-1] == "head"])
@@ -165,7 +162,7 @@ def test_dense_trains_only_the_adapter_and_the_bias():
             x @ (dequantize(weight) + 3 * params["lora_a"] @ params["lora_b"]) + params["bias"]
         ).sum()
 
-    jax.tree.map(assert_close, *(jax.jit(jax.value_and_grad(f, (0, 1)))(params, X) for f in (ours, plain)))
+    close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(params, X) for f in (ours, plain)))
 
 
 def test_dense_from_existing_weights(weight):
@@ -177,7 +174,7 @@ def test_dense_from_existing_weights(weight):
         )
         y = layer.apply(variables, X)
         assert y.dtype == jnp.float16
-        assert_close(y, X @ np.asarray(dequantize(weight)) + BIAS, 2e-3)
+        assert_close(y, X @ np.asarray(dequantize(weight)) + BIAS, rtol=2e-3, atol=2e-3)
 
 
 def test_dense_under_scan():
@@ -192,7 +189,7 @@ def test_dense_under_scan():
     (y, _), variables = jax.jit(stack.init_with_output)(jax.random.key(0), X, None)
     first, second = np.asarray(dequantize(variables["quantized"]["dense"]["kernel"]))
     assert not np.array_equal(first, second)
-    assert_close(y, X @ first @ second)
+    close(y, X @ first @ second)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ from flax import linen, nnx
 
 from jax_fmha import from_state_dict, to_state_dict
 from jax_fmha.flax import make_attention_fn
+from tests.support.compare import assert_close
+
+pytestmark = pytest.mark.usefixtures("float32_matmuls")
 
 LENGTH, HEADS, WIDTH = 6, 2, 16
 X, WEIGHTS = np.random.default_rng(0).standard_normal((2, 2, LENGTH, WIDTH), np.float32)
@@ -21,15 +24,9 @@ TABLE = np.random.default_rng(1).standard_normal((HEADS, LENGTH), np.float32)
 POSITIONS = np.arange(LENGTH)
 
 
-@pytest.fixture(autouse=True)
-def float32_products():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 def close(actual, expected):
     assert np.abs(expected).max() > 1e-2
-    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def dense(query, key, value, *, scale=8**-0.5, bias=0.0, alibi_slopes=None, sinks=None, mask=True):
@@ -163,10 +160,12 @@ def as_bias(self):
 
 
 @pytest.mark.parametrize("form", SCORE_MODS)
+@pytest.mark.slow_except("closure", "self", "module")
 def test_score_mod_trains_what_it_reads(form):
     assert_trained(Model(lambda self: make_attention_fn(score_mod=SCORE_MODS[form](self))))
 
 
+@pytest.mark.slow
 def test_score_mod_on_each_back_end(implementation):
     implementation = implementation.replace("ampere", "fma")  # For float32.
     assert_trained(Model(functools.partial(reading_self, implementation=implementation)))
@@ -176,6 +175,7 @@ def test_score_mod_on_each_back_end(implementation):
     ("name", "value"),
     [("sinks", TABLE[:, 0]), ("alibi_slopes", TABLE[:, 0]), ("bias", TABLE[:, None]), ("scale", 0.7)],
 )
+@pytest.mark.slow_except("xla")
 def test_array_options_are_trained(name, value, implementation):
     implementation = implementation.replace("ampere", "fma")
     model = Model(lambda self: make_attention_fn(**{name: self.table}, implementation=implementation), value)
@@ -347,6 +347,7 @@ def test_variable_of_no_constructor_that_is_set_later_is_refused():
 
 
 @pytest.mark.parametrize("form", SCORE_MODS)
+@pytest.mark.slow_except("closure")
 def test_variable_of_no_constructor_belongs_to_the_layer(form):
     holder = Model(lambda self: None)
     function = make_attention_fn(score_mod=SCORE_MODS[form](holder))
@@ -509,6 +510,7 @@ LINEN_FORMS = {
 
 @pytest.mark.parametrize("form", LINEN_FORMS)
 @pytest.mark.parametrize("lift", [lambda x: x, linen.remat, linen.jit], ids=["plain", "remat", "jit"])
+@pytest.mark.slow_except("plain")
 def test_linen_parameters_are_trained(form, lift):
     def reference(self, table):
         return lambda query, key, value, mask: dense(query, key, value, bias=table[:, None], mask=mask)

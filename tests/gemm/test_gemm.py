@@ -16,17 +16,17 @@ from tests.support.xla import programs
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
 LAYOUTS = list(itertools.product((False, True), repeat=2))
-# Rows, columns and depth: rows of 16 bytes, then of every lesser alignment.
+# M, N and K: rows of 16 bytes, then of every lesser alignment.
 SIZES = [(144, 80, 400), (1, 1, 1), (67, 133, 259), (130, 6, 36), (36, 200, 134)]
 
 
 def every_kernel():
-    for i, (dtype, atom, layout) in enumerate(
+    for dtype, atom, layout in (
         (x, atom, layout) for x in ATOMS for atom in ("xla", *ATOMS[x]) for layout in LAYOUTS
     ):
         name = f"{dtype}-{atom}-{layout[0]:d}{layout[1]:d}"
         if atom == "xla":
-            yield pytest.param(dtype, atom, layout, [SIZES[2]], False, id=name)
+            yield pytest.param(dtype, atom, layout, [SIZES[2]], False, id=f"{name}-67x133x259")
             continue
         sizes = [
             SIZES[0],
@@ -36,13 +36,15 @@ def every_kernel():
         ]
         yield pytest.param(dtype, atom, layout, sizes, False, id=f"{name}-gpu", marks=pytest.mark.gpu)
         if atom not in ("sm90", "warp"):
-            yield pytest.param(
-                dtype, atom, layout, [SIZES[(0, 2, 0, 3, 0, 4, 1)[i % 7]]], True, id=f"{name}-standin"
-            )
+            for size in SIZES:
+                label = "x".join(map(str, size))
+                yield pytest.param(dtype, atom, layout, [size], True, id=f"{name}-standin-{label}")
 
 
 @pytest.mark.parametrize(("dtype", "atom", "layout", "sizes", "on_standin"), list(every_kernel()))
-@pytest.mark.sampled(0.15)
+@pytest.mark.exhaustive_for("standin and 1x1x1", "standin and 130x6x36", "standin and 36x200x134")
+# Each dtype and atom on unaligned rows, and each layout on aligned ones.
+@pytest.mark.slow_except("01 and 67x133x259", "float16-ampere and 144x80x400")
 def test_each_dtype_layout_and_atom(dtype, atom, layout, sizes, on_standin, request):
     rng, running = (
         np.random.default_rng(0),
@@ -65,7 +67,7 @@ def test_each_dtype_layout_and_atom(dtype, atom, layout, sizes, on_standin, requ
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "float64"])
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.slow_except("bfloat16")
 def test_the_largest_tiles_in_batches_that_broadcast(dtype, implementation):
     rng = np.random.default_rng(1)
     a, b = drawn(rng, (12, 1, 250, 16), dtype), drawn(rng, (11, 16, 112), dtype)
@@ -85,7 +87,7 @@ def test_the_largest_tiles_in_batches_that_broadcast(dtype, implementation):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.4, standin_only=True)
+@pytest.mark.slow_except("xla", "float16-0.5")
 def test_alpha_beta_and_c(dtype, c_type, out_dtype, alpha, beta, implementation):
     rng = np.random.default_rng(2)
     a, b, c = drawn(rng, (2, 40, 48), dtype), drawn(rng, (48, 72), dtype), np.asarray(drawn(rng, *c_type))
@@ -97,7 +99,7 @@ def test_alpha_beta_and_c(dtype, c_type, out_dtype, alpha, beta, implementation)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.sampled(0.3, standin_only=True)
+@pytest.mark.slow_except("(False, True)")
 def test_int8_linear_layer(layout, implementation):
     rng = np.random.default_rng(3)
     a, b, bias = drawn(rng, (2, 50, 64), "int8"), drawn(rng, (64, 40), "int8"), drawn(rng, (40,), "float32")
@@ -119,7 +121,7 @@ def beyond_int32(depth):
 
 
 @pytest.mark.parametrize(("depth", "layout"), [(2**17, LAYOUTS[1]), (2**18 + 5, LAYOUTS[2])], ids=str)
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.slow_except("131072")
 def test_int8_sums_do_not_wrap_round_in_a_float_result(depth, layout, implementation):
     a, b = beyond_int32(depth)
     rows, columns = np.float32([[1e-3], [2e-3], [3e-3]]), np.float32([1e-3, 0.5e-3])
@@ -150,7 +152,7 @@ def test_int8_sums_do_not_wrap_round_over_shards_or_a_symbolic_depth():
 
 
 @pytest.mark.parametrize(("size", "alpha"), [(1e-3, 1e6), (300, 1e-9)])
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.slow_except("0.001")
 def test_alpha_and_sums_beyond_the_range_of_float16(size, alpha, implementation):
     a, b = (
         drawn(np.random.default_rng(8), shape, "float16") * np.float16(size) for shape in ((8, 64), (64, 8))
@@ -200,7 +202,7 @@ TRANSFORMATIONS = {
     [*(("grad", x) for x in LAYOUTS), *((x, LAYOUTS[1]) for x in list(TRANSFORMATIONS)[1:])],
     ids=str,
 )
-@pytest.mark.sampled(0.1, standin_only=True)
+@pytest.mark.slow_except("grad-(False, True)", "xla-jvp")
 def test_derivatives(name, layout, implementation):
     rng = np.random.default_rng(4)
     *operands, flips = stored(drawn(rng, (3, 4, 8), "float32"), drawn(rng, (8, 12), "float32"), layout)
@@ -232,7 +234,7 @@ def test_shapes_of_int8_scales(rows, columns):
     )
 
 
-def test_shards_of_the_depth_are_added_before_rounding_and_before_c():
+def test_shards_of_k_are_added_before_rounding_and_before_c():
     mesh = programs.mesh_of(jax.devices("cpu"), "explicit", x=2)
     a = jax.device_put(np.float16([[300, 1, -300, 0]]), jax.NamedSharding(mesh, jax.P(None, "x")))
     b = jax.device_put(np.float16([[300], [1], [300], [0]]), jax.NamedSharding(mesh, jax.P("x")))

@@ -41,6 +41,7 @@ def float32_embeddings(model):
         return np.asarray(embed(model, *tokenize(SENTENCES)))
 
 
+@pytest.mark.slow
 def test_the_float32_model_is_the_published_one(float32_embeddings):
     # From the model's ONNX export, Xenova/all-MiniLM-L6-v2, under ONNX Runtime.
     np.testing.assert_allclose(
@@ -64,6 +65,7 @@ def test_the_float32_model_is_the_published_one(float32_embeddings):
         pytest.param("uint8", 14, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_embeddings_survive_8_bits(model, float32_embeddings, format, sentences):
     quantized = quantize_model(nnx.clone(model), format, dtype=jnp.float16)
     assert sum(isinstance(x, QuantizedLinear) for _, x in nnx.iter_modules(quantized)) == 6

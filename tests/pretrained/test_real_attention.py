@@ -31,7 +31,7 @@ def one_head(head, name, x):
 @pytest.mark.parametrize(
     "implementation", ["xla", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda:warp"))]
 )
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("gpt2-float16")
 def test_every_head_meets_the_rule(implementation, kind, dtype):
     with np.load(ROOT / f"tests/data/pretrained_attention/{kind}.npz") as file:
         origins = file["layers_and_heads"].tolist()

@@ -15,8 +15,8 @@ from examples.llama.tokenizer import Tokenizer
 from examples.text import read_prose
 from tests.support.paths import ROOT
 
-# It downloads 270 MB. The default run holds a tiny model to transformers instead, in test_llama.py.
-pytestmark = pytest.mark.sampled(0)
+# It downloads 270 MB. `make test` holds a tiny model to transformers instead, in test_llama.py.
+pytestmark = [pytest.mark.exhaustive, pytest.mark.usefixtures("float32_matmuls")]
 
 with np.load(ROOT / "tests/data/llama_reference.npz") as file:
     RECORDED = {name.removeprefix("smollm."): x for name, x in file.items()}
@@ -26,12 +26,6 @@ PROMPT, ANSWER = RECORDED["prompt"].tolist(), RECORDED["answer"].tolist()
 @pytest.fixture(scope="module")
 def checkpoint():
     return Checkpoint(os.environ.get("JAX_FMHA_TEST_SMOLLM", DEFAULT_MODEL))
-
-
-@pytest.fixture(autouse=True)
-def float32_products():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def test_tokens_and_logits_are_those_of_transformers(checkpoint):

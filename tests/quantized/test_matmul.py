@@ -9,20 +9,17 @@ import numpy as np
 import pytest
 
 import jax_fmha
-from tests.support import products
+from tests.support import marks, products
 from tests.support.products import FORMATS, Product
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
-ON_GPU = [
-    pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", *(f"cuda:{x}" for x in products.FORCED))
-]
 
-
-@pytest.fixture(params=["xla", "standin", *ON_GPU])
+@pytest.fixture(params=marks.backends(products.FORCED))
 def backend(request):
-    if request.param == "standin":
-        return products.OnStandIn(request.getfixturevalue("standin"))
+    place, _, atom = request.param.partition(":")
+    if place == "standin":
+        return products.OnStandIn(request.getfixturevalue("standin"), atom or "warp")
     return products.UnderJax(request.param)
 
 
@@ -44,10 +41,18 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", [dataclasses.replace(c, seed=i) for i, c in enumerate(CASES)], ids=str)
-@pytest.mark.sampled(0.5, standin_only=True)
+# Each kind of code: tables of 8 and 4 bits, integers, offsets, and imported flat blocks.
+@pytest.mark.slow_except("dynamic8 and 1x1024x256", "nf4 and bfloat16", "int8-128", "uint4-16", "flat4")
 def test_accuracy(case, backend):
     case, backend = backend.fit(case)
     assert not products.violations(backend, *case.operands())
+
+
+@pytest.mark.parametrize("forced", products.FORCED)
+@pytest.mark.parametrize("case", [Product(7, 320, 136, "uint4", 16), Product(9, 100, 37, "flat8")], ids=str)
+@pytest.mark.slow_except("uint4")
+def test_every_atom_on_the_standin(case, forced, standin):
+    assert not products.violations(products.OnStandIn(standin, forced), *case.operands())
 
 
 def random_case(seed):
@@ -89,6 +94,7 @@ def test_random_products(case):
     ],
     ids=str,
 )
+@pytest.mark.slow_except("int4")
 def test_small_integers_are_exact(case, least, most, backend):
     case, backend = backend.fit(case)
     rng = np.random.default_rng(0)
@@ -122,6 +128,7 @@ def test_zero_scales_give_zeros(backend):
 
 
 @pytest.mark.parametrize(("table_size", "weight_size"), [(1e-12, 1), (1e9, 1e-3), (None, 2e-4)])
+@pytest.mark.slow_except("1e-12")
 def test_scales_and_tables_beyond_the_range_of_float16(table_size, weight_size, backend):
     case, backend = backend.fit(Product(8, 256, 48))
     x, _, _, d_y = case.operands()
@@ -148,7 +155,7 @@ def small_operands(case):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.slow_except("3x1024x24")
 def test_weights_up_to_the_largest_float16(case, backend):
     case, backend = backend.fit(case)
     x, bias, d_y = small_operands(case)
@@ -159,7 +166,7 @@ def test_weights_up_to_the_largest_float16(case, backend):
 
 
 @pytest.mark.parametrize(("format", "scale"), [("int8", 3e4), ("int4", 3e4), ("uint8", 1e3)])
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.slow
 def test_large_scale_of_a_block_with_small_codes(format, scale, backend):
     case, backend = backend.fit(Product(3, 100, 24, format, seed=1))
     x, bias, d_y = small_operands(case)
@@ -181,7 +188,7 @@ def test_large_scale_of_a_block_with_small_codes(format, scale, backend):
         ("bfloat16", 1e30, 1, 1e20),
     ],
 )
-@pytest.mark.sampled(0.6, standin_only=True)
+@pytest.mark.slow
 def test_16_values_of_which_the_largest_goes_unused(dtype, unused, used, scale, backend):
     case, backend = backend.fit(Product(3, 101, 24, dtype=dtype, seed=1))
     if case.dtype != dtype:
@@ -197,6 +204,7 @@ def test_16_values_of_which_the_largest_goes_unused(dtype, unused, used, scale, 
     assert not products.violations(backend, x, weight, None, d_y)
 
 
+@pytest.mark.slow
 def test_256_values_of_which_the_one_that_pads_overflows(backend):
     case, backend = backend.fit(Product(3, 100, 24, seed=1))
     x, _, _, d_y = case.operands()
@@ -207,7 +215,7 @@ def test_256_values_of_which_the_one_that_pads_overflows(backend):
 
 
 @pytest.mark.parametrize("format", ["int8", "uint4", "nf4"])
-@pytest.mark.sampled(0.5, standin_only=True)
+@pytest.mark.slow
 def test_rounding_of_tiny_scales_does_not_add_up_over_positive_inputs(format, backend):
     case, backend = backend.fit(Product(4, 2048, 32, format, None, seed=1))
     x, _, _, d_y = case.operands()
@@ -217,6 +225,7 @@ def test_rounding_of_tiny_scales_does_not_add_up_over_positive_inputs(format, ba
     assert not products.violations(backend, 100 * np.abs(x), weight, None, 100 * np.abs(d_y))
 
 
+@pytest.mark.slow
 def test_large_weights_in_a_stack_and_beside_a_nan(implementation):
     rng = np.random.default_rng(1)
     x = (rng.standard_normal((2, 3, 64)) / 1024).astype(np.float16)
@@ -231,6 +240,7 @@ def test_large_weights_in_a_stack_and_beside_a_nan(implementation):
     assert not products.violation(y[1, :2], x[1, :2], decoded[1])
 
 
+@pytest.mark.slow
 def test_rounding_of_the_table_does_not_add_up_over_positive_inputs(backend):
     case, backend = backend.fit(Product(4, 14336, 16, dtype="bfloat16", weight_dtype="bfloat16", seed=1))
     x, _, _, d_y = case.operands()
@@ -240,6 +250,7 @@ def test_rounding_of_the_table_does_not_add_up_over_positive_inputs(backend):
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [("float8_e5m2", 1), ("float8_e4m3fn", 256)])
+@pytest.mark.slow
 def test_table_whose_large_entries_go_unused(dtype, scale, backend):
     case, backend = backend.fit(Product(8, 256, 48))
     x, _, _, d_y = case.operands()
@@ -274,6 +285,7 @@ def test_nan_stays_in_its_token_or_its_output(backend):
 
 @pytest.mark.parametrize("tokens", [5, 300, 1600])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow_except("bfloat16")
 def test_default_route_at_any_number_of_tokens(tokens, dtype):
     x, weight, bias, _ = Product(tokens, 100, 37, "flat4", dtype=dtype, bias="float32").operands()
     with jax.default_matmul_precision("highest"):

@@ -11,16 +11,14 @@ from jax_fmha import QuantizedWeight, dequantize, quantize
 from jax_fmha._quantized.formats.decode import decode
 from jax_fmha._quantized.formats.named import FORMATS
 from jax_fmha._quantized.layout import Layout
+from tests.support.arrays import normal
+from tests.support.compare import assert_same
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
 # Unsorted, with duplicates, with no zero, and not peaking at 1.
 OWN_TABLE = np.array([3, -20, 7, 7, 0.5, -1, 12, -9, 18, -4, 1.5, -14, -1, 5, 9, -2], np.float32)
 EVERY_FORMAT = [*FORMATS, pytest.param(OWN_TABLE, id="table")]
-
-
-def normal(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
 def levels(w):
@@ -39,10 +37,6 @@ def by_definition(w):
     if w.layout.bits == 4:
         codes = np.stack([codes >> 4, codes & 15], 1).reshape(-1, codes.shape[1])
     return np.take_along_axis(levels(w), codes[: w.layout.inputs, : w.layout.outputs, None], -1)[..., 0]
-
-
-def assert_same_weight(a, b):
-    jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), a, b)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +147,8 @@ def test_stacks_are_the_same_by_every_route():
     singles = [quantize(weight, "nf4", block_size=24) for weight in weights]
     stack = jax.tree.map(lambda *x: jnp.stack(x), *singles)
     assert stack.shape == (2, 61, 9)
-    assert_same_weight(quantize(weights, "nf4", block_size=24), stack)
-    assert_same_weight(jax.vmap(lambda x: quantize(x, "nf4", block_size=24))(weights), stack)
+    assert_same(quantize(weights, "nf4", block_size=24), stack)
+    assert_same(jax.vmap(lambda x: quantize(x, "nf4", block_size=24))(weights), stack)
     expected = np.stack([dequantize(w) for w in singles])
     np.testing.assert_array_equal(dequantize(stack), expected)
     np.testing.assert_array_equal(jax.lax.map(dequantize, stack), expected)
@@ -163,7 +157,7 @@ def test_stacks_are_the_same_by_every_route():
 def test_a_table_may_be_traced_or_a_list():
     weight = normal(61, 9, dtype=np.float16)
     traced = jax.jit(lambda table: quantize(weight, table, block_size=24))
-    assert_same_weight(traced(OWN_TABLE), quantize(weight, OWN_TABLE.tolist(), block_size=24))
+    assert_same(traced(OWN_TABLE), quantize(weight, OWN_TABLE.tolist(), block_size=24))
     assert np.isnan(dequantize(traced(np.where(OWN_TABLE == 18, np.inf, OWN_TABLE)))).all()
 
 

@@ -12,6 +12,7 @@ from safetensors.flax import load_file, save_file
 
 import jax_fmha
 from jax_fmha import dequantize, from_state_dict, to_state_dict
+from tests.support.compare import assert_same
 from tests.support.paths import ROOT
 
 VERSION_1 = ROOT / "tests/data/format_version_1.safetensors"
@@ -40,16 +41,6 @@ def weights():
     return {name.removeprefix("weights."): w for name, w in saved.items() if name.startswith("weights.")}
 
 
-def assert_same_tree(a, b):
-    assert jax.tree.structure(a) == jax.tree.structure(b)
-    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        assert x.dtype == y.dtype
-        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        np.testing.assert_array_equal(
-            *map(jax.random.key_data if is_key else np.asarray, (x, y)), strict=True
-        )
-
-
 def test_version_1_still_opens(weights):
     arrays = load_file(VERSION_1)
     assert {w.format for w in weights.values()} == {"dynamic8", "nf4", "int4", "uint8", "table"}
@@ -58,7 +49,7 @@ def test_version_1_still_opens(weights):
 
 
 def test_a_lone_weight(reload, weights):
-    assert_same_tree(from_state_dict(reload(to_state_dict(weights["uint8"]))), weights["uint8"])
+    assert_same(from_state_dict(reload(to_state_dict(weights["uint8"]))), weights["uint8"])
 
 
 def test_a_tree_of_every_kind(reload, weights):
@@ -68,7 +59,7 @@ def test_a_tree_of_every_kind(reload, weights):
         "norm": jnp.ones(3, jnp.bfloat16),
         "no": None,
     }
-    assert_same_tree(from_state_dict(reload(to_state_dict(tree)), like=jax.eval_shape(lambda: tree)), tree)
+    assert_same(from_state_dict(reload(to_state_dict(tree)), like=jax.eval_shape(lambda: tree)), tree)
 
 
 def test_a_model_loads_into_an_abstract_one(reload):
@@ -82,7 +73,7 @@ def test_a_model_loads_into_an_abstract_one(reload):
     state_dict = reload(to_state_dict(nnx.state(model)))
     assert {"layers.0.kernel.codes", "layers.0.bias", "layers.0.lora_a"} < state_dict.keys()
     nnx.update(restored, from_state_dict(state_dict, like=nnx.state(restored)))
-    assert_same_tree(nnx.state(restored), nnx.state(model))
+    assert_same(nnx.state(restored), nnx.state(model))
     np.testing.assert_array_equal(restored(jnp.ones((2, 32))), model(jnp.ones((2, 32))))
 
 

@@ -53,7 +53,7 @@ def assert_like_dense(results, case):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize("name", PLACED)
-@pytest.mark.sampled(0.3)
+@pytest.mark.slow_except("xla-outputs-explicit", "standin-inputs-auto")
 def test_matches_the_dense_product_with_no_gather(name, mode, cpu_implementation):
     case, *axes = PLACED[name]
     operands = placed(case, programs.mesh_of(jax.devices("cpu"), mode, data=2, model=2), *axes)

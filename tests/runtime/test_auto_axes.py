@@ -66,6 +66,7 @@ def cost(function, *operands):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow_except("weight-by-outputs", "batch-with-a-shared-bias", "rows")
 def test_memory_is_small_whatever_the_axis_is_called(name):
     costs = [cost(*sharded(name, **{axis: 4})) for axis in ("model", "x", "fsdp")]
     assert costs[0] == costs[1] == costs[2]

@@ -79,6 +79,7 @@ eager_and_jit = pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids
 
 @eager_and_jit
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.slow_except("attention", "quantized_matmul")
 def test_debug_nans_raises_for_a_nan_only(name, transform):
     function = transform(lambda x: OPERATIONS[name](x))
     clean, infinite = jax.device_put((X, INFINITE))
@@ -91,6 +92,7 @@ def test_debug_nans_raises_for_a_nan_only(name, transform):
 
 @eager_and_jit
 @pytest.mark.parametrize("function", [attend, multiply, gemm])
+@pytest.mark.slow_except("attend-jit")
 def test_nan_of_the_backward_pass_is_blamed_on_it(function, transform, implementation):
     def d_x(x, d_y):
         return jax.vjp(functools.partial(function, implementation=implementation), x)[1](d_y)
@@ -102,6 +104,7 @@ def test_nan_of_the_backward_pass_is_blamed_on_it(function, transform, implement
 
 @eager_and_jit
 @pytest.mark.parametrize("derivative", [lambda f: f, gradient], ids=["output", "gradient"])
+@pytest.mark.slow
 def test_ring(derivative, transform):
     function = transform(derivative(lambda x: in_a_ring(x, x, x, is_causal=True, query_seq_lengths=20)))
     with jax.default_device("cpu"), jax.debug_nans():
@@ -134,7 +137,7 @@ DERIVATIVES = {
 
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 @pytest.mark.parametrize("name", EMPTY_ROWS)
-@pytest.mark.sampled(0.3, standin_only=True)
+@pytest.mark.slow_except("padding-gradient-of-jit")
 def test_row_with_no_key_raises_nothing(name, derivative, implementation):
     given = jax.tree.map(lambda x: jnp.asarray(x) if np.ndim(x) else x, EMPTY_ROWS[name])
 
@@ -163,6 +166,7 @@ def test_part_with_no_key_merges_and_raises_nothing():
 
 
 @eager_and_jit
+@pytest.mark.slow
 def test_nan_in_padding_raises_nothing(transform, implementation):
     def padded(x):
         return attend(x, **EMPTY_ROWS["padding"], implementation=implementation, reproducible=True)
@@ -232,6 +236,7 @@ WITHOUT_JIT = OPERATIONS | {
 
 @pytest.mark.parametrize("name", WITHOUT_JIT)
 @jax.default_matmul_precision("highest")
+@pytest.mark.slow_except("attention", "gemm", "nf4")
 def test_disable_jit_changes_no_result(name):
     x = jnp.asarray(X, jnp.float32)
     with jax.disable_jit(), jax.debug_nans():

@@ -128,6 +128,7 @@ def test_kill_in_mid_write(right, tmp_path):
     assert [path.suffix for path in tmp_path.iterdir()] == [".kernel"] * 2
 
 
+@pytest.mark.slow
 def test_16_processes_compile_one_kernel(right, tmp_path):
     racers = [start(tmp_path, PREPARE + "print(flush=True); input()\n" + COMPILE) for _ in range(16)]
     for racer in racers:

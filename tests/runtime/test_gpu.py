@@ -13,6 +13,7 @@ import jax_fmha
 from tests.support import backends
 from tests.support.attention.case import Case
 from tests.support.attention.dense import dense_attention
+from tests.support.xla import programs
 from tests.support.xla.graphs import recording_graphs
 
 pytestmark = pytest.mark.gpu
@@ -43,9 +44,10 @@ def test_cuda_graph_replays_with_new_inputs(case, tmp_path):
     captured = jax.jit(step, compiler_options=options)
     plain = jax.jit(step, compiler_options={"xla_gpu_enable_command_buffer": ""})
     inputs = case.inputs()[:4]
-    for shift in range(4):
-        moved = [np.roll(x, shift, axis=1) for x in inputs]
-        assert_same_bits(captured(*moved), plain(*moved))
+    with programs.without_compilation_cache():
+        for shift in range(4):
+            moved = [np.roll(x, shift, axis=1) for x in inputs]
+            assert_same_bits(captured(*moved), plain(*moved))
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     outermost = [line for line in thunks.read_text().splitlines() if line[:1].strip()]
     assert any("kCommandBuffer" in line for line in outermost), thunks.read_text()

@@ -38,7 +38,8 @@ def with_dropout(*operands):
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("sizes", [{"data": 4}, {"model": 4}, {"data": 2, "model": 2}], ids="-".join)
 @pytest.mark.parametrize("name", ["gqa", "mqa", "shared-bias-and-dropout"])
-@pytest.mark.sampled(0.6)
+# Data and tensor parallelism together, on each kind of mesh axis.
+@pytest.mark.slow_except("gqa-data-model")
 def test_sharded_attention_has_no_gather_and_no_copy(name, sizes, mode):
     mesh = programs.mesh_of(programs.imagined_h100s(), mode, **sizes)
     batch, heads = (axis if axis in sizes else None for axis in ("data", "model"))

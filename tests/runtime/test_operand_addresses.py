@@ -50,6 +50,7 @@ ON_STANDIN = {
 
 
 @pytest.mark.parametrize("name", ON_STANDIN)
+@pytest.mark.slow_except("every-array", "nf4", "gemm-int8")
 def test_every_operand_at_an_odd_address(name, standin, monkeypatch):
     """The stand-in stops at a misaligned load, and at one that reaches past the array."""
     forced, problem = ON_STANDIN[name]
@@ -59,6 +60,7 @@ def test_every_operand_at_an_odd_address(name, standin, monkeypatch):
 
 @pytest.mark.parametrize("shift", [2, 4, 8])
 @pytest.mark.parametrize("operand", [0, 1, 2, 7], ids=["query", "key", "value", "bias"])
+@pytest.mark.slow
 def test_one_operand_that_is_aligned_only_for_its_values(operand, shift, standin, monkeypatch):
     monkeypatch.setattr(standin, "shifts", [shift * (i == operand) for i in range(13)])
     assert not Attention(Case(20, 40, 16, bias="ts"), False).violations(backends.OnStandIn(standin, "ampere"))

@@ -53,7 +53,7 @@ def test_2000_distinct_problems_are_drawn():
 
 
 @pytest.mark.parametrize("operation", random_problems.OPERATIONS)
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_a_random_problem_on_the_portable_path(operation, strict_promotion):
     seed = f"{operation}-1"
     assert not failures(seed, random_problems.group(seed)[1][:1], UnderJax("xla"))
@@ -246,7 +246,7 @@ def gemm(rows):
         (gemm, 4096),
     ],
 )
-@pytest.mark.sampled(0.2)
+@pytest.mark.slow_except("with_options")
 def test_ten_times_the_length_takes_ten_times_the_memory_at_most(program, length):
     def memory(length):
         """Without the arguments and results, which are linear and would hide the rest."""

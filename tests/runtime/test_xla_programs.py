@@ -10,6 +10,8 @@ from jax import lax
 
 import jax_fmha
 from jax_fmha._core import slice_fusion
+from tests.support.arrays import normal
+from tests.support.compare import assert_close
 from tests.support.xla import programs, random_programs
 from tests.support.xla.buffers import Compiled, needs_slices_in_place, slices_in_place
 
@@ -60,15 +62,9 @@ each_operation = pytest.mark.parametrize("name", operations())
 STACK = jax.ShapeDtypeStruct((3, 2, 256, 2, 64), jnp.bfloat16)
 
 
-def normal(shape):
-    return np.random.default_rng(0).standard_normal(shape, np.float32).astype(jnp.bfloat16)
-
-
-def assert_close(got, want, tolerance):
-    for x, y in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-        x, y = np.asarray(x, np.float32), np.asarray(y, np.float32)
-        assert np.isfinite(y).all()
-        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * np.abs(y).max())
+def assert_within_a_percent(got, want):
+    assert all(np.isfinite(np.float32(x)).all() for x in jax.tree.leaves(want))
+    assert_close(got, want, of_largest=0.01)
 
 
 def exported(function, *arguments):
@@ -87,6 +83,7 @@ def as_in_release_0_1(monkeypatch):
 @each_update
 @each_operation
 @pytest.mark.parametrize("donated", [(), 0], ids=["kept", "donated"])
+@pytest.mark.slow_except("donated and in_a_loop")
 def test_no_result_lies_on_an_operand(name, update, donated):
     function = jax.jit(functools.partial(update, operations()[name]), donate_argnums=donated)
     assert not Compiled.of(function, STACK).overlaps()
@@ -108,10 +105,11 @@ def test_an_overlap_would_be_noticed(update, as_in_release_0_1):
 
 @each_update
 @each_operation
+@pytest.mark.slow_except("over_its_operand")
 def test_update_gives_what_separate_buffers_do(name, update, implementation):
     """On a GPU the arrays are large enough for blocks to overtake one another."""
     is_large = jax.default_backend() == "gpu" and implementation in ("cuda", "cuda:warp")
-    h = normal((3, 2, 4096, 16, 64) if is_large else (3, 2, 128, 4, 64))
+    h = normal(3, 2, *(4096, 16) if is_large else (128, 4), 64, dtype=jnp.bfloat16)
     operation = operations(implementation)[name]
 
     def apart(*operands):
@@ -127,7 +125,7 @@ def test_update_gives_what_separate_buffers_do(name, update, implementation):
 @needs_slices_in_place
 @each_operation
 def test_program_exported_by_release_0_1_is_refused_only_where_it_overlaps(name, as_in_release_0_1):
-    h = normal(STACK.shape)
+    h = normal(*STACK.shape, dtype=STACK.dtype)
     call = exported(operations()[name], *h)
     want = h.copy()
     want[1] = call(h[1], h[1], h[1])
@@ -149,7 +147,7 @@ def scanned_gradient(wrap=lambda layer: layer):
     return jax.jit(jax.grad(loss, (0, 1)))
 
 
-LAYERS = normal((2, 128, 2, 64)), normal((3, 64)) / 8
+LAYERS = normal(2, 128, 2, 64, dtype=jnp.bfloat16), normal(3, 64, dtype=jnp.bfloat16) / 8
 
 
 @pytest.mark.parametrize(
@@ -176,10 +174,16 @@ def test_scan_reads_stacked_quantized_weights_and_caches_in_place(tokens):
         return jnp.tile(jax_fmha.attention(query, keys, values).reshape(-1, 128), 2), None
 
     weights = jax.tree.map(lambda x: np.stack([x] * 3), weight())
-    stacks = weights, normal((3, 2, 512, 1, 128)), normal((3, 2, 512, 1, 64))
+    stacks = (
+        weights,
+        normal(3, 2, 512, 1, 128, dtype=jnp.bfloat16),
+        normal(3, 2, 512, 1, 64, dtype=jnp.bfloat16),
+    )
     function = jax.jit(lambda x, stacks: lax.scan(layer, x, stacks)[0])
     # All but the weight's table of 16 values, which is too small for XLA.
-    assert slices_in_place(Compiled.of(function, normal((2 * tokens, 256)), stacks).hlo) == 4
+    assert (
+        slices_in_place(Compiled.of(function, normal(2 * tokens, 256, dtype=jnp.bfloat16), stacks).hlo) == 4
+    )
 
 
 @needs_slices_in_place
@@ -189,8 +193,8 @@ def test_gemm_reads_its_larger_operand_in_place(weight_is_first):
         return jax_fmha.gemm(w, x) if weight_is_first else jax_fmha.gemm(x, w), None
 
     function = jax.jit(lambda x, stack: lax.scan(layer, x, stack)[0])
-    x = normal((256, 16) if weight_is_first else (16, 256))
-    assert slices_in_place(Compiled.of(function, x, normal((3, 256, 256))).hlo) == 1
+    x = normal(*(256, 16) if weight_is_first else (16, 256), dtype=jnp.bfloat16)
+    assert slices_in_place(Compiled.of(function, x, normal(3, 256, 256, dtype=jnp.bfloat16)).hlo) == 1
 
 
 def last_token(attention, x):
@@ -220,7 +224,7 @@ def scanned(layer, implementation=None):
 
 
 NESTINGS = last_token, over_a_prefix, with_its_own_bias
-ELEMENTS = normal((3, 1, 128, 2, 64))
+ELEMENTS = normal(3, 1, 128, 2, 64, dtype=jnp.bfloat16)
 
 
 @pytest.mark.parametrize("layer", [*NESTINGS, with_one_latent_row, with_a_view_as_bias])
@@ -229,13 +233,14 @@ def test_operand_that_is_a_slice_of_another_compiles(layer):
 
 
 @pytest.mark.parametrize("layer", NESTINGS)
+@pytest.mark.slow
 def test_operand_that_is_a_slice_of_another_is_right(layer, implementation):
     want = [layer(jax.nn.dot_product_attention, x) for x in ELEMENTS.astype(np.float32)]
-    assert_close(scanned(layer, implementation)(ELEMENTS), np.stack(want), 0.01)
+    assert_within_a_percent(scanned(layer, implementation)(ELEMENTS), np.stack(want))
 
 
 @pytest.mark.parametrize("seed", range(70))
-@pytest.mark.sampled(0.25 if jax.__version_info__ < (0, 11, 1) else 1)
+@pytest.mark.slow
 def test_generated_program_has_no_overlap_and_no_clone(seed):
     program = random_programs.program(seed)
     compiled = Compiled.of(program.jitted("cuda"), *program.arguments())
@@ -248,11 +253,11 @@ def assert_program_is_right(program, device, **options):
         want = program.jitted("cpu", is_plain=True)(*program.arguments())
     function = program.jitted({"gpu": "cuda"}.get(device.platform, "cpu"), **options)
     for _ in range(2):  # The second run replays CUDA graphs.
-        assert_close(function(*jax.device_put(program.arguments(), device)), want, 0.01)
+        assert_within_a_percent(function(*jax.device_put(program.arguments(), device)), want)
 
 
 @pytest.mark.parametrize("seed", range(14))
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow
 def test_generated_program_on_the_cpu(seed):
     assert_program_is_right(random_programs.program(seed), jax.devices("cpu")[0])
 

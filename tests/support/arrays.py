@@ -1,6 +1,10 @@
-"""Random masks, biases and segments, with the structures that make kernels skip tiles or not."""
+"""Random arrays. Masks, biases and segments have the structures that make kernels skip tiles or not."""
 
 import numpy as np
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def shape_with(axes, batch, heads, queries, keys):

@@ -7,7 +7,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax.interpreters import mlir
 
 import jax_fmha
@@ -138,16 +137,11 @@ class UnderJax(_Backend):
 
 
 class OnStandIn(_Backend):
-    """The warp family on the host. Unless one is named, each case gets its own forced atom."""
+    """The warp family on the host, with one of `FORCED`."""
 
-    MOST_MULTIPLICATIONS = 1e8
-
-    def __init__(self, standin, forced=None):
+    def __init__(self, standin, forced):
         self.standin, self.forced = standin, forced
         self.implementation, self.running = f"cuda:{forced}", standin.as_gpu
 
     def fit(self, case):
-        if case.multiplications > self.MOST_MULTIPLICATIONS:
-            pytest.skip("too large for the stand-in")
-        forced = self.forced or FORCED[case.seed % len(FORCED)]
-        return adapted(case, forced), OnStandIn(self.standin, forced)
+        return adapted(case, self.forced), self

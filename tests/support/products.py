@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jax_fmha
 from jax_fmha._quantized.matmul import cuda
@@ -97,18 +96,13 @@ class UnderJax:
 
 
 class OnStandIn:
-    """The warp kernel on the host. Unless one is named, each case gets its own forced atom."""
+    """The warp kernel on the host, with one of `FORCED`."""
 
-    MOST_MULTIPLICATIONS = 3e7
-
-    def __init__(self, standin, forced=None):
+    def __init__(self, standin, forced):
         self.standin, self.forced = standin, forced
 
     def fit(self, case):
-        if max(case.tokens, 16) * case.inputs * case.outputs > self.MOST_MULTIPLICATIONS:
-            pytest.skip("too large for the stand-in")
-        forced = self.forced or FORCED[case.seed % len(FORCED)]
-        return _fitted(case, forced), OnStandIn(self.standin, forced)
+        return _fitted(case, self.forced), self
 
     def run(self, *operands):
         with self.standin.as_gpu() as calls:

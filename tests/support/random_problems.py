@@ -72,7 +72,7 @@ class Quantized:
 
 @dataclasses.dataclass(frozen=True)
 class Gemm:
-    sizes: tuple[int, int, int]  # Rows, columns and depth.
+    sizes: tuple[int, int, int]  # M, N and K.
     batches: tuple[tuple[int, ...], tuple[int, ...]]
     dtype: str
     layout: tuple[bool, bool]

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import ctypes
-import fcntl
 import functools
 import itertools
 import math
@@ -20,48 +19,56 @@ import numpy as np
 
 from jax_fmha import _extension
 from jax_fmha._core.backends import BackendOptions
+from tests.support import caches
 from tests.support.paths import CPP, ROOT
 
 SOURCES = ROOT / "tests/standin"
 SANITIZERS = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"]
 # The sanitizer does not know the fibers' stacks, so it can neither move frames off them nor search them.
 SANITIZER_OPTIONS = "detect_stack_use_after_return=0:detect_leaks=0"
+# It runs in a folder of the cache, which has copies of the sources.
+COMPILER = [caches.CXX, "-std=c++20", "-fno-strict-aliasing", "-Istandin", "-Icpp"]
 
 
-def _compiler(kernel_sources):
-    flags = ["-std=c++20", "-fno-strict-aliasing", f"-I{SOURCES}", f"-I{kernel_sources}"]
-    return [os.environ.get("CXX", "c++"), *flags]
+def _built(kind, script, *inputs, **sources):
+    def build(folder):
+        subprocess.run(["sh", "-ec", script], cwd=folder, check=True)
+
+    return caches.folder(kind, build, script, caches.host_compiler(), *inputs, standin=SOURCES, **sources)
 
 
-def _build_program(folder):
-    def compiled(name, sources, flags):
+def _program():
+    def compile_(paths, *flags):
         # As one file, so that the standard headers are read once.
-        text = "".join(f'#include "{source}"\n' for source in sources)
-        command = [*_compiler(CPP), *flags, "-xc++", "-c", "-", "-o", folder / name]
-        subprocess.run(command, input=text, text=True, check=True)
-        return folder / name
+        includes = [f"-include{path}" for path in paths]
+        return shlex.join([*COMPILER, *flags, *includes, "-xc++", "-c", os.devnull])
 
-    hot = [SOURCES / name for name in ("fibers.cc", "numbers.cc", "products.cc")]
-    rest = [
-        SOURCES / "main.cc",
-        SOURCES / "runtime.cc",
-        *sorted(
-            path
-            for path in CPP.rglob("*.cc")
-            if path.parent.name != "runtime" and path.stem not in ("handlers", "module")
-        ),
+    hot = ["standin/fibers.cc", "standin/numbers.cc", "standin/products.cc"]
+    host = sorted(
+        f"cpp/{path.relative_to(CPP)}"
+        for path in CPP.rglob("*.cc")
+        if path.parent.name != "runtime" and path.stem not in ("handlers", "module")
+    )
+    steps = [
+        compile_(hot, "-O2", "-ohot.o"),
+        compile_(["standin/main.cc", "standin/runtime.cc", *host], "-orest.o"),
+        shlex.join([*COMPILER, *SANITIZERS, "-rdynamic", "hot.o", "rest.o", "-ldl", "-oprogram"]),
     ]
-    objects = [compiled("hot.o", hot, ["-O2"]), compiled("rest.o", rest, [])]
-    subprocess.run(
-        [*_compiler(CPP), *SANITIZERS, "-rdynamic", *objects, "-ldl", "-o", folder / "standin"], check=True
-    )
+    return _built("standin-program", "\n".join(steps), cpp=CPP) / "program"
 
 
-def _build_bridge(folder):
-    flags = ["-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"]
-    subprocess.run(
-        [*_compiler(CPP), *flags, SOURCES / "xla_bridge.cc", "-o", folder / "bridge.so"], check=True
-    )
+def _bridge():
+    headers = Path(jax.ffi.include_dir())
+    flags = ["-shared", "-fPIC", "-w", f"-I{headers}", "standin/xla_bridge.cc", "-obridge.so"]
+    return _built("standin-bridge", shlex.join([*COMPILER, *flags]), caches.content_of(headers)) / "bridge.so"
+
+
+def _kernel_folder(kernel_sources):
+    """The program runs here. It calls `compile`, and names each library by the lines that it generated."""
+    flags = [*SANITIZERS, "-O1", "-fno-sanitize-address-use-after-scope", "-shared", "-fPIC"]
+    script = f'#!/bin/sh\nexec {shlex.join([*COMPILER, *flags, "-includeprelude.h"])} "$@"\n'
+    write = f"printf %s {shlex.quote(script)} >compile; chmod +x compile"
+    return _built("standin-kernels", write, cpp=kernel_sources)
 
 
 def _text(value):
@@ -74,7 +81,9 @@ def _fields(file, shift, array):
     return _text(file), shift, array.itemsize, -1 if dtype is None else dtype.value, array.ndim, *array.shape
 
 
-_lowered_calls = []  # The bridge gets an index into this.
+# By the number that the bridge gets. It is a digest of the call, so that a program is the same in every
+# process, and JAX's compilation cache finds it.
+_lowered_calls = {}
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
@@ -100,8 +109,8 @@ def _run_lowered_call(text):
 
 
 @functools.cache
-def _register_bridge(library):
-    bridge = ctypes.CDLL(library)
+def _register_bridge():
+    bridge = ctypes.CDLL(_bridge())
     ctypes.c_void_p.in_dll(bridge, "bridge_callback").value = ctypes.cast(
         _run_lowered_call, ctypes.c_void_p
     ).value
@@ -110,33 +119,13 @@ def _register_bridge(library):
 
 
 class StandIn:
-    """Test processes share `program_folder`; `kernel_folder` keeps the compiled `kernel_sources`."""
+    """Its kernels are compiled from the headers in `kernel_sources`."""
 
     shifts = (0,)  # How many bytes past an aligned address a call's operands start, in turn.
     result_shifts = (0,)
 
-    def __init__(self, program_folder, kernel_folder=None, kernel_sources=CPP):
-        self.program_folder, self.folder = program_folder, kernel_folder or program_folder
-        program_folder.mkdir(exist_ok=True)
-        with open(program_folder / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (program_folder / "standin").exists():
-                _build_bridge(program_folder)
-                _build_program(program_folder)
-            if not (script := self.folder / "compile").exists():
-                flags = [
-                    *SANITIZERS,
-                    "-O1",
-                    "-fno-sanitize-address-use-after-scope",
-                    "-shared",
-                    "-fPIC",
-                    "-include",
-                    "prelude.h",
-                ]
-                script.write_text(
-                    f'#!/bin/sh\nexec {shlex.join([*_compiler(kernel_sources), *flags])} "$@"\n'
-                )
-                script.chmod(0o700)
+    def __init__(self, kernel_sources=CPP):
+        self.program, self.folder = _program(), _kernel_folder(kernel_sources)
 
     def call(self, command, operands, results, **attributes):
         """Fills the results."""
@@ -153,13 +142,13 @@ class StandIn:
                     fields += _fields(file_of(array), shift * (array.size > 0), array)
             fields += [len(attributes), *(_text(x) for pair in attributes.items() for x in pair)]
             process = subprocess.run(
-                self.program_folder / "standin",
+                self.program,
                 input=" ".join(map(str, fields)) + "\n",
                 cwd=self.folder,
                 env=os.environ | {"ASAN_OPTIONS": SANITIZER_OPTIONS},
                 capture_output=True,
                 text=True,
-                timeout=600,
+                timeout=7200,  # The widest head takes tens of minutes.
             )
             assert process.returncode == 0, process.stderr
             for result in results:
@@ -169,14 +158,17 @@ class StandIn:
     def as_gpu(self):
         """Meanwhile, what is lowered for the CPU takes CUDA's path, and runs its kernels here, as on an H100.
         Results hold NaN at first. It gives the list of the targets that were lowered."""
-        _register_bridge(self.program_folder / "bridge.so")
+        _register_bridge()
         lowering, targets = jax.ffi.ffi_lowering, []
 
         def bridged(target, **options):
             def rule(context, *operands, **attributes):
                 targets.append(target)
-                _lowered_calls.append((self, target, context, attributes))
-                return lowering(target, **options)(context, *operands, number=len(_lowered_calls) - 1)
+                dtypes = [x.dtype.name for x in (*context.avals_in, *context.avals_out)]
+                texts = {name: _text(x) for name, x in attributes.items()}
+                number = int(caches.digest(self.folder.name, target, dtypes, texts)[:15], 16)
+                _lowered_calls[number] = self, target, context, attributes
+                return lowering(target, **options)(context, *operands, number=number)
 
             return rule
 

@@ -29,6 +29,7 @@ def test_each_block_is_of_a_kind_that_is_tested(page):
 
 
 @pages_with("python")
+@pytest.mark.slow_except("README", "quick-start")
 def test_python_blocks_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys, request):
     if jax.default_backend() != "cpu":
         # The pages are written for the four CPUs, and meshes and export ignore `jax.default_device`.

@@ -21,7 +21,6 @@ def python(tmp_path_factory):
 
 
 @pytest.mark.parametrize("route", ["sdist", "wheel", "git"])
-@pytest.mark.sampled(0.2)
 def test_install(route, python, tmp_path):
     if route == "git":
         source = f"git+{ROOT.as_uri()}"

@@ -12,10 +12,10 @@ import pytest
 
 import jax_fmha
 from jax_fmha._core import runtime
-from tests.support import plans
+from tests.support import plans, ptxas
 from tests.support.attention import functions
 
-ONE_KEY_HEAD = {"batches": 1, "key_heads": 1}  # Its walks are split into parts.
+ONE_KEY_HEAD = {"batches": 1, "key_heads": 1}  # Its main loops are split.
 
 
 def distinct(requests, kernels=plans.kernels):
@@ -56,8 +56,7 @@ def warp_requests():
 def compile_log(kernel, cache, oldest=False):
     # Only CUDA 12 still has the targets before Turing.
     oldest |= int(re.search(r"\d+", kernel.architecture)[0]) < 75
-    compiler = plans.compiler(cache, nvrtc=plans.oldest_nvrtc() if oldest else None)
-    log = compiler.compile(kernel.source, kernel.architecture).log
+    log = ptxas.log(kernel, cache, plans.oldest_nvrtc() if oldest else None)
     assert not re.search(r"warning(?!: Architectures prior)|Potential Performance Loss|\(C75\d\d\)", log), log
     return log
 
@@ -67,19 +66,20 @@ def local_bytes(log):
 
 
 @pytest.mark.parametrize("kernel", distinct(sm90_requests()))
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("bfloat16-128")
 def test_sm90_has_no_spill_and_no_serialised_wgmma(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) == 0
 
 
 @pytest.mark.parametrize("kernel", distinct(("sm_90", "bfloat16", dim, {}) for dim in (64, 128, 256)))
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("bfloat16-64")
 def test_sm90_with_the_oldest_compiler(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path, oldest=True)) == 0
 
 
 @pytest.mark.parametrize("kernel", distinct(warp_requests()))
-@pytest.mark.sampled(0.1)
+@pytest.mark.exhaustive_for("sm_52", "sm_60", "sm_89", "sm_100")
+@pytest.mark.slow_except("sm_75 and float16")
 def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
     # ptxas fills all 255 registers with early loads, and may then park a few scalars. A tile is far more.
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
@@ -99,7 +99,7 @@ def option_requests():
 
 
 @pytest.mark.parametrize("kernel", distinct(option_requests()))
-@pytest.mark.sampled(0.6)
+@pytest.mark.slow_except("sm_90 and bfloat16-64")
 def test_options_spill_no_tile_and_serialise_no_wgmma(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
@@ -108,7 +108,7 @@ def test_options_spill_no_tile_and_serialise_no_wgmma(kernel, tmp_path):
     "kernel",
     distinct((device, "float16", 128, {"extras": plans.every_option()}) for device in ("sm_90", "sm_75")),
 )
-@pytest.mark.sampled(0.6)
+@pytest.mark.slow_except("sm_90")
 def test_every_option_at_once_compiles_with_no_serialised_wgmma(kernel, tmp_path):
     assert f"'{kernel.name}'" in compile_log(kernel, tmp_path)
 
@@ -117,7 +117,7 @@ def test_every_option_at_once_compiles_with_no_serialised_wgmma(kernel, tmp_path
     ("device", "dtype", "head_dim"),
     [("sm_90", "bfloat16", 128), ("sm_86", "float32", 300), ("sm_75", "float16", 64)],
 )
-@pytest.mark.sampled(0.6)
+@pytest.mark.slow_except("sm_90")
 def test_shift_pass_spills_no_tile_and_serialises_no_wgmma(device, dtype, head_dim, tmp_path):
     x, slopes = jax.ShapeDtypeStruct((2, 4096, 16, head_dim), dtype), jax.numpy.ones(16)
     explanation = jax_fmha.explain(x, x, x, score_mod=lambda s, b, h, p, j: s + slopes[h] * j, device=device)
@@ -141,7 +141,7 @@ def decoding_requests():
 
 
 @pytest.mark.parametrize("kernel", distinct(decoding_requests(), plans.forward_kernels))
-@pytest.mark.sampled(0.6)
+@pytest.mark.slow_except("sm_90 and bfloat16")
 def test_decoding_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
@@ -150,7 +150,7 @@ def test_decoding_keeps_its_tiles_in_registers(kernel, tmp_path):
     ("device", "which", "queries"),
     [("sm_90", "every-index", 4096), ("sm_90", 3, 4096), ("sm_86", 1, 4096), ("sm_70", 2, 4)],
 )
-@pytest.mark.sampled(0.2)
+@pytest.mark.slow
 def test_users_functions_compile_with_no_serialised_wgmma(device, which, queries, tmp_path):
     query, key = (jax.ShapeDtypeStruct((2, rows, 16, 128), "float16") for rows in (queries, 4096))
     options = functions.functions(which) | functions.tables(np.random.default_rng(0), (2,), 16, 4096)
@@ -182,13 +182,14 @@ def product_kernels():
 
 
 @pytest.mark.parametrize("kernel", list(product_kernels()))
-@pytest.mark.sampled(0.6)
+@pytest.mark.slow_except("sm_90", "sm_80")
 def test_product_keeps_its_tiles_in_registers(kernel, tmp_path):
     is_sm90 = kernel.name.endswith("sm90")
     for oldest in {False, is_sm90}:
         assert local_bytes(compile_log(kernel, tmp_path, oldest)) <= (0 if is_sm90 else 64)
 
 
+@pytest.mark.slow
 def test_a_long_function_is_not_written_out_for_each_cell(tmp_path):
     """Written out, a few sines take the compiler many minutes."""
 
@@ -216,7 +217,7 @@ def dense_kernels():
 
 
 @pytest.mark.parametrize("kernel", list(dense_kernels()))
-@pytest.mark.sampled(0.1)
+@pytest.mark.slow_except("sm_90 and 01")
 def test_dense_product_keeps_its_tiles_in_registers(kernel, tmp_path):
     # The older compiler holds more addresses in registers.
     for oldest in {int(re.search(r"\d+", kernel.architecture)[0]) < 75, True}:
@@ -238,7 +239,7 @@ def misaligned_kernels():
 
 
 @pytest.mark.parametrize("kernel", list(misaligned_kernels()))
-@pytest.mark.sampled(0.4)
+@pytest.mark.slow
 def test_kernel_for_misaligned_operands_compiles_with_no_serialised_wgmma(kernel, tmp_path):
     assert "registers" in compile_log(kernel, tmp_path, oldest=True)
 
@@ -260,7 +261,7 @@ def test_target_that_the_compiler_lacks_is_named(tmp_path):
         *(plans.quantized_kernels(plans.quantized(forced=name), plans.H100)[0] for name in ("sm90", "warp")),
     ],
 )
-@pytest.mark.sampled(0.3)
+@pytest.mark.slow
 def test_headers_are_valid_for_nvcc_too(kernel, tmp_path):
     (tmp_path / "kernel.cu").write_text(kernel.source)
     target = f"-gencode=arch={kernel.architecture.replace('sm', 'compute')},code={kernel.architecture}"

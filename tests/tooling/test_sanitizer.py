@@ -26,7 +26,7 @@ def test_no_error(tool, forced, tmp_path):
     environment = os.environ | {
         # A pool would hide an access that strays into the next array.
         "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-        "XLA_FLAGS": os.environ["XLA_FLAGS"] + " --xla_gpu_enable_command_buffer=",
+        "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer=",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }

@@ -31,7 +31,8 @@ def random_cases():
 
 
 @pytest.mark.parametrize("case", list(random_cases()), ids=str)
-@pytest.mark.sampled(0.08)
+@pytest.mark.exhaustive_for("standin and float16", "standin and float32")
+@pytest.mark.slow
 def test_random_functions(case, backend):
     assert not check(case, backend)
 
@@ -56,7 +57,8 @@ def test_random_functions_at_a_models_head_dims(case):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.15)
+# Both mods in training, and tables in decoding.
+@pytest.mark.slow_except("mods=undefined-where-hidden", "standin and 3x600x16")
 def test_hard_cases(case, backend):
     assert not check(case, backend)
 
@@ -75,7 +77,7 @@ def test_over_pages(backend):
         pytest.param(lambda b, h, p, j: jnp.minimum(p, j).astype(jnp.float32) > 511.5, id="cell-by-cell"),
     ],
 )
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("settled-by-ranges")
 def test_empty_blocks_are_skipped_in_both_passes(mask_mod, implementation):
     """A block that is visited would bring in its NaN, as zero times NaN."""
     x = np.random.default_rng(0).standard_normal((1024, 1, 16)).astype(np.float16)
@@ -127,7 +129,7 @@ AWKWARD_SLOPES = {
 
 
 @pytest.mark.parametrize("name", AWKWARD_SLOPES)
-@pytest.mark.sampled(0.3)
+@pytest.mark.slow
 def test_awkward_slopes(name, implementation):
     rng = np.random.default_rng(0)
     x, table = (
@@ -241,7 +243,7 @@ def chained(score, *_):
     return functools.reduce(lambda x, _: -x, range(600), jnp.stack([score, score]))[0]
 
 
-LINE = rf"test_mods.py:{sorts.__code__.co_firstlineno + 1}\b"
+LINE = rf"test_functions.py:{sorts.__code__.co_firstlineno + 1}\b"
 NINE = [np.ones(2, np.float32) * i for i in range(9)]
 
 
@@ -252,9 +254,9 @@ NINE = [np.ones(2, np.float32) * i for i in range(9)]
         ({"score_mod": jax.jit(sorts)}, rf"score_mod uses `sort`, at .*{LINE}"),
         (
             {"mask_mod": lambda b, h, p, j: jax.lax.while_loop(lambda x: x < j, lambda x: x + 1, p) > 3},
-            "mask_mod uses `while`, at .*test_mods.py",
+            "mask_mod uses `while`, at .*test_functions.py",
         ),
-        ({"score_mod": lambda s, *_: opaque(s)}, "uses `custom_vjp_call`, at .*test_mods.py"),
+        ({"score_mod": lambda s, *_: opaque(s)}, "uses `custom_vjp_call`, at .*test_functions.py"),
         ({"score_mod": lambda s, *_: (jax.debug.print("{}", s), s)[1]}, "uses `debug_"),
         (
             {"score_mod": lambda s, *_: s.astype(jnp.float8_e5m2).astype(s.dtype)},

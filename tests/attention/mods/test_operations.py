@@ -58,7 +58,7 @@ ON_INTEGERS = [
 @pytest.mark.parametrize(
     "dtypes", [("int32", "uint8"), ("int8", "uint32"), ("int64", "uint16"), ("uint64", "int16")], ids="-".join
 )
-@pytest.mark.sampled(0.25)
+@pytest.mark.slow_except("standin-int32-uint8")
 def test_integers(dtypes, implementation):
     def operands(dtype):
         ends = np.iinfo(dtype)
@@ -125,7 +125,7 @@ SMOOTH = {
 
 
 @pytest.mark.parametrize("group", SMOOTH)
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("standin-exponentials")
 def test_smooth_functions_and_their_derivatives(group, implementation):
     points = jnp.linspace(0.0625, 0.9375, 15)
 

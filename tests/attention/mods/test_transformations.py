@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
+from tests.support.compare import assert_close
 from tests.support.xla import programs
 
 BATCH, LENGTH, HEADS = 2, 11, 2
@@ -69,9 +70,7 @@ TRANSFORMATIONS = {
 }
 
 
-def assert_close(got, want):
-    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4 * np.abs(b).max())
+close = functools.partial(assert_close, rtol=1e-4, of_largest=1e-4)
 
 
 @pytest.fixture
@@ -81,9 +80,9 @@ def attend(implementation):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.05)
+@pytest.mark.slow_except("vmap-of-grad-over-a-table")
 def test_matches_the_dense_formula(name, attend):
-    assert_close(*(jax.jit(TRANSFORMATIONS[name](f))(arrays(0)) for f in (attend, dense)))
+    close(*(jax.jit(TRANSFORMATIONS[name](f))(arrays(0)) for f in (attend, dense)))
 
 
 def test_each_head_of_a_vmap_has_its_own_gradient_of_a_shared_table():
@@ -92,11 +91,11 @@ def test_each_head_of_a_vmap_has_its_own_gradient_of_a_shared_table():
 
     table, heads = arrays(0)["gates"][0], arrays(0)["x"][:, :, :1]
     each = jax.jit(jax.grad(loss))
-    assert_close(jax.vmap(each, (None, 0))(table, heads), jnp.stack([each(table, x) for x in heads]))
+    close(jax.vmap(each, (None, 0))(table, heads), jnp.stack([each(table, x) for x in heads]))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("xla-True")
 def test_a_shard_can_add_its_place(check_vma, cpu_implementation):
     def local(a):
         return ours(a, cpu_implementation.replace("ampere", "fma"), first_example=jax.lax.axis_index("data"))
@@ -105,10 +104,10 @@ def test_a_shard_can_add_its_place(check_vma, cpu_implementation):
     specs = dict.fromkeys(SHAPES, jax.P()) | {"x": jax.P("data")}
     sharded = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=jax.P("data"), check_vma=check_vma)
     with jax.default_device("cpu"):
-        assert_close(*(jax.jit(gradient(f))(arrays(0)) for f in (sharded, dense)))
+        close(*(jax.jit(gradient(f))(arrays(0)) for f in (sharded, dense)))
 
 
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("xla")
 def test_export_with_a_table_of_symbolic_size(attend):
     shapes = {"x": "b, t, ...", "gates": "b, t", "table": None, "temperature": None}
     exported = jax.export.export(
@@ -117,4 +116,4 @@ def test_export_with_a_table_of_symbolic_size(attend):
         disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS,
     )(*jax.export.symbolic_args_specs((arrays(0),), (shapes,)))
     reloaded = jax.export.deserialize(exported.serialize())
-    assert_close(reloaded.call(arrays(0)), jax.jit(gradient(dense))(arrays(0)))
+    close(reloaded.call(arrays(0)), jax.jit(gradient(dense))(arrays(0)))

@@ -35,12 +35,13 @@ STANDIN_KERNELS = [
 
 
 def on_standin():
+    """Shapes are drawn until one is small: the stand-in runs one thread at a time."""
     rng = random.Random(0)
     for (forced, features, fixed), long in itertools.product(STANDIN_KERNELS, (False, False, True)):
         cases = (combinations.with_features(rng, features, long, **fixed) for _ in itertools.count())
         yield (
             forced,
-            next(case for case in cases if case.multiplications < OnStandIn.MOST_MULTIPLICATIONS / 2),
+            next(case for case in cases if case.multiplications < 5e7),
         )
 
 
@@ -60,7 +61,8 @@ UNDER_JAX = {
         for i, case in enumerate(cases)
     ],
 )
-@pytest.mark.sampled(0.5)
+# Between them, these two have every option.
+@pytest.mark.slow_except("xla and 641x301x16", "xla and 77x260x20")
 def test_combination(implementation, case):
     assert not check(case, UnderJax(implementation))
 
@@ -90,7 +92,8 @@ def test_tiles_add_in_order(head_dim, options):
 
 
 @pytest.mark.parametrize(("forced", "case"), ON_STANDIN, ids=str)
-@pytest.mark.sampled(0.15)
+# Between them, these two have every option.
+@pytest.mark.slow_except("warp-333x777x16", "turing-77x260x20")
 def test_combination_on_the_standin(forced, case, standin):
     assert not check(case, OnStandIn(standin, forced))
 

@@ -43,7 +43,7 @@ def test_pattern_is_as_defined_for_typed_and_raw_keys():
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("0.1")
 def test_rate_is_true_to_a_part_in_a_thousand(rate):
     # 2^27 weights: the bound is 3.8 standard deviations at the lower rate.
     query, value = jnp.zeros((4096, 8, 1)), jnp.ones((4096, 1, 1))
@@ -57,12 +57,14 @@ def test_broadcast_shares_the_pattern_of_the_first_head():
     np.testing.assert_array_equal(shared, np.tile(philox.kept(KEY, 0.5, (), 1, range(20), 24), (2, 3, 1, 1)))
 
 
+@pytest.mark.slow
 def test_vmap_over_keys_is_as_a_loop():
     keys = jax.random.split(KEY, 3)
     mapped = jax.vmap(lambda rng: factors(rng, 0.5, (2, 2, 20, 24)))(keys) > 0
     np.testing.assert_array_equal(mapped, [philox.kept(rng, 0.5, (2,), 2, range(20), 24) for rng in keys])
 
 
+@pytest.mark.slow
 def test_other_generators_are_as_a_loop_too():
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 2)
     draw = functools.partial(factors, rate=0.5, shape=(2, 2, 20, 24))

@@ -58,6 +58,7 @@ def checked(case, backend, inputs=None, **options):
 
 
 @pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.slow_except("mask")
 def test_rows_with_no_keys(name, backend):
     mask = np.outer(np.arange(8) < 4, np.arange(8) < 4)
     hiding = {"mask": mask, "bias": np.where(mask, 0, -np.inf).astype(np.float32)}[name]
@@ -69,6 +70,7 @@ def test_rows_with_no_keys(name, backend):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow_except("float32")
 def test_bias_rows_of_the_lowest_number(dtype, backend):
     """float32 absorbs the scores into such a row, so the reference is the dense formula in float32."""
     case = small(40, 150, dtype=dtype, bias="ts")
@@ -140,7 +142,7 @@ def test_offsets_beyond_the_range_are_clamped(backend):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("50x77x8")
 def test_broadcasting(case, backend):
     assert not check(case, backend)
 

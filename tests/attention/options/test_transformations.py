@@ -119,19 +119,20 @@ def assert_like_dense(name, attend):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.3)
+@pytest.mark.slow_except("vmap-over-bias", "grad-of-batched-jvp")
 def test_matches_dense_formula(name):
     assert_like_dense(name, ours)
 
 
 @pytest.mark.parametrize("name", ["vmap-of-grad", "grad-of-vmap", "vmap-over-bias"])
-@pytest.mark.sampled(0.2)
+@pytest.mark.slow
 def test_shared_arrays_on_the_standin(name, standin):
     with standin.as_gpu():
         assert_like_dense(name, functools.partial(ours, implementation="cuda:fma"))
 
 
 @pytest.mark.parametrize("shared", [None, "bias", "sinks"])
+@pytest.mark.slow
 def test_vmap_of_grad_over_heads(shared):
     def one_head(x):
         rows = {name: x[name][:, None] for name in ("query", "key", "value")}
@@ -167,6 +168,7 @@ def test_jacobian_in_float16():
     assert np.linalg.norm(jacobian(jax_fmha.attention, np.float16) - want) < 2e-3 * np.linalg.norm(want)
 
 
+@pytest.mark.slow
 def test_padding_does_not_reach_a_traced_scale():
     x = arrays(0)
     scaled = jax.jit(jax.grad(loss(lambda scale: ours(x | {"scale": scale}))))(8**-0.5)

@@ -9,6 +9,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_fmha
 from tests.support.paths import ROOT
@@ -60,6 +61,7 @@ def work(address, process):
         print("same")
 
 
+@pytest.mark.slow
 def test_sharded_step_and_ring():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

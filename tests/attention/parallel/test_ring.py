@@ -31,7 +31,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(0.25)
+@pytest.mark.exhaustive_for(
+    "standin-functions", "standin-huge-scores-that-tie", "standin-offset", "standin-window-both-ways"
+)
+@pytest.mark.slow_except("xla-options", "standin-causal-window")
 def test_matches_the_dense_formula(name, cpu_implementation):
     case = CASES[name]
     assert not violations(
@@ -52,7 +55,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.5)
+@pytest.mark.slow_except("vmap-of-grad")
 def test_transformations(name):
     x = np.random.default_rng(0).standard_normal((2, 16, 2, 8), np.float32)
     with jax.default_device("cpu"):
@@ -133,6 +136,7 @@ def test_outside_shard_map_is_refused():
 
 @pytest.mark.usefixtures("strict_promotion")
 @pytest.mark.parametrize("join", [list, jnp.stack])
+@pytest.mark.slow_except("list")
 def test_merging_gives_attention_over_all_keys(join):
     def in_parts(query, key, value, *, query_offset, **options):
         parts = [

@@ -87,11 +87,12 @@ def run_sharded(case, mode, mesh, axes, implementation):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("name", PLACED)
-@pytest.mark.sampled(0.25)
+# Each kind of mesh axis, options, and the kernels behind the partitioner.
+@pytest.mark.slow_except("xla-gqa", "xla-options-explicit", "standin-mqa-auto")
 def test_matches_the_dense_formula_with_no_gather(name, mode, cpu_implementation):
     case, sizes, *axes = PLACED[name]
     if mode == "manual" and case.mods:
-        pytest.skip("a shard counts from 0; test_mods_transformations.py adds its place")
+        pytest.skip("a shard counts from 0; mods/test_transformations.py adds its place")
     if mode == "manual":  # A shard knows nothing of the others' heads and examples.
         key_heads = 1 if case.heads[1] == 1 else math.lcm(case.heads[1], sizes.get(axes[1], 1))
         case = dataclasses.replace(case, heads=(case.heads[0], key_heads), broadcast_dropout=True)
@@ -146,7 +147,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled(0.25)
+@pytest.mark.slow_except("vmap-over-heads")
 def test_transformations_over_explicit_axes(name):
     x = np.random.default_rng(0).standard_normal((2, 9, 2, 8), np.float32)
     mesh, spec = programs.mesh_of(jax.devices("cpu"), "explicit", **GRID), jax.P("data", None, "model", None)

@@ -14,7 +14,7 @@ from tests.support.attention.case import Case
 from tests.support.backends import adapted
 from tests.support.products import Product
 
-# One pass and several, tails, parts, odd dims and slices.
+# One pass and several, tails, splits, odd dims and slices.
 ALIGNED = [
     Case(300, 270, 64, is_causal=True, heads=(8, 1), batch=(1,)),
     Case(270, 300, 128, batch=(1,)),
@@ -30,7 +30,7 @@ OPTIONS = [
 ]
 # Packed heads and split keys, together and in pages.
 SHORT = [Case(3, 480, 72, heads=(6, 2), is_causal=True, lengths="k", offset="each", mask="bnts", sinks=True)]
-# A split depth, and tails on every side.
+# Split-K, and tails on every side.
 PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]
 
 
@@ -59,7 +59,7 @@ def program(forced):
         return y, pull_back(d_y)
 
     def dense(a):
-        """Tails on every side, with the depth both across and down."""
+        """Tails on every side, with K-major and MN-major operands."""
         implementation = f"cuda:{forced}"
         return [
             jax_fmha.gemm(a, a, **{flip: True}, implementation=implementation)

@@ -32,7 +32,7 @@ class Compiled:
             arguments,
         )
         lowered = function.lower(*types)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, programs.without_compilation_cache():
             hlo = lowered.compile(FUSION_ON | {"xla_dump_to": folder}).as_text()
             dumps = sorted(Path(folder).glob("*-buffer-assignment*.txt"))
             return cls(lowered.as_text(), hlo, "".join(path.read_text() for path in dumps))

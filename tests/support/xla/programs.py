@@ -1,6 +1,7 @@
 """What XLA makes of a function, for the devices at hand or for imagined H100s."""
 
 import collections
+import contextlib
 import functools
 import math
 import re
@@ -8,6 +9,7 @@ import re
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
 
 from jax_fmha._core import auto_axes
 
@@ -30,6 +32,22 @@ COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "r
 @functools.cache
 def imagined_h100s():
     return topologies.get_topology_desc("imagined", "cuda", target_config=H100, topology="1x1x4").devices
+
+
+@contextlib.contextmanager
+def without_compilation_cache():
+    """For a test that reads XLA's dumps: a program from the cache leaves none."""
+
+    def enable(value):
+        jax.config.update("jax_enable_compilation_cache", value)
+        compilation_cache.reset_cache()  # JAX reads the option once.
+
+    before = jax.config.jax_enable_compilation_cache
+    enable(False)
+    try:
+        yield
+    finally:
+        enable(before)
 
 
 def kernel_calls(text):
