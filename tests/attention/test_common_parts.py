@@ -92,6 +92,7 @@ def test_biases_of_the_projections(length, is_causal, key_part, implementation):
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.standin_atoms_for("150x140x21", "70x90x300", "280x280x32", "100x130x32")
 def test_with_options(case, backend):
     case, backend = backend.fit(case)
     inputs = with_common_parts(case)

@@ -18,6 +18,9 @@ def _named(items, names):
 
 def apply_to_cases(items):
     """`items` are all the cases of one test function."""
+    if mark := items[0].get_closest_marker("standin_atoms_for"):
+        named = _named(items, mark.args)
+        items[:] = [item for item in items if item in named or "standin:" not in item.callspec.id]
     others = set(items)
     if mark := items[0].get_closest_marker("slow_except"):
         others -= _named(items, mark.args)

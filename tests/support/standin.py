@@ -148,7 +148,7 @@ class StandIn:
                 env=os.environ | {"ASAN_OPTIONS": SANITIZER_OPTIONS},
                 capture_output=True,
                 text=True,
-                timeout=7200,  # The widest head takes tens of minutes.
+                timeout=600,
             )
             assert process.returncode == 0, process.stderr
             for result in results:

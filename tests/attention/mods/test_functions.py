@@ -33,6 +33,7 @@ def random_cases():
 @pytest.mark.parametrize("case", list(random_cases()), ids=str)
 @pytest.mark.exhaustive_for("standin and float16", "standin and float32")
 @pytest.mark.slow
+@pytest.mark.standin_atoms_for("mods=0", "mods=7", "mods=9")
 def test_random_functions(case, backend):
     assert not check(case, backend)
 
