@@ -53,7 +53,7 @@ def initial_lora_b(shape: tuple[int, ...], rank: int, dtype: DTypeLike) -> Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class Matmul:
     """A layer's options for `x @ kernel + bias`. None stands for Flax's default."""
 
     dtype: DTypeLike | None
@@ -117,17 +117,17 @@ class Product:
 
 
 def apply(
-    product: Product,
+    matmul: Matmul,
     x: Array,
     weight: QuantizedWeight,
     bias: Array | None,
     lora: tuple[Array, Array] | None,
     lora_alpha: float | None,
 ) -> Array:
-    x, y = product(x, weight, bias)
+    x, y = matmul(x, weight, bias)
     if lora is None:
         return y
     a, b = (factor.astype(x.dtype) for factor in lora)
-    dot = functools.partial(jnp.dot, precision=product.precision)
+    dot = functools.partial(jnp.dot, precision=matmul.precision)
     update = sharded_like(y, lambda x, a, b: dot(dot(x, a), b), x, a, b)
     return y + (update if lora_alpha is None else update * (lora_alpha / len(b))).astype(y.dtype)

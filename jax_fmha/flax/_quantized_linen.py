@@ -69,14 +69,14 @@ class QuantizedDense(linen.Module):
             )
         dot_general = self.dot_general if self.dot_general_cls is None else self.dot_general_cls()
         promote = functools.partial(self.promote_dtype, dtype=self.dtype)
-        product = layer.Product(
+        matmul = layer.Matmul(
             self.dtype,
             self.precision,
             self.implementation,
             dot_general=None if dot_general is jax.lax.dot_general else dot_general,
             promote=None if self.promote_dtype is dtypes.promote_dtype else promote,
         )
-        return layer.apply(product, inputs, weight, bias, lora, self.lora_alpha)
+        return layer.apply(matmul, inputs, weight, bias, lora, self.lora_alpha)
 
     @linen.nowrap
     def variables_from(

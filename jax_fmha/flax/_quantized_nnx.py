@@ -220,7 +220,7 @@ class QuantizedLinear(nnx.Module):
         def promote(*arrays: Array | None) -> Any:
             return self.promote_dtype(arrays, dtype=self.dtype)
 
-        product = layer.Product(
+        matmul = layer.Matmul(
             self.dtype,
             self.precision,
             self.implementation,
@@ -230,4 +230,4 @@ class QuantizedLinear(nnx.Module):
         )
         bias = None if self.bias is None else self.bias[...]
         lora = None if self.lora_a is None or self.lora_b is None else (self.lora_a[...], self.lora_b[...])
-        return layer.apply(product, inputs, self.kernel.get_value(), bias, lora, self.lora_alpha)
+        return layer.apply(matmul, inputs, self.kernel.get_value(), bias, lora, self.lora_alpha)
