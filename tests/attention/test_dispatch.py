@@ -181,7 +181,7 @@ def legal_problems():
         def pairs():
             return rng.choice([None, [rng.choice([1, n]) for n in (batches, heads, queries, keys)]])
 
-        names = "bounds", "segments", "softcap", "alibi", "sinks", "dropout"
+        names = "bounds", "segments", "softcap", "alibi", "sinks", "dropout", "traced_scale"
         flags = {name: rng.random() < 0.3 for name in names}
         bias, dtype = pairs(), rng.choice(["float16", "bfloat16", "float32"])
         return plans.extras(pairs(), bias, dtype, bias_gradient=bool(bias) and rng.random() < 0.5, **flags)

@@ -72,7 +72,7 @@ def test_learned_scale_of_unit_vectors(implementation):
     ids=str,
 )
 @pytest.mark.slow_except("70x90x21")
-@pytest.mark.standin_atoms_for("70x90x21", "3x600x64")
+@pytest.mark.standin_atoms_for("70x90x21", "70x90x300", "3x600x64")
 def test_accuracy(case, backend):
     assert not check(case, backend)
 

@@ -109,9 +109,8 @@ def backward_kernels(p, device=H100):
 
 def shift_kernels(p, device=H100):
     operands, attributes, rows = _attention_backward(p)
-    return dry_run(
-        runtime.ATTENTION_SHIFT_GRADIENT, operands, [((*rows, 1), "float32")], attributes, device
-    ).kernels
+    sums = (*rows, 3 if "scale" in operands else 1), "float32"  # A traced scale has a gradient.
+    return dry_run(runtime.ATTENTION_SHIFT_GRADIENT, operands, [sums], attributes, device).kernels
 
 
 def kernels(problem, device=H100):

@@ -132,8 +132,11 @@ std::optional<WarpBackwardConfig> choose_sliced_pass(const AttentionProblem& pro
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   // The addresses of more operands, and a loop within the loop, take as many registers as this many columns.
   constexpr int kOverhead = 64;
-  for (const int slice_width : widths(problem.dtype)) {
-    const int slice = piece(pass.value_gradient ? value_dim : head_dim, slice_width, problem.dtype);
+  std::vector<int> slices = widths(problem.dtype);
+  for (int& slice : slices) slice = piece(pass.value_gradient ? value_dim : head_dim, slice, problem.dtype);
+  // The shift pass computes no columns, and with the scale's gradient it may need their registers.
+  if (pass.gives_shift_gradient()) slices.push_back(16);
+  for (const int slice : slices) {
     for (const int residents : {2, 1, 0}) {
       for (const WarpTiling tiling :
            tilings(problem.dtype, choice.atom, slice + kOverhead, score_blocks(problem, pass))) {
