@@ -70,10 +70,10 @@ def visible_pairs(monkeypatch, **options):
     def count(device, queries, keys, offsets):
         seen[device].append(sum(np.tri(queries, keys, offset).sum() for offset in offsets.ravel()))
 
-    def recording(query, key, value, extras, options):
-        sizes = query.shape[-3], key.shape[-3]
-        jax.debug.callback(count, jax.lax.axis_index("sequence"), *sizes, extras.query_offset)
-        return forward(query, key, value, extras, options=options)
+    def recording(arrays, options):
+        sizes = arrays["query"].shape[-3], arrays["key"].shape[-3]
+        jax.debug.callback(count, jax.lax.axis_index("sequence"), *sizes, arrays["query_offset"])
+        return forward(arrays, options)
 
     forward = portable.forward
     monkeypatch.setattr(portable, "forward", recording)
