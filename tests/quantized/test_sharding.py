@@ -132,7 +132,7 @@ def test_quantize_dequantize_and_lora_keep_explicit_sharding(spec):
     with jax.set_mesh(mesh):
         lora = jax.device_put(a, jax.P("model")), jax.device_put(b, jax.P())
         y = _quantized_layer.apply(
-            _quantized_layer.Product(*[None] * 5),
+            _quantized_layer.Matmul(*[None] * 5),
             jax.device_put(x, jax.P(None, "model")),
             weight,
             None,
