@@ -10,21 +10,39 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// The outer axes of a [batch, row, head, column] array. Strides count vectors of all the columns, so arrays
+// that differ only in those share them.
+struct Extents {
+  int rows, row_stride, head_stride;
+  i64 batch_stride;
+
+  // With `heads_first`, it is stored as [batch, head, row, column].
+  FMHA_CONSTEXPR static Extents dense(int rows, int heads, bool heads_first = false) {
+    return {rows, heads_first ? 1 : heads, heads_first ? rows : 1, i64(rows) * heads};
+  }
+  FMHA_CONSTEXPR i64 index(int batch, int row, int head) const {
+    return batch * batch_stride + i64(row) * row_stride + i64(head) * head_stride;
+  }
+};
+
 // The TMA coordinates of one batch's rows.
 //
 // A tensor map has one row bound for all batches. For variable lengths (a "ragged" map) that bound is kEnd,
 // and each batch's rows are shifted to end there, so rows past its length load as zeros. The head axis spans
-// the whole array, and selects where the batch ends. The batch axis subtracts the kEnd rows again, by
-// wrapping round 2^64: moving the map's base address back instead makes loads fault.
+// all the array's vectors, and selects where a head's rows end. The batch axis subtracts the kEnd rows again,
+// by wrapping round 2^64: moving the map's base address back instead makes loads fault.
 struct MapRows {
   static constexpr int kEnd = 1 << 30;
 
-  int batch, shift, head_shift;  // The shifts are added to a row and to a head.
+  int batch, shift;  // The shift is added to a row.
+  int first_head, head_step;
 
   template <bool kRagged>
-  FMHA_CONSTEXPR static MapRows of(int batch, int rows, int heads, int length) {
-    return kRagged ? MapRows{kEnd, kEnd - length, (batch * rows + length) * heads} : MapRows{batch, 0, 0};
+  FMHA_CONSTEXPR static MapRows of(int batch, const Extents& extents, int length) {
+    if constexpr (!kRagged) return {batch, 0, 0, 1};
+    return {kEnd, kEnd - length, int(extents.index(batch, length, 0)), extents.head_stride};
   }
+  FMHA_CONSTEXPR int head(int index) const { return first_head + index * head_step; }
   FMHA_CONSTEXPR static i64 ragged_batch_stride(i64 row_bytes) { return (1ll << 34) - row_bytes; }
 };
 
@@ -47,15 +65,6 @@ struct GlobalMatrix {
   const char* data;
   int rows, columns;
   BatchMap batches;
-};
-
-// The outer axes of a dense [batch, row, head, ...] array.
-struct Extents {
-  int rows, heads;
-
-  FMHA_CONSTEXPR i64 index(int batch, int row, int head) const {
-    return (i64(batch) * rows + row) * heads + head;
-  }
 };
 
 }  // namespace fmha

@@ -29,6 +29,22 @@ Size Array::batch_size(int own_dims) const {
   return count;
 }
 
+Extents Array::extents() const { return strides ? *strides : Extents::dense(last(3), last(2)); }
+
+void Array::swap_rows_and_heads() {
+  const Extents stored = extents();
+  strides = {int(last(2)), stored.head_stride, stored.row_stride, stored.batch_stride};
+  std::swap(dims.end()[-3], dims.end()[-2]);
+  if (!symbolic_dims.empty()) std::swap(symbolic_dims.end()[-3], symbolic_dims.end()[-2]);
+}
+
+void Array::keep_heads(i64 first, i64 count) {
+  strides = extents();
+  if (data) data = static_cast<char*>(data) + strides->index(0, 0, first) * last(1) * value_bytes;
+  dims.end()[-2] = count;
+  if (!symbolic_dims.empty()) symbolic_dims.end()[-2] = count;
+}
+
 bool Array::rows_are_aligned() const {
   return !present() || uintptr_t(data) % access_bytes(int(last(1) % 16 + 16) * value_bytes) == 0;
 }

@@ -6,18 +6,20 @@
 #include <span>
 #include <vector>
 
-#include "base/batch_map.h"
+#include "base/tensor.h"
 #include "host/size.h"
 
 namespace fmha {
 
-// A dense array. An absent operand is an empty one. Errors are std::invalid_argument.
+// An array, dense unless it has `strides`. An absent operand is an empty one. Errors are
+// std::invalid_argument.
 struct Array {
   void* data = nullptr;
   int value_bytes = 0;
   std::optional<DType> known_type = {};
   std::vector<i64> dims = {};
   std::vector<Size> symbolic_dims = {};  // Empty unless one is a symbol. Each symbol is then 2 in `dims`.
+  std::optional<Extents> strides = {};
 
   i64 size() const;
   i64 bytes() const { return size() * value_bytes; }
@@ -29,6 +31,11 @@ struct Array {
   // Like `last` and the product of `batch`, with any symbols.
   Size last_size(int back) const;
   Size batch_size(int own_dims) const;
+
+  // These are for [..., row, head, column]. The last two make it a view, and move no data.
+  Extents extents() const;
+  void swap_rows_and_heads();
+  void keep_heads(i64 first, i64 count);
 
   // An array can be a slice of a larger buffer, and kernels use the widest accesses that a row allows.
   bool rows_are_aligned() const;

@@ -89,7 +89,7 @@ struct Operation {
   std::span<const Operand> operands;
   bool is_backward;
   std::vector<std::string> attributes;
-  void (*handle)(const Call&);  // Its operands are by then one for each row of the table.
+  void (*handle)(Call&);  // Its operands are by then one for each row of the table.
 
   // Operands beyond those of the table are ignored. A caller can alias them to the results, to choose what
   // that memory holds beforehand.

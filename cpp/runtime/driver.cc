@@ -170,11 +170,13 @@ TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragg
   static const Call<TensorMap*, int, u32, const void*, const i64*, const i64*, const int*, const int*, int,
                     int, int, int>
       encode("cuTensorMapEncodeTiled");
-  const i64 head_bytes = shape.columns * box.value_bytes, row_bytes = shape.heads * head_bytes;
-  const i64 sizes[] = {shape.columns, ragged ? (shape.batches * shape.rows + 1) * shape.heads : shape.heads,
+  const Extents& extents = shape.extents;
+  const i64 vector_bytes = shape.columns * box.value_bytes, row_bytes = extents.row_stride * vector_bytes;
+  const i64 sizes[] = {shape.columns, ragged ? extents.index(shape.batches, 1, 0) : shape.heads,
                        ragged ? MapRows::kEnd : shape.rows, ragged ? MapRows::kEnd + 1 : shape.batches};
-  const i64 strides[] = {head_bytes, row_bytes,
-                         ragged ? MapRows::ragged_batch_stride(row_bytes) : shape.rows * row_bytes};
+  const i64 strides[] = {
+      ragged ? vector_bytes : extents.head_stride * vector_bytes, row_bytes,
+      ragged ? MapRows::ragged_batch_stride(row_bytes) : extents.batch_stride * vector_bytes};
   const int box_sizes[] = {box.columns, 1, box.rows, 1}, steps[] = {1, 1, 1, 1};
   const int unsigned_type = box.value_bytes / 2;  // CUtensorMapDataType: UINT8 = 0, UINT16 = 1, UINT32 = 2.
   TensorMap map;

@@ -38,9 +38,10 @@ struct Launch {
 void launch(Function function, Launch shape, Stream stream, const void* params);
 void clear_bytes(void* first, size_t count, Stream stream);
 
-// A dense [batches, rows, heads, columns] array.
+// A [batches, rows, heads, columns] array.
 struct ArrayShape {
   i64 batches, rows, heads, columns;
+  Extents extents = Extents::dense(rows, heads);
 };
 
 // A TMA descriptor (CUtensorMap) for such an array, with a box of one head. MapRows explains "ragged".

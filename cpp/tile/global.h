@@ -19,7 +19,7 @@ class GlobalRows {
   template <class Void>
   FMHA_DEVICE GlobalRows(Void* array, Extents extents, int batch, int row, int head)
       : first_(static_cast<T*>(array) + extents.index(batch, row, head) * kDim),
-        stride_(i64(extents.heads) * kDim),
+        stride_(i64(extents.row_stride) * kDim),
         count_(extents.rows - row) {}
 
   FMHA_DEVICE GlobalRows from(int row) const {

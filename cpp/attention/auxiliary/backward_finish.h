@@ -38,8 +38,7 @@ struct BackwardFinish {
     }
 
     const float scale = params.scales ? params.scale * load_operand(params.scales + batch) : params.scale;
-    const Extents extents{params.queries, params.scratch.heads};
-    const GlobalRows<u16, kConfig.head_dim> rows(params.query_gradient, extents, batch, query, head);
+    const GlobalRows<u16, kConfig.head_dim> rows(params.query_gradient, params.extents, batch, query, head);
     store_pairs<kDims>(rows, first_dim, [&](int i) {
       // Register i is for the (i / 2)th 8 dims and the (i % 2)th 8 queries.
       const float* pair = runs[i / 4][i % 2] + i / 2 % 2 * 2;

@@ -26,10 +26,9 @@ class BackwardPrepare {
               batch = index / heads / blocks;
     const int query = first_query + ptx::thread_index() / kLanesPerQuery;
     const bool in_bounds = query < params.queries, leader = ptx::thread_index() % kLanesPerQuery == 0;
-    const Extents extents{params.queries, scratch.heads};
-    const i64 row = extents.index(batch, query, head);
+    const i64 row = Extents::dense(params.queries, scratch.heads).index(batch, query, head);
     const auto row_in = [&](const void* array, const BatchMap& batches) {
-      const i64 own = extents.index(batches.of_operand<kConfig.sharing>(batch), query, head);
+      const i64 own = params.output_extents.index(batches.of_operand<kConfig.sharing>(batch), query, head);
       return static_cast<const Value*>(array) + own * kConfig.value_dim;
     };
 

@@ -66,8 +66,8 @@ class FindKeyCenter {
  private:
   FMHA_DEVICE FindKeyCenter(const Params& params, int first_column)
       : params_(params),
-        keys_(params.key, params.extents, ptx::block_index() / params.extents.heads, 0,
-              ptx::block_index() % params.extents.heads),
+        keys_(params.key, params.extents, ptx::block_index() / params.heads, 0,
+              ptx::block_index() % params.heads),
         first_column_(first_column) {}
 
   // Stores the center, and returns whether the common component is large.

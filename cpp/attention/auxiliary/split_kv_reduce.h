@@ -76,7 +76,8 @@ class SplitKvReduce {
     const float normaliser = row.finalize(length);
     if (run == 0) row.store_lse(params.lse);
     const auto store_run = [&](void* array, float factor) {
-      Element<kType>* output = static_cast<Element<kType>*>(array) + i64(index) * kDim + run * kRun;
+      Element<kType>* output = static_cast<Element<kType>*>(array) +
+                               params.output_extents.index(batch, query, head) * kDim + run * kRun;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         if (run * kRun + i < kDim) output[i] = rounded(merged.output.x[i] * factor);

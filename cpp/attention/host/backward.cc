@@ -10,10 +10,12 @@ namespace {
 
 struct Gradients {
   void* query;  // Or that of the shift.
+  Extents query_extents;
   void *key = nullptr, *value = nullptr;
+  Extents key_extents = {};  // And the value's.
 };
 
-AttentionCall backward_call(const Call& call) {
+AttentionCall backward_call(Call& call) {
   AttentionCall given(call);
   require(!given.problem.page_size, "the backward kernels take no pages");
   return given;
@@ -39,6 +41,7 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
   launch(plan.prepare, given.stream,
          PrepareParams{.output = given["output"].data,
                        .output_gradient = given["d_output"].data,
+                       .output_extents = given["output"].extents(),
                        .output_batches = given.batches_of(given["output"]),
                        .output_gradient_batches = given.batches_of(given["d_output"]),
                        .lse = given["lse"].as<float>(),
@@ -59,6 +62,7 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
         problem.backward_features(pass).key_flags ? &scratch.header->has_flagged_head : nullptr;
     const BackwardJob job{.qk_gradient = by_keys ? gradients.key : gradients.query,
                           .value_gradient = gradients.value,
+                          .gradient_extents = by_keys ? gradients.key_extents : gradients.query_extents,
                           .scratch = scratch,
                           .schedule = scheduled.schedule,
                           .band = band,
@@ -83,6 +87,7 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
     launch(
         *plan.finish, given.stream,
         FinishParams{.query_gradient = static_cast<u16*>(gradients.query),
+                     .extents = gradients.query_extents,
                      .scratch = scratch,
                      .queries = int(problem.queries),
                      .batches = int(problem.batches),
@@ -91,16 +96,38 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
   }
 }
 
-// The results are dQ; dK and dV as [..., key, head, split, column]; the bias's gradient; and each table's, as
-// [..., copy, value]. An absent one is not wanted.
-void attention_backward(const Call& call) {
+// dQ is stored as Q is, so with fused QKV its array has room for dK and dV. They go there, unless they have
+// arrays of their own: [..., key, head, split, column], or with heads first [..., head, split, key, column].
+Gradients gradients_in(const AttentionCall& given, std::span<const Array> results) {
+  const AttentionProblem& problem = given.problem;
+  const auto part = [&](HeadLayout::Part which) {
+    Array view = results[0];
+    given.layout.select(view, which);
+    return view;
+  };
+  const bool in_qkv = problem.fused_qkv && !results[1].present();
+  const Array d_query = part(HeadLayout::kQuery), d_key = in_qkv ? part(HeadLayout::kKey) : results[1],
+              d_value = in_qkv ? part(HeadLayout::kValue) : results[2];
+  const i64 query_rows = problem.batches * problem.queries * problem.query_heads;
+  const i64 key_heads = problem.key_heads * problem.dkv_splits;
+  const i64 key_column_bytes = problem.batches * problem.keys * key_heads *
+                               bytes_of(problem.dkv_splits > 1 ? DType::kFloat32 : problem.dtype);
+  return {d_query.rows_to_write(query_rows * problem.head_dim * bytes_of(problem.dtype)), d_query.extents(),
+          d_key.rows_to_write(key_column_bytes * problem.head_dim),
+          d_value.rows_to_write(key_column_bytes * problem.value_dim),
+          in_qkv ? d_key.extents() : Extents::dense(problem.keys, key_heads, given.layout.heads_first)};
+}
+
+// The results are dQ, dK and dV; the bias's gradient; and each table's, as [..., copy, value]. An absent one
+// of the last two kinds is not wanted.
+void attention_backward(Call& call) {
   AttentionCall given = backward_call(call);
   AttentionProblem& problem = given.problem;
-  const Array &d_query = call.results.at(0), &d_key = call.results.at(1), &d_value = call.results.at(2),
-              &d_bias = call.results.at(3);
+  const Array &d_key = call.results.at(1), &d_bias = call.results.at(3);
   const auto d_tables = std::span(call.results).first(call.results.size() - 1).subspan(4);
   require(d_tables.size() <= Tables::kMost, "a call has too many tables");
-  problem.dkv_splits = d_key.last(2);
+  if (d_key.present() || !problem.fused_qkv)
+    problem.dkv_splits = d_key.last(given.layout.heads_first ? 3 : 2);
   problem.features.bias_gradient = d_bias.present();
   problem.allow(given.batches_of(d_bias));
   for (const Array& d_table : d_tables) problem.allow(given.batches_of(d_table, 2));
@@ -112,12 +139,6 @@ void attention_backward(const Call& call) {
   }
   if (!plan) return;
 
-  const i64 query_rows = problem.batches * problem.queries * problem.query_heads;
-  const i64 key_column_bytes = problem.batches * problem.keys * problem.key_heads * problem.dkv_splits *
-                               bytes_of(problem.dkv_splits > 1 ? DType::kFloat32 : problem.dtype);
-  const Gradients gradients{d_query.rows_to_write(query_rows * problem.head_dim * bytes_of(problem.dtype)),
-                            d_key.rows_to_write(key_column_bytes * problem.head_dim),
-                            d_value.rows_to_write(key_column_bytes * problem.value_dim)};
   Extras extras = given.extras();
   // Kernels add to these atomically.
   extras.bias_gradient = d_bias.rows_to_write<float>(d_bias.size() * sizeof(float));
@@ -132,11 +153,11 @@ void attention_backward(const Call& call) {
     runtime::clear_bytes(table.gradient, d_tables[i].bytes(), call.stream);
     extras.tables.gradient_batches = given.batches_of(d_tables[i], 2);  // The same for all.
   }
-  launch_backward(given, *plan, extras, gradients, call.results.back());
+  launch_backward(given, *plan, extras, gradients_in(given, call.results), call.results.back());
 }
 
 // The result is [..., query, head, 1], or has the three columns of DsRowSums.
-void attention_shift_gradient(const Call& call) {
+void attention_shift_gradient(Call& call) {
   AttentionCall given = backward_call(call);
   AttentionProblem& problem = given.problem;
   problem.features.scale_gradient = call.results.at(0).last(1) > 1;
@@ -146,7 +167,7 @@ void attention_shift_gradient(const Call& call) {
 
   const i64 rows = problem.batches * problem.queries * problem.query_heads;
   void* sums = call.results[0].values_to_write<float>(rows * (problem.features.scale_gradient ? 3 : 1));
-  launch_backward(given, *plan, given.extras(), {sums}, call.results.back());
+  launch_backward(given, *plan, given.extras(), {sums, call.results[0].extents()}, call.results.back());
 }
 
 }  // namespace

@@ -9,15 +9,23 @@ namespace fmha {
 TensorMap Side::tensor_map(const Array& array, int box_rows) const {
   return runtime::make_tensor_map(array.data,
                                   {array.size() / (array.last(3) * array.last(2) * array.last(1)),
-                                   array.last(3), array.last(2), array.last(1)},
+                                   array.last(3), array.last(2), array.last(1), array.extents()},
                                   {box_rows, swizzle::kSlabColumns, 2, true}, ragged);
 }
 
-AttentionCall::AttentionCall(const Call& call)
+AttentionCall::AttentionCall(Call& call)
     : attributes(call.attributes<AttentionAttributes>()),
+      layout(call.attributes<HeadLayout>()),
       stream(call.stream),
       call_(call),
       batch_(call.results.at(0).batch(3)) {
+  const auto select = [&](OperandName<kAttentionOperands> name, HeadLayout::Part part) {
+    layout.select(call.operands[name.row], part);
+  };
+  select("query", HeadLayout::kQuery), select("key", HeadLayout::kKey), select("value", HeadLayout::kValue);
+  select("output", HeadLayout::kWhole), select("d_output", HeadLayout::kWhole);
+  require(!attributes.page_size || layout == HeadLayout{}, "pages have only the default layout");
+
   const AttentionCall& self = *this;
   const Array &query = self["query"], &value = self["value"];
   const i64 keys = attributes.page_size ? self["page_table"].last(1) * attributes.page_size : value.last(3);
@@ -33,6 +41,7 @@ AttentionCall::AttentionCall(const Call& call)
              .window_left = attributes.window_left,
              .window_right = attributes.window_right,
              .page_size = attributes.page_size,
+             .fused_qkv = layout.qkv_key_heads != 0,
              .causal = attributes.causal,
              .reproducible = attributes.reproducible,
              .full_precision = attributes.full_precision,
@@ -62,6 +71,7 @@ Features AttentionCall::features() const {
   const AttentionCall& self = *this;
   const Array& bias = self["bias"];
   return {.bounds = self["bounds"].present(),
+          .traced_window = self["window"].present(),
           .segments = self["query_segments"].present(),
           .mask = self["mask"].present(),
           .softcap = attributes.softcap != 0,
@@ -92,7 +102,8 @@ Extras AttentionCall::extras() const {
                 .dropout_threshold = u32(attributes.dropout_threshold),
                 .kept_scale = attributes.kept_scale,
                 .origins = self["origins"].as<Origin>(),
-                .scales = self["scale"].as<float>()};
+                .scales = self["scale"].as<float>(),
+                .windows = self["window"].as<Window>()};
   for (int i = 0; i < Tables::kMost && table(i).present(); ++i)
     extras.tables.of[i] = {table(i).data, nullptr, int(table(i).last(1)), 0, batches_of(table(i), 1)};
   return extras;

@@ -1,6 +1,7 @@
 // From the arrays and attributes of an attention call to its problem, and to what its kernels are told.
 #pragma once
 
+#include "attention/host/layout.h"
 #include "attention/host/operands.h"
 #include "attention/host/plan/schedule.h"
 #include "attention/params/forward.h"
@@ -15,7 +16,7 @@ struct Side {
   SideBatches batches;
   bool ragged;  // TMA stops at each batch's own length; see MapRows.
 
-  Extents extents() const { return {int(qk.last(3)), int(qk.last(2))}; }
+  SideExtents extents() const { return {qk.extents(), vdo.extents()}; }
   TensorMap qk_map(int box_rows) const { return tensor_map(qk, box_rows); }
   TensorMap vdo_map(int box_rows) const { return tensor_map(vdo, box_rows); }
 
@@ -23,12 +24,13 @@ struct Side {
   TensorMap tensor_map(const Array& array, int box_rows) const;
 };
 
-// The first result has the call's batch dims.
+// The first result has the call's batch dims. The call's operands become the views that HeadLayout gives.
 class AttentionCall {
  public:
-  explicit AttentionCall(const Call& call);
+  explicit AttentionCall(Call& call);
 
   const AttentionAttributes attributes;
+  const HeadLayout layout;
   const runtime::Stream stream;
   AttentionProblem problem;
 

@@ -17,13 +17,14 @@ PageTable page_table(const AttentionCall& given) {
 }
 
 // The results are the output, the LSE and lse_lo, and with dropout perhaps the output before its scale.
-void attention_forward(const Call& call) {
+void attention_forward(Call& call) {
   const AttentionCall given(call);
   const AttentionProblem& problem = given.problem;
   const ForwardPlan* plan = plan_to_launch<plan_forward>(call, problem);
   if (call.dry_run) call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths());
   if (!plan) return;
 
+  given.layout.select(call.results[0], HeadLayout::kWhole);
   const i64 rows = problem.batches * problem.queries * problem.query_heads;
   const i64 output_bytes = rows * problem.value_dim * bytes_of(problem.dtype);
   const bool wants_unscaled = call.results.size() > 4;
@@ -47,7 +48,10 @@ void attention_forward(const Call& call) {
       .extras = given.with_block_mask(extras, scheduled, problem.band(), scratch + kForwardBlockMaskOffset),
       .query_batches = queries.batches.qk,
       .key_batches = keys.batches.qk,
-      .value_batches = keys.batches.vdo};
+      .value_batches = keys.batches.vdo,
+      .query_extents = queries.qk.extents(),
+      .key_extents = keys.qk.extents(),
+      .output_extents = queries.vdo.extents()};
   const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
   u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
   if (tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), call.stream);
@@ -56,7 +60,7 @@ void attention_forward(const Call& call) {
           {given, scheduled, queries, keys, job, page_table(given), split, tile_counter, unscaled_output});
   if (plan->split_kv) {
     launch(plan->split_kv->reduce, call.stream,
-           SplitKvReduceParams{output, lse, job.extras, split, int(problem.batches),
+           SplitKvReduceParams{output, job.output_extents, lse, job.extras, split, int(problem.batches),
                                plan->split_kv->column_lanes, unscaled_output});
   }
 }

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "attention/host/layout.h"
 #include "host/launch.h"
 #include "host/operations.h"
 
@@ -52,7 +53,8 @@ KeyCenterPlan plan_key_center(const KeyCenterProblem& problem, const Device& dev
 }
 
 // The results are `centers` and `flags`, as in KeyCenterParams.
-void attention_key_center(const Call& call) {
+void attention_key_center(Call& call) {
+  call.attributes<HeadLayout>().select(call.operands[0], HeadLayout::kKey);
   const Operands<kKeyCenterOperands> given{call.operands};
   const Array &key = given["key"], &seen = given["seen"];
   call.check_operands(kKeyCenterOperands, key.batch(3), {});
@@ -70,7 +72,8 @@ void attention_key_center(const Call& call) {
                          .seen = seen.as<bool>(),
                          .centers = call.results.at(0).rows_to_write(key.bytes() / keys),
                          .flags = call.results.at(1).values_to_write<bool>(problem.heads),
-                         .extents = {keys, int(key.last(2))},
+                         .extents = key.extents(),
+                         .heads = int(key.last(2)),
                          .reach = reach,
                          .groups = groups,
                          .group_size = ceil_div(reach, groups)});

@@ -9,6 +9,7 @@ namespace fmha {
 constexpr Operand table_operand(const char* name) { return {name, "?", "any", false, true, false, "tables"}; }
 
 // T queries and S keys; N query heads and K key heads; head dims H and V. R is S, or the rows of a page pool.
+// Q, K, V and O may be stored in other ways; see HeadLayout.
 inline constexpr Operand kAttentionOperands[] = {
     {.name = "query", .axes = "TNH", .dtype = "first", .required = true, .broadcasts = true},
     {.name = "key", .axes = "RKH", .dtype = "first", .required = true, .broadcasts = true},
@@ -54,6 +55,8 @@ inline constexpr Operand kAttentionOperands[] = {
     {.name = "scale", .axes = "", .dtype = "float32", .announced_by = "has_scales"},  // If it is traced.
     {.name = "key_center", .axes = "1KH", .dtype = "first", .announced_by = "has_key_centers"},
     {.name = "key_flags", .axes = "1K1", .dtype = "uint8", .announced_by = "has_key_flags"},
+    // A traced window's left and right sides. It narrows that of the attributes.
+    {.name = "window", .axes = "2", .dtype = "int32", .announced_by = "has_windows"},
 };
 
 // One that a call lacks is zero, so for a new one zero must mean what calls did before.

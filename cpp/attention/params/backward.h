@@ -33,11 +33,15 @@ struct Pass {
 struct SideBatches {
   BatchMap qk, vdo;
 };
+struct SideExtents {
+  Extents qk, vdo;
+};
 
 // A pass's parameters, besides the addresses of Q, K, V and dO.
 struct BackwardJob {
   void* qk_gradient;  // dK if K is stationary; otherwise dQ, or the shift pass's row sums.
   void* value_gradient;
+  Extents gradient_extents;  // Of both. The heads are the schedule's.
   BackwardScratch scratch;
   Schedule schedule;  // Its heads are the stationary side's, times `splits`.
   Band band;          // Its rows are the stationary side's.
@@ -51,8 +55,6 @@ struct BackwardJob {
   const bool* key_flags;    // [batch, key head]
   int key_heads;
   const float* lse_gradient;  // Null for zeros.
-
-  FMHA_CONSTEXPR Extents gradient_extents() const { return {band.rows, schedule.heads}; }
 
   FMHA_CONSTEXPR int stationary_head(Pass pass, WorkTile work) const {
     return floor_div(work.head, splits_of(pass));
@@ -112,6 +114,7 @@ struct PrepareConfig {
 
 struct PrepareParams {
   const void *output, *output_gradient;
+  Extents output_extents;  // Of both.
   BatchMap output_batches, output_gradient_batches;
   const float* lse;
   const float* lse_gradient;  // Null for zeros.
@@ -134,6 +137,7 @@ struct FinishConfig {
 
 struct FinishParams {
   u16* query_gradient;
+  Extents extents;
   BackwardScratch scratch;
   int queries, batches;
   float scale;

@@ -33,9 +33,15 @@ struct Band {
             clamp(low + offset, -kUnlimited, kUnlimited), clamp(high + offset, -kUnlimited, kUnlimited)};
   }
 
+  // Its cells with -left <= column - row <= right. There may be none.
+  FMHA_CONSTEXPR Band narrowed(int left, int right) const {
+    return {rows, columns, greatest(low, -clamp(left, -kUnlimited, kUnlimited)),
+            least(high, greatest(right, -kUnlimited))};
+  }
+
   FMHA_CONSTEXPR Band transposed() const { return {columns, rows, -high, -low}; }
 
-  // The columns that at least one of these rows sees.
+  // The columns that at least one of these rows sees. If low > high, there may be more.
   FMHA_CONSTEXPR Span seen_by_any(Span some) const {
     const int end = least(some.end, rows);
     if (end <= some.begin) return {0, 0};

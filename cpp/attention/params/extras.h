@@ -20,7 +20,7 @@ struct BiasFormat {
 };
 
 struct Features {
-  bool bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale;
+  bool bounds, traced_window, segments, mask, softcap, alibi, sinks, dropout, traced_scale;
   bool centers_keys;    // Subtracts the keys' center when computing dQ.
   bool scale_gradient;  // From the shift pass.
   bool key_flags;       // The shift pass takes only flagged heads, and corrects delta itself.
@@ -30,8 +30,8 @@ struct Features {
   Sharing sharing;
   // See attention/softmax/pack_gqa.h.
   int packed_gqa_heads = 1;
-  FMHA_FIELDS(Features, bounds, segments, mask, softcap, alibi, sinks, dropout, traced_scale, centers_keys,
-              scale_gradient, key_flags, bias, bias_gradient, mods, sharing, packed_gqa_heads);
+  FMHA_FIELDS(Features, bounds, traced_window, segments, mask, softcap, alibi, sinks, dropout, traced_scale,
+              centers_keys, scale_gradient, key_flags, bias, bias_gradient, mods, sharing, packed_gqa_heads);
 
   FMHA_CONSTEXPR bool has_block_mask() const { return segments || mask || mods.mask; }
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present || mods.score; }
@@ -40,6 +40,10 @@ struct Features {
 // One batch's sequence lengths and query offset.
 struct Bounds {
   int queries, keys, offset;
+};
+
+struct Window {
+  int left, right;
 };
 
 // An array that broadcasts to [batch, head, query, key].
@@ -73,7 +77,8 @@ struct Extras {
   BlockMask block_mask;
   const Origin* origins;  // [batch, head]
   Tables tables;
-  const float* scales;  // [batch]
+  const float* scales;    // [batch]
+  const Window* windows;  // [batch]
 
   FMHA_CONSTEXPR i64 head_index(int batch, int head) const { return i64(batch) * heads + head; }
   FMHA_CONSTEXPR i64 query_index(int batch, int query, int head) const {
@@ -92,7 +97,11 @@ struct Extras {
 
   // `whole` is the band of the arrays' sizes, at no offset.
   template <Features kFeatures, bool kTransposed>
-  FMHA_CONSTEXPR Band band_of(const Band& whole, int batch) const {
+  FMHA_CONSTEXPR Band band_of(Band whole, int batch) const {
+    if constexpr (kFeatures.traced_window) {
+      const Window own = load_operand(windows + batch);
+      whole = kTransposed ? whole.narrowed(own.right, own.left) : whole.narrowed(own.left, own.right);
+    }
     if constexpr (!kFeatures.bounds) return whole;
     const Bounds own = load_operand(bounds + batch);
     const int offset = query_offset<kFeatures>(batch);

@@ -15,8 +15,8 @@ struct ForwardJob {
   float scale;
   Extras extras;
   BatchMap query_batches, key_batches, value_batches;
+  Extents query_extents, key_extents, output_extents;  // The key's are also the value's, and may be a pool's.
 
-  FMHA_CONSTEXPR Extents query_extents() const { return {band.rows, extras.heads}; }
   FMHA_CONSTEXPR int key_head(WorkTile work) const { return floor_div(work.head, group); }
 
   template <Features kFeatures>

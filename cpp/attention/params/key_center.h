@@ -24,6 +24,7 @@ struct KeyCenterParams {
   void* centers;     // [batch, head, dim]
   bool* flags;       // [batch, head]: whether the component is large enough to need the shift pass.
   Extents extents;
+  int heads;
   int reach, groups, group_size;  // The first and the last seen key of each group are sampled.
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params/extras.h"
+#include "base/tensor.h"
 
 namespace fmha {
 
@@ -60,6 +61,7 @@ struct SplitKvReduceConfig {
 
 struct SplitKvReduceParams {
   void* output;
+  Extents output_extents;
   float* lse;
   Extras extras;
   SplitKv split_kv;

@@ -74,10 +74,10 @@ class BackwardSm90 {
   struct SideMapRows {
     MapRows qk, vdo;
 
-    FMHA_DEVICE SideMapRows(const SideBatches& batches, int batch, int rows, int heads, int length)
-        : qk(MapRows::of<kFeatures.bounds>(batches.qk.of_operand<kFeatures.sharing>(batch), rows, heads,
+    FMHA_DEVICE SideMapRows(const SideBatches& batches, const SideExtents& extents, int batch, int length)
+        : qk(MapRows::of<kFeatures.bounds>(batches.qk.of_operand<kFeatures.sharing>(batch), extents.qk,
                                            length)),
-          vdo(MapRows::of<kFeatures.bounds>(batches.vdo.of_operand<kFeatures.sharing>(batch), rows, heads,
+          vdo(MapRows::of<kFeatures.bounds>(batches.vdo.of_operand<kFeatures.sharing>(batch), extents.vdo,
                                             length)) {}
   };
 
@@ -136,10 +136,10 @@ class BackwardSm90 {
           if (state.steps_left <= 1) prefetch_next();
           if (state.steps_left == 0) return;
           const Band band = job_.band_of<kFeatures, kPass>(work);
-          const SideMapRows stationary(job_.stationary_batches, work.batch, job_.band.rows,
-                                       params_.stationary_heads, band.rows);
-          const SideMapRows streamed(job_.streamed_batches, work.batch, job_.band.columns,
-                                     params_.streamed_heads, band.columns);
+          const SideMapRows stationary(job_.stationary_batches, params_.stationary_extents, work.batch,
+                                       band.rows);
+          const SideMapRows streamed(job_.streamed_batches, params_.streamed_extents, work.batch,
+                                     band.columns);
           const int stationary_row = work.tile * kStationaryRows + stationary.qk.shift,
                     stationary_head = job_.stationary_head(kPass, work);
           const int first_head = job_.first_streamed_head(kPass, work);
@@ -152,16 +152,16 @@ class BackwardSm90 {
           };
           // The stationary tiles' stages are released late, so the first step's tiles are loaded before them.
           StationaryQkTile::prefetch(params_.stationary_qk, stationary.qk.batch, stationary_row,
-                                     stationary_head + stationary.qk.head_shift);
+                                     stationary.qk.head(stationary_head));
           if constexpr (kNeedsDs)
             StationaryVdoTile::prefetch(params_.stationary_vdo, stationary.vdo.batch, stationary_row,
-                                        stationary_head + stationary.vdo.head_shift);
+                                        stationary.vdo.head(stationary_head));
           load_step();
           if constexpr (kNeedsDs)
             stationary_vdo_.load(params_.stationary_vdo, stationary.vdo.batch, stationary_row,
-                                 stationary_head + stationary.vdo.head_shift);
+                                 stationary.vdo.head(stationary_head));
           stationary_qk_.load(params_.stationary_qk, stationary.qk.batch, stationary_row,
-                              stationary_head + stationary.qk.head_shift);
+                              stationary.qk.head(stationary_head));
 #pragma unroll 1
           for (mainloop.advance(state); state.steps_left > 0; mainloop.advance(state)) {
             if (state.steps_left == 1) prefetch_next();
@@ -174,14 +174,13 @@ class BackwardSm90 {
     auto& lse_delta = shared_.lse_delta[streamed_qk_.stage()];
     streamed_qk_.fill([&](StreamedQkTile& tile, ptx::Mbarrier& full) {
       full.arrive_expect_tx(sizeof(tile) + kKvStationary * sizeof(lse_delta));
-      tile.load(params_.streamed_qk, rows.qk.batch, row + rows.qk.shift, head + rows.qk.head_shift, full);
+      tile.load(params_.streamed_qk, rows.qk.batch, row + rows.qk.shift, rows.qk.head(head), full);
       if constexpr (kKvStationary) {
         ptx::tma_load_bytes(&lse_delta, lse_delta.source(job_.scratch.lse_delta_of(batch, head), row),
                             sizeof(lse_delta), full);
       }
     });
-    streamed_vdo_.load(params_.streamed_vdo, rows.vdo.batch, row + rows.vdo.shift,
-                       head + rows.vdo.head_shift);
+    streamed_vdo_.load(params_.streamed_vdo, rows.vdo.batch, row + rows.vdo.shift, rows.vdo.head(head));
   }
 
   FMHA_DEVICE void help(int helper) {

@@ -36,7 +36,6 @@ struct Sm90ForwardConfig {
 
 struct Sm90ForwardParams {
   TensorMap query, key, value, output, bias;
-  int key_heads;
   u32* tile_counter;  // Starts at zero. If null, tiles are assigned round-robin.
   ForwardJob job;
   void* unscaled_output;  // The output before dropout's scale, or null.
@@ -82,7 +81,7 @@ struct Sm90BackwardConfig {
 
 struct Sm90BackwardParams {
   TensorMap stationary_qk, stationary_vdo, streamed_qk, streamed_vdo, bias;
-  int stationary_heads, streamed_heads;
+  SideExtents stationary_extents, streamed_extents;
   u32* tile_counter;  // As in the forward kernel.
   BackwardJob job;
 };

@@ -87,8 +87,7 @@ class ForwardSm90 {
       const Span positions = blocks.positions;
       const auto key_rows = [&](const BatchMap& batches) {
         return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
-                                             job_.band.columns, params_.key_heads,
-                                             job_.band_of<kFeatures>(work).columns);
+                                             job_.key_extents, job_.band_of<kFeatures>(work).columns);
       };
       const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
       const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
@@ -106,7 +105,7 @@ class ForwardSm90 {
       for (int position = positions.end - 1; position >= positions.begin; --position) {
         if (position == positions.begin) prefetch_next();
         const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
-        pipeline_k_.load(params_.key, keys.batch, first_key, key_head + keys.head_shift);
+        pipeline_k_.load(params_.key, keys.batch, first_key, keys.head(key_head));
         if (position == positions.end - 1) {
 #pragma unroll
           for (int i = 0; i < kConsumers; ++i) {
@@ -115,7 +114,7 @@ class ForwardSm90 {
           q_state.advance();
         }
         pipeline_bias_.load(params_.bias, bias_matrix, work.tile, block);
-        pipeline_v_.load(params_.value, values.batch, first_key, key_head + values.head_shift);
+        pipeline_v_.load(params_.value, values.batch, first_key, values.head(key_head));
       }
     });
   }
@@ -204,7 +203,7 @@ class ForwardSm90 {
     softmax.finalize(normalisers, job_.lse);
     shared_.staging[warp].store(params_.output, work.batch, first_row, work.head, acc_O, normalisers);
     if (kFeatures.dropout && params_.unscaled_output) {
-      const GlobalRows<Element<kType>, kConfig.value_dim> rows(params_.unscaled_output, job_.query_extents(),
+      const GlobalRows<Element<kType>, kConfig.value_dim> rows(params_.unscaled_output, job_.output_extents,
                                                                work.batch, first_row, work.head);
       softmax.store_unscaled(rows, 0, acc_O, normalisers);
     }

@@ -144,7 +144,6 @@ void launch_sm90_forward(const ForwardLaunch& given) {
                            .value = given.keys.vdo_map(scheduled.block_rows),
                            .output = given.queries.vdo_map(fragment::kWarpRows),
                            .bias = given.call.bias_map(scheduled.stationary_rows),
-                           .key_heads = given.keys.extents().heads,
                            .tile_counter = given.tile_counter,
                            .job = given.job,
                            .unscaled_output = given.unscaled_output});
@@ -158,8 +157,8 @@ void launch_sm90_backward(const BackwardLaunch& given) {
                             .streamed_qk = given.streamed.qk_map(block_rows),
                             .streamed_vdo = given.streamed.vdo_map(block_rows),
                             .bias = given.call.bias_map(given.pass.kv_stationary() ? block_rows : tile_rows),
-                            .stationary_heads = given.stationary.extents().heads,
-                            .streamed_heads = given.streamed.extents().heads,
+                            .stationary_extents = given.stationary.extents(),
+                            .streamed_extents = given.streamed.extents(),
                             .tile_counter = given.tile_counter,
                             .job = given.job});
 }

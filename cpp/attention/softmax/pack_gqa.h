@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-// Packed rows are in memory order: each query has kHeads adjacent rows, one for each head.
+// Each query has kHeads adjacent packed rows, one for each head.
 template <int kHeads>
 struct PackGqa {
   static FMHA_DEVICE int query(int packed_row) { return floor_div(packed_row, kHeads); }
@@ -18,22 +18,22 @@ struct PackGqa {
     static constexpr int kDim = kRowDim, kRun = 1;
 
     GlobalRows<T, kDim> first_head;
-    int first;
+    int head_stride, first;
 
-    FMHA_DEVICE Rows from(int row) const { return {first_head, first + row}; }
+    FMHA_DEVICE Rows from(int row) const { return {first_head, head_stride, first + row}; }
     FMHA_DEVICE bool has(int row) const { return first_head.has(query(first + row)); }
     FMHA_DEVICE T* at(int row) const {
-      return first_head.at(query(first + row)) + u32(first + row) % kHeads * kDim;
+      return first_head.at(query(first + row)) + i64(head(first + row)) * head_stride * kDim;
     }
     FMHA_DEVICE i64 stride() const { return 0; }
   };
 
   template <class T, int kDim>
-  static FMHA_DEVICE auto rows(GlobalRows<T, kDim> first_head) {
+  static FMHA_DEVICE auto rows(GlobalRows<T, kDim> first_head, int head_stride) {
     if constexpr (kHeads == 1) {
       return first_head;
     } else {
-      return Rows<T, kDim>{first_head, 0};
+      return Rows<T, kDim>{first_head, head_stride, 0};
     }
   }
 };

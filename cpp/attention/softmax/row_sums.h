@@ -51,7 +51,7 @@ class DsRowSums {
 
  private:
   FMHA_DEVICE void store_sums(const BackwardJob& job, WorkTile work, int first_row) const {
-    const GlobalRows<float, kFeatures.scale_gradient ? 3 : 1> rows(job.qk_gradient, job.gradient_extents(),
+    const GlobalRows<float, kFeatures.scale_gradient ? 3 : 1> rows(job.qk_gradient, job.gradient_extents,
                                                                    work.batch, first_row, work.head);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -132,7 +132,7 @@ template <DType kType, Pass kPass, int kDim, int kColumns>
 FMHA_DEVICE void store_gradient(void* array, const BackwardJob& job, WorkTile work, int first_row,
                                 int first_column, const Accumulator<kColumns>& acc, float scale) {
   constexpr DType kStored = kPass.in_splits ? DType::kFloat32 : kType;
-  const GlobalRows<Element<kStored>, kDim> rows(array, job.gradient_extents(), work.batch, first_row,
+  const GlobalRows<Element<kStored>, kDim> rows(array, job.gradient_extents, work.batch, first_row,
                                                 work.head);
   store<kStored>(rows, first_column, acc, {scale, scale});
 }

@@ -60,31 +60,33 @@ class BackwardWarp {
         warp_(ptx::warp_index()),
         first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
         first_head_(job_.first_streamed_head(kPass, work)),
-        gemm_S_(shared<0>(), stationary<GemmS>(params.stationary_qk, job_.stationary_batches.qk)),
+        gemm_S_(shared<0>(), stationary<GemmS>(params.stationary_qk, params.stationary_extents.qk,
+                                               job_.stationary_batches.qk)),
         gemm_dP_(shared<kConfig.resident_vdo_offset()>(),
-                 stationary<GemmDp>(params.stationary_vdo, job_.stationary_batches.vdo)),
+                 stationary<GemmDp>(params.stationary_vdo, params.stationary_extents.vdo,
+                                    job_.stationary_batches.vdo)),
         pipeline_(shared<kConfig.stages_offset()>()) {}
 
   template <class Gemm>
-  FMHA_DEVICE typename Gemm::Rows stationary(const void* array, const BatchMap& batches) const {
-    return typename Gemm::Rows(array, params_.stationary_extents,
-                               batches.of_operand<kFeatures.sharing>(work_.batch),
+  FMHA_DEVICE typename Gemm::Rows stationary(const void* array, const Extents& extents,
+                                             const BatchMap& batches) const {
+    return typename Gemm::Rows(array, extents, batches.of_operand<kFeatures.sharing>(work_.batch),
                                work_.tile * kStationaryRows, job_.stationary_head(kPass, work_))
         .shortened(job_.band.rows - band_.rows);
   }
   template <class Gemm>
-  FMHA_DEVICE typename Gemm::Rows streamed(const void* array, const BatchMap& batches,
+  FMHA_DEVICE typename Gemm::Rows streamed(const void* array, const Extents& extents, const BatchMap& batches,
                                            MainloopState at) const {
-    return typename Gemm::Rows(array, params_.streamed_extents,
-                               batches.of_operand<kFeatures.sharing>(work_.batch), first_streamed_row(at),
-                               first_head_ + at.gqa_head)
+    return typename Gemm::Rows(array, extents, batches.of_operand<kFeatures.sharing>(work_.batch),
+                               first_streamed_row(at), first_head_ + at.gqa_head)
         .shortened(job_.band.columns - band_.columns);
   }
   FMHA_DEVICE auto streamed_qk(MainloopState at) const {
-    return streamed<GemmS>(params_.streamed_qk, job_.streamed_batches.qk, at);
+    return streamed<GemmS>(params_.streamed_qk, params_.streamed_extents.qk, job_.streamed_batches.qk, at);
   }
   FMHA_DEVICE auto streamed_vdo(MainloopState at) const {
-    return streamed<GemmDp>(params_.streamed_vdo, job_.streamed_batches.vdo, at);
+    return streamed<GemmDp>(params_.streamed_vdo, params_.streamed_extents.vdo, job_.streamed_batches.vdo,
+                            at);
   }
   FMHA_DEVICE KeyCenter<kType, kConfig.qk.dim> key_center() const {
     return {job_, work_.batch, kKvStationary ? job_.stationary_head(kPass, work_) : first_head_};

@@ -32,7 +32,6 @@ struct WarpForwardConfig {
 struct WarpForwardParams {
   const void *query, *key, *value;
   void* output;
-  Extents key_extents;  // The pool's, if there are pages.
   ForwardJob job;
   PageTable pages;
   SplitKv split_kv;
@@ -95,7 +94,7 @@ struct WarpBackwardConfig {
 
 struct WarpBackwardParams {
   const void *stationary_qk, *stationary_vdo, *streamed_qk, *streamed_vdo;
-  Extents stationary_extents, streamed_extents;
+  SideExtents stationary_extents, streamed_extents;
   BackwardJob job;
 };
 

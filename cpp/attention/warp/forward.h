@@ -71,9 +71,9 @@ class ForwardWarp {
   }
 
   template <class T, int kDim, class Void>
-  FMHA_DEVICE auto query_rows(Void* array, int batch, int row) const {
-    return PackGqa<kHeads>::rows(
-               GlobalRows<T, kDim>(array, job_.query_extents(), batch, 0, work_.head * kHeads))
+  FMHA_DEVICE auto query_rows(Void* array, const Extents& extents, int batch, int row) const {
+    return PackGqa<kHeads>::rows(GlobalRows<T, kDim>(array, extents, batch, 0, work_.head * kHeads),
+                                 extents.head_stride)
         .from(row);
   }
 
@@ -81,7 +81,7 @@ class ForwardWarp {
   // those of pages that the window has left behind, which may be another batch's by now.
   template <int kDim>
   FMHA_DEVICE auto kv_rows(const void* array, const BatchMap& batches, bool ends_at_length) const {
-    const GlobalRows<const Element<kType>, kDim> rows(array, params_.key_extents, batch_in(batches), 0,
+    const GlobalRows<const Element<kType>, kDim> rows(array, job_.key_extents, batch_in(batches), 0,
                                                       job_.key_head(work_));
     if constexpr (kPageSize > 0) {
       const Span seen = band_.seen_by_any({work_.tile * kTileQueries, (work_.tile + 1) * kTileQueries});
@@ -97,8 +97,8 @@ class ForwardWarp {
     const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
     const auto keys = kv_rows<kHeadDim>(params_.key, job_.key_batches, false);
     const auto values = kv_rows<kValueDim>(params_.value, job_.value_batches, true);
-    auto queries = query_rows<const Element<kType>, kHeadDim>(params_.query, batch_in(job_.query_batches),
-                                                              work_.tile * kTileRows);
+    auto queries = query_rows<const Element<kType>, kHeadDim>(
+        params_.query, job_.query_extents, batch_in(job_.query_batches), work_.tile * kTileRows);
 
     using GemmS = ChunkedGemm<kTiling, kConfig.qk, decltype(queries)>;
     const GemmS gemm_S(ptx::dynamic_shared(), queries);
@@ -144,15 +144,16 @@ class ForwardWarp {
     if constexpr (kSplitKv) {
       if (split_.partials.size() > 1) {
         softmax.store_partial(params_.split_kv.totals, split_.partial());
-        const auto rows = query_rows<float, round_up(kValueDim, SplitKv::kRun)>(params_.split_kv.outputs,
-                                                                                split_.partial(), row);
+        const auto rows = query_rows<float, round_up(kValueDim, SplitKv::kRun)>(
+            params_.split_kv.outputs, Extents::dense(job_.band.rows, job_.extras.heads), split_.partial(),
+            row);
         return store<DType::kFloat32>(rows, first_column_, acc_O, {1, 1});
       }
     }
     float normalisers[2];
     softmax.finalize(normalisers, job_.lse);
     const auto rows_of = [&](void* array) {
-      return query_rows<Element<kType>, kValueDim>(array, work_.batch, row);
+      return query_rows<Element<kType>, kValueDim>(array, job_.output_extents, work_.batch, row);
     };
     store<kType>(rows_of(params_.output), first_column_, acc_O, normalisers);
     if (kFeatures.dropout && params_.unscaled_output)

@@ -182,8 +182,8 @@ std::optional<TiledKernel> warp_backward(const AttentionProblem& problem, const 
 void launch_warp_forward(const ForwardLaunch& given) {
   const Side &queries = given.queries, &keys = given.keys;
   launch(given.scheduled.kernel, given.call.stream,
-         WarpForwardParams{queries.qk.data, keys.qk.data, keys.vdo.data, queries.vdo.data, keys.extents(),
-                           given.job, given.pages, given.split, given.unscaled_output});
+         WarpForwardParams{queries.qk.data, keys.qk.data, keys.vdo.data, queries.vdo.data, given.job,
+                           given.pages, given.split, given.unscaled_output});
 }
 
 void launch_warp_backward(const BackwardLaunch& given) {

@@ -23,7 +23,7 @@ struct DenseAttributes {
   FMHA_FIELDS(DenseAttributes, transpose_a, transpose_b, full_precision, forced);
 };
 
-void dense_gemm(const Call& call) {
+void dense_gemm(Call& call) {
   const auto options = call.attributes<DenseAttributes>();
   const Operands<kDenseOperands> given{call.operands};
   const Array &a = given["a"], &b = given["b"], &row_scales = given["row_scales"],

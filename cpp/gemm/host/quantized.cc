@@ -22,7 +22,7 @@ struct QuantizedAttributes {
   FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, forced);
 };
 
-void quantized_matmul(const Call& call) {
+void quantized_matmul(Call& call) {
   const auto options = call.attributes<QuantizedAttributes>();
   const Operands<kQuantizedOperands> given{call.operands};
   const Array &x = given["x"], &codes = given["codes"], &scales = given["scales"],

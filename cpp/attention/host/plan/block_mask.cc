@@ -9,7 +9,10 @@ i64 block_mask_batches(const AttentionProblem& problem) {
   const Features& features = problem.features;
   const bool mod_varies =
       features.mods.mask && (problem.mods.mask_reads_batch() || features.sharing.runs > 0);
-  return features.segments || features.bounds || problem.mask.batches > 1 || mod_varies ? problem.batches : 1;
+  return features.segments || features.bounds || features.traced_window || problem.mask.batches > 1 ||
+                 mod_varies
+             ? problem.batches
+             : 1;
 }
 
 i64 block_mask_heads(const AttentionProblem& problem) {
@@ -57,7 +60,10 @@ std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bo
   const bool by_head = block_mask_heads(problem) > 1;
   const int heads_per_list = by_head ? tile_heads : 1, heads = block_mask_heads(problem) / heads_per_list;
   const i64 batches = block_mask_batches(problem), head_words = i64(tiles) * words;
-  Features masks{.bounds = features.bounds, .segments = features.segments, .mask = features.mask};
+  Features masks{.bounds = features.bounds,
+                 .traced_window = features.traced_window,
+                 .segments = features.segments,
+                 .mask = features.mask};
   masks.mods.mask = features.mods.mask;
   if (features.mask || features.mods.mask) masks.sharing.runs = features.sharing.runs;
   const KernelClass kernel{"attention_build_block_mask", "attention/auxiliary/build_block_mask.h",

@@ -31,7 +31,8 @@ void check_limits(const AttentionProblem& p) {
   if (dim > kMaxHeadDim) refuse("head dims up to " + to_string(kMaxHeadDim), to_string(dim));
   if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
   // A ragged tensor map counts the rows of all batches and heads in an int.
-  for (const auto& [rows, heads] : {std::pair{p.queries, p.query_heads}, {p.keys, p.key_heads}}) {
+  const i64 heads_with_query = p.query_heads + p.fused_qkv * 2 * p.key_heads;
+  for (const auto& [rows, heads] : {std::pair{p.queries, heads_with_query}, {p.keys, p.key_heads}}) {
     if (p.features.bounds && !p.page_size && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
       refuse("(batch * length + 1) * heads under 2^31 with lengths or an offset",
              "(" + to_string(p.batches) + " * " + to_string(rows) + " + 1) * " + to_string(heads));

@@ -34,7 +34,8 @@ struct AttentionProblem {
   DType dtype;
   i64 batches, queries, keys, query_heads, key_heads, head_dim, value_dim;
   i64 window_left, window_right;
-  i64 page_size;  // Zero without paging.
+  i64 page_size;   // Zero without paging.
+  bool fused_qkv;  // Q, K and V are the heads of one array.
   bool causal, reproducible;
   bool full_precision;  // No TF32.
   std::string forced;   // The family or the atom that `implementation` names.
@@ -53,7 +54,9 @@ struct AttentionProblem {
   }
   Lengths lengths() const { return {batches, queries, keys, mask.batches}; }
   int group() const { return int(query_heads / key_heads); }
-  bool windowed() const { return window_left < Band::kUnlimited || window_right < Band::kUnlimited; }
+  bool windowed() const {
+    return features.traced_window || window_left < Band::kUnlimited || window_right < Band::kUnlimited;
+  }
   // Its queries fit one tile, so that it is bound by reading K and V, as decoding is.
   bool is_short() const { return queries <= kMostShortQueries; }
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }

@@ -67,7 +67,8 @@ int count_partials(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes
 
 KernelPlan plan_reduce(const AttentionProblem& problem, int column_lanes, const Target& target) {
   Features features = problem.features;
-  features.segments = features.mask = features.mods.mask = false, features.sharing = {};
+  features.traced_window = features.segments = features.mask = features.mods.mask = false,
+  features.sharing = {};
   const SplitKvReduceConfig config{problem.dtype, int(problem.value_dim), features};
   const i64 warps = problem.batches * problem.queries * problem.query_heads *
                     ceil_div(problem.value_dim, column_lanes * SplitKv::kRun);
