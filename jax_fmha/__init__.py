@@ -1,7 +1,7 @@
 """Fused attention and quantized matmuls for JAX."""
 
 from jax_fmha import flax
-from jax_fmha._attention.api import attention, paged_attention, ring_attention
+from jax_fmha._attention.api import attention, paged_attention, qkv_attention, ring_attention
 from jax_fmha._attention.autodiff.primitives import CHECKPOINT_NAME, checkpoint_policy
 from jax_fmha._attention.explain import Explanation, explain
 from jax_fmha._attention.merge import merge_attention
@@ -29,6 +29,7 @@ __all__ = [
     "gemm",
     "merge_attention",
     "paged_attention",
+    "qkv_attention",
     "quantize",
     "quantized_matmul",
     "ring_attention",

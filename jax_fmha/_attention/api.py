@@ -1,10 +1,11 @@
 """The public attention functions."""
 
+import dataclasses
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax import Array
@@ -13,10 +14,12 @@ from jax.typing import ArrayLike
 from jax_fmha._attention import array_options, checks, passes
 from jax_fmha._attention.autodiff.primitives import attend
 from jax_fmha._attention.cuda import calls
+from jax_fmha._attention.layout import QKV, Layout
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.mods.trace import Mods, traced
 from jax_fmha._attention.operands import key_count
 from jax_fmha._attention.options import Options
+from jax_fmha._attention.parallel import explicit
 from jax_fmha._core.backends import (
     Implementation,
     check_implementation,
@@ -39,7 +42,7 @@ def attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
@@ -51,6 +54,7 @@ def attention(
     broadcast_dropout: bool = False,
     score_mod: Callable[..., Array] | None = None,
     mask_mod: Callable[..., Array] | None = None,
+    layout: Literal["BTNH", "BNTH"] = "BTNH",
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
     implementation: Implementation | None = None,
@@ -72,6 +76,7 @@ def attention(
         query_seq_lengths, key_value_seq_lengths: ints `[...]`, clamped to the arrays' lengths. What lies past
             them, NaN included, reaches no result or gradient.
         local_window_size: `(left, right)`, or one int for both: keeps `p - left <= j <= p + right`.
+            A large number leaves a side open. Either side may be traced.
         return_residual: also return each row's log-sum-exp (LSE): `[..., T, N]`, float32, differentiable.
         query_offset: an int or ints `[...]`: row `i` has position `p = i + query_offset`. `S - T` aligns the
             last query with the last key.
@@ -86,6 +91,8 @@ def attention(
         score_mod: `(score, b, h, p, j) -> score`, a JAX function of scalars, compiled into the kernels.
             `b` counts the flattened batch. It may index arrays that it closes over, which get gradients.
         mask_mod: `(b, h, p, j) -> bool`, likewise; True keeps a key.
+        layout: with `"BNTH"`, the query, key, value and output have their heads before their length, and
+            the residual is `[..., N, T]`. Nothing is copied. The other arrays keep their shapes.
         precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
         reproducible: make gradients equal bit for bit from run to run. The output always is.
         implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"`
@@ -103,6 +110,28 @@ def attention(
         TypeError, ValueError: for a bad argument.
     """
     return _attend(SimpleNamespace(**locals()))
+
+
+def qkv_attention(qkv: ArrayLike, *, key_heads: int | None = None, **options: Any) -> Any:
+    """Self-`attention` on the result of a fused projection. The kernels read it in place, and write its
+    gradient as one array.
+
+    Args:
+        qkv: `[..., T, N + 2K, H]`, or `[..., N + 2K, T, H]` with `layout="BNTH"`: the query's heads, then the
+            key's, then the value's.
+        key_heads: `K`; a third of the heads by default.
+        **options: those of `attention`.
+
+    Returns:
+        What `attention` would return for the three parts.
+    """
+    if parts := [name for name in QKV if name in options]:
+        raise TypeError(f"qkv_attention takes {parts[0]} from qkv; for separate arrays, use attention")
+    given = _with_defaults(None, None, None, **options)
+    layout = checks.layout(given.layout)
+    qkv = checks.operand("qkv", qkv, layout.heads_first)
+    count = checks.key_heads(key_heads, layout.swapped_axes("qkv", qkv.shape)[-2])
+    return _attend_to({"qkv": qkv}, dataclasses.replace(layout, qkv_key_heads=count), given)
 
 
 def ring_attention(
@@ -167,7 +196,7 @@ def paged_attention(
     new = queries if new is None else array_options.lengths("query_seq_lengths", new, batch, queries)
     given.key_value_seq_lengths, given.query_offset = filled, filled - new
     operands = {"query": query, "key": key_pages, "value": value_pages, "page_table": table}
-    return _attend_to(operands, given, page_size=page_size)
+    return _attend_to(operands, Layout(), given, page_size=page_size)
 
 
 def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
@@ -181,7 +210,7 @@ def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
     return SimpleNamespace(**arguments.arguments)
 
 
-def _optional_arrays(given: SimpleNamespace, query: Array, keys: int, drops: bool, in_ring: bool) -> Named:
+def _optional_arrays(given: SimpleNamespace, query: Any, keys: int, drops: bool, in_ring: bool) -> Named:
     batch, (queries, heads), wide = query.shape[:-3], query.shape[-3:-1], sum_dtype(query.dtype)
     query_segments, key_segments = array_options.segments(given.segment_ids, batch, queries, keys, in_ring)
     shared = checks.flag("broadcast_dropout", given.broadcast_dropout)
@@ -202,19 +231,27 @@ def _optional_arrays(given: SimpleNamespace, query: Array, keys: int, drops: boo
 
 def _attend(given: SimpleNamespace, ring_axis: Hashable | None = None) -> Any:
     """`given` has the arguments of `attention`."""
-    operands = {name: checks.operand(name, getattr(given, name)) for name in ("query", "key", "value")}
-    checks.operands_agree(*operands.values())
-    return _attend_to(operands, given, ring_axis)
+    layout = checks.layout(given.layout)
+    operands = {name: checks.operand(name, getattr(given, name), layout.heads_first) for name in QKV}
+    checks.operands_agree(*layout.unpacked_shapes(operands).values())
+    return _attend_to(operands, layout, given, ring_axis)
 
 
 def _attend_to(
-    operands: Named, given: SimpleNamespace, ring_axis: Hashable | None = None, page_size: int = 0
+    operands: Named,
+    layout: Layout,
+    given: SimpleNamespace,
+    ring_axis: Hashable | None = None,
+    page_size: int = 0,
 ) -> Any:
     """`operands` are checked, and take the place of those in `given`."""
     check_implementation(given.implementation)
-    query, rate, scale = operands["query"], checks.dropout_rate(given.dropout_rate), given.scale
-    keys = key_count(operands, page_size)
+    shapes, window = layout.unpacked_shapes(operands), checks.window_sides(given.local_window_size)
+    query, rate, scale = shapes["query"], checks.dropout_rate(given.dropout_rate), given.scale
+    keys = key_count(shapes, page_size)
     extras = _optional_arrays(given, query, keys, rate > 0, ring_axis is not None)
+    if (sides := array_options.traced_window(window, query.shape[:-3])) is not None:
+        extras["window"] = sides
     mods = Mods()
     if given.score_mod is not None or given.mask_mod is not None:
         mods, tables = traced(given.score_mod, given.mask_mod, sum_dtype(query.dtype))
@@ -228,7 +265,7 @@ def _attend_to(
     options = Options(
         scale=query.shape[-1] ** -0.5 if scale is None else checks.finite_number("scale", scale),
         causal=checks.flag("is_causal", given.is_causal),
-        window=checks.window(given.local_window_size),
+        window=checks.static_window(window),
         softcap=checks.cap("softcap", given.softcap),
         dropout_rate=rate,
         precision=current_precision(given.precision),
@@ -236,6 +273,7 @@ def _attend_to(
         implementation=implementation_for("the operands", query.dtype, given.implementation),
         ring_axis=ring_axis,
         mods=mods,
+        layout=layout,
         page_size=page_size,
     )
     return_residual = checks.flag("return_residual", given.return_residual)
@@ -245,14 +283,15 @@ def _attend_to(
     )
 
 
-def _with_batch_dims(operands: Named, page_size: int) -> Named:
+def _with_batch_dims(operands: Named, options: Options) -> Named:
     """The arrays that may be large get the primitive's ranks only here, where a reshape is no copy."""
-    *batch, queries, heads, _ = operands["query"].shape
-    cells = *batch, heads, queries, key_count(operands, page_size)
+    shapes, page_size = options.layout.unpacked_shapes(operands), options.page_size
+    *batch, queries, heads, _ = shapes["query"].shape
+    cells = *batch, heads, queries, key_count(shapes, page_size)
 
     def reshaped(name: str, x: Array) -> Any:
         if name == "bias":
-            return array_options.bias(x, cells, sum_dtype(operands["query"].dtype))
+            return array_options.bias(x, cells, sum_dtype(shapes["query"].dtype))
         if name == "mask":
             return array_options.mask(x, cells)
         if name in ("key", "value") and page_size:
@@ -273,11 +312,13 @@ def _run(
     """The operands keep their order, because the first that is sharded decides for the others."""
 
     def run() -> Any:
-        arrays = _with_batch_dims(operands, options.page_size)
+        arrays = _with_batch_dims(operands, options)
         arrays = {name: varying_alike(x, (arrays, device)) for name, x in arrays.items()}
         if options.needs_cuda and not passes.is_empty(arrays):
             calls.check_supported(arrays, options)  # Refuses now what lowering would refuse later.
-        output, lse = attend(arrays, options)
-        return (output, lse) if return_residual else output
+        output, lse = attend(*explicit.with_sharded_qkv_split(arrays, options))
+        if not return_residual:
+            return output
+        return output, lse.mT if options.layout.heads_first else lse
 
     return (jax.jit(jax.checkpoint(run, prevent_cse=False)) if recomputes else run)()

@@ -92,6 +92,13 @@ def query_offset(x: Any, batch: Shape) -> Array | None:
     return None if isinstance(x, int | np.integer) and x == 0 else per_example("query_offset", x, batch)
 
 
+def traced_window(sides: tuple[int | Array, ...], batch: Shape) -> Array | None:
+    if all(isinstance(side, int) for side in sides):
+        return None
+    both = jnp.stack([_saturated("local_window_size", side) for side in sides])
+    return jax.lax.expand_dims(both.clip(-checks.MAX_DISTANCE, checks.MAX_DISTANCE), range(len(batch)))
+
+
 def per_head(name: str, x: Any, batch: Shape, heads: int, dtype: np.dtype) -> Array | None:
     if x is None:
         return None

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_fmha import _extension
+from jax_fmha._attention.layout import Layout
 from jax_fmha._attention.operands import MAX_OFFSET
 from jax_fmha._core.arguments import array, in_jax
 from jax_fmha._core.dtypes import sum_dtype
@@ -20,21 +21,56 @@ DTYPES = ("float16", "bfloat16", "float32", "float64")
 MAX_DISTANCE = 2 * MAX_OFFSET
 
 
-def operand(name: str, x: Any) -> Array:
+def layout(x: Any) -> Layout:
+    if not isinstance(x, str) or x not in ("BTNH", "BNTH"):
+        raise ValueError(
+            'layout must be "BTNH", for [..., length, heads, head_dim], or "BNTH", for '
+            f"[..., heads, length, head_dim], but got {x!r}; transpose any other to one of these"
+        )
+    return Layout(heads_first=x == "BNTH")
+
+
+def _rows(name: str, x: Any, axes: str = "length, heads") -> Array:
     x = array(name, x)
     if x.dtype.name not in DTYPES:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}")
     if x.ndim < 3:
-        raise ValueError(f"{name} must have shape [..., length, heads, head_dim], but got {x.shape}")
-    if any(map(jax.export.is_symbolic_dim, x.shape[-2:])):
+        raise ValueError(f"{name} must have shape [..., {axes}, head_dim], but got {x.shape}")
+    return x
+
+
+def operand(name: str, x: Any, heads_first: bool = False) -> Array:
+    x = _rows(name, x, "heads, length") if heads_first else _rows(name, x)
+    fixed = x.shape[-3 if heads_first else -2], x.shape[-1]
+    if any(map(jax.export.is_symbolic_dim, fixed)):
         raise ValueError(
             f"{name} can have symbolic batch dims and length, but not heads or head dim, and got {x.shape}"
         )
-    if 0 in x.shape[-2:]:
+    if 0 in fixed:
         raise ValueError(
             f"{name} must have at least one head, and a head dim of 1 or more, but got shape {x.shape}"
         )
     return x
+
+
+def key_heads(x: Any, heads: int) -> int:
+    """Of a `qkv` with so many heads."""
+    if x is None:
+        if heads % 3:
+            raise ValueError(
+                f"qkv's {heads} heads do not split into thirds for the query, key and value; for grouped "
+                "heads, give key_heads"
+            )
+        return heads // 3
+    count = int(_concrete_scalar("key_heads", x, "iu", "an int"))
+    fitting = [n for n in range(1, heads // 3 + 1) if heads % n == 0]
+    if count not in fitting:
+        remedy = f"key_heads can be {', '.join(map(str, fitting))}" if fitting else "it needs 3 or more"
+        raise ValueError(
+            f"qkv's {heads} heads do not split into N + 2 * key_heads, with N a multiple of key_heads, for "
+            f"key_heads={count}; {remedy}"
+        )
+    return count
 
 
 def operand_type(name: str, x: Any) -> jax.ShapeDtypeStruct:
@@ -44,7 +80,7 @@ def operand_type(name: str, x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
 
 
-def operands_agree(query: Array, key: Array, value: Array) -> None:
+def operands_agree(query: Any, key: Any, value: Any) -> None:
     _heads_agree(query, key, value, "key", "value")
     for name, x in (("key", key), ("value", value)):
         if x.shape[:-3] != query.shape[:-3]:
@@ -108,6 +144,11 @@ def pools(query: Array, key_pages: Any, value_pages: Any) -> tuple[Array, Array]
 def paged_options(options: Mapping[str, Any]) -> None:
     if not flag("is_causal", options.get("is_causal", True)):
         raise ValueError("paged_attention is always causal, but got is_causal=False")
+    if layout(options.get("layout", "BTNH")).heads_first:
+        raise ValueError(
+            'paged_attention takes only layout="BTNH", as its pages are [pages, page_size, heads, head_dim]; '
+            "swap the query's axes"
+        )
     if names := [name for name in ("key_value_seq_lengths", "query_offset") if name in options]:
         raise TypeError(
             f"paged_attention takes no {' or '.join(names)}: lengths says where the keys and queries end"
@@ -122,7 +163,7 @@ def parts(outputs: Any, residuals: Any) -> tuple[Any, Any]:
                 f"{name} must be a sequence of arrays or a stack of them, but got {type(x).__name__}"
             )
     return (
-        [operand(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
+        [_rows(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
         if isinstance(outputs, tuple | list)
         else in_jax(outputs),
         list(map(in_jax, residuals)) if isinstance(residuals, tuple | list) else in_jax(residuals),
@@ -135,7 +176,7 @@ def partial_results(outputs: Any, residuals: Any) -> tuple[list[Array], list[Arr
             "outputs and residuals must have equally many parts, 1 or more, "
             f"but got {len(outputs)} and {len(residuals)}"
         )
-    outputs = [operand(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
+    outputs = [_rows(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
     first = outputs[0]
     for i, (output, residual) in enumerate(zip(outputs, residuals, strict=True)):
         if (output.shape, output.dtype) != (first.shape, first.dtype):
@@ -177,19 +218,38 @@ def finite_number(name: str, x: Any) -> float:
     return number
 
 
-def window(x: Any) -> tuple[int, int] | None:
+def window_sides(x: Any) -> tuple[int | Array, ...]:
+    """None, or two: each an int, or a traced scalar."""
     if x is None:
-        return None
+        return ()
     allowed = "an int or a pair of ints"
-    sides = x if isinstance(x, tuple | list) else (x, x)
+    sides = tuple(x) if isinstance(x, tuple | list) or getattr(x, "shape", None) == (2,) else (x, x)
     if len(sides) != 2:
         raise TypeError(f"local_window_size must be {allowed}, but got {x!r}")
-    left, right = (_concrete_scalar("local_window_size", side, "iu", allowed) for side in sides)
-    if min(left, right) < 0:
-        raise ValueError(
-            f"local_window_size must be 0 or more (a large number leaves a side open), but got {x!r}"
-        )
-    return min(left, MAX_DISTANCE), min(right, MAX_DISTANCE)
+
+    def checked(side: Any) -> int | Array:
+        if isinstance(side, jax.core.Tracer):
+            if side.ndim or not jnp.issubdtype(side.dtype, jnp.integer):
+                raise TypeError(
+                    f"local_window_size must be {allowed}, but got a side of {side.dtype}{list(side.shape)}"
+                )
+            return side
+        size = _concrete_scalar("local_window_size", side, "iu", allowed)
+        if size < 0:
+            raise ValueError(
+                f"local_window_size must be 0 or more (a large number leaves a side open), but got {x!r}"
+            )
+        return min(size, MAX_DISTANCE)
+
+    return tuple(map(checked, sides))
+
+
+def static_window(sides: tuple[int | Array, ...]) -> tuple[int, int] | None:
+    """As `Options` has it."""
+    if not sides:
+        return None
+    left, right = (side if isinstance(side, int) else MAX_DISTANCE for side in sides)
+    return left, right
 
 
 def cap(name: str, x: Any) -> float:

@@ -1,6 +1,7 @@
 """Says which kernels a call to `attention` would run, and why."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 
 from jax_fmha import _extension
 from jax_fmha._attention import checks, passes
-from jax_fmha._attention.api import attention, paged_attention
+from jax_fmha._attention.api import attention, paged_attention, qkv_attention
 from jax_fmha._attention.autodiff import cancellation
 from jax_fmha._attention.autodiff.primitives import forward_p
+from jax_fmha._attention.layout import QKV
 from jax_fmha._attention.operands import Names, Shaped, primal, result_types, summing_like
 from jax_fmha._attention.options import Options
 from jax_fmha._core.backends import is_concrete
@@ -74,20 +76,23 @@ def _kernels(plans: list[_extension.DryRun]) -> tuple[Kernel, ...]:
     return tuple(Kernel(*(getattr(x, name) for name in names)) for plan in plans for x in plan.kernels)
 
 
-def _trace(*args: Any, **kwargs: Any) -> tuple[dict[str, jax.ShapeDtypeStruct], Options]:
-    """The forward primitive's operands, by name, and its options."""
+def _trace(
+    function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[dict[str, jax.ShapeDtypeStruct], Options]:
+    """The forward primitive's operands, by name and unpacked, and its options."""
     leaves, tree = jax.tree.flatten((args, kwargs))
 
     def call(arrays: dict[int, jax.Array]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return (paged_attention if "page_table" in kwargs else attention)(*args, **kwargs)
+        return function(*args, **kwargs)
 
     program = jax.make_jaxpr(call)(
         {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
     )
     (forward,) = (equation for equation in equations(program) if equation.primitive is forward_p)
-    named = zip(forward.params["given"], forward.invars, strict=True)
-    return {name: checks.operand_type(name, x.aval) for name, x in named}, forward.params["options"]
+    named, options = zip(forward.params["given"], forward.invars, strict=True), forward.params["options"]
+    shapes = options.layout.unpacked_shapes({name: x.aval for name, x in named})
+    return {name: checks.operand_type(name, x) for name, x in shapes.items()}, options
 
 
 def _plans(
@@ -107,11 +112,13 @@ def _backward_plans(arrays: Shaped, options: Options, gpu: _extension.Device) ->
     )
 
 
-def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
+def explain(
+    query: Any, key: Any = None, value: Any = None, *args: Any, device: Any = None, **kwargs: Any
+) -> Explanation:
     """Says which kernels `attention` would run with these arguments, and why. Nothing is compiled or run.
 
     Args:
-        query, key, value: arrays, or `jax.ShapeDtypeStruct`s.
+        query, key, value: arrays, or `jax.ShapeDtypeStruct`s. With only one, it explains `qkv_attention`.
         *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
             kernels are those that also give the gradients of a bias, a traced scale and what `score_mod`
             reads. With the keywords `page_table` and `lengths` they are those of `paged_attention`,
@@ -123,8 +130,13 @@ def explain(query: Any, key: Any, value: Any, *args: Any, device: Any = None, **
         What `attention` would raise, and ValueError for a forced kernel that the device cannot run.
     """
     gpu = _describe(_device_for(query) if device is None else device)
-    operands = [checks.operand_type(*named) for named in (("query", query), ("key", key), ("value", value))]
-    arrays, options = _trace(*operands, *args, **kwargs)
+    if key is None and value is None:
+        arrays, options = _trace(qkv_attention, checks.operand_type("qkv", query), *args, **kwargs)
+    else:
+        operands = map(checks.operand_type, QKV, (query, key, value))
+        arrays, options = _trace(
+            paged_attention if "page_table" in kwargs else attention, *operands, *args, **kwargs
+        )
 
     if not options.uses_kernels(gpu is not None) or gpu is None:
         is_wide = arrays["query"].dtype == jnp.float64

@@ -43,7 +43,8 @@ def merge_attention(
 
     Args:
         outputs: a sequence of `[..., T, N, Hv]`, or one array that stacks them along its first axis.
-        residuals: likewise of `[..., T, N]`, as `return_residual=True` gives them.
+        residuals: likewise of `[..., T, N]`, as `return_residual=True` gives them. The results of
+            `layout="BNTH"` work too, and give results in that layout.
 
     Returns:
         The output, in the outputs' dtype, and the residual, as `attention` gives it. Both are differentiable.

@@ -2,7 +2,8 @@
 
 Arrays go by name: those in the handlers' table, cpp/attention/host/operands.h, those added to it below, and
 `d_NAME` for a tangent or a gradient. All have the same number of batch dims, and in an operand any of these
-may have size 1. With a float64 query, the table's float32 stands for float64.
+may have size 1. With a float64 query, the table's float32 stands for float64. The functions here
+take arrays that are unpacked, as layout.py says.
 
 `lse_lo` is what float32 lost of the LSE. Beside scores of -1e9, that is the whole logarithm of the row's sum.
 """
@@ -33,6 +34,7 @@ BOUNDS = "query_lengths", "key_lengths", "query_offset"
 _ROWS = _extension.operation(runtime.ATTENTION_BACKWARD).operands
 AXES = {row.name: row.axes for row in _ROWS} | {
     **dict.fromkeys(BOUNDS, ""),
+    "qkv": "TFH",  # See layout.py.
     "unscaled_output": "TNV",  # Before dropout's scale.
     "shift": "TN",  # A zero that is added to each of a row's final scores. Only `d_shift` is ever an array.
     "row_scale": "TN",  # `d_row_scale` is a row's share of the scale's gradient.
@@ -51,7 +53,7 @@ def primal(name: str) -> str:
 
 def own_labels(name: str) -> Labels:
     """Those of the axes after the batch dims."""
-    return tuple(HEADS if axis in "NKn" else None for axis in AXES[primal(name)])
+    return tuple(HEADS if axis in "NKFn" else None for axis in AXES[primal(name)])
 
 
 def may_share_heads(name: str) -> bool:
@@ -73,6 +75,13 @@ def batch_of(arrays: Shaped) -> Shape:
 
 def key_count(arrays: Shaped, page_size: int) -> int:
     return arrays["page_table"].shape[-1] * page_size if page_size else arrays["key"].shape[-3]
+
+
+def window_of(arrays: Named, options: Options) -> tuple[Array | int, Array | int]:
+    """Its left and right side: ints, or arrays `[...]` if one is traced."""
+    if "window" in arrays:
+        return arrays["window"][..., 0], arrays["window"][..., 1]
+    return options.window_left, options.window_right
 
 
 def for_each_example(x: Array, batch: Shape) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from jax_fmha import _extension
+from jax_fmha._attention.layout import Layout
 from jax_fmha._attention.mods.trace import Mods
 from jax_fmha._core.backends import BackendOptions
 
@@ -17,11 +18,14 @@ class Options(BackendOptions):
     scale: float
     causal: bool
     reproducible: bool
-    window: tuple[int, int] | None = None  # Keeps keys from `left` before a row's position to `right` after.
+    # Keeps keys from `left` before a row's position to `right` after. A traced side is unlimited here, and
+    # the operand `window` then has both.
+    window: tuple[int, int] | None = None
     softcap: float = 0.0  # Zero for none.
     dropout_rate: float = 0.0
     ring_axis: Hashable | None = None  # The axis of `shard_map` that the sequence is sharded over.
     mods: Mods = dataclasses.field(default_factory=Mods)
+    layout: Layout = dataclasses.field(default_factory=Layout)
     page_size: int = 0  # With the operand `page_table`, the key and the value are pools of such pages.
     # The batch and head axes, from the end, that the bias's gradient is summed over.
     bias_sums: tuple[int, ...] = ()

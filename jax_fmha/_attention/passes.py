@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from jax_fmha._attention.cuda import calls
+from jax_fmha._attention.layout import QKV, in_parts, with_parts_joined
 from jax_fmha._attention.lse import initial_lse
 from jax_fmha._attention.operands import Names, result_types, unshared
 from jax_fmha._attention.options import Options
@@ -42,11 +43,13 @@ def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
 def kernel_gradients(options: Options) -> Names:
     """Those that the kernels give. They add to a bias's and a table's atomically, in no fixed order."""
     summed = () if options.reproducible else ("bias", *options.mods.tables_for_kernels())
-    return tuple(f"d_{name}" for name in ("query", "key", "value", "scale", *summed))
+    main = ("qkv",) if options.layout.qkv_key_heads else QKV
+    return tuple(f"d_{name}" for name in (*main, "scale", *summed))
 
 
 def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
     """The kernels give either the shift pass's sums, or some of `kernel_gradients`."""
     if uses_kernels:
         return (calls.shift_pass if "d_shift" in wanted else calls.backward)(arrays, wanted, options)
-    return portable.gradients(unshared(arrays), result_types(arrays, wanted, options), options)
+    found = portable.gradients(unshared(arrays), result_types(arrays, in_parts(wanted), options), options)
+    return with_parts_joined(found, wanted)

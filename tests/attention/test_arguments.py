@@ -69,6 +69,8 @@ def call(query=(2, 8, 4, 64), key=(2, 9, 2, 64), value=(2, 9, 2, 64), **options)
             r"segment_ids\[1\] must broadcast",
         ),
         ({"segment_ids": (np.full(8, 2**40), np.zeros(9, int))}, ValueError, "must fit in int32"),
+        ({"layout": "BHTD"}, ValueError, 'layout must be "BTNH", .* or "BNTH", .* but got .BHTD.; transpose'),
+        ({"layout": "BNTH"}, ValueError, "query's heads must be a multiple of key's, 9, but got 8"),
         ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"alibi_slopes": np.ones(2)}, ValueError, "alibi_slopes must broadcast .* with a last dim of 4"),
         ({"sinks": 0.5}, ValueError, "sinks must broadcast .* with a last dim of 4"),
@@ -83,11 +85,35 @@ def test_bad_argument(arguments, error, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["reproducible", "is_causal", "local_window_size", "softcap", "dropout_rate", "broadcast_dropout"]
+    "name", ["reproducible", "is_causal", "softcap", "dropout_rate", "broadcast_dropout"]
 )
 def test_static_option_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} must be .* known when tracing"):
         jax.jit(lambda x: call(**{name: x}))(1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "options", "error", "message"),
+    [
+        (8, {}, ValueError, "8 heads do not split into thirds .* give key_heads"),
+        (8, {"key_heads": 3}, ValueError, "8 heads do not split .* key_heads can be 1, 2$"),
+        (8, {"key_heads": 4}, ValueError, "key_heads can be 1, 2$"),
+        (8, {"key_heads": 0}, ValueError, "key_heads can be 1, 2$"),
+        (2, {"key_heads": 1}, ValueError, "it needs 3 or more"),
+        (6, {"layout": "BNTH"}, ValueError, "5 heads do not split"),
+        (6, {"key_heads": 2.0}, TypeError, "key_heads must be an int"),
+        (6, {"key": 0}, TypeError, "takes key from qkv"),
+    ],
+)
+def test_bad_qkv(heads, options, error, message):
+    with pytest.raises(error, match=message):
+        jax_fmha.qkv_attention(np.ones((2, 5, heads, 8), np.float32), **options)
+
+
+@pytest.mark.parametrize("window", [1.5, np.arange(3)])
+def test_bad_traced_window(window):
+    with pytest.raises(TypeError, match="local_window_size must be an int or a pair of ints, but got a side"):
+        jax.jit(lambda x: call(local_window_size=x))(window)
 
 
 @pytest.mark.parametrize("scale", [2, np.float32(2), jnp.bfloat16(2)])

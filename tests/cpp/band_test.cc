@@ -53,7 +53,28 @@ void check_corners(Band whole) {
       }
 }
 
+// A traced window may have any sides, and so may leave nothing.
+void check_narrowed(Band whole) {
+  constexpr int kLeast = -2147483647 - 1, kMost = 2147483647;
+  for (const int left : {kLeast, -3, -1, 0, 2, kMost})
+    for (const int right : {kLeast, -2, 0, 1, kMost})
+      for (const int offset : {-kMaxLength + 9, -2, 0, 3, kMaxLength - 9}) {
+        const Band band = whole.narrowed(left, right).within(whole.rows, whole.columns, offset);
+        const Band other =
+            whole.transposed().narrowed(right, left).within(whole.columns, whole.rows, -offset);
+        for (int i = 0; i < whole.rows; ++i)
+          for (int j = 0; j < whole.columns; ++j) {
+            const i64 distance = j - i - offset;
+            const bool visible = distance >= -i64(left) && distance <= right && distance <= whole.high;
+            CHECK(band.seen_by(i).contains(j) == visible && other.seen_by(j).contains(i) == visible);
+            CHECK(!visible || band.seen_by_any({0, i + 1}).contains(j));
+            CHECK(visible || !band.seen_by_all({0, i + 1}).contains(j));
+          }
+      }
+}
+
 int main() {
+  for (const Band whole : {dense(4, 5), causal(5, 4)}) check_narrowed(whole);
   for (const Band whole : {dense(4, 5), causal(4, 5), Band{5, 4, -1, 2}}) check_corners(whole);
   for (int rows = 1; rows <= 8; ++rows) {
     for (int columns = 1; columns <= 8; ++columns) {

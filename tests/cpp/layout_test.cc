@@ -4,6 +4,7 @@
 #include "attention/params/backward_scratch.h"
 #include "base/fragment.h"
 #include "base/swizzle.h"
+#include "base/tensor.h"
 #include "check.h"
 
 using namespace fmha;
@@ -74,7 +75,27 @@ void check_dq_accum(DqAccumLayout layout) {
         CHECK(layout.offset(chunk, query, dim) == next);
 }
 
+// The address that TMA forms from a ragged map's strides, as runtime/driver.cc sets them.
+void check_ragged_map(bool heads_first) {
+  constexpr int kBatches = 3, kRows = 5, kHeads = 4, kVectorBytes = 48;
+  const Extents extents = Extents::dense(kRows, kHeads, heads_first);
+  const u64 row_bytes = extents.row_stride * kVectorBytes;
+  for (int batch = 0; batch < kBatches; ++batch)
+    for (int length = 0; length <= kRows; ++length)
+      for (int head = 0; head < kHeads; ++head)
+        for (int row = 0; row < kRows; ++row) {
+          const MapRows at = MapRows::of<true>(batch, extents, length);
+          const u64 address = u64(at.head(head)) * kVectorBytes + (row + at.shift) * row_bytes +
+                              at.batch * u64(MapRows::ragged_batch_stride(row_bytes));
+          const u64 vector =
+              heads_first ? (batch * kHeads + head) * kRows + row : (batch * kRows + row) * kHeads + head;
+          CHECK(address == vector * kVectorBytes && (row + at.shift < MapRows::kEnd) == (row < length));
+          CHECK(at.head(head) < extents.index(kBatches, 1, 0));
+        }
+}
+
 int main() {
+  check_ragged_map(false), check_ragged_map(true);
   for (int size = 16; size <= 256; size += 16) {
     check_fragment(size);
     for (const int columns : {16, 64, 80, 256}) check_swizzle(size, columns);

@@ -1,10 +1,12 @@
 """What XLA's real GPU compiler makes of our programs, for four imagined H100s. This needs no GPU."""
 
 import functools
+import math
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_fmha
@@ -73,6 +75,49 @@ def test_a_copy_would_be_noticed():
     x = typed(programs.mesh_of(programs.imagined_h100s(), "auto", x=1), (8, 16, 16, 128))
     text = trained(lambda query, key, value: attend(query.swapaxes(1, 2), key, value), [x] * 3, x).as_text()
     assert len(programs.copied_operands(text)) == 2
+
+
+def moved_arrays(text, least):
+    """The instructions, fused or not, that copy, cut, join or transpose at least so many values."""
+    moves = "copy|slice|dynamic-slice|dynamic-update-slice|concatenate|transpose|pad|fusion"
+    found = re.findall(rf"= \(?\w+\[([\d,]+)\][^=]*? ({moves})\(", text)
+    return [name for dims, name in found if math.prod(map(int, dims.split(","))) >= least]
+
+
+def projected(storage, key_heads, lengths=None):
+    """Attention as a function of its stored operands, and their shapes but for the batch."""
+    layout = "BNTH" if "BNTH" in storage else "BTNH"
+    options = {"is_causal": True, "layout": layout}
+    options |= dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), lengths)
+    function, heads = functools.partial(jax_fmha.attention, **options), (16, key_heads, key_heads)
+    if "qkv" in storage:
+        function, heads = (
+            functools.partial(jax_fmha.qkv_attention, key_heads=key_heads, **options),
+            [sum(heads)],
+        )
+    return function, [(n, 1024, 128) if layout == "BNTH" else (1024, n, 128) for n in heads]
+
+
+@pytest.mark.parametrize("storage", ["qkv", "BNTH", "qkv+BNTH"])
+@pytest.mark.parametrize("name", ["mha", "gqa", "lengths", "auto", "explicit"])
+@pytest.mark.slow_except("lengths")
+def test_other_storage_moves_nothing(name, storage):
+    """The last two shard the batch."""
+    mode = "explicit" if name == "explicit" else "auto"
+    mesh = programs.mesh_of(programs.imagined_h100s(), mode, x=4 if name == mode else 1)
+    lengths = np.arange(32) * 30 if name == "lengths" else None
+    function, shapes = projected(storage, 16 if name == "mha" else 4, lengths)
+    operands = [typed(mesh, (32, *shape), "x") for shape in shapes]
+    text = trained(function, operands, typed(mesh, jax.eval_shape(function, *operands).shape, "x")).as_text()
+    assert programs.passes(text) == BOTH and not programs.copied_operands(text)
+    assert not programs.collectives(text) and not moved_arrays(text, 8 * 1024 * 4 * 128)
+
+
+def test_a_move_would_be_noticed():
+    mesh = programs.mesh_of(programs.imagined_h100s(), "auto", x=1)
+    qkv, d_output = (typed(mesh, (8, 1024, heads, 128)) for heads in (12, 4))
+    text = trained(lambda x: attend(*jnp.split(x, 3, -2)), [qkv], d_output).as_text()
+    assert {"slice", "concatenate"} <= set(moved_arrays(text, 8 * 1024 * 4 * 128))
 
 
 def one_head(*operands):

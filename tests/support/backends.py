@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 import jax_fmha
 from jax_fmha._core import runtime
 from tests.support.attention import functions
+from tests.support.attention.calls import as_called
 
 FORCED = ("warp", "ampere", "tf32", "turing", "volta", "fma")
 
@@ -83,7 +84,9 @@ def both_passes(case, inputs, options, implementation, attention=jax_fmha.attent
 
     def run(query, key, value, d_output, d_residual, arrays):
         def attend(moving):
-            return attention(**functions.closed(options | arrays | moving | fixed), return_residual=True)
+            return as_called(case, attention)(
+                **functions.closed(options | arrays | moving | fixed), return_residual=True
+            )
 
         moving = {"query": query, "key": key, "value": value}
         moving |= {name: arrays[name] for name in case.gradients if name in arrays}

@@ -44,7 +44,7 @@ def every_option():
     flags = dict.fromkeys(
         ("bounds", "segments", "softcap", "alibi", "sinks", "dropout", "bias_gradient", "traced_scale"), True
     )
-    return extras((4, 1, 4096, 4096), (1, 16, 4096, 4096), window_left=1023, **flags)
+    return extras((4, 1, 4096, 4096), (1, 16, 4096, 4096), window_left=1023, traced_window=True, **flags)
 
 
 def _attention(p):
@@ -64,6 +64,7 @@ def _attention(p):
         "seeds": has("dropout") and ((*heads, 2), "uint32"),
         "page_table": page_size and ((*batch, p.keys // page_size), "int32"),
         "scale": has("traced_scale") and (batch, "float32"),
+        "window": has("traced_window") and ((*batch, 2), "int32"),
     }
     operands = {name: x for name, x in optional.items() if x} | {
         "query": ((*rows, p.head_dim), p.dtype),

@@ -87,6 +87,7 @@ def test_warp_family_keeps_its_tiles_in_registers(kernel, tmp_path):
 
 def option_requests():
     yield "sm_90", "bfloat16", 128, {"extras": plans.extras(segments=True)}
+    yield "sm_90", "bfloat16", 128, {"extras": plans.extras(traced_window=True), "key_heads": 4}
     yield "sm_90", "bfloat16", 64, {"extras": plans.extras(bias=(1, 16, 4096, 4096), bias_gradient=True)}
     yield "sm_90", "float16", 256, {"extras": plans.extras(softcap=True, dropout=True)}
     yield (

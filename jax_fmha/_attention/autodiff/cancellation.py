@@ -8,18 +8,19 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_fmha._attention import passes
 from jax_fmha._attention.autodiff import row_terms
 from jax_fmha._attention.cuda import key_center
+from jax_fmha._attention.layout import in_parts
 from jax_fmha._attention.operands import Names, Shaped, batch_of, primal, result_types
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import ring
 from jax_fmha._core.sharding import Named
 
 _DERIVED = "output", "lse", "lse_lo"
-_HIDES_BY_EXAMPLE = "key_lengths", "query_offset", "query_segments", "mask", "slopes", "origins"
+_HIDES_BY_EXAMPLE = "key_lengths", "query_offset", "window", "query_segments", "mask", "slopes", "origins"
 
 
 class _Remedies(NamedTuple):
@@ -38,7 +39,7 @@ def _can_balance(arrays: Shaped, options: Options) -> bool:
 
 def _remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], options: Options) -> _Remedies:
     """The cheapest for these gradients. dV needs none."""
-    needy = set(wanted) - {"d_value"}
+    needy = set(in_parts(wanted)) - {"d_value"}
     if not uses_kernels or options.ring_axis is not None:  # In a ring, no call has all of a row's keys.
         return _Remedies(bool(needy), (), False)
     balances = "d_bias" in needy and _can_balance(arrays, options)
@@ -83,7 +84,13 @@ def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Option
         scale = arrays["scale"][..., None, None] if "scale" in arrays else options.scale
         by_head = jnp.repeat(of_keys["key_center"], query.shape[-2] // arrays["key"].shape[-2], -2)
         share = (scale * row_terms.true_sums(arrays, options))[..., None] * by_head.astype(jnp.float32)
-        found["d_query"] = found["d_query"].astype(jnp.float32) + share
+        if "d_qkv" in found:
+            d_query = (found["d_qkv"][..., : query.shape[-2], :].astype(jnp.float32) + share).astype(
+                query.dtype
+            )
+            found["d_qkv"] = lax.dynamic_update_slice_in_dim(found["d_qkv"], d_query, 0, -2)
+        else:
+            found["d_query"] = found["d_query"].astype(jnp.float32) + share
     if chosen.balances_bias:
         found["d_bias"] = _balanced(found["d_bias"], row_terms.true_sums(arrays, options))
     return found

@@ -52,14 +52,18 @@ def _lower(
             name: found[name].astype(x.dtype) for name, x in result_types(arrays, wanted, options).items()
         }
 
-    results = explicit.on_each_shard(local, dict(zip(given, operands, strict=True)), wanted, options)
-    return [varying_alike(results[name], operands) for name in wanted]
+    arrays = options.layout.unpacked(dict(zip(given, operands, strict=True)))
+    results = explicit.on_each_shard(local, arrays, wanted, options)
+    return [varying_alike(options.layout.swapped(name, results[name]), operands) for name in wanted]
 
 
 def _result_avals(*operands: ShapedArray, given: Names, wanted: Names, options: Options) -> list[ShapedArray]:
-    avals = dict(zip(given, operands, strict=True))
+    avals = options.layout.unpacked_avals(dict(zip(given, operands, strict=True)))
     placement, types = explicit.placement_of(avals, wanted), result_types(avals, wanted, options)
-    return [placement.aval(name, types[name], avals["query"]) for name in wanted]
+    return [
+        options.layout.swapped_aval(name, placement.aval(name, types[name], avals["query"]))
+        for name in wanted
+    ]
 
 
 def _define(name: str, compute: Pass) -> Primitive:
@@ -120,7 +124,8 @@ def _forward_jvp(
     moving = _nonzero((f"d_{name}" for name in given), tangents)
     for name in set(TABLES) - dict(options.mods.tangents).keys():
         moving.pop(f"d_{name}", None)
-    terms, moving = row_terms.split_off(arrays, moving, options)
+    terms, moving = row_terms.split_off(options.layout.unpacked(arrays), moving, options)
+    terms = [(options.layout.swapped("output", d_output), d_lse) for d_output, d_lse in terms]
     if moving:
         arrays["output"] = arrays.pop("unscaled_output", arrays["output"])
         d_output, d_lse = _bind(tangent_p, arrays | moving, ("d_output", "d_lse"), options).values()

@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jax_fmha._attention.cuda import stored
 from jax_fmha._attention.cuda.sharding import for_each_sharding, splits_of, with_key_heads
+from jax_fmha._attention.layout import in_parts, with_parts_joined
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.operands import (
     BOUNDS,
@@ -16,6 +18,7 @@ from jax_fmha._attention.operands import (
     HEADS,
     Names,
     batch_of,
+    batch_rank,
     for_each_example,
     key_count,
     labels_of,
@@ -32,10 +35,10 @@ _TABLE_GRADIENT_VALUES, _MOST_TABLE_COPIES = 2**17, 128
 
 def _operands(arrays: Named, options: Options) -> dict[str, Labelled]:
     batch, (queries, heads), labels = batch_of(arrays), arrays["query"].shape[-3:-1], labels_of(arrays, ())
-    found = {
-        name: (x if name in BROADCAST else for_each_example(x, batch), labels[name])
-        for name, x in arrays.items()
+    expanded = {
+        name: x if name in (*BROADCAST, "qkv") else for_each_example(x, batch) for name, x in arrays.items()
     }
+    found = stored.operands(expanded, options.layout)
     if "seeds" in arrays:
         found["seeds"] = jnp.broadcast_to(arrays["seeds"], (*batch, heads, 2)), labels["seeds"]
     if arrays.keys() & BOUNDS:
@@ -58,21 +61,22 @@ def _call(
         table_gradients=options.mods.gradient_code([primal(name) for name in gradients]),
         mask_mod=options.mods.code("mask"),
     )
-    return CustomCall(target, _operands(arrays, options), results, attributes)
-
-
-def _forward_call(arrays: Named, names: Names, wanted: Names, options: Options) -> CustomCall:
-    types, labels = result_types(arrays, wanted, options), labels_of(arrays, names)
-    return _call(
-        runtime.ATTENTION_FORWARD, arrays, [(types.get(name), labels[name]) for name in names], options
+    return CustomCall(
+        target, _operands(arrays, options), results, attributes | stored.attributes(arrays, options.layout)
     )
 
 
+def _forward_call(arrays: Named, names: Names, wanted: Names, options: Options) -> CustomCall:
+    types = result_types(arrays, wanted, options)
+    results = [stored.result(name, types, arrays, options.layout) for name in names]
+    return _call(runtime.ATTENTION_FORWARD, arrays, results, options)
+
+
 def check_supported(arrays: Named, options: Options) -> None:
-    """Raises ValueError if no GPU's kernels would take the call."""
+    """Raises ValueError if no GPU's kernels would take the call. The arrays are as stored."""
 
     def check(arrays: Named) -> None:
-        _forward_call(arrays, ("output",), ("output",), options).dry_run()
+        _forward_call(options.layout.unpacked(arrays), ("output",), ("output",), options).dry_run()
 
     jax.eval_shape(check, {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()})
 
@@ -85,7 +89,7 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     # A cache is never copied. Values that are some of the keys' columns are contiguous only in one row.
     in_place = ("key", "value") if math.prod(arrays["key"].shape[:-1]) != 1 else ()
     results = _forward_call(arrays, names, wanted, options).run(splits, in_place=in_place)
-    return dict(zip(names, results, strict=True))
+    return {name: options.layout.swapped(name, x) for name, x in zip(names, results, strict=True)}
 
 
 @for_each_sharding
@@ -106,46 +110,68 @@ def _table_copies(size: int) -> int:
     return min(2 ** (_TABLE_GRADIENT_VALUES // size).bit_length(), _MOST_TABLE_COPIES)
 
 
+def _head_axis(arrays: Named, options: Options) -> int:
+    """As stored."""
+    return batch_rank(arrays) + (not options.layout.heads_first)
+
+
 def _backward_results(arrays: Named, wanted: Names, dkv_splits: int, options: Options) -> dict[str, Labelled]:
+    """dK and dV go into `d_qkv` if there is one, unless they come in splits."""
     main, summed = (
-        ("d_query", "d_key", "d_value"),
+        ("d_qkv" if "qkv" in arrays else "d_query", "d_key", "d_value"),
         [f"d_{name}" for name in ("bias", *TABLES) if name in arrays or name == "bias"],
     )
-    types, labels = result_types(arrays, (*main, *wanted), options), labels_of(arrays, (*main, *summed))
+    types = result_types(arrays, (*main, *wanted), options)
 
-    def in_copies(name: str, copies: int, dtype: jax.typing.DTypeLike) -> Labelled:
-        *rows, columns = types[name].shape
-        return jax.ShapeDtypeStruct((*rows, copies, columns), dtype), (*labels[name], None)
+    def in_copies(name: str, axis: int, copies: int, dtype: jax.typing.DTypeLike) -> Labelled:
+        one, labels = stored.result(name, types, arrays, options.layout)
+        shape = *one.shape[:axis], copies, *one.shape[axis:]
+        return jax.ShapeDtypeStruct(shape, dtype), (*labels[:axis], None, *labels[axis:])
 
     results: dict[str, Labelled] = dict.fromkeys((*main, *summed), (None, ()))
-    results["d_query"] = types["d_query"], labels["d_query"]
-    for name in main[1:]:
-        results[name] = in_copies(name, dkv_splits, types[name].dtype if dkv_splits == 1 else jnp.float32)
+    results[main[0]] = stored.result(main[0], types, arrays, options.layout)
+    for name in main[1:] if "qkv" not in arrays or dkv_splits > 1 else ():
+        dtype = types[name].dtype if dkv_splits == 1 else jnp.float32
+        results[name] = in_copies(name, _head_axis(arrays, options) + 1, dkv_splits, dtype)
     for name in set(summed) & set(wanted):
         if name == "d_bias":
-            results[name] = jax.ShapeDtypeStruct(types[name].shape, jnp.float32), labels[name]
+            results[name] = (
+                jax.ShapeDtypeStruct(types[name].shape, jnp.float32),
+                labels_of(arrays, ())["bias"],
+            )
         else:
-            results[name] = in_copies(name, _table_copies(types[name].shape[-1]), jnp.float32)
+            results[name] = in_copies(name, -1, _table_copies(types[name].shape[-1]), jnp.float32)
     return results
 
 
-def _reduce_dkv_splits(x: Array, key: Array) -> Array:
-    """`x` is [..., head, split, column]. The repeats of a key head are summed too."""
-    *rows, heads, splits, columns = x.shape
-    terms = x.reshape(*rows, key.shape[-2], heads // key.shape[-2] * splits, columns)
-    return terms.squeeze(-2) if terms.shape[-2] == 1 else terms.sum(-2, jnp.float32).astype(key.dtype)
+def _reduce_dkv_splits(x: Array, axis: int, key: Array) -> Array:
+    """`x` has its heads on `axis`, and its splits on the next. The repeats of a key head are summed too."""
+    count = x.shape[axis] // key.shape[-2] * x.shape[axis + 1]
+    terms = x.reshape(*x.shape[:axis], key.shape[-2], count, *x.shape[axis + 2 :])
+    return terms.squeeze(axis + 1) if count == 1 else terms.sum(axis + 1, jnp.float32).astype(key.dtype)
 
 
 @for_each_sharding
 def backward(arrays: Named, wanted: Names, options: Options) -> Named:
-    splits, key = splits_of(arrays, options), arrays["key"]
+    splits, key, axis = splits_of(arrays, options), arrays["key"], _head_axis(arrays, options)
     arrays = with_key_heads(arrays, splits[HEADS])
-    results = _backward_results(arrays, wanted, 1, options)
-    call = _call(runtime.ATTENTION_BACKWARD, arrays, list(results.values()), options, wanted)
+    asked = wanted if "qkv" in arrays else in_parts(wanted)
+    results = _backward_results(arrays, asked, 1, options)
+    call = _call(runtime.ATTENTION_BACKWARD, arrays, list(results.values()), options, asked)
     dkv_splits = call.dry_run(options.auto_axes.devices).result_splits
-    call = dataclasses.replace(
-        call, results=list(_backward_results(arrays, wanted, dkv_splits, options).values())
+    results = _backward_results(arrays, asked, dkv_splits, options)
+    found = dict(
+        zip(results, dataclasses.replace(call, results=list(results.values())).run(splits), strict=True)
     )
-    found = dict(zip(results, call.run(splits), strict=True))
-    found |= {name: _reduce_dkv_splits(found[name], key) for name in ("d_key", "d_value")}
-    return {name: found[name].sum(-2) if primal(name) in TABLES else found[name] for name in wanted}
+    apart = {
+        name: _reduce_dkv_splits(found[name], axis, key)
+        for name in ("d_key", "d_value")
+        if results[name][0] is not None
+    }
+    if "qkv" in arrays and apart:
+        both = jnp.concatenate(list(apart.values()), axis)
+        found["d_qkv"] = lax.dynamic_update_slice_in_dim(
+            found["d_qkv"], both, arrays["query"].shape[-2], axis
+        )
+    found |= apart | {name: found[name].sum(-2) for name in asked if primal(name) in TABLES}
+    return with_parts_joined({name: options.layout.swapped(name, found[name]) for name in asked}, wanted)

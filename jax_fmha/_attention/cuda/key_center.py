@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fmha import _extension
+from jax_fmha._attention.cuda import stored
+from jax_fmha._attention.cuda.sharding import for_each_sharding, in_place_qkv, splits_of
 from jax_fmha._attention.operands import BOUNDS, HEADS, Shaped, labels_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.xla.blocks import Grid
@@ -60,13 +62,13 @@ def _reach(arrays: Shaped, options: Options) -> int | None:
     """How many keys, from the first, some query may see, if it takes no array to tell."""
     queries = arrays["query"].shape[-3]
     right = 0 if options.causal else options.window_right
-    if arrays.keys() & {*BOUNDS, "mask", "bias", "key_segments"} or options.mods.mask:
+    if arrays.keys() & {*BOUNDS, "window", "mask", "bias", "key_segments"} or options.mods.mask:
         return None
     return None if jax.export.is_symbolic_dim(queries) else queries + right
 
 
-def find(arrays: Named, options: Options) -> Named:
-    """`key_center` is like one key of each head, and `key_flags` is a 0 or a 1 for each."""
+def _find(arrays: Named, head_shards: int, options: Options) -> Named:
+    arrays = in_place_qkv(arrays, head_shards)
     key, reach, labels = arrays["key"], _reach(arrays, options), labels_of(arrays, ())["key"]
     (*batch, _, heads, dim), devices = key.shape, options.auto_axes.devices
     types = {"key_center": (dim, key.dtype), "key_flags": (1, jnp.uint8)}
@@ -74,10 +76,23 @@ def find(arrays: Named, options: Options) -> Named:
     call = CustomCall(
         runtime.ATTENTION_KEY_CENTER,
         {
-            "key": (key, labels),
+            "key": stored.operands(arrays, options.layout)["key"],
             "seen": (None if reach else _seen(arrays, options), (*labels[:-3], HEADS, None)),
         },
         [(jax.ShapeDtypeStruct((*batch, 1, heads, size), dtype), labels) for size, dtype in types.values()],
-        {"reach": reach or _extension.MAX_LENGTH},
+        {"reach": reach or _extension.MAX_LENGTH} | stored.attributes(arrays, options.layout),
     )
-    return dict(zip(types, call.run(splits | {HEADS: math.gcd(devices, heads)}, 0), strict=True))
+    return dict(zip(types, call.run(splits | {HEADS: math.gcd(head_shards, heads)}, 0), strict=True))
+
+
+@for_each_sharding
+def _find_in_qkv(arrays: Named, options: Options) -> Named:
+    """A needless split of the heads would slice the keys out."""
+    return _find(arrays, splits_of(arrays, options)[HEADS], options)
+
+
+def find(arrays: Named, options: Options) -> Named:
+    """`key_center` is like one key of each head, and `key_flags` is a 0 or a 1 for each."""
+    if "qkv" in arrays:
+        return _find_in_qkv(arrays, options)
+    return _find(arrays, options.auto_axes.devices, options)

@@ -29,7 +29,7 @@ def splits_of(arrays: Named, options: Options) -> Splits:
     heads = [x.shape[batch_rank(arrays) + own_labels(name).index(HEADS)] for name, x in large.items()]
     if options.page_size:
         return {HEADS: math.gcd(axes.devices, *heads)}
-    free = 1 if TABLES[0] in arrays else math.gcd(axes.devices, *heads)
+    free = 1 if arrays.keys() & {TABLES[0], "qkv"} else math.gcd(axes.devices, *heads)
     splits = axes.splits(enumerate(batch_of(arrays)), costly)
     return splits | {HEADS: math.lcm(free, math.gcd(axes.shards(HEADS), arrays["query"].shape[-2]))}
 
@@ -51,8 +51,14 @@ def for_each_sharding(call: Callable[..., Result]) -> Callable[..., Result]:
     return each_way
 
 
+def in_place_qkv(arrays: Named, shards: int) -> Named:
+    """Keeps `qkv` only if the heads are not split, for a piece of it is not a piece of each of its parts."""
+    return {name: x for name, x in arrays.items() if name != "qkv" or shards == 1}
+
+
 def with_key_heads(arrays: Named, shards: int) -> Named:
     """Repeats key heads, where there are too few for each shard to have its own."""
+    arrays = in_place_qkv(arrays, shards)
     repeats = shards // math.gcd(shards, arrays["key"].shape[-2])
     names = arrays.keys() & {"key", "value", "key_center", "key_flags"}
     return arrays | {name: jnp.repeat(arrays[name], repeats, -2) for name in sorted(names) if repeats > 1}

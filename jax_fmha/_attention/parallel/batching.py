@@ -11,6 +11,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
+from jax_fmha._attention.layout import Layout
 from jax_fmha._attention.operands import HEADS, Names, may_share_heads, own_labels
 from jax_fmha._attention.options import Options
 
@@ -53,7 +54,7 @@ def batch(
     # Each of a vmap's examples has its own results.
     own = {name for name, axis in zip(given, axes, strict=True) if axis is not None} | set(wanted)
     bind, out_axes = functools.partial(primitive.bind, given=given, wanted=wanted), [0] * len(wanted)
-    if not _maps_heads(arrays, own):
+    if options.layout != Layout() or not _maps_heads(arrays, own):
         return bind(*arrays.values(), options=options), out_axes
 
     folded = (_as_heads(name, x, arrays["query"].shape[0]) for name, x in arrays.items())

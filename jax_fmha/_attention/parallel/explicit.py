@@ -1,5 +1,6 @@
 """Attention over Explicit mesh axes: each device takes its own examples and heads."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_fmha._attention.operands import HEADS, Names, labels_of, primal, result_types
+from jax_fmha._attention.layout import QKV
+from jax_fmha._attention.operands import HEADS, Names, labels_of, own_labels, primal, result_types
 from jax_fmha._attention.options import Options
-from jax_fmha._core.sharding import Named, Placement, spec_of
+from jax_fmha._core.sharding import Named, Placement, sharded_like, spec_of
 
 
 def placement_of(avals: Mapping[str, Any], wanted: Names) -> Placement:
@@ -22,6 +24,26 @@ def placement_of(avals: Mapping[str, Any], wanted: Names) -> Placement:
                 f"for shape {aval.shape}; reshard it, or use ring_attention for a sharded sequence"
             )
     return Placement(avals, labels)
+
+
+def with_sharded_qkv_split(stored: Named, options: Options) -> tuple[Named, Options]:
+    """Where heads are sharded, a device needs some of the query's, the key's and the value's, which no shard
+    of `qkv` has. The call then takes the three apart."""
+    if "qkv" not in stored:
+        return stored, options
+    layout, batch = options.layout, range(stored["qkv"].ndim - 3)
+    labels = {name: layout.swapped_axes(name, (*batch, *own_labels(name))) for name in stored}
+    if Placement({name: jax.typeof(x) for name, x in stored.items()}, labels).shards(HEADS) == 1:
+        return stored, options
+
+    def split(qkv: jax.Array) -> Named:
+        parts = layout.unpacked({"qkv": qkv})
+        return {name: layout.swapped(name, parts[name]) for name in QKV}
+
+    rest = dict(stored)
+    parts = sharded_like(rest["qkv"], split, rest.pop("qkv"))
+    apart = dataclasses.replace(options, layout=dataclasses.replace(layout, qkv_key_heads=0))
+    return {name: parts[name] for name in QKV} | rest, apart
 
 
 def on_each_shard(

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fmha._attention.layout import Layout
 from jax_fmha._attention.lse import initial_lse
 from jax_fmha._attention.merge import merged_with_lse_lo
 from jax_fmha._attention.operands import (
@@ -137,6 +138,7 @@ def over_all_keys(compute: Pass, uses_kernels: bool, arrays: Named, wanted: Name
     staying, keys = _by_side({name: ring.in_pieces(name, x) for name, x in arrays.items() if name != "sinks"})
     # A table's gradient is summed over the dims of the pieces, which come after the others.
     in_pieces = dataclasses.replace(options, table_sums=(*(axis - 2 for axis in options.table_sums), -3, -2))
+    in_pieces = dataclasses.replace(in_pieces, layout=Layout())  # The pieces are copies, in a pass's order.
     ids = lax.all_gather(keys.pop("key_segments"), ring.axis) if "key_segments" in keys else None
 
     def visit(hop: Array | int, keys: Named, totals: Named, passes_keys: bool = True) -> tuple[Named, Named]:

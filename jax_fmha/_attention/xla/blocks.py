@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jax_fmha._attention.mods import mapped
 from jax_fmha._attention.mods.program import TABLES
-from jax_fmha._attention.operands import MAX_OFFSET
+from jax_fmha._attention.operands import MAX_OFFSET, window_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past, resized
 from jax_fmha._attention.xla import dropout
@@ -196,7 +196,9 @@ class Grid:
         if self.options.causal:
             masks.append(distances <= 0)
         if self.options.window is not None:
-            left, right = self.options.window
+            left, right = (
+                for_each_cell(x) if isinstance(x, Array) else x for x in window_of(arrays, self.options)
+            )
             masks += [-left <= distances, distances <= right]
         if "query_segments" in arrays:
             of_queries = self.cells(arrays["query_segments"][..., None, :, None], rows, columns)

@@ -17,12 +17,16 @@ pytestmark = pytest.mark.usefixtures("strict_promotion")
 ALL = set(FEATURES)
 # The stand-in takes seconds to compile each of these, so each serves several shapes.
 STANDIN_KERNELS = [
-    ("warp", ALL - {"reproducible"}, {"dtype": "bfloat16", "head_dim": 16, "bias_dtype": "float32"}),
+    (
+        "warp",
+        ALL - {"reproducible"},
+        {"dtype": "bfloat16", "head_dim": 16, "bias_dtype": "float32", "traced_window": "lr"},
+    ),
     ("ampere", ALL - {"bias", "mask", "alibi", "sinks", "window"}, {"dtype": "float16", "head_dim": 32}),
     (
         "tf32",
         ALL - {"is_causal", "segments", "softcap", "reproducible"},
-        {"head_dim": 12, "bias_dtype": "bfloat16"},
+        {"head_dim": 12, "bias_dtype": "bfloat16", "traced_window": "r"},
     ),
     ("turing", ALL - {"dropout", "mask", "query_lengths", "key_lengths"}, {"head_dim": 20, "value_dim": 7}),
     (
@@ -36,12 +40,12 @@ STANDIN_KERNELS = [
 
 def on_standin():
     """Shapes are drawn until one is small: the stand-in runs one thread at a time."""
-    rng = random.Random(0)
+    rng, of_calls = random.Random(0), random.Random(1)
     for (forced, features, fixed), long in itertools.product(STANDIN_KERNELS, (False, False, True)):
         cases = (combinations.with_features(rng, features, long, **fixed) for _ in itertools.count())
         yield (
             forced,
-            next(case for case in cases if case.multiplications < 5e7),
+            combinations.with_storage(of_calls, next(case for case in cases if case.multiplications < 5e7)),
         )
 
 
@@ -108,3 +112,13 @@ def test_every_pair_of_options_is_drawn(cases):
         return set(itertools.combinations(sorted(features), 2))
 
     assert set().union(*(pairs(combinations.features_of(case)) for case in cases)) == pairs(FEATURES)
+
+
+@pytest.mark.parametrize("name", ["layout", "qkv", "traced_window"])
+def test_every_way_to_call_meets_every_option(name):
+    def features(cases):
+        chosen = (case for case in cases if getattr(case, name) != getattr(Case, name))
+        return set().union(*map(combinations.features_of, chosen))
+
+    assert features(UNDER_JAX["cuda"]) == features(UNDER_JAX["cuda:warp"]) == ALL
+    assert features(UNDER_JAX["xla"]) and features(case for _, case in ON_STANDIN)

@@ -23,6 +23,7 @@ CASES = {
     "causal-with-odd-shards": small(28, 28, is_causal=True),
     "causal-window": small(48, 48, is_causal=True, window=14),
     "window-both-ways": small(48, 48, window=(5, 12)),
+    "heads-first-traced-window": small(48, 48, window=(14, 5), traced_window="l", layout="BNTH"),
     "offset": small(16, 48, is_causal=True, offset="each"),
     "options": small(48, 48, is_causal=True, gradients=("sinks", "alibi_slopes"), **OPTIONS),
     "functions": small(48, 48, is_causal=True, mods="every-index"),
@@ -32,7 +33,11 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.exhaustive_for(
-    "standin-functions", "standin-huge-scores-that-tie", "standin-offset", "standin-window-both-ways"
+    "standin-functions",
+    "standin-huge-scores-that-tie",
+    "standin-offset",
+    "standin-heads-first-traced-window",
+    "standin-window-both-ways",
 )
 @pytest.mark.slow_except("xla-options", "standin-causal-window")
 def test_matches_the_dense_formula(name, cpu_implementation):

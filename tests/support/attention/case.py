@@ -45,6 +45,10 @@ class Case:
     )  # The options to differentiate by, if they are given.
     mods: str | int | None = None  # As `functions.functions` takes it. Float tables are differentiated by.
     traced_scale: bool = False
+    # These say how the call is made, and change no input or result; see `calls.as_called`.
+    layout: str = "BTNH"
+    qkv: bool = False
+    traced_window: str = ""  # Which sides: "l", "r" or "lr".
 
     def __str__(self):
         changed = [f for f in dataclasses.fields(self)[4:] if getattr(self, f.name) != f.default]
@@ -53,7 +57,7 @@ class Case:
 
     @property
     def seed(self):
-        return zlib.crc32(str(self).encode())
+        return zlib.crc32(str(dataclasses.replace(self, layout="BTNH", qkv=False, traced_window="")).encode())
 
     @property
     def multiplications(self):

@@ -70,6 +70,12 @@ def of_sizes(rng, features, sizes, batch_and_heads, /, **fixed):
     return dataclasses.replace(case, **fixed)
 
 
+def with_storage(rng, case):
+    """In either layout, and mostly on a fused QKV if the shapes allow one."""
+    can_fuse = case.queries == case.keys and case.value_dim is None
+    return dataclasses.replace(case, layout=rng.choice(["BTNH", "BNTH"]), qkv=can_fuse and rng.random() < 0.7)
+
+
 def features_of(case):
     lengths = {"query_lengths": "q" in case.lengths, "key_lengths": "k" in case.lengths}
     plain = Case(case.queries, case.keys)
@@ -81,7 +87,7 @@ HEAD_DIMS = [(64, None), (128, None), (256, None), (64, None), (128, None), (72,
 
 def drawn(seed, count, head_dims=HEAD_DIMS):
     """Every other case is long enough for tiles to be skipped. Some have few features, and some most."""
-    rng = random.Random(seed)
+    rng, of_calls = random.Random(seed), random.Random(f"calls {seed}")
     for i in range(count):
         share = (0.75, 0.5, 0.25)[i % 3]
         features = {name for name in FEATURES if rng.random() < share}
@@ -93,4 +99,7 @@ def drawn(seed, count, head_dims=HEAD_DIMS):
             fixed["bias_dtype"] = rng.choice([None, None, "float32", "float32", "float16", "bfloat16"])
             fixed["gradients"] = rng.choice([Case.gradients] * 4 + [("sinks",)])
         fixed["traced_scale"] = i % 5 == 3
-        yield with_features(rng, features, i % 2 == 0, head_dim=head_dim, value_dim=value_dim, **fixed)
+        if "window" in features:
+            fixed["traced_window"] = of_calls.choice(["", "", "", "l", "r", "lr"])
+        case = with_features(rng, features, i % 2 == 0, head_dim=head_dim, value_dim=value_dim, **fixed)
+        yield with_storage(of_calls, case)

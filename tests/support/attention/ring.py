@@ -11,11 +11,12 @@ ROWS = jax.P(None, "sequence")
 def in_a_ring(query, key, value, *, mode="manual", **options):
     mesh = programs.mesh_of(jax.devices("cpu"), mode, sequence=4)
     arrays = {name: x for name, x in options.items() if isinstance(x, jax.Array)}
+    rows = jax.P(None, None, "sequence") if options.get("layout") == "BNTH" else ROWS
     specs = {name: ROWS if name == "segment_ids" else jax.P() for name in arrays}
 
     def local(query, key, value, own):
         return jax_fmha.ring_attention(query, key, value, axis_name="sequence", **options | own)
 
-    return jax.shard_map(local, mesh=mesh, in_specs=(ROWS, ROWS, ROWS, specs), out_specs=ROWS)(
+    return jax.shard_map(local, mesh=mesh, in_specs=(rows, rows, rows, specs), out_specs=rows)(
         query, key, value, arrays
     )

@@ -10,6 +10,7 @@ import numpy as np
 import jax_fmha
 from tests.support import products
 from tests.support.attention import functions, paging
+from tests.support.attention.calls import as_called
 from tests.support.attention.case import Case
 from tests.support.backends import adapted
 from tests.support.products import Product
@@ -28,6 +29,12 @@ OPTIONS = [
     Case(150, 277, 128, bias="bts", bias_dtype="float32", segments="shuffled", softcap=5.0, dropout=0.2),
     Case(150, 140, mods="every-index", traced_scale=True),
 ]
+# Strides, with and without ragged tensor maps, and a traced window.
+STORED = [
+    Case(270, 270, heads=(4, 2), qkv=True, layout="BNTH", lengths="qk", window=(70, 9), traced_window="lr"),
+    Case(300, 300, is_causal=True, qkv=True),
+    Case(113, 203, 72, value_dim=200, is_causal=True, layout="BNTH"),
+]
 # Packed heads and split keys, together and in pages.
 SHORT = [Case(3, 480, 72, heads=(6, 2), is_causal=True, lengths="k", offset="each", mask="bnts", sinks=True)]
 # Split-K, and tails on every side.
@@ -37,11 +44,11 @@ PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, 
 def program(forced):
     """One function for all the problems, and its inputs."""
     chosen = {"sm90": ALIGNED, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
-    cases = [adapted(case, forced) for case in chosen + OPTIONS + SHORT]
+    cases = [adapted(case, forced) for case in chosen + OPTIONS + STORED + SHORT]
 
     def both_passes(case, inputs, options):
         def attend(query, key, value, moving):
-            return jax_fmha.attention(
+            return as_called(case)(
                 query, key, value, **functions.closed(options | moving), implementation=f"cuda:{forced}"
             )
 
