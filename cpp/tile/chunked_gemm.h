@@ -28,8 +28,12 @@ class ChunkedGemm {
   template <class StreamedRows>
   FMHA_DEVICE void load(char* stage, StreamedRows streamed, int chunk = 0) const {
     StreamedTile{stage}.template load<kThreads, kChunk>(streamed, chunk * kChunk);
-    if constexpr (!kChunking.resident)
-      stationary_in(stage, chunk).template load<kThreads, kChunk>(stationary_, chunk * kChunk);
+    if constexpr (!kChunking.resident) {
+      // A zero that the compiler cannot see, or it keeps each row's address and bound in registers, and
+      // spills.
+      const Rows rows = stationary_.from(ptx::uniform(0));
+      stationary_in(stage, chunk).template load<kThreads, kChunk>(rows, chunk * kChunk);
+    }
   }
 
   FMHA_DEVICE void add(Acc& acc, int warp, char* stage, int chunk = 0) const {

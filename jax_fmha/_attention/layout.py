@@ -9,11 +9,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jax_fmha._core.sharding import Named
+from jax_fmha._core.sharding import Named, spec_of
 
 QKV = "query", "key", "value"
 _LAID_OUT = frozenset(d + name for d in ("", "d_") for name in (*QKV, "qkv", "output", "unscaled_output"))
@@ -42,8 +43,7 @@ class Layout:
     def swapped_aval(self, name: str, aval: ShapedArray) -> ShapedArray:
         if not self._swaps(name):
             return aval
-        spec = aval.sharding.spec
-        spec = spec.update(partitions=self.swapped_axes(name, spec.partitions))
+        spec = jax.P(*self.swapped_axes(name, tuple(spec_of(aval))))
         return aval.update(
             shape=self.swapped_axes(name, aval.shape), sharding=aval.sharding.update(spec=spec)
         )

@@ -67,19 +67,20 @@ class BackwardWarp {
                                     job_.stationary_batches.vdo)),
         pipeline_(shared<kConfig.stages_offset()>()) {}
 
+  // Only the band decides where these rows end, so a side's two arrays share the registers of their bounds.
   template <class Gemm>
   FMHA_DEVICE typename Gemm::Rows stationary(const void* array, const Extents& extents,
                                              const BatchMap& batches) const {
     return typename Gemm::Rows(array, extents, batches.of_operand<kFeatures.sharing>(work_.batch),
                                work_.tile * kStationaryRows, job_.stationary_head(kPass, work_))
-        .shortened(job_.band.rows - band_.rows);
+        .shortened(extents.rows - band_.rows);
   }
   template <class Gemm>
   FMHA_DEVICE typename Gemm::Rows streamed(const void* array, const Extents& extents, const BatchMap& batches,
                                            MainloopState at) const {
     return typename Gemm::Rows(array, extents, batches.of_operand<kFeatures.sharing>(work_.batch),
                                first_streamed_row(at), first_head_ + at.gqa_head)
-        .shortened(job_.band.columns - band_.columns);
+        .shortened(extents.rows - band_.columns);
   }
   FMHA_DEVICE auto streamed_qk(MainloopState at) const {
     return streamed<GemmS>(params_.streamed_qk, params_.streamed_extents.qk, job_.streamed_batches.qk, at);
