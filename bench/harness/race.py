@@ -7,6 +7,7 @@ again in the contender's check, which reports it.
 
 import dataclasses
 import enum
+import functools
 import sys
 import time
 import traceback
@@ -90,7 +91,7 @@ def in_threads(
         return {args: pool.submit(function, *args) for args in dict.fromkeys(calls)}
 
 
-def _reason(name: str, error: Exception) -> str:
+def reason(name: str, error: Exception) -> str:
     """Why a contender did not run, in one line. A failure of ours also gets its traceback printed."""
     if name.startswith(OURS):
         traceback.print_exception(error)
@@ -107,15 +108,26 @@ def race(
     row: Row, names: Iterable[str], check: Callable[[str], Checked], rounds: int, rest: float | None = None
 ) -> Row:
     """Fills in the row, whatever fails: the other contenders and cases are still worth their time."""
-    checked, skipped, seconds = {}, {}, {}
+    checked, skipped = {}, {}
+    seconds: dict[str, float] = {}
     for name in names:
         try:
             checked[name] = check(name)
         except Exception as error:
-            skipped[name] = _reason(name, error)
-    try:
-        seconds = timing.median_seconds({name: x.run for name, x in checked.items()}, rounds, rest)
-    except Exception as error:
-        skipped |= {name: _reason(name, error) for name in checked}
+            skipped[name] = reason(name, error)
+
+    running = ""
+
+    def run(name: str, runs: int) -> None:
+        nonlocal running
+        running = name
+        checked[name].run(runs)
+
+    while checked and not seconds:
+        try:
+            seconds = timing.median_seconds({x: functools.partial(run, x) for x in checked}, rounds, rest)
+        except Exception as error:  # The others start again.
+            skipped[running] = reason(running, error)
+            del checked[running]
     entries = {name: checked[name].entry(x) for name, x in seconds.items()}
     return dataclasses.replace(row, entries=entries, skipped=skipped)

@@ -81,6 +81,16 @@ def test_failure_while_timing_fails_only_its_row():
     assert (row.passed, row.skipped) == (False, {"ours": "ZeroDivisionError: division by zero"})
 
 
+def test_peer_that_fails_while_timing_costs_the_others_nothing(fix_times):
+    def check(name):
+        return Checked(lambda calls: 1 / (name != "failing"), {}, {})
+
+    fix_times()
+    row = race(ROW, ["ours", "failing", "peer"], check, rounds=1)
+    assert list(row.entries) == ["ours", "peer"]
+    assert row.skipped == {"failing": "ZeroDivisionError: division by zero"}
+
+
 def test_a_kept_refusal_does_not_keep_a_cases_arrays(fix_times):
     def refuse():
         raise Skip("not this shape")
