@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "bench/results", ROOT / "docs/reference/performance.md"
 
 _FEWEST_ROUNDS = 3
-_CITED_PACKAGES = re.compile(r"jax$|torch|flash.attn|bitsandbytes|nvidia")
+_CITED_PACKAGES = re.compile(r"jax$|torch|flash.attn|tokamax|bitsandbytes|nvidia")
 
 
 def read_result(path: Path) -> Result:

@@ -17,10 +17,10 @@ Panel = Mapping[str, Mapping[str, tuple[float, bool]]]  # By case and contender:
 
 
 def _draw_panel(axes: Axes, panel: Panel, colors: Mapping[str, str]) -> None:
-    height = 0.8 / max(1, len(colors))
+    height = 0.8 / max([1, *map(len, panel.values())])
     for position, bars in enumerate(panel.values()):
-        for name, (length, wrong) in bars.items():
-            y = position - 0.4 + (list(colors).index(name) + 0.5) * height
+        for index, (name, (length, wrong)) in enumerate(bars.items()):
+            y = position - 0.4 + (index + 0.5) * height
             axes.barh(y, length, height, color=colors[name], hatch=_WRONG_HATCH if wrong else None)
     axes.set_yticks(range(len(panel)), list(panel))
     axes.set(ylim=(len(panel) - 0.5, -0.5), axisbelow=True)

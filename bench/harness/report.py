@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from bench.harness.results import OURS, Entry, Row
 
-_TITLES = {"cudnn": "cuDNN", "cublas": "cuBLAS", "xla": "XLA", "fa2": "FA2", "fa3": "FA3"}
+_TITLES = {
+    "cudnn": "cuDNN",
+    "cublas": "cuBLAS",
+    "xla": "XLA",
+    "fa2": "FA2",
+    "fa3": "FA3",
+    "fa4": "FA4",
+    "tokamax": "Tokamax",
+}
 
 Line = tuple[Mapping[str, object], Mapping[str, str]]  # Its labels and its cells, each by column.
 

@@ -1,5 +1,6 @@
 """The suites that race `attention` with its built-in options."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from bench.suites.attention.cases import Case
 from bench.suites.attention.programs import Prepare
 from bench.suites.attention.race import race_attention, training_only
 
-PEERS = ("cudnn", "fa2", "xla", "fa3")
+PEERS = ("cudnn", "fa2", "xla", "fa3", "fa4")
 TOKENS, WIDTH = 16_384, 2048
 
 
@@ -63,10 +64,12 @@ def _race_reproducible(cases: Sequence[Case], settings: Settings) -> Iterator[Ro
     return race_attention(ours, (), cases, training_only(settings))
 
 
-DENSE = _suite(_DENSE_CASES, PEERS, tables.by_size)
+DENSE = dataclasses.replace(
+    _suite(_DENSE_CASES, [*PEERS, "tokamax"], tables.by_size), draw=tables.draw_versus
+)
 WARP = _suite(_DENSE_CASES, ["fa2"], tables.by_size, implementation="cuda:warp")  # Both use mma.sync.
 SHAPES = _suite(_SHAPE_CASES, [*PEERS, "efficient"], tables.by_case)
-OPTIONS = _suite(_OPTION_CASES, PEERS, tables.by_case)
+OPTIONS = _suite(_OPTION_CASES, [*PEERS, "tokamax"], tables.by_case)
 REPRODUCIBLE = Suite(
     [case for case in _DENSE_CASES if case.length >= 4096 and case.head_dim <= 128],
     _race_reproducible,

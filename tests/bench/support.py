@@ -21,7 +21,8 @@ def replace_packages(monkeypatch, packages):
     """The peers' modules import these in place of the real ones, for one test. None is not installed."""
     for name, package in packages.items():
         monkeypatch.setitem(sys.modules, name, package)
-    users = "attention.fa3", "attention.flex", "attention.torch_program", "quantized_matmul.bitsandbytes_peer"
+    users = [f"attention.{x}" for x in ("fa3", "fa4", "flex", "tokamax_peer", "torch_program")]
+    users.append("quantized_matmul.bitsandbytes_peer")
     for name in ("bench.harness.torch_interop", *(f"bench.suites.{x}" for x in users)):
         monkeypatch.setitem(sys.modules, name, None)  # So that what the test imports is dropped after it.
         del sys.modules[name]

@@ -1,6 +1,7 @@
 """The suites that race attention, on tiny cases. Nothing here depends on a measured time."""
 
 import dataclasses
+import sys
 import types
 from unittest import mock
 
@@ -14,7 +15,7 @@ from bench import cli
 from bench.harness.race import Pass, Skip
 from bench.harness.results import Entry, Result, Row
 from bench.suites import model, startup, throughput
-from bench.suites.attention import contenders, dense_formula, reference
+from bench.suites.attention import contenders, dense_formula, programs, reference
 from bench.suites.attention.cases import Case
 from bench.suites.attention.programs import JaxProgram
 from examples.trainer import Recipe
@@ -166,6 +167,9 @@ def mock_gpu_peers(monkeypatch):
     torch = mock.MagicMock(Tensor=object, device=object)
     attention = torch.nn.attention
     packages = {"torch": torch, "torch.nn.attention": attention, "flash_attn3_jax": mock.MagicMock()}
+    packages |= {
+        name: mock.MagicMock() for name in ("flash_attn.cute", "tokamax", "tokamax._src.ops.attention")
+    }
     replace_packages(monkeypatch, packages | {"torch.nn.attention.flex_attention": attention.flex_attention})
     return torch
 
@@ -184,9 +188,44 @@ def test_torch_peers_force_their_kernel_and_make_every_call(peer, backend, monke
     torch.cuda.current_stream().synchronize.assert_called_once()
 
 
+def test_fa4_gets_our_layout_the_window_and_the_bounds_of_the_documents(monkeypatch):
+    torch, cute = mock_gpu_peers(monkeypatch), sys.modules["flash_attn.cute"]
+    cute.flash_attn_varlen_func.return_value = mock.MagicMock(), None
+    torch.tensor = lambda x, device: x.tolist()
+    operand = torch.from_dlpack().detach().requires_grad_()
+    window, packed = dataclasses.replace(TINY, window=9), dataclasses.replace(TINY, packing=2.5)
+    for case in (window, packed):
+        contenders.load_peer("fa4")(case, Pass.FORWARD).bind(case.inputs()).repeat(1)
+
+    cute.flash_attn_func.assert_called_once_with(*[operand] * 3, causal=True, window_size=(8, 0), softcap=0)
+    lengths, given = np.bincount(np.ravel(packed.inputs().segment_ids)), cute.flash_attn_varlen_func.call_args
+    assert given.args == (operand.flatten(),) * 3
+    assert given.kwargs["cu_seqlens_q"] == given.kwargs["cu_seqlens_k"] == [0, *lengths.cumsum()]
+    assert given.kwargs["max_seqlen_q"] == given.kwargs["max_seqlen_k"] == lengths.max()
+
+
+def test_tokamax_counts_the_fastest_tiling_that_runs(monkeypatch):
+    def attention(query, key, value, bias, *, implementation, **options):
+        assert options == {"is_causal": True, "local_window_size": None, "logits_soft_cap": None}
+        tried.append(implementation)
+        if len(tried) == 2 or len(tried) > 3:
+            raise ValueError(f"refusal {len(tried)}")
+        return jnp.full_like(query, len(tried))
+
+    mock_gpu_peers(monkeypatch)
+    sys.modules["tokamax"].dot_product_attention = attention
+    seconds, tried, case = iter([2.0, 1.0]), [], dataclasses.replace(TINY, bias=True)
+    monkeypatch.setattr(programs, "median_seconds", lambda names, rounds: dict.fromkeys(names, next(seconds)))
+    (output,) = contenders.load_peer("tokamax")(case, Pass.FORWARD).bind(case.inputs()).results()
+    assert tried[0] is None
+    assert (output == 3).all()
+    with pytest.raises(ValueError, match="refusal 4"):
+        contenders.load_peer("tokamax")(case, Pass.TRAINING).bind(case.inputs())
+
+
 def test_torch_peers_are_skipped_without_a_gpu(monkeypatch):
     mock_gpu_peers(monkeypatch).cuda.is_available.return_value = False
-    for peer in ("fa2", "efficient", "flex"):
+    for peer in ("fa2", "fa4", "efficient", "flex"):
         with pytest.raises(Skip, match="PyTorch finds no GPU"):
             contenders.load_peer(peer)
 
@@ -204,6 +243,9 @@ def test_torch_peers_are_skipped_without_a_gpu(monkeypatch):
         ("efficient", {"key_heads": 4, "window": 8}, "no window"),
         ("flex", {"softcap": 50.0}, "no softcap"),
         ("fa3", {}, "head dim 128 only"),
+        ("fa4", {"bias": True}, "no bias"),
+        ("fa4", {"head_dim": 512}, "256 at most"),
+        ("tokamax", {"packing": 2.5}, "no packing"),
         ("xla", {"dropout_rate": 0.1}, "no dropout"),
     ],
 )
@@ -214,13 +256,14 @@ def test_peers_say_what_they_refuse(peer, changes, reason, monkeypatch):
 
 
 def test_dense_reports_wrong_missing_and_refusing_peers(run, settings, monkeypatch, capsys):
-    replace_packages(monkeypatch, {"flash_attn3_jax": None})
+    replace_packages(monkeypatch, dict.fromkeys(("flash_attn3_jax", "flash_attn.cute", "tokamax")))
     replace_peer(monkeypatch, "fa2", with_wrong_key_gradient)
     monkeypatch.setattr(contenders, "_memory_limit", lambda: 1000)
-    forward, training = run("dense", [TINY], peers=("fa3", "fa2", "xla", "efficient"))
+    forward, training = run("dense", [TINY], peers=("fa3", "fa4", "tokamax", "fa2", "xla", "efficient"))
 
     printed = capsys.readouterr().out
-    assert "skipped fa3 in 2 of 2 rows: not installed" in printed
+    for peer in ("fa3", "fa4", "tokamax"):
+        assert f"skipped {peer} in 2 of 2 rows: not installed" in printed
     assert "skipped xla in 2 of 2 rows: its scores need" in printed
     assert f"WRONG: fa2 in {TINY.name} training: relative error of d_key 0.5 " in printed
     assert "geometric mean" in printed
@@ -229,7 +272,7 @@ def test_dense_reports_wrong_missing_and_refusing_peers(run, settings, monkeypat
     assert list(training.entries["ours"].errors) == ["output", "d_query", "d_key", "d_value"]
     assert training.entries["ours"].figures == {"flops": TINY.flops(Pass.TRAINING)}
     assert training.fastest_peer == "fa2"
-    assert set(training.skipped) == {"fa3", "xla"}
+    assert set(training.skipped) == {"fa3", "fa4", "tokamax", "xla"}
     assert (settings.out / "dense.png").read_bytes().startswith(PNG)
 
 
@@ -264,12 +307,12 @@ def test_fused_yardstick_shows_xla_but_leaves_it_out(run, settings, fix_times, m
 
 
 def test_options_suite_outlives_our_failure_and_times_one_call(run, fix_times, monkeypatch, capsys):
-    traced = []
+    calls = []
 
     def attention(*operands, is_causal, softcap=None):
         if softcap:
             raise ValueError("planted")
-        traced.append(operands)
+        jax.debug.callback(lambda: calls.append(None))
         return jax.nn.dot_product_attention(*operands, is_causal=is_causal)
 
     monkeypatch.setattr(jax_fmha, "attention", attention)
@@ -280,7 +323,9 @@ def test_options_suite_outlives_our_failure_and_times_one_call(run, fix_times, m
 
     assert (list(first.entries), first.skipped) == (["xla"], {"ours": "ValueError: planted"})
     assert second.passed
-    assert (len(traced), second.entries["ours"].seconds) == (3, 2.0)
+    jax.effects_barrier()
+    # Three in each dispatch: to warm up, to be checked, and to be timed.
+    assert (len(calls), second.entries["ours"].seconds) == (9, 2.0)
     printed = capsys.readouterr().out
     assert lines_of(printed)[1][:3] == [failing.name, "0", "FAILED"]
     assert "skipped xla in 1 of 2 rows: it is known to be far slower" in printed

@@ -80,10 +80,9 @@ def test_publishing_writes_one_suites_table_and_plot(docs, tmp_path):
     assert by_size(result.rows)[0] in block
     header, *lines = lines_of(block)
     assert header == ["H", "T", "forward", "forward, causal", "training", "training, causal"]
-    assert lines[0] == ["64", "1024", *["600 / 300 (2.00x)"] * 4]
-    assert lines[9:] == [["128, GQA", "8192", "", "600 / 400 (1.50x)", "", "600 / 400 † (1.50x)"]]
+    assert lines[0] == ["64", "1024", *["600 / 300 (2.00x), cuDNN"] * 4]
+    assert lines[9:] == [["128, GQA", "8192", "", "600 / 400 (1.50x), FA3", "", "600 / 400 † (1.50x), FA3"]]
     assert f"19 cases is **{(2**12 * 1.5**7) ** (1 / 19):.2f}x** forward" in block
-    assert "7 cases with FA3 it is **1.50x** forward" in block
     assert "† FA3 was wrong in 7 of its runs" in block
     assert "commit abc1234 on an imagined GPU, in 3 rounds against FA3, cuDNN, with jax 1.2.3." in block
 
@@ -92,6 +91,18 @@ def test_publishing_writes_one_suites_table_and_plot(docs, tmp_path):
     assert stale() == [publish.PAGE]
     dataclasses.replace(result, rows=result.rows[2:]).save(publish.RESULTS)
     assert stale() == [plot, publish.PAGE]
+
+
+def test_dense_table_and_plot_are_against_each_cases_fastest_peer():
+    rows = dense_result().rows
+    rows[-1].entries["fa4"] = Entry(1 / 750, {}, {"flops": 1e12})
+    (text,) = by_size(rows)
+    assert lines_of(text)[-1][-1] == "600 / 750 (0.80x), FA4"
+    assert f"7 training cases at head dim 128 it is **{(1.5**6 * 0.8) ** (1 / 7):.2f}x**" in text
+    assert "the lowest ratio is 0.80x" in text
+    figure = load_suite("dense").draw(rows)
+    assert [x.get_text() for x in figure.legends[0].texts] == ["ours", "cuDNN", "FA3", "FA4", "wrong result"]
+    assert [round(bar.get_width()) for bar in figure.axes[1].patches[-4:]] == [600, 300, 600, 750]
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,8 @@ PEERS = {
     "fa2": "torch_program:fa2",
     "xla": "contenders:xla",
     "fa3": "fa3:fa3",
+    "fa4": "fa4:fa4",
+    "tokamax": "tokamax_peer:fastest_tiling",
     "efficient": "torch_program:efficient",  # PyTorch's memory-efficient kernel.
     "flex": "flex:flex",
 }

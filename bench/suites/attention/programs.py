@@ -1,15 +1,17 @@
 """What a contender makes of a case: a program, which runs once it is given inputs."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.race import Pass, Skip
-from bench.harness.timing import Runner, jax_runner
+from bench.harness.race import Pass, Skip, progress, reason
+from bench.harness.timing import Runner, jax_runner, median_seconds
 from bench.suites.attention.cases import Case, Inputs
 
 # In a CUDA graph, independent calls could run side by side, and new results' addresses mean recording again.
@@ -41,6 +43,7 @@ class JaxProgram:
     """
 
     def __init__(self, attend: Callable[..., Array], case: Case, pass_: Pass) -> None:
+        @jax.jit  # Traced and lowered once for all calls: a Pallas kernel takes a second each time.
         def call(inputs: Inputs) -> tuple[Array, ...]:
             function = functools.partial(attend, **inputs.keywords)
             if pass_ is Pass.FORWARD:
@@ -61,3 +64,23 @@ class JaxProgram:
 
     def bind(self, inputs: Inputs) -> Runner:
         return jax_runner(lambda: self.compiled(inputs)[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Fastest:
+    """Whichever of a peer's programs is fastest in a trial. If none runs, the first one's error is raised."""
+
+    candidates: Sequence[Future[JaxProgram]]
+
+    def bind(self, inputs: Inputs) -> Runner:
+        trials = []
+        for candidate in self.candidates:
+            try:
+                runner = candidate.result().bind(inputs)
+                runner.repeat(1)
+                trials.append((median_seconds({"trial": runner.repeat}, rounds=1)["trial"], runner))
+            except Exception as error:
+                progress(f"a peer's program is left out of its trial: {reason('', error)}")
+        if not trials:
+            return self.candidates[0].result().bind(inputs)
+        return min(trials, key=lambda trial: trial[0])[1]

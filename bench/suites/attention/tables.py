@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from matplotlib.figure import Figure
 
 from bench.harness.plot import draw_bars
+from bench.harness.race import Pass
 from bench.harness.report import TFLOPS, Line, cell, groups, mean, paragraphs, table, times, title, versus
-from bench.harness.results import Row
+from bench.harness.results import OURS, Row
 
 
 def cost(row: Row) -> str:
@@ -33,14 +34,20 @@ def size_table(rows: Sequence[Row], text: Callable[[Row], str]) -> str:
 
 
 def by_size(rows: Sequence[Row]) -> list[str]:
-    def count(rows: Sequence[Row]) -> int:
-        return len({row.case for row in rows})
+    several_peers = len({name for row in rows for name in row.peers}) > 1
 
-    sentences = [f"The geometric mean over the {count(rows)} cases is {means(rows)}."]
-    for peer in sorted({name for row in rows for name in row.peers}):
-        if count(some := [row for row in rows if peer in row.entries]) < count(rows):
-            sentences.append(f"Over the {count(some)} cases with {title(peer)} it is {means(some)}.")
-    return [paragraphs(size_table(rows, lambda row: versus(row, TFLOPS)), "\n".join(sentences))]
+    def text(row: Row) -> str:
+        return ", ".join([versus(row, TFLOPS), *map(title, row.peers[:1] if several_peers else ())])
+
+    sentences = [f"The geometric mean over the {len({row.case for row in rows})} cases is {means(rows)}."]
+    # The head dim of most language models.
+    training = (row for row in rows if (row.params["head_dim"], row.params["pass"]) == (128, Pass.TRAINING))
+    if ratios := [ratio for row in training if (ratio := row.speedup())]:
+        sentences.append(
+            f"Over the {len(ratios)} training cases at head dim 128 it is **{times(mean(ratios))}**, "
+            f"and the lowest ratio is {times(min(ratios))}."
+        )
+    return [paragraphs(size_table(rows, text), "\n".join(sentences))]
 
 
 def _case_lines(row: Row) -> Iterator[Line]:
@@ -61,7 +68,17 @@ def by_case(rows: Sequence[Row]) -> list[str]:
 
 def draw(rows: Sequence[Row]) -> Figure:
     def bars(row: Row) -> dict[str, tuple[float, bool]]:
-        return {name: (TFLOPS.of(x), bool(row.wrong_results(name))) for name, x in row.entries.items()}
+        return {title(name): (TFLOPS.of(x), bool(row.wrong_results(name))) for name, x in row.entries.items()}
 
     panels = {group: {row.case: bars(row) for row in some} for group, some in groups(rows).items()}
     return draw_bars(panels, TFLOPS.title)
+
+
+def draw_versus(rows: Sequence[Row]) -> Figure:
+    """Ours and each case's fastest peer."""
+
+    def leaders(row: Row) -> Row:
+        entries = {name: x for name, x in row.entries.items() if name in (OURS, row.fastest_peer)}
+        return dataclasses.replace(row, entries=entries)
+
+    return draw([leaders(row) for row in rows])

@@ -19,19 +19,22 @@ from bench.suites.attention.programs import require_16_bits, require_only
 
 @dataclasses.dataclass(frozen=True)
 class TorchProgram:
-    # From a device to the function that gets `Inputs.differentiable`, in PyTorch's order of axes.
+    # From a device to the function that gets `Inputs.differentiable`.
     make_attend: Callable[[torch.device], Callable[..., torch.Tensor]]
     case: Case
     pass_: Pass
     context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
     always_requires_grad: bool = False
+    heads_first: bool = True  # PyTorch's own functions want heads before length.
 
     def bind(self, inputs: Inputs) -> Runner:
         attend = self.make_attend(torch.from_dlpack(inputs.query).device)
         training = self.pass_ is Pass.TRAINING
 
         def swapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            # PyTorch wants heads before length. These are views, and its kernel reads them in place.
+            if not self.heads_first:
+                return list(tensors)
+            # These are views, and PyTorch's kernels read them in place.
             return [*(x.transpose(1, 2) for x in tensors[:4]), *tensors[4:]]
 
         arrays = jax.block_until_ready((inputs.d_output, *inputs.differentiable))
