@@ -30,6 +30,7 @@ TFLOPS = Unit("TFLOP/s", ",.0f", lambda entry: entry.figures["flops"] / entry.se
 GB_A_SECOND = Unit("GB/s", ",.0f", lambda entry: entry.figures["bytes"] / entry.seconds / 1e9)
 MILLISECONDS = Unit("ms", ",.2f", lambda entry: entry.seconds * 1e3)
 MICROSECONDS = Unit("microseconds", ",.1f", lambda entry: entry.seconds * 1e6)
+MIB = Unit("MiB", ",.0f", lambda entry: entry.figures["temporary_bytes"] / 2**20)
 
 
 def title(name: str) -> str:

@@ -12,6 +12,7 @@ SUITES = {
     "warp": ("throughput", "the dense cases with the mma.sync kernels, against FlashAttention-2"),
     "shapes": ("throughput", "speed at the head dims, lengths and types of real models"),
     "options": ("throughput", "speed with packing, a window, a softcap, a bias and dropout"),
+    "training": ("training", "time and memory of scanned layers, jvp, wide heads and short sequences"),
     "functions": ("functions", "score_mod and mask_mod, against the built-in options and flex_attention"),
     "reproducible": ("throughput", "what reproducible=True adds to the time of training"),
     "decode": ("decode", "speed of attention over a KV cache: contiguous, paged and partly filled"),

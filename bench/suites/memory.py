@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from bench.harness.race import Checked, Pass, Settings, race
-from bench.harness.report import MILLISECONDS, TFLOPS, Unit, cell, table, title
+from bench.harness.report import MIB, MILLISECONDS, TFLOPS, cell, table, title
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite, each_case
 from bench.harness.timing import temporary_bytes
 from bench.suites.attention import contenders
 from bench.suites.attention.cases import Case
 
-_MIB = Unit("MiB", ",.0f", lambda entry: entry.figures["temporary_bytes"] / 2**20)
 _CASES = [
     Case(batch=1, length=length, query_heads=16, key_heads=16, head_dim=128, causal=True)
     for length in (32_768, 65_536, 131_072)
@@ -45,7 +44,7 @@ def _tables(rows: Sequence[Row]) -> list[str]:
     lines = (
         ({"T": f"{row.params['length']:,}"}, {f"{title(name)}, {unit.title}": cell(row, name, unit)})
         for row in rows
-        for unit in (_MIB, MILLISECONDS)
+        for unit in (MIB, MILLISECONDS)
         for name in row.entries
     )
     return [table(lines)]

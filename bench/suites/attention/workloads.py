@@ -1,0 +1,119 @@
+"""Attention as models use it, each beside what it should be compared with.
+
+A step takes the attention function as an argument, so that the same step on `formula` is its reference.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_fmha
+from bench.harness.results import OURS
+from bench.suites.attention.cases import Case
+
+LAYERS = 6
+
+Attend = Callable[..., Any]
+Shape = tuple[int, ...]
+
+
+def formula(query: Array, key: Array, value: Array, *biases: Array, is_causal: bool) -> Array:
+    """Dense attention, a head at a time so that the scores fit."""
+    length, heads, head_dim = query.shape[1:]
+
+    @jax.checkpoint
+    def attend(head: Array) -> Array:
+        key_head = head // (heads // key.shape[2])
+        scores = jnp.einsum("bth,bsh->bts", query[:, :, head], key[:, :, key_head]) * head_dim**-0.5
+        scores += sum(bias[:, head % bias.shape[1]] for bias in biases)
+        if is_causal:
+            scores = jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf)
+        return jax.nn.softmax(scores) @ value[:, :, key_head]
+
+    return jnp.moveaxis(jax.lax.map(attend, jnp.arange(heads)), 0, 2)
+
+
+class Contender(NamedTuple):
+    step: Callable[..., Sequence[Array]]  # Of the attention function and the operands.
+    shapes: tuple[Shape, ...]  # Of the operands.
+    attend: Attend
+    formula: Attend = formula
+
+
+class Workload(NamedTuple):
+    case: Case
+    contenders: Callable[[Case], dict[str, Contender]]
+
+    @property
+    def name(self) -> str:
+        return self.case.name
+
+
+def _shapes(case: Case) -> tuple[Shape, ...]:
+    """Of the output's cotangent, the query, the key, the value and any bias."""
+    heads = case.query_heads, case.query_heads, case.key_heads, case.key_heads
+    bias = [(1, case.query_heads, case.length, case.length)] if case.bias else []
+    return *((case.batch, case.length, n, case.head_dim) for n in heads), *bias
+
+
+def _train(attend: Attend, d_output: Array, *operands: Array) -> Sequence[Array]:
+    output, pull_back = jax.vjp(attend, *operands)
+    return output, *pull_back(d_output)
+
+
+def _training(case: Case) -> Contender:
+    return Contender(_train, _shapes(case), jax_fmha.attention)
+
+
+def _and_xla(ours: Contender) -> dict[str, Contender]:
+    xla = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+    return {OURS: ours, "xla": ours._replace(attend=xla)}
+
+
+def _beside_xla(case: Case) -> dict[str, Contender]:
+    return _and_xla(_training(case))
+
+
+def _train_layers(attend: Attend, d_output: Array, *operands: Array, scan: bool) -> Sequence[Array]:
+    """Residual layers that hold little but attention, and keep only what our policy saves."""
+
+    def model(x: Array, key: Array, value: Array) -> Array:
+        layer = jax.checkpoint(lambda x: x + attend(x, key, value), policy=jax_fmha.checkpoint_policy)
+        if scan:
+            return jax.lax.scan(lambda x, _: (layer(x), None), x, length=LAYERS)[0]
+        for _ in range(LAYERS):
+            x = layer(x)
+        return x
+
+    return _train(model, d_output, *operands)
+
+
+def _scanned(case: Case) -> dict[str, Contender]:
+    """Outside a loop, XLA has no reason to clone the forward call."""
+    return {
+        name: _training(case)._replace(step=functools.partial(_train_layers, scan=name == OURS))
+        for name in (OURS, "unrolled")
+    }
+
+
+def _jvp(case: Case) -> dict[str, Contender]:
+    def jvp(attend: Attend, *operands: Array) -> Sequence[Array]:
+        return jax.jvp(attend, operands[:3], operands[3:])
+
+    shapes = _shapes(case)[1:]
+    forward = Contender(lambda attend, *operands: [attend(*operands)], shapes, jax_fmha.attention)
+    return _and_xla(Contender(jvp, shapes * 2, jax_fmha.attention)) | {"forward": forward}
+
+
+# A case's sizes are B, T, N, K and H.
+WORKLOADS = [
+    Workload(Case(2, 8192, 8, 8, 128, causal=True, label="scan"), _scanned),
+    Workload(Case(1, 8192, 8, 4, 512, causal=True, label="wide"), _beside_xla),
+    Workload(Case(32, 1024, 16, 16, 64, causal=False, label="jvp"), _jvp),
+    Workload(Case(8192, 49, 3, 3, 32, causal=False, label="Swin", bias=True), _beside_xla),
+    Workload(Case(4096, 16, 12, 12, 64, causal=False, label="short"), _beside_xla),
+]
