@@ -69,6 +69,16 @@ def _training(case: Case) -> Contender:
     return Contender(_train, _shapes(case), jax_fmha.attention)
 
 
+def _fused_qkv(case: Case) -> dict[str, Contender]:
+    def sliced(qkv: Array, is_causal: bool) -> Array:
+        starts = case.query_heads, case.query_heads + case.key_heads
+        return formula(*jnp.split(qkv, starts, axis=2), is_causal=is_causal)
+
+    qkv = case.batch, case.length, case.query_heads + 2 * case.key_heads, case.head_dim
+    fused = functools.partial(jax_fmha.qkv_attention, key_heads=case.key_heads)
+    return {OURS: Contender(_train, (_shapes(case)[0], qkv), fused, sliced), "separate": _training(case)}
+
+
 def _and_xla(ours: Contender) -> dict[str, Contender]:
     xla = functools.partial(jax.nn.dot_product_attention, implementation="xla")
     return {OURS: ours, "xla": ours._replace(attend=xla)}
@@ -112,6 +122,7 @@ def _jvp(case: Case) -> dict[str, Contender]:
 # A case's sizes are B, T, N, K and H.
 WORKLOADS = [
     Workload(Case(2, 8192, 8, 8, 128, causal=True, label="scan"), _scanned),
+    Workload(Case(16, 1024, 16, 16, 128, causal=True, label="QKV"), _fused_qkv),
     Workload(Case(1, 8192, 8, 4, 512, causal=True, label="wide"), _beside_xla),
     Workload(Case(32, 1024, 16, 16, 64, causal=False, label="jvp"), _jvp),
     Workload(Case(8192, 49, 3, 3, 32, causal=False, label="Swin", bias=True), _beside_xla),
