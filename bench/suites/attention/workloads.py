@@ -88,6 +88,15 @@ def _beside_xla(case: Case) -> dict[str, Contender]:
     return _and_xla(_training(case))
 
 
+def _heads_first(case: Case) -> dict[str, Contender]:
+    def swapped(*operands: Array, is_causal: bool) -> Array:
+        return formula(*(x.swapaxes(1, 2) for x in operands), is_causal=is_causal).swapaxes(1, 2)
+
+    shapes = tuple((b, n, t, h) for b, t, n, h in _shapes(case))
+    attend = functools.partial(jax_fmha.attention, layout="BNTH")
+    return {OURS: Contender(_train, shapes, attend, swapped), "BTNH": _training(case)}
+
+
 def _train_layers(attend: Attend, d_output: Array, *operands: Array, scan: bool) -> Sequence[Array]:
     """Residual layers that hold little but attention, and keep only what our policy saves."""
 
@@ -124,6 +133,7 @@ WORKLOADS = [
     Workload(Case(2, 8192, 8, 8, 128, causal=True, label="scan"), _scanned),
     Workload(Case(16, 1024, 16, 16, 128, causal=True, label="QKV"), _fused_qkv),
     Workload(Case(1, 8192, 8, 4, 512, causal=True, label="wide"), _beside_xla),
+    Workload(Case(16, 1024, 16, 16, 128, causal=True, label="BNTH"), _heads_first),
     Workload(Case(32, 1024, 16, 16, 64, causal=False, label="jvp"), _jvp),
     Workload(Case(8192, 49, 3, 3, 32, causal=False, label="Swin", bias=True), _beside_xla),
     Workload(Case(4096, 16, 12, 12, 64, causal=False, label="short"), _beside_xla),
