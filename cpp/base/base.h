@@ -44,6 +44,17 @@ using Element = typename ElementOf<kType>::Type;
 template <DType kType>
 using AccumOf = typename ElementOf<kType>::Accum;
 
+template <bool kFirst, class First, class Second>
+struct ConditionalOf {
+  using Type = First;
+};
+template <class First, class Second>
+struct ConditionalOf<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Conditional = typename ConditionalOf<kFirst, First, Second>::Type;
+
 constexpr int kWarpSize = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;

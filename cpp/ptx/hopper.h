@@ -5,6 +5,19 @@
 
 namespace fmha::ptx {
 
+// `dynamic_shared` for a kernel without clusters, at an address that the compiler knows. Otherwise each
+// address includes the block's rank in its cluster, and a main loop's descriptors use up the uniform
+// registers.
+FMHA_DEVICE char* unclustered_shared() {
+  constexpr u32 kReservedBytes = 1024;
+  if (shared_address(dynamic_shared()) != kReservedBytes) __trap();
+  return static_cast<char*>(__cvta_shared_to_generic(kReservedBytes));
+}
+
+// For a wgmma descriptor, which has 14 bits for it. The address's higher bits name the block within its
+// cluster.
+FMHA_DEVICE u32 address_over_16(const void* shared) { return shared_address(shared) / 16 & 0x3fff; }
+
 // True in one lane of a converged warp, and always the same one.
 FMHA_DEVICE bool elect_one() {
   u32 elected;

@@ -7,6 +7,7 @@
 namespace fmha::ptx {
 
 FMHA_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+FMHA_DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
 FMHA_DEVICE float infinity() { return from_bits(0x7f800000); }
 
 FMHA_DEVICE float exp2(float x) {

@@ -54,6 +54,12 @@ FMHA_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, const void* from)
       : "memory");
 }
 
+FMHA_DEVICE void tma_store_bytes(void* to, const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+}
+
 // Adds floats in shared memory to floats in global memory, each atomically.
 FMHA_DEVICE void tma_reduce_add(float* to, const void* from, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
@@ -76,13 +82,16 @@ FMHA_DEVICE void semaphore_release(u32* counter, u32 value) {
   asm volatile("fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value)
                : "memory");
 }
-FMHA_DEVICE void semaphore_acquire(const u32* counter, u32 least) {
-  asm volatile(
-      "{.reg .pred early; .reg .u32 seen; retry: ld.acquire.gpu.global.u32 seen, [%0]; setp.lt.u32 early, "
-      "seen, %1; "
-      "@early bra retry; fence.proxy.async.global;}" ::"l"(counter),
-      "r"(least)
-      : "memory");
+FMHA_DEVICE bool semaphore_try_acquire(const u32* counter, u32 least) {
+  u32 seen;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  if (seen >= least) asm volatile("fence.proxy.async.global;" ::: "memory");
+  return seen >= least;
 }
+FMHA_DEVICE void semaphore_acquire(const u32* counter, u32 least) {
+  while (!semaphore_try_acquire(counter, least)) continue;
+}
+// Raises it to at least `value`, and returns what it was. It orders nothing.
+FMHA_DEVICE u32 semaphore_raise(u32* counter, u32 value) { return atomicMax(counter, value); }
 
 }  // namespace fmha::ptx

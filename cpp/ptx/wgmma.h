@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/swizzle.h"
+#include "ptx/hopper.h"
 
 namespace fmha::ptx {
 
@@ -9,6 +10,12 @@ namespace fmha::ptx {
 FMHA_DEVICE u64 matrix_descriptor(u32 address_over_16, u32 slab_bytes) {
   constexpr u64 kSwizzle128 = 1ull << 62;
   return (address_over_16 + (slab_bytes / 16 << 16)) | u64(swizzle::kPeriodBytes / 16) << 32 | kSwizzle128;
+}
+
+// Describes an unswizzled, K-major operand. It is made of 8 x 8 squares, each of 128 contiguous bytes, which
+// lie these distances apart along K and along the rows.
+FMHA_DEVICE u64 narrow_matrix_descriptor(const void* first, u32 k_bytes, u32 row_bytes) {
+  return (address_over_16(first) + (k_bytes / 16 << 16)) | u64(row_bytes / 16) << 32;
 }
 
 // Orders earlier register accesses before the wgmmas that follow.
@@ -22,6 +29,14 @@ FMHA_DEVICE void wgmma_wait() {
 // Stops the compiler from moving a use of `x` across the fence or wait beside this call.
 FMHA_DEVICE void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 FMHA_DEVICE void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+// A store of four registers that never happens, though ptxas cannot tell.
+FMHA_DEVICE void pretend_to_use(const u32* x) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 n; mov.u32 n, %%nctaid.y; setp.gt.u32 p, n, 1; @p st.shared.v4.b32 [n], {%0, "
+      "%1, %2, %3};}" ::"r"(x[0]),
+      "r"(x[1]), "r"(x[2]), "r"(x[3]));
+}
 
 // d = a * b, or d += a * b. `a` is a descriptor or four registers. In an MN-major operand, K runs down the
 // rows.

@@ -66,6 +66,11 @@ class Pipeline {
     barriers_.full[state_.stage()].wait(state_.phase());
     return current();
   }
+  // For the stage after the current one.
+  FMHA_DEVICE void wait_for_next() const {
+    Pipeline next = *this;
+    next.advance(), next.wait();
+  }
   FMHA_DEVICE void release() {
     arrive_as_warp(barriers_.empty[state_.stage()]);
     state_.advance();

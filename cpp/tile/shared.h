@@ -12,10 +12,7 @@ template <DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed 
 struct SharedView {
   u32 address_over_16;
 
-  static FMHA_DEVICE SharedView at(const char* bytes) {
-    // A descriptor has 14 bits for this; the address's higher bits name the block within its cluster.
-    return {ptx::shared_address(bytes) / 16 & 0x3fff};
-  }
+  static FMHA_DEVICE SharedView at(const char* bytes) { return {ptx::address_over_16(bytes)}; }
 
   // `first` is a multiple of the view's width, which is a power of two.
   FMHA_DEVICE SharedView from_column(int first) const {

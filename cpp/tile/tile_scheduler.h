@@ -21,13 +21,13 @@ class TileScheduler {
   // once, shortly before its end: sooner balances the blocks worse, and later exposes the atomic's latency.
   // If tiles wait for earlier ones, there must be a `tile_counter`, however few the tiles. Even first tiles
   // then come from it, so that none waits for an unstarted block, which CUDA does not promise to start.
-  template <bool kTilesWait = false, class Load>
-  FMHA_DEVICE void produce(const Schedule& schedule, u32* tile_counter, Load load) {
+  template <bool kTilesWait = false, class TileAt, class Load>
+  FMHA_DEVICE void produce(TileAt tile_at, u32* tile_counter, Load load) {
     const int assigned = kTilesWait ? 0 : ptx::block_count();
     int fetched = kTilesWait ? ptx::fetch_and_increment(tile_counter) : ptx::block_index() - assigned;
     while (true) {
       const int index = ptx::uniform(fetched) + assigned;
-      const WorkTile work = uniform(schedule.at(index));
+      const WorkTile work = uniform(tile_at(index));
       pipeline_.fill([&](WorkTile& stage, ptx::Mbarrier& full) { stage = work, full.arrive(); });
       if (!work.exists()) return;
       load(work, [&] { fetched = tile_counter ? ptx::fetch_and_increment(tile_counter) : index; });

@@ -8,8 +8,6 @@
 
 namespace fmha {
 
-constexpr int kHelperWarps = kWarpgroupWarps - 1;
-
 // Runs `init()` in one thread, then `produce()` in one warp and `consume(warp)` in all the consumers' warps,
 // which are numbered from zero. The producer is a whole warp so that its state can live in uniform registers:
 // it has very few others. The other warps of its warpgroup, which have as few, can run `help(index)`.
@@ -39,6 +37,8 @@ FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consum
 template <int kConsumers>
 class PingPong {
  public:
+  static constexpr int kFirstFreeBarrier = 1 + kConsumers;
+
   FMHA_DEVICE explicit PingPong(int consumer) : consumer_(consumer) {
     if (consumer == kConsumers - 1) signal_next();
   }

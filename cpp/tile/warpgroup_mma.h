@@ -15,6 +15,13 @@ FMHA_DEVICE void fence_operand(Registers& tile) {
   }
 }
 
+// ptxas would pack an operand just before its wgmma, and until then keep the floats, in twice the registers.
+template <DType kType, int kColumns>
+FMHA_DEVICE void compute_now(const FragmentA<kType, kColumns>& a) {
+#pragma unroll
+  for (int i = 0; i < a.kSize; i += 4) ptx::pretend_to_use(a.x + i);
+}
+
 // The descriptor of the `step`th 16 values along K.
 template <bool kMnMajor, int kTileRows>
 FMHA_DEVICE u64 step_descriptor(u32 address_over_16, int step) {
@@ -36,9 +43,12 @@ FMHA_DEVICE void mma_step(float* acc, SharedView<kType, kRows, kColumns, kTileRo
 }
 
 // Starts acc = a @ b, or acc += a @ b. Until `wait_for_mma`, the accumulator and both operands are in use.
-template <int kN, class A, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed>
+// `then` may add further steps.
+template <int kN, class A, DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed,
+          class... Then>
 FMHA_DEVICE void start_mma(Accumulator<kN>& acc, const A& a,
-                           SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b, bool add = false) {
+                           SharedView<kType, kRows, kColumns, kTileRows, kTransposed> b, bool add = false,
+                           Then... then) {
   static_assert((kTransposed ? kRows : kColumns) == kN);
   constexpr int kK = kTransposed ? kColumns : kRows;
   ptx::wgmma_fence();
@@ -47,6 +57,7 @@ FMHA_DEVICE void start_mma(Accumulator<kN>& acc, const A& a,
     const u64 descriptor = step_descriptor<!kTransposed, kTileRows>(b.address_over_16, step);
     mma_step<kN, !kTransposed>(acc.x, a, descriptor, step, add || step > 0);
   }
+  (then(), ...);
   ptx::wgmma_commit();
 }
 

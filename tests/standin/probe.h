@@ -78,6 +78,7 @@ class Probe {
     each_special([&](int i) { return ptx::mul_rn(x[i], 0.1f) - x[i]; });  // float product:
     each_special(
         [&](int i) { return i ? ptx::from_bits(in_.bits.x[i]) : ptx::infinity(); });   // float from bits:
+    each_special([&](int i) { return ptx::to_bits(x[i]); });                           // bits of a float:
     each_special([&](int i) { return ptx::round_to_tf32(x[i]); });                     // float to tf32:
     each_special([&](int i) { return ptx::pack<DType::kFloat16>(x[i], x[i ^ 1]); });   // pack float16:
     each_special([&](int i) { return ptx::pack<DType::kBFloat16>(x[i], x[i ^ 1]); });  // pack bfloat16:

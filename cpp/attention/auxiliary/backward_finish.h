@@ -37,12 +37,15 @@ struct BackwardFinish {
       }
     }
 
+    const bool untouched = kLayout.has_semaphores &&
+                           !params.scratch.semaphores_of(batch, head)[kLayout.piece(chunk, index % kSlabs)];
+
     const float scale = params.scales ? params.scale * load_operand(params.scales + batch) : params.scale;
     const GlobalRows<u16, kConfig.head_dim> rows(params.query_gradient, params.extents, batch, query, head);
     store_pairs<kDims>(rows, first_dim, [&](int i) {
       // Register i is for the (i / 2)th 8 dims and the (i % 2)th 8 queries.
       const float* pair = runs[i / 4][i % 2] + i / 2 % 2 * 2;
-      return ptx::transpose_8x8(ptx::pack<kConfig.dtype>(pair[0] * scale, pair[1] * scale));
+      return ptx::transpose_8x8(untouched ? 0 : ptx::pack<kConfig.dtype>(pair[0] * scale, pair[1] * scale));
     });
   }
 };

@@ -1,8 +1,8 @@
-// The backward preprocess kernel: stores each query's LSE and delta, and zeroes dQ's accumulator.
+// The backward preprocess kernel: stores each query's LSE and delta, and may zero dQ's accumulator.
 #pragma once
 
 #include "attention/params/backward.h"
-#include "tile/registers.h"
+#include "attention/softmax/lse_delta.h"
 
 namespace fmha {
 
@@ -47,13 +47,9 @@ class BackwardPrepare {
       delta += ptx::shuffle_xor(delta, distance);
 
     if (leader) {
-      // For padding and for a query that saw no key, +inf makes every weight zero.
-      const bool no_keys = lse == -ptx::infinity();
-      const float stored = lse * kLog2E;
-      if (!no_keys && fabsf(stored) > kLargestPlainScore) scratch.header->has_large_scores = true;
-      float* of_head = scratch.lse_delta_of(batch, head);
-      of_head[lse_delta::offset(lse_delta::kLse, query)] = no_keys ? ptx::infinity() : stored;
-      of_head[lse_delta::offset(lse_delta::kDelta, query)] = no_keys ? 0 : delta;
+      store_lse(scratch, batch, head, query, lse,
+                params.scales ? load_operand(params.scales + batch) : params.scale);
+      store_delta(scratch, batch, head, query, lse == -ptx::infinity() ? 0 : delta);
     }
     clear(scratch.dq_accum_of(batch, head, kConfig.dq_accum_dims) + i64(first_query) * kConfig.dq_accum_dims);
   }

@@ -31,10 +31,14 @@ class BuildBlockMask {
     int* findings = reinterpret_cast<int*>(ptx::dynamic_shared());
     block_list::Writer writer{params.extras.block_mask.of(batch, head, tile)};
     const int warp = ptx::warp_index();
+    Ids row_ids{};
+    if (kFeatures.segments && !blocks.empty())
+      row_ids = ids_of(Frag{params.extras, batch}.row_segments(), rows);
     for (int first = blocks.begin; first < blocks.end; first += kWarps) {
       const int own = first + warp;
-      const int found =
-          own < blocks.end ? classify_block(params.extras, batch, heads, rows, own, params.block_rows) : 0;
+      const int found = own < blocks.end ? classify_block(params.extras, batch, heads, rows, row_ids, own,
+                                                          params.block_rows)
+                                         : 0;
       if (ptx::lane() == 0) findings[warp] = found;
       ptx::sync_block();
       for (int i = 0; i < kWarps && ptx::thread_index() == 0; ++i) {
@@ -66,16 +70,21 @@ class BuildBlockMask {
     return ids;
   }
 
-  static FMHA_DEVICE int classify_block(const Extras& extras, int batch, Span heads, Span rows, int block,
-                                        int width) {
+  static FMHA_DEVICE int classify_block(const Extras& extras, int batch, Span heads, Span rows, Ids ours,
+                                        int block, int width) {
     const Frag first{extras, batch, heads.begin, rows.begin};
     const Span columns{block * width, least((block + 1) * width, first.columns())};
     bool is_full = !kFeatures.mask;
     if constexpr (kFeatures.segments) {
-      const Ids ours = ids_of(first.row_segments(), rows), theirs = ids_of(first.column_segments(), columns);
+      const Ids theirs = ids_of(first.column_segments(), columns);
       if (greatest(greatest(ours.least, theirs.least), 0) > least(ours.greatest, theirs.greatest))
         return kSomeMasked;
       is_full &= ours.least == ours.greatest && theirs.least == theirs.greatest;
+      // Where ids are sorted, ranges that overlap share an end.
+      const auto is_end = [&](int id) { return id >= 0 && (id == ours.least || id == ours.greatest); };
+      if (!kFeatures.mask && !kFeatures.mods.mask && !is_full &&
+          (is_end(theirs.least) || is_end(theirs.greatest)))
+        return kSomeVisible | kSomeMasked;
     }
     if constexpr (kFeatures.mods.mask) {
       bool may_be_visible = false;

@@ -34,6 +34,9 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
       .header = reinterpret_cast<BackwardScratch::Header*>(memory),
       .all_semaphores = reinterpret_cast<u32*>(memory + sizeof(BackwardScratch::Header)),
       .all_lse_delta = reinterpret_cast<float*>(memory + plan.layout.lse_delta.value),
+      .all_addends = plan.has_addends
+                         ? reinterpret_cast<lse_delta::Addends*>(memory + plan.layout.addends.value)
+                         : nullptr,
       .all_dq_accum = reinterpret_cast<float*>(memory + plan.layout.dq_accum.value),
       .heads = int(problem.query_heads),
       .padded_queries = plan.padded_queries};
@@ -48,7 +51,9 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
                        .lse_gradient = given["d_lse"].as<float>(),
                        .scratch = scratch,
                        .queries = int(problem.queries),
+                       .scale = attributes.scale,
                        .kept_scale = attributes.kept_scale,
+                       .scales = extras.scales,
                        .key_flags = key_flags,
                        .flag_count = key_flags ? int(problem.batches * problem.key_heads) : 0});
 

@@ -164,6 +164,8 @@ Extras AttentionCall::with_block_mask(Extras extras, const ScheduledKernel& kern
   launch(plan->kernel, stream,
          BlockMaskParams{extras, band, plan->tiles, plan->heads, plan->heads_per_list, kernel.stationary_rows,
                          kernel.block_rows, needed});
+  if (plan->rank_tiles)
+    launch(*plan->rank_tiles, stream, RankTilesParams{extras.block_mask, plan->tiles, plan->heads});
   return extras;
 }
 

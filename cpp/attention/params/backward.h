@@ -66,6 +66,14 @@ struct BackwardJob {
     return pass.kv_stationary() ? first_streamed_head(pass, work) + gqa_head : work.head;
   }
 
+  template <Features kFeatures, Pass kPass>
+  FMHA_CONSTEXPR WorkTile tile_at(int index) const {
+    WorkTile work = schedule.at(index);
+    if (kFeatures.has_block_mask() && extras.block_mask.is_ranked && work.exists())
+      work.tile = extras.block_mask.tile_of_rank(work.batch, stationary_head(kPass, work), work.tile);
+    return work;
+  }
+
   // For the shift pass, which usually has no flagged head and so nothing to do.
   template <Features kFeatures>
   FMHA_CONSTEXPR bool is_idle() const {
@@ -99,14 +107,14 @@ struct BackwardJob {
   FMHA_CONSTEXPR int splits_of(Pass pass) const { return pass.in_splits ? splits : 1; }
 };
 
-// The preprocess kernel, which stores the LSE and delta and zeroes dQ's accumulator.
+// The preprocess kernel, which stores the LSE and delta and may zero dQ's accumulator.
 struct PrepareConfig {
   static constexpr int kThreads = 256, kQueries = 32;
 
   DType dtype;
   bool tf32;  // The passes round their operands to TF32.
   int value_dim;
-  int dq_accum_dims;  // Zero when no pass accumulates dQ.
+  int dq_accum_dims;  // Zero when there is nothing to clear.
   Sharing sharing;
   bool dropout;  // The output is then the one before dropout's scale.
   FMHA_FIELDS(PrepareConfig, dtype, tf32, value_dim, dq_accum_dims, sharing, dropout);
@@ -120,7 +128,8 @@ struct PrepareParams {
   const float* lse_gradient;  // Null for zeros.
   BackwardScratch scratch;
   int queries;
-  float kept_scale;
+  float scale, kept_scale;
+  const float* scales;    // For each batch, in place of `scale`; or null.
   const bool* key_flags;  // As in BackwardJob.
   int flag_count;
 };

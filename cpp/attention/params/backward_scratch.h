@@ -1,7 +1,8 @@
 // The layout of the backward pass's scratch memory.
 #pragma once
 
-#include "base/base.h"
+#include "base/swizzle.h"
+#include "base/vector.h"
 
 namespace fmha {
 
@@ -16,6 +17,13 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
   return query / 16 * 32 + kind * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
+// The same two as terms that an MMA adds to a row of Q K^T and of dP: -LSE / scale, and -delta. Each is a sum
+// of three bfloat16 values, with a zero after them. All are finite, since an MMA multiplies the others by
+// zero.
+struct alignas(16) Addends {
+  Vector<u32, 2> of[kPerQuery];
+};
+
 }  // namespace lse_delta
 
 // One head's float32 accumulator of dQ. It is transposed and in register order, so that a warp adds its 16
@@ -23,7 +31,12 @@ FMHA_CONSTEXPR int offset(Kind kind, int query) {
 struct DqAccumLayout {
   int chunk_queries, dims;
   int run;  // How many of its floats a lane adds at once: 4, or 1 where there is no wider atomic addition.
-  FMHA_FIELDS(DqAccumLayout, chunk_queries, dims, run);
+  // Nothing zeroes it. Each piece, a slab of a chunk, has a semaphore that is zero until a tile has stored
+  // there.
+  bool has_semaphores;
+  FMHA_FIELDS(DqAccumLayout, chunk_queries, dims, run, has_semaphores);
+
+  FMHA_CONSTEXPR int piece(int chunk, int slab) const { return chunk * swizzle::slabs(dims) + slab; }
 
   // Where a lane's float i of 4 is, among the 128 that `offset` finds.
   FMHA_CONSTEXPR int position(int lane, int i) const { return (i / run * kWarpSize + lane) * run + i % run; }
@@ -38,20 +51,25 @@ struct BackwardScratch {
   // Zero when the first kernel starts.
   struct Header {
     u32 tile_counters[4];  // One for each pass.
-    u32 has_large_scores, has_flagged_head;
+    u32 has_large_scores;  // Or an LSE or a delta that cannot be an addend.
+    u32 has_flagged_head;
     u32 padding[58];  // Aligns what follows to 256 bytes.
   };
 
   static constexpr int kQueriesPerSemaphore = 16;
 
   Header* header;
-  u32* all_semaphores;  // For each piece of dQ's accumulator, the next tile to add. Zero at first too.
+  u32* all_semaphores;  // Zero at first too.
   float* all_lse_delta;
+  lse_delta::Addends* all_addends;  // Null if no pass takes them.
   float* all_dq_accum;
   int heads, padded_queries;
 
   FMHA_CONSTEXPR float* lse_delta_of(int batch, int head) const {
     return all_lse_delta + first_query(batch, head) * lse_delta::kPerQuery;
+  }
+  FMHA_CONSTEXPR lse_delta::Addends* addends_of(int batch, int head) const {
+    return all_addends + first_query(batch, head);
   }
   FMHA_CONSTEXPR u32* semaphores_of(int batch, int head) const {
     return all_semaphores + first_query(batch, head) / kQueriesPerSemaphore;

@@ -50,9 +50,14 @@ struct BlockMask {
   int* words;
   i64 batch_step, head_step;
   int tile_step;
+  bool is_ranked;  // By RankTiles, which has a word after each list.
 
   FMHA_CONSTEXPR int* of(int batch, int head, int tile) const {
     return words + batch * batch_step + head * head_step + i64(tile) * tile_step;
+  }
+  // The tile with the longest list has rank 0.
+  FMHA_CONSTEXPR int& tile_of_rank(int batch, int head, int rank) const {
+    return of(batch, head, rank + 1)[-1];
   }
 };
 

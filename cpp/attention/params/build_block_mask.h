@@ -38,4 +38,17 @@ struct BlockMaskParams {
   const u32* needed;  // As in PackMaskParams.
 };
 
+// The kernel that ranks a head's tiles by the lengths of their lists. Its time is quadratic in their number.
+struct RankTilesConfig {
+  static constexpr int kThreads = 128;
+
+  int most_tiles = 1024;
+  FMHA_FIELDS(RankTilesConfig, most_tiles);
+};
+
+struct RankTilesParams {
+  BlockMask lists;
+  int tiles, heads;
+};
+
 }  // namespace fmha

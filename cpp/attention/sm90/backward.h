@@ -1,11 +1,11 @@
 // The backward kernel for Hopper; docs/internals/backward-kernel.md explains its passes and its schedule.
 #pragma once
 
+#include "attention/sm90/addends.h"
 #include "attention/sm90/bias.h"
 #include "attention/sm90/centered_keys.h"
 #include "attention/sm90/config.h"
 #include "attention/sm90/dq_accumulator.h"
-#include "attention/softmax/lse_delta.h"
 #include "attention/softmax/row_sums.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
@@ -29,9 +29,7 @@ class BackwardSm90 {
                         kIsShiftPass = kPass.gives_shift_gradient();
   static constexpr bool kCentersTile = kConfig.centers_tile(),
                         kCentersRows = kFeatures.centers_keys && !kKvStationary;
-  // In a deterministic pass, each consumer has a helper warp that adds its dQ. The other helpers center K.
-  static constexpr int kDqWriterWarps = kPass.in_order * kConsumers,
-                       kCenteringWarps = kCentersTile * (kHelperWarps - kDqWriterWarps);
+  static constexpr int kLastDsBarrier = PingPong<kConsumers>::kFirstFreeBarrier;
 
   using StationaryQkTile = SharedTile<kType, kStationaryRows, kConfig.head_dim>;
   using StationaryVdoTile = SharedTile<kType, kStationaryRows, kConfig.value_dim>;
@@ -39,7 +37,9 @@ class BackwardSm90 {
   using StreamedVdoTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
   using Frag = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
   using Biases = BiasPipeline<Frag, kStationaryRows>;
-  using Centered = CenteredKeys<StationaryQkTile, kType, kStationaryRows, kConfig.head_dim, kCenteringWarps>;
+  using Centered = CenteredKeys<kType, kStationaryRows, kConfig.head_dim>;
+  using Dq = DqAccumulator<kConfig>;
+  using Scores = typename Frag::Scores;
   using Center = KeyCenter<kType, kConfig.head_dim>;
 
   struct Storage {
@@ -50,24 +50,23 @@ class BackwardSm90 {
     // members they would each take a swizzle period even when absent. An array cannot be empty, hence the 16.
     static constexpr int kCenteredAt = Biases::kBytes + kNeedsDs * sizeof(StationaryVdoTile),
                          kDqAccumAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
-    char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename DqAccumulator<kConfig>::Storage) + 16];
-    ColumnLseDelta<kBlockRows> lse_delta[kConfig.kStreamedQkStages];
+    char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename Dq::Storage) + 16];
+    Conditional<kConfig.addends, ColumnAddends<kBlockRows>, ColumnLseDelta<kBlockRows>>
+        lse_delta[kConfig.kStreamedQkStages];
     PipelineBarriers<kConfig.stationary_qk_stages> stationary_qk_barriers;
     PipelineBarriers<1> stationary_vdo_barriers;
     PipelineBarriers<kConfig.kStreamedQkStages> streamed_qk_barriers;
     PipelineBarriers<kConfig.streamed_vdo_stages> streamed_vdo_barriers;
-    typename DqAccumulator<kConfig>::Barriers dq_accum_barriers;
+    typename Dq::Barriers dq_accum_barriers;
     typename Biases::Barriers bias_barriers;
-    typename Centered::Barriers centered_barriers;
     TileScheduler::Storage scheduler;
+    Conditional<kConfig.addends, AddendSelectors, char> selectors;
 
     FMHA_DEVICE auto& stationary_vdo() {
       return reinterpret_cast<StationaryVdoTile(&)[1]>(optional[Biases::kBytes]);
     }
     FMHA_DEVICE auto& centered_keys() { return reinterpret_cast<StationaryQkTile&>(optional[kCenteredAt]); }
-    FMHA_DEVICE auto& dq_accum() {
-      return reinterpret_cast<typename DqAccumulator<kConfig>::Storage&>(optional[kDqAccumAt]);
-    }
+    FMHA_DEVICE auto& dq_accum() { return reinterpret_cast<typename Dq::Storage&>(optional[kDqAccumAt]); }
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes());
 
@@ -81,10 +80,29 @@ class BackwardSm90 {
                                             length)) {}
   };
 
-  struct Accumulators {
-    Accumulator<StationaryQkTile::kColumns> dQK;
-    Accumulator<StationaryVdoTile::kColumns> dV;
+  // What a consumer's warp keeps from tile to tile.
+  struct Consumer {
+    int warp, index;
+    PingPong<kConsumers> ping_pong;
+    bool large_scores;
+    Dq dq;
+  };
+
+  // And from step to step.
+  struct Tile {
+    WorkTile work;
+    int first_row;
+    WarpMask<Frag> mask;
+    float scale;
+    TileBlocks<kFeatures.has_block_mask()> blocks;
+    Mainloop mainloop;
+    MainloopState state;
+    RowLseDelta lse_delta;
+    Accumulator<StationaryQkTile::kColumns> acc_dQK;
+    Accumulator<StationaryVdoTile::kColumns> acc_dV;
     DsRowSums<kType, Frag> dS_row_sums;
+
+    FMHA_DEVICE Block block() const { return blocks.at(state.position); }
   };
 
  public:
@@ -92,10 +110,11 @@ class BackwardSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     if (params.job.is_idle<kFeatures>()) return;
-    BackwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
+    char* shared = kAccumulatesDq ? ptx::unclustered_shared() : ptx::dynamic_shared();
+    BackwardSm90 self(params, *reinterpret_cast<Storage*>(shared));
     run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
                                      [&](int warp) { self.consume(warp); },
-                                     [&](int helper) { self.help(helper); });
+                                     [&](int helper) { self.write_dq(helper); });
   }
 
  private:
@@ -108,19 +127,18 @@ class BackwardSm90 {
         stationary_vdo_(shared.stationary_vdo(), shared.stationary_vdo_barriers),
         streamed_qk_(shared.streamed_qk, shared.streamed_qk_barriers),
         streamed_vdo_(shared.streamed_vdo, shared.streamed_vdo_barriers),
-        pipeline_bias_(shared.optional, shared.bias_barriers),
-        centered_keys_(shared.centered_keys(), shared.centered_barriers) {}
+        pipeline_bias_(shared.optional, shared.bias_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
-    shared_.stationary_qk_barriers.init(kWarps + kCenteringWarps);
+    shared_.stationary_qk_barriers.init(kWarps);
     shared_.stationary_vdo_barriers.init(kWarps);
     shared_.streamed_qk_barriers.init(kWarps);
     shared_.streamed_vdo_barriers.init(kWarps);
     shared_.dq_accum_barriers.init();
+    if constexpr (kConfig.addends) shared_.selectors.init(job_.scratch.header->has_large_scores);
     shared_.bias_barriers.init(kWarps);
-    if constexpr (kCentersTile) shared_.centered_barriers.init(kWarps);
-    shared_.scheduler.barriers.init(kWarps + kCenteringWarps);
+    shared_.scheduler.barriers.init(kWarps + kAccumulatesDq * kConsumers);
   }
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
@@ -129,7 +147,8 @@ class BackwardSm90 {
 
   FMHA_DEVICE void produce() {
     scheduler_.produce<kPass.in_order>(
-        job_.schedule, params_.tile_counter, [&](WorkTile work, auto prefetch_next) {
+        [&](int index) { return job_.tile_at<kFeatures, kPass>(index); }, params_.tile_counter,
+        [&](WorkTile work, auto prefetch_next) {
           const auto blocks = blocks_of(work);
           const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
           MainloopState state = job_.mainloop_start(kPass, work, blocks.positions);
@@ -176,178 +195,261 @@ class BackwardSm90 {
       full.arrive_expect_tx(sizeof(tile) + kKvStationary * sizeof(lse_delta));
       tile.load(params_.streamed_qk, rows.qk.batch, row + rows.qk.shift, rows.qk.head(head), full);
       if constexpr (kKvStationary) {
-        ptx::tma_load_bytes(&lse_delta, lse_delta.source(job_.scratch.lse_delta_of(batch, head), row),
-                            sizeof(lse_delta), full);
+        ptx::tma_load_bytes(&lse_delta, lse_delta.source(job_.scratch, batch, head, row), sizeof(lse_delta),
+                            full);
       }
     });
     streamed_vdo_.load(params_.streamed_vdo, rows.vdo.batch, row + rows.vdo.shift, rows.vdo.head(head));
   }
 
-  FMHA_DEVICE void help(int helper) {
-    helper < kDqWriterWarps ? add_in_order(helper) : center_keys(helper - kDqWriterWarps);
-  }
-
-  FMHA_DEVICE void center_keys(int writer) {
-    if constexpr (kCentersTile) {
+  // A writer follows its consumer's steps.
+  FMHA_DEVICE void write_dq(int consumer) {
+    if constexpr (kAccumulatesDq) {
+      static_assert(!kPass.in_order || !kFeatures.has_block_mask(), "a block's tiles must be consecutive");
+      if (consumer >= kConsumers) return;
+      Dq dq(shared_.dq_accum(), shared_.dq_accum_barriers, consumer);
       for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
-        if (job_.mainloop_start(kPass, work, blocks_of(work).positions).steps_left > 0)
-          centered_keys_.write(writer, stationary_qk_, {job_, work.batch, job_.stationary_head(kPass, work)});
+        const auto blocks = blocks_of(work);
+        const Span before = kPass.in_order && work.tile > 0
+                                ? blocks_of({work.tile - 1, work.head, work.batch}).positions
+                                : Span{};
+        const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
+#pragma unroll 1
+        for (MainloopState state = job_.mainloop_start(kPass, work, blocks.positions); state.steps_left > 0;
+             mainloop.advance(state)) {
+          const int head = job_.query_head(kPass, work, state.gqa_head),
+                    block = blocks.at(state.position).index;
+          if (ptx::elect_one())
+            dq.write(job_.scratch, {work.tile, head, work.batch}, block, before.contains(block));
+          ptx::sync_warp();
+        }
       }
-    }
-  }
-
-  FMHA_DEVICE void add_in_order(int consumer) {
-    if constexpr (kPass.in_order) {
-      static_assert(!kFeatures.has_block_mask(), "the tiles that visit a block must be consecutive");
-      DqAccumulator<kConfig>(shared_.dq_accum(), shared_.dq_accum_barriers, consumer * kWarpgroupWarps)
-          .add_in_order(job_.scratch, [&](auto step) {
-            return --step.work.tile >= 0 && blocks_of(step.work).positions.contains(step.block);
-          });
     }
   }
 
   FMHA_DEVICE void consume(int warp) {
-    const PingPong<kConsumers> ping_pong(floor_div(warp, kWarpgroupWarps));
-    large_scores_ = has_large_scores(job_);
-    DqAccumulator<kConfig> dq_accum(shared_.dq_accum(), shared_.dq_accum_barriers, warp);
+    const int consumer = floor_div(warp, kWarpgroupWarps);
+    const bool large_scores = has_large_scores(job_);
+    Consumer self{warp, consumer, PingPong<kConsumers>(consumer), large_scores,
+                  Dq(shared_.dq_accum(), shared_.dq_accum_barriers, consumer)};
     for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
       const int first_row = work.tile * kStationaryRows + warp * fragment::kWarpRows;
-      const WarpMask<Frag> mask(job_.band_of<kFeatures, kPass>(work),
-                                {first_row, first_row + fragment::kWarpRows});
-      RowLseDelta row_lse_delta;
-      if constexpr (!kKvStationary)
-        row_lse_delta.load(job_.scratch.lse_delta_of(work.batch, work.head), first_row);
-      const float scale = job_.extras.scale_of<kFeatures>(work.batch, job_.scale);
-      Accumulators acc{};
-
       const auto blocks = blocks_of(work);
-      const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
-      MainloopState state = job_.mainloop_start(kPass, work, blocks.positions);
-      if (state.steps_left > 0) {
-        stationary_qk_.wait();
-        if constexpr (kNeedsDs) stationary_vdo_.wait();
-      }
-#pragma unroll 1
-      for (; state.steps_left > 0; mainloop.advance(state)) {
-        const Frag frag{job_.extras, work.batch, job_.query_head(kPass, work, state.gqa_head), first_row};
-        const Block block = blocks.at(state.position);
-        const SoftmaxGradient<kType, Frag> softmax_grad(job_, frag, block, scale);
-        typename DqAccumulator<kConfig>::AccDq acc_dQ;
-        if constexpr (kKvStationary) {
-          step(warp, ping_pong, state, softmax_grad, mask, shared_.lse_delta[streamed_qk_.stage()], acc,
-               dq_accum, acc_dQ);
+      Tile tile{.work = work,
+                .first_row = first_row,
+                .mask = {job_.band_of<kFeatures, kPass>(work), {first_row, first_row + fragment::kWarpRows}},
+                .scale = job_.extras.scale_of<kFeatures>(work.batch, job_.scale),
+                .blocks = blocks,
+                .mainloop = job_.mainloop_of(kPass, blocks.positions),
+                .state = job_.mainloop_start(kPass, work, blocks.positions)};
+      if constexpr (!kKvStationary)
+        tile.lse_delta.load(job_.scratch.lse_delta_of(work.batch, work.head), first_row);
+      if (tile.state.steps_left > 0) {
+        if constexpr (kAccumulatesDq) {
+          one_turn_steps(self, tile);
         } else {
-          step(warp, ping_pong, state, softmax_grad, mask, row_lse_delta, acc, dq_accum, acc_dQ);
+          two_turn_steps(self, tile);
         }
-        if constexpr (kAccumulatesDq)
-          dq_accum.add_to(job_.scratch, {{work.tile, frag.first_head, work.batch}, block.index}, acc_dQ);
       }
-
-      if constexpr (kComputesDv) {
-        store_gradient<kType, kPass, kConfig.value_dim>(job_.value_gradient, job_, work, first_row, 0, acc.dV,
-                                                        value_gradient_scale<kFeatures>(job_));
-      }
-      if constexpr (kCentersRows) {
-        acc.dS_row_sums.remove_center(Center(job_, work.batch, job_.first_streamed_head(kPass, work)),
-                                      acc.dQK, 0);
-      }
-      if constexpr (kComputesDqk) {
-        store_gradient<kType, kPass, kConfig.head_dim>(job_.qk_gradient, job_, work, first_row, 0, acc.dQK,
-                                                       scale);
-      }
-      if constexpr (kIsShiftPass) acc.dS_row_sums.store(job_, work, first_row);
+      epilogue(tile);
     }
-    if constexpr (kAccumulatesDq) dq_accum.finish();
   }
 
-  template <class LseDelta>
-  FMHA_DEVICE void step(int warp, const PingPong<kConsumers>& ping_pong, MainloopState state,
-                        SoftmaxGradient<kType, Frag> softmax_grad, const WarpMask<Frag>& mask,
-                        const LseDelta& lse_delta, Accumulators& acc, DqAccumulator<kConfig>& dq_accum,
-                        typename DqAccumulator<kConfig>::AccDq& acc_dQ) {
-    constexpr int kRows = fragment::kWarpgroupRows;
-    const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
-    const bool last = state.steps_left == 1;
-    const auto stationary_qk = stationary_qk_.current().view();
-    Accumulator<kBlockRows> acc_S, acc_dP;
-    FragmentA<kType, kBlockRows> P, dS;
-
-    // First ping-pong turn: S and dP.
-    const auto streamed_qk = streamed_qk_.wait().view();
-    const auto streamed_vdo = streamed_vdo_.current().view();
-    ping_pong.wait();
-    start_mma(acc_S, stationary_qk.template rows<kRows>(own_row), streamed_qk.transposed());
-    if constexpr (kNeedsDs) {
-      streamed_vdo_.wait();
-      start_mma(acc_dP, stationary_vdo_.current().view().template rows<kRows>(own_row),
-                streamed_vdo.transposed());
-    }
-    ping_pong.signal_next();
-
-    const auto bias = pipeline_bias_.take(warp);
-    wait_for_mma<kNeedsDs>(acc_S);
-    const auto lse = lse_delta.read(lse_delta::kLse);
-    if (!kAccumulatesDq && last) stationary_qk_.release();
-    Accumulator<kBlockRows> raw_S;
-    if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
-    softmax_grad.recompute_P(acc_S, lse, mask, large_scores_, bias);
-
-    if constexpr (kNeedsDs) {
-      wait_for_mma<0>(acc_dP);
-      const auto delta = lse_delta.read(lse_delta::kDelta);
-      if (last) stationary_vdo_.release();
-      if (kCentersTile && last) stationary_qk_.release();
-      if constexpr (!kComputesDv) streamed_vdo_.release();
-      if constexpr (kIsShiftPass) {
-        streamed_qk_.release();
-        acc.dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, delta);
-      } else {
-        softmax_grad.compute_dS(acc_dP, acc_S, delta);
-        dS.assign(acc_dP);
-        if constexpr (kCentersRows) acc.dS_row_sums.add_rounded(dS);
-        fence_operand(dS);
-      }
-    } else {
-      ptx::fence_async_proxy_as_warp();  // For the reads of the LSE.
-      streamed_qk_.release();
-      softmax_grad.drop(acc_S);
-      streamed_vdo_.wait();
-    }
-    if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
-    if constexpr (kAccumulatesDq) {
-      dq_accum.store_dS(dS);  // Its fence also covers the reads of the LSE and delta.
-    } else if constexpr (kKvStationary && kComputesDqk) {
-      ptx::fence_async_proxy_as_warp();
-    }
-
-    // Second turn: dV, dK and dQ. The shift pass has none.
-    if constexpr (!kIsShiftPass) ping_pong.wait();
-    if constexpr (kComputesDv) start_mma(acc.dV, P, streamed_vdo, true);
-    if constexpr (kComputesDqk) start_mma(acc.dQK, dS, streamed_qk, true);
-    if constexpr (!kIsShiftPass && !kAccumulatesDq) ping_pong.signal_next();
+  FMHA_DEVICE void epilogue(Tile& tile) const {
+    const WorkTile work = tile.work;
     if constexpr (kComputesDv) {
-      wait_for_mma<kComputesDqk>(acc.dV);
-      streamed_vdo_.release();
+      store_gradient<kType, kPass, kConfig.value_dim>(job_.value_gradient, job_, work, tile.first_row, 0,
+                                                      tile.acc_dV, value_gradient_scale<kFeatures>(job_));
     }
-    // Only now, so that acc_dQ can reuse P's registers.
-    if constexpr (kAccumulatesDq) {
-      dq_accum.start_dQ(acc_dQ,
-                        kCentersTile ? centered_keys_.wait(stationary_qk_.phase() ^ last) : stationary_qk);
-      ping_pong.signal_next();
+    if constexpr (kCentersRows) {
+      tile.dS_row_sums.remove_center(Center(job_, work.batch, job_.first_streamed_head(kPass, work)),
+                                     tile.acc_dQK, 0);
     }
     if constexpr (kComputesDqk) {
-      wait_for_mma<kAccumulatesDq>(acc.dQK);
-      streamed_qk_.release();
+      store_gradient<kType, kPass, kConfig.head_dim>(job_.qk_gradient, job_, work, tile.first_row, 0,
+                                                     tile.acc_dQK, tile.scale);
     }
-    if constexpr (kAccumulatesDq) {
-      wait_for_mma<0>(acc_dQ);
-      if (last) kCentersTile ? centered_keys_.release() : stationary_qk_.release();
+    if constexpr (kIsShiftPass) tile.dS_row_sums.store(job_, work, tile.first_row);
+  }
+
+  // Starts S or, for kDelta, dP.
+  template <lse_delta::Kind kKind>
+  FMHA_DEVICE void start_scores(const Consumer& self, Scores& acc) const {
+    const auto start = [&](const auto& stationary, const auto& streamed) {
+      constexpr int kRows = fragment::kWarpgroupRows;
+      start_mma(acc, stationary.view().template rows<kRows>(self.index * kRows), streamed.view().transposed(),
+                false, [&] {
+                  if constexpr (kConfig.addends)
+                    shared_.selectors.add(acc, shared_.lse_delta[streamed_qk_.stage()], kKind);
+                });
+    };
+    if constexpr (kKind == lse_delta::kLse) {
+      start(stationary_qk_.current(), streamed_qk_.current());
+    } else {
+      start(stationary_vdo_.current(), streamed_vdo_.current());
+    }
+  }
+
+  // What is left to subtract after `start_scores`.
+  FMHA_DEVICE auto read(const Tile& tile, lse_delta::Kind kind) const {
+    if constexpr (kConfig.addends) {
+      return [](int, int) { return 0.f; };
+    } else if constexpr (kKvStationary) {
+      return shared_.lse_delta[streamed_qk_.stage()].read(kind);
+    } else {
+      return tile.lse_delta.read(kind);
+    }
+  }
+
+  FMHA_DEVICE int query_head(const Tile& tile) const {
+    return job_.query_head(kPass, tile.work, tile.state.gqa_head);
+  }
+
+  FMHA_DEVICE SoftmaxGradient<kType, Frag> softmax_gradient(const Tile& tile) const {
+    return {job_, {job_.extras, tile.work.batch, query_head(tile), tile.first_row}, tile.block(), tile.scale};
+  }
+
+  // With large scores, the addends are left out.
+  FMHA_DEVICE void subtract_delta(const Tile& tile, Scores& acc_dP) const {
+    const float* of_head = job_.scratch.lse_delta_of(tile.work.batch, query_head(tile));
+    float delta;
+#pragma unroll
+    for (int slot = 0; slot < kBlockRows / 4; ++slot) {
+      const int query = tile.block().index * kBlockRows + least(slot * 4 + ptx::lane(), kBlockRows - 1);
+      if (slot % 8 == 0) delta = of_head[lse_delta::offset(lse_delta::kDelta, query)];
+      const float own = ptx::shuffle(delta, fragment::column(ptx::lane(), slot % 8));
+      acc_dP.x[fragment::element(0, slot)] -= own, acc_dP.x[fragment::element(1, slot)] -= own;
+    }
+  }
+
+  // With all five GEMMs. In its turn a consumer starts dQ, dK, dV and the next step's S and dP, which take
+  // longer than the other's softmax. dQ needs both consumers' dS, so the first consumer's is one step late.
+  FMHA_DEVICE void one_turn_steps(Consumer& self, Tile& tile) {
+    static_assert(kComputesDv && kConfig.streamed_vdo_stages > 1, "a turn uses two blocks of dO");
+    Centered centered;
+    if constexpr (kCentersTile)
+      centered.load({job_, tile.work.batch, job_.stationary_head(kPass, tile.work)});
+    const StationaryQkTile& keys = kCentersTile ? shared_.centered_keys() : stationary_qk_.current();
+    Scores acc_S, acc_dP;
+    typename Dq::AccDq acc_dQ;
+    stationary_qk_.wait(), stationary_vdo_.wait(), streamed_qk_.wait(), streamed_vdo_.wait();
+    self.ping_pong.wait();
+    start_scores<lse_delta::kLse>(self, acc_S), start_scores<lse_delta::kDelta>(self, acc_dP);
+    self.ping_pong.signal_next();
+    if constexpr (kCentersTile) centered.write(shared_.centered_keys(), stationary_qk_.current(), self.warp);
+    auto bias = pipeline_bias_.take(self.warp);
+    wait_for_mma<0>(acc_S, acc_dP);
+
+#pragma unroll 1
+    for (bool has_dQ = self.index > 0;; has_dQ = true) {
+      const bool last = tile.state.steps_left == 1;
+      if (last) stationary_vdo_.release();
+      if (last && kCentersTile) stationary_qk_.release();
+      FragmentA<kType, kBlockRows> P, dS;
+      auto softmax_grad = softmax_gradient(tile);
+      if (kConfig.addends && self.large_scores) subtract_delta(tile, acc_dP);
+      softmax_grad.recompute_log_P(acc_S, read(tile, lse_delta::kLse), tile.mask, self.large_scores, bias);
+      acc_S.for_each([](float& x, int, int) { x = ptx::exp2(x); });
+      softmax_grad.compute_dS(acc_dP, acc_S, read(tile, lse_delta::kDelta));
+      dS.assign(acc_dP), fence_operand(dS);
+      P.assign(acc_S), compute_now(P);
+      self.dq.store_dS(dS, self.warp);  // Its fence also covers the reads of the LSE and delta.
+      if (last && self.index > 0) ptx::named_arrive(kLastDsBarrier, kConsumers * kWarpgroupSize);
+
+      self.ping_pong.wait();
+      if (has_dQ) {
+        self.dq.start_dQ(acc_dQ, keys.view());
+        start_mma(tile.acc_dQK, dS, streamed_qk_.current().view(), true);
+        self.dq.template hand_off<1>(acc_dQ, self.warp);
+      } else {
+        start_mma(tile.acc_dQK, dS, streamed_qk_.current().view(), true);
+      }
+      start_mma(tile.acc_dV, P, streamed_vdo_.current().view(), true);
+      if (last) break;
+      streamed_qk_.wait_for_next();
+      wait_for_mma<1>(tile.acc_dQK);
+      streamed_qk_.release();
+      start_scores<lse_delta::kLse>(self, acc_S);
+      streamed_vdo_.wait_for_next();
+      wait_for_mma<1>(tile.acc_dV);
+      streamed_vdo_.release();
+      start_scores<lse_delta::kDelta>(self, acc_dP);
+      self.ping_pong.signal_next();
+      tile.mainloop.advance(tile.state);
+      bias = pipeline_bias_.take(self.warp);
+      wait_for_mma<0>(acc_S, acc_dP);
+    }
+
+    self.ping_pong.signal_next();
+    wait_for_mma<0>(tile.acc_dQK, tile.acc_dV);
+    streamed_qk_.release(), streamed_vdo_.release();
+    if (self.index == 0) {
+      ptx::named_sync(kLastDsBarrier, kConsumers * kWarpgroupSize);
+      self.dq.start_dQ(acc_dQ, keys.view());
+      self.dq.template hand_off<0>(acc_dQ, self.warp);
+    }
+    if constexpr (!kCentersTile) stationary_qk_.release();
+  }
+
+  // With fewer GEMMs there is one turn for S and dP and, except in the shift pass, one for the gradients.
+  FMHA_DEVICE void two_turn_steps(Consumer& self, Tile& tile) {
+    stationary_qk_.wait();
+    if constexpr (kNeedsDs) stationary_vdo_.wait();
+#pragma unroll 1
+    for (; tile.state.steps_left > 0; tile.mainloop.advance(tile.state)) {
+      const bool last = tile.state.steps_left == 1;
+      auto softmax_grad = softmax_gradient(tile);
+      Scores acc_S, acc_dP;
+      FragmentA<kType, kBlockRows> P, dS;
+      const auto streamed_qk = streamed_qk_.wait().view();
+      const auto streamed_vdo = streamed_vdo_.current().view();
+      self.ping_pong.wait();
+      start_scores<lse_delta::kLse>(self, acc_S);
+      if constexpr (kNeedsDs) streamed_vdo_.wait(), start_scores<lse_delta::kDelta>(self, acc_dP);
+      self.ping_pong.signal_next();
+
+      const auto bias = pipeline_bias_.take(self.warp);
+      wait_for_mma<kNeedsDs>(acc_S);
+      if (last) stationary_qk_.release();
+      Scores raw_S;
+      if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
+      softmax_grad.recompute_P(acc_S, read(tile, lse_delta::kLse), tile.mask, self.large_scores, bias);
+
+      if constexpr (kNeedsDs) {
+        wait_for_mma<0>(acc_dP);
+        const auto delta = read(tile, lse_delta::kDelta);
+        if (last) stationary_vdo_.release();
+        if constexpr (!kComputesDv) streamed_vdo_.release();
+        if constexpr (kIsShiftPass) {
+          streamed_qk_.release();
+          tile.dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, delta);
+          continue;
+        }
+        softmax_grad.compute_dS(acc_dP, acc_S, delta);
+        dS.assign(acc_dP);
+        if constexpr (kCentersRows) tile.dS_row_sums.add_rounded(dS);
+        fence_operand(dS);
+      } else {
+        ptx::fence_async_proxy_as_warp();  // For the reads of the LSE.
+        streamed_qk_.release();
+        softmax_grad.drop(acc_S);
+        streamed_vdo_.wait();
+      }
+      if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
+      if constexpr (kComputesDv && kComputesDqk) compute_now(P), compute_now(dS);
+      if constexpr (kKvStationary && kComputesDqk) ptx::fence_async_proxy_as_warp();
+
+      self.ping_pong.wait();
+      if constexpr (kComputesDv) start_mma(tile.acc_dV, P, streamed_vdo, true);
+      if constexpr (kComputesDqk) start_mma(tile.acc_dQK, dS, streamed_qk, true);
+      self.ping_pong.signal_next();
+      if constexpr (kComputesDv) wait_for_mma<kComputesDqk>(tile.acc_dV), streamed_vdo_.release();
+      if constexpr (kComputesDqk) wait_for_mma<0>(tile.acc_dQK), streamed_qk_.release();
     }
   }
 
   const Params& params_;
   const BackwardJob& job_;
-  bool large_scores_;
   Storage& shared_;
   TileScheduler scheduler_;
   Pipeline<StationaryQkTile, kConfig.stationary_qk_stages> stationary_qk_;
@@ -355,7 +457,6 @@ class BackwardSm90 {
   Pipeline<StreamedQkTile, kConfig.kStreamedQkStages> streamed_qk_;
   Pipeline<StreamedVdoTile, kConfig.streamed_vdo_stages> streamed_vdo_;
   Biases pipeline_bias_;
-  Centered centered_keys_;
 };
 
 }  // namespace fmha

@@ -50,24 +50,31 @@ struct Sm90BackwardConfig {
   Pass pass;
   int block_rows;
   int stationary_qk_stages, streamed_vdo_stages;
+  bool stores_first;  // The first tile to reach a piece of dQ stores it, so that nothing has to zero it.
+  bool addends;       // The GEMMs subtract the LSE and delta; see addends.h.
   Features features;
   FMHA_FIELDS(Sm90BackwardConfig, dtype, head_dim, value_dim, pass, block_rows, stationary_qk_stages,
-              streamed_vdo_stages, features);
+              streamed_vdo_stages, stores_first, addends, features);
 
   FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.accumulates_dq(); }
 
   // The consumers split a step's dQ by slabs of the head dim or, if there is only one slab, by queries.
   FMHA_CONSTEXPR DqAccumLayout dq_accum() const {
     const int slabs = swizzle::slabs(head_dim);
-    return {
-        .chunk_queries = block_rows * slabs / kConsumers, .dims = slabs * swizzle::kSlabColumns, .run = 4};
+    return {.chunk_queries = block_rows * slabs / kConsumers,
+            .dims = slabs * swizzle::kSlabColumns,
+            .run = 4,
+            .has_semaphores = stores_first};
   }
 
   FMHA_CONSTEXPR int shared_bytes() const {
-    int bytes = stationary_qk_stages * swizzle::tile_bytes(kStationaryRows, head_dim) +
-                kStreamedQkStages * swizzle::tile_bytes(block_rows, head_dim) +
-                streamed_vdo_stages * swizzle::tile_bytes(block_rows, value_dim) +
-                kStreamedQkStages * block_rows * lse_delta::kBytesPerQuery + sm90::kControlBytes;
+    int bytes =
+        stationary_qk_stages * swizzle::tile_bytes(kStationaryRows, head_dim) +
+        kStreamedQkStages * swizzle::tile_bytes(block_rows, head_dim) +
+        streamed_vdo_stages * swizzle::tile_bytes(block_rows, value_dim) +
+        kStreamedQkStages * block_rows * (addends ? sizeof(lse_delta::Addends) : lse_delta::kBytesPerQuery) +
+        sm90::kControlBytes;
+    if (addends) bytes += 3 * 8 * sizeof(lse_delta::Addends);
     if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kStationaryRows, value_dim);
     bytes += features.bias.stages * (pass.kv_stationary() ? swizzle::tile_bytes(block_rows, kStationaryRows)
                                                           : swizzle::tile_bytes(kStationaryRows, block_rows));

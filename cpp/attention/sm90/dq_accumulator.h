@@ -1,4 +1,4 @@
-// Computes one backward step's partial dQ, and adds it to the float32 accumulator in global memory.
+// Computes each backward step's partial dQ, and adds it to the float32 accumulator in global memory.
 #pragma once
 
 #include "attention/sm90/config.h"
@@ -9,131 +9,105 @@
 namespace fmha {
 
 // dQ sums over both consumers' keys, so dS goes through shared memory. It is computed transposed, dQ^T = K^T
-// @ dS^T, which lets a block have any multiple of 16 queries.
+// @ dS^T, which lets a block have any multiple of 16 queries. Each consumer computes one piece of it, and
+// hands that to its writer: a helper warp, which does all the waiting for global memory.
 template <Sm90BackwardConfig kConfig>
 class DqAccumulator {
-  static constexpr int kConsumers = Sm90BackwardConfig::kConsumers, kWarps = kConsumers * kWarpgroupWarps;
-  static constexpr bool kInOrder = kConfig.pass.in_order;
-  static constexpr int kQueries = kConfig.pass.accumulates_dq() ? kConfig.dq_accum().chunk_queries : 16;
-  static constexpr int kDims = kConfig.dq_accum().dims;
-  static constexpr bool kSplitsDims = kDims > swizzle::kSlabColumns;
+  static constexpr int kConsumers = Sm90BackwardConfig::kConsumers;
+  static constexpr DqAccumLayout kLayout = kConfig.dq_accum();
+  static constexpr int kQueries = kConfig.pass.accumulates_dq() ? kLayout.chunk_queries : 16;
+  static constexpr bool kSplitsDims = kLayout.dims > swizzle::kSlabColumns;
 
-  // Two dS buffers need no "empty" barrier: a warp writes step i + 2 only after every warp has written step i
-  // + 1, and so has finished its MMA of step i.
-  static constexpr int kBuffers = 2;  // So a step's buffer is also its parity.
+  struct Piece {
+    AccumulatorStaging<kQueries> of_warps[kWarpgroupWarps];
+  };
 
  public:
   using AccDq = Accumulator<kQueries>;
 
   struct Storage {
-    SharedTile<kConfig.dtype, kConfig.block_rows, Sm90BackwardConfig::kStationaryRows> dS[kBuffers];
-    AccumulatorStaging<kQueries> staging[kWarps];
-  };
-
-  struct Step {
-    WorkTile work;  // With the query's head.
-    int block;
-  };
-
-  // From a consumer to its helper warp.
-  struct Handoff {
-    ptx::Mbarrier full, empty;
-    Step step;
+    // For even and odd steps. The ping-pong orders their uses.
+    SharedTile<kConfig.dtype, kConfig.block_rows, Sm90BackwardConfig::kStationaryRows> dS[2];
+    Piece pieces[kConsumers];
   };
 
   struct Barriers {
-    ptx::Mbarrier dS_full[kBuffers];
-    Handoff handoffs[kConsumers];
+    ptx::Mbarrier full[kConsumers], empty[kConsumers];
 
     FMHA_DEVICE void init() {
-      for (ptx::Mbarrier& barrier : dS_full) barrier.init(kWarps);
-      for (Handoff& handoff : handoffs) handoff.full.init(kWarpgroupWarps), handoff.empty.init(1);
+      for (int i = 0; i < kConsumers; ++i) full[i].init(kWarpgroupWarps), empty[i].init(1);
     }
   };
 
-  FMHA_DEVICE DqAccumulator(Storage& storage, Barriers& barriers, int warp)
-      : storage_(storage), barriers_(barriers), warp_(warp) {}
+  FMHA_DEVICE DqAccumulator(Storage& storage, Barriers& barriers, int consumer)
+      : storage_(storage), barriers_(barriers), consumer_(consumer) {}
 
-  FMHA_DEVICE void store_dS(const FragmentA<kConfig.dtype, kConfig.block_rows>& dS) {
-    storage_.dS[state_.stage()].write_transposed(dS, warp_ * fragment::kWarpRows);
+  // For a consumer. Each of its steps has one call of each of the next three, in this order.
+  FMHA_DEVICE void store_dS(const FragmentA<kConfig.dtype, kConfig.block_rows>& dS, int warp) {
+    storage_.dS[stored_].write_transposed(dS, warp * fragment::kWarpRows);
+    stored_ ^= 1;
     ptx::fence_async_proxy_as_warp();
-    arrive_as_warp(barriers_.dS_full[state_.stage()]);
   }
 
   template <class Keys>
-  FMHA_DEVICE void start_dQ(AccDq& acc_dQ, Keys keys) {
-    barriers_.dS_full[state_.stage()].wait(state_.phase());
-    const auto dS = storage_.dS[state_.stage()].view().template rows<kQueries>(first_query());
-    start_mma(acc_dQ, keys.slab(kSplitsDims ? consumer() : 0).transposed(), dS.transposed());
-    state_.advance();
+  FMHA_DEVICE void start_dQ(AccDq& acc_dQ, Keys keys) const {
+    const auto dS =
+        storage_.dS[parity_].view().template rows<kQueries>(kSplitsDims ? 0 : consumer_ * kQueries);
+    start_mma(acc_dQ, keys.slab(slab()).transposed(), dS.transposed());
   }
 
-  FMHA_DEVICE void add_to(const BackwardScratch& scratch, Step step, const AccDq& acc_dQ) {
-    if constexpr (kInOrder) {
-      hand_off(step, state_.stage() ^ 1, [&] { storage_.staging[warp_].write(acc_dQ); });
-    } else {
-      storage_.staging[warp_].add_to(target_of(scratch, step), acc_dQ);
-    }
+  // kLater GEMMs have started since `start_dQ`.
+  template <int kLater>
+  FMHA_DEVICE void hand_off(AccDq& acc_dQ, int warp) {
+    barriers_.empty[consumer_].wait(parity_ ^ 1);
+    wait_for_mma<kLater>(acc_dQ);
+    storage_.pieces[consumer_].of_warps[warp % kWarpgroupWarps].write(acc_dQ);
+    ptx::sync_warp();
+    arrive_as_warp(barriers_.full[consumer_]);
+    parity_ ^= 1;
   }
 
-  FMHA_DEVICE void finish() {
-    if constexpr (kInOrder) {
-      hand_off({WorkTile::none(), 0}, state_.stage(), [] {});
-    } else {
-      wait_for_staging();
-    }
-  }
+  // For one lane of a writer, in each step. The first tile to reach a piece stores it, and the others add to
+  // it. In a deterministic pass they go in order, and `follows` says whether an earlier tile visits the
+  // block.
+  FMHA_DEVICE void write(const BackwardScratch& scratch, WorkTile work, int block, bool follows) {
+    constexpr bool kInOrder = kConfig.pass.in_order;
+    constexpr u32 kClaimed = 1, kStored = 2;
+    const int chunk = kSplitsDims ? block : block * kConsumers + consumer_;
+    u32* semaphore = scratch.semaphores_of(work.batch, work.head) + kLayout.piece(chunk, slab());
+    float* to = scratch.dq_accum_of(work.batch, work.head, kLayout.dims) +
+                kLayout.offset(chunk, 0, slab() * swizzle::kSlabColumns);
 
-  // Runs in a helper warp, constructed with its consumer's first warp. It adds each partial dQ after that of
-  // the previous tile, if `follows(step)` says that there is one. A consumer cannot afford those waits.
-  template <class Follows>
-  FMHA_DEVICE void add_in_order(const BackwardScratch& scratch, Follows follows) {
-    if (!ptx::elect_one()) return;
-    Handoff& handoff = barriers_.handoffs[consumer()];
+    // A tile that was first in its last step is likely first again, and saves this load.
+    const bool is_stored = !kLayout.has_semaphores ||
+                           (!kInOrder && !is_first_ && ptx::semaphore_try_acquire(semaphore, kStored));
+    // A claim waits for the data, so that no tile waits for a claim whose owner is waiting too.
+    barriers_.full[consumer_].wait(parity_), parity_ ^= 1;
+    is_first_ = kInOrder ? !follows : !is_stored && ptx::semaphore_raise(semaphore, kClaimed) == 0;
+    if (!is_stored && !is_first_) ptx::semaphore_acquire(semaphore, kInOrder ? work.tile : kStored);
+    ptx::fence_async_proxy();
+    // In parts, since the producer's loads would queue behind a whole one.
+    constexpr int kBytes = sizeof(Piece) / 2;
 #pragma unroll 1
-    for (u32 parity = 0;; parity ^= 1) {
-      handoff.full.wait(parity);
-      const Step step = handoff.step;
-      if (!step.work.exists()) return;
-      u32* semaphore =
-          scratch.semaphores_of(step.work.batch, step.work.head) + step.block * kConsumers + consumer();
-      if (follows(step)) ptx::semaphore_acquire(semaphore, step.work.tile);
-      ptx::tma_reduce_add(target_of(scratch, step), &storage_.staging[warp_],
-                          kWarpgroupWarps * sizeof(AccumulatorStaging<kQueries>));
-      ptx::tma_store_commit();
-      ptx::tma_store_wait_read();
-      handoff.empty.arrive();
-      ptx::semaphore_release(semaphore, step.work.tile + 1);
+    for (int at = 0; at < sizeof(Piece); at += kBytes) {
+      const char* from = reinterpret_cast<char*>(storage_.pieces + consumer_) + at;
+      is_first_ ? ptx::tma_store_bytes(to + at / 4, from, kBytes)
+                : ptx::tma_reduce_add(to + at / 4, from, kBytes);
+      ptx::tma_store_commit(), ptx::tma_store_wait_read();
     }
+    barriers_.empty[consumer_].arrive();
+    if (kInOrder || is_first_) ptx::semaphore_release(semaphore, kInOrder ? work.tile + 1 : kStored);
   }
 
  private:
-  template <class Write>
-  FMHA_DEVICE void hand_off(Step step, u32 parity, Write write) {
-    Handoff& handoff = barriers_.handoffs[consumer()];
-    handoff.empty.wait(parity ^ 1);
-    write();
-    // All lanes write the same value: electing one takes a register that the consumers do not have.
-    if (warp_ == consumer() * kWarpgroupWarps) handoff.step = step;
-    ptx::fence_async_proxy_as_warp();
-    arrive_as_warp(handoff.full);
-  }
-
-  // The pieces of a consumer's warps are adjacent.
-  FMHA_DEVICE float* target_of(const BackwardScratch& scratch, Step step) const {
-    constexpr DqAccumLayout kLayout = kConfig.dq_accum();
-    const int chunk = kSplitsDims ? step.block : step.block * kConsumers + consumer();
-    const int dim = (kSplitsDims ? warp_ : warp_ - consumer() * kWarpgroupWarps) * fragment::kWarpRows;
-    return scratch.dq_accum_of(step.work.batch, step.work.head, kDims) + kLayout.offset(chunk, 0, dim);
-  }
-
-  FMHA_DEVICE int consumer() const { return floor_div(warp_, kWarpgroupWarps); }
-  FMHA_DEVICE int first_query() const { return kSplitsDims ? 0 : consumer() * kQueries; }
+  FMHA_DEVICE int slab() const { return kSplitsDims ? consumer_ : 0; }
 
   Storage& storage_;
   Barriers& barriers_;
-  int warp_;
-  PipelineState<kBuffers> state_;
+  int consumer_;
+  bool is_first_ = false;
+  u32 stored_ = 0,
+      parity_ = 0;  // The parities of the next step to store its dS, and of the next to be handed off.
 };
 
 }  // namespace fmha

@@ -82,41 +82,43 @@ class ForwardSm90 {
   // row max anyway, so only one block takes the slow path.
   FMHA_DEVICE void produce() {
     PipelineState<kConfig.query_stages> q_state;
-    scheduler_.produce(job_.schedule, params_.tile_counter, [&](WorkTile work, auto prefetch_next) {
-      const auto blocks = blocks_of(work);
-      const Span positions = blocks.positions;
-      const auto key_rows = [&](const BatchMap& batches) {
-        return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
-                                             job_.key_extents, job_.band_of<kFeatures>(work).columns);
-      };
-      const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
-      const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
-      const int key_head = job_.key_head(work),
-                bias_matrix = job_.extras.bias_layout.matrix<kFeatures>(work.batch, work.head);
-      const auto first_query = [&](int consumer) {
-        return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
-      };
-      if constexpr (kConfig.query_stages == 1 && !kConfig.queries_in_registers) {
+    scheduler_.produce(
+        [&](int index) { return job_.schedule.at(index); }, params_.tile_counter,
+        [&](WorkTile work, auto prefetch_next) {
+          const auto blocks = blocks_of(work);
+          const Span positions = blocks.positions;
+          const auto key_rows = [&](const BatchMap& batches) {
+            return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
+                                                 job_.key_extents, job_.band_of<kFeatures>(work).columns);
+          };
+          const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
+          const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
+          const int key_head = job_.key_head(work),
+                    bias_matrix = job_.extras.bias_layout.matrix<kFeatures>(work.batch, work.head);
+          const auto first_query = [&](int consumer) {
+            return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
+          };
+          if constexpr (kConfig.query_stages == 1 && !kConfig.queries_in_registers) {
 #pragma unroll
-        for (int i = 0; i < kConsumers; ++i)
-          QueryTile::prefetch(params_.query, query_batch, first_query(i), work.head);
-      }
-#pragma unroll 1
-      for (int position = positions.end - 1; position >= positions.begin; --position) {
-        if (position == positions.begin) prefetch_next();
-        const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
-        pipeline_k_.load(params_.key, keys.batch, first_key, keys.head(key_head));
-        if (position == positions.end - 1) {
-#pragma unroll
-          for (int i = 0; i < kConsumers; ++i) {
-            pipeline_q_of(i, q_state).load(params_.query, query_batch, first_query(i), work.head);
+            for (int i = 0; i < kConsumers; ++i)
+              QueryTile::prefetch(params_.query, query_batch, first_query(i), work.head);
           }
-          q_state.advance();
-        }
-        pipeline_bias_.load(params_.bias, bias_matrix, work.tile, block);
-        pipeline_v_.load(params_.value, values.batch, first_key, values.head(key_head));
-      }
-    });
+#pragma unroll 1
+          for (int position = positions.end - 1; position >= positions.begin; --position) {
+            if (position == positions.begin) prefetch_next();
+            const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
+            pipeline_k_.load(params_.key, keys.batch, first_key, keys.head(key_head));
+            if (position == positions.end - 1) {
+#pragma unroll
+              for (int i = 0; i < kConsumers; ++i) {
+                pipeline_q_of(i, q_state).load(params_.query, query_batch, first_query(i), work.head);
+              }
+              q_state.advance();
+            }
+            pipeline_bias_.load(params_.bias, bias_matrix, work.tile, block);
+            pipeline_v_.load(params_.value, values.batch, first_key, values.head(key_head));
+          }
+        });
   }
 
   // In each ping-pong turn a consumer starts two GEMMs: this block's P @ V, and the next block's Q @ K^T. The

@@ -1,5 +1,6 @@
 // The sm90 family's row: which problems it takes, its tile sizes, and its launches.
 #include "attention/host/call.h"
+#include "attention/host/plan/backward.h"
 #include "attention/sm90/config.h"
 #include "host/launch.h"
 
@@ -64,6 +65,19 @@ bool dq_accum_pays(const AttentionProblem& problem) {
          (problem.head_dim <= 64 || problem.head_dim > 96);
 }
 
+// Whether few tiles add to each block of dQ. Zeroing it then costs more than their waits for the first of
+// them.
+bool has_few_visits(const AttentionProblem& problem) {
+  const Band band = problem.band();
+  const i64 keys = std::min<i64>(problem.keys / (1 + problem.causal), i64(band.high) - band.low);
+  return problem.features.segments || keys <= 16 * Sm90BackwardConfig::kStationaryRows;
+}
+
+// Whether the LSE and delta may be subtracted before the rest of the score chain.
+bool takes_addends(const Features& features) {
+  return !features.softcap && !features.mods.score && !features.dropout;
+}
+
 // The most rows that a block can have before a consumer spills.
 int most_block_rows(const AttentionProblem& problem, Pass pass) {
   const int gradient_registers = (pass.gives_qk_gradient() * round_up(problem.head_dim, 16) +
@@ -87,7 +101,8 @@ int most_block_rows(const AttentionProblem& problem, Pass pass) {
 
 std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& problem, Pass pass,
                                                   const Target& target) {
-  if (pass.accumulates_dq() && !dq_accum_pays(problem)) return std::nullopt;
+  if (pass.accumulates_dq() && !(pass.value_gradient && dq_accum_pays(problem))) return std::nullopt;
+  const bool has_room = pass.accumulates_dq() && has_full_scratch(problem);
   constexpr int kFewestRows = 48;  // Below this, one more pass with larger blocks is faster.
   const int streamed = pass.kv_stationary() ? problem.queries : problem.keys,
             most = most_block_rows(problem, pass);
@@ -103,9 +118,12 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
                                 .block_rows = block_rows,
                                 .stationary_qk_stages = stationary_qk_stages,
                                 .streamed_vdo_stages = streamed_vdo_stages,
+                                .stores_first = pass.in_order || (has_room && has_few_visits(problem)),
+                                .addends = has_room && takes_addends(problem.features),
                                 .features = problem.backward_features(pass)};
       if (config.centers_tile() && stationary_qk_stages > 1)
         continue;  // The centered copy frees K's stage early.
+      if (pass.accumulates_dq() && streamed_vdo_stages < 2) continue;
       config.features.bias.stages = problem.may_stage_bias();
       if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
     }
@@ -133,7 +151,8 @@ std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const 
       .slices = 0,
       .threads = sm90::threads(Sm90BackwardConfig::kConsumers),
       .shared_bytes = config->shared_bytes(),
-      .dq_accum = config->dq_accum()};
+      .dq_accum = config->dq_accum(),
+      .takes_addends = config->addends};
 }
 
 void launch_sm90_forward(const ForwardLaunch& given) {

@@ -16,22 +16,19 @@ class KeyCenter {
       : values_(static_cast<const Value*>(job.key_centers) + (i64(batch) * job.key_heads + key_head) * kDim) {
   }
 
-  // With K stationary: (key - center) / 2 for a 16-bit pair. Halved, it cannot overflow. `offsets` is from
-  // one of the next two functions.
+  // With K stationary: (key - center) / 2 for a 16-bit pair. Halved, it cannot overflow.
   static FMHA_DEVICE u32 centered_halves(u32 keys, u32 offsets) {
     return ptx::multiply_add<kType>(keys, kHalves, offsets);
   }
+  static FMHA_DEVICE u32 offsets_of(u32 pair) { return ptx::multiply_add<kType>(pair, kHalves | kSigns, 0); }
   // For two values of one column.
   FMHA_DEVICE u32 offsets_at(int column) const {
     return column < kDim ? offsets_of(load_operand(values_ + column) * 0x10001u) : 0;
   }
-  // For 4 adjacent columns.
-  FMHA_DEVICE Vector<u32, 2> offsets_from(int column) const {
-    Vector<u32, 2> run = {};
-    if (column < kDim) run = load_operand(reinterpret_cast<const Vector<u32, 2>*>(values_ + column));
-#pragma unroll
-    for (u32& pair : run.x) pair = offsets_of(pair);
-    return run;
+  // The center's pairs in 8 adjacent columns.
+  FMHA_DEVICE Vector<u32, 4> run_from(int column) const {
+    return column < kDim ? load_operand(reinterpret_cast<const Vector<u32, 4>*>(values_ + column))
+                         : Vector<u32, 4>{};
   }
 
   // With Q stationary: subtracts the center, times a factor for each row, from dQ.
@@ -54,8 +51,6 @@ class KeyCenter {
 
  private:
   static constexpr u32 kHalves = kType == DType::kFloat16 ? 0x38003800 : 0x3f003f00, kSigns = 0x80008000;
-
-  static FMHA_DEVICE u32 offsets_of(u32 pair) { return ptx::multiply_add<kType>(pair, kHalves | kSigns, 0); }
 
   const Value* values_;
 };

@@ -1,5 +1,5 @@
-// The backward kernels' view of each query's LSE and delta, which BackwardPrepare stores. `read(kind)`
-// returns a function from a cell's half and slot to its query's value.
+// Stores each query's LSE and delta for the backward kernels, and reads them. `read(kind)` returns a function
+// from a cell's half and slot to its query's value.
 #pragma once
 
 #include "attention/params/backward_scratch.h"
@@ -7,14 +7,40 @@
 
 namespace fmha {
 
+FMHA_DEVICE void store_addend(const BackwardScratch& scratch, int batch, int head, int query,
+                              lse_delta::Kind kind, float x) {
+  if (!(fabsf(x) < ptx::infinity())) scratch.header->has_large_scores = true, x = 0;
+  // Cutting bits off leaves exact remainders, and cannot overflow.
+  const auto rest = [](float y) { return y - ptx::from_bits(ptx::to_bits(y) & 0xffff0000); };
+  scratch.addends_of(batch, head)[query].of[kind] = {
+      ptx::byte_perm(ptx::to_bits(x), ptx::to_bits(rest(x)), 0x7632), ptx::to_bits(rest(rest(x))) >> 16};
+}
+
+FMHA_DEVICE void store_delta(const BackwardScratch& scratch, int batch, int head, int query, float delta) {
+  scratch.lse_delta_of(batch, head)[lse_delta::offset(lse_delta::kDelta, query)] = delta;
+  if (scratch.all_addends) store_addend(scratch, batch, head, query, lse_delta::kDelta, -delta);
+}
+
+// Padding, and a query that saw no key, have an LSE of -inf, and get weights of zero.
+FMHA_DEVICE void store_lse(const BackwardScratch& scratch, int batch, int head, int query, float lse,
+                           float scale) {
+  const bool no_keys = lse == -ptx::infinity();
+  if (!no_keys && fabsf(lse * kLog2E) > kLargestPlainScore) scratch.header->has_large_scores = true;
+  scratch.lse_delta_of(batch, head)[lse_delta::offset(lse_delta::kLse, query)] =
+      no_keys ? ptx::infinity() : lse * kLog2E;
+  if (scratch.all_addends)
+    store_addend(scratch, batch, head, query, lse_delta::kLse, -(no_keys ? 0x1p100f : lse) / scale);
+}
+
 // When the queries are the columns: in shared memory, loaded with each block.
 template <int kColumns>
 struct alignas(16) ColumnLseDelta {
   float values[kColumns * lse_delta::kPerQuery];
 
   // What to copy into `values`.
-  static FMHA_DEVICE const float* source(const float* of_head, int first_query) {
-    return of_head + first_query * lse_delta::kPerQuery;
+  static FMHA_DEVICE const float* source(const BackwardScratch& scratch, int batch, int head,
+                                         int first_query) {
+    return scratch.lse_delta_of(batch, head) + first_query * lse_delta::kPerQuery;
   }
 
   FMHA_DEVICE auto read(lse_delta::Kind kind) const {

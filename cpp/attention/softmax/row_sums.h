@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/softmax/key_center.h"
+#include "attention/softmax/lse_delta.h"
 #include "attention/softmax/softmax_gradient.h"
 
 namespace fmha {
@@ -77,14 +78,14 @@ class DsRowSums {
       const i64 index = extras.query_index(work.batch, query, work.head);
       const float lse = load_operand(job.lse + index);
       if (lse == -ptx::infinity()) continue;
-      float& delta =
+      const float delta =
           job.scratch.lse_delta_of(work.batch, work.head)[lse_delta::offset(lse_delta::kDelta, query)];
       if (job.lse_gradient) error -= load_operand(job.lse_gradient + index);
       if (extras.sinks) {
         const float sink = load_operand(extras.sinks + extras.head_index(work.batch, work.head));
         error -= delta * ptx::exp2((sink - lse - load_operand(extras.lse_lo + index)) * kLog2E);
       }
-      delta += error;
+      store_delta(job.scratch, work.batch, work.head, query, delta + error);
     }
   }
 

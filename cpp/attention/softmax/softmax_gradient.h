@@ -28,16 +28,15 @@ class SoftmaxGradient {
   template <class Lse>
   FMHA_DEVICE void recompute_P(Scores& acc_S, const Lse& lse, const WarpMask<Frag>& mask, bool large_scores,
                                const typename Frag::StagedBias& bias = {}) {
-    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block_, scale_, bias, slopes_);
-    const float scale = kNatural ? kLog2E : scale_ * kLog2E;
-    if (large_scores) {
-      recompute_P_exactly(acc_S, scale);
-    } else {
-      acc_S.for_each([&](float& x, int half, int slot) {
-        x = ptx::exp2(score_minus<kType>(lse(half, slot), x, scale));
-      });
-    }
-    if (mask.is_partial(block_)) mask.fill_masked(acc_S, frag_, block_, 0);
+    map_log_P(acc_S, lse, mask, large_scores, bias, [](float x) { return ptx::exp2(x); }, 0);
+  }
+
+  // Into its logarithm in base 2. With the branches behind it, a caller can mix the exponentials with its
+  // work on dS.
+  template <class Lse>
+  FMHA_DEVICE void recompute_log_P(Scores& acc_S, const Lse& lse, const WarpMask<Frag>& mask,
+                                   bool large_scores, const typename Frag::StagedBias& bias) {
+    map_log_P(acc_S, lse, mask, large_scores, bias, [](float x) { return x; }, -ptx::infinity());
   }
 
   // Dropout on P, for a pass that computes only dV.
@@ -78,8 +77,23 @@ class SoftmaxGradient {
   }
 
  private:
+  template <class Lse, class Map>
+  FMHA_DEVICE void map_log_P(Scores& acc_S, const Lse& lse, const WarpMask<Frag>& mask, bool large_scores,
+                             const typename Frag::StagedBias& bias, Map map, float if_masked) {
+    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block_, scale_, bias, slopes_);
+    const float scale = kNatural ? kLog2E : scale_ * kLog2E;
+    if (large_scores) {
+      map_log_P_exactly(acc_S, scale, map);
+    } else {
+      acc_S.for_each(
+          [&](float& x, int half, int slot) { x = map(score_minus<kType>(lse(half, slot), x, scale)); });
+    }
+    if (mask.is_partial(block_)) mask.fill_masked(acc_S, frag_, block_, if_masked);
+  }
+
   // When huge scores tie, the float32 LSE has no digits left for how many they are, but `lse_lo` does.
-  FMHA_DEVICE void recompute_P_exactly(Scores& acc_S, float scale) const {
+  template <class Map>
+  FMHA_DEVICE void map_log_P_exactly(Scores& acc_S, float scale, Map map) const {
     const Extras& extras = frag_.extras;
     float lse, lse_lo;
     const auto load = [&](int query, int head) {
@@ -93,7 +107,7 @@ class SoftmaxGradient {
       // Rounded just as the forward pass rounded it, a row's top score cancels exactly.
       const float score = kNatural ? x : ptx::mul_rn(ptx::mul_rn(x, scale), kLn2);
       const float exponent = score - lse - lse_lo;
-      x = ptx::exp2(exponent > 0 ? 0 : exponent * kLog2E);
+      x = map(exponent > 0 ? 0 : exponent * kLog2E);
     };
     if constexpr (Frag::kTransposed) {
       // Each lane loads for one query. With loads for all its columns in flight, registers would spill.

@@ -115,8 +115,8 @@ class BackwardWarp {
       StreamedTile{stage + kVdoOffset}.template load<kThreads, kVdoColumns>(streamed_vdo(at), first_column_);
     }
     if constexpr (kKvStationary) {
-      const float* source = LseDelta::source(
-          job_.scratch.lse_delta_of(work_.batch, first_head_ + at.gqa_head), first_streamed_row(at));
+      const float* source =
+          LseDelta::source(job_.scratch, work_.batch, first_head_ + at.gqa_head, first_streamed_row(at));
       // One float for each thread, so that no warp diverges.
 #pragma unroll
       for (int first = 0; first < kBlockRows * lse_delta::kPerQuery; first += kThreads) {

@@ -9,6 +9,7 @@ namespace fmha::ptx {
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 
 FMHA_DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+FMHA_DEVICE u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 FMHA_DEVICE float infinity() { return __builtin_inff(); }
 FMHA_DEVICE float exp2(float x) { return flushed(exp2f(x)); }
 FMHA_DEVICE float log2(float x) { return log2f(flushed(x)); }

@@ -114,22 +114,30 @@ KernelPlan plan_finish(const AttentionProblem& problem, DqAccumLayout dq_accum, 
 
 BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, const Choice& choice,
                          const Ways& ways) {
-  BackwardPlan plan{choice, backward_layout(problem, problem.lengths())};
+  BackwardPlan plan{choice, backward_layout(problem, problem.lengths(), has_full_scratch(problem))};
   problem.require_scratch(plan.layout.bytes.value);
   int dq_accum_dims = 0;
   for (auto& [pass, tiled] : first_that_fits(ways, problem, choice)) {
     const bool by_keys = pass.kv_stationary();
     tiled.kernel.entry += gradient_names(pass);
     tiled.kernel.definitions = problem.mods.definitions(problem.backward_features(pass).mods);
-    ScheduledKernel scheduled =
-        schedule_kernel(tiled, tile_grid(problem, pass, tiled.stationary_rows), device, choice.target);
-    scheduled.block_mask = plan_block_mask(problem, by_keys, tiled.stationary_rows,
-                                           by_keys ? problem.group() : 1, choice.target);
+    // Only a persistent kernel follows the ranks. Tiles of queries are shorter, and gain too little from
+    // them.
+    const auto block_mask =
+        plan_block_mask(problem, by_keys, tiled.stationary_rows, by_keys ? problem.group() : 1,
+                        by_keys && !tiled.slices, choice.target);
+    TileGrid grid = tile_grid(problem, pass, tiled.stationary_rows);
+    grid.ranked = block_mask && block_mask->rank_tiles;
+    ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice.target);
+    scheduled.block_mask = block_mask;
+    plan.has_addends |= tiled.takes_addends;
     plan.passes.push_back({pass, scheduled});
     const int padded = round_up(problem.queries, by_keys ? tiled.block_rows : tiled.stationary_rows);
     plan.padded_queries = std::max(plan.padded_queries, round_up(padded, PrepareConfig::kQueries));
-    if (pass.accumulates_dq())
-      plan.finish = plan_finish(problem, tiled.dq_accum, choice.target), dq_accum_dims = tiled.dq_accum.dims;
+    if (pass.accumulates_dq()) {
+      plan.finish = plan_finish(problem, tiled.dq_accum, choice.target);
+      if (!tiled.dq_accum.has_semaphores) dq_accum_dims = tiled.dq_accum.dims;
+    }
   }
   if (plan.padded_queries > most_padded_queries(problem.queries).value)
     throw std::logic_error("the tiles outgrow the scratch memory");
@@ -157,17 +165,23 @@ int choose_dkv_splits(const AttentionProblem& problem) {
   return int(std::clamp<i64>(problem.queries * problem.group() / kFewestQueriesInSplit, 1, wanted));
 }
 
-BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths) {
+BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths, bool full) {
+  const bool accumulates = may_accumulate_dq(problem, lengths);
+  full &= accumulates;
   const Size rows = lengths.batches * problem.query_heads * most_padded_queries(lengths.queries);
-  const Size semaphores = problem.reproducible ? rows / BackwardScratch::kQueriesPerSemaphore : 0;
-  const int dims =
-      may_accumulate_dq(problem, lengths) ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
+  const Size semaphores = problem.reproducible || full ? rows / BackwardScratch::kQueriesPerSemaphore : 0;
+  const int dims = accumulates ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
   BackwardLayout at;
   at.lse_delta = sizeof(BackwardScratch::Header) + round_up(semaphores * sizeof(u32), 256);
-  at.dq_accum = at.lse_delta + rows * lse_delta::kBytesPerQuery;
+  at.addends = at.lse_delta + rows * lse_delta::kBytesPerQuery;
+  at.dq_accum = at.addends + rows * (full * sizeof(lse_delta::Addends));
   at.block_mask = at.dq_accum + rows * (dims * sizeof(float));
   at.bytes = at.block_mask + block_mask_bytes(problem, lengths);
   return at;
+}
+
+bool has_full_scratch(const AttentionProblem& problem) {
+  return problem.scratch_bytes >= backward_layout(problem, problem.lengths()).bytes.value;
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {

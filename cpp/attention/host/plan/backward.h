@@ -7,7 +7,7 @@ namespace fmha {
 
 // Offsets in the scratch memory, which starts with its header and the dQ semaphores.
 struct BackwardLayout {
-  Size lse_delta, dq_accum, block_mask, bytes;
+  Size lse_delta, addends, dq_accum, block_mask, bytes;
 };
 
 struct BackwardPass {
@@ -19,6 +19,7 @@ struct BackwardPlan {
   Choice choice;
   BackwardLayout layout;
   int padded_queries = 0;
+  bool has_addends = false;
   KernelPlan prepare = {};
   std::vector<BackwardPass> passes = {};
   std::optional<KernelPlan> finish = {};
@@ -28,7 +29,9 @@ struct BackwardPlan {
 
 // XLA fixes a call's buffers before the device is known, so these two suit any device's plan.
 int choose_dkv_splits(const AttentionProblem& problem);
-BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths);
+BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths, bool full = true);
+// A call can do without the addends, and unless it is reproducible without the semaphores.
+bool has_full_scratch(const AttentionProblem& problem);
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device);
 BackwardPlan plan_shift_gradient(const AttentionProblem& problem,

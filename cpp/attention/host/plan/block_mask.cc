@@ -50,13 +50,17 @@ Size block_mask_bytes(const AttentionProblem& problem, const Lengths& lengths) {
 }
 
 std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bool kv_stationary,
-                                             int stationary_rows, int tile_heads, const Target& target) {
+                                             int stationary_rows, int tile_heads, bool ranks,
+                                             const Target& target) {
   const Features& features = problem.features;
   if (!features.has_block_mask()) return std::nullopt;
   const int tiles = ceil_div(kv_stationary ? problem.keys : problem.queries, stationary_rows);
   if (stationary_rows < kFewestStationaryRows && tiles > 1)
     throw std::logic_error("the block mask outgrows the scratch memory");
-  const int words = block_list::words(int(kv_stationary ? problem.queries : problem.keys));
+  // Tiles of twice the fewest rows leave room for the ranks.
+  const RankTilesConfig ranking;
+  ranks &= stationary_rows >= 2 * kFewestStationaryRows && tiles > 2 && tiles <= ranking.most_tiles;
+  const int words = block_list::words(int(kv_stationary ? problem.queries : problem.keys)) + ranks;
   const bool by_head = block_mask_heads(problem) > 1;
   const int heads_per_list = by_head ? tile_heads : 1, heads = block_mask_heads(problem) / heads_per_list;
   const i64 batches = block_mask_batches(problem), head_words = i64(tiles) * words;
@@ -72,6 +76,12 @@ std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bo
   const PairShape& mask = problem.mask;
   const MaskBits bits{nullptr, int(mask.batches * mask.heads), int(kv_stationary ? mask.keys : mask.queries),
                       int(kv_stationary ? mask.queries : mask.keys)};
+  std::optional<KernelPlan> rank_tiles;
+  if (ranks) {
+    rank_tiles = instantiate(
+        {"attention_rank_tiles", "attention/auxiliary/rank_tiles.h", "RankTiles", source_of(ranking)}, target,
+        batches * heads, ranking.kThreads, ranking.most_tiles * sizeof(int));
+  }
   return BlockMaskPlan{
       plan_pack_mask(bits, kv_stationary, target),
       bits,
@@ -80,8 +90,9 @@ std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bo
       tiles,
       heads,
       heads_per_list,
-      {nullptr, batches > 1 ? heads * head_words : 0, by_head ? head_words : 0, words},
-      mask_bits_bytes(mask, problem.lengths(), kv_stationary).value};
+      {nullptr, batches > 1 ? heads * head_words : 0, by_head ? head_words : 0, words, ranks},
+      mask_bits_bytes(mask, problem.lengths(), kv_stationary).value,
+      rank_tiles};
 }
 
 }  // namespace fmha

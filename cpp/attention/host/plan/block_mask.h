@@ -17,14 +17,16 @@ struct BlockMaskPlan {
   int tiles, heads, heads_per_list;
   BlockMask lists;
   i64 lists_offset;
+  std::optional<KernelPlan> rank_tiles;
 };
 
 // Enough for any device's tiles, with either side stationary.
 Size block_mask_bytes(const AttentionProblem& problem, const Lengths& lengths);
 
 // Empty if the problem has none of those masks. A tile visits a block for all of `tile_heads` query heads, or
-// for none.
+// for none. With `ranks`, the tiles are ranked unless they are very many.
 std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bool kv_stationary,
-                                             int stationary_rows, int tile_heads, const Target& target);
+                                             int stationary_rows, int tile_heads, bool ranks,
+                                             const Target& target);
 
 }  // namespace fmha

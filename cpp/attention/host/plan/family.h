@@ -17,6 +17,7 @@ struct TiledKernel {
   int slices;                       // Thread blocks for each tile, or zero for a persistent kernel.
   int threads, shared_bytes;
   DqAccumLayout dq_accum = {};  // Of a backward pass that accumulates dQ.
+  bool takes_addends = false;
 };
 
 struct ForwardLaunch;

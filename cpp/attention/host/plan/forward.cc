@@ -34,7 +34,8 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
   ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice.target);
   if (split)
     scheduled.kernel.blocks = SplitKv::most_splits(split->partials, grid.batches) * grid.heads * tiled.slices;
-  scheduled.block_mask = plan_block_mask(problem, false, tiled.stationary_rows, packed_heads, choice.target);
+  scheduled.block_mask =
+      plan_block_mask(problem, false, tiled.stationary_rows, packed_heads, false, choice.target);
   return {choice, scheduled, split, split_kv_offset};
 }
 

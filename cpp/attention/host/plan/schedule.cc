@@ -15,8 +15,11 @@ TileGrid::Longest longest_tile(const AttentionProblem& problem, bool kv_stationa
 
 std::vector<KernelPlan> ScheduledKernel::kernels() const {
   if (!block_mask) return {kernel};
-  if (!block_mask->pack_mask) return {block_mask->kernel, kernel};
-  return {*block_mask->pack_mask, block_mask->kernel, kernel};
+  std::vector<KernelPlan> all{block_mask->kernel};
+  if (block_mask->pack_mask) all.insert(all.begin(), *block_mask->pack_mask);
+  if (block_mask->rank_tiles) all.push_back(*block_mask->rank_tiles);
+  all.push_back(kernel);
+  return all;
 }
 
 ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,
@@ -31,7 +34,9 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
     schedule.section = int(std::min<i64>(fit, grid.heads * grid.batches));
     // Tiles average half the longest, so two waves of them outlast it, and a third leaves short ones to fill
     // gaps. But overflowing L2 costs more than a ragged end, unless one wave overflows it anyway.
-    const int widest = std::max(2 * schedule.section, device.multiprocessors / grid.tiles);
+    // A ranked tile may be many times the average, and shares its data with few others anyway.
+    const int widest =
+        std::max(2 * schedule.section, (grid.ranked ? 3 : 1) * device.multiprocessors / grid.tiles);
     schedule.closing_section =
         clamp(ceil_div(3 * device.multiprocessors, grid.tiles), schedule.section, widest);
   }

@@ -14,6 +14,7 @@ struct TileGrid {
   i64 streamed_bytes;         // ...which has this size.
   int fewest_in_section = 1;  // Such groups of heads in a section, even if they overflow L2.
   bool tiles_wait = false;    // For earlier ones, as in TileScheduler.
+  bool ranked = false;        // As in BlockMask.
 };
 
 TileGrid::Longest longest_tile(const AttentionProblem& problem, bool kv_stationary);
