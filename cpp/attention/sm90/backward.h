@@ -165,8 +165,8 @@ class BackwardSm90 {
           const auto load_step = [&] {
             const int block = blocks.at(state.position).index;
             load_streamed(work.batch, streamed, block * kBlockRows, first_head + state.gqa_head);
-            const int matrix = job_.extras.bias_layout.matrix<kFeatures>(
-                work.batch, job_.query_head(kPass, work, state.gqa_head));
+            const int matrix =
+                Biases::matrix(job_.extras, work.batch, job_.query_head(kPass, work, state.gqa_head));
             pipeline_bias_.load(params_.bias, matrix, work.tile, block);
           };
           // The stationary tiles' stages are released late, so the first step's tiles are loaded before them.

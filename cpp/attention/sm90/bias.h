@@ -25,6 +25,9 @@ class BiasPipeline {
       : pipeline_(*reinterpret_cast<Tile (*)[kStages]>(tiles), barriers) {}
 
   // For the producer.
+  static FMHA_DEVICE int matrix(const Extras& extras, int batch, int head) {
+    return extras.bias_layout.matrix<Frag::kFeatures>(batch, head);
+  }
   FMHA_DEVICE void load(const TensorMap& map, int matrix, int tile, int block) {
     const int stationary = tile * kStationaryRows, streamed = block * kColumns;
     if constexpr (kUsed)

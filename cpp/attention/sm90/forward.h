@@ -94,7 +94,7 @@ class ForwardSm90 {
           const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
           const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
           const int key_head = job_.key_head(work),
-                    bias_matrix = job_.extras.bias_layout.matrix<kFeatures>(work.batch, work.head);
+                    bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
           const auto first_query = [&](int consumer) {
             return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
           };
