@@ -30,6 +30,7 @@ HEADS = "heads"
 MAX_OFFSET = _extension.MAX_LENGTH
 # The columns of the kernels' `bounds`. A back end clamps them to [0, T], to [0, S] and to +-MAX_OFFSET.
 BOUNDS = "query_lengths", "key_lengths", "query_offset"
+BIAS_GRADIENTS = ("d_bias",)
 
 _ROWS = _extension.operation(runtime.ATTENTION_BACKWARD).operands
 AXES = {row.name: row.axes for row in _ROWS} | {

@@ -14,7 +14,7 @@ from jax_fmha._attention import passes
 from jax_fmha._attention.autodiff import row_terms
 from jax_fmha._attention.cuda import key_center
 from jax_fmha._attention.layout import in_parts
-from jax_fmha._attention.operands import Names, Shaped, batch_of, primal, result_types
+from jax_fmha._attention.operands import BIAS_GRADIENTS, Names, Shaped, batch_of, primal, result_types
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import ring
 from jax_fmha._core.sharding import Named
@@ -29,11 +29,11 @@ class _Remedies(NamedTuple):
     balances_bias: bool
 
 
-def _can_balance(arrays: Shaped, options: Options) -> bool:
+def _can_balance(arrays: Shaped, name: str, options: Options) -> bool:
     """Each row of the bias's gradient must be one row of scores, or a sum of rows that see the same keys."""
-    *examples, rows, columns = result_types(arrays, ["d_bias"], options)["d_bias"].shape
+    *examples, rows, columns = result_types(arrays, [name], options)[name].shape
     queries, heads = arrays["query"].shape[-3:-1]
-    alike = examples == [*batch_of(arrays), heads] or not any(name in arrays for name in _HIDES_BY_EXAMPLE)
+    alike = examples == [*batch_of(arrays), heads] or not any(x in arrays for x in _HIDES_BY_EXAMPLE)
     return (rows, columns) == (queries, arrays["key"].shape[-3]) and options.mods.score is None and alike
 
 
@@ -42,8 +42,9 @@ def _remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], optio
     needy = set(in_parts(wanted)) - {"d_value"}
     if not uses_kernels or options.ring_axis is not None:  # In a ring, no call has all of a row's keys.
         return _Remedies(bool(needy), (), False)
-    balances = "d_bias" in needy and _can_balance(arrays, options)
-    shift_pass = bool(needy - {"d_query", "d_key", *["d_bias"] * balances})
+    biases = needy.intersection(BIAS_GRADIENTS)
+    balances = bool(biases) and all(_can_balance(arrays, name, options) for name in biases)
+    shift_pass = bool(needy - {"d_query", "d_key", *(biases if balances else ())})
     # With other slopes, the dS that multiplies K has no known row sum.
     centers = "d_query" in needy and options.has_unit_slope
     of_keys = ("key_center",) * centers + ("key_flags",) * (bool(needy) and not shift_pass)
