@@ -37,12 +37,28 @@ inline std::string source_of(Atom value) {
   return std::string("Atom::") + kNames[int(value)];
 }
 
+template <class Config>
+std::string source_of(const Config& config);
+
+// Empty items at the end are left out.
+template <class Item, size_t kCount>
+std::string source_of(const Item (&items)[kCount]) {
+  size_t count = kCount;
+  while (count > 0 && items[count - 1] == Item{}) --count;
+  std::string text;
+  for (size_t i = 0; i < count; ++i) text.append(i ? ", " : "").append(source_of(items[i]));
+  return "{" + text + "}";
+}
+
 // Flags that are off and structs that are empty are left out, so that a plain kernel's source stays short.
 template <class Config>
-std::string source_of(Config config) {
+std::string source_of(const Config& given) {
+  Config config = given;
   std::string text;
   for_each_field(config, [&]<class Field>(std::string_view name, const Field& field) {
-    if ((std::is_same_v<Field, bool> || std::is_class_v<Field>) && field == Field{}) return;
+    if constexpr (std::is_same_v<Field, bool> || std::is_class_v<Field>) {
+      if (field == Field{}) return;
+    }
     text.append(text.empty() ? "." : ", .").append(name).append(" = ").append(source_of(field));
   });
   return Config::kTypeName + ("{" + text + "}");

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,7 +18,7 @@ from jax_fmha._attention.cuda import calls
 from jax_fmha._attention.layout import QKV, Layout
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.mods.trace import Mods, traced
-from jax_fmha._attention.operands import key_count
+from jax_fmha._attention.operands import BIASES, key_count
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import explicit
 from jax_fmha._core.backends import (
@@ -35,7 +36,7 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: ArrayLike | None = None,
+    bias: ArrayLike | tuple[ArrayLike, ...] | None = None,
     mask: ArrayLike | None = None,
     *,
     scale: ArrayLike | None = None,
@@ -44,6 +45,7 @@ def attention(
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     return_residual: bool = False,
+    return_max_score: bool = False,
     query_offset: ArrayLike | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     softcap: float | None = None,
@@ -68,7 +70,8 @@ def attention(
             plain JAX on every platform, and all that is otherwise float32 is then float64.
         key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`.
         value: `[..., S, K, Hv]`.
-        bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded.
+        bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded. Of a
+            tuple of up to four such arrays, all are added, and each has its own gradient.
         mask: bools that broadcast likewise; True keeps a key.
         scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work. It may
             be traced, and then has a gradient.
@@ -78,6 +81,8 @@ def attention(
         local_window_size: `(left, right)`, or one int for both: keeps `p - left <= j <= p + right`.
             A large number leaves a side open. Either side may be traced.
         return_residual: also return each row's log-sum-exp (LSE): `[..., T, N]`, float32, differentiable.
+        return_max_score: also return each head's largest visible score, as the softmax gets it, without
+            sinks: `[..., N]`, float32, `-inf` if there is none. It has no gradient.
         query_offset: an int or ints `[...]`: row `i` has position `p = i + query_offset`. `S - T` aligns the
             last query with the last key.
         segment_ids: ints `[..., T]`, or a pair for the queries and the keys. Equal ids see each other, and a
@@ -103,8 +108,9 @@ def attention(
     `explain` says which kernels a call would run.
 
     Returns:
-        The output, `[..., T, N, Hv]` in the inputs' dtype, or `(output, residual)`. A row that sees no key
-        gives zeros, zero gradients and a residual of `-inf`.
+        The output, `[..., T, N, Hv]` in the inputs' dtype, or a tuple of it and those of the residual and the
+        max score that are asked for. A row that sees no key gives zeros, zero gradients and a residual
+        of `-inf`.
 
     Raises:
         TypeError, ValueError: for a bad argument.
@@ -148,7 +154,8 @@ def ring_attention(
             count in the whole sequence, and `segment_ids` are this device's own.
 
     Returns:
-        This device's rows of what `attention` would return for the whole sequence.
+        This device's rows of what `attention` would return for the whole sequence. The max score is the whole
+        sequence's, on every device.
     """
     given = _with_defaults(query, key, value, **options)
     checks.ring(
@@ -215,7 +222,7 @@ def _optional_arrays(given: SimpleNamespace, query: Any, keys: int, drops: bool,
     query_segments, key_segments = array_options.segments(given.segment_ids, batch, queries, keys, in_ring)
     shared = checks.flag("broadcast_dropout", given.broadcast_dropout)
     arrays = {
-        "bias": array_options.as_given("bias", given.bias, "floats"),
+        **array_options.biases(given.bias),
         "mask": array_options.as_given("mask", given.mask, "bools"),
         "query_lengths": array_options.per_example("query_seq_lengths", given.query_seq_lengths, batch),
         "key_lengths": array_options.per_example("key_value_seq_lengths", given.key_value_seq_lengths, batch),
@@ -276,11 +283,13 @@ def _attend_to(
         layout=layout,
         page_size=page_size,
     )
-    return_residual = checks.flag("return_residual", given.return_residual)
+    asked = {
+        "lse": checks.flag("return_residual", given.return_residual),
+        "max_score": checks.flag("return_max_score", given.return_max_score),
+    }
+    returned = "output", *(name for name in asked if asked[name])
     # Kept for the backward pass, an LSE of -inf would be a program's result, which debug_infs refuses.
-    return _run(
-        OrderedDict(operands | extras), device, options, return_residual, recomputes=jax.debug_infs.value
-    )
+    return _run(OrderedDict(operands | extras), device, options, returned, recomputes=jax.debug_infs.value)
 
 
 def _with_batch_dims(operands: Named, options: Options) -> Named:
@@ -290,8 +299,9 @@ def _with_batch_dims(operands: Named, options: Options) -> Named:
     cells = *batch, heads, queries, key_count(shapes, page_size)
 
     def reshaped(name: str, x: Array) -> Any:
-        if name == "bias":
-            return array_options.bias(x, cells, sum_dtype(shapes["query"].dtype))
+        if name in BIASES:
+            label = f"bias[{BIASES.index(name)}]" if BIASES[1] in operands else "bias"
+            return array_options.bias(label, x, cells, sum_dtype(shapes["query"].dtype))
         if name == "mask":
             return array_options.mask(x, cells)
         if name in ("key", "value") and page_size:
@@ -301,12 +311,17 @@ def _with_batch_dims(operands: Named, options: Options) -> Named:
     return {name: reshaped(name, x) for name, x in operands.items()}
 
 
-@one_program("options", "return_residual", "recomputes")
+def _max_over_rows(scores: Array, options: Options) -> Array:
+    top = jax.lax.stop_gradient(scores).max(-2, initial=-jnp.inf)
+    return top if options.ring_axis is None else jax.lax.pmax(top, options.ring_axis)
+
+
+@one_program("options", "returned", "recomputes")
 def _run(
     operands: OrderedDict[str, Array],
     device: Array | None,
     options: Options,
-    return_residual: bool,
+    returned: tuple[str, ...],
     recomputes: bool,
 ) -> Any:
     """The operands keep their order, because the first that is sharded decides for the others."""
@@ -316,9 +331,11 @@ def _run(
         arrays = {name: varying_alike(x, (arrays, device)) for name, x in arrays.items()}
         if options.needs_cuda and not passes.is_empty(arrays):
             calls.check_supported(arrays, options)  # Refuses now what lowering would refuse later.
-        output, lse = attend(*explicit.with_sharded_qkv_split(arrays, options))
-        if not return_residual:
-            return output
-        return output, lse.mT if options.layout.heads_first else lse
+        found = attend(*explicit.with_sharded_qkv_split(arrays, options), "max_score" in returned)
+        if "lse" in returned and options.layout.heads_first:
+            found["lse"] = found["lse"].mT
+        if "max_score" in returned:
+            found["max_score"] = _max_over_rows(found["max_score"], options)
+        return tuple(found[name] for name in returned) if returned[1:] else found["output"]
 
     return (jax.jit(jax.checkpoint(run, prevent_cse=False)) if recomputes else run)()

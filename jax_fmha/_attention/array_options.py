@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_fmha._attention import checks
+from jax_fmha._attention.operands import BIASES
 from jax_fmha._attention.xla import dropout
 from jax_fmha._core.arguments import broadcasts_to, in_jax
 from jax_fmha._core.sharding import Shape, sharded_like
@@ -35,6 +36,22 @@ def as_given(name: str, x: Any, holding: str) -> Array | None:
     return None if x is None else in_jax(_array(name, x, holding))
 
 
+def biases(x: Any) -> dict[str, Array | None]:
+    """By their operands' names, each as `as_given` gives it."""
+    if isinstance(x, list) and any(getattr(item, "ndim", 0) for item in x):
+        raise TypeError("bias must be an array or a tuple of arrays to add, but got a list; use tuple(bias)")
+    if not isinstance(x, tuple):
+        return {"bias": as_given("bias", x, "floats")}
+    if len(x) > len(BIASES):
+        raise ValueError(
+            f"bias takes up to {len(BIASES)} arrays, but got {len(x)}; first add some that have like shapes"
+        )
+    for i, item in enumerate(x):
+        if not hasattr(item, "shape"):  # A tuple of numbers could also be meant as one array.
+            raise TypeError(f"bias[{i}] must be an array of floats, but got {type(item).__name__}")
+    return {BIASES[i]: as_given(f"bias[{i}]", item, "floats") for i, item in enumerate(x)}
+
+
 def _aligned(name: str, x: Array, shape: Shape, meaning: str, whole_last_axis: bool = False) -> Array:
     """`x` with leading dims of size 1, up to the rank of the shape that it must broadcast to."""
     if not broadcasts_to(x.shape, shape) or (whole_last_axis and x.shape[-1:] != shape[-1:]):
@@ -50,12 +67,9 @@ def _for_cells(name: str, x: Array, cells: Shape) -> Array:
     return _aligned(name, x, cells, "[..., N, T, S]")
 
 
-def bias(x: Any, cells: Shape, widest: np.dtype) -> Array | None:
-    if x is None:
-        return None
-    array = _array("bias", x, "floats")
-    is_taken = array.dtype.name in checks.DTYPES and array.dtype.itemsize <= widest.itemsize
-    return _for_cells("bias", jnp.asarray(array).astype(array.dtype if is_taken else widest), cells)
+def bias(name: str, x: Array, cells: Shape, widest: np.dtype) -> Array:
+    is_taken = x.dtype.name in checks.DTYPES and x.dtype.itemsize <= widest.itemsize
+    return _for_cells(name, jnp.asarray(x).astype(x.dtype if is_taken else widest), cells)
 
 
 def mask(x: Any, cells: Shape) -> Array | None:

@@ -148,7 +148,8 @@ def explain(
         )
     if not all(x.size for x in arrays.values()):
         return Explanation("xla", None, "an array is empty, so the results are constants")
-    (forward,) = _plans(passes.forward, arrays, ("output", "lse"), options, gpu)
+    wanted = "output", "lse", *["max_score"] * bool(kwargs.get("return_max_score"))
+    (forward,) = _plans(passes.forward, arrays, wanted, options, gpu)
     backward = [] if options.page_size else _backward_plans(arrays, options, gpu)
     choice = forward.choice
     return Explanation(

@@ -30,13 +30,15 @@ HEADS = "heads"
 MAX_OFFSET = _extension.MAX_LENGTH
 # The columns of the kernels' `bounds`. A back end clamps them to [0, T], to [0, S] and to +-MAX_OFFSET.
 BOUNDS = "query_lengths", "key_lengths", "query_offset"
-BIAS_GRADIENTS = ("d_bias",)
+BIASES = "bias", "bias1", "bias2", "bias3"  # A call has the first so many.
+BIAS_GRADIENTS = tuple(f"d_{name}" for name in BIASES)
 
 _ROWS = _extension.operation(runtime.ATTENTION_BACKWARD).operands
 AXES = {row.name: row.axes for row in _ROWS} | {
     **dict.fromkeys(BOUNDS, ""),
     "qkv": "TFH",  # See layout.py.
     "unscaled_output": "TNV",  # Before dropout's scale.
+    "max_score": "TN",  # Each row's largest visible score, without its sink.
     "shift": "TN",  # A zero that is added to each of a row's final scores. Only `d_shift` is ever an array.
     "row_scale": "TN",  # `d_row_scale` is a row's share of the scale's gradient.
     "mean_by_scale": "TN",  # The derivative of the LSE by the scale.
@@ -59,6 +61,10 @@ def own_labels(name: str) -> Labels:
 
 def may_share_heads(name: str) -> bool:
     return "n" in AXES[primal(name)]
+
+
+def biases_in(arrays: Named) -> list[Array]:
+    return [arrays[name] for name in BIASES if name in arrays]
 
 
 def batch_rank(arrays: Shaped) -> int:
@@ -90,29 +96,30 @@ def for_each_example(x: Array, batch: Shape) -> Array:
 
 
 def unshared(arrays: Named) -> Named:
-    """With a copy for each example of all but the bias, the mask and the tables."""
+    """With a copy for each example of all but the biases, the mask and the tables."""
     batch = batch_of(arrays)
     return {
-        name: x if primal(name) in ("bias", "mask", *TABLES) else for_each_example(x, batch)
+        name: x if primal(name) in (*BIASES, "mask", *TABLES) else for_each_example(x, batch)
         for name, x in arrays.items()
     }
 
 
 def summing_like(options: Options, gradients: Shaped) -> Options:
-    """Sums the gradients of a bias and of tables over the axes on which these have size 1."""
+    """Sums the gradients of biases and of tables over the axes on which these have size 1."""
 
     def shared_axes(arrays: Sequence[Any], own_dims: int) -> tuple[int, ...]:
         return tuple(i for i in range(-arrays[0].ndim, -own_dims) if all(x.shape[i] == 1 for x in arrays))
 
-    if "d_bias" in gradients:
-        options = dataclasses.replace(options, bias_sums=shared_axes([gradients["d_bias"]], 2))
+    sums = {primal(name): shared_axes([gradients[name]], 2) for name in BIAS_GRADIENTS if name in gradients}
+    options = dataclasses.replace(options, bias_sums=tuple((dict(options.bias_sums) | sums).items()))
     tables = [x for name, x in gradients.items() if primal(name) in TABLES]
     return dataclasses.replace(options, table_sums=shared_axes(tables, 1)) if tables else options
 
 
 def result_types(arrays: Shaped, wanted: Iterable[str], options: Options) -> dict[str, jax.ShapeDtypeStruct]:
-    """Each example has its own results, except that the gradient of the bias or of a table may be a sum."""
+    """Each example has its own results, except that the gradient of a bias or of a table may be a sum."""
     batch, query = batch_of(arrays), arrays["query"]
+    sums = dict(options.bias_sums) | dict.fromkeys(TABLES, options.table_sums)
 
     def type_of(name: str) -> jax.ShapeDtypeStruct:
         if AXES[name] == "TNV":
@@ -120,9 +127,9 @@ def result_types(arrays: Shaped, wanted: Iterable[str], options: Options) -> dic
         if AXES[name] == "TN":
             return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1]), sum_dtype(query.dtype))
         shape = [*batch, *arrays[name].shape[len(batch) :]]
-        if name == "bias":
+        if name in BIASES:
             shape[-3] = query.shape[-2]
-        for axis in options.bias_sums if name == "bias" else options.table_sums if name in TABLES else ():
+        for axis in sums.get(name, ()):
             shape[axis] = 1
         return jax.ShapeDtypeStruct(shape, arrays[name].dtype)
 

@@ -27,9 +27,9 @@ class Options(BackendOptions):
     mods: Mods = dataclasses.field(default_factory=Mods)
     layout: Layout = dataclasses.field(default_factory=Layout)
     page_size: int = 0  # With the operand `page_table`, the key and the value are pools of such pages.
-    # The batch and head axes, from the end, that the bias's gradient is summed over.
-    bias_sums: tuple[int, ...] = ()
-    table_sums: tuple[int, ...] = ()  # Likewise for the tables of `mods`.
+    # For each bias by name, the batch and head axes, from the end, that its gradient is summed over.
+    bias_sums: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    table_sums: tuple[int, ...] = ()  # Those for all the tables of `mods`.
 
     @property
     def window_left(self) -> int:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax_fmha._attention.cuda import calls
 from jax_fmha._attention.layout import QKV, in_parts, with_parts_joined
 from jax_fmha._attention.lse import initial_lse
-from jax_fmha._attention.operands import Names, result_types, unshared
+from jax_fmha._attention.operands import BIASES, Names, result_types, unshared
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.xla import pages, portable
 from jax_fmha._core.sharding import Named
@@ -31,7 +31,8 @@ def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
         arrays, options = pages.gathered(arrays, options)
     arrays = unshared(arrays)
     if is_empty(arrays):
-        return zeros(arrays, wanted, options) | {"lse": initial_lse(arrays["query"].shape[:-1], arrays)}
+        lse = initial_lse(arrays["query"].shape[:-1], arrays)
+        return zeros(arrays, wanted, options) | {"lse": lse, "max_score": jnp.full_like(lse, -jnp.inf)}
     return portable.forward(arrays, options)
 
 
@@ -42,7 +43,7 @@ def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
 
 def kernel_gradients(options: Options) -> Names:
     """Those that the kernels give. They add to a bias's and a table's atomically, in no fixed order."""
-    summed = () if options.reproducible else ("bias", *options.mods.tables_for_kernels())
+    summed = () if options.reproducible else (*BIASES, *options.mods.tables_for_kernels())
     main = ("qkv",) if options.layout.qkv_key_heads else QKV
     return tuple(f"d_{name}" for name in (*main, "scale", *summed))
 

@@ -19,6 +19,7 @@ from jax_fmha.flax._caller import calling_layer
 _LAYER_OWNS_DROPOUT = "set dropout on the layer, which knows when it is training"
 _UNUSABLE_OPTIONS = {
     "return_residual": "a Flax layer takes only the output",
+    "return_max_score": "a Flax layer takes only the output",
     "layout": "a Flax layer gives [..., length, heads, head_dim]",
     "mask": "pass it when you call the layer",
     "precision": "set it on the layer",
@@ -126,7 +127,7 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
         query: Array,
         key: Array,
         value: Array,
-        bias: Array | None = None,
+        bias: Array | tuple[Array, ...] | None = None,
         mask: Array | None = None,
         *,
         broadcast_dropout: bool = True,

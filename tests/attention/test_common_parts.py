@@ -222,8 +222,9 @@ def test_forward_mode(implementation):
         (512, 1, {"is_causal": True}),
         (512, 2, {"is_causal": True}),
         (512, 2, {"key_value_seq_lengths": np.int32([512, 100])}),
+        (512, 2, {"padding": np.where(np.arange(512) < [[[[512]]], [[[100]]]], 0, -1e9).astype(np.float32)}),
     ],
-    ids=["one-row", "every-row", "shared", "shared-by-unlike-examples"],
+    ids=["one-row", "every-row", "shared", "shared-by-unlike-examples", "beside-a-padding-bias"],
 )
 @pytest.mark.slow_except("one-row")
 def test_learned_slope_times_the_position(rows, batch, options, implementation):
@@ -231,21 +232,26 @@ def test_learned_slope_times_the_position(rows, batch, options, implementation):
     case, slopes = Case(512, 512, 16, batch=(batch,)), np.float32([0.25, 0.0625])
     inputs, positions = case.inputs(), np.broadcast_to(np.arange(512, dtype=np.float32), (1, 1, rows, 512))
     cotangents = np.random.default_rng(0).standard_normal((4, *inputs[3].shape)).astype(inputs[3].dtype)
+    options = dict(options)
+    padding = [options.pop("padding")] if "padding" in options else []
 
-    def gradients(attention):
+    def biases(slopes):
+        return slopes[None, :, None, None] * positions, *padding
+
+    def gradients(attention, joined=tuple):
         def attend(slopes):
-            return attention(*inputs[:3], bias=slopes[None, :, None, None] * positions, **options)
+            return attention(*inputs[:3], bias=joined(biases(slopes)), **options)
 
         return jax.jit(lambda xs: jax.lax.map(jax.vjp(attend, slopes)[1], xs)[0])(cotangents)
 
-    bias = slopes[None, :, None, None] * positions
+    bias = biases(slopes)
     exact = (
         dense_attention(*inputs[:3], x, inputs[4], bias=bias, **options, dtype=np.float64) for x in cotangents
     )
     want = np.stack([(x["d_bias"] * positions).sum((0, 2, 3)) for x in exact])
     got = gradients(functools.partial(jax_fmha.attention, implementation=implementation))
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        assert error(got, want) <= 3 * error(gradients(jax_nn), want)
+        assert error(got, want) <= 3 * error(gradients(jax_nn, sum), want)
 
 
 @pytest.mark.parametrize("keys", [256, 320])

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support.attention.dense import dense_attention, unbroadcast
+from tests.support.attention.dense import dense_attention, unbroadcast, with_biases_apart
 
 # The largest of fewer errors than this says little of their size: of two that are alike, one is more than
 # twice the other 3 times in 10.
@@ -50,13 +50,13 @@ def violations(case, inputs, results, **options):
     terms = {
         "d_query": abs(scale) * d_score * largest(key),
         "d_key": abs(scale) * d_score * largest(query),
-        "d_bias": d_score,
+        **{name: d_score for name in exact if name.startswith("d_bias")},
     }
     for name, (summands, shape) in exact_terms.items():
         terms[name] = max(terms.get(name, 0), largest(unbroadcast(np.abs(summands), shape)) / 2)
     typical = max(largest(exact[name]) for name in ("output", "d_query", "d_key", "d_value"))
-    dtypes = {"residual": "float32"} | {
-        f"d_{name}": x.dtype for name, x in options.items() if f"d_{name}" in exact
+    dtypes = {"residual": "float32", "max_score": "float32"} | {
+        f"d_{name}": x.dtype for name, x in with_biases_apart(options).items() if f"d_{name}" in exact
     }
     found = {}
     for name, got in results.items():

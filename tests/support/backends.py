@@ -13,8 +13,10 @@ import jax_fmha
 from jax_fmha._core import runtime
 from tests.support.attention import functions
 from tests.support.attention.calls import as_called
+from tests.support.attention.dense import with_biases_apart
 
 FORCED = ("warp", "ampere", "tf32", "turing", "volta", "fma")
+_RESULTS = "output", "residual", "max_score"
 
 
 def adapted(case, forced):
@@ -76,6 +78,10 @@ def _is_array(x):
     return all(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(x))
 
 
+def _asking_for(case):
+    return {"return_residual": True} | ({"return_max_score": True} if case.max_score else {})
+
+
 def both_passes(case, inputs, options, implementation, attention=jax_fmha.attention, jit=jax.jit):
     """The public function's results and gradients, by name. Arrays are arguments of the compiled function."""
     options = case.options() | options
@@ -84,20 +90,17 @@ def both_passes(case, inputs, options, implementation, attention=jax_fmha.attent
 
     def run(query, key, value, d_output, d_residual, arrays):
         def attend(moving):
-            return as_called(case, attention)(
-                **functions.closed(options | arrays | moving | fixed), return_residual=True
+            found = as_called(case, attention)(
+                **functions.closed(options | arrays | moving | fixed), **_asking_for(case)
             )
+            return found[: 1 + case.residual_gradient], dict(zip(_RESULTS, found, strict=False))
 
         moving = {"query": query, "key": key, "value": value}
         moving |= {name: arrays[name] for name in case.gradients if name in arrays}
         moving |= {name: arrays[name] for name in ("table_weights", "table_gates") if name in arrays}
-        if case.residual_gradient:
-            (output, residual), pull_back = jax.vjp(attend, moving)
-            (gradients,) = pull_back((d_output, d_residual))
-        else:
-            output, pull_back, residual = jax.vjp(attend, moving, has_aux=True)
-            (gradients,) = pull_back(d_output)
-        return {"output": output, "residual": residual} | {f"d_{name}": x for name, x in gradients.items()}
+        _, pull_back, results = jax.vjp(attend, moving, has_aux=True)
+        (gradients,) = pull_back((d_output, d_residual)[: 1 + case.residual_gradient])
+        return results | {f"d_{name}": x for name, x in with_biases_apart(gradients).items()}
 
     return jax.tree.map(np.asarray, jit(run)(*inputs, arrays))
 
@@ -118,14 +121,14 @@ class _Backend:
     def forward(self, case, function, *operands, **options):
         """The output and the residual of `attention`, or of a function like it."""
         arrays = {name: x for name, x in options.items() if _is_array(x)}
-        fixed = {"precision": case.precision, "implementation": self.implementation, "return_residual": True}
+        fixed = {"precision": case.precision, "implementation": self.implementation} | _asking_for(case)
         with self.running() as calls:
             results = jax.jit(
                 lambda *xs, **named: function(*xs, **functions.closed(options | named | fixed))
             )(*operands, **arrays)
-            output, residual = map(np.asarray, results)
+            results = dict(zip(_RESULTS, map(np.asarray, results), strict=False))
         assert len(calls) == (self.implementation != "xla")
-        return {"output": output, "residual": residual}
+        return results
 
 
 class UnderJax(_Backend):

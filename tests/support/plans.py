@@ -36,7 +36,7 @@ def problem(dtype="bfloat16", head_dim=128, **changes):
 
 
 def extras(mask=None, bias=None, bias_dtype="bfloat16", **flags):
-    """`mask` and `bias` are shapes."""
+    """`mask` and `bias` are shapes. `key_bias` adds a second bias, which has only the keys' axis."""
     return {"mask": mask, "bias": bias, "bias_dtype": bias_dtype, **flags}
 
 
@@ -44,6 +44,7 @@ def every_option():
     flags = dict.fromkeys(
         ("bounds", "segments", "softcap", "alibi", "sinks", "dropout", "bias_gradient", "traced_scale"), True
     )
+    flags |= {"key_bias": True, "max_score": True}
     return extras((4, 1, 4096, 4096), (1, 16, 4096, 4096), window_left=1023, traced_window=True, **flags)
 
 
@@ -59,6 +60,7 @@ def _attention(p):
         "key_segments": has("segments") and ((*batch, p.keys), "int32"),
         "mask": has("mask") and (has("mask"), "bool"),
         "bias": has("bias") and (has("bias"), has("bias_dtype")),
+        "bias1": has("key_bias") and ((*batch, 1, 1, p.keys), "float32"),
         "slopes": has("alibi") and (heads, "float32"),
         "sinks": has("sinks") and (heads, "float32"),
         "seeds": has("dropout") and ((*heads, 2), "uint32"),
@@ -84,6 +86,7 @@ def _attention_backward(p):
 
 def forward_kernels(p, device=H100):
     operands, attributes, rows = _attention(p)
+    attributes["has_max_score"] = p.extras.get("max_score", False)
     return dry_run(
         runtime.ATTENTION_FORWARD, operands, [((*rows, p.value_dim), p.dtype)], attributes, device
     ).kernels
@@ -102,7 +105,7 @@ def backward_kernels(p, device=H100):
             ((*batch, p.keys, p.key_heads, splits, n), p.dtype) for n in (p.head_dim, p.value_dim)
         )
         d_bias = (p.extras["bias"], "float32") if p.extras.get("bias_gradient") else ()
-        results = operands["query"], d_key, d_value, d_bias
+        results = operands["query"], d_key, d_value, d_bias, *[()] * ("bias1" in operands)
         return dry_run(runtime.ATTENTION_BACKWARD, operands, results, attributes, device)
 
     return with_splits(with_splits(1, None).result_splits, device).kernels

@@ -89,6 +89,9 @@ def option_requests():
     yield "sm_90", "bfloat16", 128, {"extras": plans.extras(segments=True)}
     yield "sm_90", "bfloat16", 128, {"extras": plans.extras(traced_window=True), "key_heads": 4}
     yield "sm_90", "bfloat16", 64, {"extras": plans.extras(bias=(1, 16, 4096, 4096), bias_gradient=True)}
+    yield "sm_90", "bfloat16", 128, {"extras": plans.extras(max_score=True)}
+    pair = plans.extras(bias=(1, 16, 4096, 4096), bias_gradient=True, key_bias=True)
+    yield "sm_90", "bfloat16", 32, {"extras": pair}
     yield "sm_90", "float16", 256, {"extras": plans.extras(softcap=True, dropout=True)}
     yield (
         "sm_90",

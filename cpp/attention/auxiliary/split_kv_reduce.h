@@ -15,7 +15,7 @@ class SplitKvReduce {
   using Run = Vector<float, kRun>;
 
   struct Partial {
-    RowTotals totals{Row::kLowestMax, 0, 0};
+    RowTotals totals{Row::kLowestMax, 0, 0, Row::kLowestMax};
     Run output{};
 
     FMHA_DEVICE void add(const Partial& other) {
@@ -24,14 +24,17 @@ class SplitKvReduce {
                   theirs = Row::weight(other.totals.row_max, row_max);
       const auto mixed = [&](float a, float b) { return fmaf(a, ours, b * theirs); };
       totals = {row_max, mixed(totals.sum, other.totals.sum),
-                mixed(totals.rounded_sum, other.totals.rounded_sum)};
+                mixed(totals.rounded_sum, other.totals.rounded_sum),
+                fmaxf(totals.max_score, other.totals.max_score)};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) output.x[i] = mixed(output.x[i], other.output.x[i]);
     }
 
     FMHA_DEVICE Partial shuffled(int lane_xor) const {
       const auto theirs = [&](float x) { return ptx::shuffle_xor(x, lane_xor); };
-      Partial other{{theirs(totals.row_max), theirs(totals.sum), theirs(totals.rounded_sum)}, {}};
+      Partial other{{theirs(totals.row_max), theirs(totals.sum), theirs(totals.rounded_sum),
+                     kFeatures.max_score ? theirs(totals.max_score) : 0},
+                    {}};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) other.output.x[i] = theirs(output.x[i]);
       return other;
@@ -73,6 +76,7 @@ class SplitKvReduce {
     if (first_split > 0) return;
 
     Row row{extras, batch, query, head, merged.totals};
+    if (kFeatures.max_score && run == 0) row.store_max_score();
     const float normaliser = row.finalize(length);
     if (run == 0) row.store_lse(params.lse);
     const auto store_run = [&](void* array, float factor) {

@@ -123,18 +123,23 @@ Gradients gradients_in(const AttentionCall& given, std::span<const Array> result
           in_qkv ? d_key.extents() : Extents::dense(problem.keys, key_heads, given.layout.heads_first)};
 }
 
-// The results are dQ, dK and dV; the bias's gradient; and each table's, as [..., copy, value]. An absent one
-// of the last two kinds is not wanted.
+// The results are dQ, dK and dV; each bias's gradient, or a placeholder if there is no bias; and each
+// table's, as [..., copy, value]. An absent one of the last two kinds is not wanted.
 void attention_backward(Call& call) {
   AttentionCall given = backward_call(call);
   AttentionProblem& problem = given.problem;
-  const Array &d_key = call.results.at(1), &d_bias = call.results.at(3);
-  const auto d_tables = std::span(call.results).first(call.results.size() - 1).subspan(4);
+  const size_t biases = greatest(problem.features.bias.count(), 1);
+  require(call.results.size() >= 4 + biases, "a call has too few results");
+  const Array& d_key = call.results[1];
+  const auto d_biases = std::span(call.results).subspan(3, biases),
+             d_tables = std::span(call.results).first(call.results.size() - 1).subspan(3 + biases);
   require(d_tables.size() <= Tables::kMost, "a call has too many tables");
   if (d_key.present() || !problem.fused_qkv)
     problem.dkv_splits = d_key.last(given.layout.heads_first ? 3 : 2);
-  problem.features.bias_gradient = d_bias.present();
-  problem.allow(given.batches_of(d_bias));
+  for (size_t i = 0; i < biases; ++i) {
+    problem.features.bias.of[i].gradient = d_biases[i].present();
+    problem.allow(given.batches_of(d_biases[i]));
+  }
   for (const Array& d_table : d_tables) problem.allow(given.batches_of(d_table, 2));
   if (call.dry_run) problem.batches = ceil_div(Size(problem.batches), call.dry_run->devices).value;
   const BackwardPlan* plan = plan_to_launch<plan_backward>(call, problem);
@@ -146,9 +151,13 @@ void attention_backward(Call& call) {
 
   Extras extras = given.extras();
   // Kernels add to these atomically.
-  extras.bias_gradient = d_bias.rows_to_write<float>(d_bias.size() * sizeof(float));
-  extras.bias_gradient_layout = given.layout_of(d_bias);
-  if (d_bias.present()) runtime::clear_bytes(d_bias.data, d_bias.bytes(), call.stream);
+  for (size_t i = 0; i < biases; ++i) {
+    const Array& d_bias = d_biases[i];
+    if (!d_bias.present()) continue;
+    extras.biases[i].gradient = d_bias.rows_to_write<float>(d_bias.size() * sizeof(float));
+    extras.biases[i].gradient_layout = given.layout_of(d_bias);
+    runtime::clear_bytes(d_bias.data, d_bias.bytes(), call.stream);
+  }
   for (size_t i = 0; i < d_tables.size(); ++i) {
     if (!d_tables[i].present()) continue;
     Tables::Table& table = extras.tables.of[i];

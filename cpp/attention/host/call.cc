@@ -48,11 +48,11 @@ AttentionCall::AttentionCall(Call& call)
              .forced = std::string(attributes.forced),
              .features = features(),
              .mask = pair_shape(self["mask"]),
-             .bias = pair_shape(self["bias"]),
              .mods = {std::string(attributes.score_mod), std::string(attributes.score_slope),
                       std::string(attributes.table_gradients), std::string(attributes.mask_mod)},
-             .misaligned = call.misaligned({&query, &self["key"], &value, &self["output"], &self["d_output"]},
-                                           {&self["bias"], &self["seeds"], &self["key_center"]}),
+             .misaligned = call.misaligned(
+                 {&query, &self["key"], &value, &self["output"], &self["d_output"]},
+                 {&bias(0), &bias(1), &bias(2), &bias(3), &self["seeds"], &self["key_center"]}),
              .scratch_bytes = call.results.back().bytes()};
   problem.features.mods = problem.mods.features();
 
@@ -63,13 +63,19 @@ AttentionCall::AttentionCall(Call& call)
     runs = greatest(runs, batches.run_count());
   }
   if (problem.features.sharing.operands) problem.features.sharing.runs = runs;
-  problem.allow(batches_of(self["mask"])), problem.allow(batches_of(self["bias"]));
+  problem.allow(batches_of(self["mask"]));
+  for (int i = 0; i < BiasFeatures::kMost; ++i) problem.allow(batches_of(bias(i)));
   for (int i = 0; i < Tables::kMost; ++i) problem.allow(batches_of(table(i), 1));
 }
 
 Features AttentionCall::features() const {
   const AttentionCall& self = *this;
-  const Array& bias = self["bias"];
+  BiasFeatures biases{};
+  for (int i = 0; i < BiasFeatures::kMost; ++i) {
+    if (!bias(i).present()) continue;
+    require(biases.count() == i, "a bias is given without the one before it");
+    biases.of[i] = bias_format(pair_shape(bias(i)), bias(i).dtype());
+  }
   return {.bounds = self["bounds"].present(),
           .traced_window = self["window"].present(),
           .segments = self["query_segments"].present(),
@@ -81,7 +87,7 @@ Features AttentionCall::features() const {
           .traced_scale = self["scale"].present(),
           .centers_keys = self["key_center"].present(),
           .key_flags = self["key_flags"].present(),
-          .bias = bias.present() ? bias_format(pair_shape(bias), bias.dtype()) : BiasFormat{}};
+          .bias = biases};
 }
 
 Extras AttentionCall::extras() const {
@@ -92,9 +98,7 @@ Extras AttentionCall::extras() const {
                 .bounds = self["bounds"].as<Bounds>(),
                 .query_segments = self["query_segments"].as<int>(),
                 .key_segments = self["key_segments"].as<int>(),
-                .bias = self["bias"].as(),
                 .mask_layout = layout_of(self["mask"]),
-                .bias_layout = layout_of(self["bias"]),
                 .slopes = self["slopes"].as<float>(),
                 .sinks = self["sinks"].as<float>(),
                 .seeds = self["seeds"].as<u32>(),
@@ -104,6 +108,8 @@ Extras AttentionCall::extras() const {
                 .origins = self["origins"].as<Origin>(),
                 .scales = self["scale"].as<float>(),
                 .windows = self["window"].as<Window>()};
+  for (int i = 0; i < problem.features.bias.count(); ++i)
+    extras.biases[i] = {.values = bias(i).data, .layout = layout_of(bias(i))};
   for (int i = 0; i < Tables::kMost && table(i).present(); ++i)
     extras.tables.of[i] = {table(i).data, nullptr, int(table(i).last(1)), 0, batches_of(table(i), 1)};
   return extras;
@@ -141,12 +147,12 @@ Side AttentionCall::key_side() const {
   return {key, value, {batches_of(key), batches_of(value)}, problem.features.bounds};
 }
 
-// Each [query, key] matrix of the bias is a batch of the map.
+// Each [query, key] matrix of the staged bias is a batch of the map.
 TensorMap AttentionCall::bias_map(int box_queries) const {
   if (!problem.may_stage_bias()) return {};
-  const PairShape& shape = problem.bias;
-  return runtime::make_tensor_map((*this)["bias"].data,
-                                  {shape.batches * shape.heads, shape.queries, 1, shape.keys},
+  const Array& staged = bias(problem.features.bias.stageable());
+  const PairShape shape = pair_shape(staged);
+  return runtime::make_tensor_map(staged.data, {shape.batches * shape.heads, shape.queries, 1, shape.keys},
                                   {box_queries, swizzle::kSlabColumns, 2, true}, false);
 }
 

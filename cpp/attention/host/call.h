@@ -36,6 +36,7 @@ class AttentionCall {
 
   const Array& operator[](OperandName<kAttentionOperands> name) const { return call_.operands[name.row]; }
   const Array& table(int index) const { return (&(*this)["table0"])[index]; }
+  const Array& bias(int index) const { return index ? (&(*this)["bias1"])[index - 1] : (*this)["bias"]; }
 
   BatchMap batches_of(const Array& array, int own_dims = 3) const;
   PairLayout layout_of(const Array& array) const;

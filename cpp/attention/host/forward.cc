@@ -16,10 +16,12 @@ PageTable page_table(const AttentionCall& given) {
   return {given["page_table"].as<int>(), int(given["page_table"].last(1)), int(pool_rows / page_size)};
 }
 
-// The results are the output, the LSE and lse_lo, and with dropout perhaps the output before its scale.
+// The results are the output, the LSE and lse_lo, with dropout perhaps the output before its scale, and with
+// the attribute `has_max_score` each row's largest score.
 void attention_forward(Call& call) {
-  const AttentionCall given(call);
-  const AttentionProblem& problem = given.problem;
+  AttentionCall given(call);
+  AttentionProblem& problem = given.problem;
+  call.read("has_max_score", &problem.features.max_score);
   const ForwardPlan* plan = plan_to_launch<plan_forward>(call, problem);
   if (call.dry_run) call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths());
   if (!plan) return;
@@ -27,12 +29,14 @@ void attention_forward(Call& call) {
   given.layout.select(call.results[0], HeadLayout::kWhole);
   const i64 rows = problem.batches * problem.queries * problem.query_heads;
   const i64 output_bytes = rows * problem.value_dim * bytes_of(problem.dtype);
-  const bool wants_unscaled = call.results.size() > 4;
+  const bool wants_unscaled = call.results.size() > 4u + problem.features.max_score;
   require(!wants_unscaled || problem.features.dropout, "only a call with dropout has an unscaled output");
   void* output = call.results.at(0).rows_to_write(output_bytes);
   float* lse = call.results.at(1).values_to_write<float>(rows);
   Extras extras = given.extras();
   extras.lse_lo = call.results.at(2).values_to_write<float>(rows);
+  if (problem.features.max_score)
+    extras.max_scores = call.results.at(3 + wants_unscaled).values_to_write<float>(rows);
   void* unscaled_output = wants_unscaled ? call.results[3].rows_to_write(output_bytes) : nullptr;
   char* scratch = call.results.back().rows_to_write<char>(plan->split_kv_offset);
 

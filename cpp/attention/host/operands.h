@@ -7,6 +7,9 @@
 namespace fmha {
 
 constexpr Operand table_operand(const char* name) { return {name, "?", "any", false, true, false, "tables"}; }
+constexpr Operand bias_operand(const char* name, const char* announced_by) {
+  return {name, "nts", "any", false, true, false, announced_by};
+}
 
 // T queries and S keys; N query heads and K key heads; head dims H and V. R is S, or the rows of a page pool.
 // Q, K, V and O may be stored in other ways; see HeadLayout.
@@ -18,7 +21,7 @@ inline constexpr Operand kAttentionOperands[] = {
     {"query_segments", "T", "int32"},
     {"key_segments", "S", "int32"},
     {.name = "mask", .axes = "nts", .dtype = "bool", .broadcasts = true},
-    {.name = "bias", .axes = "nts", .dtype = "any", .broadcasts = true},
+    bias_operand("bias", nullptr),
     {"slopes", "N", "float32"},
     {"sinks", "N", "float32"},
     {"seeds", "n2", "uint32"},  // Philox's key for each head's dropout.
@@ -57,6 +60,10 @@ inline constexpr Operand kAttentionOperands[] = {
     {.name = "key_flags", .axes = "1K1", .dtype = "uint8", .announced_by = "has_key_flags"},
     // A traced window's left and right sides. It narrows that of the attributes.
     {.name = "window", .axes = "2", .dtype = "int32", .announced_by = "has_windows"},
+    // They are added to `bias`. Each needs the one before.
+    bias_operand("bias1", "has_bias1"),
+    bias_operand("bias2", "has_bias2"),
+    bias_operand("bias3", "has_bias3"),
 };
 
 // One that a call lacks is zero, so for a new one zero must mean what calls did before.

@@ -15,8 +15,30 @@ struct BiasFormat {
   DType dtype;
   bool by_query, by_key;  // Whether it varies along them.
   int run;                // How many adjacent values one aligned load can bring: 1, 2 or 8.
-  int stages;             // Its pipeline stages in shared memory. With none, each warp loads its own cells.
-  FMHA_FIELDS(BiasFormat, present, dtype, by_query, by_key, run, stages);
+  bool gradient;
+  FMHA_FIELDS(BiasFormat, present, dtype, by_query, by_key, run, gradient);
+};
+
+struct BiasFeatures {
+  static constexpr int kMost = 4;
+
+  BiasFormat of[kMost];  // Those that are present come first.
+  int stages;            // Of `stageable()`, in shared memory. Each warp loads its own cells of the others.
+  FMHA_FIELDS(BiasFeatures, of, stages);
+
+  FMHA_CONSTEXPR int count() const {
+    int found = 0;
+    for (const BiasFormat& format : of) found += format.present;
+    return found;
+  }
+  // The first whose blocks TMA can copy, or -1.
+  FMHA_CONSTEXPR int stageable() const {
+    for (int i = 0; i < kMost; ++i) {
+      if (of[i].run == 8 && of[i].by_query) return i;
+    }
+    return -1;
+  }
+  FMHA_CONSTEXPR DType staged_dtype() const { return stages ? of[stageable()].dtype : DType::kFloat16; }
 };
 
 struct Features {
@@ -24,17 +46,17 @@ struct Features {
   bool centers_keys;    // Subtracts the keys' center when computing dQ.
   bool scale_gradient;  // From the shift pass.
   bool key_flags;       // The shift pass takes only flagged heads, and corrects delta itself.
-  BiasFormat bias;
-  bool bias_gradient;
+  bool max_score;       // The forward pass also stores each row's largest score.
+  BiasFeatures bias;
   ModFeatures mods;
   Sharing sharing;
   // See attention/softmax/pack_gqa.h.
   int packed_gqa_heads = 1;
   FMHA_FIELDS(Features, bounds, traced_window, segments, mask, softcap, alibi, sinks, dropout, traced_scale,
-              centers_keys, scale_gradient, key_flags, bias, bias_gradient, mods, sharing, packed_gqa_heads);
+              centers_keys, scale_gradient, key_flags, max_score, bias, mods, sharing, packed_gqa_heads);
 
   FMHA_CONSTEXPR bool has_block_mask() const { return segments || mask || mods.mask; }
-  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.present || mods.score; }
+  FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.count() || mods.score; }
 };
 
 // One batch's sequence lengths and query offset.
@@ -60,14 +82,20 @@ struct PairLayout {
   FMHA_CONSTEXPR i64 offset(int query, int key) const { return i64(query) * query_stride + key * key_stride; }
 };
 
+struct Bias {
+  const void* values;
+  float* gradient;  // Zero at first.
+  PairLayout layout, gradient_layout;
+};
+
 struct Extras {
   int queries, keys, heads;
   const Bounds* bounds;                      // [batch]
   const int *query_segments, *key_segments;  // [batch, row]
   MaskBits mask;
-  const void* bias;
-  PairLayout mask_layout, bias_layout, bias_gradient_layout;
-  float* bias_gradient;         // Zero at first.
+  PairLayout mask_layout;
+  Bias biases[BiasFeatures::kMost];
+  float* max_scores;            // [batch, query, head]
   float* lse_lo;                // The LSE's float32 rounding error, or null.
   const float *slopes, *sinks;  // [batch, head]
   const u32* seeds;             // [batch, head, 2]

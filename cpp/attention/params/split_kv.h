@@ -10,6 +10,7 @@ namespace fmha {
 struct alignas(16) RowTotals {
   float row_max;
   float sum, rounded_sum;  // Of the weights: exact, and as rounded for P @ V.
+  float max_score;         // With that feature. `row_max` may be stale.
 };
 
 // Each split writes a partial result, unless it is its batch's only one. Splits take the grid's indices in

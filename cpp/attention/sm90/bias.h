@@ -1,4 +1,4 @@
-// Loads blocks of the bias by TMA, so that no consumer waits for global memory.
+// Loads blocks of one bias by TMA, so that no consumer waits for global memory.
 #pragma once
 
 #include "attention/softmax/score_fragment.h"
@@ -7,18 +7,18 @@
 
 namespace fmha {
 
-// It does nothing where the bias has no stages.
+// It does nothing where no bias has stages.
 template <class Frag, int kStationaryRows>
 class BiasPipeline {
-  static constexpr BiasFormat kFormat = Frag::kFeatures.bias;
-  static constexpr bool kUsed = kFormat.stages > 0, kTransposed = Frag::kTransposed;
-  static constexpr int kStages = greatest(kFormat.stages, 1), kColumns = Frag::kColumns;
+  static constexpr BiasFeatures kBias = Frag::kFeatures.bias;
+  static constexpr bool kUsed = kBias.stages > 0, kTransposed = Frag::kTransposed;
+  static constexpr int kStages = greatest(kBias.stages, 1), kColumns = Frag::kColumns;
   // Its rows are queries, whichever side is stationary.
-  using Tile = SharedTile<kUsed ? kFormat.dtype : DType::kFloat16, kTransposed ? kColumns : kStationaryRows,
+  using Tile = SharedTile<kBias.staged_dtype(), kTransposed ? kColumns : kStationaryRows,
                           kTransposed ? kStationaryRows : kColumns>;
 
  public:
-  static constexpr int kBytes = kFormat.stages * sizeof(Tile);
+  static constexpr int kBytes = kBias.stages * sizeof(Tile);
   using Barriers = PipelineBarriers<kStages>;
 
   FMHA_DEVICE BiasPipeline(char* tiles, Barriers& barriers)
@@ -26,7 +26,8 @@ class BiasPipeline {
 
   // For the producer.
   static FMHA_DEVICE int matrix(const Extras& extras, int batch, int head) {
-    return extras.bias_layout.matrix<Frag::kFeatures>(batch, head);
+    constexpr int kStaged = kUsed ? kBias.stageable() : 0;
+    return extras.biases[kStaged].layout.matrix<Frag::kFeatures>(batch, head);
   }
   FMHA_DEVICE void load(const TensorMap& map, int matrix, int tile, int block) {
     const int stationary = tile * kStationaryRows, streamed = block * kColumns;

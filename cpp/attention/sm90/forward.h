@@ -175,11 +175,13 @@ class ForwardSm90 {
           pipeline_q.release();
       };
 
+      softmax.load_ahead(blocks.at(positions.end - 1));
       release_QK(positions.end - 1);
       softmax.add_first(acc_S, blocks.at(positions.end - 1), P, pipeline_bias_.take(warp));
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
         const Block block = blocks.at(position);
+        softmax.load_ahead(block);
         pipeline_k_.wait();
         start_PV_and_QK(position != positions.end - 2);
         const auto bias = pipeline_bias_.take(warp);

@@ -1,4 +1,4 @@
-// Reads a block of the bias, and adds to its gradient. Broadcast axes are not expanded in either.
+// Reads a block of the biases, and adds to their gradients. Broadcast axes are not expanded in either.
 #pragma once
 
 #include "attention/softmax/score_fragment.h"
@@ -6,9 +6,9 @@
 
 namespace fmha {
 
-template <class Frag>
+template <class Frag, int kIndex>
 class BiasBlock {
-  static constexpr BiasFormat kFormat = Frag::kFeatures.bias;
+  static constexpr BiasFormat kFormat = Frag::kFeatures.bias.of[kIndex];
   static constexpr bool kTransposed = Frag::kTransposed;
   static constexpr bool kByRow = kTransposed ? kFormat.by_key : kFormat.by_query,
                         kByColumn = kTransposed ? kFormat.by_query : kFormat.by_key;
@@ -24,7 +24,7 @@ class BiasBlock {
   // Calls `use(half, slot, bias)` for each of the lane's cells.
   template <class Use>
   FMHA_DEVICE void read(Use use) const {
-    const Value* bias = static_cast<const Value*>(frag_.extras.bias);
+    const Value* bias = static_cast<const Value*>(array().values);
     if constexpr (kRun == 8) {
       read_wide(bias, use);
     } else {
@@ -53,7 +53,7 @@ class BiasBlock {
     const int own = fragment::column(ptx::lane(), 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* line = frag_.extras.bias_gradient + offset(frag_.extras.bias_gradient_layout, half, own);
+      float* line = array().gradient + offset(array().gradient_layout, half, own);
       const int columns = frag_.row(half) < frag_.rows() ? columns_left_ - own : 0;
       float sum = 0;
 #pragma unroll
@@ -68,13 +68,13 @@ class BiasBlock {
   }
 
  private:
+  FMHA_DEVICE const Bias& array() const { return frag_.extras.biases[kIndex]; }
+
   FMHA_DEVICE i64 along(int columns) const {
-    return !kByColumn ? 0 : kTransposed ? i64(columns) * frag_.extras.bias_layout.query_stride : columns;
+    return !kByColumn ? 0 : kTransposed ? i64(columns) * array().layout.query_stride : columns;
   }
 
-  FMHA_DEVICE i64 offset(int half, int column) const {
-    return offset(frag_.extras.bias_layout, half, column);
-  }
+  FMHA_DEVICE i64 offset(int half, int column) const { return offset(array().layout, half, column); }
   FMHA_DEVICE i64 offset(const PairLayout& layout, int half, int column) const {
     const i64 row = kByRow ? frag_.clamped_row(half) : 0;
     return frag_.matrix_in(layout, half) * layout.matrix_size +
@@ -108,6 +108,87 @@ class BiasBlock {
 
   const Frag& frag_;
   int first_column_, columns_left_;
+};
+
+// A block of the sum of the biases. They are added in their order whichever way each is read, so that every
+// kernel rounds the sum alike.
+//
+// Beside other biases, one that varies only along the keys in a fragment's columns is loaded ahead: a lane
+// holds one column in 32, which takes so few registers that the load can overlap Q K^T.
+template <class Frag>
+class BiasSum {
+  static constexpr BiasFeatures kBias = Frag::kFeatures.bias;
+  static constexpr int kCount = kBias.count(), kLoads = ceil_div(Frag::kColumns, kWarpSize);
+
+  template <int kIndex>
+  static constexpr bool kLoadsAhead = kCount > 1 && kBias.of[kIndex].by_key && !kBias.of[kIndex].by_query &&
+                                      !Frag::kTransposed && Frag::kHeads == 1;
+
+ public:
+  // It must come before `read`.
+  template <int kIndex = 0>
+  FMHA_DEVICE void load_ahead(const Frag& frag, Block block) {
+    if constexpr (kIndex < kCount) {
+      if constexpr (kLoadsAhead<kIndex>) {
+        constexpr bool kWide = kBias.of[kIndex].dtype == DType::kFloat32;
+        const Bias& bias = frag.extras.biases[kIndex];
+        const auto* row = static_cast<const Conditional<kWide, u32, u16>*>(bias.values) +
+                          frag.matrix_in(bias.layout, 0) * bias.layout.matrix_size;
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const int key = block.index * Frag::kColumns + i * kWarpSize + ptx::lane();
+          ahead_[kIndex][i] = load_operand(row + least(key, frag.columns() - 1));
+        }
+      }
+      load_ahead<kIndex + 1>(frag, block);
+    }
+  }
+
+  // Calls `use(half, slot, sum)` for each of the lane's cells.
+  template <class Use>
+  FMHA_DEVICE void read(const Frag& frag, Block block, const typename Frag::StagedBias& staged,
+                        Use use) const {
+    typename Frag::Scores sums;
+    add_from<0>(sums, frag, block, staged, use);
+  }
+
+  // Masked cells must hold zeros.
+  template <int kIndex = 0>
+  static FMHA_DEVICE void add_gradients(const Frag& frag, Block block, const typename Frag::Scores& dS) {
+    if constexpr (kIndex < kCount) {
+      if constexpr (kBias.of[kIndex].gradient) BiasBlock<Frag, kIndex>(frag, block).add_gradient(dS);
+      add_gradients<kIndex + 1>(frag, block, dS);
+    }
+  }
+
+ private:
+  template <int kIndex, class Use>
+  FMHA_DEVICE void add_from(typename Frag::Scores& sums, const Frag& frag, Block block,
+                            const typename Frag::StagedBias& staged, Use use) const {
+    const auto add = [&](int half, int slot, float bias) {
+      float& sum = sums.x[fragment::element(half, slot)];
+      sum = kIndex == 0 ? bias : sum + bias;
+      if constexpr (kIndex == kCount - 1) use(half, slot, sum);
+    };
+    if constexpr (kBias.stages > 0 && kIndex == kBias.stageable()) {
+      sums.for_each(
+          [&](float&, int half, int slot) { add(half, slot, staged.get(fragment::element(half, slot))); });
+    } else if constexpr (kLoadsAhead<kIndex>) {
+      constexpr DType kType = kBias.of[kIndex].dtype;
+#pragma unroll
+      for (int slot = 0; slot < Frag::kColumns / 4; ++slot) {
+        const u32 bits = ahead_[kIndex][slot / 8];
+        const float own = kType == DType::kFloat32 ? ptx::from_bits(bits) : ptx::unpack<kType>(bits, 0);
+        const float bias = ptx::shuffle(own, fragment::column(ptx::lane(), slot % 8));
+        add(0, slot, bias), add(1, slot, bias);
+      }
+    } else {
+      BiasBlock<Frag, kIndex>(frag, block).read(add);
+    }
+    if constexpr (kIndex + 1 < kCount) add_from<kIndex + 1>(sums, frag, block, staged, use);
+  }
+
+  u32 ahead_[greatest(kCount, 1)][kLoads];
 };
 
 }  // namespace fmha

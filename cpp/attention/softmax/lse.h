@@ -23,6 +23,14 @@ struct SoftmaxRow {
   int batch, query, head;
   RowTotals totals;
 
+  // Before `finalize`, which adds the sink. fmaxf skips a score of NaN, but the sum does not.
+  FMHA_DEVICE void store_max_score() const {
+    const float top = totals.max_score * (kNatural ? 1 : kLn2), sum = totals.sum;
+    extras.max_scores[extras.query_index(batch, query, head)] = sum == 0 ? -ptx::infinity()
+                                                                : sum != sum && top != ptx::infinity() ? sum
+                                                                                                       : top;
+  }
+
   // Adds the sink, and returns the factor that normalises the output. That is 0 for a row that saw no key and
   // has no sink. `length` is the batch's query length.
   FMHA_DEVICE float finalize(int length) {
@@ -33,7 +41,7 @@ struct SoftmaxRow {
                              : -ptx::infinity();
       const float row_max = fmaxf(totals.row_max, sink), rescale = weight(totals.row_max, row_max),
                   own = weight(sink, row_max);
-      totals = {row_max, totals.sum * rescale + own, totals.rounded_sum * rescale + own};
+      totals = {row_max, totals.sum * rescale + own, totals.rounded_sum * rescale + own, totals.max_score};
       factor *= rescale;
     }
     return totals.sum == 0 ? 0 : factor * ptx::reciprocal(totals.rounded_sum);

@@ -21,11 +21,12 @@ struct ScoreSlopes {
   ScoreModBlock<kType, Frag> mod;
 };
 
-// Turns Q K^T into scores, in base e, by applying the scale, the softcap, ALiBi and the bias, and
+// Turns Q K^T into scores, in base e, by applying the scale, the softcap, ALiBi and the biases, and
 // `score_mod`. Each score is rounded once after the cap, and alike in every kernel.
 template <DType kType, class Frag>
 FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, Block block, float scale,
-                              const typename Frag::StagedBias& staged, ScoreSlopes<kType, Frag>& saved) {
+                              const BiasSum<Frag>& biases, const typename Frag::StagedBias& staged,
+                              ScoreSlopes<kType, Frag>& saved) {
   constexpr Features kFeatures = Frag::kFeatures;
   if constexpr (kFeatures.softcap) {
     const float inner = scale / frag.extras.softcap;
@@ -56,12 +57,9 @@ FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, B
     float& score = scores.x[fragment::element(half, slot)];
     score = fmaf(score, scale, bias);
   };
-  constexpr bool kModScales = kFeatures.mods.score && !kFeatures.alibi && !kFeatures.bias.present;
-  if constexpr (kFeatures.bias.stages > 0) {
-    scores.for_each(
-        [&](float, int half, int slot) { finish(half, slot, staged.get(fragment::element(half, slot))); });
-  } else if constexpr (kFeatures.bias.present) {
-    BiasBlock<Frag>(frag, block).read(finish);
+  constexpr bool kModScales = kFeatures.mods.score && !kFeatures.alibi && !kFeatures.bias.count();
+  if constexpr (kFeatures.bias.count() > 0) {
+    biases.read(frag, block, staged, finish);
   } else if constexpr (!kModScales) {
     scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });
   }
@@ -69,15 +67,13 @@ FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, B
 }
 
 // Turns the gradient of the final scores into that of scale * Q K^T. With `adds_to_operands`, it also adds to
-// the gradients of the bias and of the tables that `score_mod` reads.
+// the gradients of the biases and of the tables that `score_mod` reads.
 template <DType kType, class Frag>
 FMHA_DEVICE void pull_back_scores(typename Frag::Scores& dS, const Frag& frag, Block block,
                                   const ScoreSlopes<kType, Frag>& saved, bool adds_to_operands) {
   constexpr Features kFeatures = Frag::kFeatures;
   if constexpr (kFeatures.mods.score) saved.mod.pull_back(dS, frag, block, adds_to_operands);
-  if constexpr (kFeatures.bias_gradient) {
-    if (adds_to_operands) BiasBlock<Frag>(frag, block).add_gradient(dS);
-  }
+  if (adds_to_operands) BiasSum<Frag>::add_gradients(frag, block, dS);
   if constexpr (kFeatures.softcap) {
     dS.for_each([&](float& x, int half, int slot) { x *= saved.cap.get(fragment::element(half, slot)); });
   }

@@ -15,7 +15,7 @@ struct ScoreFragment {
   static constexpr int kColumns = kBlockColumns, kHeads = kFeatures.packed_gqa_heads;
   static constexpr bool kTransposed = kIsTransposed;
   using Scores = Accumulator<kColumns>;
-  using StagedBias = FragmentA<kFeatures.bias.stages ? kFeatures.bias.dtype : DType::kFloat16, kColumns>;
+  using StagedBias = FragmentA<kFeatures.bias.staged_dtype(), kColumns>;
 
   const Extras& extras;
   int batch, first_head, first_row;  // The head is the query's.

@@ -45,6 +45,9 @@ class OnlineSoftmax {
   FMHA_DEVICE OnlineSoftmax(const Frag& frag, const Band& band, float scale)
       : frag_(frag), scale_(scale * Row::kFromNatural), length_(band.rows), mask_(band, frag.own_rows()) {}
 
+  // It must come before a block is added, and is best started before the wait for its Q K^T.
+  FMHA_DEVICE void load_ahead(Block block) { biases_.load_ahead(frag_, block); }
+
   FMHA_DEVICE void add_first(Scores& acc_S, Block block, Weights& P, const StagedBias& bias = {}) {
     alter(acc_S, block, bias);
     float rescale[2];
@@ -69,6 +72,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Row own = row(half);
+      if (kFeatures.max_score && stores(half)) own.store_max_score();
       normalisers[half] = own.finalize(length_);
       if (stores(half)) own.store_lse(lse);
     }
@@ -95,17 +99,22 @@ class OnlineSoftmax {
   // Weights are positive, so a lane's sum bounds each of them. float16 would allow more, but a key that
   // outweighs all others should set the row max: its weight is then 1, which rounds exactly.
   static constexpr float kLargestSum = 256;
+  static constexpr float kRefusedExponent = 9;  // Its weight alone is well over that.
 
   FMHA_DEVICE Row row(int half) const {
     const float exact = quad_sum(row_sum_[half].exact),
                 rounded = kTf32 ? quad_sum(row_sum_[half].rounded) : exact;
-    return {frag_.extras, frag_.batch, frag_.row(half), frag_.head(half), {row_max_[half], exact, rounded}};
+    const float top = kFeatures.max_score
+                          ? fmaf(quad_max(ptx::from_bits(excess_[half])), kNatural ? kLn2 : 1, row_max_[half])
+                          : 0;
+    return {
+        frag_.extras, frag_.batch, frag_.row(half), frag_.head(half), {row_max_[half], exact, rounded, top}};
   }
   FMHA_DEVICE bool stores(int half) const { return frag_.row(half) < frag_.rows() && ptx::lane() % 4 == 0; }
 
   FMHA_DEVICE void alter(Scores& acc_S, Block block, const StagedBias& bias) const {
     ScoreSlopes<kType, Frag> unused;
-    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block, scale_, bias, unused);
+    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block, scale_, biases_, bias, unused);
   }
 
   FMHA_DEVICE void drop(Weights& P, Block block) const {
@@ -119,14 +128,23 @@ class OnlineSoftmax {
   FMHA_DEVICE bool try_stale_max(const Scores& acc_S, Weights& P) {
     WeightSum<kTf32> sum[2];
     P.assign(acc_S, [&](float score, int half) {
-      if constexpr (kNatural && kType == DType::kFloat32)
-        return sum[half].add(Row::weight(score, row_max_[half]));
-      return sum[half].add(
-          ptx::exp2(score_minus<kType>(row_max_[half] * kToBase2, score, kNatural ? kLog2E : scale_)));
+      const float exponent =
+          kNatural && kType == DType::kFloat32
+              ? (score - row_max_[half]) * kToBase2
+              : score_minus<kType>(row_max_[half] * kToBase2, score, kNatural ? kLog2E : scale_);
+      if constexpr (kFeatures.max_score) excess_[half] = greatest(excess_[half], int(ptx::to_bits(exponent)));
+      return sum[half].add(ptx::exp2(exponent));
     });
     if (ptx::any_lane(fmaxf(sum[0].exact, sum[1].exact) > kLargestSum)) return false;
     row_sum_[0].add(sum[0]), row_sum_[1].add(sum[1]);
     return true;
+  }
+
+  // An exponent that large is from this very block, whose maximum is in `row_max` with no rounding.
+  FMHA_DEVICE void rebase_excess(int half, float row_max) {
+    const float excess = ptx::from_bits(excess_[half]),
+                left = fmaf(row_max_[half] - row_max, kToBase2, excess);
+    excess_[half] = excess < kRefusedExponent && left > 0 ? ptx::to_bits(left) : 0;
   }
 
   FMHA_DEVICE void add_with_new_max(Scores& acc_S, Block block, Weights& P, float (&rescale)[2]) {
@@ -143,6 +161,7 @@ class OnlineSoftmax {
       const float row_max = quad_max(fmaxf(top[half][0], top[half][1]));
       rescale[half] = Row::weight(row_max_[half], row_max);
       row_sum_[half].scale(rescale[half]);
+      if constexpr (kFeatures.max_score) rebase_excess(half, row_max);
       row_max_[half] = row_max;
     }
     max_is_small_ =
@@ -159,6 +178,10 @@ class OnlineSoftmax {
   // `try_stale_max` rounds scores differently from `add_with_new_max`, which matters once the max is large.
   bool max_is_small_ = false;
   WeightSum<kTf32> row_sum_[2];
+  // For the max score: the bits of this lane's largest exponent, or 0. Positive floats compare like their
+  // bits, and Hopper finds the greatest of three integers in one instruction.
+  int excess_[2] = {};
+  BiasSum<Frag> biases_;
 };
 
 }  // namespace fmha

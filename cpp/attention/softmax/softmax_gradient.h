@@ -22,7 +22,9 @@ class SoftmaxGradient {
 
  public:
   FMHA_DEVICE SoftmaxGradient(const BackwardJob& job, const Frag& frag, Block block, float scale)
-      : job_(job), frag_(frag), block_(block), scale_(scale) {}
+      : job_(job), frag_(frag), block_(block), scale_(scale) {
+    biases_.load_ahead(frag, block);
+  }
 
   // Turns Q K^T, in place, into the forward pass's P before dropout.
   template <class Lse>
@@ -80,7 +82,7 @@ class SoftmaxGradient {
   template <class Lse, class Map>
   FMHA_DEVICE void map_log_P(Scores& acc_S, const Lse& lse, const WarpMask<Frag>& mask, bool large_scores,
                              const typename Frag::StagedBias& bias, Map map, float if_masked) {
-    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block_, scale_, bias, slopes_);
+    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block_, scale_, biases_, bias, slopes_);
     const float scale = kNatural ? kLog2E : scale_ * kLog2E;
     if (large_scores) {
       map_log_P_exactly(acc_S, scale, map);
@@ -132,6 +134,7 @@ class SoftmaxGradient {
   Frag frag_;
   Block block_;
   float scale_;
+  BiasSum<Frag> biases_;
   ScoreSlopes<kType, Frag> slopes_;
 };
 

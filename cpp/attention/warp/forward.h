@@ -117,6 +117,8 @@ class ForwardWarp {
 #pragma unroll 1
     for (int position = positions.end - 1; position >= positions.begin; --position) {
       const Block block = blocks.at(position);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) softmax.of[tile].load_ahead(block);
       typename GemmS::Acc acc_S = {};
       gemm_S.add_all_chunks(acc_S, warp_, pipeline, keys.from(block.index * kBlockKeys), [&](char* stage) {
         ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(

@@ -14,7 +14,7 @@ from jax_fmha._attention import passes
 from jax_fmha._attention.autodiff import row_terms
 from jax_fmha._attention.cuda import key_center
 from jax_fmha._attention.layout import in_parts
-from jax_fmha._attention.operands import BIAS_GRADIENTS, Names, Shaped, batch_of, primal, result_types
+from jax_fmha._attention.operands import BIAS_GRADIENTS, BIASES, Names, Shaped, batch_of, primal, result_types
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import ring
 from jax_fmha._core.sharding import Named
@@ -35,6 +35,14 @@ def _can_balance(arrays: Shaped, name: str, options: Options) -> bool:
     queries, heads = arrays["query"].shape[-3:-1]
     alike = examples == [*batch_of(arrays), heads] or not any(x in arrays for x in _HIDES_BY_EXAMPLE)
     return (rows, columns) == (queries, arrays["key"].shape[-3]) and options.mods.score is None and alike
+
+
+def _unlike_biases(arrays: Shaped, wanted: Names, options: Options) -> list[str]:
+    """Those with a key axis that differ among the examples or heads that a bias's gradient sums over."""
+    sums = result_types(arrays, set(wanted) & set(BIAS_GRADIENTS), options).values()
+    axes = {axis for x in sums for axis, size in enumerate(x.shape[:-2]) if size == 1}
+    shapes = {name: arrays[name].shape for name in BIASES if name in arrays}
+    return [name for name, shape in shapes.items() if shape[-1] != 1 and any(shape[i] != 1 for i in axes)]
 
 
 def _remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], options: Options) -> _Remedies:
@@ -74,6 +82,9 @@ def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Option
     chosen = _remedies(uses_kernels, arrays, wanted, options)
     of_keys = key_center.find(arrays, options) if chosen.of_keys else {}
     of_keys = {name: of_keys[name] for name in chosen.of_keys}
+    if chosen.balances_bias and (unlike := _unlike_biases(arrays, wanted, options)):
+        # Balancing moves an error among the rows of a sum, which is harmless only if they weigh like keys.
+        of_keys["key_flags"] |= key_center.moves_weights(arrays, unlike, options).astype(jnp.uint8)
     corrected, found = _shift_pass(uses_kernels, arrays, wanted, options) if chosen.shift_pass else ({}, {})
     if rest := tuple(name for name in wanted if name not in found):
         found |= ring.over_all_keys(
@@ -92,8 +103,9 @@ def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Option
             found["d_qkv"] = lax.dynamic_update_slice_in_dim(found["d_qkv"], d_query, 0, -2)
         else:
             found["d_query"] = found["d_query"].astype(jnp.float32) + share
-    if chosen.balances_bias:
-        found["d_bias"] = _balanced(found["d_bias"], row_terms.true_sums(arrays, options))
+    for name in BIAS_GRADIENTS:
+        if chosen.balances_bias and name in wanted:
+            found[name] = _balanced(found[name], row_terms.true_sums(arrays, options))
     return found
 
 

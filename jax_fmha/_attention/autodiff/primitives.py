@@ -80,11 +80,10 @@ tangent_p = _define("tangent", cancellation.tangent)
 backward_p = _define("backward", cancellation.backward)
 
 
-def attend(arrays: Named, options: Options) -> tuple[Array, Array]:
-    """The output and the LSE."""
+def attend(arrays: Named, options: Options, with_max_score: bool) -> Named:
+    """The output and the LSE, and perhaps each row's `max_score`."""
     merged = [] if options.ring_axis is None else ["lse_lo"]
-    results = _bind(forward_p, arrays, ["output", "lse", *merged], options)
-    return results["output"], results["lse"]
+    return _bind(forward_p, arrays, ["output", "lse", *merged, *["max_score"] * with_max_score], options)
 
 
 def _nonzero(names: Iterable[Any], derivatives: Sequence[Any]) -> dict[Any, Array]:
@@ -120,7 +119,7 @@ def _forward_jvp(
         name: checkpoint_name(x, CHECKPOINT_NAME)
         for name, x in _bind(forward_p, arrays, needed, options).items()
     }
-    arrays |= results
+    arrays |= {name: x for name, x in results.items() if name != "max_score"}
     moving = _nonzero((f"d_{name}" for name in given), tangents)
     for name in set(TABLES) - dict(options.mods.tangents).keys():
         moving.pop(f"d_{name}", None)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention.lse import delta_of, initial_lse, weights_from
+from jax_fmha._attention.operands import BIAS_GRADIENTS
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._core.sharding import Named
@@ -38,8 +39,9 @@ def split_off(arrays: Named, tangents: Named, options: Options) -> tuple[list[Ta
     terms, rest = [], dict(tangents)
     if "d_sinks" in rest:
         terms.append(_sink_tangents(arrays, rest.pop("d_sinks")[..., None, :]))
-    if "d_bias" in rest and rest["d_bias"].shape[-1] == 1 and options.mods.score is None:
-        terms.append(_row_bias_tangents(arrays, rest.pop("d_bias")))
+    for name in BIAS_GRADIENTS:
+        if name in rest and rest[name].shape[-1] == 1 and options.mods.score is None:
+            terms.append(_row_bias_tangents(arrays, rest.pop(name)))
     return terms, rest
 
 

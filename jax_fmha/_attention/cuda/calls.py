@@ -13,6 +13,8 @@ from jax_fmha._attention.cuda.sharding import for_each_sharding, splits_of, with
 from jax_fmha._attention.layout import in_parts, with_parts_joined
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.operands import (
+    BIAS_GRADIENTS,
+    BIASES,
     BOUNDS,
     BROADCAST,
     HEADS,
@@ -69,7 +71,9 @@ def _call(
 def _forward_call(arrays: Named, names: Names, wanted: Names, options: Options) -> CustomCall:
     types = result_types(arrays, wanted, options)
     results = [stored.result(name, types, arrays, options.layout) for name in names]
-    return _call(runtime.ATTENTION_FORWARD, arrays, results, options)
+    call = _call(runtime.ATTENTION_FORWARD, arrays, results, options)
+    announced = {"has_max_score": True} if "max_score" in names else {}
+    return dataclasses.replace(call, attributes={**call.attributes, **announced})
 
 
 def check_supported(arrays: Named, options: Options) -> None:
@@ -84,7 +88,7 @@ def check_supported(arrays: Named, options: Options) -> None:
 @for_each_sharding
 def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     splits = splits_of(arrays, options)
-    names = "output", "lse", "lse_lo", *({"unscaled_output"} & set(wanted))
+    names = "output", "lse", "lse_lo", *(x for x in ("unscaled_output", "max_score") if x in wanted)
     arrays = with_key_heads(arrays, splits[HEADS])
     # A cache is never copied. Values that are some of the keys' columns are contiguous only in one row.
     in_place = ("key", "value") if math.prod(arrays["key"].shape[:-1]) != 1 else ()
@@ -119,7 +123,7 @@ def _backward_results(arrays: Named, wanted: Names, dkv_splits: int, options: Op
     """dK and dV go into `d_qkv` if there is one, unless they come in splits."""
     main, summed = (
         ("d_qkv" if "qkv" in arrays else "d_query", "d_key", "d_value"),
-        [f"d_{name}" for name in ("bias", *TABLES) if name in arrays or name == "bias"],
+        [f"d_{name}" for name in (*BIASES, *TABLES) if name in arrays or name == "bias"],
     )
     types = result_types(arrays, (*main, *wanted), options)
 
@@ -134,10 +138,10 @@ def _backward_results(arrays: Named, wanted: Names, dkv_splits: int, options: Op
         dtype = types[name].dtype if dkv_splits == 1 else jnp.float32
         results[name] = in_copies(name, _head_axis(arrays, options) + 1, dkv_splits, dtype)
     for name in set(summed) & set(wanted):
-        if name == "d_bias":
+        if name in BIAS_GRADIENTS:
             results[name] = (
                 jax.ShapeDtypeStruct(types[name].shape, jnp.float32),
-                labels_of(arrays, ())["bias"],
+                labels_of(arrays, ())[primal(name)],
             )
         else:
             results[name] = in_copies(name, -1, _table_copies(types[name].shape[-1]), jnp.float32)

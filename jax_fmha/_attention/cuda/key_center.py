@@ -5,7 +5,7 @@ anything.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax_fmha import _extension
 from jax_fmha._attention.cuda import stored
 from jax_fmha._attention.cuda.sharding import for_each_sharding, in_place_qkv, splits_of
-from jax_fmha._attention.operands import BOUNDS, HEADS, Shaped, labels_of
+from jax_fmha._attention.operands import BOUNDS, HEADS, Shaped, biases_in, labels_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.xla.blocks import Grid
 from jax_fmha._core import runtime
@@ -24,6 +24,7 @@ from jax_fmha._core.sharding import Named
 
 _ROWS = 64  # So many queries are sampled to tell which keys are seen.
 _HIDING_BIAS = -1e3
+_WEIGHED_ROWS, _LEAST_OVERLAP = 4, 1 / 8
 
 
 class _SomeRows(Grid):
@@ -37,20 +38,40 @@ class _SomeRows(Grid):
             x = jnp.take_along_axis(x, rows[..., None, :, None], -2, mode="promise_in_bounds")
         return self.grouped(x)
 
+    def sample(self, most: int) -> tuple[Array, Array]:
+        """Evenly spaced rows from the first to the last, and all the columns."""
+        queries, rank = self.queries.length, self.cell_rank - 4
+        lengths = jnp.full((1,) * rank, queries, jnp.int32)
+        if "query_lengths" in self.arrays:
+            lengths = jnp.minimum(self.arrays["query_lengths"].clip(1), lengths)
+        last, count = lengths[..., None] - 1, jax.core.min_dim(queries, most)
+        steps = lax.broadcasted_iota(jnp.int32, (*last.shape[:-1], count), rank)
+        return jnp.minimum(steps * -(-last // (most - 1)), last), jnp.arange(
+            self.keys.length, dtype=jnp.int32
+        )
+
+
+def moves_weights(arrays: Named, biases: Sequence[str], options: Options) -> Array:
+    """Whether, going by the biases alone, these take most of some sampled row's weight to other keys."""
+    grid = _SomeRows(arrays, options)
+    place = grid.sample(_WEIGHED_ROWS)
+    others = biases_in({name: x for name, x in arrays.items() if name not in biases})
+    before = jnp.where(grid.visible(*place), grid.sum_of_cells(others, *place) if others else 0, -jnp.inf)
+    after = before + grid.sum_of_cells([arrays[name] for name in biases], *place)
+    return (jnp.minimum(jax.nn.softmax(before), jax.nn.softmax(after)).sum(-1) < _LEAST_OVERLAP).any()
+
 
 def _seen(arrays: Named, options: Options) -> Array:
     """[..., K, S], with the keys' batch dims."""
-    queries, (*batch, keys, heads, _) = arrays["query"].shape[-3], arrays["key"].shape
+    *batch, keys, heads, _ = arrays["key"].shape
     grid = _SomeRows({name: x for name, x in arrays.items() if name != "query_segments"}, options)
-    lengths = jnp.full((1,) * len(batch), queries, jnp.int32)
-    if "query_lengths" in arrays:
-        lengths = jnp.minimum(arrays["query_lengths"].clip(1), lengths)
-    last, count = lengths[..., None] - 1, jax.core.min_dim(queries, _ROWS)
-    steps = lax.broadcasted_iota(jnp.int32, (*last.shape[:-1], count), len(batch))
-    rows, columns = jnp.minimum(steps * -(-last // (_ROWS - 1)), last), jnp.arange(keys, dtype=jnp.int32)
+    rows, columns = grid.sample(_ROWS)
     visible = grid.visible(rows, columns)
-    if "bias" in arrays:
-        visible &= grid.cells(arrays["bias"], rows, columns) > _HIDING_BIAS
+    # Those with no query axis come last, once the rows are reduced, so that nothing is broadcast to both.
+    for bias in sorted(biases_in(arrays), key=lambda x: x.shape[-2] == 1):
+        if bias.shape[-2] == 1:
+            visible = visible.any(-2, keepdims=True)
+        visible &= grid.cells(bias, rows, columns) > _HIDING_BIAS
     seen = visible.any((-3, -2))
     if "key_segments" in arrays:  # Every document counts, whether or not it has one of the rows.
         seen &= (arrays["key_segments"] >= 0)[..., None, :]

@@ -134,6 +134,8 @@ def over_all_keys(compute: Pass, uses_kernels: bool, arrays: Named, wanted: Name
     }
     if "lse" in wanted:
         totals["lse"] = ring.in_pieces("lse", varying_alike(initial_lse(types["lse"].shape, arrays), arrays))
+    if "max_score" in wanted:
+        totals["max_score"] = jnp.full_like(totals["max_score"], -jnp.inf)
     totals = varying_alike(totals, arrays)
     staying, keys = _by_side({name: ring.in_pieces(name, x) for name, x in arrays.items() if name != "sinks"})
     # A table's gradient is summed over the dims of the pieces, which come after the others.
@@ -152,8 +154,9 @@ def over_all_keys(compute: Pass, uses_kernels: bool, arrays: Named, wanted: Name
         )
         if "lse" not in wanted:
             return arriving, {name: x + ring.summed(name, found[name]) for name, x in totals.items()}
-        parts = ([totals[name], *jnp.split(found[name], ring.pieces, ring.rank + 1)] for name in wanted)
-        return arriving, dict(zip(wanted, merged_with_lse_lo(*parts), strict=True))
+        parts = {name: [totals[name], *jnp.split(found[name], ring.pieces, ring.rank + 1)] for name in wanted}
+        tops = {"max_score": jnp.stack(parts.pop("max_score")).max(0)} if "max_score" in wanted else {}
+        return arriving, dict(zip(parts, merged_with_lse_lo(*parts.values()), strict=True)) | tops
 
     first, last = ring.hops[0], ring.hops[-1]
     keys, totals = lax.fori_loop(

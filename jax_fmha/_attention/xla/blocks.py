@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -154,6 +154,12 @@ class Grid:
         for axis, move in moves:
             block = jnp.roll(block, -move, axis)
         return self.grouped(block)
+
+    def sum_of_cells(self, arrays: Sequence[Array], rows: Array, columns: Array) -> Array:
+        """Added in order, as in the kernels."""
+        return functools.reduce(
+            jnp.add, (self.cells(x, rows, columns).astype(self.sum_dtype) for x in arrays)
+        )
 
     def add_cells(self, total: Array, block: Array, rows: Array, columns: Array) -> Array:
         """The transpose of `cells` and of broadcasting them. Cells past the ends must be zero."""

@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_fmha._attention.lse import delta_of, initial_lse, weights_from
 from jax_fmha._attention.mods.program import TABLES
-from jax_fmha._attention.operands import primal
+from jax_fmha._attention.operands import BIASES, primal
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._attention.xla.blocks import Grid, Place, for_each_cell
@@ -27,31 +27,41 @@ def forward(arrays: Named, options: Options) -> Named:
         q, sink = blocks
 
         def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
-            row_max, total, output = carry
+            row_max, total, output, top = carry
             scores = Scores(grid, place, q, keys[block])
-            new_max = jnp.maximum(row_max, scores.values.max(-1, keepdims=True))
+            top = jnp.maximum(top, scores.values.max(-1, keepdims=True))
+            new_max = jnp.maximum(row_max, top)
             weights, rescale = weights_from(scores.values, new_max), weights_from(row_max, new_max)
             total = total * rescale + weights.sum(-1, keepdims=True)
             return (
                 new_max,
                 total,
                 output * rescale + grid.sum_over_keys(scores.dropped(weights), values[block]),
+                top,
             )
 
-        start: Arrays = (sink, weights_from(sink, sink), grid.zeros(q, value.shape[-1]))
-        row_max, total, output = grid.fold_keys(key_block, start, rows)
+        lowest = jnp.full_like(sink, -jnp.inf)
+        start: Arrays = (sink, weights_from(sink, sink), grid.zeros(q, value.shape[-1]), lowest)
+        row_max, total, output, top = grid.fold_keys(key_block, start, rows)
+        top = jnp.where(jnp.isnan(total) & (top != jnp.inf), total, top)  # On a CPU, `max` may skip NaN.
         total = jnp.where(total == 0, 1, total)
         outputs = ((output * scale / total).astype(query.dtype) for scale in (options.kept_scale, 1))
-        return None, (*outputs, row_max, jnp.log(total))
+        return None, (*outputs, row_max, jnp.log(total), top)
 
     blocks = tuple(map(grid.split_queries, (query, initial_lse(query.shape[:-1], arrays)[..., None])))
-    output, unscaled, row_max, log_total = map(
+    output, unscaled, row_max, log_total, top = map(
         grid.join_queries, grid.scan_queries(query_block, None, blocks)[1]
     )
     row_max, log_total = fill_past(arrays.get("query_lengths"), row_max[..., 0], -jnp.inf), log_total[..., 0]
     lse = row_max + log_total
     lse_lo = jnp.where(row_max == -jnp.inf, 0, (row_max - lse) + log_total)
-    return {"output": output, "unscaled_output": unscaled, "lse": lse, "lse_lo": lse_lo}
+    return {
+        "output": output,
+        "unscaled_output": unscaled,
+        "lse": lse,
+        "lse_lo": lse_lo,
+        "max_score": top[..., 0],
+    }
 
 
 def _split_lse(grid: Grid) -> list[Array]:
@@ -59,8 +69,8 @@ def _split_lse(grid: Grid) -> list[Array]:
 
 
 def tangent(arrays: Named, options: Options) -> Named:
-    """The tangents of the output and the LSE, from any of the query, key, value, scale, bias, slopes, tables
-    and shift. Neither is rounded, for in a ring the hops' shares may cancel."""
+    """The tangents of the output and the LSE, from any of the query, key, value, scale, biases, slopes,
+    tables and shift. Neither is rounded, for in a ring the hops' shares may cancel."""
     query, key, value, grid = arrays["query"], arrays["key"], arrays["value"], Grid(arrays, options)
     tangents = {primal(name): x for name, x in arrays.items() if name != primal(name)}
     d_query, d_key, d_value = (
@@ -78,9 +88,7 @@ def tangent(arrays: Named, options: Options) -> Named:
             d_scores = grid.scale * (grid.pairs(d_q, keys[block]) + grid.pairs(q, d_keys[block]))
             if "scale" in tangents:
                 d_scores += for_each_cell(tangents["scale"]) * scores.qk
-            d_scores = scores.biased(
-                scores.through_cap(d_scores), tangents.get("bias"), tangents.get("slopes")
-            )
+            d_scores = scores.biased(scores.through_cap(d_scores), tangents)
             d_scores = scores.through_mod(d_scores) + row_shift
             for name in filter(tangents.__contains__, TABLES):
                 d_scores += scores.moved_by(name, tangents[name])
@@ -101,7 +109,7 @@ def tangent(arrays: Named, options: Options) -> Named:
 
 
 def gradients(arrays: Named, results: Mapping[str, jax.ShapeDtypeStruct], options: Options) -> Named:
-    """Any of the gradients of the query, key, value, bias, slopes and tables, and the shift pass's sums."""
+    """Any of the gradients of the query, key, value, biases, slopes and tables, and the shift pass's sums."""
     wanted = {primal(name): x for name, x in results.items()}
     query, key, value, grid = arrays["query"], arrays["key"], arrays["value"], Grid(arrays, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
@@ -125,7 +133,7 @@ def gradients(arrays: Named, results: Mapping[str, jax.ShapeDtypeStruct], option
                 "mean_by_scale": lambda x: x + (weights * scores.by_scale()).sum(-1, keepdims=True),
                 "key": lambda x: x.at[block].add(grid.sum_over_queries(d_qk, q)),
                 "value": lambda x: x.at[block].add(grid.sum_over_queries(scores.dropped(weights), d_out)),
-                "bias": lambda x: grid.add_cells(x, d_scores, rows, place.columns),
+                **dict.fromkeys(BIASES, lambda x: grid.add_cells(x, d_scores, rows, place.columns)),
                 "slopes": lambda x: grid.add_cells(x, d_scores * scores.alibi(), rows, place.columns),
                 **{
                     name: functools.partial(scores.table_gradient, name, d_values=d_modified)
@@ -144,8 +152,8 @@ def gradients(arrays: Named, results: Mapping[str, jax.ShapeDtypeStruct], option
         return sums, own
 
     slopes = arrays["slopes"][..., None, None] if "slopes" in arrays else None
-    summed = {"key": keys, "value": values, "bias": wanted.get("bias"), "slopes": slopes}
-    summed |= {name: wanted.get(name) for name in TABLES}
+    summed: dict[str, Array | jax.ShapeDtypeStruct | None] = {"key": keys, "value": values, "slopes": slopes}
+    summed |= {name: wanted.get(name) for name in (*BIASES, *TABLES)}
     start = {name: grid.zeros(x) for name, x in summed.items() if name in wanted and x is not None}
     blocks = (*map(grid.split_queries, (query, arrays["d_output"], delta[..., None])), *_split_lse(grid))
     sums, of_rows = grid.scan_queries(query_block, start, blocks)

@@ -5,6 +5,7 @@ from jax import Array
 
 from jax_fmha._attention.mods import mapped
 from jax_fmha._attention.mods.program import Program
+from jax_fmha._attention.operands import biases_in
 from jax_fmha._attention.xla import dropout
 from jax_fmha._attention.xla.blocks import Grid, Place
 from jax_fmha._core.sharding import Named
@@ -22,7 +23,7 @@ class Scores:
         if options.softcap:
             self._tanh = jnp.tanh(scores / options.softcap)
             scores = options.softcap * self._tanh
-        self._before_mod = scores = self.biased(scores, arrays.get("bias"), arrays.get("slopes"))
+        self._before_mod = scores = self.biased(scores, arrays)
         if options.mods.score is not None:
             scores = jnp.broadcast_to(self._evaluated(options.mods.score), scores.shape)
         self.values = jnp.where(place.visible, scores, -jnp.inf)
@@ -62,12 +63,12 @@ class Scores:
         """What a slope of one adds."""
         return -jnp.abs(self.grid.distances(self.place.rows, self.place.columns)).astype(self.grid.sum_dtype)
 
-    def biased(self, x: Array, bias: Array | None, slopes: Array | None) -> Array:
-        """Adds ALiBi and the bias. It is linear, so it serves their tangents too."""
-        if slopes is not None:
-            x += self.grid.grouped(slopes[..., None, None]) * self.alibi()
-        if bias is not None:
-            x += self.grid.cells(bias, self.place.rows, self.place.columns).astype(self.grid.sum_dtype)
+    def biased(self, x: Array, arrays: Named) -> Array:
+        """Adds ALiBi and the biases. It is linear, so it serves their tangents too."""
+        if "slopes" in arrays:
+            x += self.grid.grouped(arrays["slopes"][..., None, None]) * self.alibi()
+        if biases := biases_in(arrays):
+            x += self.grid.sum_of_cells(biases, self.place.rows, self.place.columns)
         return x
 
     def through_cap(self, x: Array) -> Array:

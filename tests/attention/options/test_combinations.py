@@ -40,13 +40,11 @@ STANDIN_KERNELS = [
 
 def on_standin():
     """Shapes are drawn until one is small: the stand-in runs one thread at a time."""
-    rng, of_calls = random.Random(0), random.Random(1)
+    rng, of_calls, of_arrays = map(random.Random, range(3))
     for (forced, features, fixed), long in itertools.product(STANDIN_KERNELS, (False, False, True)):
         cases = (combinations.with_features(rng, features, long, **fixed) for _ in itertools.count())
-        yield (
-            forced,
-            combinations.with_storage(of_calls, next(case for case in cases if case.multiplications < 5e7)),
-        )
+        case = combinations.with_storage(of_calls, next(case for case in cases if case.multiplications < 5e7))
+        yield forced, combinations.with_more_arrays(of_arrays, case)
 
 
 ON_STANDIN = list(on_standin())
@@ -114,7 +112,7 @@ def test_every_pair_of_options_is_drawn(cases):
     assert set().union(*(pairs(combinations.features_of(case)) for case in cases)) == pairs(FEATURES)
 
 
-@pytest.mark.parametrize("name", ["layout", "qkv", "traced_window"])
+@pytest.mark.parametrize("name", ["layout", "qkv", "traced_window", "more_biases", "max_score"])
 def test_every_way_to_call_meets_every_option(name):
     def features(cases):
         chosen = (case for case in cases if getattr(case, name) != getattr(Case, name))

@@ -32,6 +32,6 @@ def as_called(case, attention=jax_fmha.attention):
             found = attention(query=swapped(query), key=swapped(key), value=swapped(value), **options)
         if not options.get("return_residual"):
             return swapped(found)
-        return swapped(found[0]), swapped(found[1][..., None])[..., 0]
+        return swapped(found[0]), swapped(found[1][..., None])[..., 0], *found[2:]
 
     return call

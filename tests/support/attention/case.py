@@ -45,10 +45,12 @@ class Case:
     )  # The options to differentiate by, if they are given.
     mods: str | int | None = None  # As `functions.functions` takes it. Float tables are differentiated by.
     traced_scale: bool = False
+    more_biases: tuple[tuple[str, str], ...] = ()  # The axes and dtype of each. `bias` is then a tuple.
     # These say how the call is made, and change no input or result; see `calls.as_called`.
     layout: str = "BTNH"
     qkv: bool = False
     traced_window: str = ""  # Which sides: "l", "r" or "lr".
+    max_score: bool = False  # Whether that result is asked for too.
 
     def __str__(self):
         changed = [f for f in dataclasses.fields(self)[4:] if getattr(self, f.name) != f.default]
@@ -57,7 +59,8 @@ class Case:
 
     @property
     def seed(self):
-        return zlib.crc32(str(dataclasses.replace(self, layout="BTNH", qkv=False, traced_window="")).encode())
+        plain = dataclasses.replace(self, layout="BTNH", qkv=False, traced_window="", max_score=False)
+        return zlib.crc32(str(plain).encode())
 
     @property
     def multiplications(self):
@@ -97,14 +100,14 @@ class Case:
     def _shape(self, axes):
         return arrays.shape_with(axes, self.batch, self.heads[0], self.queries, self.keys)
 
-    def _bias(self, rng):
+    def _bias(self, rng, axes, dtype):
         """NaN wherever it is read only past a length."""
-        shape, (queries, keys) = self._shape(self.bias), self._padding()
+        shape, (queries, keys) = self._shape(axes), self._padding()
         padding = queries[..., None, :, None] | keys[..., None, None, :]
         sizes = (1,) * (padding.ndim - len(shape)) + shape
         unread = padding.all(tuple(axis for axis, size in enumerate(sizes) if size == 1), keepdims=True)
         bias = np.where(unread, np.nan, rng.standard_normal(sizes, np.float32))
-        return bias.reshape(shape).astype(jnp.dtype(self.bias_dtype or self.dtype))
+        return bias.reshape(shape).astype(jnp.dtype(dtype or self.dtype))
 
     def options(self):
         """The keywords of `attention` that decide its results."""
@@ -118,7 +121,9 @@ class Case:
             ends = -(self.queries // 3), self.keys - self.queries // 2
             found["query_offset"] = np.asarray(rng.integers(min(ends), max(ends) + 1, self.batch), np.int32)
         if self.bias is not None:
-            found["bias"] = self._bias(rng)
+            found["bias"] = self._bias(rng, self.bias, self.bias_dtype)
+        if self.more_biases:
+            found["bias"] = found["bias"], *(self._bias(rng, *each) for each in self.more_biases)
         if self.mask is not None:
             found["mask"] = np.asarray(arrays.mask(rng, self._shape(self.mask)))
         if self.segments:

@@ -76,6 +76,14 @@ def with_storage(rng, case):
     return dataclasses.replace(case, layout=rng.choice(["BTNH", "BNTH"]), qkv=can_fuse and rng.random() < 0.7)
 
 
+def with_more_arrays(rng, case):
+    """Perhaps with the max score, and with more biases beside one. Those of keys alone are the commonest."""
+    count = 0 if case.bias is None else rng.choice([0, 0, 1, 1, 2, 3])
+    dtypes = "bfloat16", "float16", "float32"
+    more = tuple((rng.choice([rng.choice(AXES), "abs"]), rng.choice(dtypes)) for _ in range(count))
+    return dataclasses.replace(case, more_biases=more, max_score=rng.random() < 0.5)
+
+
 def features_of(case):
     lengths = {"query_lengths": "q" in case.lengths, "key_lengths": "k" in case.lengths}
     plain = Case(case.queries, case.keys)
@@ -88,6 +96,7 @@ HEAD_DIMS = [(64, None), (128, None), (256, None), (64, None), (128, None), (72,
 def drawn(seed, count, head_dims=HEAD_DIMS):
     """Every other case is long enough for tiles to be skipped. Some have few features, and some most."""
     rng, of_calls = random.Random(seed), random.Random(f"calls {seed}")
+    of_arrays = random.Random(f"arrays {seed}")
     for i in range(count):
         share = (0.75, 0.5, 0.25)[i % 3]
         features = {name for name in FEATURES if rng.random() < share}
@@ -102,4 +111,4 @@ def drawn(seed, count, head_dims=HEAD_DIMS):
         if "window" in features:
             fixed["traced_window"] = of_calls.choice(["", "", "", "l", "r", "lr"])
         case = with_features(rng, features, i % 2 == 0, head_dim=head_dim, value_dim=value_dim, **fixed)
-        yield with_storage(of_calls, case)
+        yield with_more_arrays(of_arrays, with_storage(of_calls, case))

@@ -24,6 +24,13 @@ def unbroadcast(x, shape):
     return x.sum(tuple(axis for axis, size in enumerate(sizes) if size == 1)).reshape(shape)
 
 
+def with_biases_apart(named, name="bias"):
+    """A tuple under that name becomes `name`, `name1` and so on."""
+    if not isinstance(named.get(name), tuple):
+        return named
+    return named | {f"{name}{i or ''}": x for i, x in enumerate(named[name])}
+
+
 def _visible(distances, mask, is_causal, window, segment_ids):
     visible = np.True_ if mask is None else np.asarray(mask)
     if is_causal:
@@ -113,8 +120,10 @@ def dense_attention(
     if alibi_slopes is not None:
         alibi = -np.abs(distances).astype(working)
         scores = inner(scores + alibi_slopes.astype(working)[..., None, None] * alibi, alibi_slopes)
-    if bias is not None:
-        scores = inner(scores + bias.astype(working), bias)
+    biases = {} if bias is None else with_biases_apart({"bias": bias})
+    if biases:
+        widest = max(biases.values(), key=lambda x: x.dtype.itemsize)
+        scores = inner(scores + sum(x.astype(working) for x in biases.values()), widest)
     visible = _visible(distances, mask, is_causal, local_window_size, segment_ids)
     visible = visible & real_queries & transposed(real_keys)
     if mask_mod is not None:
@@ -155,6 +164,7 @@ def dense_attention(
     results = {
         "output": by_head(rounded(product(kept_weights, v))),
         "residual": by_head(top + np.log(total))[..., 0],
+        "max_score": scores.max((-2, -1), initial=-np.inf),
         "d_query": by_head(rounded(product(d_products, k))),
         "d_key": by_head(rounded(over_group(product(transposed(d_products), q)))),
         "d_value": by_head(rounded(over_group(product(transposed(kept_weights), d_o)))),
@@ -167,8 +177,8 @@ def dense_attention(
 
     if isinstance(given_scale, np.ndarray):
         add_gradient("d_scale", given_scale, d_uncapped * np.where(visible, products, 0))
-    if bias is not None:
-        add_gradient("d_bias", bias, d_scores, more_axes=())
+    for name, x in biases.items():
+        add_gradient(f"d_{name}", x, d_scores, more_axes=())
     if alibi_slopes is not None:
         add_gradient("d_alibi_slopes", alibi_slopes, d_scores * alibi)
     if sinks is not None:

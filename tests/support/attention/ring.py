@@ -17,6 +17,9 @@ def in_a_ring(query, key, value, *, mode="manual", **options):
     def local(query, key, value, own):
         return jax_fmha.ring_attention(query, key, value, axis_name="sequence", **options | own)
 
-    return jax.shard_map(local, mesh=mesh, in_specs=(rows, rows, rows, specs), out_specs=rows)(
+    results = rows
+    if options.get("return_max_score"):
+        results = *[rows] * (1 + options.get("return_residual", False)), jax.P()
+    return jax.shard_map(local, mesh=mesh, in_specs=(rows, rows, rows, specs), out_specs=results)(
         query, key, value, arrays
     )

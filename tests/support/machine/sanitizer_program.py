@@ -28,6 +28,7 @@ OPTIONS = [
     Case(200, 136, heads=(4, 2), bias="nts", mask="bts", lengths="qk", offset="each", sinks=True, alibi=True),
     Case(150, 277, 128, bias="bts", bias_dtype="float32", segments="shuffled", softcap=5.0, dropout=0.2),
     Case(150, 140, mods="every-index", traced_scale=True),
+    Case(150, 136, 32, bias="bs", more_biases=(("nts", "bfloat16"), ("s", "float32")), max_score=True),
 ]
 # Strides, with and without ragged tensor maps, and a traced window.
 STORED = [
@@ -36,7 +37,20 @@ STORED = [
     Case(113, 203, 72, value_dim=200, is_causal=True, layout="BNTH"),
 ]
 # Packed heads and split keys, together and in pages.
-SHORT = [Case(3, 480, 72, heads=(6, 2), is_causal=True, lengths="k", offset="each", mask="bnts", sinks=True)]
+SHORT = [
+    Case(
+        3,
+        480,
+        72,
+        heads=(6, 2),
+        is_causal=True,
+        lengths="k",
+        offset="each",
+        mask="bnts",
+        sinks=True,
+        max_score=True,
+    )
+]
 # Split-K, and tails on every side.
 PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]
 
@@ -48,17 +62,24 @@ def program(forced):
 
     def both_passes(case, inputs, options):
         def attend(query, key, value, moving):
-            return as_called(case)(
-                query, key, value, **functions.closed(options | moving), implementation=f"cuda:{forced}"
+            fixed = {"return_residual": True, "return_max_score": case.max_score}
+            output, _, *max_score = as_called(case)(
+                query,
+                key,
+                value,
+                **functions.closed(options | moving),
+                **fixed,
+                implementation=f"cuda:{forced}",
             )
+            return output, [x.clip(0) for x in max_score]  # An example may see no key.
 
         moving = {
             name: options[name]
             for name in ("bias", "scale", "table_weights", "table_gates")
             if name in options
         }
-        output, pull_back = jax.vjp(attend, *inputs[:3], moving)
-        return output, *pull_back(inputs[3])
+        output, pull_back, max_score = jax.vjp(attend, *inputs[:3], moving, has_aux=True)
+        return output, max_score, *pull_back(inputs[3])
 
     def product(x, weight, bias, d_y):
         multiply = functools.partial(jax_fmha.quantized_matmul, implementation=f"cuda:{forced}")

@@ -22,8 +22,9 @@ void check_limits(const AttentionProblem& p) {
   };
   require(std::min({p.batches, p.queries, p.keys, p.query_heads, p.key_heads, p.head_dim, p.value_dim}) > 0,
           "the CUDA kernels take no empty array");
-  require(std::max(p.dtype, p.features.bias.dtype) <= DType::kFloat32,
-          "attention takes float16, bfloat16 and float32");
+  DType widest = p.dtype;
+  for (const BiasFormat& bias : p.features.bias.of) widest = std::max(widest, bias.dtype);
+  require(widest <= DType::kFloat32, "attention takes float16, bfloat16 and float32");
   require(p.query_heads % p.key_heads == 0, "the query heads must be a multiple of the key heads");
   require(p.page_size >= 0 && p.page_size % kPageSizeStep == 0,
           "the page size must be a multiple of " + to_string(kPageSizeStep));
@@ -66,11 +67,11 @@ void AttentionProblem::require_scratch(i64 bytes) const {
 
 BiasFormat bias_format(const PairShape& shape, DType dtype) {
   const int run = shape.keys % 8 == 0 && dtype != DType::kFloat32 ? 8 : shape.keys % 2 == 0 ? 2 : 1;
-  return {true, dtype, shape.queries > 1, shape.keys > 1, run, 0};
+  return {true, dtype, shape.queries > 1, shape.keys > 1, run, false};
 }
 
 bool AttentionProblem::may_stage_bias() const {
-  return features.bias.run == 8 && features.bias.by_query && misaligned == Misaligned::kNone;
+  return features.bias.stageable() >= 0 && misaligned == Misaligned::kNone;
 }
 
 int AttentionProblem::packed_gqa_heads() const {
@@ -83,7 +84,7 @@ int AttentionProblem::packed_gqa_heads() const {
 Features AttentionProblem::backward_features(Pass pass) const {
   Features used = features;
   used.sinks = false;  // The LSE includes them.
-  used.bias_gradient &= pass.query_gradient;
+  for (BiasFormat& bias : used.bias.of) bias.gradient &= pass.query_gradient;
   used.mods.gradient_reads *= pass.query_gradient;
   used.centers_keys &= pass.query_gradient;
   used.scale_gradient &= pass.gives_shift_gradient();

@@ -40,7 +40,7 @@ struct AttentionProblem {
   bool full_precision;  // No TF32.
   std::string forced;   // The family or the atom that `implementation` names.
   Features features;
-  PairShape mask, bias;
+  PairShape mask;
   ModCode mods;
   Misaligned misaligned;
   // The program fixed these when it was lowered, and a plan must keep to them.
@@ -62,7 +62,7 @@ struct AttentionProblem {
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
   void require_scratch(i64 bytes) const;
   Band band() const;
-  bool may_stage_bias() const;  // Whether TMA can copy its blocks.
+  bool may_stage_bias() const;  // Whether TMA can copy the blocks of one.
   int packed_gqa_heads() const;
   Features backward_features(Pass pass) const;  // A kernel is compiled only for what it uses.
 };
