@@ -119,6 +119,20 @@ def _scanned(case: Case) -> dict[str, Contender]:
     }
 
 
+def _two_biases(case: Case, trains_both: bool = False) -> dict[str, Contender]:
+    """AlphaFold's: one for each pair, which the batch shares, and one that masks each example's keys."""
+
+    def attend(query: Array, key: Array, value: Array, *biases: Array, is_causal: bool) -> Array:
+        return jax_fmha.attention(query, key, value, biases, is_causal=is_causal)
+
+    def train_first(attend: Attend, *operands: Array) -> Sequence[Array]:
+        return _train(lambda *trained: attend(*trained, operands[-1]), *operands[:-1])
+
+    shapes = *_shapes(case), (case.batch, 1, 1, case.length)
+    ours = Contender(_train if trains_both else train_first, shapes, attend)
+    return {OURS: ours, "one-bias": _training(case)}
+
+
 def _jvp(case: Case) -> dict[str, Contender]:
     def jvp(attend: Attend, *operands: Array) -> Sequence[Array]:
         return jax.jvp(attend, operands[:3], operands[3:])
@@ -135,6 +149,11 @@ WORKLOADS = [
     Workload(Case(1, 8192, 8, 4, 512, causal=True, label="wide"), _beside_xla),
     Workload(Case(16, 1024, 16, 16, 128, causal=True, label="BNTH"), _heads_first),
     Workload(Case(32, 1024, 16, 16, 64, causal=False, label="jvp"), _jvp),
+    Workload(Case(384, 384, 4, 4, 32, causal=False, label="two-biases", bias=True), _two_biases),
+    Workload(
+        Case(384, 384, 4, 4, 32, causal=False, label="two-trained-biases", bias=True),
+        functools.partial(_two_biases, trains_both=True),
+    ),
     Workload(Case(8192, 49, 3, 3, 32, causal=False, label="Swin", bias=True), _beside_xla),
     Workload(Case(4096, 16, 12, 12, 64, causal=False, label="short"), _beside_xla),
 ]
