@@ -142,6 +142,24 @@ def _jvp(case: Case) -> dict[str, Contender]:
     return _and_xla(Contender(jvp, shapes * 2, jax_fmha.attention)) | {"forward": forward}
 
 
+def _max_score(case: Case) -> dict[str, Contender]:
+    def train(attend: Attend, d_output: Array, *operands: Array) -> Sequence[Array]:
+        output, pull_back, max_score = jax.vjp(attend, *operands, has_aux=True)
+        return output, *pull_back(d_output), max_score
+
+    def with_max(query: Array, key: Array, value: Array, is_causal: bool) -> tuple[Array, Array]:
+        def largest(head: Array) -> Array:
+            scores = query[:, :, head] @ key[:, :, head * case.key_heads // case.query_heads].mT
+            visible = jnp.tri(case.length, dtype=bool) | (not is_causal)
+            return jnp.where(visible, scores, -jnp.inf).max((1, 2)) * case.head_dim**-0.5
+
+        max_score = jax.lax.map(largest, jnp.arange(case.query_heads)).T
+        return formula(query, key, value, is_causal=is_causal), max_score
+
+    attend = functools.partial(jax_fmha.attention, return_max_score=True)
+    return {OURS: Contender(train, _shapes(case), attend, with_max), "plain": _training(case)}
+
+
 # A case's sizes are B, T, N, K and H.
 WORKLOADS = [
     Workload(Case(2, 8192, 8, 8, 128, causal=True, label="scan"), _scanned),
@@ -155,5 +173,6 @@ WORKLOADS = [
         functools.partial(_two_biases, trains_both=True),
     ),
     Workload(Case(8192, 49, 3, 3, 32, causal=False, label="Swin", bias=True), _beside_xla),
+    Workload(Case(4, 4096, 16, 16, 128, causal=False, label="max-score"), _max_score),
     Workload(Case(4096, 16, 12, 12, 64, causal=False, label="short"), _beside_xla),
 ]
