@@ -26,7 +26,7 @@ def _largest_errors_of_tables(exact_terms, plain_terms):
 def violations(case, inputs, results, **options):
     """How each result breaks the rule: its largest error may be twice the plain formula's, plus a floor.
     `options` are keywords of `attention`, in place of the case's own."""
-    options = case.options() | options
+    options = case.options() | options | {"return_max_score": case.max_score}
     scale = options.get("scale", case.head_dim**-0.5)
     tf32 = case.dtype == "float32" and case.precision != "highest"
     with np.errstate(all="ignore"):

@@ -21,7 +21,7 @@ asking = functools.partial(Case, head_dim=16, max_score=True)
 
 def assert_exact(got, inputs, options):
     with np.errstate(all="ignore"):
-        want = dense_attention(*inputs, **options, dtype=np.float64)["max_score"]
+        want = dense_attention(*inputs, **options, dtype=np.float64, return_max_score=True)["max_score"]
     assert got.dtype == np.float32
     np.testing.assert_allclose(got, want, 2e-6, equal_nan=False)
 

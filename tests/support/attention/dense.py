@@ -73,6 +73,7 @@ def dense_attention(
     broadcast_dropout=False,
     score_mod=None,
     mask_mod=None,
+    return_max_score=False,
     first_row=0,
     with_terms=False,
     **tables,
@@ -164,11 +165,12 @@ def dense_attention(
     results = {
         "output": by_head(rounded(product(kept_weights, v))),
         "residual": by_head(top + np.log(total))[..., 0],
-        "max_score": scores.max((-2, -1), initial=-np.inf),
         "d_query": by_head(rounded(product(d_products, k))),
         "d_key": by_head(rounded(over_group(product(transposed(d_products), q)))),
         "d_value": by_head(rounded(over_group(product(transposed(kept_weights), d_o)))),
     }
+    if return_max_score:
+        results["max_score"] = scores.max((-2, -1), initial=-np.inf)
     terms = {}
 
     def add_gradient(name, option, summands, more_axes=(1, 1)):
