@@ -22,12 +22,18 @@ FMHA_DEVICE void store_delta(const BackwardScratch& scratch, int batch, int head
 }
 
 // Padding, and a query that saw no key, have an LSE of -inf, and get weights of zero.
+FMHA_DEVICE float lse_in_base_2(float lse) {
+  return lse == -ptx::infinity() ? ptx::infinity() : lse * kLog2E;
+}
+FMHA_DEVICE bool is_large_lse(float lse) {
+  return lse != -ptx::infinity() && fabsf(lse * kLog2E) > kLargestPlainScore;
+}
+
 FMHA_DEVICE void store_lse(const BackwardScratch& scratch, int batch, int head, int query, float lse,
                            float scale) {
   const bool no_keys = lse == -ptx::infinity();
-  if (!no_keys && fabsf(lse * kLog2E) > kLargestPlainScore) scratch.header->has_large_scores = true;
-  scratch.lse_delta_of(batch, head)[lse_delta::offset(lse_delta::kLse, query)] =
-      no_keys ? ptx::infinity() : lse * kLog2E;
+  if (is_large_lse(lse)) scratch.header->has_large_scores = true;
+  scratch.lse_delta_of(batch, head)[lse_delta::offset(lse_delta::kLse, query)] = lse_in_base_2(lse);
   if (scratch.all_addends)
     store_addend(scratch, batch, head, query, lse_delta::kLse, -(no_keys ? 0x1p100f : lse) / scale);
 }
