@@ -61,6 +61,21 @@ FMHA_DEVICE void warp_mma(Accumulator<kN> (&acc)[kTiles], const FragmentA<kType,
   warp_mma_of<Mma, kK, kK>(acc, [&](int tile, int k) { return Mma::load_a(a[tile], k); }, b);
 }
 
+// Writes a warp's 16 rows to shared memory, for other warps' GEMMs.
+template <DType kType, int kRows, int kColumns>
+FMHA_DEVICE void store_fragment(StagedTile<kType, kRows> to, const FragmentA<kType, kColumns>& from) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) {
+    char* pair =
+        to.from(i % 2 * 8, i / 2 * 8).cell(fragment::row(ptx::lane(), 0), fragment::column(ptx::lane(), 0));
+    if constexpr (kType == DType::kFloat32) {
+      *reinterpret_cast<Vector<float, 2>*>(pair) = {from.x[2 * i], from.x[2 * i + 1]};
+    } else {
+      *reinterpret_cast<u32*>(pair) = from.x[i];
+    }
+  }
+}
+
 // The A and B fragments of one K step, loaded ahead of their MMAs. The atom must not `rearrange`.
 template <class Mma, int kTiles, int kN, class A, class B>
 class MmaFragments {

@@ -24,14 +24,8 @@ class WarpDqAccumulator {
   FMHA_DEVICE void store_dS(const FragmentA<kTiling.dtype, kBlockRows> (&dS)[kTiles]) const {
     const Tile own_rows = dS_.from(warp_ * kWarpRows, 0).rebased();
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-#pragma unroll
-      for (int i = 0; i < kBlockRows / 4; ++i) {
-        const Tile eight_by_eight = own_rows.from(tile * fragment::kWarpRows + i % 2 * 8, i / 2 * 8);
-        char* pair = eight_by_eight.cell(fragment::row(ptx::lane(), 0), fragment::column(ptx::lane(), 0));
-        *reinterpret_cast<u32*>(pair) = dS[tile].x[i];
-      }
-    }
+    for (int tile = 0; tile < kTiles; ++tile)
+      store_fragment(own_rows.from(tile * fragment::kWarpRows, 0), dS[tile]);
   }
 
   // All warps call this, after `store_dS`. They must meet at another barrier before they write again.
