@@ -49,6 +49,7 @@ void bind_planner(nb::module_& m) {
       .def_ro("shared_bytes", &KernelPlan::shared_bytes);
   m.attr("UNLIMITED_WINDOW") = Band::kUnlimited;
   m.attr("MAX_LENGTH") = kMaxLength;
+  m.attr("ALWAYS_SHORT") = kAlwaysShort;
   m.attr("PAGE_SIZE_STEP") = kPageSizeStep;
   m.def("forcible_names", &forcible_names);
   m.def("described_devices", &described_devices, nb::rv_policy::copy);

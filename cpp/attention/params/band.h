@@ -7,6 +7,8 @@ namespace fmha {
 
 // Keeps every sum in `Band` inside an int.
 constexpr int kMaxLength = 1 << 29;
+// With 16-bit values, and no length or head dim above this, every GPU has room for the short backward pass.
+constexpr int kAlwaysShort = 64;
 
 // The blocks of `width` columns that overlap `columns`.
 FMHA_CONSTEXPR Span blocks_touching(Span columns, int width) {
