@@ -192,7 +192,8 @@ def legal_problems():
         key_heads = size(3)
         for dtype in ("float16", "bfloat16", "float32"):
             keys = rng.choice([size(14), 8 * size(11)])  # A bias is staged only where its rows are aligned.
-            shape = batches, heads, queries, keys = size(3), key_heads * size(3), size(14), keys
+            queries, keys = (size(7), size(7)) if rng.random() < 0.2 else (size(14), keys)  # The short pass.
+            shape = batches, heads, queries, keys = size(3), key_heads * size(3), queries, keys
             yield plans.problem(
                 dtype, head_dim, value_dim=value_dim, batches=batches, queries=queries, keys=keys,
                 key_heads=key_heads, query_heads=heads, causal=rng.random() < 0.5,
@@ -209,6 +210,9 @@ def test_every_legal_problem_gets_a_plan_that_fits(name):
         for kernel in (*plans.kernels(problem, device), *plans.shift_kernels(problem, device)):
             assert kernel.shared_bytes <= device.shared_bytes_per_block
             assert kernel.blocks > 0 and 0 < kernel.threads <= 1024
+        sizes = problem.queries, problem.keys, problem.head_dim, problem.value_dim
+        if problem.dtype != "float32" and max(sizes) <= _extension.ALWAYS_SHORT:
+            assert plans.backward_kernels(problem, device)[-1].name == "attention_backward_short"
 
 
 @pytest.mark.parametrize("name", plans.DEVICES)

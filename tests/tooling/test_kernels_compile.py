@@ -150,6 +150,28 @@ def test_decoding_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
 
+def short_requests():
+    shared_bias = plans.extras(bias=(1, 16, 49, 49), bias_gradient=True)
+    for device, dtype, length, head_dim, fields in [
+        ("sm_90", "bfloat16", 49, 32, {"extras": shared_bias}),
+        ("sm_90", "float16", 16, 64, {}),
+        ("sm_90", "bfloat16", 64, 128, {"key_heads": 4}),
+        ("sm_80", "bfloat16", 128, 64, {"extras": plans.extras(softcap=True, dropout=True)}),
+        ("sm_86", "float32", 32, 64, {}),
+        ("sm_75", "float16", 64, 64, {}),
+        ("sm_70", "float16", 49, 32, {"extras": shared_bias}),
+        ("sm_61", "bfloat16", 8, 64, {"key_heads": 4}),
+    ]:
+        yield device, dtype, head_dim, fields | {"queries": length, "keys": length}
+
+
+@pytest.mark.parametrize("kernel", distinct(short_requests()))
+@pytest.mark.exhaustive_for("sm_80", "sm_86", "sm_75", "sm_70", "sm_61")
+@pytest.mark.slow_except("sm_90 and bfloat16-32")
+def test_short_problem_keeps_its_tiles_in_registers(kernel, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path)) <= 64
+
+
 @pytest.mark.parametrize(
     ("device", "which", "queries"),
     [("sm_90", "every-index", 4096), ("sm_90", 3, 4096), ("sm_86", 1, 4096), ("sm_70", 2, 4)],

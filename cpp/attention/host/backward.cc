@@ -40,22 +40,24 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
       .all_dq_accum = reinterpret_cast<float*>(memory + plan.layout.dq_accum.value),
       .heads = int(problem.query_heads),
       .padded_queries = plan.padded_queries};
-  runtime::clear_bytes(scratch.header, plan.layout.lse_delta.value, given.stream);
-  launch(plan.prepare, given.stream,
-         PrepareParams{.output = given["output"].data,
-                       .output_gradient = given["d_output"].data,
-                       .output_extents = given["output"].extents(),
-                       .output_batches = given.batches_of(given["output"]),
-                       .output_gradient_batches = given.batches_of(given["d_output"]),
-                       .lse = given["lse"].as<float>(),
-                       .lse_gradient = given["d_lse"].as<float>(),
-                       .scratch = scratch,
-                       .queries = int(problem.queries),
-                       .scale = attributes.scale,
-                       .kept_scale = attributes.kept_scale,
-                       .scales = extras.scales,
-                       .key_flags = key_flags,
-                       .flag_count = key_flags ? int(problem.batches * problem.key_heads) : 0});
+  if (plan.prepare) {
+    runtime::clear_bytes(scratch.header, plan.layout.lse_delta.value, given.stream);
+    launch(*plan.prepare, given.stream,
+           PrepareParams{.output = given["output"].data,
+                         .output_gradient = given["d_output"].data,
+                         .output_extents = given["output"].extents(),
+                         .output_batches = given.batches_of(given["output"]),
+                         .output_gradient_batches = given.batches_of(given["d_output"]),
+                         .lse = given["lse"].as<float>(),
+                         .lse_gradient = given["d_lse"].as<float>(),
+                         .scratch = scratch,
+                         .queries = int(problem.queries),
+                         .scale = attributes.scale,
+                         .kept_scale = attributes.kept_scale,
+                         .scales = extras.scales,
+                         .key_flags = key_flags,
+                         .flag_count = key_flags ? int(problem.batches * problem.key_heads) : 0});
+  }
 
   const Side queries = given.query_side(given["d_output"], problem.features.bounds), keys = given.key_side();
   u32* tile_counter = scratch.header->tile_counters;
@@ -83,9 +85,18 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
                           .key_flags = key_flags,
                           .key_heads = int(problem.key_heads),
                           .lse_gradient = given["d_lse"].as<float>()};
-    family_of(plan.choice)
-        .launch_backward({given, scheduled, pass, stationary, streamed, job,
-                          scheduled.uses_tile_counter ? tile_counter++ : nullptr});
+    const BackwardLaunch launched{given,
+                                  scheduled,
+                                  pass,
+                                  stationary,
+                                  streamed,
+                                  job,
+                                  scheduled.uses_tile_counter ? tile_counter++ : nullptr};
+    if (plan.is_short()) {
+      family_of(plan.choice).launch_short_backward(launched, gradients.key, gradients.key_extents);
+    } else {
+      family_of(plan.choice).launch_backward(launched);
+    }
   }
 
   if (plan.finish) {
@@ -140,6 +151,11 @@ void attention_backward(Call& call) {
     problem.features.bias.of[i].gradient = d_biases[i].present();
     problem.allow(given.batches_of(d_biases[i]));
   }
+  const auto is_per_example = [&](const Array& x) {
+    return x.present() && given.batches_of(x).batches() == problem.batches;
+  };
+  problem.shares_bias_gradients =
+      std::ranges::any_of(d_biases, &Array::present) && std::ranges::none_of(d_biases, is_per_example);
   for (const Array& d_table : d_tables) problem.allow(given.batches_of(d_table, 2));
   if (call.dry_run) problem.batches = ceil_div(Size(problem.batches), call.dry_run->devices).value;
   const BackwardPlan* plan = plan_to_launch<plan_backward>(call, problem);

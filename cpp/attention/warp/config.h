@@ -18,7 +18,8 @@ struct WarpForwardConfig {
   Features features;
   int page_size;  // Zero unless the KV cache is paged.
   bool split_kv;
-  FMHA_FIELDS(WarpForwardConfig, tiling, qk, value_dim, slice, features, page_size, split_kv);
+  bool one_block;  // It holds all the keys, in one chunk. So there is no loop, and V is loaded along with K.
+  FMHA_FIELDS(WarpForwardConfig, tiling, qk, value_dim, slice, features, page_size, split_kv, one_block);
 
   // Packed GQA heads need not divide the tile, since there is then only one tile.
   FMHA_CONSTEXPR int tile_queries() const { return tiling.stationary_rows() / features.packed_gqa_heads; }
@@ -96,6 +97,45 @@ struct WarpBackwardParams {
   const void *stationary_qk, *stationary_vdo, *streamed_qk, *streamed_vdo;
   SideExtents stationary_extents, streamed_extents;
   BackwardJob job;
+};
+
+struct WarpShortConfig {
+  DType dtype;
+  Atom atom;
+  int queries, keys;  // Padded.
+  int head_dim, value_dim;
+  bool grouped;             // Several query heads share a key head.
+  bool sums_bias_gradient;  // In registers, over a thread block's examples.
+  Features features;
+  FMHA_FIELDS(WarpShortConfig, dtype, atom, queries, keys, head_dim, value_dim, grouped, sums_bias_gradient,
+              features);
+
+  FMHA_CONSTEXPR int first_bias_gradient() const {
+    int i = 0;
+    while (i + 1 < BiasFeatures::kMost && !features.bias.of[i].gradient) ++i;
+    return i;
+  }
+
+  enum Tile { kQ, kDo, kK, kV, kP, kDs, kTiles };  // In shared memory.
+
+  FMHA_CONSTEXPR int offset_of(Tile tile) const {
+    const int rows[] = {queries, queries, keys, keys, queries, queries};
+    const int columns[] = {head_dim, value_dim, head_dim, value_dim, keys, keys};
+    int offset = 0;
+    for (int i = 0; i < tile; ++i) offset += swizzle::tile_bytes(rows[i], columns[i], bytes_of(dtype));
+    return offset;
+  }
+  FMHA_CONSTEXPR int shared_bytes() const { return offset_of(kTiles); }
+  FMHA_CONSTEXPR int threads() const { return greatest(queries, keys) / fragment::kWarpRows * kWarpSize; }
+};
+
+struct WarpShortParams {
+  const void *query, *output_gradient, *key, *value;
+  SideExtents query_extents, key_extents;
+  BackwardJob job;  // As for a pass with Q stationary.
+  void* key_gradient;
+  Extents key_gradient_extents;  // And dV's.
+  int batches, examples;         // In all, and for each thread block.
 };
 
 }  // namespace fmha

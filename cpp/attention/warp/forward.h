@@ -20,10 +20,11 @@ class ForwardWarp {
                        kHeads = kFeatures.packed_gqa_heads;
   static constexpr int kTileRows = kTiling.stationary_rows(), kTileQueries = kConfig.tile_queries();
   static constexpr int kWarpRows = kTiling.warp_rows(), kSlices = kConfig.slices();
-  static constexpr int kStagesOffset = kConfig.qk.resident_bytes(kTiling);
+  static constexpr int kStagesOffset = kConfig.qk.resident_bytes(kTiling),
+                       kStageBytes = kConfig.stage_bytes();
   static constexpr int kHeadDim = kConfig.qk.dim, kValueDim = kConfig.value_dim,
                        kPageSize = kConfig.page_size;
-  static constexpr bool kSplitKv = kConfig.split_kv;
+  static constexpr bool kSplitKv = kConfig.split_kv, kOneBlock = kConfig.one_block;
 
   using Softmax = OnlineSoftmax<kType, ScoreFragment<kFeatures, kBlockKeys>, kTiling.atom == Atom::kTf32>;
   using ValueTile = StagedTile<kType, kBlockKeys>;
@@ -93,7 +94,9 @@ class ForwardWarp {
 
   FMHA_DEVICE void mainloop() const {
     const auto blocks = job_.blocks_of<kFeatures>(work_, kTileQueries, kBlockKeys);
-    const Span positions = kSplitKv ? split_.blocks_among(blocks.positions) : blocks.positions;
+    const Span positions = kOneBlock  ? Span{0, 1}
+                           : kSplitKv ? split_.blocks_among(blocks.positions)
+                                      : blocks.positions;
     const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
     const auto keys = kv_rows<kHeadDim>(params_.key, job_.key_batches, false);
     const auto values = kv_rows<kValueDim>(params_.value, job_.value_batches, true);
@@ -102,10 +105,14 @@ class ForwardWarp {
 
     using GemmS = ChunkedGemm<kTiling, kConfig.qk, decltype(queries)>;
     const GemmS gemm_S(ptx::dynamic_shared(), queries);
-    CpAsyncPipeline<kConfig.stage_bytes()> pipeline(ptx::dynamic_shared() + kStagesOffset);
+    CpAsyncPipeline<kStageBytes> pipeline(ptx::dynamic_shared() + kStagesOffset);
+    const auto load_values = [&](char* stage, int first) {
+      ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(values.from(first), first_column_);
+    };
     if (!kSplitKv || !positions.empty()) {
       gemm_S.load_resident();
       gemm_S.load(pipeline.filling(), keys.from(first_key(positions.end - 1)));
+      if constexpr (kOneBlock) load_values(pipeline.filling() + kStageBytes, 0);
     }
 
     auto softmax = per_tile<kTiles>([&](int tile) {
@@ -121,8 +128,7 @@ class ForwardWarp {
       for (int tile = 0; tile < kTiles; ++tile) softmax.of[tile].load_ahead(block);
       typename GemmS::Acc acc_S = {};
       gemm_S.add_all_chunks(acc_S, warp_, pipeline, keys.from(block.index * kBlockKeys), [&](char* stage) {
-        ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(
-            values.from(block.index * kBlockKeys), first_column_);
+        if constexpr (!kOneBlock) load_values(stage, block.index * kBlockKeys);
       });
       const ValueTile value_tile{pipeline.advance([&](char* stage) {
         if (position > positions.begin) gemm_S.load(stage, keys.from(first_key(position - 1)));

@@ -9,7 +9,8 @@
 namespace fmha {
 namespace {
 
-constexpr int kWidest = 256;  // Columns of a chunk or a slice.
+constexpr int kWidest = 256;                                  // Columns of a chunk or a slice.
+constexpr int kMostRegisters = 256, kRegisterFile = 1 << 16;  // Of a thread, and of a multiprocessor.
 
 bool loads_16_bit_matrices(Atom atom) { return atom == Atom::kAmpere || atom == Atom::kTuring; }
 
@@ -55,15 +56,17 @@ std::vector<int> widths(DType dtype) {
   return found;
 }
 
-// A short problem's tile has only the warps that its rows and its copies need.
+int padded_rows(i64 rows) { return std::bit_ceil<u32>(round_up(rows, fragment::kWarpRows)); }
+
+// A short problem's tile has only the warps that its rows and its copies need, and its block only the keys.
 std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom atom, int slice) {
   std::vector<WarpTiling> found = tilings(problem.dtype, atom, slice, 1);
   if (!problem.is_short()) return found;
   std::erase_if(found, [](WarpTiling tiling) { return tiling.row_tiles > 1; });
   constexpr int kMostCopiers = 4, kBytesOfACopier = 8192;
   for (WarpTiling& tiling : found) {
-    tiling.warps =
-        std::bit_ceil<u32>(ceil_div(problem.queries * problem.packed_gqa_heads(), fragment::kWarpRows));
+    tiling.warps = padded_rows(problem.queries * problem.packed_gqa_heads()) / fragment::kWarpRows;
+    tiling.block_rows = least(tiling.block_rows, padded_rows(problem.keys));
     const int copiers = std::bit_floor<u32>(least(tiling.block_bytes(slice) / kBytesOfACopier, kMostCopiers));
     // The FMA atom is compute-bound, and needs the registers for warps that multiply.
     if (atom != Atom::kFma) tiling.copying_warps = greatest(copiers - tiling.warps, 0);
@@ -83,14 +86,17 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
         // A short problem is bound by reading the keys, which each slice does again.
         const bool may_run_alone = problem.is_short() && tiling.block_rows == candidates.back().block_rows;
         for (const int chunk_width : widths(problem.dtype)) {
-          const WarpForwardConfig config{
-              .tiling = tiling,
-              .qk = {head_dim, piece(head_dim, chunk_width, problem.dtype), resident},
-              .value_dim = value_dim,
-              .slice = slice,
-              .features = features,
-              .page_size = int(problem.page_size),
-              .split_kv = split_kv};
+          const Chunking qk{head_dim, piece(head_dim, chunk_width, problem.dtype), resident};
+          const WarpForwardConfig config{.tiling = tiling,
+                                         .qk = qk,
+                                         .value_dim = value_dim,
+                                         .slice = slice,
+                                         .features = features,
+                                         .page_size = int(problem.page_size),
+                                         .split_kv = split_kv,
+                                         .one_block = problem.is_short() &&
+                                                      problem.keys <= tiling.block_rows && qk.chunks() == 1 &&
+                                                      !split_kv};
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
             return config;
@@ -179,6 +185,40 @@ std::optional<TiledKernel> warp_backward(const AttentionProblem& problem, const 
   return kernel;
 }
 
+std::optional<TiledKernel> warp_short_backward(const AttentionProblem& problem, const Choice& choice) {
+  if (greatest(problem.queries, problem.keys) > kMostBackwardRows) return std::nullopt;
+  Features features = problem.backward_features({.query_gradient = true});
+  features.sinks = problem.features.sinks;
+  const int keys = padded_rows(problem.keys), head_dim = problem.head_dim, value_dim = problem.value_dim;
+  const bool grouped = problem.group() > 1, has_slopes = features.softcap || features.mods.score;
+  const bool sums_bias = problem.shares_bias_gradients && !grouped && !has_slopes;
+  const WarpShortConfig config{problem.dtype, choice.atom, padded_rows(problem.queries),
+                               keys,          head_dim,    value_dim,
+                               grouped,       sums_bias,   features};
+  // A warp holds S and dP, then dS and a slab of dQ, then dV, and then dK. With GQA those two last
+  // throughout.
+  const int for_queries = greatest((2 + has_slopes) * keys, keys + least(head_dim, swizzle::kSlabColumns));
+  const int columns =
+      grouped ? for_queries + head_dim + value_dim : std::max({for_queries, head_dim, value_dim});
+  const int accumulators = (columns + sums_bias * keys) / 2;
+  const int spare = accumulator_budget(choice.atom) - accumulators;
+  if ((spare < 0 && !is_always_short(problem)) || !fits(1, config.shared_bytes(), choice.target))
+    return std::nullopt;
+  // A thread block has one stage, so only other blocks hide its loads. Left alone, ptxas takes their
+  // registers.
+  const int registers = kMostRegisters - greatest(spare, 0);
+  return TiledKernel{.kernel = {"attention_backward_short", "attention/warp/short_backward.h",
+                                "ShortBackwardWarp", source_of(config)},
+                     .stationary_rows = config.queries,
+                     .block_rows = config.keys,
+                     .slices = 1,
+                     .threads = config.threads(),
+                     .shared_bytes = config.shared_bytes(),
+                     .resident = least(kRegisterFile / (registers * config.threads()),
+                                       choice.target.resident_blocks(config.shared_bytes())),
+                     .takes_several_examples = sums_bias};
+}
+
 void launch_warp_forward(const ForwardLaunch& given) {
   const Side &queries = given.queries, &keys = given.keys;
   launch(given.scheduled.kernel, given.call.stream,
@@ -193,6 +233,15 @@ void launch_warp_backward(const BackwardLaunch& given) {
                             stationary.extents(), streamed.extents(), given.job});
 }
 
+void launch_warp_short_backward(const BackwardLaunch& given, void* key_gradient, Extents extents) {
+  const Side &queries = given.stationary, &keys = given.streamed;
+  const int batches = given.call.problem.batches;
+  launch(given.scheduled.kernel, given.call.stream,
+         WarpShortParams{queries.qk.data, queries.vdo.data, keys.qk.data, keys.vdo.data, queries.extents(),
+                         keys.extents(), given.job, key_gradient, extents, batches,
+                         ceil_div(batches, given.job.schedule.batches)});
+}
+
 }  // namespace
 
 const AttentionFamily kWarpAttention{.family = &kWarp,
@@ -202,6 +251,8 @@ const AttentionFamily kWarpAttention{.family = &kWarp,
                                      .forward = warp_forward,
                                      .backward = warp_backward,
                                      .launch_forward = launch_warp_forward,
-                                     .launch_backward = launch_warp_backward};
+                                     .launch_backward = launch_warp_backward,
+                                     .short_backward = warp_short_backward,
+                                     .launch_short_backward = launch_warp_short_backward};
 
 }  // namespace fmha

@@ -7,9 +7,11 @@ which sums dS and so corrects delta. The kernels have two cheaper ones; see docs
 from collections.abc import Collection
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fmha import _extension
 from jax_fmha._attention import passes
 from jax_fmha._attention.autodiff import row_terms
 from jax_fmha._attention.cuda import key_center
@@ -27,6 +29,7 @@ class _Remedies(NamedTuple):
     shift_pass: bool  # For every head, as a call of its own.
     of_keys: tuple[str, ...]  # Which of key_center.py's results the main call takes.
     balances_bias: bool
+    flags_all: bool = False  # The main call makes delta exact for every head.
 
 
 def _can_balance(arrays: Shaped, name: str, options: Options) -> bool:
@@ -45,6 +48,10 @@ def _unlike_biases(arrays: Shaped, wanted: Names, options: Options) -> list[str]
     return [name for name, shape in shapes.items() if shape[-1] != 1 and any(shape[i] != 1 for i in axes)]
 
 
+def _are_short(*sizes: int) -> bool:
+    return not any(jax.export.is_symbolic_dim(size) or size > _extension.ALWAYS_SHORT for size in sizes)
+
+
 def _remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], options: Options) -> _Remedies:
     """The cheapest for these gradients. dV needs none."""
     needy = set(in_parts(wanted)) - {"d_value"}
@@ -55,6 +62,13 @@ def _remedies(uses_kernels: bool, arrays: Shaped, wanted: Collection[str], optio
     shift_pass = bool(needy - {"d_query", "d_key", *(biases if balances else ())})
     # With other slopes, the dS that multiplies K has no known row sum.
     centers = "d_query" in needy and options.has_unit_slope
+    query, value = arrays["query"], arrays["value"]
+    # A call with flags may take the short pass. That needs no remedy, and some problems get it on every GPU.
+    if needy and "d_scale" not in needy and _are_short(query.shape[-3], value.shape[-3]):
+        fits = query.dtype.itemsize == 2 and _are_short(query.shape[-1], value.shape[-1])
+        is_certain = fits and options.forced != "sm90"
+        if is_certain or shift_pass:
+            return _Remedies(False, ("key_center",) * (centers and not is_certain), False, flags_all=True)
     of_keys = ("key_center",) * centers + ("key_flags",) * (bool(needy) and not shift_pass)
     return _Remedies(shift_pass, of_keys, balances and not shift_pass)
 
@@ -85,6 +99,9 @@ def _gradients(uses_kernels: bool, arrays: Named, wanted: Names, options: Option
     if chosen.balances_bias and (unlike := _unlike_biases(arrays, wanted, options)):
         # Balancing moves an error among the rows of a sum, which is harmless only if they weigh like keys.
         of_keys["key_flags"] |= key_center.moves_weights(arrays, unlike, options).astype(jnp.uint8)
+    if chosen.flags_all:
+        *batch, _, heads, _ = arrays["key"].shape
+        of_keys["key_flags"] = jnp.ones_like(arrays["key"], jnp.uint8, shape=(*batch, 1, heads, 1))
     corrected, found = _shift_pass(uses_kernels, arrays, wanted, options) if chosen.shift_pass else ({}, {})
     if rest := tuple(name for name in wanted if name not in found):
         found |= ring.over_all_keys(

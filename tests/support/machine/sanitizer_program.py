@@ -36,8 +36,10 @@ STORED = [
     Case(300, 300, is_causal=True, qkv=True),
     Case(113, 203, 72, value_dim=200, is_causal=True, layout="BNTH"),
 ]
-# Packed heads and split keys, together and in pages.
+# The short pass, with a shared bias and with GQA. Then packed heads and split keys, together and in pages.
 SHORT = [
+    Case(49, 49, 32, batch=(5,), bias="nts"),
+    Case(9, 20, 40, heads=(4, 2), lengths="qk", mask="bts", sinks=True),
     Case(
         3,
         480,
@@ -49,7 +51,7 @@ SHORT = [
         mask="bnts",
         sinks=True,
         max_score=True,
-    )
+    ),
 ]
 # Split-K, and tails on every side.
 PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]

@@ -145,10 +145,36 @@ BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, 
   return plan;
 }
 
+// Only a call with key flags is known to have all of a row's keys, which one in a ring has not, and a dLSE
+// that no shift pass has corrected for the delta that O gives.
+std::optional<BackwardPlan> plan_short_pass(const AttentionProblem& problem, const Device& device,
+                                            const Choice& choice) {
+  const AttentionFamily& family = family_of(choice);
+  if (!family.short_backward || !problem.features.key_flags || problem.dkv_splits > 1) return std::nullopt;
+  std::optional<TiledKernel> tiled = family.short_backward(problem, choice);
+  if (!tiled) return std::nullopt;
+  BackwardPlan plan{choice, backward_layout(problem, problem.lengths(), has_full_scratch(problem))};
+  problem.require_scratch(plan.layout.bytes.value);
+  const Pass pass{.query_gradient = true};
+  tiled->kernel.definitions = problem.mods.definitions(problem.backward_features(pass).mods);
+
+  // Fewer thread blocks make fewer atomic additions, but the last wave of them is ragged.
+  constexpr int kWaves = 4;
+  const int batches = problem.batches, heads = problem.key_heads;
+  const int runs = greatest(kWaves * device.multiprocessors * tiled->resident / heads, 1);
+  const int examples = tiled->takes_several_examples ? greatest(ceil_div(batches, runs), 2) : 1;
+  const TileGrid grid{1, heads, ceil_div(batches, examples), TileGrid::Longest::kAllEqual};
+  ScheduledKernel scheduled = schedule_kernel(*tiled, grid, device, choice.target);
+  scheduled.block_mask = plan_block_mask(problem, false, tiled->stationary_rows, 1, false, choice.target);
+  plan.passes.push_back({pass, scheduled});
+  return plan;
+}
+
 }  // namespace
 
 std::vector<KernelPlan> BackwardPlan::kernels() const {
-  std::vector<KernelPlan> all{prepare};
+  std::vector<KernelPlan> all;
+  if (prepare) all.push_back(*prepare);
   for (const BackwardPass& pass : passes)
     std::ranges::copy(pass.scheduled.kernels(), std::back_inserter(all));
   if (finish) all.push_back(*finish);
@@ -158,6 +184,7 @@ std::vector<KernelPlan> BackwardPlan::kernels() const {
 // Few key tiles with long main loops (MQA, or few keys and many queries) would leave most of the GPU idle, so
 // several blocks then share a tile's queries.
 int choose_dkv_splits(const AttentionProblem& problem) {
+  if (is_always_short(problem)) return 1;
   constexpr i64 kEnoughBlocks = 256, kFewestQueriesInSplit = 1024;
   const i64 slices = ceil_div(std::max(problem.head_dim, problem.value_dim), 256);
   const i64 blocks = problem.batches * problem.key_heads * ceil_div(problem.keys, kMostBackwardRows) * slices;
@@ -186,6 +213,7 @@ bool has_full_scratch(const AttentionProblem& problem) {
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
+  if (const std::optional<BackwardPlan> plan = plan_short_pass(problem, device, choice)) return *plan;
   return plan_passes(problem, device, choice, backward_ways(problem, family_of(choice)));
 }
 

@@ -20,10 +20,11 @@ struct BackwardPlan {
   BackwardLayout layout;
   int padded_queries = 0;
   bool has_addends = false;
-  KernelPlan prepare = {};
+  std::optional<KernelPlan> prepare = {};  // The short pass has none.
   std::vector<BackwardPass> passes = {};
   std::optional<KernelPlan> finish = {};
 
+  bool is_short() const { return !prepare; }
   std::vector<KernelPlan> kernels() const;
 };
 

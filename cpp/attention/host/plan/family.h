@@ -1,6 +1,7 @@
 // The table of attention's kernel families. A family is a folder, whose host.cc defines its row.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "attention/host/plan/problem.h"
@@ -10,6 +11,12 @@ namespace fmha {
 // No backward pass has a larger stationary tile or streamed block.
 constexpr int kMostBackwardRows = 128;
 
+// Python omits the key center for such a problem, so it must get the short pass.
+inline bool is_always_short(const AttentionProblem& problem) {
+  return bytes_of(problem.dtype) == 2 &&
+         std::max({problem.queries, problem.keys, problem.head_dim, problem.value_dim}) <= kAlwaysShort;
+}
+
 // A family's kernel for a problem. It keeps a tile of one side stationary, and streams blocks of the other.
 struct TiledKernel {
   KernelClass kernel;
@@ -18,6 +25,8 @@ struct TiledKernel {
   int threads, shared_bytes;
   DqAccumLayout dq_accum = {};  // Of a backward pass that accumulates dQ.
   bool takes_addends = false;
+  int resident = 1;  // As in Placement.
+  bool takes_several_examples = false;
 };
 
 struct ForwardLaunch;
@@ -33,6 +42,10 @@ struct AttentionFamily {
   std::optional<TiledKernel> (*backward)(const AttentionProblem&, const Choice&, Pass);
   void (*launch_forward)(const ForwardLaunch&);
   void (*launch_backward)(const BackwardLaunch&);
+  // The short pass, if the family has one. A thread block has all the queries and keys of a key head, finds
+  // delta itself, and gives all three gradients. It is launched as a pass for dQ is, and told where dK goes.
+  std::optional<TiledKernel> (*short_backward)(const AttentionProblem&, const Choice&) = nullptr;
+  void (*launch_short_backward)(const BackwardLaunch&, void* key_gradient, Extents) = nullptr;
 };
 
 extern const AttentionFamily kSm90Attention, kWarpAttention;

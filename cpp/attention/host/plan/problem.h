@@ -46,6 +46,7 @@ struct AttentionProblem {
   // The program fixed these when it was lowered, and a plan must keep to them.
   i64 scratch_bytes;
   int dkv_splits = 1;  // Above 1, dK and dV are that many float32 partial sums, which the caller adds.
+  bool shares_bias_gradients = false;  // Some are wanted, and each of those is a sum over examples.
 
   auto operator<=>(const AttentionProblem&) const = default;
 
