@@ -43,7 +43,8 @@ def for_each_sharding(call: Callable[..., Result]) -> Callable[..., Result]:
         return by_shards(
             options.auto_axes,
             _costly_labels(arrays, options),
-            [(x, labels[name]) for name, x in arrays.items()],
+            # The flags may be a constant, which has no sharding.
+            [(x, labels[name]) for name, x in arrays.items() if name != "key_flags"],
             lambda axes: splits_of(arrays, options.with_axes(axes)),
             lambda axes: call(arrays, *others, options.with_axes(axes)),
         )
