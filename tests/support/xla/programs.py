@@ -58,7 +58,8 @@ def kernel_calls(text):
 def passes(text):
     """The same, without the calls that may each come once before a backward one."""
     calls = kernel_calls(text)
-    assert max(calls.pop("key_center", 0), calls.pop("shift_gradient", 0)) == calls["backward"]
+    remedies = max(calls.pop("key_center", 0), calls.pop("shift_gradient", 0))
+    assert remedies in (0, calls["backward"])  # The shortest problems need none.
     return calls
 
 
