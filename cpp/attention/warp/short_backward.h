@@ -179,9 +179,9 @@ class ShortBackwardWarp {
   }
 
   // A part common to the keys would amplify the error of rounding dS to 16 bits, so that error is multiplied
-  // by K too. A slab of columns is computed at a time, since with GQA dK and dV are in registers meanwhile.
+  // by K too. The columns are computed in pieces, since with GQA dK and dV are in registers meanwhile.
   FMHA_DEVICE void store_dQ(const Frag& frag, Scores exact, const Rounded (&dS)[1], float scale) const {
-    constexpr int kColumns = least(kQkColumns, KeyTile::kSlabColumns);
+    constexpr int kColumns = least(kQkColumns, kAtom == Atom::kFma ? 32 : KeyTile::kSlabColumns);
     constexpr bool kRounds = kType != DType::kFloat32;
     Rounded dS_lo[1];
     exact.for_each([&](float& x, int half, int slot) { x -= dS[0].get(fragment::element(half, slot)); });
@@ -191,7 +191,7 @@ class ShortBackwardWarp {
     if constexpr (kFeatures.centers_keys && kRounds) row_sums.add_rounded(dS_lo[0]);
 #pragma unroll
     for (int first = 0; first < kQkColumns; first += kColumns) {
-      // The last slab may have unwritten columns; their sums are not stored.
+      // The last piece may read unwritten columns; their sums are not stored.
       Accumulator<kColumns> acc_dQ[1] = {};
       if constexpr (kRounds) warp_mma<kAtom>(acc_dQ, dS_lo, K_.from(0, first));
       warp_mma<kAtom>(acc_dQ, dS, K_.from(0, first));
