@@ -57,6 +57,7 @@ struct Features {
 
   FMHA_CONSTEXPR bool has_block_mask() const { return segments || mask || mods.mask; }
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.count() || mods.score; }
+  FMHA_CONSTEXPR bool has_slopes() const { return softcap || mods.score; }  // As in ScoreSlopes.
 };
 
 // One batch's sequence lengths and query offset.

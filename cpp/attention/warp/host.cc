@@ -190,7 +190,7 @@ std::optional<TiledKernel> warp_short_backward(const AttentionProblem& problem, 
   Features features = problem.backward_features({.query_gradient = true});
   features.sinks = problem.features.sinks;
   const int keys = padded_rows(problem.keys), head_dim = problem.head_dim, value_dim = problem.value_dim;
-  const bool grouped = problem.group() > 1, has_slopes = features.softcap || features.mods.score;
+  const bool grouped = problem.group() > 1, has_slopes = features.has_slopes();
   const bool sums_bias = problem.shares_bias_gradients && !grouped && !has_slopes;
   const WarpShortConfig config{problem.dtype, choice.atom, padded_rows(problem.queries),
                                keys,          head_dim,    value_dim,

@@ -79,7 +79,7 @@ class ShortBackwardWarp {
     }
     return same;
   }
-  // With no softcap and no `score_mod`, pulling back only adds to the biases' gradients.
+  // With no slopes, pulling back only adds to the biases' gradients.
   FMHA_DEVICE void add_bias_sums(int batch) {
     if (has_queries())
       pull_back_scores<kType>(bias_sums_, Frag{job_.extras, batch, key_head_, first_row_}, {}, {}, true);
