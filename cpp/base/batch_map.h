@@ -39,6 +39,13 @@ struct BatchMap {
     for (const Run& run : runs) count += run.size > 1;
     return count;
   }
+  // Whether each aligned group of so many examples has one index.
+  FMHA_CONSTEXPR bool is_constant_over(int examples) const {
+    for (const Run& run : runs) {
+      if (run.size > 1 && run.repeats % examples != 0) return false;
+    }
+    return true;
+  }
   FMHA_CONSTEXPR i64 batches() const {
     i64 count = 1;
     for (const Run& run : runs) count *= run.size;

@@ -67,6 +67,9 @@ FMHA_DEVICE void cp_async_commit_and_wait() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Starts to bring an address's 32 bytes to L1.
+FMHA_DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
 // Adds one float or, from sm_90 on, two or four to global memory, each atomically.
 template <int kCount>
 FMHA_DEVICE void atomic_add(float* to, const float* x) {

@@ -66,11 +66,8 @@ class Pipeline {
     barriers_.full[state_.stage()].wait(state_.phase());
     return current();
   }
-  // For the stage after the current one.
-  FMHA_DEVICE void wait_for_next() const {
-    Pipeline next = *this;
-    next.advance(), next.wait();
-  }
+  FMHA_DEVICE Stage& next() const { return advanced().current(); }
+  FMHA_DEVICE Stage& wait_for_next() const { return advanced().wait(); }
   FMHA_DEVICE void release() {
     arrive_as_warp(barriers_.empty[state_.stage()]);
     state_.advance();
@@ -79,6 +76,11 @@ class Pipeline {
   FMHA_DEVICE void advance() { state_.advance(); }
 
  private:
+  FMHA_DEVICE Pipeline advanced() const {
+    Pipeline copy = *this;
+    return copy.advance(), copy;
+  }
+
   Stage* stages_;
   PipelineBarriers<kStages>& barriers_;
   PipelineState<kStages> state_;

@@ -23,8 +23,14 @@ struct SharedView {
   FMHA_DEVICE SharedView<kType, kCount, kColumns, kTileRows> rows(int first) const {
     return {address_over_16 + first * (swizzle::kRowBytes / 16)};
   }
-  FMHA_DEVICE SharedView<kType, kRows, swizzle::kSlabColumns, kTileRows> slab(int index) const {
-    return {address_over_16 + index * (kTileRows * swizzle::kRowBytes / 16)};
+  // `first` starts a slab.
+  template <int kCount>
+  FMHA_DEVICE SharedView<kType, kRows, kCount, kTileRows> columns(int first) const {
+    return {address_over_16 +
+            floor_div(first, swizzle::kSlabColumns) * (kTileRows * swizzle::kRowBytes / 16)};
+  }
+  FMHA_DEVICE auto slab(int index) const {
+    return columns<swizzle::kSlabColumns>(index * swizzle::kSlabColumns);
   }
   FMHA_DEVICE SharedView<kType, kRows, kColumns, kTileRows, !kTransposed> transposed() const {
     return {address_over_16};

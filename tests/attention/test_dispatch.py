@@ -59,8 +59,8 @@ def test_precision_is_read_as_jnp_dot_reads_it(precision, atom):
     [
         *((dim, dim, "sm90", "Hopper") for dim in (8, 72, 80, 96, 160, 256)),
         (192, 128, "sm90", "Hopper"),
-        (100, 100, "warp", "multiples of 8 up to 256, not 100"),
-        (64, 264, "warp", "multiples of 8 up to 256, not 264"),
+        (100, 100, "warp", "multiples of 8 up to 576, not 100"),
+        (64, 584, "warp", "multiples of 8 up to 576, not 584"),
     ],
 )
 def test_family_on_hopper(head_dim, value_dim, family, reason):
@@ -89,7 +89,7 @@ def test_forced_atom_runs_the_weakest_gpus_kernels(atom, like):
     ("device", "options", "message"),
     [
         ("sm_80", {"implementation": "cuda:sm90"}, "need compute capability 9.0, not 8.0"),
-        ("sm_90", {"implementation": "cuda:sm90", "head_dim": 20}, "multiples of 8 up to 256, not 20"),
+        ("sm_90", {"implementation": "cuda:sm90", "head_dim": 20}, "multiples of 8 up to 576, not 20"),
         ("sm_75", {"implementation": "cuda:ampere"}, "needs compute capability 8.0, and this GPU has 7.5"),
         ("sm_90", {"implementation": "cuda:volta"}, "takes only float16"),
         (

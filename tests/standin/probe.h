@@ -125,7 +125,7 @@ class Probe {
     float* sums = reinterpret_cast<float*>(next<Words>() - thread % 4);  // atomic sums:
     const float* terms = reinterpret_cast<const float*>(in_.float32.x);
     ptx::atomic_add<4>(sums, terms), ptx::atomic_add<1>(sums + 4, terms + 4);
-    ptx::atomic_add<2>(sums + 6, terms + 6);
+    ptx::prefetch(terms), ptx::atomic_add<2>(sums + 6, terms + 6);
   }
 
   FMHA_DEVICE void products() {

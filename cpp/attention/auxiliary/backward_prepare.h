@@ -18,7 +18,8 @@ class BackwardPrepare {
   using Params = PrepareParams;
 
   static FMHA_DEVICE void run(const Params& params) {
-    const BackwardScratch& scratch = params.scratch;
+    BackwardScratch scratch = params.scratch;
+    if constexpr (!kConfig.addends) scratch.all_addends = nullptr;  // So that their code is left out.
     // Last first, so that what the next kernel starts with is still in L2.
     const u32 index = ptx::block_count() - 1 - ptx::block_index();
     const u32 heads = scratch.heads, blocks = scratch.padded_queries / kQueries;

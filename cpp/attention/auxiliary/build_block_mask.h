@@ -12,7 +12,7 @@ namespace fmha {
 template <BlockMaskConfig kConfig>
 class BuildBlockMask {
   static constexpr Features kFeatures = kConfig.features;
-  static constexpr int kWarps = BlockMaskConfig::kWarps;
+  static constexpr int kWarps = BlockMaskConfig::kWarps, kAtOnce = BlockMaskConfig::kBlocksAtOnce;
   enum Finding { kSomeVisible = 1, kSomeMasked = 2 };
   using Frag = ScoreFragment<kFeatures, MaskBits::kGroupColumns, kConfig.kv_stationary>;
 
@@ -31,18 +31,30 @@ class BuildBlockMask {
     int* findings = reinterpret_cast<int*>(ptx::dynamic_shared());
     block_list::Writer writer{params.extras.block_mask.of(batch, head, tile)};
     const int warp = ptx::warp_index();
+    const Frag frag{params.extras, batch};
     Ids row_ids{};
-    if (kFeatures.segments && !blocks.empty())
-      row_ids = ids_of(Frag{params.extras, batch}.row_segments(), rows);
-    for (int first = blocks.begin; first < blocks.end; first += kWarps) {
-      const int own = first + warp;
-      const int found = own < blocks.end ? classify_block(params.extras, batch, heads, rows, row_ids, own,
-                                                          params.block_rows)
-                                         : 0;
-      if (ptx::lane() == 0) findings[warp] = found;
+    for (int first = blocks.begin; first < blocks.end; first += kAtOnce) {
+      const int count = least(blocks.end - first, kAtOnce);
+      if constexpr (kFeatures.segments) {
+        // All at once, so that no block's loads wait for L2.
+        const int end = least((first + count) * params.block_rows, frag.columns());
+        for (int column = first * params.block_rows + ptx::thread_index() * 8; column < end;
+             column += kWarps * kWarpSize * 8)
+          ptx::prefetch(frag.column_segments() + column);
+        row_ids = ids_of(frag.row_segments(), rows);
+      }
+      for (int i = warp; i < count; i += kWarps) {
+        const int found =
+            classify_block(params.extras, batch, heads, rows, row_ids, first + i, params.block_rows);
+        if (ptx::lane() == 0) findings[i] = found;
+      }
       ptx::sync_block();
-      for (int i = 0; i < kWarps && ptx::thread_index() == 0; ++i) {
-        if (findings[i] & kSomeVisible) writer.add({first + i, bool(findings[i] & kSomeMasked)});
+      for (int i = 0; i < count && warp == 0; i += kWarpSize) {
+        const int found = i + ptx::lane() < count ? findings[i + ptx::lane()] : 0;
+        const u32 visible = ptx::ballot(found & kSomeVisible), masked = ptx::ballot(found & kSomeMasked);
+        for (int j = 0; j < kWarpSize && visible >> j && ptx::lane() == 0; ++j) {
+          if (visible >> j & 1) writer.add({first + i + j, bool(masked >> j & 1)});
+        }
       }
       ptx::sync_block();
     }

@@ -61,12 +61,17 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
 
   const Side queries = given.query_side(given["d_output"], problem.features.bounds), keys = given.key_side();
   u32* tile_counter = scratch.header->tile_counters;
-  for (const auto& [pass, scheduled] : plan.passes) {
+  Extras with_block_mask;
+  const auto launch_pass = [&](const BackwardPass& planned, Span chunk) {
+    const auto& [pass, scheduled] = planned;
     const bool by_keys = pass.kv_stationary();
     const Side &stationary = by_keys ? keys : queries, &streamed = by_keys ? queries : keys;
     const Band band = by_keys ? problem.band().transposed() : problem.band();
     const u32* needed =
         problem.backward_features(pass).key_flags ? &scratch.header->has_flagged_head : nullptr;
+    if (!pass.loads_scores && chunk.begin == 0)
+      with_block_mask =
+          given.with_block_mask(extras, scheduled, band, memory + plan.layout.block_mask.value, needed);
     const BackwardJob job{.qk_gradient = by_keys ? gradients.key : gradients.query,
                           .value_gradient = gradients.value,
                           .gradient_extents = by_keys ? gradients.key_extents : gradients.query_extents,
@@ -77,26 +82,37 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
                           .splits = problem.dkv_splits,
                           .scale = attributes.scale,
                           .lse = given["lse"].as<float>(),
-                          .extras = given.with_block_mask(extras, scheduled, band,
-                                                          memory + plan.layout.block_mask.value, needed),
+                          .extras = with_block_mask,
                           .stationary_batches = stationary.batches,
                           .streamed_batches = streamed.batches,
                           .key_centers = given["key_center"].as(),
                           .key_flags = key_flags,
                           .key_heads = int(problem.key_heads),
                           .lse_gradient = given["d_lse"].as<float>()};
-    const BackwardLaunch launched{given,
-                                  scheduled,
-                                  pass,
-                                  stationary,
-                                  streamed,
-                                  job,
-                                  scheduled.uses_tile_counter ? tile_counter++ : nullptr};
+    const BackwardLaunch launched{
+        given,
+        scheduled,
+        pass,
+        stationary,
+        streamed,
+        job,
+        scheduled.uses_tile_counter ? tile_counter++ : nullptr,
+        {memory + plan.layout.scores.value, int(plan.layout.chunk_keys.value), chunk}};
     if (plan.is_short()) {
       family_of(plan.choice).launch_short_backward(launched, gradients.key, gradients.key_extents);
     } else {
       family_of(plan.choice).launch_backward(launched);
     }
+  };
+  const int blocks = ceil_div(problem.keys, kMostBackwardRows),
+            chunk = plan.layout.chunk_keys.value / kMostBackwardRows;
+  const auto chunked = std::ranges::find_if(
+      plan.passes, [](const BackwardPass& planned) { return planned.pass.stores_scores; });
+  for (const BackwardPass& planned : std::span(plan.passes.begin(), chunked))
+    launch_pass(planned, {0, blocks});
+  for (int first = 0; chunked != plan.passes.end() && first < blocks; first += chunk) {
+    for (const BackwardPass& planned : std::span(chunked, plan.passes.end()))
+      launch_pass(planned, {first, least(first + chunk, blocks)});
   }
 
   if (plan.finish) {
@@ -134,6 +150,21 @@ Gradients gradients_in(const AttentionCall& given, std::span<const Array> result
           in_qkv ? d_key.extents() : Extents::dense(problem.keys, key_heads, given.layout.heads_first)};
 }
 
+// The first bias that varies with the query and the key, and whose gradient sums only consecutive examples.
+SharedBias find_shared_bias(const AttentionCall& given, std::span<const Array> d_biases) {
+  for (int i = 0; i < given.problem.features.bias.count(); ++i) {
+    const BiasFormat& format = given.problem.features.bias.of[i];
+    if (!format.gradient || !format.by_query || !format.by_key ||
+        d_biases[i].last(3) != given.problem.query_heads)
+      continue;
+    const int examples = given.problem.batches / given.batches_of(d_biases[i]).batches();
+    if (given.batches_of(d_biases[i]).is_constant_over(examples) &&
+        given.batches_of(given.bias(i)).is_constant_over(examples))
+      return {i, examples};
+  }
+  return {};
+}
+
 // The results are dQ, dK and dV; each bias's gradient, or a placeholder if there is no bias; and each
 // table's, as [..., copy, value]. An absent one of the last two kinds is not wanted.
 void attention_backward(Call& call) {
@@ -157,6 +188,7 @@ void attention_backward(Call& call) {
   problem.shares_bias_gradients =
       std::ranges::any_of(d_biases, &Array::present) && std::ranges::none_of(d_biases, is_per_example);
   for (const Array& d_table : d_tables) problem.allow(given.batches_of(d_table, 2));
+  if (!call.is_symbolic()) problem.shared_bias = find_shared_bias(given, d_biases);
   if (call.dry_run) problem.batches = ceil_div(Size(problem.batches), call.dry_run->devices).value;
   const BackwardPlan* plan = plan_to_launch<plan_backward>(call, problem);
   if (call.dry_run) {

@@ -72,6 +72,12 @@ struct ForwardLaunch {
   void* unscaled_output;
 };
 
+struct ScoreChunk {
+  void* memory;
+  int most_keys;
+  Span blocks;  // Of kMostBackwardRows keys.
+};
+
 struct BackwardLaunch {
   const AttentionCall& call;
   const ScheduledKernel& scheduled;
@@ -79,6 +85,7 @@ struct BackwardLaunch {
   const Side &stationary, &streamed;
   BackwardJob job;
   u32* tile_counter;
+  ScoreChunk chunk;
 };
 
 }  // namespace fmha

@@ -17,11 +17,18 @@ struct Pass {
   bool in_splits;     // Several blocks share a tile's main loop, and each writes a float32 partial sum.
   bool head_by_head;  // As in Mainloop.
   bool in_order;      // Deterministic: tiles add to dQ's accumulator in the order of their keys.
-  FMHA_FIELDS(Pass, query_gradient, key_gradient, value_gradient, in_splits, head_by_head, in_order);
+  // For wide heads, the first pass computes P and dS as one for dQ would, and stores them for the others.
+  bool stores_scores, loads_scores;
+  // Whether it gives only the gradient of a bias that examples share, or leaves that to the pass that does.
+  bool sums_bias, omits_bias;
+  FMHA_FIELDS(Pass, query_gradient, key_gradient, value_gradient, in_splits, head_by_head, in_order,
+              stores_scores, loads_scores, sums_bias, omits_bias);
 
   FMHA_CONSTEXPR bool kv_stationary() const { return key_gradient || value_gradient; }
-  // With none of the three it is the shift pass, which computes each row's sum of dS; see DsRowSums.
-  FMHA_CONSTEXPR bool gives_shift_gradient() const { return !query_gradient && !kv_stationary(); }
+  // With no gradient it is the shift pass, which computes each row's sum of dS; see DsRowSums.
+  FMHA_CONSTEXPR bool gives_shift_gradient() const {
+    return !query_gradient && !kv_stationary() && !sums_bias;
+  }
   FMHA_CONSTEXPR bool needs_score_gradient() const {
     return query_gradient || key_gradient || !value_gradient;
   }
@@ -117,7 +124,8 @@ struct PrepareConfig {
   int dq_accum_dims;  // Zero when there is nothing to clear.
   Sharing sharing;
   bool dropout;  // The output is then the one before dropout's scale.
-  FMHA_FIELDS(PrepareConfig, dtype, tf32, value_dim, dq_accum_dims, sharing, dropout);
+  bool addends;
+  FMHA_FIELDS(PrepareConfig, dtype, tf32, value_dim, dq_accum_dims, sharing, dropout, addends);
 };
 
 struct PrepareParams {

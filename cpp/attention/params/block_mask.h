@@ -69,6 +69,28 @@ struct TileBlocks {
   FMHA_CONSTEXPR Block at(int position) const {
     return kHasList ? block_list::at(list, position) : Block{position, false};
   }
+
+  // The positions of those of its blocks that are in `blocks`.
+  FMHA_CONSTEXPR Span within(Span blocks) const { return {first_from(blocks.begin), first_from(blocks.end)}; }
+
+  FMHA_CONSTEXPR int first_from(int block) const {
+    Span left{positions.begin, greatest(positions.begin, positions.end)};
+    while (kHasList && !left.empty()) {
+      const int middle = left.begin + left.size() / 2;
+      left = at(middle).index < block ? Span{middle + 1, left.end} : Span{left.begin, middle};
+    }
+    return kHasList ? left.begin : clamp(block, left.begin, left.end);
+  }
+};
+
+// A whole span, which starts `by` blocks further on and wraps round.
+struct RotatedBlocks {
+  Span positions;
+  int by;
+
+  FMHA_CONSTEXPR Block at(int position) const {
+    return {position + by - (position + by >= positions.end) * positions.size(), false};
+  }
 };
 
 }  // namespace fmha

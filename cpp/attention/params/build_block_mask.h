@@ -22,7 +22,7 @@ struct PackMaskParams {
 
 // The kernel that builds the block mask, before each kernel that reads it.
 struct BlockMaskConfig {
-  static constexpr int kWarps = 16, kSharedBytes = kWarps * sizeof(int);
+  static constexpr int kWarps = 16, kBlocksAtOnce = 128, kSharedBytes = kBlocksAtOnce * sizeof(int);
 
   Features features;
   bool kv_stationary;

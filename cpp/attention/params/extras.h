@@ -56,6 +56,7 @@ struct Features {
               centers_keys, scale_gradient, key_flags, max_score, bias, mods, sharing, packed_gqa_heads);
 
   FMHA_CONSTEXPR bool has_block_mask() const { return segments || mask || mods.mask; }
+  FMHA_CONSTEXPR bool only_adds_to_scores() const { return !softcap && !mods.score; }
   FMHA_CONSTEXPR bool alters_scores() const { return softcap || alibi || bias.count() || mods.score; }
   FMHA_CONSTEXPR bool has_slopes() const { return softcap || mods.score; }  // As in ScoreSlopes.
 };

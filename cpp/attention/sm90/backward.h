@@ -70,16 +70,6 @@ class BackwardSm90 {
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes());
 
-  struct SideMapRows {
-    MapRows qk, vdo;
-
-    FMHA_DEVICE SideMapRows(const SideBatches& batches, const SideExtents& extents, int batch, int length)
-        : qk(MapRows::of<kFeatures.bounds>(batches.qk.of_operand<kFeatures.sharing>(batch), extents.qk,
-                                           length)),
-          vdo(MapRows::of<kFeatures.bounds>(batches.vdo.of_operand<kFeatures.sharing>(batch), extents.vdo,
-                                            length)) {}
-  };
-
   // What a consumer's warp keeps from tile to tile.
   struct Consumer {
     int warp, index;
@@ -94,7 +84,7 @@ class BackwardSm90 {
     int first_row;
     WarpMask<Frag> mask;
     float scale;
-    TileBlocks<kFeatures.has_block_mask()> blocks;
+    Conditional<kConfig.rotates, RotatedBlocks, TileBlocks<kFeatures.has_block_mask()>> blocks;
     Mainloop mainloop;
     MainloopState state;
     RowLseDelta lse_delta;
@@ -142,7 +132,13 @@ class BackwardSm90 {
   }
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
-    return job_.blocks_of<kFeatures, kPass>(work, kStationaryRows, kBlockRows);
+    const auto blocks = job_.blocks_of<kFeatures, kPass>(work, kStationaryRows, kBlockRows);
+    if constexpr (kConfig.rotates) {
+      return RotatedBlocks{blocks.positions,
+                           floor_div(work.tile * blocks.positions.size(), job_.schedule.tiles)};
+    } else {
+      return blocks;
+    }
   }
 
   FMHA_DEVICE void produce() {
@@ -155,10 +151,10 @@ class BackwardSm90 {
           if (state.steps_left <= 1) prefetch_next();
           if (state.steps_left == 0) return;
           const Band band = job_.band_of<kFeatures, kPass>(work);
-          const SideMapRows stationary(job_.stationary_batches, params_.stationary_extents, work.batch,
-                                       band.rows);
-          const SideMapRows streamed(job_.streamed_batches, params_.streamed_extents, work.batch,
-                                     band.columns);
+          const SideMapRows<kFeatures> stationary(job_.stationary_batches, params_.stationary_extents,
+                                                  work.batch, band.rows);
+          const SideMapRows<kFeatures> streamed(job_.streamed_batches, params_.streamed_extents, work.batch,
+                                                band.columns);
           const int stationary_row = work.tile * kStationaryRows + stationary.qk.shift,
                     stationary_head = job_.stationary_head(kPass, work);
           const int first_head = job_.first_streamed_head(kPass, work);
@@ -189,7 +185,7 @@ class BackwardSm90 {
         });
   }
 
-  FMHA_DEVICE void load_streamed(int batch, SideMapRows rows, int row, int head) {
+  FMHA_DEVICE void load_streamed(int batch, SideMapRows<kFeatures> rows, int row, int head) {
     auto& lse_delta = shared_.lse_delta[streamed_qk_.stage()];
     streamed_qk_.fill([&](StreamedQkTile& tile, ptx::Mbarrier& full) {
       full.arrive_expect_tx(sizeof(tile) + kKvStationary * sizeof(lse_delta));
@@ -436,7 +432,8 @@ class BackwardSm90 {
         streamed_vdo_.wait();
       }
       if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
-      if constexpr (kComputesDv && kComputesDqk) compute_now(P), compute_now(dS);
+      if constexpr (kComputesDv && kComputesDqk && kConfig.head_dim + kConfig.value_dim > 256)
+        compute_now(P), compute_now(dS);
       if constexpr (kKvStationary && kComputesDqk) ptx::fence_async_proxy_as_warp();
 
       self.ping_pong.wait();

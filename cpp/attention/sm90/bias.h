@@ -38,6 +38,12 @@ class BiasPipeline {
 
   // For a consumer's warp.
   FMHA_DEVICE typename Frag::StagedBias take(int warp) {
+    const auto bias = read(warp);
+    if constexpr (kUsed) ptx::fence_async_proxy_as_warp(), pipeline_.release();
+    return bias;
+  }
+  // The same, but it keeps the stage.
+  FMHA_DEVICE typename Frag::StagedBias read(int warp) {
     typename Frag::StagedBias bias{};
     if constexpr (kUsed) {
       if constexpr (kTransposed) {
@@ -45,8 +51,6 @@ class BiasPipeline {
       } else {
         pipeline_.wait().read(bias, warp * fragment::kWarpRows);
       }
-      ptx::fence_async_proxy_as_warp();
-      pipeline_.release();
     }
     return bias;
   }

@@ -12,21 +12,24 @@ namespace fmha {
 struct Sm90ForwardConfig {
   DType dtype;
   int head_dim, value_dim;
-  int consumers;  // Each takes 64 of the tile's queries.
+  int key_chunk_dim, slice_dim;  // The columns of a stage of K, and of V. Up to 256, they are all of them.
+  int consumers;                 // Each takes 64 of the tile's queries.
   int block_keys;
   int query_stages, key_stages, value_stages;
   bool queries_in_registers;
-  int staging_columns;  // How many columns of O a warp's staging buffer holds.
+  int staging_columns;  // How many columns of O a warp's staging buffer holds. With none, O is stored
+                        // directly.
   Features features;
-  FMHA_FIELDS(Sm90ForwardConfig, dtype, head_dim, value_dim, consumers, block_keys, query_stages, key_stages,
-              value_stages, queries_in_registers, staging_columns, features);
+  FMHA_FIELDS(Sm90ForwardConfig, dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers, block_keys,
+              query_stages, key_stages, value_stages, queries_in_registers, staging_columns, features);
 
   FMHA_CONSTEXPR int tile_queries() const { return consumers * fragment::kWarpgroupRows; }
+  FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice_dim); }
 
   FMHA_CONSTEXPR int shared_bytes() const {
     return round_up(query_stages * swizzle::tile_bytes(tile_queries(), head_dim) +
-                        key_stages * swizzle::tile_bytes(block_keys, head_dim) +
-                        value_stages * swizzle::tile_bytes(block_keys, value_dim) +
+                        key_stages * swizzle::tile_bytes(block_keys, key_chunk_dim) +
+                        value_stages * swizzle::tile_bytes(block_keys, slice_dim) +
                         swizzle::tile_bytes(tile_queries(), staging_columns) +
                         features.bias.stages * swizzle::tile_bytes(tile_queries(), block_keys) +
                         sm90::kControlBytes,
@@ -35,9 +38,10 @@ struct Sm90ForwardConfig {
 };
 
 struct Sm90ForwardParams {
-  TensorMap query, key, value, output, bias;
+  TensorMap query, key, value, output_map, bias;
   u32* tile_counter;  // Starts at zero. If null, tiles are assigned round-robin.
   ForwardJob job;
+  void* output;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };
 
@@ -51,10 +55,11 @@ struct Sm90BackwardConfig {
   int block_rows;
   int stationary_qk_stages, streamed_vdo_stages;
   bool stores_first;  // The first tile to reach a piece of dQ stores it, so that nothing has to zero it.
+  bool rotates;       // Tiles start at different blocks, so that they do not all wait for one store.
   bool addends;       // The GEMMs subtract the LSE and delta; see addends.h.
   Features features;
   FMHA_FIELDS(Sm90BackwardConfig, dtype, head_dim, value_dim, pass, block_rows, stationary_qk_stages,
-              streamed_vdo_stages, stores_first, addends, features);
+              streamed_vdo_stages, stores_first, rotates, addends, features);
 
   FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.accumulates_dq(); }
 
@@ -86,11 +91,64 @@ struct Sm90BackwardConfig {
   }
 };
 
+// The backward kernels for heads that are too wide for that one. See docs/internals/wide-heads.md.
+struct Sm90ScoresConfig {
+  static constexpr int kConsumers = 2, kRows = kConsumers * fragment::kWarpgroupRows, kStages = 5;
+
+  DType dtype;
+  int head_dim, value_dim;
+  Pass pass;
+  Features features;
+  FMHA_FIELDS(Sm90ScoresConfig, dtype, head_dim, value_dim, pass, features);
+
+  FMHA_CONSTEXPR int shared_bytes() const {
+    return 2 * (kStages * swizzle::tile_bytes(kRows, swizzle::kSlabColumns) +
+                swizzle::tile_bytes(kRows, kRows)) +
+           swizzle::kPeriodBytes;
+  }
+};
+
+struct Sm90GradientsConfig {
+  static constexpr int kConsumers = 2, kRows = Sm90ScoresConfig::kRows, kStepRows = 64, kStages = 4;
+
+  DType dtype;
+  int head_dim, value_dim;
+  int slice_dim;  // A thread block computes this many columns of one gradient.
+  Pass pass;
+  Features features;
+  FMHA_FIELDS(Sm90GradientsConfig, dtype, head_dim, value_dim, slice_dim, pass, features);
+
+  FMHA_CONSTEXPR int qk_slices() const { return ceil_div(head_dim, slice_dim); }
+  FMHA_CONSTEXPR int slices() const {
+    return qk_slices() + pass.value_gradient * ceil_div(value_dim, slice_dim);
+  }
+  FMHA_CONSTEXPR int shared_bytes() const {
+    return kStages * (swizzle::tile_bytes(kRows, kStepRows) + swizzle::tile_bytes(kStepRows, slice_dim)) +
+           swizzle::kPeriodBytes;
+  }
+};
+
+// The heads of the array of a chunk's scores, [batch and head, query, 2, key].
+enum StoredScores { kStoredP, kStoredDs };
+
+template <Features kFeatures>
+struct SideMapRows {
+  MapRows qk, vdo;
+
+  FMHA_CONSTEXPR SideMapRows(const SideBatches& batches, const SideExtents& extents, int batch, int length)
+      : qk(MapRows::of<kFeatures.bounds>(batches.qk.of_operand<kFeatures.sharing>(batch), extents.qk,
+                                         length)),
+        vdo(MapRows::of<kFeatures.bounds>(batches.vdo.of_operand<kFeatures.sharing>(batch), extents.vdo,
+                                          length)) {}
+};
+
 struct Sm90BackwardParams {
-  TensorMap stationary_qk, stationary_vdo, streamed_qk, streamed_vdo, bias;
+  TensorMap stationary_qk, stationary_vdo, streamed_qk, streamed_vdo, bias, scores;
   SideExtents stationary_extents, streamed_extents;
   u32* tile_counter;  // As in the forward kernel.
   BackwardJob job;
+  Span chunk;                            // The blocks of keys that `scores` holds.
+  int sharing_examples, example_splits;  // Of the pass for a shared bias.
 };
 
 }  // namespace fmha

@@ -86,8 +86,8 @@ class DqAccumulator {
     is_first_ = kInOrder ? !follows : !is_stored && ptx::semaphore_raise(semaphore, kClaimed) == 0;
     if (!is_stored && !is_first_) ptx::semaphore_acquire(semaphore, kInOrder ? work.tile : kStored);
     ptx::fence_async_proxy();
-    // In parts, since the producer's loads would queue behind a whole one.
-    constexpr int kBytes = sizeof(Piece) / 2;
+    // In halves, since the producer's loads would queue behind a whole piece. Claims leave no time for that.
+    constexpr int kBytes = sizeof(Piece) / (kLayout.has_semaphores && !kInOrder ? 1 : 2);
 #pragma unroll 1
     for (int at = 0; at < sizeof(Piece); at += kBytes) {
       const char* from = reinterpret_cast<char*>(storage_.pieces + consumer_) + at;
@@ -106,8 +106,8 @@ class DqAccumulator {
   Barriers& barriers_;
   int consumer_;
   bool is_first_ = false;
-  u32 stored_ = 0,
-      parity_ = 0;  // The parities of the next step to store its dS, and of the next to be handed off.
+  // The parities of the next step to store its dS, and of the next to be handed off.
+  u32 stored_ = 0, parity_ = 0;
 };
 
 }  // namespace fmha

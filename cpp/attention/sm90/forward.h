@@ -17,10 +17,13 @@ class ForwardSm90 {
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kConsumers = kConfig.consumers, kBlockKeys = kConfig.block_keys;
   static constexpr int kTileQueries = kConfig.tile_queries();
+  static constexpr int kKeyChunks = ceil_div(kConfig.head_dim, kConfig.key_chunk_dim),
+                       kSlices = kConfig.slices();
+  static constexpr bool kStagesOutput = kConfig.staging_columns > 0;
 
-  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.head_dim>;
-  using KeyTile = SharedTile<kType, kBlockKeys, kConfig.head_dim>;
-  using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
+  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
+  using KeyTile = SharedTile<kType, kBlockKeys, kConfig.key_chunk_dim>;
+  using ValueTile = SharedTile<kType, kBlockKeys, kConfig.slice_dim>;
   using QueryPipeline = Pipeline<QueryTile, kConfig.query_stages>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Biases = BiasPipeline<Frag, kTileQueries>;
@@ -32,8 +35,8 @@ class ForwardSm90 {
     QueryTile queries[kConsumers][kConfig.query_stages];
     KeyTile keys[kConfig.key_stages];
     ValueTile values[kConfig.value_stages];
-    OutputStaging<kType, kConfig.staging_columns> staging[kConsumers * kWarpgroupWarps];
-    char biases[Biases::kBytes + 16];  // An array cannot be empty.
+    // The bias and the staging buffers, in the kernels that have them. An array cannot be empty.
+    char optional[Biases::kBytes + swizzle::tile_bytes(kTileQueries, kConfig.staging_columns) + 16];
     PipelineBarriers<kConfig.query_stages> query_barriers[kConsumers];
     PipelineBarriers<kConfig.key_stages> key_barriers;
     PipelineBarriers<kConfig.value_stages> value_barriers;
@@ -59,7 +62,7 @@ class ForwardSm90 {
         scheduler_(shared.scheduler),
         pipeline_k_(shared.keys, shared.key_barriers),
         pipeline_v_(shared.values, shared.value_barriers),
-        pipeline_bias_(shared.biases, shared.bias_barriers) {}
+        pipeline_bias_(shared.optional, shared.bias_barriers) {}
 
   FMHA_DEVICE void init() {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
@@ -71,8 +74,12 @@ class ForwardSm90 {
   }
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
-    return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
+    return job_.blocks_of<kFeatures>({query_tile(work), work.head, work.batch}, kTileQueries, kBlockKeys);
   }
+
+  // The schedule has a tile for each slice of the output's columns. Each of them computes the scores again.
+  static FMHA_DEVICE int query_tile(WorkTile work) { return floor_div(work.tile, kSlices); }
+  static FMHA_DEVICE int first_column(WorkTile work) { return u32(work.tile) % kSlices * kConfig.slice_dim; }
 
   FMHA_DEVICE QueryPipeline pipeline_q_of(int consumer, PipelineState<kConfig.query_stages> state = {}) {
     return {shared_.queries[consumer], shared_.query_barriers[consumer], state};
@@ -96,7 +103,7 @@ class ForwardSm90 {
           const int key_head = job_.key_head(work),
                     bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
           const auto first_query = [&](int consumer) {
-            return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
+            return query_tile(work) * kTileQueries + consumer * fragment::kWarpgroupRows;
           };
           if constexpr (kConfig.query_stages == 1 && !kConfig.queries_in_registers) {
 #pragma unroll
@@ -107,7 +114,10 @@ class ForwardSm90 {
           for (int position = positions.end - 1; position >= positions.begin; --position) {
             if (position == positions.begin) prefetch_next();
             const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
-            pipeline_k_.load(params_.key, keys.batch, first_key, keys.head(key_head));
+#pragma unroll
+            for (int chunk = 0; chunk < kKeyChunks; ++chunk)
+              pipeline_k_.load(params_.key, keys.batch, first_key, keys.head(key_head),
+                               chunk * kConfig.key_chunk_dim);
             if (position == positions.end - 1) {
 #pragma unroll
               for (int i = 0; i < kConsumers; ++i) {
@@ -115,8 +125,9 @@ class ForwardSm90 {
               }
               q_state.advance();
             }
-            pipeline_bias_.load(params_.bias, bias_matrix, work.tile, block);
-            pipeline_v_.load(params_.value, values.batch, first_key, values.head(key_head));
+            pipeline_bias_.load(params_.bias, bias_matrix, query_tile(work), block);
+            pipeline_v_.load(params_.value, values.batch, first_key, values.head(key_head),
+                             first_column(work));
           }
         });
   }
@@ -140,33 +151,46 @@ class ForwardSm90 {
         ptx::fence_async_proxy_as_warp();
       }
     };
-    const auto start_QK = [&] {
+    const auto start_QK = [&](const KeyTile& keys, int chunk) {
       if constexpr (kConfig.queries_in_registers) {
-        start_mma(acc_S, Q, pipeline_k_.current().view().transposed());
+        start_mma(acc_S, Q, keys.view().transposed());
       } else {
-        start_mma(acc_S, pipeline_q.current().view(), pipeline_k_.current().view().transposed());
+        start_mma(acc_S,
+                  pipeline_q.current().view().template columns<KeyTile::kColumns>(chunk * KeyTile::kColumns),
+                  keys.view().transposed(), chunk > 0);
       }
     };
-    const auto start_PV_and_QK = [&](bool accumulate) {
+    // A wide head's K block comes in chunks of columns, each of which is refilled as soon as it has been
+    // used.
+    const auto start_other_chunks = [&](bool exists) {
+#pragma unroll 1  // Or ptxas keeps all of Q's descriptors in registers.
+      for (int chunk = 1; chunk < kKeyChunks; ++chunk) {
+        if (exists) pipeline_k_.wait_for_next();
+        start_QK(pipeline_k_.next(), chunk);
+        wait_for_mma<1>();
+        if (exists) pipeline_k_.release();
+      }
+    };
+    const auto start_PV_and_QK = [&](bool accumulate, bool exists) {
       const auto values = pipeline_v_.wait().view();
       ping_pong.wait();
       start_mma(acc_O, P, values, accumulate);
-      start_QK();
-      ping_pong.signal_next();
+      start_QK(pipeline_k_.current(), 0);
+      if constexpr (kKeyChunks == 1) ping_pong.signal_next();
       wait_for_mma<1>(acc_O);
       pipeline_v_.release();
+      if constexpr (kKeyChunks > 1) start_other_chunks(exists), ping_pong.signal_next();
     };
 
     WorkTile work = scheduler_.receive();
     wait_for_Q();
-    pipeline_k_.wait();
-    start_QK();
+    start_QK(pipeline_k_.wait(), 0), start_other_chunks(true);
     wait_for_mma<0>(acc_S);
 
     while (work.exists()) {
       const auto blocks = blocks_of(work);
       const Span positions = blocks.positions;
-      const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
+      const int first_row = query_tile(work) * kTileQueries + warp * fragment::kWarpRows;
       Softmax softmax({job_.extras, work.batch, work.head, first_row}, job_.band_of<kFeatures>(work),
                       job_.extras.scale_of<kFeatures>(work.batch, job_.scale));
       const auto release_QK = [&](int position) {
@@ -183,7 +207,7 @@ class ForwardSm90 {
         const Block block = blocks.at(position);
         softmax.load_ahead(block);
         pipeline_k_.wait();
-        start_PV_and_QK(position != positions.end - 2);
+        start_PV_and_QK(position != positions.end - 2, true);
         const auto bias = pipeline_bias_.take(warp);
         wait_for_mma<0>(acc_S);
         release_QK(position);
@@ -193,7 +217,7 @@ class ForwardSm90 {
       // After the last tile, S is of stale data and unused: ptxas would serialise a conditional wgmma.
       const WorkTile next = scheduler_.receive();
       if (next.exists()) wait_for_Q(), pipeline_k_.wait();
-      start_PV_and_QK(positions.size() > 1);
+      start_PV_and_QK(positions.size() > 1, next.exists());
       epilogue(warp, work, first_row, softmax, acc_O);
       wait_for_mma<0>(acc_S);
       work = next;
@@ -205,12 +229,19 @@ class ForwardSm90 {
                             const Output& acc_O) const {
     float normalisers[2];
     softmax.finalize(normalisers, job_.lse);
-    shared_.staging[warp].store(params_.output, work.batch, first_row, work.head, acc_O, normalisers);
-    if (kFeatures.dropout && params_.unscaled_output) {
-      const GlobalRows<Element<kType>, kConfig.value_dim> rows(params_.unscaled_output, job_.output_extents,
-                                                               work.batch, first_row, work.head);
-      softmax.store_unscaled(rows, 0, acc_O, normalisers);
+    const auto rows_of = [&](void* array) {
+      return GlobalRows<Element<kType>, kConfig.value_dim>(array, job_.output_extents, work.batch, first_row,
+                                                           work.head);
+    };
+    if constexpr (kStagesOutput) {
+      auto* staging =
+          reinterpret_cast<OutputStaging<kType, kConfig.staging_columns>*>(shared_.optional + Biases::kBytes);
+      staging[warp].store(params_.output_map, work.batch, first_row, work.head, acc_O, normalisers);
+    } else {
+      store<kType>(rows_of(params_.output), first_column(work), acc_O, normalisers);
     }
+    if (kFeatures.dropout && params_.unscaled_output)
+      softmax.store_unscaled(rows_of(params_.unscaled_output), first_column(work), acc_O, normalisers);
   }
 
   const Params& params_;

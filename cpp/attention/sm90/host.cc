@@ -7,20 +7,22 @@
 namespace fmha {
 namespace {
 
+constexpr int kWidestHead = 576;  // A tile of Q then takes most of the shared memory.
+
 Verdict sm90_verdict(const AttentionProblem& problem) {
   const auto refuse = [](const std::string& why) { return Verdict{&kSm90, false, why}; };
   if (problem.dtype == DType::kFloat32)
     return refuse("the sm90 kernels take float16 and bfloat16, not float32");
   for (const i64 dim : {problem.head_dim, problem.value_dim}) {
-    if (dim % 8 != 0 || dim > 256)
-      return refuse("the sm90 kernels take head dims that are multiples of 8 up to 256, not " +
+    if (dim % 8 != 0 || dim > kWidestHead)
+      return refuse("the sm90 kernels take head dims that are multiples of 8 up to 576, not " +
                     std::to_string(dim));
   }
   if (problem.page_size) return refuse("the sm90 kernels take no pages");
   if (problem.is_short() && problem.forced != kSm90.name)
     return refuse("up to " + std::to_string(kMostShortQueries) +
                   " queries would leave most of an sm90 tile empty");
-  return {&kSm90, true, "the values are 16-bit, and the head dims are multiples of 8 up to 256"};
+  return {&kSm90, true, "the values are 16-bit, and the head dims are multiples of 8 up to 576"};
 }
 
 // Gives the bias as many stages as fit, up to three.
@@ -31,11 +33,41 @@ Config with_bias_stages(Config config, const AttentionProblem& problem, const Ta
   return config;
 }
 
+// Equal slices, as few as fit a consumer's registers.
+int slice_dim(int dim) { return round_up(ceil_div(dim, ceil_div(dim, 256)), 32); }
+
+// Q leaves room for little more than one block of K and V, and none for staging.
+Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Target& target) {
+  const int slabs = swizzle::slabs(problem.head_dim), chunk_slabs = slabs % 2 == 0   ? 2
+                                                                    : slabs % 3 == 0 ? 3
+                                                                                     : 1;
+  Sm90ForwardConfig config{.dtype = problem.dtype,
+                           .head_dim = int(problem.head_dim),
+                           .value_dim = int(problem.value_dim),
+                           .key_chunk_dim = chunk_slabs * swizzle::kSlabColumns,
+                           .slice_dim = slice_dim(problem.value_dim),
+                           .consumers = 2,
+                           .block_keys = 64,
+                           .query_stages = 1,
+                           .key_stages = slabs / chunk_slabs,
+                           .value_stages = 1,
+                           .features = problem.features};
+  const auto fits = [&] { return config.shared_bytes() <= target.shared_bytes; };
+  if (!fits()) config.block_keys = 48;
+  if (++config.value_stages; !fits()) --config.value_stages;
+  while (fits() && config.key_stages < 12) ++config.key_stages;
+  config.key_stages -= !fits();
+  return config;
+}
+
 Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& target) {
+  if (problem.is_wide()) return choose_wide_forward(problem, target);
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Sm90ForwardConfig config{.dtype = problem.dtype,
                            .head_dim = head_dim,
                            .value_dim = value_dim,
+                           .key_chunk_dim = head_dim,
+                           .slice_dim = value_dim,
                            .consumers = 2,
                            .block_keys = value_dim <= 128 ? 128 : 64,
                            .query_stages = 1,
@@ -70,13 +102,11 @@ bool dq_accum_pays(const AttentionProblem& problem) {
 bool has_few_visits(const AttentionProblem& problem) {
   const Band band = problem.band();
   const i64 keys = std::min<i64>(problem.keys / (1 + problem.causal), i64(band.high) - band.low);
-  return problem.features.segments || keys <= 16 * Sm90BackwardConfig::kStationaryRows;
+  return problem.features.segments || keys <= 8 * Sm90BackwardConfig::kStationaryRows;
 }
 
 // Whether the LSE and delta may be subtracted before the rest of the score chain.
-bool takes_addends(const Features& features) {
-  return !features.softcap && !features.mods.score && !features.dropout;
-}
+bool takes_addends(const Features& features) { return features.only_adds_to_scores() && !features.dropout; }
 
 // The most rows that a block can have before a consumer spills.
 int most_block_rows(const AttentionProblem& problem, Pass pass) {
@@ -103,6 +133,7 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
                                                   const Target& target) {
   if (pass.accumulates_dq() && !(pass.value_gradient && dq_accum_pays(problem))) return std::nullopt;
   const bool has_room = pass.accumulates_dq() && has_full_scratch(problem);
+  const bool few_visits = has_room && has_few_visits(problem);
   constexpr int kFewestRows = 48;  // Below this, one more pass with larger blocks is faster.
   const int streamed = pass.kv_stationary() ? problem.queries : problem.keys,
             most = most_block_rows(problem, pass);
@@ -118,7 +149,9 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
                                 .block_rows = block_rows,
                                 .stationary_qk_stages = stationary_qk_stages,
                                 .streamed_vdo_stages = streamed_vdo_stages,
-                                .stores_first = pass.in_order || (has_room && has_few_visits(problem)),
+                                .stores_first = pass.in_order || few_visits,
+                                .rotates = few_visits && !pass.in_order &&
+                                           longest_tile(problem, true) == TileGrid::Longest::kAllEqual,
                                 .addends = has_room && takes_addends(problem.features),
                                 .features = problem.backward_features(pass)};
       if (config.centers_tile() && stationary_qk_stages > 1)
@@ -138,10 +171,43 @@ TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, 
           .block_rows = config.block_keys,
           .slices = 0,
           .threads = sm90::threads(config.consumers),
+          .shared_bytes = config.shared_bytes(),
+          .scheduled_slices = config.slices()};
+}
+
+TiledKernel scores_kernel(const AttentionProblem& problem, Pass pass) {
+  Sm90ScoresConfig config{problem.dtype, int(problem.head_dim), int(problem.value_dim), pass,
+                          problem.backward_features(pass)};
+  BiasFeatures& bias = config.features.bias;
+  bias.stages = pass.sums_bias && problem.may_stage_bias() && bias.stageable() == problem.shared_bias.index;
+  return {.kernel = {"attention_backward_sm90", "attention/sm90/scores.h", "ScoresSm90", source_of(config)},
+          .stationary_rows = config.kRows,
+          .block_rows = config.kRows,
+          .slices = pass.sums_bias ? ceil_div(problem.keys, config.kRows) : 1,
+          .threads = sm90::threads(config.kConsumers),
           .shared_bytes = config.shared_bytes()};
 }
 
+TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {
+  const Sm90GradientsConfig config{
+      problem.dtype,
+      int(problem.head_dim),
+      int(problem.value_dim),
+      slice_dim(greatest(problem.head_dim, pass.value_gradient * problem.value_dim)),
+      pass,
+      problem.backward_features(pass)};
+  return {
+      .kernel = {"attention_backward_sm90", "attention/sm90/gradients.h", "GradientsSm90", source_of(config)},
+      .stationary_rows = config.kRows,
+      .block_rows = config.kStepRows,
+      .slices = config.slices(),
+      .threads = sm90::threads(config.kConsumers),
+      .shared_bytes = config.shared_bytes()};
+}
+
 std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const Choice& choice, Pass pass) {
+  if (pass.loads_scores) return gradients_kernel(problem, pass);
+  if (pass.sums_bias || problem.is_wide()) return scores_kernel(problem, pass);
   const std::optional<Sm90BackwardConfig> config = choose_backward(problem, pass, choice.target);
   if (!config) return std::nullopt;
   return TiledKernel{
@@ -161,25 +227,45 @@ void launch_sm90_forward(const ForwardLaunch& given) {
          Sm90ForwardParams{.query = given.queries.qk_map(fragment::kWarpgroupRows),
                            .key = given.keys.qk_map(scheduled.block_rows),
                            .value = given.keys.vdo_map(scheduled.block_rows),
-                           .output = given.queries.vdo_map(fragment::kWarpRows),
+                           .output_map = given.queries.vdo_map(fragment::kWarpRows),
                            .bias = given.call.bias_map(scheduled.stationary_rows),
                            .tile_counter = given.tile_counter,
                            .job = given.job,
+                           .output = given.queries.vdo.data,
                            .unscaled_output = given.unscaled_output});
 }
 
+TensorMap scores_map(const BackwardLaunch& given) {
+  const AttentionProblem& problem = given.call.problem;
+  const Pass pass = given.pass;
+  if (!pass.stores_scores && !pass.loads_scores) return {};
+  const int box_queries = pass.stores_scores     ? fragment::kWarpRows
+                          : pass.kv_stationary() ? given.scheduled.block_rows
+                                                 : given.scheduled.stationary_rows;
+  return runtime::make_tensor_map(
+      given.chunk.memory, {problem.batches * problem.query_heads, problem.queries, 2, given.chunk.most_keys},
+      {box_queries, swizzle::kSlabColumns, 2, true});
+}
+
 void launch_sm90_backward(const BackwardLaunch& given) {
+  const AttentionProblem& problem = given.call.problem;
+  const int examples = problem.shared_bias.examples;
   const int tile_rows = given.scheduled.stationary_rows, block_rows = given.scheduled.block_rows;
   launch(given.scheduled.kernel, given.call.stream,
-         Sm90BackwardParams{.stationary_qk = given.stationary.qk_map(tile_rows),
-                            .stationary_vdo = given.stationary.vdo_map(tile_rows),
-                            .streamed_qk = given.streamed.qk_map(block_rows),
-                            .streamed_vdo = given.streamed.vdo_map(block_rows),
-                            .bias = given.call.bias_map(given.pass.kv_stationary() ? block_rows : tile_rows),
-                            .stationary_extents = given.stationary.extents(),
-                            .streamed_extents = given.streamed.extents(),
-                            .tile_counter = given.tile_counter,
-                            .job = given.job});
+         Sm90BackwardParams{
+             .stationary_qk = given.stationary.qk_map(tile_rows),
+             .stationary_vdo = given.stationary.vdo_map(tile_rows),
+             .streamed_qk = given.streamed.qk_map(block_rows),
+             .streamed_vdo = given.streamed.vdo_map(block_rows),
+             .bias = given.call.bias_map(given.pass.kv_stationary() ? block_rows : tile_rows),
+             .scores = scores_map(given),
+             .stationary_extents = given.stationary.extents(),
+             .streamed_extents = given.streamed.extents(),
+             .tile_counter = given.tile_counter,
+             .job = given.job,
+             .chunk = given.chunk.blocks,
+             .sharing_examples = examples,
+             .example_splits = int(i64(given.job.schedule.batches) * examples / problem.batches)});
 }
 
 }  // namespace
@@ -187,6 +273,7 @@ void launch_sm90_backward(const BackwardLaunch& given) {
 const AttentionFamily kSm90Attention{.family = &kSm90,
                                      .decodes = false,
                                      .orders_dq = true,
+                                     .streams_both_sides = true,
                                      .verdict = sm90_verdict,
                                      .forward = sm90_forward,
                                      .backward = sm90_backward,

@@ -37,6 +37,8 @@ FMHA_DEVICE void cp_async_commit_and_wait() {
   standin::finish_copies(kPending);
 }
 
+FMHA_DEVICE void prefetch(const void*) {}
+
 template <int kCount>
 FMHA_DEVICE void atomic_add(float* to, const float* x) {
   for (int i = 0; i < kCount; ++i) reinterpret_cast<Vector<float, kCount>*>(to)->x[i] += x[i];

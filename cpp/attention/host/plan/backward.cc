@@ -1,5 +1,7 @@
 #include "attention/host/plan/backward.h"
 
+#include <ranges>
+
 namespace fmha {
 namespace {
 
@@ -9,8 +11,26 @@ using Ways = std::vector<std::vector<Pass>>;
 // when there are few keys or queries. Wider heads leave it no registers.
 bool may_accumulate_dq(const AttentionProblem& problem, const Lengths& lengths) {
   return !(problem.reproducible && problem.features.has_block_mask()) && lengths.queries.may_exceed(256) &&
-         lengths.keys.may_exceed(256) && problem.dtype != DType::kFloat32 &&
-         std::max(problem.head_dim, problem.value_dim) <= 256;
+         lengths.keys.may_exceed(256) && problem.dtype != DType::kFloat32 && !problem.is_wide();
+}
+
+// For a family that takes the problem on some GPU.
+bool may_store_scores(const AttentionProblem& problem) {
+  return problem.is_wide() && std::ranges::any_of(kAttentionFamilies, [&](const AttentionFamily* family) {
+           return family->streams_both_sides && family->verdict(problem).takes &&
+                  (problem.forced.empty() || problem.forced == family->family->name);
+         });
+}
+
+// A chunk has four thread blocks for dK and dV for each 128 keys and key head, and should fill the GPU.
+int most_chunk_keys(const AttentionProblem& problem, Size batches) {
+  const i64 heads = (batches.is_known() ? batches.value : 1) * problem.key_heads;
+  return kMostBackwardRows * int(std::max<i64>((32 + heads - 1) / heads, 8));
+}
+
+// Atomic additions for each score cost more than computing the scores again, but the pass makes some too.
+bool has_bias_pass(const AttentionProblem& problem, const AttentionFamily& family) {
+  return family.streams_both_sides && problem.shared_bias.examples >= 4 && !problem.features.mods.score;
 }
 
 // The ways to share the three gradients out among passes, by their number of GEMMs: five, six, seven, eight.
@@ -32,8 +52,16 @@ Ways backward_ways(const AttentionProblem& problem, const AttentionFamily& famil
     ways = {{giving("qkv")}, {giving("qk"), giving("v")}};
   ways.push_back({giving("q"), giving("kv")});
   ways.push_back({giving("q"), giving("k"), giving("v")});
-  if (problem.features.key_flags) {
-    for (std::vector<Pass>& way : ways) way.insert(way.begin(), Pass{});
+  if (problem.is_wide() && family.streams_both_sides) {
+    ways = {{giving("q"), giving("kv"), giving("q")}};
+    ways[0][0].stores_scores = ways[0][1].loads_scores = ways[0][2].loads_scores = true;
+  }
+  for (std::vector<Pass>& way : ways) {
+    if (has_bias_pass(problem, family)) {
+      for (Pass& pass : way) pass.omits_bias = true;
+      way.insert(way.begin(), {.sums_bias = true});
+    }
+    if (problem.features.key_flags) way.insert(way.begin(), Pass{});
   }
   return ways;
 }
@@ -59,6 +87,7 @@ Size most_padded_queries(Size queries) {
 // Tells the passes apart in a profile.
 std::string gradient_names(Pass pass) {
   if (pass.gives_shift_gradient()) return "_shift";
+  if (pass.sums_bias || pass.stores_scores) return pass.sums_bias ? "_dbias" : "_scores";
   return std::string(pass.query_gradient ? "_dq" : "") + (pass.key_gradient ? "_dk" : "") +
          (pass.value_gradient ? "_dv" : "");
 }
@@ -87,15 +116,26 @@ TileGrid tile_grid(const AttentionProblem& problem, Pass pass, int stationary_ro
           .streamed_bytes = problem.keys * row_bytes};
 }
 
+// Into how many thread blocks to split the examples that share a bias. Each block also takes about as long as
+// four examples to start and to add its sum.
+int bias_pass_splits(i64 tiles, int examples, const Device& device) {
+  const auto time = [&](int splits) {
+    return (tiles * splits + device.multiprocessors - 1) / device.multiprocessors *
+           (ceil_div(examples, splits) + 4);
+  };
+  return std::ranges::min(std::views::iota(1, least(examples, device.multiprocessors) + 1), {}, time);
+}
+
 KernelPlan plan_prepare(const AttentionProblem& problem, const Choice& choice, int padded_queries,
-                        int dq_accum_dims) {
+                        int dq_accum_dims, bool addends) {
   const Sharing sharing = problem.features.sharing;
   const PrepareConfig config{.dtype = problem.dtype,
                              .tf32 = choice.atom == Atom::kTf32,
                              .value_dim = int(problem.value_dim),
                              .dq_accum_dims = dq_accum_dims,
                              .sharing = sharing.operands ? sharing : Sharing{},
-                             .dropout = problem.features.dropout};
+                             .dropout = problem.features.dropout,
+                             .addends = addends};
   const i64 blocks = problem.batches * problem.query_heads * (padded_queries / PrepareConfig::kQueries);
   return instantiate({"attention_backward_prepare", "attention/auxiliary/backward_prepare.h",
                       "BackwardPrepare", source_of(config)},
@@ -123,11 +163,18 @@ BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, 
     tiled.kernel.definitions = problem.mods.definitions(problem.backward_features(pass).mods);
     // Only a persistent kernel follows the ranks. Tiles of queries are shorter, and gain too little from
     // them.
-    const auto block_mask =
-        plan_block_mask(problem, by_keys, tiled.stationary_rows, by_keys ? problem.group() : 1,
-                        by_keys && !tiled.slices, choice.target);
+    const auto block_mask = pass.loads_scores ? std::nullopt
+                                              : plan_block_mask(problem, by_keys, tiled.stationary_rows,
+                                                                by_keys ? problem.group() : 1,
+                                                                by_keys && !tiled.slices, choice.target);
     TileGrid grid = tile_grid(problem, pass, tiled.stationary_rows);
     grid.ranked = block_mask && block_mask->rank_tiles;
+    if (pass.loads_scores && by_keys) grid.tiles = plan.layout.chunk_keys.value / tiled.stationary_rows;
+    if (pass.sums_bias) {
+      grid.batches /= problem.shared_bias.examples;
+      grid.batches *= bias_pass_splits(i64(grid.tiles) * tiled.slices * grid.heads * grid.batches,
+                                       problem.shared_bias.examples, device);
+    }
     ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice.target);
     scheduled.block_mask = block_mask;
     plan.has_addends |= tiled.takes_addends;
@@ -141,7 +188,7 @@ BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, 
   }
   if (plan.padded_queries > most_padded_queries(problem.queries).value)
     throw std::logic_error("the tiles outgrow the scratch memory");
-  plan.prepare = plan_prepare(problem, choice, plan.padded_queries, dq_accum_dims);
+  plan.prepare = plan_prepare(problem, choice, plan.padded_queries, dq_accum_dims, plan.has_addends);
   return plan;
 }
 
@@ -194,15 +241,23 @@ int choose_dkv_splits(const AttentionProblem& problem) {
 
 BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths, bool full) {
   const bool accumulates = may_accumulate_dq(problem, lengths);
+  const bool stores_scores = full && may_store_scores(problem);
   full &= accumulates;
   const Size rows = lengths.batches * problem.query_heads * most_padded_queries(lengths.queries);
   const Size semaphores = problem.reproducible || full ? rows / BackwardScratch::kQueriesPerSemaphore : 0;
-  const int dims = accumulates ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
+  int dims = accumulates ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
   BackwardLayout at;
+  if (stores_scores) {
+    const int most = most_chunk_keys(problem, lengths.batches);
+    at.chunk_keys = least(round_up(lengths.keys, kMostBackwardRows), Size(most));
+    // Up to three slices, each rounded up to 32 columns.
+    if (lengths.keys.may_exceed(most)) dims = round_up(problem.head_dim, 32) + 64;
+  }
   at.lse_delta = sizeof(BackwardScratch::Header) + round_up(semaphores * sizeof(u32), 256);
   at.addends = at.lse_delta + rows * lse_delta::kBytesPerQuery;
   at.dq_accum = at.addends + rows * (full * sizeof(lse_delta::Addends));
-  at.block_mask = at.dq_accum + rows * (dims * sizeof(float));
+  at.scores = at.dq_accum + rows * (dims * sizeof(float));
+  at.block_mask = at.scores + (stores_scores ? rows * at.chunk_keys * (2 * bytes_of(problem.dtype)) : 0);
   at.bytes = at.block_mask + block_mask_bytes(problem, lengths);
   return at;
 }
@@ -212,6 +267,11 @@ bool has_full_scratch(const AttentionProblem& problem) {
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {
+  if (!has_full_scratch(problem) && may_store_scores(problem)) {
+    AttentionProblem recomputing = problem;
+    recomputing.forced = kWarp.name;
+    return plan_backward(recomputing, device);
+  }
   const Choice choice = dispatch(problem, device);
   if (const std::optional<BackwardPlan> plan = plan_short_pass(problem, device, choice)) return *plan;
   return plan_passes(problem, device, choice, backward_ways(problem, family_of(choice)));

@@ -7,7 +7,8 @@ namespace fmha {
 
 // Offsets in the scratch memory, which starts with its header and the dQ semaphores.
 struct BackwardLayout {
-  Size lse_delta, addends, dq_accum, block_mask, bytes;
+  Size lse_delta, addends, dq_accum, scores, block_mask, bytes;
+  Size chunk_keys;  // How many keys' scores are stored at a time, if any.
 };
 
 struct BackwardPass {
@@ -31,7 +32,7 @@ struct BackwardPlan {
 // XLA fixes a call's buffers before the device is known, so these two suit any device's plan.
 int choose_dkv_splits(const AttentionProblem& problem);
 BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths, bool full = true);
-// A call can do without the addends, and unless it is reproducible without the semaphores.
+// A call can do without the addends, the stored scores and, unless it is reproducible, the semaphores.
 bool has_full_scratch(const AttentionProblem& problem);
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device);

@@ -27,6 +27,7 @@ struct TiledKernel {
   bool takes_addends = false;
   int resident = 1;  // As in Placement.
   bool takes_several_examples = false;
+  int scheduled_slices = 1;  // Of a persistent kernel, whose schedule has a tile for each.
 };
 
 struct ForwardLaunch;
@@ -36,6 +37,8 @@ struct AttentionFamily {
   const Family* family;
   bool decodes;    // Its forward kernel packs GQA heads, and can split KV.
   bool orders_dq;  // Its tiles start in order, so they can add to dQ in order, as `reproducible` needs.
+  bool streams_both_sides =
+      false;  // It has the passes that store and load scores, and that sum a bias's gradient.
   Verdict (*verdict)(const AttentionProblem&);  // Null for the warp family.
   TiledKernel (*forward)(const AttentionProblem&, const Choice&, bool split_kv);
   // Empty if the pass does not fit the registers or the shared memory.

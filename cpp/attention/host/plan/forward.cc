@@ -25,7 +25,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
   tiled.kernel.definitions = problem.mods.definitions(problem.features.mods);
 
   const int packed_heads = family.decodes ? problem.packed_gqa_heads() : 1;
-  const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.stationary_rows),
+  const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.stationary_rows) * tiled.scheduled_slices,
                       .heads = int(problem.query_heads / packed_heads),
                       .batches = int(problem.batches),
                       .longest = longest_tile(problem, false),

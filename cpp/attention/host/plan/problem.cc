@@ -85,6 +85,7 @@ Features AttentionProblem::backward_features(Pass pass) const {
   Features used = features;
   used.sinks = false;  // The LSE includes them.
   for (BiasFormat& bias : used.bias.of) bias.gradient &= pass.query_gradient;
+  if (pass.sums_bias || pass.omits_bias) used.bias.of[shared_bias.index].gradient = pass.sums_bias;
   used.mods.gradient_reads *= pass.query_gradient;
   used.centers_keys &= pass.query_gradient;
   used.scale_gradient &= pass.gives_shift_gradient();

@@ -22,6 +22,13 @@ struct PairShape {
 
 BiasFormat bias_format(const PairShape& shape, DType dtype);
 
+// A bias whose gradient has a matrix for each head and each run of so many consecutive examples.
+struct SharedBias {
+  int index = 0, examples = 0;
+
+  auto operator<=>(const SharedBias&) const = default;
+};
+
 // The sizes that an exported program may leave symbolic.
 struct Lengths {
   Size batches, queries, keys, mask_batches;
@@ -47,6 +54,7 @@ struct AttentionProblem {
   i64 scratch_bytes;
   int dkv_splits = 1;  // Above 1, dK and dV are that many float32 partial sums, which the caller adds.
   bool shares_bias_gradients = false;  // Some are wanted, and each of those is a sum over examples.
+  SharedBias shared_bias = {};
 
   auto operator<=>(const AttentionProblem&) const = default;
 
@@ -60,6 +68,8 @@ struct AttentionProblem {
   }
   // Its queries fit one tile, so that it is bound by reading K and V, as decoding is.
   bool is_short() const { return queries <= kMostShortQueries; }
+  // No thread has the registers for a whole row of a result.
+  bool is_wide() const { return head_dim > 256 || value_dim > 256; }
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
   void require_scratch(i64 bytes) const;
   Band band() const;

@@ -1,0 +1,212 @@
+// Computes P and dS with neither side stationary: Q, K, dO and V stream past a slab at a time. For wide heads
+// it stores them for gradients.h, or is the shift pass. For a bias that examples share, it sums dS over them.
+#pragma once
+
+#include "attention/sm90/bias.h"
+#include "attention/sm90/config.h"
+#include "attention/softmax/row_sums.h"
+#include "tile/epilogue_staging.h"
+#include "tile/pipeline.h"
+#include "tile/warp_specialization.h"
+#include "tile/warpgroup_mma.h"
+
+namespace fmha {
+
+// A thread block takes one tile of queries. Its steps are the chunk's blocks of keys or, for a bias, one
+// block of each of many examples.
+template <Sm90ScoresConfig kConfig>
+class ScoresSm90 {
+  static constexpr DType kType = kConfig.dtype;
+  static constexpr Pass kPass = kConfig.pass;
+  static constexpr Features kFeatures = kConfig.features;
+  static constexpr int kRows = kConfig.kRows, kWarps = kConfig.kConsumers * kWarpgroupWarps;
+  // With one slab, the exponentials take as long as the GEMMs, and the stages hold both consumers' steps.
+  static constexpr bool kTakesTurns = greatest(kConfig.head_dim, kConfig.value_dim) <= swizzle::kSlabColumns;
+  using Frag = ScoreFragment<kFeatures, kRows>;
+  using Scores = typename Frag::Scores;
+
+  using Biases = BiasPipeline<Frag, kRows>;
+
+  struct Stage {
+    SharedTile<kType, kRows, least(greatest(kConfig.head_dim, kConfig.value_dim), swizzle::kSlabColumns)>
+        rows, columns;
+  };
+
+  struct Storage {
+    Stage stages[kConfig.kStages];
+    union {
+      OutputStaging<kType, kRows> staging[kWarps][2];
+      char bias[swizzle::tile_bytes(kRows, kRows)];
+    };
+    typename Biases::Barriers bias_barriers;
+    PipelineBarriers<kConfig.kStages> barriers;
+  };
+  static_assert(sizeof(Storage) == kConfig.shared_bytes());
+
+ public:
+  using Params = Sm90BackwardParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    if (params.job.is_idle<kFeatures>()) return;
+    ScoresSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
+    if (kPass.stores_scores && self.blocks_of(self.work_.batch).within(self.chunk_).empty()) return;
+    run_warp_specialized<kConfig.kConsumers>(
+        [&] { self.shared_.barriers.init(kWarps), self.shared_.bias_barriers.init(kWarps); },
+        [&] { self.produce(); }, [&](int warp) { self.consume(warp); });
+  }
+
+ private:
+  FMHA_DEVICE ScoresSm90(const Params& params, Storage& shared)
+      : params_(params),
+        job_(params.job),
+        shared_(shared),
+        pipeline_(shared.stages, shared.barriers),
+        pipeline_bias_(shared.bias, shared.bias_barriers) {
+    const int slices = kPass.sums_bias ? params.chunk.end : 1, index = floor_div(ptx::block_index(), slices);
+    work_ = job_.schedule.at(index);
+    examples_ = {work_.batch, work_.batch + 1}, chunk_ = params.chunk;
+    if constexpr (kPass.sums_bias) {
+      const int group = floor_div(work_.batch, params.example_splits),
+                split = work_.batch - group * params.example_splits;
+      const auto first_of = [&](int i) {
+        return group * params.sharing_examples +
+               int(i64(i) * params.sharing_examples / params.example_splits);
+      };
+      examples_ = {first_of(split), first_of(split + 1)};
+      chunk_.begin = ptx::block_index() - index * slices, chunk_.end = chunk_.begin + 1;
+    }
+  }
+
+  FMHA_DEVICE Band band_of(int batch) const {
+    return job_.band_of<kFeatures, kPass>({work_.tile, work_.head, batch});
+  }
+  FMHA_DEVICE auto blocks_of(int batch) const {
+    return job_.blocks_of<kFeatures, kPass>({work_.tile, work_.head, batch}, kRows, kRows);
+  }
+
+  template <class Step>
+  FMHA_DEVICE void for_each_step(Step step) const {
+#pragma unroll 1
+    for (int batch = examples_.begin; batch < examples_.end; ++batch) {
+      const auto blocks = blocks_of(batch);
+      const Span positions = blocks.within(chunk_);
+#pragma unroll 1
+      for (int position = positions.begin; position < positions.end; ++position)
+        step(batch, blocks.at(position));
+    }
+  }
+
+  FMHA_DEVICE void produce() {
+    pipeline_bias_.load(params_.bias, Biases::matrix(job_.extras, examples_.begin, work_.head), work_.tile,
+                        chunk_.begin);
+    const int key_head = job_.first_streamed_head(kPass, work_);
+    for_each_step([&](int batch, Block block) {
+      const Band band = band_of(batch);
+      const SideMapRows<kFeatures> queries(job_.stationary_batches, params_.stationary_extents, batch,
+                                           band.rows);
+      const SideMapRows<kFeatures> keys(job_.streamed_batches, params_.streamed_extents, batch, band.columns);
+      const auto load = [&](int dim, const TensorMap& row_map, MapRows rows, const TensorMap& column_map,
+                            MapRows columns) {
+#pragma unroll 1
+        for (int first = 0; first < dim; first += swizzle::kSlabColumns) {
+          pipeline_.fill([&](Stage& stage, ptx::Mbarrier& full) {
+            full.arrive_expect_tx(sizeof(stage));
+            stage.rows.load(row_map, rows.batch, work_.tile * kRows + rows.shift, rows.head(work_.head), full,
+                            first);
+            stage.columns.load(column_map, columns.batch, block.index * kRows + columns.shift,
+                               columns.head(key_head), full, first);
+          });
+        }
+      };
+      load(kConfig.head_dim, params_.stationary_qk, queries.qk, params_.streamed_qk, keys.qk);
+      load(kConfig.value_dim, params_.stationary_vdo, queries.vdo, params_.streamed_vdo, keys.vdo);
+    });
+  }
+
+  static FMHA_DEVICE void start(Scores& acc, const Stage& stage, int consumer, bool add = false) {
+    constexpr int kOwn = fragment::kWarpgroupRows;
+    start_mma(acc, stage.rows.view().template rows<kOwn>(consumer * kOwn), stage.columns.view().transposed(),
+              add);
+  }
+
+  template <int kDim>
+  FMHA_DEVICE void multiply(Scores& acc, int consumer) {
+#pragma unroll
+    for (int slab = 0; slab < swizzle::slabs(kDim); ++slab) {
+      start(acc, slab ? pipeline_.wait_for_next() : pipeline_.wait(), consumer, slab > 0);
+      if (slab) wait_for_mma<1>(), pipeline_.release();
+    }
+    wait_for_mma<0>(acc), pipeline_.release();
+  }
+
+  FMHA_DEVICE void consume(int warp) {
+    const int consumer = floor_div(warp, kWarpgroupWarps),
+              first_row = work_.tile * kRows + warp * fragment::kWarpRows;
+    const bool large_scores = has_large_scores(job_);
+    const PingPong<kConfig.kConsumers> ping_pong(consumer);
+    DsRowSums<kType, Frag> dS_row_sums;
+    Scores bias_gradient{};
+    for_each_step([&](int batch, Block block) {
+      const WarpMask<Frag> mask(band_of(batch), {first_row, first_row + fragment::kWarpRows});
+      RowLseDelta lse_delta;
+      lse_delta.load(job_.scratch.lse_delta_of(batch, work_.head), first_row);
+      SoftmaxGradient<kType, Frag> softmax_grad(job_, {job_.extras, batch, work_.head, first_row}, block,
+                                                job_.extras.scale_of<kFeatures>(batch, job_.scale));
+      Scores acc_S, acc_dP, raw_S;
+      if constexpr (kTakesTurns) {
+        pipeline_.wait(), pipeline_.wait_for_next(), ping_pong.wait();
+        start(acc_S, pipeline_.current(), consumer), start(acc_dP, pipeline_.next(), consumer);
+        ping_pong.signal_next();
+        wait_for_mma<0>(acc_S, acc_dP), pipeline_.release(), pipeline_.release();
+      } else {
+        multiply<kConfig.head_dim>(acc_S, consumer);
+      }
+      if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
+      softmax_grad.recompute_P(acc_S, lse_delta.read(lse_delta::kLse), mask, large_scores,
+                               pipeline_bias_.read(warp));
+      if constexpr (!kTakesTurns) multiply<kConfig.value_dim>(acc_dP, consumer);
+      if constexpr (kPass.gives_shift_gradient()) {
+        dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, lse_delta.read(lse_delta::kDelta));
+      } else if constexpr (kPass.sums_bias) {
+        softmax_grad.pull_back_softmax(acc_dP, acc_S, lse_delta.read(lse_delta::kDelta));
+        bias_gradient.for_each([&](float& sum, int half, int slot) { sum += acc_dP.at(half, slot); });
+      } else {
+        softmax_grad.compute_dS(acc_dP, acc_S, lse_delta.read(lse_delta::kDelta));
+        store(shared_.staging[warp], first_row, block, acc_S, acc_dP);
+      }
+    });
+    if constexpr (kPass.sums_bias) {
+      pipeline_bias_.read(warp);  // A block must not exit before its load ends.
+      BiasSum<Frag>::add_gradients({job_.extras, examples_.begin, work_.head, first_row}, {chunk_.begin},
+                                   bias_gradient);
+    }
+    if constexpr (kPass.gives_shift_gradient()) dS_row_sums.store(job_, work_, first_row);
+    wait_for_staging();
+  }
+
+  FMHA_DEVICE void store(OutputStaging<kType, kRows> (&staging)[2], int first_row, Block block,
+                         const Scores& P, const Scores& dS) const {
+    ptx::BoxOrigin at{int(job_.extras.head_index(work_.batch, work_.head)), first_row, 0,
+                      (block.index - params_.chunk.begin) * kRows};
+    store_through_staging(
+        [&] {
+          staging[kStoredP].tile.template write<kRows>(
+              [&](int i) { return P.template pair<kType>(i, {1, 1}); });
+          staging[kStoredDs].tile.template write<kRows>(
+              [&](int i) { return dS.template pair<kType>(i, {1, 1}); });
+        },
+        [&] {
+          for (; at.head < 2; ++at.head) staging[at.head].tile.template store<kRows>(params_.scores, at);
+        });
+  }
+
+  const Params& params_;
+  const BackwardJob& job_;
+  Storage& shared_;
+  Pipeline<Stage, kConfig.kStages> pipeline_;
+  Biases pipeline_bias_;
+  WorkTile work_;
+  Span examples_, chunk_;
+};
+
+}  // namespace fmha

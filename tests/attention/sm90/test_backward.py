@@ -1,0 +1,65 @@
+"""The parts of the sm90 backward pass that only long or unusual problems reach."""
+
+import numpy as np
+import pytest
+
+from tests.support.accuracy import check
+from tests.support.attention.case import Case
+from tests.support.backends import UnderJax
+
+pytestmark = pytest.mark.gpu
+
+SM90 = UnderJax("cuda:sm90")
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_queries_that_no_tile_visits_get_zeros(head_dim, reproducible):
+    """Nothing zeroes their part of the accumulator, which holds NaN here."""
+    case = Case(1100, 300, head_dim, is_causal=True, offset=-700, reproducible=reproducible)
+    assert not check(case, SM90)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_tiles_of_one_step(head_dim):
+    assert not check(Case(900, 900, head_dim, window=(0, 0), heads=(6, 6), batch=(4,)), SM90)
+
+
+@pytest.mark.parametrize(("keys", "head_dim"), [(1000, 64), (1000, 128), (1100, 64), (1100, 128)])
+def test_with_and_without_a_first_store(keys, head_dim):
+    assert not check(Case(700, keys, head_dim, heads=(8, 4), batch=(5,)), SM90)
+
+
+@pytest.mark.parametrize("segments", ["packed", "shuffled"])
+def test_ranked_tiles(segments):
+    case = Case(1300, 1300, 128, is_causal=True, segments=segments, heads=(10, 5), batch=(3,))
+    assert not check(case, SM90)
+
+
+def test_a_cotangent_that_is_not_finite_stays_in_its_column_of_dv():
+    """Its delta is NaN, which as an addend would reach the weights."""
+
+    def add_nan(inputs):
+        inputs[3][1, 77, 0, 5] = np.nan
+
+    assert not check(Case(300, 400), SM90, add_nan)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e-35, -3.0])
+def test_addends_with_any_scale(scale):
+    assert not check(Case(300, 300, is_causal=True, offset=-9, scale=scale), SM90)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(300, 264, bias="nts", batch=(9,)),
+        Case(270, 270, 32, bias="nts", bias_dtype="float32", is_causal=True, heads=(4, 2), batch=(2, 5)),
+        Case(200, 400, 128, "float16", bias="nts", lengths="qk", dropout=0.2, softcap=5.0, batch=(8,)),
+        Case(400, 136, 72, value_dim=200, bias="nts", segments="packed", mask="bs", sinks=True, batch=(8,)),
+        Case(130, 136, 320, bias="nts", batch=(40,), heads=(1, 1)),
+    ],
+    ids=str,
+)
+def test_pass_for_a_bias_that_many_examples_share(case):
+    assert not check(case, SM90)
