@@ -29,6 +29,10 @@ class BackwardSm90 {
                         kIsShiftPass = kPass.gives_shift_gradient();
   static constexpr bool kCentersTile = kConfig.centers_tile(),
                         kCentersRows = kFeatures.centers_keys && !kKvStationary;
+  // Packing P early then keeps ptxas from serialising the wgmmas. Elsewhere it only lengthens the softmax.
+  static constexpr bool kLacksRegisters =
+      kAccumulatesDq ? !kConfig.addends && greatest(kConfig.head_dim, kConfig.value_dim) > 64
+                     : kComputesDv && kComputesDqk && kConfig.head_dim + kConfig.value_dim > 256;
   static constexpr int kLastDsBarrier = PingPong<kConsumers>::kFirstFreeBarrier;
 
   using StationaryQkTile = SharedTile<kType, kStationaryRows, kConfig.head_dim>;
@@ -348,7 +352,8 @@ class BackwardSm90 {
       acc_S.for_each([](float& x, int, int) { x = ptx::exp2(x); });
       softmax_grad.compute_dS(acc_dP, acc_S, read(tile, lse_delta::kDelta));
       dS.assign(acc_dP), fence_operand(dS);
-      P.assign(acc_S), compute_now(P);
+      P.assign(acc_S), fence_operand(P);
+      if constexpr (kLacksRegisters) compute_now(P);
       self.dq.store_dS(dS, self.warp);  // Its fence also covers the reads of the LSE and delta.
       if (last && self.index > 0) ptx::named_arrive(kLastDsBarrier, kConsumers * kWarpgroupSize);
 
@@ -362,9 +367,8 @@ class BackwardSm90 {
       }
       start_mma(tile.acc_dV, P, streamed_vdo_.current().view(), true);
       if (last) break;
-      streamed_qk_.wait_for_next();
       wait_for_mma<1>(tile.acc_dQK);
-      streamed_qk_.release();
+      streamed_qk_.release(), streamed_qk_.wait();
       start_scores<lse_delta::kLse>(self, acc_S);
       streamed_vdo_.wait_for_next();
       wait_for_mma<1>(tile.acc_dV);
@@ -432,8 +436,7 @@ class BackwardSm90 {
         streamed_vdo_.wait();
       }
       if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
-      if constexpr (kComputesDv && kComputesDqk && kConfig.head_dim + kConfig.value_dim > 256)
-        compute_now(P), compute_now(dS);
+      if constexpr (kLacksRegisters) compute_now(P), compute_now(dS);
       if constexpr (kKvStationary && kComputesDqk) ptx::fence_async_proxy_as_warp();
 
       self.ping_pong.wait();

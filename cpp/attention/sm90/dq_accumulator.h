@@ -86,8 +86,8 @@ class DqAccumulator {
     is_first_ = kInOrder ? !follows : !is_stored && ptx::semaphore_raise(semaphore, kClaimed) == 0;
     if (!is_stored && !is_first_) ptx::semaphore_acquire(semaphore, kInOrder ? work.tile : kStored);
     ptx::fence_async_proxy();
-    // In halves, since the producer's loads would queue behind a whole piece. Claims leave no time for that.
-    constexpr int kBytes = sizeof(Piece) / (kLayout.has_semaphores && !kInOrder ? 1 : 2);
+    // In parts, since the producer's loads would queue behind a whole piece. Claims leave no time for that.
+    constexpr int kBytes = sizeof(Piece) / (kLayout.has_semaphores && !kInOrder ? 1 : 4);
 #pragma unroll 1
     for (int at = 0; at < sizeof(Piece); at += kBytes) {
       const char* from = reinterpret_cast<char*>(storage_.pieces + consumer_) + at;
