@@ -17,9 +17,10 @@ MAY_INCLUDE = {
     "tile": {"base", "ptx"},
     "attention/params": {"base"},
     "attention/softmax": {*TILE, "attention/params"},
+    "attention/tangent": {*TILE, "attention/params", "attention/softmax"},
     **dict.fromkeys(
         ("attention/sm90", "attention/warp", "attention/auxiliary"),
-        frozenset({*TILE, "attention/params", "attention/softmax"}),
+        frozenset({*TILE, "attention/params", "attention/softmax", "attention/tangent"}),
     ),
     "gemm/params": {"base"},
     "gemm/codecs": {*TILE, "gemm/params"},

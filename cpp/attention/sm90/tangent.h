@@ -1,0 +1,267 @@
+// The tangent kernel for Hopper. It has the forward kernel's schedule; see docs/internals/tangent-kernel.md.
+#pragma once
+
+#include "attention/sm90/bias.h"
+#include "attention/sm90/tangent_config.h"
+#include "attention/tangent/online_tangent.h"
+#include "tile/epilogue_staging.h"
+#include "tile/tile_scheduler.h"
+#include "tile/warp_specialization.h"
+#include "tile/warpgroup_mma.h"
+
+namespace fmha {
+
+// A pipeline's stage: a tile of an operand, and the same tile of its tangent if it has one.
+template <class Tile, bool kHasTangent>
+struct DualTile {
+  Tile of[1 + kHasTangent];
+
+  FMHA_DEVICE void load(const TensorMap (&maps)[2], const MapRows (&rows)[2], int row, int head,
+                        ptx::Mbarrier& full) {
+    full.arrive_expect_tx((1 + kHasTangent) * Tile::kBytes);
+#pragma unroll
+    for (int i = 0; i <= kHasTangent; ++i)
+      of[i].load(maps[i], rows[i].batch, row + rows[i].shift, rows[i].head(head), full);
+  }
+};
+
+template <Sm90TangentConfig kConfig>
+class TangentSm90 {
+  static constexpr DType kType = kConfig.dtype;
+  static constexpr Features kFeatures = kConfig.features;
+  static constexpr bool kHasDq = kConfig.tangents.query, kHasDk = kConfig.tangents.key,
+                        kHasDv = kConfig.tangents.value;
+  static constexpr int kConsumers = kConfig.kConsumers, kTileQueries = kConfig.kTileQueries;
+  static constexpr int kBlockKeys = kConfig.block_keys, kStages = kConfig.stages;
+  static constexpr int kScoreGemms = kConfig.tangents.score_gemms();
+
+  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.head_dim>;
+  using ValueTile = SharedTile<kType, kBlockKeys, kConfig.value_dim>;
+  using Queries = DualTile<QueryTile, kHasDq>;
+  using Keys = DualTile<SharedTile<kType, kBlockKeys, kConfig.head_dim>, kHasDk>;
+  using Values = DualTile<ValueTile, kHasDv>;
+  using Frag = ScoreFragment<kFeatures, kBlockKeys>;
+  using Biases = BiasPipeline<Frag, kTileQueries>;
+  using Softmax = OnlineTangent<kType, Frag, kConfig.tangents, ValueTile::kColumns>;
+
+  struct Storage {
+    Queries queries[kConsumers][1];
+    Keys keys[kStages];
+    Values values[kStages];
+    OutputStaging<kType, swizzle::kSlabColumns> staging[kConsumers * kWarpgroupWarps];
+    char biases[Biases::kBytes + 16];  // An array cannot be empty.
+    PipelineBarriers<1> query_barriers[kConsumers];
+    PipelineBarriers<kStages> key_barriers, value_barriers;
+    typename Biases::Barriers bias_barriers;
+    TileScheduler::Storage scheduler;
+  };
+  static_assert(sizeof(Storage) == kConfig.shared_bytes());
+
+ public:
+  using Params = Sm90TangentParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    TangentSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
+    run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+                                     [&](int warp) { self.consume(warp); });
+  }
+
+ private:
+  FMHA_DEVICE TangentSm90(const Params& params, Storage& shared)
+      : params_(params),
+        job_(params.job.primal),
+        shared_(shared),
+        scheduler_(shared.scheduler),
+        pipeline_k_(shared.keys, shared.key_barriers),
+        pipeline_v_(shared.values, shared.value_barriers),
+        pipeline_bias_(shared.biases, shared.bias_barriers) {}
+
+  FMHA_DEVICE void init() {
+    constexpr int kWarps = kConsumers * kWarpgroupWarps;
+    for (auto& barriers : shared_.query_barriers) barriers.init(kWarpgroupWarps);
+    shared_.key_barriers.init(kWarps);
+    shared_.value_barriers.init(kWarps);
+    shared_.bias_barriers.init(kWarps);
+    shared_.scheduler.barriers.init(kWarps);
+  }
+
+  FMHA_DEVICE auto blocks_of(WorkTile work) const {
+    return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
+  }
+
+  FMHA_DEVICE Pipeline<Queries, 1> pipeline_q_of(int consumer, PipelineState<1> state = {}) {
+    return {shared_.queries[consumer], shared_.query_barriers[consumer], state};
+  }
+
+  FMHA_DEVICE void produce() {
+    PipelineState<1> q_state;
+    scheduler_.produce(
+        [&](int index) { return job_.schedule.at(index); }, params_.tile_counter,
+        [&](WorkTile work, auto prefetch_next) {
+          const auto blocks = blocks_of(work);
+          const Span positions = blocks.positions;
+          const auto query_rows = [&](const BatchMap& batches) {
+            return MapRows::of<false>(batches.of_operand<kFeatures.sharing>(work.batch), job_.query_extents,
+                                      0);
+          };
+          const auto key_rows = [&](const BatchMap& batches) {
+            return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
+                                                 job_.key_extents, job_.band_of<kFeatures>(work).columns);
+          };
+          const MapRows queries[] = {query_rows(job_.query_batches), query_rows(params_.job.d_query_batches)},
+                        keys[] = {key_rows(job_.key_batches), key_rows(params_.job.d_key_batches)},
+                        values[] = {key_rows(job_.value_batches), key_rows(params_.job.d_value_batches)};
+          const int key_head = job_.key_head(work),
+                    bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
+          const auto first_query = [&](int consumer) {
+            return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
+          };
+          if constexpr (!kConfig.queries_in_registers) {
+#pragma unroll
+            for (int i = 0; i < (1 + kHasDq) * kConsumers; ++i) {
+              QueryTile::prefetch(params_.query[i / kConsumers], queries[i / kConsumers].batch,
+                                  first_query(i % kConsumers), work.head);
+            }
+          }
+#pragma unroll 1
+          for (int position = positions.end - 1; position >= positions.begin; --position) {
+            if (position == positions.begin) prefetch_next();
+            const int block = blocks.at(position).index;
+            pipeline_k_.fill([&](Keys& stage, ptx::Mbarrier& full) {
+              stage.load(params_.key, keys, block * kBlockKeys, key_head, full);
+            });
+            if (position == positions.end - 1) {
+#pragma unroll
+              for (int i = 0; i < kConsumers; ++i) {
+                pipeline_q_of(i, q_state).fill([&](Queries& stage, ptx::Mbarrier& full) {
+                  stage.load(params_.query, queries, first_query(i), work.head, full);
+                });
+              }
+              q_state.advance();
+            }
+            pipeline_bias_.load(params_.bias, bias_matrix, work.tile, block);
+            pipeline_v_.fill([&](Values& stage, ptx::Mbarrier& full) {
+              stage.load(params_.value, values, block * kBlockKeys, key_head, full);
+            });
+          }
+        });
+  }
+
+  // In each ping-pong turn a consumer starts this block's GEMMs with V and dV, and then the next block's with
+  // K and dK. The next block may be the next tile's first.
+  FMHA_DEVICE void consume(int warp) {
+    const int consumer = floor_div(warp, kWarpgroupWarps);
+    const PingPong<kConsumers> ping_pong(consumer);
+    Pipeline<Queries, 1> pipeline_q = pipeline_q_of(consumer);
+    FragmentA<kType, QueryTile::kColumns> Q[1 + kHasDq];
+    typename Softmax::Scores acc_S, acc_dS;
+    typename Softmax::Weights P, dP;
+    typename Softmax::Output acc_O{}, acc_dO{};
+    decltype(QueryTile{}.view()) Q_views[1 + kHasDq];
+
+    // An address that the compiler cannot see, or it keeps each step's descriptor in registers, and spills.
+    const auto locate_Q = [&] {
+      if constexpr (!kConfig.queries_in_registers) {
+        const u32 first = ptx::uniform(pipeline_q.current().of[0].view().address_over_16);
+#pragma unroll
+        for (int i = 0; i <= kHasDq; ++i) Q_views[i] = {first + i * QueryTile::kBytes / 16};
+      }
+    };
+    const auto wait_for_Q = [&] {
+      const Queries& stage = pipeline_q.wait();
+      if constexpr (kConfig.queries_in_registers) {
+#pragma unroll
+        for (int i = 0; i <= kHasDq; ++i) {
+          stage.of[i].read(Q[i], (warp & 3) * fragment::kWarpRows);
+          fence_operand(Q[i]);
+        }
+        ptx::fence_async_proxy_as_warp();
+      }
+    };
+    // `query` and `key` are 1 for the tangent.
+    const auto start_QK = [&](typename Softmax::Scores& acc, int query, int key, bool accumulate) {
+      const auto keys = pipeline_k_.current().of[key].view().transposed();
+      if constexpr (kConfig.queries_in_registers) {
+        start_mma(acc, Q[query], keys, accumulate);
+      } else {
+        start_mma(acc, Q_views[query], keys, accumulate);
+      }
+    };
+    const auto start_scores = [&] {
+      start_QK(acc_S, 0, 0, false);
+      if constexpr (kHasDq) start_QK(acc_dS, 1, 0, false);
+      if constexpr (kHasDk) start_QK(acc_dS, 0, 1, kHasDq);
+    };
+    const auto wait_for_scores = [&] {
+      wait_for_mma<0>(acc_S);
+      if constexpr (kScoreGemms > 1) fence_operand(acc_dS);
+    };
+    const auto take_turn = [&](bool accumulate) {
+      locate_Q();
+      const Values& values = pipeline_v_.wait();
+      ping_pong.wait();
+      start_mma(acc_O, P, values.of[0].view(), accumulate);
+      start_mma(acc_dO, dP, values.of[0].view(), accumulate);
+      if constexpr (kHasDv) start_mma(acc_dO, P, values.of[1].view(), true);
+      start_scores();
+      ping_pong.signal_next();
+      wait_for_mma<kScoreGemms>(acc_O, acc_dO);
+      pipeline_v_.release();
+    };
+
+    WorkTile work = scheduler_.receive();
+    wait_for_Q();
+    pipeline_k_.wait();
+    locate_Q();
+    start_scores();
+    wait_for_scores();
+
+    while (work.exists()) {
+      const auto blocks = blocks_of(work);
+      const Span positions = blocks.positions;
+      const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
+      Softmax softmax(params_.job, work, first_row, job_.band_of<kFeatures>(work));
+      const auto release_QK = [&](int position) {
+        pipeline_k_.release();
+        if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))
+          pipeline_q.release();
+      };
+
+      softmax.load_ahead(blocks.at(positions.end - 1));
+      release_QK(positions.end - 1);
+      softmax.add_first(acc_S, acc_dS, blocks.at(positions.end - 1), P, dP, pipeline_bias_.take(warp));
+#pragma unroll 1
+      for (int position = positions.end - 2; position >= positions.begin; --position) {
+        const Block block = blocks.at(position);
+        softmax.load_ahead(block);
+        pipeline_k_.wait();
+        take_turn(position != positions.end - 2);
+        const auto bias = pipeline_bias_.take(warp);
+        wait_for_scores();
+        release_QK(position);
+        softmax.add(acc_S, acc_dS, block, P, dP, acc_O, acc_dO, bias);
+      }
+
+      // After the last tile, the scores are of stale data and unused, as in the forward kernel.
+      const WorkTile next = scheduler_.receive();
+      if (next.exists()) wait_for_Q(), pipeline_k_.wait();
+      take_turn(positions.size() > 1);
+      float normalisers[2];
+      const auto d_output = softmax.finalize(acc_O, acc_dO, normalisers, job_.lse);
+      shared_.staging[warp].store(params_.d_output, work.batch, first_row, work.head, d_output, normalisers);
+      wait_for_scores();
+      work = next;
+    }
+    wait_for_staging();
+  }
+
+  const Params& params_;
+  const ForwardJob& job_;
+  Storage& shared_;
+  TileScheduler scheduler_;
+  Pipeline<Keys, kStages> pipeline_k_;
+  Pipeline<Values, kStages> pipeline_v_;
+  Biases pipeline_bias_;
+};
+
+}  // namespace fmha
