@@ -8,11 +8,12 @@
 namespace fmha {
 
 extern const Operation kAttentionForward, kAttentionBackward, kAttentionShiftGradient, kAttentionKeyCenter,
-    kQuantizedMatmul, kDenseMatmul;
+    kAttentionTangent, kQuantizedMatmul, kDenseMatmul;
 
-inline constexpr const Operation* kOperations[] = {&kAttentionForward,       &kAttentionBackward,
-                                                   &kAttentionShiftGradient, &kAttentionKeyCenter,
-                                                   &kQuantizedMatmul,        &kDenseMatmul};
+inline constexpr const Operation* kOperations[] = {
+    &kAttentionForward,   &kAttentionBackward, &kAttentionShiftGradient,
+    &kAttentionKeyCenter, &kAttentionTangent,  &kQuantizedMatmul,
+    &kDenseMatmul};
 
 inline const Operation& operation_named(const std::string& target) {
   for (const Operation* operation : kOperations) {

@@ -156,6 +156,23 @@ TensorMap AttentionCall::bias_map(int box_queries) const {
                                   {box_queries, swizzle::kSlabColumns, 2, true}, false);
 }
 
+ForwardJob AttentionCall::forward_job(const ScheduledKernel& scheduled, const Side& queries, float* lse,
+                                      const Extras& extras, char* block_mask) const {
+  const Side keys = key_side();
+  return {.lse = lse,
+          .schedule = scheduled.schedule,
+          .band = problem.band(),
+          .group = int(scheduled.schedule.heads / problem.key_heads),
+          .scale = attributes.scale,
+          .extras = with_block_mask(extras, scheduled, problem.band(), block_mask),
+          .query_batches = queries.batches.qk,
+          .key_batches = keys.batches.qk,
+          .value_batches = keys.batches.vdo,
+          .query_extents = queries.qk.extents(),
+          .key_extents = keys.qk.extents(),
+          .output_extents = queries.vdo.extents()};
+}
+
 Extras AttentionCall::with_block_mask(Extras extras, const ScheduledKernel& kernel, const Band& band,
                                       char* memory, const u32* needed) const {
   const std::optional<BlockMaskPlan>& plan = kernel.block_mask;

@@ -6,6 +6,7 @@
 #include "attention/host/plan/schedule.h"
 #include "attention/params/forward.h"
 #include "attention/params/split_kv.h"
+#include "attention/params/tangent.h"
 #include "base/pages.h"
 
 namespace fmha {
@@ -39,6 +40,7 @@ class AttentionCall {
   const Array& bias(int index) const { return index ? (&(*this)["bias1"])[index - 1] : (*this)["bias"]; }
 
   BatchMap batches_of(const Array& array, int own_dims = 3) const;
+  PairShape pair_shape(const Array& array) const;
   PairLayout layout_of(const Array& array) const;
   Side query_side(const Array& vdo, bool ragged) const;
   Side key_side() const;
@@ -51,9 +53,11 @@ class AttentionCall {
   // is as in BlockMaskParams.
   Extras with_block_mask(Extras extras, const ScheduledKernel& kernel, const Band& band, char* memory,
                          const u32* needed = nullptr) const;
+  // It builds the block mask too, in that memory.
+  ForwardJob forward_job(const ScheduledKernel& scheduled, const Side& queries, float* lse,
+                         const Extras& extras, char* block_mask) const;
 
  private:
-  PairShape pair_shape(const Array& array) const;
   Features features() const;
 
   const Call& call_;
@@ -70,6 +74,14 @@ struct ForwardLaunch {
   SplitKv split;
   u32* tile_counter;
   void* unscaled_output;
+};
+
+struct TangentLaunch {
+  const AttentionCall& call;
+  const ScheduledKernel& scheduled;
+  Side queries, keys, d_queries, d_keys;  // The output's tangent is on the queries' side.
+  TangentJob job;
+  u32* tile_counter;
 };
 
 struct ScoreChunk {

@@ -43,19 +43,8 @@ void attention_forward(Call& call) {
   // The queries are not ragged: one past the length reaches only its own row, which must be written.
   const Side queries = given.query_side(call.results[0], false), keys = given.key_side();
   const ScheduledKernel& scheduled = plan->scheduled;
-  const ForwardJob job{
-      .lse = lse,
-      .schedule = scheduled.schedule,
-      .band = problem.band(),
-      .group = int(scheduled.schedule.heads / problem.key_heads),
-      .scale = given.attributes.scale,
-      .extras = given.with_block_mask(extras, scheduled, problem.band(), scratch + kForwardBlockMaskOffset),
-      .query_batches = queries.batches.qk,
-      .key_batches = keys.batches.qk,
-      .value_batches = keys.batches.vdo,
-      .query_extents = queries.qk.extents(),
-      .key_extents = keys.qk.extents(),
-      .output_extents = queries.vdo.extents()};
+  const ForwardJob job =
+      given.forward_job(scheduled, queries, lse, extras, scratch + kForwardBlockMaskOffset);
   const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
   u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
   if (tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), call.stream);

@@ -4,6 +4,7 @@
 
 #include "attention/host/call.h"
 #include "attention/warp/config.h"
+#include "attention/warp/tangent_config.h"
 #include "host/launch.h"
 
 namespace fmha {
@@ -242,6 +243,35 @@ void launch_warp_short_backward(const BackwardLaunch& given, void* key_gradient,
                          ceil_div(batches, given.job.schedule.batches)});
 }
 
+std::optional<TiledKernel> warp_tangent(const AttentionProblem& problem, const Choice& choice,
+                                        const Tangents& tangents) {
+  const int head_dim = problem.head_dim, value_dim = problem.value_dim;
+  // S and dS, and then P and dP. The FMA atom's budget already leaves room for those.
+  const int score_blocks = choice.atom == Atom::kFma ? 2 : 3;
+  for (const int slice_width : widths(problem.dtype)) {
+    const int slice = piece(value_dim, slice_width, problem.dtype);
+    for (const bool resident : {true, false}) {
+      for (const WarpTiling tiling : tilings(problem.dtype, choice.atom, 2 * slice, score_blocks)) {
+        if (tiling.row_tiles == 2) continue;  // P and dP share the loads of V instead.
+        for (const int chunk_width : widths(problem.dtype)) {
+          const Chunking qk{head_dim, piece(head_dim, chunk_width, problem.dtype), resident};
+          const WarpTangentConfig config{tiling, qk, value_dim, slice, problem.features, tangents};
+          if (fits(blocks_wanted(tiling), config.shared_bytes(), choice.target))
+            return tiled({"attention_tangent_warp", "attention/warp/tangent.h", "TangentWarp"}, config);
+        }
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+void launch_warp_tangent(const TangentLaunch& given) {
+  launch(given.scheduled.kernel, given.call.stream,
+         WarpTangentParams{given.queries.qk.data, given.keys.qk.data, given.keys.vdo.data,
+                           given.d_queries.qk.data, given.d_keys.qk.data, given.d_keys.vdo.data,
+                           given.d_queries.vdo.data, given.job});
+}
+
 }  // namespace
 
 const AttentionFamily kWarpAttention{.family = &kWarp,
@@ -252,6 +282,8 @@ const AttentionFamily kWarpAttention{.family = &kWarp,
                                      .backward = warp_backward,
                                      .launch_forward = launch_warp_forward,
                                      .launch_backward = launch_warp_backward,
+                                     .tangent = warp_tangent,
+                                     .launch_tangent = launch_warp_tangent,
                                      .short_backward = warp_short_backward,
                                      .launch_short_backward = launch_warp_short_backward};
 

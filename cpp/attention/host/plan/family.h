@@ -32,6 +32,8 @@ struct TiledKernel {
 
 struct ForwardLaunch;
 struct BackwardLaunch;
+struct TangentLaunch;
+struct Tangents;
 
 struct AttentionFamily {
   const Family* family;
@@ -45,6 +47,9 @@ struct AttentionFamily {
   std::optional<TiledKernel> (*backward)(const AttentionProblem&, const Choice&, Pass);
   void (*launch_forward)(const ForwardLaunch&);
   void (*launch_backward)(const BackwardLaunch&);
+  // Empty if it does not fit. The warp family then takes the call.
+  std::optional<TiledKernel> (*tangent)(const AttentionProblem&, const Choice&, const Tangents&);
+  void (*launch_tangent)(const TangentLaunch&);
   // The short pass, if the family has one. A thread block has all the queries and keys of a key head, finds
   // delta itself, and gives all three gradients. It is launched as a pass for dQ is, and told where dK goes.
   std::optional<TiledKernel> (*short_backward)(const AttentionProblem&, const Choice&) = nullptr;
