@@ -34,6 +34,7 @@ BIASES = "bias", "bias1", "bias2", "bias3"  # A call has the first so many.
 BIAS_GRADIENTS = tuple(f"d_{name}" for name in BIASES)
 
 _ROWS = _extension.operation(runtime.ATTENTION_BACKWARD).operands
+_TANGENT_ROWS = _extension.operation(runtime.ATTENTION_TANGENT).operands
 AXES = {row.name: row.axes for row in _ROWS} | {
     **dict.fromkeys(BOUNDS, ""),
     "qkv": "TFH",  # See layout.py.
@@ -44,7 +45,8 @@ AXES = {row.name: row.axes for row in _ROWS} | {
     "mean_by_scale": "TN",  # The derivative of the LSE by the scale.
 }
 # The kernels read these in place where examples share them.
-BROADCAST = frozenset(row.name for row in _ROWS if row.broadcasts)
+BROADCAST = frozenset(row.name for row in (*_ROWS, *_TANGENT_ROWS) if row.broadcasts)
+KERNEL_TANGENTS = frozenset(row.name for row in _TANGENT_ROWS if row.name.startswith("d_")) | {"d_qkv"}
 # The first axis after the batch dims is the sequence.
 QUERY_SIDE = tuple(name for name, axes in AXES.items() if axes.startswith("T"))
 KEY_SIDE = tuple(name for name, axes in AXES.items() if axes.startswith(("R", "S")))

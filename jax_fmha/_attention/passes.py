@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax_fmha._attention.cuda import calls
 from jax_fmha._attention.layout import QKV, in_parts, with_parts_joined
 from jax_fmha._attention.lse import initial_lse
-from jax_fmha._attention.operands import BIASES, Names, result_types, unshared
+from jax_fmha._attention.operands import BIASES, Names, primal, result_types, unshared
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.xla import pages, portable
 from jax_fmha._core.sharding import Named
@@ -37,8 +37,15 @@ def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) 
 
 
 def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    """It has no kernel."""
-    return portable.tangent(unshared(arrays), options)
+    """The kernels take only `KERNEL_TANGENTS`, and need no `d_shift`."""
+    if not uses_kernels:
+        return portable.tangent(unshared(arrays), options)
+    primals = {name: x for name, x in arrays.items() if name == primal(name)}
+    if arrays.keys() - primals.keys() != {"d_value"}:
+        return calls.tangent(arrays, options)
+    # The output is linear in the values.
+    found = calls.forward(primals | {"value": arrays["d_value"]}, ("output", "lse", "lse_lo"), options)
+    return {"d_output": found["output"], "d_lse": jnp.zeros_like(found["lse"])}
 
 
 def kernel_gradients(options: Options) -> Names:

@@ -10,6 +10,7 @@ from jax_fmha import _extension
 
 ATTENTION_FORWARD = "jax_fmha_attention_forward"
 ATTENTION_BACKWARD = "jax_fmha_attention_backward"
+ATTENTION_TANGENT = "jax_fmha_attention_tangent"
 ATTENTION_SHIFT_GRADIENT = "jax_fmha_attention_shift_gradient"
 ATTENTION_KEY_CENTER = "jax_fmha_attention_key_center"
 QUANTIZED_MATMUL = "jax_fmha_quantized_product"

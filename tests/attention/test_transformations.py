@@ -71,12 +71,13 @@ def of_a_few_values(transform, f):
     )
 
 
-# Each with the calls of the forward and of the backward kernel that its program has.
+# Each with the calls of the forward and of the backward kernel that its program has. A tangent alone
+# needs neither.
 TRANSFORMATIONS = {
     "grad-of-value-alone": (lambda f: jax.grad(loss(f), 2), 1, 1),
     "grad-of-residual-alone": (lambda f: jax.grad(lambda *x: f(*x)[1].sum(), (0, 1)), 1, 1),
-    "jvp": (tangent, 1, 0),
-    "linearize": (lambda f: lambda *x: jax.linearize(f, *x)[1](*(y[::-1] for y in x)), 1, 0),
+    "jvp": (tangent, 0, 0),
+    "linearize": (lambda f: lambda *x: jax.linearize(f, *x)[1](*(y[::-1] for y in x)), 0, 0),
     "vmap-of-grad": (lambda f: mapped(gradient(f)), 1, 1),
     "grad-of-vmap": (lambda f: gradient(jax.vmap(f, out_axes=1)), 1, 1),
     "vmap-of-grad-with-shared-keys": (lambda f: mapped(gradient(f), 1, 2), 1, 1),
@@ -84,8 +85,8 @@ TRANSFORMATIONS = {
     "grad-of-nested-vmap": (lambda f: gradient(every_pair(f)), 1, 1),
     "grad-of-vmap-over-heads": (lambda f: gradient(head_by_head(f)), 1, 1),
     "grad-of-vmap-over-query-heads": (lambda f: gradient(head_by_head(f, 1, 2)), 1, 1),
-    "jvp-of-vmap": (lambda f: tangent(mapped(f, 2)), 1, 0),
-    "jacfwd": (functools.partial(of_a_few_values, jax.jacfwd), 1, 0),
+    "jvp-of-vmap": (lambda f: tangent(mapped(f, 2)), 0, 0),
+    "jacfwd": (functools.partial(of_a_few_values, jax.jacfwd), 0, 0),
     "jacrev": (functools.partial(of_a_few_values, jax.jacrev), 1, 1),
     "hessian": (functools.partial(of_a_few_values, jax.hessian), 1, 0),
     "checkpoint": (lambda f: gradient(jax.checkpoint(f)), 2, 1),

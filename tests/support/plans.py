@@ -117,6 +117,13 @@ def shift_kernels(p, device=H100):
     return dry_run(runtime.ATTENTION_SHIFT_GRADIENT, operands, [sums], attributes, device).kernels
 
 
+def tangent_kernels(p, device=H100, moving=("query", "key", "value", "bias", "slopes", "scale")):
+    operands, attributes, rows = _attention(p)
+    operands |= {f"d_{name}": operands[name] for name in moving if name in operands}
+    results = ((*rows, p.value_dim), p.dtype), (rows, "float32")
+    return dry_run(runtime.ATTENTION_TANGENT, operands, results, attributes, device).kernels
+
+
 def kernels(problem, device=H100):
     return [*forward_kernels(problem, device), *backward_kernels(problem, device)]
 

@@ -129,6 +129,23 @@ def test_shift_pass_spills_no_tile_and_serialises_no_wgmma(device, dtype, head_d
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
 
+def tangent_requests():
+    for head_dim in (32, 64, 96, 128):
+        yield "sm_90", "bfloat16", head_dim, {}
+    yield "sm_90", "float16", 192, {"value_dim": 128}
+    yield "sm_90", "bfloat16", 256, {}
+    yield "sm_90", "float16", 64, {"extras": plans.extras(bias=(1, 16, 4096, 4096), bounds=True)}
+    yield "sm_90", "bfloat16", 128, {"extras": plans.extras(segments=True), "shares_keys": True}
+    yield from warp_requests()
+
+
+@pytest.mark.parametrize("kernel", distinct(tangent_requests(), plans.tangent_kernels))
+@pytest.mark.exhaustive_for(*(name for name in plans.DEVICES if name != "sm_90"), "tangent_warp")
+@pytest.mark.slow
+def test_tangent_spills_no_tile_and_serialises_no_wgmma(kernel, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path)) <= 64
+
+
 def decoding_requests():
     sizes = {"batches": 2, "query_heads": 32, "key_heads": 8}
     for device, dtype, queries, page_size in [

@@ -16,7 +16,16 @@ from jax_fmha._attention import passes
 from jax_fmha._attention.autodiff import row_terms
 from jax_fmha._attention.cuda import key_center
 from jax_fmha._attention.layout import in_parts
-from jax_fmha._attention.operands import BIAS_GRADIENTS, BIASES, Names, Shaped, batch_of, primal, result_types
+from jax_fmha._attention.operands import (
+    BIAS_GRADIENTS,
+    BIASES,
+    KERNEL_TANGENTS,
+    Names,
+    Shaped,
+    batch_of,
+    primal,
+    result_types,
+)
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import ring
 from jax_fmha._core.sharding import Named
@@ -149,9 +158,14 @@ def backward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options)
 
 
 def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    """One pass finds each row's mean tangent, and a second subtracts it before anything is rounded."""
+    """Each row's mean tangent is subtracted before anything is rounded. The kernels follow it as they go, and
+    plain JAX finds it in a pass of its own."""
     if passes.is_empty(arrays):
         return passes.zeros(arrays, wanted, options)
+    # Beside a table's tangent, the others cost plain JAX nothing more.
+    moving = {name for name in arrays if name != primal(name)}
+    if uses_kernels and options.ring_axis is None and moving <= KERNEL_TANGENTS:
+        return passes.tangent(True, arrays, wanted, options)
     arrays = _for_plain_jax(uses_kernels, arrays, options)
 
     def tangent_of(name: str, arrays: Named) -> Array:

@@ -38,7 +38,8 @@ _TABLE_GRADIENT_VALUES, _MOST_TABLE_COPIES = 2**17, 128
 def _operands(arrays: Named, options: Options) -> dict[str, Labelled]:
     batch, (queries, heads), labels = batch_of(arrays), arrays["query"].shape[-3:-1], labels_of(arrays, ())
     expanded = {
-        name: x if name in (*BROADCAST, "qkv") else for_each_example(x, batch) for name, x in arrays.items()
+        name: x if name in (*BROADCAST, "qkv", "d_qkv") else for_each_example(x, batch)
+        for name, x in arrays.items()
     }
     found = stored.operands(expanded, options.layout)
     if "seeds" in arrays:
@@ -94,6 +95,17 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     in_place = ("key", "value") if math.prod(arrays["key"].shape[:-1]) != 1 else ()
     results = _forward_call(arrays, names, wanted, options).run(splits, in_place=in_place)
     return {name: options.layout.swapped(name, x) for name, x in zip(names, results, strict=True)}
+
+
+@for_each_sharding
+def tangent(arrays: Named, options: Options) -> Named:
+    """Some tangent must move the scores. The kernel recomputes the output and the LSE."""
+    splits, names = splits_of(arrays, options), ("d_output", "d_lse")
+    arrays = with_key_heads(arrays, splits[HEADS])
+    types = result_types(arrays, names, options)
+    results = [stored.result(name, types, arrays, options.layout) for name in names]
+    found = _call(runtime.ATTENTION_TANGENT, arrays, results, options, ["d_query"]).run(splits)
+    return {name: options.layout.swapped(name, x) for name, x in zip(names, found, strict=True)}
 
 
 @for_each_sharding

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_fmha._attention.mods.program import TABLES
-from jax_fmha._attention.operands import BROADCAST, HEADS, batch_of, batch_rank, labels_of, own_labels
+from jax_fmha._attention.operands import BROADCAST, HEADS, batch_of, batch_rank, labels_of, own_labels, primal
 from jax_fmha._attention.options import Options
 from jax_fmha._core.auto_axes import Result, by_shards
 from jax_fmha._core.custom_call import Splits
@@ -54,12 +54,12 @@ def for_each_sharding(call: Callable[..., Result]) -> Callable[..., Result]:
 
 def in_place_qkv(arrays: Named, shards: int) -> Named:
     """Keeps `qkv` only if the heads are not split, for a piece of it is not a piece of each of its parts."""
-    return {name: x for name, x in arrays.items() if name != "qkv" or shards == 1}
+    return {name: x for name, x in arrays.items() if primal(name) != "qkv" or shards == 1}
 
 
 def with_key_heads(arrays: Named, shards: int) -> Named:
     """Repeats key heads, where there are too few for each shard to have its own."""
     arrays = in_place_qkv(arrays, shards)
     repeats = shards // math.gcd(shards, arrays["key"].shape[-2])
-    names = arrays.keys() & {"key", "value", "key_center", "key_flags"}
+    names = arrays.keys() & {"key", "value", "d_key", "d_value", "key_center", "key_flags"}
     return arrays | {name: jnp.repeat(arrays[name], repeats, -2) for name in sorted(names) if repeats > 1}

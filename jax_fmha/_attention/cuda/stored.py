@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jax_fmha._attention.layout import QKV, Layout
+from jax_fmha._attention.layout import Layout, in_parts
 from jax_fmha._attention.operands import Shaped, labels_of
 from jax_fmha._core.custom_call import Labelled
 from jax_fmha._core.sharding import Named
@@ -15,7 +15,7 @@ def operands(arrays: Named, layout: Layout) -> dict[str, Labelled]:
     found = {
         name: (layout.swapped(name, x), layout.swapped_axes(name, labels[name])) for name, x in arrays.items()
     }
-    return found | dict.fromkeys(QKV, found["qkv"]) if "qkv" in found else found
+    return found | {part: x for name, x in found.items() for part in in_parts([name]) if part != name}
 
 
 def result(name: str, types: Shaped, arrays: Shaped, layout: Layout) -> Labelled:

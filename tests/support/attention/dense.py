@@ -76,6 +76,7 @@ def dense_attention(
     return_max_score=False,
     first_row=0,
     with_terms=False,
+    tangents=None,
     **tables,
 ):
     """Rounds every intermediate array to `dtype`: float64 gives the reference, and the inputs' dtype gives
@@ -83,7 +84,8 @@ def dense_attention(
     `wide_softmax` keeps the scores and the softmax in float32, as `jax.nn` does, and `wide_gradients` their
     gradients too, as it does on a CPU.
     `first_row` says, for dropout, where the queries lie in a longer array. `with_terms` also returns what
-    each option's gradient is the sum of. The rest is as in `attention`, with the functions and `tables` of
+    each option's gradient is the sum of. With `tangents` of some arguments, by name, it returns only those of
+    the output and the residual. The rest is as in `attention`, with the functions and `tables` of
     functions.py."""
     working = np.float64 if dtype == np.float64 else np.float32
 
@@ -150,6 +152,28 @@ def dense_attention(
         kept = philox.kept(dropout_rng, dropout_rate, *patterns, first_row + np.arange(queries), keys)
         factors = kept * working(0 if dropout_rate == 1 else 1 / (1 - dropout_rate))
         kept_weights, d_weights = rounded(weights * factors), rounded(d_weights * factors)
+    if tangents is not None:
+        d_q = np.where(real_queries, by_head(tangents.get("query", np.zeros_like(query))), 0)
+        d_k, d_v = (
+            np.where(real_keys, np.repeat(by_head(tangents.get(name, np.zeros_like(x))), group, axis=-3), 0)
+            for name, x in (("key", key), ("value", value))
+        )
+        moved = inner(product(d_q, transposed(k)) + product(q, transposed(d_k)))
+        moved = inner(moved * scale + products * working(tangents.get("scale", 0)))
+        if softcap is not None:
+            moved = inner(moved * (1 - tanh * tanh))
+        if "alibi_slopes" in tangents:
+            moved = inner(moved + tangents["alibi_slopes"].astype(working)[..., None, None] * alibi)
+        if "bias" in tangents:
+            d_biases = with_biases_apart({"bias": tangents["bias"]}).values()
+            moved = inner(moved + sum(x.astype(working) for x in d_biases), widest)
+        moved = np.where(visible, moved, 0)
+        if score_mod is not None:
+            moved = inner(through_mod(moved)[0].astype(working))
+        mean = (weights * moved).sum(-1, keepdims=True)
+        moved = rounded(weights * (moved - mean) * (factors if dropout_rate else 1))
+        output = rounded(product(moved, v) + product(kept_weights, d_v))
+        return {"output": by_head(output), "residual": by_head(mean)[..., 0]}
     delta = (weights * d_weights).sum(-1, keepdims=True) - d_r
     d_scores = inner(weights * (d_weights - delta))
     d_modified, d_tables = d_scores, {}

@@ -61,6 +61,7 @@ def program(forced):
     """One function for all the problems, and its inputs."""
     chosen = {"sm90": ALIGNED, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
     cases = [adapted(case, forced) for case in chosen + OPTIONS + STORED + SHORT]
+    moved = [adapted(case, forced) for case in (*chosen[:3], OPTIONS[0], OPTIONS[3], STORED[0])]  # By jvp.
 
     def both_passes(case, inputs, options):
         def attend(query, key, value, moving):
@@ -81,7 +82,9 @@ def program(forced):
             if name in options
         }
         output, pull_back, max_score = jax.vjp(attend, *inputs[:3], moving, has_aux=True)
-        return output, max_score, *pull_back(inputs[3])
+        primals = *inputs[:3], {name: x for name, x in moving.items() if not name.startswith("table_")}
+        tangent = jax.jvp(lambda *xs: attend(*xs)[0], primals, primals)[1] if case in moved else ()
+        return output, max_score, tangent, *pull_back(inputs[3])
 
     def product(x, weight, bias, d_y):
         multiply = functools.partial(jax_fmha.quantized_matmul, implementation=f"cuda:{forced}")

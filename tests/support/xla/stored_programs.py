@@ -43,7 +43,7 @@ def _scaled_attention(query, key, value, d_output, scale, lengths, implementatio
         )
 
     output, pull_back = jax.vjp(attend, query, key, value)
-    return output, pull_back(d_output)
+    return output, pull_back(d_output), jax.jvp(attend, (query, key, value), (d_output, value, key))[1]
 
 
 def _products(x, weight, bias, d_y, a, b, c, scales, implementation):
