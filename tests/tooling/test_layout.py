@@ -51,6 +51,8 @@ def may_include(path, other):
         return other_folder in MAY_INCLUDE[folder]
     if top == "runtime":
         return False
+    if path.parent == other.parent / "host" and other.name.endswith("config.h"):  # A family's own.
+        return True
     if top == "host":  # The Python module exports some of attention's limits.
         return other.parts[0] in ("runtime", "xla") or (path.name, other.name) == ("module.cc", "band.h")
     if "plan" in path.parts and (str(other).startswith(IMPURE) or other_folder == f"{top}/host"):

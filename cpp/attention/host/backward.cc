@@ -1,5 +1,5 @@
 // The handlers of the backward call, and of the shift pass as a call of its own.
-#include "attention/host/plan/backward.h"
+#include "attention/host/plan/backward/passes.h"
 
 #include "attention/host/call.h"
 #include "host/launch.h"

@@ -1,4 +1,4 @@
-// The table of attention's kernel families. A family is a folder, whose host.cc defines its row.
+// The table of attention's kernel families. A family is a folder, whose host code defines its row.
 #pragma once
 
 #include <algorithm>

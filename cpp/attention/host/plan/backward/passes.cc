@@ -1,4 +1,4 @@
-#include "attention/host/plan/backward.h"
+#include "attention/host/plan/backward/passes.h"
 
 #include <ranges>
 
@@ -6,27 +6,6 @@ namespace fmha {
 namespace {
 
 using Ways = std::vector<std::vector<Pass>>;
-
-// Accumulating dQ beside dK and dV saves two GEMMs of seven, but its float32 accumulator costs more than that
-// when there are few keys or queries. Wider heads leave it no registers.
-bool may_accumulate_dq(const AttentionProblem& problem, const Lengths& lengths) {
-  return !(problem.reproducible && problem.features.has_block_mask()) && lengths.queries.may_exceed(256) &&
-         lengths.keys.may_exceed(256) && problem.dtype != DType::kFloat32 && !problem.is_wide();
-}
-
-// For a family that takes the problem on some GPU.
-bool may_store_scores(const AttentionProblem& problem) {
-  return problem.is_wide() && std::ranges::any_of(kAttentionFamilies, [&](const AttentionFamily* family) {
-           return family->streams_both_sides && family->verdict(problem).takes &&
-                  (problem.forced.empty() || problem.forced == family->family->name);
-         });
-}
-
-// A chunk has four thread blocks for dK and dV for each 128 keys and key head, and should fill the GPU.
-int most_chunk_keys(const AttentionProblem& problem, Size batches) {
-  const i64 heads = (batches.is_known() ? batches.value : 1) * problem.key_heads;
-  return kMostBackwardRows * int(std::max<i64>((32 + heads - 1) / heads, 8));
-}
 
 // Atomic additions for each score cost more than computing the scores again, but the pass makes some too.
 bool has_bias_pass(const AttentionProblem& problem, const AttentionFamily& family) {
@@ -77,11 +56,6 @@ std::vector<std::pair<Pass, TiledKernel>> first_that_fits(const Ways& ways, cons
     if (passes.size() == way.size()) return passes;
   }
   throw std::invalid_argument("no backward kernel fits this GPU's shared memory");
-}
-
-// Blocks are multiples of 16 rows, so the last one starts at such a multiple below the end.
-Size most_padded_queries(Size queries) {
-  return round_up(round_up(queries, 16) + (kMostBackwardRows - 16), PrepareConfig::kQueries);
 }
 
 // Tells the passes apart in a profile.
@@ -226,44 +200,6 @@ std::vector<KernelPlan> BackwardPlan::kernels() const {
     std::ranges::copy(pass.scheduled.kernels(), std::back_inserter(all));
   if (finish) all.push_back(*finish);
   return all;
-}
-
-// Few key tiles with long main loops (MQA, or few keys and many queries) would leave most of the GPU idle, so
-// several blocks then share a tile's queries.
-int choose_dkv_splits(const AttentionProblem& problem) {
-  if (is_always_short(problem)) return 1;
-  constexpr i64 kEnoughBlocks = 256, kFewestQueriesInSplit = 1024;
-  const i64 slices = ceil_div(std::max(problem.head_dim, problem.value_dim), 256);
-  const i64 blocks = problem.batches * problem.key_heads * ceil_div(problem.keys, kMostBackwardRows) * slices;
-  const i64 wanted = (kEnoughBlocks + blocks - 1) / blocks;
-  return int(std::clamp<i64>(problem.queries * problem.group() / kFewestQueriesInSplit, 1, wanted));
-}
-
-BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths, bool full) {
-  const bool accumulates = may_accumulate_dq(problem, lengths);
-  const bool stores_scores = full && may_store_scores(problem);
-  full &= accumulates;
-  const Size rows = lengths.batches * problem.query_heads * most_padded_queries(lengths.queries);
-  const Size semaphores = problem.reproducible || full ? rows / BackwardScratch::kQueriesPerSemaphore : 0;
-  int dims = accumulates ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
-  BackwardLayout at;
-  if (stores_scores) {
-    const int most = most_chunk_keys(problem, lengths.batches);
-    at.chunk_keys = least(round_up(lengths.keys, kMostBackwardRows), Size(most));
-    // Up to three slices, each rounded up to 32 columns.
-    if (lengths.keys.may_exceed(most)) dims = round_up(problem.head_dim, 32) + 64;
-  }
-  at.lse_delta = sizeof(BackwardScratch::Header) + round_up(semaphores * sizeof(u32), 256);
-  at.addends = at.lse_delta + rows * lse_delta::kBytesPerQuery;
-  at.dq_accum = at.addends + rows * (full * sizeof(lse_delta::Addends));
-  at.scores = at.dq_accum + rows * (dims * sizeof(float));
-  at.block_mask = at.scores + (stores_scores ? rows * at.chunk_keys * (2 * bytes_of(problem.dtype)) : 0);
-  at.bytes = at.block_mask + block_mask_bytes(problem, lengths);
-  return at;
-}
-
-bool has_full_scratch(const AttentionProblem& problem) {
-  return problem.scratch_bytes >= backward_layout(problem, problem.lengths()).bytes.value;
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {

@@ -1,0 +1,39 @@
+// The sm90 family's row, and which problems it takes.
+#include "attention/sm90/host/family.h"
+
+namespace fmha {
+namespace {
+
+constexpr int kWidestHead = 576;  // A tile of Q then takes most of the shared memory.
+
+Verdict sm90_verdict(const AttentionProblem& problem) {
+  const auto refuse = [](const std::string& why) { return Verdict{&kSm90, false, why}; };
+  if (problem.dtype == DType::kFloat32)
+    return refuse("the sm90 kernels take float16 and bfloat16, not float32");
+  for (const i64 dim : {problem.head_dim, problem.value_dim}) {
+    if (dim % 8 != 0 || dim > kWidestHead)
+      return refuse("the sm90 kernels take head dims that are multiples of 8 up to 576, not " +
+                    std::to_string(dim));
+  }
+  if (problem.page_size) return refuse("the sm90 kernels take no pages");
+  if (problem.is_short() && problem.forced != kSm90.name)
+    return refuse("up to " + std::to_string(kMostShortQueries) +
+                  " queries would leave most of an sm90 tile empty");
+  return {&kSm90, true, "the values are 16-bit, and the head dims are multiples of 8 up to 576"};
+}
+
+}  // namespace
+
+const AttentionFamily kSm90Attention{.family = &kSm90,
+                                     .decodes = false,
+                                     .orders_dq = true,
+                                     .streams_both_sides = true,
+                                     .verdict = sm90_verdict,
+                                     .forward = sm90_forward,
+                                     .backward = sm90_backward,
+                                     .launch_forward = launch_sm90_forward,
+                                     .launch_backward = launch_sm90_backward,
+                                     .tangent = sm90_tangent,
+                                     .launch_tangent = launch_sm90_tangent};
+
+}  // namespace fmha

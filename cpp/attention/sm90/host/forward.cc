@@ -1,0 +1,91 @@
+// The sm90 forward kernel's tile sizes and launch.
+#include "attention/sm90/config.h"
+#include "attention/sm90/host/family.h"
+#include "host/launch.h"
+
+namespace fmha {
+namespace {
+
+// Q leaves room for little more than one block of K and V, and none for staging.
+Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Target& target) {
+  const int slabs = swizzle::slabs(problem.head_dim), chunk_slabs = slabs % 2 == 0   ? 2
+                                                                    : slabs % 3 == 0 ? 3
+                                                                                     : 1;
+  Sm90ForwardConfig config{.dtype = problem.dtype,
+                           .head_dim = int(problem.head_dim),
+                           .value_dim = int(problem.value_dim),
+                           .key_chunk_dim = chunk_slabs * swizzle::kSlabColumns,
+                           .slice_dim = slice_dim(problem.value_dim),
+                           .consumers = 2,
+                           .block_keys = 64,
+                           .query_stages = 1,
+                           .key_stages = slabs / chunk_slabs,
+                           .value_stages = 1,
+                           .features = problem.features};
+  const auto fits = [&] { return config.shared_bytes() <= target.shared_bytes; };
+  if (!fits()) config.block_keys = 48;
+  if (++config.value_stages; !fits()) --config.value_stages;
+  while (fits() && config.key_stages < 12) ++config.key_stages;
+  config.key_stages -= !fits();
+  return config;
+}
+
+Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& target) {
+  if (problem.is_wide()) return choose_wide_forward(problem, target);
+  const int head_dim = problem.head_dim, value_dim = problem.value_dim;
+  Sm90ForwardConfig config{.dtype = problem.dtype,
+                           .head_dim = head_dim,
+                           .value_dim = value_dim,
+                           .key_chunk_dim = head_dim,
+                           .slice_dim = value_dim,
+                           .consumers = 2,
+                           .block_keys = value_dim <= 128 ? 128 : 64,
+                           .query_stages = 1,
+                           .key_stages = 2,
+                           .value_stages = 2,
+                           .queries_in_registers = head_dim <= 128 && value_dim <= 128,
+                           .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
+                           .features = problem.features};
+  if (head_dim <= 96 && value_dim <= 80) {
+    // Exponentials and loads take as long as the MMAs here. More consumers overlap the first better, and
+    // share the second.
+    config.consumers = 4;
+    config.block_keys = value_dim <= 64 ? 64 : 48;
+    config.query_stages = head_dim <= 64 && value_dim <= 64 && !problem.may_stage_bias() ? 2 : 1;
+    config.key_stages = config.value_stages = 4;
+    config.queries_in_registers = false;
+  }
+  config.features.bias.stages = problem.may_stage_bias();
+  if (config.shared_bytes() > target.shared_bytes) config.staging_columns = swizzle::kSlabColumns;
+  if (config.shared_bytes() > target.shared_bytes) config.block_keys = least(config.block_keys, 64);
+  return with_bias_stages(config, problem, target);
+}
+
+}  // namespace
+
+TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, bool) {
+  const Sm90ForwardConfig config = choose_forward(problem, choice.target);
+  return {.kernel = {"attention_forward_sm90", "attention/sm90/forward.h", "ForwardSm90", source_of(config)},
+          .stationary_rows = config.tile_queries(),
+          .block_rows = config.block_keys,
+          .slices = 0,
+          .threads = sm90::threads(config.consumers),
+          .shared_bytes = config.shared_bytes(),
+          .scheduled_slices = config.slices()};
+}
+
+void launch_sm90_forward(const ForwardLaunch& given) {
+  const ScheduledKernel& scheduled = given.scheduled;
+  launch(scheduled.kernel, given.call.stream,
+         Sm90ForwardParams{.query = given.queries.qk_map(fragment::kWarpgroupRows),
+                           .key = given.keys.qk_map(scheduled.block_rows),
+                           .value = given.keys.vdo_map(scheduled.block_rows),
+                           .output_map = given.queries.vdo_map(fragment::kWarpRows),
+                           .bias = given.call.bias_map(scheduled.stationary_rows),
+                           .tile_counter = given.tile_counter,
+                           .job = given.job,
+                           .output = given.queries.vdo.data,
+                           .unscaled_output = given.unscaled_output});
+}
+
+}  // namespace fmha
