@@ -32,6 +32,9 @@ from jax_fmha._core.sharding import Labels, Shape
 Splits = Mapping[Hashable, int]  # Into how many pieces each label is cut.
 Labelled = tuple[Any, Labels]  # An array or a result's type, or None if it is absent.
 
+# An exported program computes symbolic sizes in int32, so it counts its scratch memory in lines of this size.
+_LINE_BYTES = 128
+
 _SIZE_OPERATIONS: dict[str, Any] = {
     "+": operator.add,
     "*": operator.mul,
@@ -105,7 +108,14 @@ class CustomCall:
                 return _SIZE_OPERATIONS[size.operation](*map(evaluated, size.operands))
             return size.value if size.value >= 0 else symbols[~size.value]
 
-        return evaluated(found.scratch_bytes)
+        def in_lines(size: _extension.Size) -> Any:
+            """Term by term, since JAX cancels a division only if every term allows it."""
+            if size.operation == "+":
+                return sum(map(in_lines, size.operands))
+            return -(-evaluated(size) // _LINE_BYTES)
+
+        total = evaluated(found.scratch_bytes)
+        return in_lines(found.scratch_bytes) * _LINE_BYTES if jax.export.is_symbolic_dim(total) else total
 
     def run(
         self, splits: Splits, scratch_bytes: int | None = None, in_place: Collection[str] = ()
@@ -191,7 +201,9 @@ def _partitionable_call(
         [absent if x is None else (x, labels) for x, labels in xs] for xs in (operands, results)
     )
     forms_in, forms_out = ([_Form(x.shape, labels, splits) for x, labels in xs] for xs in (operands, results))
-    scratch = _Form((scratch_bytes,), (None,), splits)
+    is_symbolic = jax.export.is_symbolic_dim(scratch_bytes)
+    shape = (-(-scratch_bytes // _LINE_BYTES), _LINE_BYTES) if is_symbolic else (scratch_bytes,)
+    scratch = _Form(shape, (None,) * len(shape), splits)
     scratch.word = "a" * len(splits)  # Its copies are one buffer to the handler.
     dtypes = *(x.dtype for x, _ in results), np.dtype(np.uint8)
     forms = *forms_out, scratch, *forms_in

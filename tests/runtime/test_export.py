@@ -164,6 +164,18 @@ def test_scratch_memory_of_a_symbolic_call_is_enough_at_any_size(dtype, dim, mas
         assert any("backward" in kernel.name for kernel in kernels_of(program.encode(), plans.H100))
 
 
+@pytest.mark.parametrize("symbols", ["b, _, _, _", "b, t, _, _"])
+def test_symbolic_wide_heads_get_the_kernels_of_known_sizes(symbols):
+    """Their scratch memory depends on the batch, and soon passes 2^31 bytes."""
+    gradient = jax.jit(jax.grad(lambda x: jax_fmha.attention(x, x, x).sum()))
+    export = jax.export.export(gradient, platforms=["cuda"], disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS)
+    for shape in (4, 1280, 1, 512), (8, 16384, 5, 512):
+        exported = export(jax.ShapeDtypeStruct(jax.export.symbolic_shape(symbols, like=shape), jnp.bfloat16))
+        traced = jax.jit(exported.call).trace(jax.ShapeDtypeStruct(shape, jnp.bfloat16))
+        kernels = kernels_of(traced.lower(lowering_platforms=("cuda",)).as_text().encode(), plans.H100)
+        assert "attention_backward_sm90_scores" in [kernel.name for kernel in kernels]
+
+
 def test_call_with_too_little_scratch_memory_is_refused():
     x = jax.ShapeDtypeStruct((1, 512, 4, 64), "bfloat16")
     function = jax.jit(jax.grad(lambda x: jax_fmha.attention(x, x, x).sum()))

@@ -34,7 +34,8 @@ def sm90_requests():
     for head_dim in (8, 64, 72, 96, 128, 160):
         yield "sm_90", "float16", head_dim, {}
     yield "sm_90", "bfloat16", 64, {"queries": 197, "keys": 197}
-    for head_dim, value_dim in ((192, 128), (256, 64), (24, 200)):
+    yield "sm_90", "bfloat16", 128, {"queries": 1024, "keys": 1024}
+    for head_dim, value_dim in ((192, 128), (256, 64), (24, 200), (512, 512), (576, 512)):
         yield "sm_90", "bfloat16", head_dim, {"value_dim": value_dim}
 
 

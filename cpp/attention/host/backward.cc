@@ -224,7 +224,7 @@ void attention_shift_gradient(Call& call) {
   AttentionProblem& problem = given.problem;
   problem.features.scale_gradient = call.results.at(0).last(1) > 1;
   const BackwardPlan* plan = plan_to_launch<plan_shift_gradient>(call, problem);
-  if (call.dry_run) call.dry_run->scratch_bytes = backward_layout(problem, given.lengths()).bytes;
+  if (call.dry_run) call.dry_run->scratch_bytes = backward_layout(problem, given.lengths(), false).bytes;
   if (!plan) return;
 
   const i64 rows = problem.batches * problem.queries * problem.query_heads;

@@ -21,7 +21,7 @@ DIMS = [
     (24, 520),
     (520, 8),
 ]
-# With 32 key heads in all, a chunk is at its shortest.
+# With four heads or more, a chunk is at its shortest.
 CHUNKED = {"heads": (4, 4), "batch": (8,), "value_dim": 64}
 
 

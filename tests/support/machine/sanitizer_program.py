@@ -22,6 +22,12 @@ ALIGNED = [
     Case(113, 203, 72, value_dim=200, is_causal=True, batch=(1,)),
     Case(260, 260, 256, batch=(1,)),
 ]
+# Two chunks of a wide head's keys, a bias with a pass of its own, and ranked tiles.
+SM90 = [
+    Case(130, 1100, 264, value_dim=64, is_causal=True, offset=970),
+    Case(130, 136, bias="nts", batch=(4,)),
+    Case(400, 400, segments="packed", batch=(1,)),
+]
 ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
 # Wide and narrow loads of the bias, and every other array that a kernel may read.
 OPTIONS = [
@@ -59,7 +65,7 @@ PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, 
 
 def program(forced):
     """One function for all the problems, and its inputs."""
-    chosen = {"sm90": ALIGNED, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
+    chosen = {"sm90": ALIGNED + SM90, "warp": ALIGNED + ODD}.get(forced, ALIGNED[:1] + ODD)
     cases = [adapted(case, forced) for case in chosen + OPTIONS + STORED + SHORT]
     moved = [adapted(case, forced) for case in (*chosen[:3], OPTIONS[0], OPTIONS[3], STORED[0])]  # By jvp.
 

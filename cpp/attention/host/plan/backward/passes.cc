@@ -203,7 +203,7 @@ std::vector<KernelPlan> BackwardPlan::kernels() const {
 }
 
 BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device) {
-  if (!has_full_scratch(problem) && may_store_scores(problem)) {
+  if (!has_full_scratch(problem) && may_store_scores(problem, problem.lengths())) {
     AttentionProblem recomputing = problem;
     recomputing.forced = kWarp.name;
     return plan_backward(recomputing, device);

@@ -3,10 +3,12 @@
 namespace fmha {
 namespace {
 
-// A chunk has four thread blocks for dK and dV for each 128 keys and key head, and should fill the GPU.
+constexpr int kFewestChunkKeys = 1024;
+
+// With few heads, a longer chunk gives the pass for dK and dV enough thread blocks, and takes little memory.
 int most_chunk_keys(const AttentionProblem& problem, Size batches) {
-  const i64 heads = (batches.is_known() ? batches.value : 1) * problem.key_heads;
-  return kMostBackwardRows * int(std::max<i64>((32 + heads - 1) / heads, 8));
+  const i64 heads = (batches.is_known() ? batches.value : 1) * problem.query_heads;
+  return greatest(round_up(4 * kFewestChunkKeys / heads, kMostBackwardRows), kFewestChunkKeys);
 }
 
 }  // namespace
@@ -16,7 +18,8 @@ bool may_accumulate_dq(const AttentionProblem& problem, const Lengths& lengths) 
          lengths.keys.may_exceed(256) && problem.dtype != DType::kFloat32 && !problem.is_wide();
 }
 
-bool may_store_scores(const AttentionProblem& problem) {
+bool may_store_scores(AttentionProblem problem, const Lengths& lengths) {
+  if (!lengths.queries.is_known()) problem.queries = kMaxLength;
   return problem.is_wide() && std::ranges::any_of(kAttentionFamilies, [&](const AttentionFamily* family) {
            return family->streams_both_sides && family->verdict(problem).takes &&
                   (problem.forced.empty() || problem.forced == family->family->name);
@@ -40,17 +43,18 @@ int choose_dkv_splits(const AttentionProblem& problem) {
 
 BackwardLayout backward_layout(const AttentionProblem& problem, const Lengths& lengths, bool full) {
   const bool accumulates = may_accumulate_dq(problem, lengths);
-  const bool stores_scores = full && may_store_scores(problem);
+  const bool stores_scores = full && may_store_scores(problem, lengths);
   full &= accumulates;
   const Size rows = lengths.batches * problem.query_heads * most_padded_queries(lengths.queries);
   const Size semaphores = problem.reproducible || full ? rows / BackwardScratch::kQueriesPerSemaphore : 0;
   int dims = accumulates ? round_up(problem.head_dim, swizzle::kSlabColumns) : 0;
   BackwardLayout at;
   if (stores_scores) {
-    const int most = most_chunk_keys(problem, lengths.batches);
-    at.chunk_keys = least(round_up(lengths.keys, kMostBackwardRows), Size(most));
-    // Up to three slices, each rounded up to 32 columns.
-    if (lengths.keys.may_exceed(most)) dims = round_up(problem.head_dim, 32) + 64;
+    at.chunk_keys =
+        least(round_up(lengths.keys, kMostBackwardRows), Size(most_chunk_keys(problem, lengths.batches)));
+    // A shard of several pieces may have shorter chunks than one piece, and so need dQ's sum too. That has up
+    // to three slices, each rounded up to 32 columns.
+    if (lengths.keys.may_exceed(kFewestChunkKeys)) dims = round_up(problem.head_dim, 32) + 64;
   }
   at.lse_delta = sizeof(BackwardScratch::Header) + round_up(semaphores * sizeof(u32), 256);
   at.addends = at.lse_delta + rows * lse_delta::kBytesPerQuery;

@@ -22,7 +22,7 @@ bool has_full_scratch(const AttentionProblem& problem);
 // when there are few keys or queries. Wider heads leave it no registers.
 bool may_accumulate_dq(const AttentionProblem& problem, const Lengths& lengths);
 // For a family that takes the problem on some GPU.
-bool may_store_scores(const AttentionProblem& problem);
+bool may_store_scores(AttentionProblem problem, const Lengths& lengths);
 // Blocks are multiples of 16 rows, so the last one starts at such a multiple below the end.
 Size most_padded_queries(Size queries);
 
