@@ -79,7 +79,12 @@ struct PairLayout {
 
   template <Features kFeatures>
   FMHA_CONSTEXPR int matrix(int batch, int head) const {
-    return batches.at<kFeatures.sharing.runs>(batch) * heads + least(head, heads - 1);
+    // Main loops call this, and most arrays are for each example or for all, which needs no division.
+    const BatchMap::Run run = batches.runs[0];
+    const bool is_plain =
+        kFeatures.sharing.runs == 1 && run.repeats == 1 && (run.size == 1 || u32(batch) < run.size);
+    return (is_plain ? least(batch, run.size - 1) : batches.at<kFeatures.sharing.runs>(batch)) * heads +
+           least(head, heads - 1);
   }
   FMHA_CONSTEXPR i64 offset(int query, int key) const { return i64(query) * query_stride + key * key_stride; }
 };
