@@ -55,7 +55,7 @@ def entry_points():
     source = "".join(path.read_text() for path in CPP.rglob("*.cc"))
     classes = set(re.findall(r'"(\w+)",\s*"[\w/]+\.h"', source))
     choices = {
-        "head_dim": range(8, 257, 24),
+        "head_dim": (*range(8, 257, 24), 512),
         "value_dim": range(16, 257, 48),
         "extras": (plans.extras(), plans.every_option()),
         "reproducible": (False, True),
@@ -66,7 +66,7 @@ def entry_points():
     )
     planners = plans.kernels, plans.shift_kernels
     planned = {kernel.name for x in problems for planner in planners for kernel in planner(x, plans.H100)}
-    planned_classes = {re.sub("(_d[qkv]|_shift)+$", "", name) for name in planned}
+    planned_classes = {re.sub("(_d[qkv]|_dbias|_scores|_shift)+$", "", name) for name in planned}
     assert planned_classes < classes, "the pattern no longer finds the kernels in the source"
     return planned | (classes - planned_classes)
 
