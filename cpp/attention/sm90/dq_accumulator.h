@@ -72,11 +72,12 @@ class DqAccumulator {
   // block.
   FMHA_DEVICE void write(const BackwardScratch& scratch, WorkTile work, int block, bool follows) {
     constexpr bool kInOrder = kConfig.pass.in_order;
+    constexpr DqAccumLayout kAt = kLayout;  // nvcc calls no method of a static member.
     constexpr u32 kClaimed = 1, kStored = 2;
     const int chunk = kSplitsDims ? block : block * kConsumers + consumer_;
-    u32* semaphore = scratch.semaphores_of(work.batch, work.head) + kLayout.piece(chunk, slab());
+    u32* semaphore = scratch.semaphores_of(work.batch, work.head) + kAt.piece(chunk, slab());
     float* to = scratch.dq_accum_of(work.batch, work.head, kLayout.dims) +
-                kLayout.offset(chunk, 0, slab() * swizzle::kSlabColumns);
+                kAt.offset(chunk, 0, slab() * swizzle::kSlabColumns);
 
     // A tile that was first in its last step is likely first again, and saves this load.
     const bool is_stored = !kLayout.has_semaphores ||

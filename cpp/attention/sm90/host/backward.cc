@@ -31,8 +31,9 @@ int most_block_rows(const AttentionProblem& problem, Pass pass) {
                                  2;
   const Features& features = problem.features;
   const bool long_chain = features.alters_scores() || features.dropout;
-  if (pass.accumulates_dq())
-    return greatest(problem.head_dim, problem.value_dim) > 64 ? 64 : long_chain ? 96 : 128;
+  if (pass.accumulates_dq() && greatest(problem.head_dim, problem.value_dim) > 64)
+    return features.mods.gradient_reads > 1 ? 48 : 64;
+  if (pass.accumulates_dq()) return long_chain ? 96 : 128;
   // A streamed row takes a register in S and dP together, and half as much again once they are packed. A bias
   // or the score chain's slopes take a quarter more, and the scale's gradient a half.
   const int free = (pass.needs_score_gradient() ? 232 : 208) - gradient_registers;
