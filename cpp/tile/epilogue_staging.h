@@ -40,7 +40,7 @@ struct OutputStaging {
   }
 };
 
-// Adds an accumulator, in register order, to floats in global memory.
+// An accumulator in register order, for TMA to add to floats in global memory.
 template <int kColumns>
 struct AccumulatorStaging {
   Vector<float, 4> runs[kColumns / 8][kWarpSize];
@@ -50,10 +50,6 @@ struct AccumulatorStaging {
     for (int i = 0; i < kColumns / 8; ++i) {
       runs[i][ptx::lane()] = {from.x[4 * i], from.x[4 * i + 1], from.x[4 * i + 2], from.x[4 * i + 3]};
     }
-  }
-
-  FMHA_DEVICE void add_to(float* to, const Accumulator<kColumns>& from) {
-    store_through_staging([&] { write(from); }, [&] { ptx::tma_reduce_add(to, runs, sizeof(runs)); });
   }
 };
 
