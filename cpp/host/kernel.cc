@@ -19,14 +19,18 @@ KernelPlan instantiate(const KernelClass& kernel, const Target& target, i64 bloc
   source += "using Kernel = " + kernel.name + "<" + kernel.config + ">;\n";
   // TMA reads its tensor maps in place, which takes this qualifier; the oldest targets lack it.
   const std::string in_place = target.instruction_set >= 90 ? "__grid_constant__ " : "";
+  const std::string wait = placement.start == Start::kEarly
+                               ? "ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start(); "
+                               : "";
   source += "extern \"C\" __global__ ";
   if (placement.cluster > 1) source += "__cluster_dims__(" + to_string(placement.cluster) + ", 1, 1) ";
   source += "__launch_bounds__(" + to_string(threads) + ", " + to_string(placement.resident) + ") void " +
-            entry + "(const " + in_place + "Kernel::Params params) { Kernel::run(params); }\n";
+            entry + "(const " + in_place + "Kernel::Params params) { " + wait + "Kernel::run(params); }\n";
   // wgmma and setmaxnreg exist only in the architecture-specific target.
   const std::string architecture =
       "sm_" + to_string(target.compute_capability) + (target.compute_capability == 90 ? "a" : "");
-  return {entry, source, architecture, int(blocks), threads, shared_bytes, placement.cluster};
+  const bool overlaps = placement.start != Start::kAfterPrevious && target.instruction_set >= 90;
+  return {entry, source, architecture, int(blocks), threads, shared_bytes, placement.cluster, overlaps};
 }
 
 }  // namespace fmha

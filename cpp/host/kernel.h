@@ -30,7 +30,7 @@ struct KernelPlan {
   std::string architecture;
   int blocks, threads, shared_bytes;
   int cluster = 1;
-  bool overlaps_previous = false;  // Programmatic dependent launch; see `ptx::wait_for_previous_kernel`.
+  bool overlaps_previous = false;  // As in runtime::Launch.
 };
 
 // A kernel class has `Params` and a static `run(params)`, and takes its config as its template argument.
@@ -40,9 +40,17 @@ struct KernelClass {
   std::string definitions = {};  // Of what the header only declares.
 };
 
+// When a kernel's blocks may start. Before sm_90, which has programmatic dependent launch, all are the first.
+enum class Start {
+  kAfterPrevious,
+  kEarly,        // They wait for the previous kernel before they run, which hides only the launch.
+  kOverlapping,  // The kernel does its own waiting; see `ptx::wait_for_previous_kernel`.
+};
+
 // How many blocks run together in a cluster, and how many must find registers on one multiprocessor.
 struct Placement {
   int cluster = 1, resident = 1;
+  Start start = Start::kAfterPrevious;
 };
 
 // Throws std::invalid_argument if the launch does not fit the target.

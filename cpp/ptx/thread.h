@@ -37,6 +37,14 @@ FMHA_DEVICE void wait_for_previous_kernel() {
   if constexpr (kInstructionSet >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Waits until a counter in global memory has reached `least`, and sees what its releases ordered.
+FMHA_DEVICE void wait_for_count(const u32* counter, u32 least) {
+  for (u32 seen;; __nanosleep(500)) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= least) return;
+  }
+}
+
 // Transposes an 8 x 8 matrix of 16-bit values, of which each lane holds a pair.
 FMHA_DEVICE u32 transpose_8x8(u32 pair) {
   if constexpr (kInstructionSet >= 75) {

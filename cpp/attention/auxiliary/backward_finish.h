@@ -16,12 +16,21 @@ struct BackwardFinish {
     constexpr DqAccumLayout kLayout = kConfig.layout;
     constexpr int kRows = fragment::kWarpRows, kDims = swizzle::kSlabColumns;
     constexpr u32 kSlabs = kLayout.dims / kDims, kWarps = FinishConfig::kThreads / kWarpSize;
-    // Last first, since the sums written last are still in L2.
-    const u32 index = (ptx::block_count() - 1 - ptx::block_index()) * kWarps + ptx::warp_index();
+    // Beside the last pass it follows that one's order of heads. After it, it starts with what is still in
+    // L2.
+    const u32 last = ptx::block_count() - 1,
+              block = kLayout.counts_tiles ? ptx::block_index() : last - ptx::block_index();
+    const u32 index = block * kWarps + ptx::warp_index();
     const u32 heads = params.scratch.heads, blocks = ceil_div(params.queries, kRows), rest = index / kSlabs;
-    const int head = rest % heads, query = rest / heads % blocks * kRows, batch = rest / heads / blocks;
+    const int query = rest % blocks * kRows, head = rest / blocks % heads, batch = rest / blocks / heads;
     const int first_dim = index % kSlabs * kDims, chunk = floor_div(query, kLayout.chunk_queries);
     if (batch >= params.batches) return;
+    if constexpr (kLayout.counts_tiles) {
+      ptx::let_next_kernel_start();
+      if (block == last) ptx::wait_for_previous_kernel();  // The next kernel waits only for this one.
+      ptx::wait_for_count(params.scratch.finished_tiles_of(batch, head - head % u32(params.group)),
+                          params.tiles * DqAccumLayout::kWriters);
+    }
 
     const float* dq_accum = params.scratch.dq_accum_of(batch, head, kLayout.dims);
     float runs[kDims / 16][2][4];

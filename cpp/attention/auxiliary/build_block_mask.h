@@ -22,6 +22,7 @@ class BuildBlockMask {
   static FMHA_DEVICE void run(const Params& params) {
     if (params.needed && !*params.needed) return;
     const u32 index = ptx::block_index();
+    if (params.tile_counter && index == 0 && ptx::thread_index() == 0) *params.tile_counter = 0;
     const int tile = index % params.tiles, head = index / params.tiles % params.heads,
               batch = index / params.tiles / params.heads;
     const Band band = params.extras.band_of<kFeatures, kConfig.kv_stationary>(params.band, batch);

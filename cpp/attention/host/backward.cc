@@ -124,7 +124,9 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
                      .queries = int(problem.queries),
                      .batches = int(problem.batches),
                      .scale = attributes.scale * (problem.features.centers_keys ? 2 : 1),  // See KeyCenter.
-                     .scales = extras.scales});
+                     .scales = extras.scales,
+                     .group = problem.group(),
+                     .tiles = plan.passes.back().scheduled.schedule.tiles * problem.dkv_splits});
   }
 }
 

@@ -51,8 +51,8 @@ AttentionCall::AttentionCall(Call& call)
              .mods = {std::string(attributes.score_mod), std::string(attributes.score_slope),
                       std::string(attributes.table_gradients), std::string(attributes.mask_mod)},
              .misaligned = call.misaligned(
-                 {&query, &self["key"], &value, &self["output"], &self["d_output"]},
-                 {&bias(0), &bias(1), &bias(2), &bias(3), &self["seeds"], &self["key_center"]}),
+                 {&query, &self["key"], &value, &self["output"], &self["d_output"], &self["key_center"]},
+                 {&bias(0), &bias(1), &bias(2), &bias(3), &self["seeds"]}),
              .scratch_bytes = call.results.back().bytes()};
   problem.features.mods = problem.mods.features();
 
@@ -157,14 +157,14 @@ TensorMap AttentionCall::bias_map(int box_queries) const {
 }
 
 ForwardJob AttentionCall::forward_job(const ScheduledKernel& scheduled, const Side& queries, float* lse,
-                                      const Extras& extras, char* block_mask) const {
+                                      const Extras& extras, char* block_mask, u32* tile_counter) const {
   const Side keys = key_side();
   return {.lse = lse,
           .schedule = scheduled.schedule,
           .band = problem.band(),
           .group = int(scheduled.schedule.heads / problem.key_heads),
           .scale = attributes.scale,
-          .extras = with_block_mask(extras, scheduled, problem.band(), block_mask),
+          .extras = with_block_mask(extras, scheduled, problem.band(), block_mask, nullptr, tile_counter),
           .query_batches = queries.batches.qk,
           .key_batches = keys.batches.qk,
           .value_batches = keys.batches.vdo,
@@ -174,8 +174,9 @@ ForwardJob AttentionCall::forward_job(const ScheduledKernel& scheduled, const Si
 }
 
 Extras AttentionCall::with_block_mask(Extras extras, const ScheduledKernel& kernel, const Band& band,
-                                      char* memory, const u32* needed) const {
+                                      char* memory, const u32* needed, u32* tile_counter) const {
   const std::optional<BlockMaskPlan>& plan = kernel.block_mask;
+  if (!plan && tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), stream);
   if (!plan) return extras;
   extras.mask = plan->bits, extras.block_mask = plan->lists;
   extras.mask.words = reinterpret_cast<u32*>(memory);
@@ -186,7 +187,7 @@ Extras AttentionCall::with_block_mask(Extras extras, const ScheduledKernel& kern
   }
   launch(plan->kernel, stream,
          BlockMaskParams{extras, band, plan->tiles, plan->heads, plan->heads_per_list, kernel.stationary_rows,
-                         kernel.block_rows, needed});
+                         kernel.block_rows, needed, tile_counter});
   if (plan->rank_tiles)
     launch(*plan->rank_tiles, stream, RankTilesParams{extras.block_mask, plan->tiles, plan->heads});
   return extras;

@@ -50,12 +50,12 @@ class AttentionCall {
   Extras extras() const;
 
   // Launches the kernels that build a kernel's block mask, if it has one, and adds it to `extras`. `needed`
-  // is as in BlockMaskParams.
+  // is as in BlockMaskParams. With or without one, it zeroes the `tile_counter` that it is given.
   Extras with_block_mask(Extras extras, const ScheduledKernel& kernel, const Band& band, char* memory,
-                         const u32* needed = nullptr) const;
-  // It builds the block mask too, in that memory.
+                         const u32* needed, u32* tile_counter = nullptr) const;
+  // It builds the block mask too, in that memory, and zeroes the counter.
   ForwardJob forward_job(const ScheduledKernel& scheduled, const Side& queries, float* lse,
-                         const Extras& extras, char* block_mask) const;
+                         const Extras& extras, char* block_mask, u32* tile_counter) const;
 
  private:
   Features features() const;

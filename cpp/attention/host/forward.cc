@@ -43,11 +43,10 @@ void attention_forward(Call& call) {
   // The queries are not ragged: one past the length reaches only its own row, which must be written.
   const Side queries = given.query_side(call.results[0], false), keys = given.key_side();
   const ScheduledKernel& scheduled = plan->scheduled;
-  const ForwardJob job =
-      given.forward_job(scheduled, queries, lse, extras, scratch + kForwardBlockMaskOffset);
-  const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
   u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
-  if (tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), call.stream);
+  const ForwardJob job =
+      given.forward_job(scheduled, queries, lse, extras, scratch + kForwardBlockMaskOffset, tile_counter);
+  const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
   family_of(plan->choice)
       .launch_forward(
           {given, scheduled, queries, keys, job, page_table(given), split, tile_counter, unscaled_output});

@@ -49,7 +49,8 @@ KeyCenterPlan plan_key_center(const KeyCenterProblem& problem, const Device& dev
   const Choice choice = dispatch({problem.dtype, true, "", problem.misaligned, {}}, device);
   return {choice, instantiate({"attention_key_center", "attention/auxiliary/find_key_center.h",
                                "FindKeyCenter", source_of(config)},
-                              choice.target, problem.heads, config.warps * kWarpSize, config.shared_bytes())};
+                              choice.target, problem.heads, config.warps * kWarpSize, config.shared_bytes(),
+                              {.start = Start::kEarly})};
 }
 
 // The results are `centers` and `flags`, as in KeyCenterParams.

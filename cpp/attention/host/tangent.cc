@@ -55,16 +55,8 @@ TangentPlan plan_tangent(const TangentProblem& problem, const Device& device) {
     for_warps.forced = kWarp.name;
     return plan_tangent(for_warps, device);
   }
-  tiled->kernel.definitions = problem.mods.definitions(problem.features.mods);
-  const TileGrid grid{.tiles = ceil_div(problem.queries, tiled->stationary_rows),
-                      .heads = int(problem.query_heads),
-                      .batches = int(problem.batches),
-                      .longest = longest_tile(problem, false),
-                      .sharing_heads = problem.group(),
-                      .streamed_bytes = 2 * problem.keys * problem.key_and_value_bytes()};
-  ScheduledKernel scheduled = schedule_kernel(*tiled, grid, device, choice.target);
-  scheduled.block_mask = plan_block_mask(problem, false, tiled->stationary_rows, 1, false, choice.target);
-  return {choice, scheduled};
+  return {choice,
+          schedule_query_tiles(problem, *tiled, 1, 2 * problem.key_and_value_bytes(), device, choice.target)};
 }
 
 // The results are the tangents of the output and of the LSE.
@@ -124,14 +116,13 @@ void attention_tangent(Call& call) {
   const Side d_queries{d_query, d_output, {given.batches_of(d_query)}, false};
   const Side d_keys{d_key, d_value, {given.batches_of(d_key), given.batches_of(d_value)}, keys.ragged};
   const ScheduledKernel& scheduled = plan->scheduled;
+  u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
   const TangentJob job{.primal = given.forward_job(scheduled, queries, d_lse, given.extras(),
-                                                   scratch + kForwardBlockMaskOffset),
+                                                   scratch + kForwardBlockMaskOffset, tile_counter),
                        .tangents = d_extras,
                        .d_query_batches = d_queries.batches.qk,
                        .d_key_batches = d_keys.batches.qk,
                        .d_value_batches = d_keys.batches.vdo};
-  u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
-  if (tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), call.stream);
   family_of(plan->choice)
       .launch_tangent({given, scheduled, queries, keys, d_queries, d_keys, job, tile_counter});
 }

@@ -159,6 +159,8 @@ struct FinishParams {
   int queries, batches;
   float scale;
   const float* scales;  // A further factor for each batch, or null.
+  int group;
+  int tiles;  // Of each group, in the last pass.
 };
 
 }  // namespace fmha

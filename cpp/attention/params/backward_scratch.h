@@ -29,12 +29,15 @@ struct alignas(16) Addends {
 // One head's float32 accumulator of dQ. It is transposed and in register order, so that a warp adds its 16
 // dims x `chunk_queries` queries with one contiguous reduction.
 struct DqAccumLayout {
+  static constexpr int kWriters = 2;  // Of a tile, if they count it.
+
   int chunk_queries, dims;
   int run;  // How many of its floats a lane adds at once: 4, or 1 where there is no wider atomic addition.
   // Nothing zeroes it. Each piece, a slab of a chunk, has a semaphore that is zero until a tile has stored
   // there.
   bool has_semaphores;
-  FMHA_FIELDS(DqAccumLayout, chunk_queries, dims, run, has_semaphores);
+  bool counts_tiles;  // As in `finished_tiles_of`.
+  FMHA_FIELDS(DqAccumLayout, chunk_queries, dims, run, has_semaphores, counts_tiles);
 
   FMHA_CONSTEXPR int piece(int chunk, int slab) const { return chunk * swizzle::slabs(dims) + slab; }
 
@@ -73,6 +76,11 @@ struct BackwardScratch {
   }
   FMHA_CONSTEXPR u32* semaphores_of(int batch, int head) const {
     return all_semaphores + first_query(batch, head) / kQueriesPerSemaphore;
+  }
+  // How many writers have finished a tile of the GQA group that starts with this head. A piece has more than
+  // 16 queries, so a head's last semaphore is free for this.
+  FMHA_CONSTEXPR u32* finished_tiles_of(int batch, int head) const {
+    return semaphores_of(batch, head + 1) - 1;
   }
   FMHA_CONSTEXPR float* dq_accum_of(int batch, int head, int dims) const {
     return all_dq_accum + first_query(batch, head) * dims;

@@ -36,6 +36,7 @@ struct BlockMaskParams {
   int gqa_heads;  // The query heads that share a list.
   int stationary_rows, block_rows;
   const u32* needed;  // As in PackMaskParams.
+  u32* tile_counter;  // The next kernel's, if this one is to zero it.
 };
 
 // The kernel that ranks a head's tiles by the lengths of their lists. Its time is quadratic in their number.

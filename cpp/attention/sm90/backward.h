@@ -55,6 +55,8 @@ class BackwardSm90 {
     static constexpr int kCenteredAt = Biases::kBytes + kNeedsDs * sizeof(StationaryVdoTile),
                          kDqAccumAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
     char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename Dq::Storage) + 16];
+    // Not last: compute-sanitizer ignores an operand's zero strides, and wants 2 KiB from its start.
+    Conditional<kConfig.addends, AddendSelectors, char> selectors;
     Conditional<kConfig.addends, ColumnAddends<kBlockRows>, ColumnLseDelta<kBlockRows>>
         lse_delta[kConfig.kStreamedQkStages];
     PipelineBarriers<kConfig.stationary_qk_stages> stationary_qk_barriers;
@@ -64,7 +66,7 @@ class BackwardSm90 {
     typename Dq::Barriers dq_accum_barriers;
     typename Biases::Barriers bias_barriers;
     TileScheduler::Storage scheduler;
-    Conditional<kConfig.addends, AddendSelectors, char> selectors;
+    Conditional<kCentersTile, Centered, char> centering;
 
     FMHA_DEVICE auto& stationary_vdo() {
       return reinterpret_cast<StationaryVdoTile(&)[1]>(optional[Biases::kBytes]);
@@ -179,8 +181,12 @@ class BackwardSm90 {
           if constexpr (kNeedsDs)
             stationary_vdo_.load(params_.stationary_vdo, stationary.vdo.batch, stationary_row,
                                  stationary.vdo.head(stationary_head));
-          stationary_qk_.load(params_.stationary_qk, stationary.qk.batch, stationary_row,
-                              stationary.qk.head(stationary_head));
+          stationary_qk_.fill([&](StationaryQkTile& tile, ptx::Mbarrier& full) {
+            full.arrive_expect_tx(sizeof(tile) + kCentersTile * Centered::kCenterBytes);
+            if constexpr (kCentersTile) shared_.centering.load({job_, work.batch, stationary_head}, full);
+            tile.load(params_.stationary_qk, stationary.qk.batch, stationary_row,
+                      stationary.qk.head(stationary_head), full);
+          });
 #pragma unroll 1
           for (mainloop.advance(state); state.steps_left > 0; mainloop.advance(state)) {
             if (state.steps_left == 1) prefetch_next();
@@ -219,10 +225,9 @@ class BackwardSm90 {
              mainloop.advance(state)) {
           const int head = job_.query_head(kPass, work, state.gqa_head),
                     block = blocks.at(state.position).index;
-          if (ptx::elect_one())
-            dq.write(job_.scratch, {work.tile, head, work.batch}, block, before.contains(block));
-          ptx::sync_warp();
+          dq.write(job_.scratch, {work.tile, head, work.batch}, block, before.contains(block));
         }
+        dq.finish_tile(job_.scratch, work.batch, job_.first_streamed_head(kPass, work));
       }
     }
   }
@@ -244,14 +249,15 @@ class BackwardSm90 {
                 .state = job_.mainloop_start(kPass, work, blocks.positions)};
       if constexpr (!kKvStationary)
         tile.lse_delta.load(job_.scratch.lse_delta_of(work.batch, work.head), first_row);
-      if (tile.state.steps_left > 0) {
-        if constexpr (kAccumulatesDq) {
-          one_turn_steps(self, tile);
-        } else {
-          two_turn_steps(self, tile);
-        }
+      const bool has_steps = tile.state.steps_left > 0;
+      if constexpr (kAccumulatesDq) {
+        if (has_steps) one_turn_steps(self, tile);
+        epilogue(tile);  // First, since the last dQ would only queue behind the other consumer's turn.
+        if (has_steps) last_dQ(self);
+      } else {
+        if (has_steps) two_turn_steps(self, tile);
+        epilogue(tile);
       }
-      epilogue(tile);
     }
   }
 
@@ -305,8 +311,8 @@ class BackwardSm90 {
     return job_.query_head(kPass, tile.work, tile.state.gqa_head);
   }
 
-  FMHA_DEVICE SoftmaxGradient<kType, Frag> softmax_gradient(const Tile& tile) const {
-    return {job_, {job_.extras, tile.work.batch, query_head(tile), tile.first_row}, tile.block(), tile.scale};
+  FMHA_DEVICE Frag fragment_of(const Tile& tile) const {
+    return {job_.extras, tile.work.batch, query_head(tile), tile.first_row};
   }
 
   // With large scores, the addends are left out.
@@ -326,17 +332,15 @@ class BackwardSm90 {
   // longer than the other's softmax. dQ needs both consumers' dS, so the first consumer's is one step late.
   FMHA_DEVICE void one_turn_steps(Consumer& self, Tile& tile) {
     static_assert(kComputesDv && kConfig.streamed_vdo_stages > 1, "a turn uses two blocks of dO");
-    Centered centered;
-    if constexpr (kCentersTile)
-      centered.load({job_, tile.work.batch, job_.stationary_head(kPass, tile.work)});
-    const StationaryQkTile& keys = kCentersTile ? shared_.centered_keys() : stationary_qk_.current();
+    KeyBiases<Frag> key_biases(fragment_of(tile), {});  // They are for the rows, whatever the block.
     Scores acc_S, acc_dP;
     typename Dq::AccDq acc_dQ;
     stationary_qk_.wait(), stationary_vdo_.wait(), streamed_qk_.wait(), streamed_vdo_.wait();
     self.ping_pong.wait();
     start_scores<lse_delta::kLse>(self, acc_S), start_scores<lse_delta::kDelta>(self, acc_dP);
     self.ping_pong.signal_next();
-    if constexpr (kCentersTile) centered.write(shared_.centered_keys(), stationary_qk_.current(), self.warp);
+    if constexpr (kCentersTile)
+      shared_.centering.write(shared_.centered_keys(), stationary_qk_.current(), self.warp);
     auto bias = pipeline_bias_.take(self.warp);
     wait_for_mma<0>(acc_S, acc_dP);
 
@@ -346,7 +350,8 @@ class BackwardSm90 {
       if (last) stationary_vdo_.release();
       if (last && kCentersTile) stationary_qk_.release();
       FragmentA<kType, kBlockRows> P, dS;
-      auto softmax_grad = softmax_gradient(tile);
+      SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(tile), tile.block(), tile.scale,
+                                                key_biases);
       if (kConfig.addends && self.large_scores) subtract_delta(tile, acc_dP);
       softmax_grad.recompute_log_P(acc_S, read(tile, lse_delta::kLse), tile.mask, self.large_scores, bias);
       acc_S.for_each([](float& x, int, int) { x = ptx::exp2(x); });
@@ -359,7 +364,7 @@ class BackwardSm90 {
 
       self.ping_pong.wait();
       if (has_dQ) {
-        self.dq.start_dQ(acc_dQ, keys.view());
+        self.dq.start_dQ(acc_dQ, keys_for_dQ());
         start_mma(tile.acc_dQK, dS, streamed_qk_.current().view(), true);
         self.dq.template hand_off<1>(acc_dQ, self.warp);
       } else {
@@ -376,6 +381,7 @@ class BackwardSm90 {
       start_scores<lse_delta::kDelta>(self, acc_dP);
       self.ping_pong.signal_next();
       tile.mainloop.advance(tile.state);
+      if (job_.group > 1) key_biases = {fragment_of(tile), {}};
       bias = pipeline_bias_.take(self.warp);
       wait_for_mma<0>(acc_S, acc_dP);
     }
@@ -383,9 +389,17 @@ class BackwardSm90 {
     self.ping_pong.signal_next();
     wait_for_mma<0>(tile.acc_dQK, tile.acc_dV);
     streamed_qk_.release(), streamed_vdo_.release();
+  }
+
+  FMHA_DEVICE auto keys_for_dQ() const {
+    return (kCentersTile ? shared_.centered_keys() : stationary_qk_.current()).view();
+  }
+
+  FMHA_DEVICE void last_dQ(Consumer& self) {
     if (self.index == 0) {
+      typename Dq::AccDq acc_dQ;
       ptx::named_sync(kLastDsBarrier, kConsumers * kWarpgroupSize);
-      self.dq.start_dQ(acc_dQ, keys.view());
+      self.dq.start_dQ(acc_dQ, keys_for_dQ());
       self.dq.template hand_off<0>(acc_dQ, self.warp);
     }
     if constexpr (!kCentersTile) stationary_qk_.release();
@@ -398,7 +412,7 @@ class BackwardSm90 {
 #pragma unroll 1
     for (; tile.state.steps_left > 0; tile.mainloop.advance(tile.state)) {
       const bool last = tile.state.steps_left == 1;
-      auto softmax_grad = softmax_gradient(tile);
+      SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(tile), tile.block(), tile.scale);
       Scores acc_S, acc_dP;
       FragmentA<kType, kBlockRows> P, dS;
       const auto streamed_qk = streamed_qk_.wait().view();

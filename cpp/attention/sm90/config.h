@@ -47,6 +47,8 @@ struct Sm90ForwardParams {
 
 struct Sm90BackwardConfig {
   static constexpr int kConsumers = 2, kStreamedQkStages = 2;
+  // For the barriers and the scheduler. Head dim 128 has no more left.
+  static constexpr int kControlBytes = 384;
   static constexpr int kStationaryRows = kConsumers * fragment::kWarpgroupRows;
 
   DType dtype;
@@ -57,9 +59,10 @@ struct Sm90BackwardConfig {
   bool stores_first;  // The first tile to reach a piece of dQ stores it, so that nothing has to zero it.
   bool rotates;       // Tiles start at different blocks, so that they do not all wait for one store.
   bool addends;       // The GEMMs subtract the LSE and delta; see addends.h.
+  bool counts_tiles;  // So that the postprocess kernel can start on the heads that are complete.
   Features features;
   FMHA_FIELDS(Sm90BackwardConfig, dtype, head_dim, value_dim, pass, block_rows, stationary_qk_stages,
-              streamed_vdo_stages, stores_first, rotates, addends, features);
+              streamed_vdo_stages, stores_first, rotates, addends, counts_tiles, features);
 
   FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.accumulates_dq(); }
 
@@ -69,7 +72,8 @@ struct Sm90BackwardConfig {
     return {.chunk_queries = block_rows * slabs / kConsumers,
             .dims = slabs * swizzle::kSlabColumns,
             .run = 4,
-            .has_semaphores = stores_first};
+            .has_semaphores = stores_first,
+            .counts_tiles = counts_tiles};
   }
 
   FMHA_CONSTEXPR int shared_bytes() const {
@@ -78,12 +82,12 @@ struct Sm90BackwardConfig {
         kStreamedQkStages * swizzle::tile_bytes(block_rows, head_dim) +
         streamed_vdo_stages * swizzle::tile_bytes(block_rows, value_dim) +
         kStreamedQkStages * block_rows * (addends ? sizeof(lse_delta::Addends) : lse_delta::kBytesPerQuery) +
-        sm90::kControlBytes;
+        kControlBytes;
     if (addends) bytes += 3 * 8 * sizeof(lse_delta::Addends);
     if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kStationaryRows, value_dim);
     bytes += features.bias.stages * (pass.kv_stationary() ? swizzle::tile_bytes(block_rows, kStationaryRows)
                                                           : swizzle::tile_bytes(kStationaryRows, block_rows));
-    if (centers_tile()) bytes += swizzle::tile_bytes(kStationaryRows, head_dim);
+    if (centers_tile()) bytes += swizzle::tile_bytes(kStationaryRows, head_dim) + head_dim * 2;
     if (pass.accumulates_dq()) {
       bytes += 2 * swizzle::tile_bytes(block_rows, kStationaryRows) + block_rows * dq_accum().dims * 4;
     }

@@ -17,6 +17,8 @@ class DqAccumulator {
   static constexpr DqAccumLayout kLayout = kConfig.dq_accum();
   static constexpr int kQueries = kConfig.pass.accumulates_dq() ? kLayout.chunk_queries : 16;
   static constexpr bool kSplitsDims = kLayout.dims > swizzle::kSlabColumns;
+  static constexpr bool kInOrder = kConfig.pass.in_order, kClaims = kLayout.has_semaphores && !kInOrder;
+  static constexpr u32 kClaimed = 1, kStored = 2;
 
   struct Piece {
     AccumulatorStaging<kQueries> of_warps[kWarpgroupWarps];
@@ -67,46 +69,74 @@ class DqAccumulator {
     parity_ ^= 1;
   }
 
-  // For one lane of a writer, in each step. The first tile to reach a piece stores it, and the others add to
-  // it. In a deterministic pass they go in order, and `follows` says whether an earlier tile visits the
-  // block.
+  // For a writer, in each step. The first tile to reach a piece stores it, and the others add to it. In a
+  // deterministic pass they go in order, and `follows` says whether an earlier tile visits the block.
   FMHA_DEVICE void write(const BackwardScratch& scratch, WorkTile work, int block, bool follows) {
-    constexpr bool kInOrder = kConfig.pass.in_order;
-    constexpr DqAccumLayout kAt = kLayout;  // nvcc calls no method of a static member.
-    constexpr u32 kClaimed = 1, kStored = 2;
-    const int chunk = kSplitsDims ? block : block * kConsumers + consumer_;
-    u32* semaphore = scratch.semaphores_of(work.batch, work.head) + kAt.piece(chunk, slab());
-    float* to = scratch.dq_accum_of(work.batch, work.head, kLayout.dims) +
-                kAt.offset(chunk, 0, slab() * swizzle::kSlabColumns);
-
-    // A tile that was first in its last step is likely first again, and saves this load.
-    const bool is_stored = !kLayout.has_semaphores ||
-                           (!kInOrder && !is_first_ && ptx::semaphore_try_acquire(semaphore, kStored));
-    // A claim waits for the data, so that no tile waits for a claim whose owner is waiting too.
+    u32* semaphores = scratch.semaphores_of(work.batch, work.head);
+    u32* semaphore = semaphores + piece_of(block);
+    float* to =
+        scratch.dq_accum_of(work.batch, work.head, kLayout.dims) + i64(piece_of(block)) * (sizeof(Piece) / 4);
+    bool is_stored = !kLayout.has_semaphores, is_first = false;
+    if constexpr (kClaims)
+      is_stored = seems_stored(semaphores, scratch.padded_queries / kConfig.block_rows, work.head, block);
+    // The whole warp waits, since a lone lane polls much more often. A claim waits for the data, so that no
+    // tile waits for a claim whose owner is waiting too.
     barriers_.full[consumer_].wait(parity_), parity_ ^= 1;
-    is_first_ = kInOrder ? !follows : !is_stored && ptx::semaphore_raise(semaphore, kClaimed) == 0;
-    if (!is_stored && !is_first_) ptx::semaphore_acquire(semaphore, kInOrder ? work.tile : kStored);
-    ptx::fence_async_proxy();
-    // In parts, since the producer's loads would queue behind a whole piece. Claims leave no time for that.
-    constexpr int kBytes = sizeof(Piece) / (kLayout.has_semaphores && !kInOrder ? 1 : 4);
+    if (ptx::elect_one()) {
+      is_first = kInOrder ? !follows : !is_stored && ptx::semaphore_raise(semaphore, kClaimed) == 0;
+      if (!is_stored && !is_first) ptx::semaphore_acquire(semaphore, kInOrder ? work.tile : kStored);
+      ptx::fence_async_proxy();
+      // In parts, since the producer's loads would queue behind a whole piece. A claim leaves no time for
+      // that.
+      const int bytes = sizeof(Piece) / (is_stored || kInOrder ? 4 : 1);
 #pragma unroll 1
-    for (int at = 0; at < sizeof(Piece); at += kBytes) {
-      const char* from = reinterpret_cast<char*>(storage_.pieces + consumer_) + at;
-      is_first_ ? ptx::tma_store_bytes(to + at / 4, from, kBytes)
-                : ptx::tma_reduce_add(to + at / 4, from, kBytes);
-      ptx::tma_store_commit(), ptx::tma_store_wait_read();
+      for (int at = 0; at < sizeof(Piece); at += bytes) {
+        const char* from = reinterpret_cast<char*>(storage_.pieces + consumer_) + at;
+        is_first ? ptx::tma_store_bytes(to + at / 4, from, bytes)
+                 : ptx::tma_reduce_add(to + at / 4, from, bytes);
+        ptx::tma_store_commit(), ptx::tma_store_wait_read();
+      }
+      barriers_.empty[consumer_].arrive();
+      if (kInOrder || is_first) ptx::semaphore_release(semaphore, kInOrder ? work.tile + 1 : kStored);
     }
-    barriers_.empty[consumer_].arrive();
-    if (kInOrder || is_first_) ptx::semaphore_release(semaphore, kInOrder ? work.tile + 1 : kStored);
+    if constexpr (kClaims) was_first_ = ptx::any_lane(is_first);
+    ptx::sync_warp();
+  }
+
+  // For a writer, after each tile.
+  FMHA_DEVICE void finish_tile(const BackwardScratch& scratch, int batch, int first_head) {
+    if constexpr (kLayout.counts_tiles) {
+      static_assert(DqAccumLayout::kWriters == kConsumers);
+      if (ptx::elect_one()) ptx::semaphore_increment(scratch.finished_tiles_of(batch, first_head));
+      ptx::sync_warp();
+    }
+    stored_blocks_ = 0;
   }
 
  private:
   FMHA_DEVICE int slab() const { return kSplitsDims ? consumer_ : 0; }
+  FMHA_DEVICE int piece_of(int block) const { return block * kConsumers + consumer_; }
+
+  // Each lane reads another block's semaphore, so that one load usually serves many steps.
+  FMHA_DEVICE bool seems_stored(const u32* semaphores, int blocks, int head, int block) {
+    const int lane = u32(block) % kWarpSize;
+    if (head != seen_head_ || block - lane != seen_from_)
+      stored_blocks_ = 0, seen_head_ = head, seen_from_ = block - lane;
+    // A tile that was first in its last step is likely first again, and saves the load.
+    if (!(stored_blocks_ >> lane & 1) && !was_first_) {
+      const u32* own = semaphores + piece_of(least(seen_from_ + ptx::lane(), blocks - 1));
+      stored_blocks_ = ptx::ballot(ptx::semaphore_try_acquire(own, kStored));
+      ptx::sync_warp(), ptx::fence_global_async_proxy();
+    }
+    return stored_blocks_ >> lane & 1;
+  }
 
   Storage& storage_;
   Barriers& barriers_;
   int consumer_;
-  bool is_first_ = false;
+  bool was_first_ = false;
+  int seen_head_ = 0, seen_from_ = 0;
+  u32 stored_blocks_ = 0;  // A bit for each block from `seen_from_` on.
   // The parities of the next step to store its dS, and of the next to be handed off.
   u32 stored_ = 0, parity_ = 0;
 };

@@ -201,17 +201,19 @@ class ForwardSm90 {
 
       softmax.load_ahead(blocks.at(positions.end - 1));
       release_QK(positions.end - 1);
-      softmax.add_first(acc_S, blocks.at(positions.end - 1), P, pipeline_bias_.take(warp));
+      const auto first = softmax.prepare(blocks.at(positions.end - 1));
+      softmax.add_first(acc_S, first, P, pipeline_bias_.take(warp));
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
         const Block block = blocks.at(position);
         softmax.load_ahead(block);
         pipeline_k_.wait();
         start_PV_and_QK(position != positions.end - 2, true);
+        const auto prepared = softmax.prepare(block);
         const auto bias = pipeline_bias_.take(warp);
         wait_for_mma<0>(acc_S);
         release_QK(position);
-        softmax.add(acc_S, block, P, acc_O, bias);
+        softmax.add(acc_S, prepared, P, acc_O, bias);
       }
 
       // After the last tile, S is of stale data and unused: ptxas would serialise a conditional wgmma.

@@ -20,8 +20,6 @@ class ScoresSm90 {
   static constexpr Pass kPass = kConfig.pass;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kRows = kConfig.kRows, kWarps = kConfig.kConsumers * kWarpgroupWarps;
-  // With one slab, the exponentials take as long as the GEMMs, and the stages hold both consumers' steps.
-  static constexpr bool kTakesTurns = greatest(kConfig.head_dim, kConfig.value_dim) <= swizzle::kSlabColumns;
   using Frag = ScoreFragment<kFeatures, kRows>;
   using Scores = typename Frag::Scores;
 
@@ -123,55 +121,73 @@ class ScoresSm90 {
     });
   }
 
-  static FMHA_DEVICE void start(Scores& acc, const Stage& stage, int consumer, bool add = false) {
-    constexpr int kOwn = fragment::kWarpgroupRows;
-    start_mma(acc, stage.rows.view().template rows<kOwn>(consumer * kOwn), stage.columns.view().transposed(),
-              add);
-  }
-
+  // It returns while the last slab's GEMM runs.
   template <int kDim>
-  FMHA_DEVICE void multiply(Scores& acc, int consumer) {
+  FMHA_DEVICE void start_gemm(Scores& acc, int consumer) {
+    constexpr int kOwn = fragment::kWarpgroupRows;
 #pragma unroll
     for (int slab = 0; slab < swizzle::slabs(kDim); ++slab) {
-      start(acc, slab ? pipeline_.wait_for_next() : pipeline_.wait(), consumer, slab > 0);
+      const Stage& stage = slab ? pipeline_.wait_for_next() : pipeline_.wait();
+      start_mma(acc, stage.rows.view().template rows<kOwn>(consumer * kOwn),
+                stage.columns.view().transposed(), slab > 0);
       if (slab) wait_for_mma<1>(), pipeline_.release();
     }
-    wait_for_mma<0>(acc), pipeline_.release();
   }
+  FMHA_DEVICE void finish_gemm(Scores& acc) { wait_for_mma<0>(acc), pipeline_.release(); }
+
+  // What a warp loads for itself.
+  struct OwnLoads {
+    RowLseDelta lse_delta;
+    KeyBiases<Frag> key_biases;
+  };
 
   FMHA_DEVICE void consume(int warp) {
     const int consumer = floor_div(warp, kWarpgroupWarps),
               first_row = work_.tile * kRows + warp * fragment::kWarpRows;
     const bool large_scores = has_large_scores(job_);
+    const auto fragment_of = [&](int batch) { return Frag{job_.extras, batch, work_.head, first_row}; };
+    const auto load = [&](int batch, Block block) {
+      OwnLoads own{.key_biases{fragment_of(batch), block}};
+      own.lse_delta.load(job_.scratch.lse_delta_of(batch, work_.head), first_row);
+      return own;
+    };
+    // For a bias, it keeps one consumer's exponentials beside the other's S.
     const PingPong<kConfig.kConsumers> ping_pong(consumer);
     DsRowSums<kType, Frag> dS_row_sums;
     Scores bias_gradient{};
+    // A bias's steps are too short to hide these loads, so each makes the next example's.
+    int loaded_batch = examples_.begin;
+    OwnLoads loaded = load(loaded_batch, {chunk_.begin});
     for_each_step([&](int batch, Block block) {
-      const WarpMask<Frag> mask(band_of(batch), {first_row, first_row + fragment::kWarpRows});
-      RowLseDelta lse_delta;
-      lse_delta.load(job_.scratch.lse_delta_of(batch, work_.head), first_row);
-      SoftmaxGradient<kType, Frag> softmax_grad(job_, {job_.extras, batch, work_.head, first_row}, block,
-                                                job_.extras.scale_of<kFeatures>(batch, job_.scale));
       Scores acc_S, acc_dP, raw_S;
-      if constexpr (kTakesTurns) {
-        pipeline_.wait(), pipeline_.wait_for_next(), ping_pong.wait();
-        start(acc_S, pipeline_.current(), consumer), start(acc_dP, pipeline_.next(), consumer);
-        ping_pong.signal_next();
-        wait_for_mma<0>(acc_S, acc_dP), pipeline_.release(), pipeline_.release();
-      } else {
-        multiply<kConfig.head_dim>(acc_S, consumer);
-      }
+      if (!kPass.sums_bias || batch != loaded_batch) loaded = load(batch, block);
+      if constexpr (kPass.sums_bias) ping_pong.wait();
+      start_gemm<kConfig.head_dim>(acc_S, consumer);
+      const OwnLoads own = loaded;
+      if constexpr (kPass.sums_bias) loaded = load(loaded_batch = least(batch + 1, examples_.end - 1), block);
+      const WarpMask<Frag> mask(band_of(batch), {first_row, first_row + fragment::kWarpRows});
+      SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(batch), block,
+                                                job_.extras.scale_of<kFeatures>(batch, job_.scale),
+                                                own.key_biases);
+      const auto bias = pipeline_bias_.read(warp);
+      finish_gemm(acc_S);
       if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
-      softmax_grad.recompute_P(acc_S, lse_delta.read(lse_delta::kLse), mask, large_scores,
-                               pipeline_bias_.read(warp));
-      if constexpr (!kTakesTurns) multiply<kConfig.value_dim>(acc_dP, consumer);
+      softmax_grad.recompute_log_P(acc_S, own.lse_delta.read(lse_delta::kLse), mask, large_scores, bias);
+      if constexpr (kPass.sums_bias) ping_pong.signal_next();
+      start_gemm<kConfig.value_dim>(acc_dP, consumer);
+      fence_operand(acc_S);
+      acc_S.for_each([](float& x, int, int) { x = ptx::exp2(x); });
+      fence_operand(acc_S);
+      finish_gemm(acc_dP);
+
+      const auto delta = own.lse_delta.read(lse_delta::kDelta);
       if constexpr (kPass.gives_shift_gradient()) {
-        dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, lse_delta.read(lse_delta::kDelta));
+        dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, delta);
       } else if constexpr (kPass.sums_bias) {
-        softmax_grad.pull_back_softmax(acc_dP, acc_S, lse_delta.read(lse_delta::kDelta));
+        softmax_grad.pull_back_softmax(acc_dP, acc_S, delta);
         bias_gradient.for_each([&](float& sum, int half, int slot) { sum += acc_dP.at(half, slot); });
       } else {
-        softmax_grad.compute_dS(acc_dP, acc_S, lse_delta.read(lse_delta::kDelta));
+        softmax_grad.compute_dS(acc_dP, acc_S, delta);
         store(shared_.staging[warp], first_row, block, acc_S, acc_dP);
       }
     });

@@ -1,7 +1,7 @@
 // Reads a block of the biases, and adds to their gradients. Broadcast axes are not expanded in either.
 #pragma once
 
-#include "attention/softmax/score_fragment.h"
+#include "attention/softmax/key_biases.h"
 #include "tile/store.h"
 
 namespace fmha {
@@ -112,44 +112,19 @@ class BiasBlock {
 
 // A block of the sum of the biases. They are added in their order whichever way each is read, so that every
 // kernel rounds the sum alike.
-//
-// Beside other biases, one that varies only along the keys in a fragment's columns is loaded ahead: a lane
-// holds one column in 32, which takes so few registers that the load can overlap Q K^T.
 template <class Frag>
 class BiasSum {
   static constexpr BiasFeatures kBias = Frag::kFeatures.bias;
-  static constexpr int kCount = kBias.count(), kLoads = ceil_div(Frag::kColumns, kWarpSize);
-
-  template <int kIndex>
-  static constexpr bool kLoadsAhead = kCount > 1 && kBias.of[kIndex].by_key && !kBias.of[kIndex].by_query &&
-                                      !Frag::kTransposed && Frag::kHeads == 1;
+  static constexpr int kCount = kBias.count();
+  using KeyValues = typename KeyBiases<Frag>::Values;
 
  public:
-  // It must come before `read`.
-  template <int kIndex = 0>
-  FMHA_DEVICE void load_ahead(const Frag& frag, Block block) {
-    if constexpr (kIndex < kCount) {
-      if constexpr (kLoadsAhead<kIndex>) {
-        constexpr bool kWide = kBias.of[kIndex].dtype == DType::kFloat32;
-        const Bias& bias = frag.extras.biases[kIndex];
-        const auto* row = static_cast<const Conditional<kWide, u32, u16>*>(bias.values) +
-                          frag.matrix_in(bias.layout, 0) * bias.layout.matrix_size;
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          const int key = block.index * Frag::kColumns + i * kWarpSize + ptx::lane();
-          ahead_[kIndex][i] = load_operand(row + least(key, frag.columns() - 1));
-        }
-      }
-      load_ahead<kIndex + 1>(frag, block);
-    }
-  }
-
   // Calls `use(half, slot, sum)` for each of the lane's cells.
   template <class Use>
-  FMHA_DEVICE void read(const Frag& frag, Block block, const typename Frag::StagedBias& staged,
-                        Use use) const {
+  static FMHA_DEVICE void read(const Frag& frag, Block block, const KeyValues& of_keys,
+                               const typename Frag::StagedBias& staged, Use use) {
     typename Frag::Scores sums;
-    add_from<0>(sums, frag, block, staged, use);
+    add_from<0>(sums, frag, block, of_keys, staged, use);
   }
 
   // Masked cells must hold zeros.
@@ -163,8 +138,9 @@ class BiasSum {
 
  private:
   template <int kIndex, class Use>
-  FMHA_DEVICE void add_from(typename Frag::Scores& sums, const Frag& frag, Block block,
-                            const typename Frag::StagedBias& staged, Use use) const {
+  static FMHA_DEVICE void add_from(typename Frag::Scores& sums, const Frag& frag, Block block,
+                                   const KeyValues& of_keys, const typename Frag::StagedBias& staged,
+                                   Use use) {
     const auto add = [&](int half, int slot, float bias) {
       float& sum = sums.x[fragment::element(half, slot)];
       sum = kIndex == 0 ? bias : sum + bias;
@@ -173,22 +149,14 @@ class BiasSum {
     if constexpr (kBias.stages > 0 && kIndex == kBias.stageable()) {
       sums.for_each(
           [&](float&, int half, int slot) { add(half, slot, staged.get(fragment::element(half, slot))); });
-    } else if constexpr (kLoadsAhead<kIndex>) {
-      constexpr DType kType = kBias.of[kIndex].dtype;
-#pragma unroll
-      for (int slot = 0; slot < Frag::kColumns / 4; ++slot) {
-        const u32 bits = ahead_[kIndex][slot / 8];
-        const float own = kType == DType::kFloat32 ? ptx::from_bits(bits) : ptx::unpack<kType>(bits, 0);
-        const float bias = ptx::shuffle(own, fragment::column(ptx::lane(), slot % 8));
-        add(0, slot, bias), add(1, slot, bias);
-      }
+    } else if constexpr (KeyBiases<Frag>::template kHas<kIndex>) {
+      sums.for_each(
+          [&](float&, int half, int slot) { add(half, slot, of_keys.template at<kIndex>(half, slot)); });
     } else {
       BiasBlock<Frag, kIndex>(frag, block).read(add);
     }
-    if constexpr (kIndex + 1 < kCount) add_from<kIndex + 1>(sums, frag, block, staged, use);
+    if constexpr (kIndex + 1 < kCount) add_from<kIndex + 1>(sums, frag, block, of_keys, staged, use);
   }
-
-  u32 ahead_[greatest(kCount, 1)][kLoads];
 };
 
 }  // namespace fmha

@@ -25,11 +25,7 @@ class KeyCenter {
   FMHA_DEVICE u32 offsets_at(int column) const {
     return column < kDim ? offsets_of(load_operand(values_ + column) * 0x10001u) : 0;
   }
-  // The center's pairs in 8 adjacent columns.
-  FMHA_DEVICE Vector<u32, 4> run_from(int column) const {
-    return column < kDim ? load_operand(reinterpret_cast<const Vector<u32, 4>*>(values_ + column))
-                         : Vector<u32, 4>{};
-  }
+  FMHA_DEVICE const Value* values() const { return values_; }
 
   // With Q stationary: subtracts the center, times a factor for each row, from dQ.
   template <int kColumns>

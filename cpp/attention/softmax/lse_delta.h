@@ -63,12 +63,14 @@ struct alignas(16) ColumnLseDelta {
 struct RowLseDelta {
   float values[lse_delta::kPerQuery][2];
 
+  // `first_query` is a multiple of 16.
   FMHA_DEVICE void load(const float* of_head, int first_query) {
+    const float* own = of_head + (first_query * lse_delta::kPerQuery +
+                                  lse_delta::offset(lse_delta::kLse, fragment::row(ptx::lane(), 0)));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = first_query + fragment::row(ptx::lane(), half);
-      values[lse_delta::kLse][half] = of_head[lse_delta::offset(lse_delta::kLse, query)];
-      values[lse_delta::kDelta][half] = of_head[lse_delta::offset(lse_delta::kDelta, query)];
+      values[lse_delta::kLse][half] = own[lse_delta::offset(lse_delta::kLse, fragment::row(0, half))];
+      values[lse_delta::kDelta][half] = own[lse_delta::offset(lse_delta::kDelta, fragment::row(0, half))];
     }
   }
 

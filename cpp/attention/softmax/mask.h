@@ -50,6 +50,18 @@ FMHA_DEVICE void apply_element_masks(u32 (&visible)[2], const Frag& frag, int fi
   if constexpr (Frag::kFeatures.mods.mask) apply_mask_mod(visible, frag, first_column, columns);
 }
 
+// A lane's cells of a partial block.
+struct CellMask {
+  u32 visible[2];  // A bit for each slot.
+
+  template <int kColumns>
+  FMHA_DEVICE void fill_masked(Accumulator<kColumns>& values, float filler) const {
+    values.for_each([&](float& value, int half, int slot) {
+      if (!(visible[half] & 1u << slot)) value = filler;
+    });
+  }
+};
+
 template <class Frag>
 class WarpMask {
   static constexpr int kColumns = Frag::kColumns;
@@ -64,19 +76,16 @@ class WarpMask {
     return block.partial || !full_blocks_.contains(block.index);
   }
 
-  FMHA_DEVICE void fill_masked(Accumulator<kColumns>& values, const Frag& frag, Block block,
-                               float filler) const {
+  FMHA_DEVICE CellMask cells(const Frag& frag, Block block) const {
     const int first = block.index * kColumns;
-    u32 visible[2];
+    CellMask mask;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Span seen = band_.seen_by(frag.row(half));
-      visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
+      mask.visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
     }
-    if (block.partial) apply_element_masks(visible, frag, first, kColumns);
-    values.for_each([&](float& value, int half, int slot) {
-      if (!(visible[half] & 1u << slot)) value = filler;
-    });
+    if (block.partial) apply_element_masks(mask.visible, frag, first, kColumns);
+    return mask;
   }
 
  private:

@@ -25,8 +25,8 @@ struct ScoreSlopes {
 // `score_mod`. Each score is rounded once after the cap, and alike in every kernel.
 template <DType kType, class Frag>
 FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, Block block, float scale,
-                              const BiasSum<Frag>& biases, const typename Frag::StagedBias& staged,
-                              ScoreSlopes<kType, Frag>& saved) {
+                              const typename KeyBiases<Frag>::Values& key_biases,
+                              const typename Frag::StagedBias& staged, ScoreSlopes<kType, Frag>& saved) {
   constexpr Features kFeatures = Frag::kFeatures;
   if constexpr (kFeatures.softcap) {
     const float inner = scale / frag.extras.softcap;
@@ -59,7 +59,7 @@ FMHA_DEVICE void alter_scores(typename Frag::Scores& scores, const Frag& frag, B
   };
   constexpr bool kModScales = kFeatures.mods.score && !kFeatures.alibi && !kFeatures.bias.count();
   if constexpr (kFeatures.bias.count() > 0) {
-    biases.read(frag, block, staged, finish);
+    BiasSum<Frag>::read(frag, block, key_biases, staged, finish);
   } else if constexpr (!kModScales) {
     scores.for_each([&](float, int half, int slot) { finish(half, slot, 0); });
   }

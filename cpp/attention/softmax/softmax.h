@@ -35,6 +35,11 @@ class OnlineSoftmax {
   using Row = SoftmaxRow<kFeatures>;
   static constexpr bool kNatural = Row::kNatural;
   static constexpr float kToBase2 = Row::kToBase2;
+  using KeyValues = typename KeyBiases<Frag>::Values;
+  // `prepare` does these where they are slow and registers allow. A partial block whose mask is ready may
+  // then use the stale max too.
+  static constexpr bool kMaskAhead = kFeatures.has_block_mask() && !kFeatures.bias.count(),
+                        kValuesAhead = Frag::kColumns <= 64;
 
  public:
   using Scores = typename Frag::Scores;
@@ -45,26 +50,37 @@ class OnlineSoftmax {
   FMHA_DEVICE OnlineSoftmax(const Frag& frag, const Band& band, float scale)
       : frag_(frag), scale_(scale * Row::kFromNatural), length_(band.rows), mask_(band, frag.own_rows()) {}
 
-  // It must come before a block is added, and is best started before the wait for its Q K^T.
-  FMHA_DEVICE void load_ahead(Block block) { biases_.load_ahead(frag_, block); }
+  struct Prepared {
+    Block block;
+    KeyValues key_biases;
+    CellMask mask;
+  };
 
-  FMHA_DEVICE void add_first(Scores& acc_S, Block block, Weights& P, const StagedBias& bias = {}) {
-    alter(acc_S, block, bias);
+  // Each block takes these two and then an `add`. They need no scores, so they can overlap Q K^T.
+  FMHA_DEVICE void load_ahead(Block block) { key_biases_.load(frag_, block); }
+  FMHA_DEVICE Prepared prepare(Block block) const {
+    return {block, kValuesAhead ? key_biases_.values() : KeyValues{},
+            kMaskAhead && mask_.is_partial(block) ? mask_.cells(frag_, block) : CellMask{}};
+  }
+
+  FMHA_DEVICE void add_first(Scores& acc_S, const Prepared& next, Weights& P, const StagedBias& bias = {}) {
+    alter(acc_S, next, bias);
     float rescale[2];
-    add_with_new_max(acc_S, block, P, rescale);
-    drop(P, block);
+    add_with_new_max(acc_S, next, P, rescale);
+    drop(P, next.block);
   }
 
   // Computes the block's P, and rescales `acc_O` if the row max changes.
   template <class Output>
-  FMHA_DEVICE void add(Scores& acc_S, Block block, Weights& P, Output& acc_O, const StagedBias& bias = {}) {
-    alter(acc_S, block, bias);
-    if (!max_is_small_ || mask_.is_partial(block) || !try_stale_max(acc_S, P)) {
+  FMHA_DEVICE void add(Scores& acc_S, const Prepared& next, Weights& P, Output& acc_O,
+                       const StagedBias& bias = {}) {
+    alter(acc_S, next, bias);
+    if (!max_is_small_ || (!kMaskAhead && mask_.is_partial(next.block)) || !try_stale_max(acc_S, next, P)) {
       float rescale[2];
-      add_with_new_max(acc_S, block, P, rescale);
+      add_with_new_max(acc_S, next, P, rescale);
       acc_O.scale_rows(rescale);
     }
-    drop(P, block);
+    drop(P, next.block);
   }
 
   // Computes the factors that normalise the output, and stores each row's LSE.
@@ -112,9 +128,15 @@ class OnlineSoftmax {
   }
   FMHA_DEVICE bool stores(int half) const { return frag_.row(half) < frag_.rows() && ptx::lane() % 4 == 0; }
 
-  FMHA_DEVICE void alter(Scores& acc_S, Block block, const StagedBias& bias) const {
+  FMHA_DEVICE void fill_masked(Scores& acc_S, const Prepared& next) const {
+    (kMaskAhead ? next.mask : mask_.cells(frag_, next.block)).fill_masked(acc_S, -ptx::infinity());
+  }
+
+  FMHA_DEVICE void alter(Scores& acc_S, const Prepared& next, const StagedBias& bias) const {
     ScoreSlopes<kType, Frag> unused;
-    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block, scale_, biases_, bias, unused);
+    if constexpr (kNatural)
+      alter_scores<kType>(acc_S, frag_, next.block, scale_,
+                          kValuesAhead ? next.key_biases : key_biases_.values(), bias, unused);
   }
 
   FMHA_DEVICE void drop(Weights& P, Block block) const {
@@ -125,7 +147,11 @@ class OnlineSoftmax {
     }
   }
 
-  FMHA_DEVICE bool try_stale_max(const Scores& acc_S, Weights& P) {
+  FMHA_DEVICE bool try_stale_max(Scores& acc_S, const Prepared& next, Weights& P) {
+    if (kMaskAhead && mask_.is_partial(next.block)) {
+      if (!kNatural && !(scale_ > 0x1p-126f)) return false;  // The scale must keep -inf as it is.
+      fill_masked(acc_S, next);
+    }
     WeightSum<kTf32> sum[2];
     P.assign(acc_S, [&](float score, int half) {
       const float exponent =
@@ -147,11 +173,11 @@ class OnlineSoftmax {
     excess_[half] = excess < kRefusedExponent && left > 0 ? ptx::to_bits(left) : 0;
   }
 
-  FMHA_DEVICE void add_with_new_max(Scores& acc_S, Block block, Weights& P, float (&rescale)[2]) {
+  FMHA_DEVICE void add_with_new_max(Scores& acc_S, const Prepared& next, Weights& P, float (&rescale)[2]) {
     // The scale goes before the mask and the maximum because it may be zero or negative.
     if constexpr (!kNatural)
       acc_S.for_each([&](float& score, int, int) { score = ptx::mul_rn(score, scale_); });
-    if (mask_.is_partial(block)) mask_.fill_masked(acc_S, frag_, block, -ptx::infinity());
+    if (mask_.is_partial(next.block)) fill_masked(acc_S, next);
     // Two dependency chains for each row hide the latency.
     float top[2][2] = {{row_max_[0], row_max_[0]}, {row_max_[1], row_max_[1]}};
     acc_S.for_each(
@@ -181,7 +207,7 @@ class OnlineSoftmax {
   // For the max score: the bits of this lane's largest exponent, or 0. Positive floats compare like their
   // bits, and Hopper finds the greatest of three integers in one instruction.
   int excess_[2] = {};
-  BiasSum<Frag> biases_;
+  KeyBiases<Frag> key_biases_{frag_};
 };
 
 }  // namespace fmha

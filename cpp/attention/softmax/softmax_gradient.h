@@ -22,9 +22,10 @@ class SoftmaxGradient {
 
  public:
   FMHA_DEVICE SoftmaxGradient(const BackwardJob& job, const Frag& frag, Block block, float scale)
-      : job_(job), frag_(frag), block_(block), scale_(scale) {
-    biases_.load_ahead(frag, block);
-  }
+      : SoftmaxGradient(job, frag, block, scale, {frag, block}) {}
+  FMHA_DEVICE SoftmaxGradient(const BackwardJob& job, const Frag& frag, Block block, float scale,
+                              const KeyBiases<Frag>& loaded)
+      : job_(job), frag_(frag), block_(block), scale_(scale), key_biases_(loaded) {}
 
   // Turns Q K^T, in place, into the forward pass's P before dropout.
   template <class Lse>
@@ -82,7 +83,8 @@ class SoftmaxGradient {
   template <class Lse, class Map>
   FMHA_DEVICE void map_log_P(Scores& acc_S, const Lse& lse, const WarpMask<Frag>& mask, bool large_scores,
                              const typename Frag::StagedBias& bias, Map map, float if_masked) {
-    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block_, scale_, biases_, bias, slopes_);
+    if constexpr (kNatural)
+      alter_scores<kType>(acc_S, frag_, block_, scale_, key_biases_.values(), bias, slopes_);
     const float scale = kNatural ? kLog2E : scale_ * kLog2E;
     if (large_scores) {
       map_log_P_exactly(acc_S, scale, map);
@@ -90,7 +92,7 @@ class SoftmaxGradient {
       acc_S.for_each(
           [&](float& x, int half, int slot) { x = map(score_minus<kType>(lse(half, slot), x, scale)); });
     }
-    if (mask.is_partial(block_)) mask.fill_masked(acc_S, frag_, block_, if_masked);
+    if (mask.is_partial(block_)) mask.cells(frag_, block_).fill_masked(acc_S, if_masked);
   }
 
   // When huge scores tie, the float32 LSE has no digits left for how many they are, but `lse_lo` does.
@@ -134,7 +136,7 @@ class SoftmaxGradient {
   Frag frag_;
   Block block_;
   float scale_;
-  BiasSum<Frag> biases_;
+  KeyBiases<Frag> key_biases_;
   ScoreSlopes<kType, Frag> slopes_;
 };
 

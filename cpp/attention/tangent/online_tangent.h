@@ -34,8 +34,8 @@ class OnlineTangent {
 
   // As in OnlineSoftmax.
   FMHA_DEVICE void load_ahead(Block block) {
-    biases_.load_ahead(frag_, block);
-    d_biases_.load_ahead(linear_frag(), block);
+    key_biases_.load(frag_, block);
+    d_key_biases_.load(linear_frag(), block);
   }
 
   // `acc_S` is Q K^T. `acc_dS` is dQ K^T + Q dK^T, or anything if neither has a tangent.
@@ -107,13 +107,14 @@ class OnlineTangent {
       });
     }
     ScoreSlopes<kType, Frag> slopes;
-    if constexpr (kNatural) alter_scores<kType>(acc_S, frag_, block, scale_, biases_, bias, slopes);
+    if constexpr (kNatural)
+      alter_scores<kType>(acc_S, frag_, block, scale_, key_biases_.values(), bias, slopes);
     if constexpr (kFeatures.softcap)
       acc_dS.for_each(
           [&](float& x, int half, int slot) { x *= slopes.cap.get(fragment::element(half, slot)); });
     if constexpr (kTangents.adds_to_scores()) {
       ScoreSlopes<kType, LinearFrag> unused;
-      alter_scores<kType>(acc_dS, linear_frag(), block, 1, d_biases_, {}, unused);
+      alter_scores<kType>(acc_dS, linear_frag(), block, 1, d_key_biases_.values(), {}, unused);
     }
     if constexpr (kFeatures.mods.score) slopes.mod.pull_back(acc_dS, frag_, block, false);
   }
@@ -154,7 +155,7 @@ class OnlineTangent {
   FMHA_DEVICE void add_with_new_center(Scores& acc_S, Scores& acc_dS, Block block, Weights& P, Weights& dP,
                                        float (&rescale)[2], float (&shift)[2]) {
     if constexpr (!kNatural) acc_S.for_each([&](float& x, int, int) { x = ptx::mul_rn(x, scale_ * kLog2E); });
-    if (mask_.is_partial(block)) mask_.fill_masked(acc_S, frag_, block, -ptx::infinity());
+    if (mask_.is_partial(block)) mask_.cells(frag_, block).fill_masked(acc_S, -ptx::infinity());
     float top[2] = {row_max_[0], row_max_[1]};
     acc_S.for_each([&](float x, int half, int) { top[half] = fmaxf(top[half], x); });
 #pragma unroll
@@ -201,8 +202,8 @@ class OnlineTangent {
   bool max_is_small_ = false;  // As in OnlineSoftmax.
   // Of P and dP, over this lane's columns. Beyond `most_sum_`, the center is found again.
   float sum_[2] = {}, d_sum_[2] = {}, most_sum_[2] = {};
-  BiasSum<Frag> biases_;
-  BiasSum<LinearFrag> d_biases_;
+  KeyBiases<Frag> key_biases_{frag_};
+  KeyBiases<LinearFrag> d_key_biases_{linear_frag()};
 };
 
 }  // namespace fmha

@@ -137,7 +137,7 @@ class ForwardWarp {
       typename Softmax::Weights P[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        softmax.of[tile].add(acc_S[tile], block, P[tile], acc_O[tile]);
+        softmax.of[tile].add(acc_S[tile], softmax.of[tile].prepare(block), P[tile], acc_O[tile]);
       }
       warp_mma<kTiling.atom>(acc_O, P, value_tile);
     }

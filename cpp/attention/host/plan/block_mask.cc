@@ -32,7 +32,8 @@ std::optional<KernelPlan> plan_pack_mask(const MaskBits& bits, bool kv_stationar
   constexpr int kThreads = PackMaskConfig::kWarps * kWarpSize;
   return instantiate({"attention_pack_mask", "attention/auxiliary/pack_mask.h", "PackMask",
                       source_of(PackMaskConfig{kv_stationary})},
-                     target, i64(bits.matrices) * bits.groups() * ceil_div(bits.rows, kThreads), kThreads, 0);
+                     target, i64(bits.matrices) * bits.groups() * ceil_div(bits.rows, kThreads), kThreads, 0,
+                     {.start = Start::kEarly});
 }
 
 }  // namespace
@@ -80,13 +81,13 @@ std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bo
   if (ranks) {
     rank_tiles = instantiate(
         {"attention_rank_tiles", "attention/auxiliary/rank_tiles.h", "RankTiles", source_of(ranking)}, target,
-        batches * heads, ranking.kThreads, ranking.most_tiles * sizeof(int));
+        batches * heads, ranking.kThreads, ranking.most_tiles * sizeof(int), {.start = Start::kEarly});
   }
   return BlockMaskPlan{
       plan_pack_mask(bits, kv_stationary, target),
       bits,
       instantiate(kernel, target, batches * heads * tiles, BlockMaskConfig::kWarps * kWarpSize,
-                  BlockMaskConfig::kSharedBytes, {.cluster = 1, .resident = 2}),
+                  BlockMaskConfig::kSharedBytes, {.resident = 2, .start = Start::kEarly}),
       tiles,
       heads,
       heads_per_list,

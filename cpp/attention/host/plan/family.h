@@ -28,6 +28,7 @@ struct TiledKernel {
   int resident = 1;  // As in Placement.
   bool takes_several_examples = false;
   int scheduled_slices = 1;  // Of a persistent kernel, whose schedule has a tile for each.
+  Start start = Start::kAfterPrevious;
 };
 
 struct ForwardLaunch;

@@ -12,6 +12,20 @@ std::vector<KernelPlan> ForwardPlan::kernels() const {
   return all;
 }
 
+ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKernel tiled, int packed_heads,
+                                     i64 bytes_per_key, const Device& device, const Target& target) {
+  tiled.kernel.definitions = problem.mods.definitions(problem.features.mods);
+  const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.stationary_rows) * tiled.scheduled_slices,
+                      .heads = int(problem.query_heads / packed_heads),
+                      .batches = int(problem.batches),
+                      .longest = longest_tile(problem, false),
+                      .sharing_heads = problem.group() / packed_heads,
+                      .streamed_bytes = problem.keys * bytes_per_key};
+  ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, target);
+  scheduled.block_mask = plan_block_mask(problem, false, tiled.stationary_rows, packed_heads, false, target);
+  return scheduled;
+}
+
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
   const AttentionFamily& family = family_of(choice);
@@ -22,20 +36,12 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
   if (family.decodes)
     split = plan_split_kv(problem, tiled, problem.scratch_bytes - split_kv_offset, device, choice.target);
   if (split) tiled = family.forward(problem, choice, true);
-  tiled.kernel.definitions = problem.mods.definitions(problem.features.mods);
-
-  const int packed_heads = family.decodes ? problem.packed_gqa_heads() : 1;
-  const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.stationary_rows) * tiled.scheduled_slices,
-                      .heads = int(problem.query_heads / packed_heads),
-                      .batches = int(problem.batches),
-                      .longest = longest_tile(problem, false),
-                      .sharing_heads = problem.group() / packed_heads,
-                      .streamed_bytes = problem.keys * problem.key_and_value_bytes()};
-  ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice.target);
+  ScheduledKernel scheduled =
+      schedule_query_tiles(problem, tiled, family.decodes ? problem.packed_gqa_heads() : 1,
+                           problem.key_and_value_bytes(), device, choice.target);
   if (split)
-    scheduled.kernel.blocks = SplitKv::most_splits(split->partials, grid.batches) * grid.heads * tiled.slices;
-  scheduled.block_mask =
-      plan_block_mask(problem, false, tiled.stationary_rows, packed_heads, false, choice.target);
+    scheduled.kernel.blocks =
+        SplitKv::most_splits(split->partials, problem.batches) * scheduled.schedule.heads * tiled.slices;
   return {choice, scheduled, split, split_kv_offset};
 }
 

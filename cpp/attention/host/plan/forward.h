@@ -20,6 +20,10 @@ struct ForwardPlan {
   std::vector<KernelPlan> kernels() const;
 };
 
+// For the forward and tangent kernels, with their block mask.
+ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKernel tiled, int packed_heads,
+                                     i64 bytes_per_key, const Device& device, const Target& target);
+
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device);
 
 }  // namespace fmha

@@ -70,6 +70,10 @@ BiasFormat bias_format(const PairShape& shape, DType dtype) {
   return {true, dtype, shape.queries > 1, shape.keys > 1, run, false};
 }
 
+int AttentionProblem::typical_keys() const {
+  return std::clamp<i64>(i64(band().high) - band().low, 1, ceil_div(keys, 1 + causal));
+}
+
 bool AttentionProblem::may_stage_bias() const {
   return features.bias.stageable() >= 0 && misaligned == Misaligned::kNone;
 }

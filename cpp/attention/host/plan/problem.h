@@ -73,6 +73,7 @@ struct AttentionProblem {
   i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
   void require_scratch(i64 bytes) const;
   Band band() const;
+  int typical_keys() const;     // About how many a query sees, going by the band alone.
   bool may_stage_bias() const;  // Whether TMA can copy the blocks of one.
   int packed_gqa_heads() const;
   Features backward_features(Pass pass) const;  // A kernel is compiled only for what it uses.

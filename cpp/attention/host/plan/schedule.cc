@@ -43,7 +43,7 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
   const i64 blocks =
       tiled.slices ? i64(schedule.size()) * tiled.slices : std::min(schedule.size(), device.multiprocessors);
   return {instantiate(tiled.kernel, target, blocks, tiled.threads, tiled.shared_bytes,
-                      {.resident = tiled.resident}),
+                      {.resident = tiled.resident, .start = tiled.start}),
           tiled.stationary_rows, tiled.block_rows, schedule,
           grid.tiles_wait || (uneven && schedule.size() > blocks)};
 }

@@ -73,11 +73,10 @@ KernelPlan plan_reduce(const AttentionProblem& problem, int column_lanes, const 
   const i64 warps = problem.batches * problem.queries * problem.query_heads *
                     ceil_div(problem.value_dim, column_lanes * SplitKv::kRun);
   constexpr int kWarps = SplitKvReduceConfig::kWarps;
-  KernelPlan reduce = instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h",
-                                   "SplitKvReduce", source_of(config)},
-                                  target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0);
-  reduce.overlaps_previous = target.instruction_set >= 90;
-  return reduce;
+  return instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h", "SplitKvReduce",
+                      source_of(config)},
+                     target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0,
+                     {.start = Start::kOverlapping});
 }
 
 }  // namespace

@@ -16,9 +16,15 @@ bool dq_accum_pays(const AttentionProblem& problem) {
 // Whether few tiles add to each block of dQ. Zeroing it then costs more than their waits for the first of
 // them.
 bool has_few_visits(const AttentionProblem& problem) {
-  const Band band = problem.band();
-  const i64 keys = std::min<i64>(problem.keys / (1 + problem.causal), i64(band.high) - band.low);
-  return problem.features.segments || keys <= 8 * Sm90BackwardConfig::kStationaryRows;
+  return problem.features.segments || problem.typical_keys() <= 8 * Sm90BackwardConfig::kStationaryRows;
+}
+
+// Tiles that start at different blocks share the first stores evenly. But each must reach a block before the
+// last one's use of it has left L2: they must start close together, and about all run at once.
+bool may_rotate(const AttentionProblem& problem) {
+  return longest_tile(problem, true) == TileGrid::Longest::kAllEqual && problem.dkv_splits == 1 &&
+         problem.queries * problem.group() <= problem.keys &&
+         problem.keys <= 128 * Sm90BackwardConfig::kStationaryRows;
 }
 
 // Whether the LSE and delta may be subtracted before the rest of the score chain.
@@ -50,7 +56,7 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
                                                   const Target& target) {
   if (pass.accumulates_dq() && !(pass.value_gradient && dq_accum_pays(problem))) return std::nullopt;
   const bool has_room = pass.accumulates_dq() && has_full_scratch(problem);
-  const bool few_visits = has_room && has_few_visits(problem);
+  const bool rotates = has_room && !pass.in_order && may_rotate(problem);
   constexpr int kFewestRows = 48;  // Below this, one more pass with larger blocks is faster.
   const int streamed = pass.kv_stationary() ? problem.queries : problem.keys,
             most = most_block_rows(problem, pass);
@@ -59,18 +65,19 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
     const bool evened = !pass.accumulates_dq() && streamed > most && streamed <= 2 * kMostBackwardRows;
     const int block_rows = evened ? round_up(ceil_div(streamed, ceil_div(streamed, rows)), 16) : rows;
     for (const auto& [stationary_qk_stages, streamed_vdo_stages] : {std::pair{2, 2}, {1, 2}, {1, 1}}) {
-      Sm90BackwardConfig config{.dtype = problem.dtype,
-                                .head_dim = int(problem.head_dim),
-                                .value_dim = int(problem.value_dim),
-                                .pass = pass,
-                                .block_rows = block_rows,
-                                .stationary_qk_stages = stationary_qk_stages,
-                                .streamed_vdo_stages = streamed_vdo_stages,
-                                .stores_first = pass.in_order || few_visits,
-                                .rotates = few_visits && !pass.in_order &&
-                                           longest_tile(problem, true) == TileGrid::Longest::kAllEqual,
-                                .addends = has_room && takes_addends(problem.features),
-                                .features = problem.backward_features(pass)};
+      Sm90BackwardConfig config{
+          .dtype = problem.dtype,
+          .head_dim = int(problem.head_dim),
+          .value_dim = int(problem.value_dim),
+          .pass = pass,
+          .block_rows = block_rows,
+          .stationary_qk_stages = stationary_qk_stages,
+          .streamed_vdo_stages = streamed_vdo_stages,
+          .stores_first = pass.in_order || rotates || (has_room && has_few_visits(problem)),
+          .rotates = rotates,
+          .addends = has_room && takes_addends(problem.features),
+          .counts_tiles = has_room,
+          .features = problem.backward_features(pass)};
       if (config.centers_tile() && stationary_qk_stages > 1)
         continue;  // The centered copy frees K's stage early.
       if (pass.accumulates_dq() && streamed_vdo_stages < 2) continue;
@@ -91,7 +98,8 @@ TiledKernel scores_kernel(const AttentionProblem& problem, Pass pass) {
           .block_rows = config.kRows,
           .slices = pass.sums_bias ? ceil_div(problem.keys, config.kRows) : 1,
           .threads = sm90::threads(config.kConsumers),
-          .shared_bytes = config.shared_bytes()};
+          .shared_bytes = config.shared_bytes(),
+          .start = Start::kEarly};
 }
 
 TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {
@@ -108,7 +116,8 @@ TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {
       .block_rows = config.kStepRows,
       .slices = config.slices(),
       .threads = sm90::threads(config.kConsumers),
-      .shared_bytes = config.shared_bytes()};
+      .shared_bytes = config.shared_bytes(),
+      .start = Start::kEarly};
 }
 
 TensorMap scores_map(const BackwardLaunch& given) {
@@ -138,7 +147,8 @@ std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const 
       .threads = sm90::threads(Sm90BackwardConfig::kConsumers),
       .shared_bytes = config->shared_bytes(),
       .dq_accum = config->dq_accum(),
-      .takes_addends = config->addends};
+      .takes_addends = config->addends,
+      .start = Start::kEarly};
 }
 
 void launch_sm90_backward(const BackwardLaunch& given) {

@@ -10,16 +10,16 @@ Verdict sm90_verdict(const AttentionProblem& problem) {
   const auto refuse = [](const std::string& why) { return Verdict{&kSm90, false, why}; };
   if (problem.dtype == DType::kFloat32)
     return refuse("the sm90 kernels take float16 and bfloat16, not float32");
+  const std::string dims = "multiples of 8 up to " + std::to_string(kWidestHead);
   for (const i64 dim : {problem.head_dim, problem.value_dim}) {
     if (dim % 8 != 0 || dim > kWidestHead)
-      return refuse("the sm90 kernels take head dims that are multiples of 8 up to 576, not " +
-                    std::to_string(dim));
+      return refuse("the sm90 kernels take head dims that are " + dims + ", not " + std::to_string(dim));
   }
   if (problem.page_size) return refuse("the sm90 kernels take no pages");
   if (problem.is_short() && problem.forced != kSm90.name)
     return refuse("up to " + std::to_string(kMostShortQueries) +
                   " queries would leave most of an sm90 tile empty");
-  return {&kSm90, true, "the values are 16-bit, and the head dims are multiples of 8 up to 576"};
+  return {&kSm90, true, "the values are 16-bit, and the head dims are " + dims};
 }
 
 }  // namespace

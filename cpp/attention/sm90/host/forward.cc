@@ -71,7 +71,8 @@ TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, 
           .slices = 0,
           .threads = sm90::threads(config.consumers),
           .shared_bytes = config.shared_bytes(),
-          .scheduled_slices = config.slices()};
+          .scheduled_slices = config.slices(),
+          .start = Start::kEarly};
 }
 
 void launch_sm90_forward(const ForwardLaunch& given) {

@@ -43,7 +43,8 @@ std::optional<TiledKernel> sm90_tangent(const AttentionProblem& problem, const C
       .block_rows = config->block_keys,
       .slices = 0,
       .threads = sm90::threads(Sm90TangentConfig::kConsumers),
-      .shared_bytes = config->shared_bytes()};
+      .shared_bytes = config->shared_bytes(),
+      .start = Start::kEarly};
 }
 
 void launch_sm90_tangent(const TangentLaunch& given) {

@@ -100,6 +100,21 @@ int bias_pass_splits(i64 tiles, int examples, const Device& device) {
   return std::ranges::min(std::views::iota(1, least(examples, device.multiprocessors) + 1), {}, time);
 }
 
+// The postprocess kernel is bound by memory, so a few multiprocessors can do its work while the others run
+// the last pass. It takes about as long as a quarter of one visit to each block. With many visits, the pass's
+// ragged end hides it anyway.
+int blocks_beside_finish(const AttentionProblem& problem, const ScheduledKernel& scheduled) {
+  const Schedule& schedule = scheduled.schedule;
+  const int all = scheduled.kernel.blocks,
+            visits = ceil_div(problem.typical_keys(), scheduled.stationary_rows);
+  // The heads of a section all end together, and those of the closing one too late.
+  const bool overlaps = visits <= 16 && schedule.heads * schedule.batches >= 3 * schedule.closing_section;
+  const int fewer = all - (overlaps ? all / (4 * visits + 2) : 0);
+  if (scheduled.uses_tile_counter) return fewer;
+  const int waves = greatest(ceil_div(schedule.size(), all), schedule.size() / fewer);
+  return ceil_div(schedule.size(), waves);
+}
+
 KernelPlan plan_prepare(const AttentionProblem& problem, const Choice& choice, int padded_queries,
                         int dq_accum_dims, bool addends) {
   const Sharing sharing = problem.features.sharing;
@@ -113,7 +128,7 @@ KernelPlan plan_prepare(const AttentionProblem& problem, const Choice& choice, i
   const i64 blocks = problem.batches * problem.query_heads * (padded_queries / PrepareConfig::kQueries);
   return instantiate({"attention_backward_prepare", "attention/auxiliary/backward_prepare.h",
                       "BackwardPrepare", source_of(config)},
-                     choice.target, blocks, PrepareConfig::kThreads, 0);
+                     choice.target, blocks, PrepareConfig::kThreads, 0, {.start = Start::kEarly});
 }
 
 KernelPlan plan_finish(const AttentionProblem& problem, DqAccumLayout dq_accum, const Target& target) {
@@ -123,7 +138,8 @@ KernelPlan plan_finish(const AttentionProblem& problem, DqAccumLayout dq_accum, 
   constexpr int kWarps = FinishConfig::kThreads / kWarpSize;
   return instantiate({"attention_backward_finish", "attention/auxiliary/backward_finish.h", "BackwardFinish",
                       source_of(config)},
-                     target, (warps + kWarps - 1) / kWarps, FinishConfig::kThreads, 0);
+                     target, (warps + kWarps - 1) / kWarps, FinishConfig::kThreads, 0,
+                     {.start = dq_accum.counts_tiles ? Start::kOverlapping : Start::kEarly});
 }
 
 BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, const Choice& choice,
@@ -151,6 +167,7 @@ BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, 
     }
     ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice.target);
     scheduled.block_mask = block_mask;
+    if (tiled.dq_accum.counts_tiles) scheduled.kernel.blocks = blocks_beside_finish(problem, scheduled);
     plan.has_addends |= tiled.takes_addends;
     plan.passes.push_back({pass, scheduled});
     const int padded = round_up(problem.queries, by_keys ? tiled.block_rows : tiled.stationary_rows);
