@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support.accuracy import check
+from tests.support.accuracy import check, violations
 from tests.support.attention.case import Case
 from tests.support.attention.dense import dense_attention
-from tests.support.backends import FORCED, OnStandIn, UnderJax
+from tests.support.backends import FORCED, OnStandIn, UnderJax, both_passes
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
@@ -74,6 +74,14 @@ def test_long_main_loops_and_reproducible(case, backend):
 @pytest.mark.slow_except("0.0")
 def test_scale_comes_before_the_mask(scale, backend):
     assert not check(Case(300, 300, is_causal=True, scale=scale), backend)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.1, 0.1])
+@pytest.mark.slow
+def test_scale_comes_before_a_block_mask(scale, implementation):
+    """With a positive scale, a partial block is masked first, and may then keep the stale max."""
+    case = Case(140, 300, 32, mask="ts", scale=scale, batch=(1,))
+    assert not violations(case, case.inputs(), both_passes(case, case.inputs(), {}, implementation))
 
 
 @pytest.mark.slow

@@ -30,6 +30,27 @@ def test_with_and_without_a_first_store(keys, head_dim):
     assert not check(Case(700, keys, head_dim, heads=(8, 4), batch=(5,)), SM90)
 
 
+@pytest.mark.parametrize("head_dim", [40, 128])
+def test_tiles_that_start_at_different_blocks(head_dim):
+    assert not check(Case(700, 900, head_dim, heads=(4, 4), batch=(5,)), SM90)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(520, 520, is_causal=True, heads=(8, 8), batch=(32,)),
+        Case(520, 520, heads=(8, 4), batch=(32,), qkv=True),
+        Case(2300, 2300, 128, heads=(5, 5), batch=(4,)),
+    ],
+    ids=str,
+)
+def test_postprocess_beside_the_last_pass(case):
+    """Many waves of tiles, which would take the dense formula long. A head read too soon would lack a tile."""
+    inputs = case.inputs()
+    got, want = (np.float32(x.run(case, inputs)["d_query"]) for x in (SM90, UnderJax("cuda:warp")))
+    assert (np.linalg.norm(got - want, axis=(1, 3)) < 0.01 * np.linalg.norm(want, axis=(1, 3))).all()
+
+
 @pytest.mark.parametrize("segments", ["packed", "shuffled"])
 def test_ranked_tiles(segments):
     case = Case(1300, 1300, 128, is_causal=True, segments=segments, heads=(10, 5), batch=(3,))
@@ -57,6 +78,8 @@ def test_addends_with_any_scale(scale):
         Case(270, 270, 32, bias="nts", bias_dtype="float32", is_causal=True, heads=(4, 2), batch=(2, 5)),
         Case(200, 400, 128, "float16", bias="nts", lengths="qk", dropout=0.2, softcap=5.0, batch=(8,)),
         Case(400, 136, 72, value_dim=200, bias="nts", segments="packed", mask="bs", sinks=True, batch=(8,)),
+        Case(300, 264, 32, bias="nts", more_biases=(("bns", "bfloat16"),), heads=(4, 2), batch=(9,)),
+        Case(300, 267, bias="nts", more_biases=(("bs", "float16"),), segments="packed", batch=(9,)),
         Case(130, 136, 320, bias="nts", batch=(40,), heads=(1, 1)),
     ],
     ids=str,
