@@ -40,7 +40,8 @@ struct KernelClass {
   std::string definitions = {};  // Of what the header only declares.
 };
 
-// When a kernel's blocks may start. Before sm_90, which has programmatic dependent launch, all are the first.
+// When a kernel's blocks may start. Programmatic dependent launch needs sm_90; before it, no kernel starts
+// early.
 enum class Start {
   kAfterPrevious,
   kEarly,        // They wait for the previous kernel before they run, which hides only the launch.

@@ -27,7 +27,8 @@ struct BackwardFinish {
     if (batch >= params.batches) return;
     if constexpr (kLayout.counts_tiles) {
       ptx::let_next_kernel_start();
-      if (block == last) ptx::wait_for_previous_kernel();  // The next kernel waits only for this one.
+      // What follows waits only for this kernel, which must therefore end after the last pass.
+      if (block == last) ptx::wait_for_previous_kernel();
       ptx::wait_for_count(params.scratch.finished_tiles_of(batch, head - head % u32(params.group)),
                           params.tiles * DqAccumLayout::kWriters);
     }

@@ -332,7 +332,7 @@ class BackwardSm90 {
   // longer than the other's softmax. dQ needs both consumers' dS, so the first consumer's is one step late.
   FMHA_DEVICE void one_turn_steps(Consumer& self, Tile& tile) {
     static_assert(kComputesDv && kConfig.streamed_vdo_stages > 1, "a turn uses two blocks of dO");
-    KeyBiases<Frag> key_biases(fragment_of(tile), {});  // They are for the rows, whatever the block.
+    KeyBiases<Frag> key_biases(fragment_of(tile), {});  // They depend on the head, but not on the block.
     Scores acc_S, acc_dP;
     typename Dq::AccDq acc_dQ;
     stationary_qk_.wait(), stationary_vdo_.wait(), streamed_qk_.wait(), streamed_vdo_.wait();

@@ -47,7 +47,7 @@ struct Sm90ForwardParams {
 
 struct Sm90BackwardConfig {
   static constexpr int kConsumers = 2, kStreamedQkStages = 2;
-  // For the barriers and the scheduler. Head dim 128 has no more left.
+  // For the barriers and the scheduler. Head dim 128 leaves no more shared memory.
   static constexpr int kControlBytes = 384;
   static constexpr int kStationaryRows = kConsumers * fragment::kWarpgroupRows;
 

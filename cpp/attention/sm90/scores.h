@@ -20,6 +20,9 @@ class ScoresSm90 {
   static constexpr Pass kPass = kConfig.pass;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kRows = kConfig.kRows, kWarps = kConfig.kConsumers * kWarpgroupWarps;
+  // Turns keep one consumer's exponentials beside the other's S. The stages must hold all of S's slabs, since
+  // the consumer that waits releases none.
+  static constexpr bool kTakesTurns = kPass.sums_bias && swizzle::slabs(kConfig.head_dim) < kConfig.kStages;
   using Frag = ScoreFragment<kFeatures, kRows>;
   using Scores = typename Frag::Scores;
 
@@ -151,7 +154,6 @@ class ScoresSm90 {
       own.lse_delta.load(job_.scratch.lse_delta_of(batch, work_.head), first_row);
       return own;
     };
-    // For a bias, it keeps one consumer's exponentials beside the other's S.
     const PingPong<kConfig.kConsumers> ping_pong(consumer);
     DsRowSums<kType, Frag> dS_row_sums;
     Scores bias_gradient{};
@@ -161,7 +163,7 @@ class ScoresSm90 {
     for_each_step([&](int batch, Block block) {
       Scores acc_S, acc_dP, raw_S;
       if (!kPass.sums_bias || batch != loaded_batch) loaded = load(batch, block);
-      if constexpr (kPass.sums_bias) ping_pong.wait();
+      if constexpr (kTakesTurns) ping_pong.wait();
       start_gemm<kConfig.head_dim>(acc_S, consumer);
       const OwnLoads own = loaded;
       if constexpr (kPass.sums_bias) loaded = load(loaded_batch = least(batch + 1, examples_.end - 1), block);
@@ -173,7 +175,7 @@ class ScoresSm90 {
       finish_gemm(acc_S);
       if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
       softmax_grad.recompute_log_P(acc_S, own.lse_delta.read(lse_delta::kLse), mask, large_scores, bias);
-      if constexpr (kPass.sums_bias) ping_pong.signal_next();
+      if constexpr (kTakesTurns) ping_pong.signal_next();
       start_gemm<kConfig.value_dim>(acc_dP, consumer);
       fence_operand(acc_S);
       acc_S.for_each([](float& x, int, int) { x = ptx::exp2(x); });

@@ -45,7 +45,7 @@ def test_tiles_that_start_at_different_blocks(head_dim):
     ids=str,
 )
 def test_postprocess_beside_the_last_pass(case):
-    """Many waves of tiles, which would take the dense formula long. A head read too soon would lack a tile."""
+    """Too many tiles for the dense formula. A head that was read too soon would lack one of them."""
     inputs = case.inputs()
     got, want = (np.float32(x.run(case, inputs)["d_query"]) for x in (SM90, UnderJax("cuda:warp")))
     assert (np.linalg.norm(got - want, axis=(1, 3)) < 0.01 * np.linalg.norm(want, axis=(1, 3))).all()
@@ -66,6 +66,11 @@ def test_a_cotangent_that_is_not_finite_stays_in_its_column_of_dv():
     assert not check(Case(300, 400), SM90, add_nan)
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_small_blocks_for_the_gradients_of_several_tables(head_dim):
+    assert not check(Case(300, 300, head_dim, value_dim=128, mods="every-index"), SM90)
+
+
 @pytest.mark.parametrize("scale", [1e-12, 1e-35, -3.0])
 def test_addends_with_any_scale(scale):
     assert not check(Case(300, 300, is_causal=True, offset=-9, scale=scale), SM90)
@@ -81,6 +86,8 @@ def test_addends_with_any_scale(scale):
         Case(300, 264, 32, bias="nts", more_biases=(("bns", "bfloat16"),), heads=(4, 2), batch=(9,)),
         Case(300, 267, bias="nts", more_biases=(("bs", "float16"),), segments="packed", batch=(9,)),
         Case(130, 136, 320, bias="nts", batch=(40,), heads=(1, 1)),
+        Case(130, 136, 512, bias="nts", batch=(12,), heads=(1, 1)),
+        Case(130, 136, 256, value_dim=512, bias="nts", batch=(12,), heads=(1, 1)),
     ],
     ids=str,
 )

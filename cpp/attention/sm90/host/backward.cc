@@ -80,7 +80,8 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
           .features = problem.backward_features(pass)};
       if (config.centers_tile() && stationary_qk_stages > 1)
         continue;  // The centered copy frees K's stage early.
-      if (pass.accumulates_dq() && streamed_vdo_stages < 2) continue;
+      if (pass.accumulates_dq() && (streamed_vdo_stages < 2 || config.dq_accum().chunk_queries % 16))
+        continue;
       config.features.bias.stages = problem.may_stage_bias();
       if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
     }
