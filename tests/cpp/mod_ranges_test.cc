@@ -4,7 +4,7 @@
 // The prelude comes first.
 #include <random>
 
-#include "attention/softmax/mod_ranges.h"
+#include "attention/mods/ranges.h"
 #include "check.h"
 
 using namespace fmha::op;

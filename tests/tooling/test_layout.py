@@ -16,7 +16,8 @@ MAY_INCLUDE = {
     "ptx": {"base"},
     "tile": {"base", "ptx"},
     "attention/params": {"base"},
-    "attention/softmax": {*TILE, "attention/params"},
+    "attention/mods": TILE,
+    "attention/softmax": {*TILE, "attention/params", "attention/mods"},
     "attention/tangent": {*TILE, "attention/params", "attention/softmax"},
     **dict.fromkeys(
         ("attention/sm90", "attention/warp", "attention/auxiliary"),

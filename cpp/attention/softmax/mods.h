@@ -1,7 +1,7 @@
 // Runs the user's `score_mod` and `mask_mod`; docs/guide/custom-functions.md explains them.
 #pragma once
 
-#include "attention/softmax/mod_ranges.h"
+#include "attention/mods/ranges.h"
 #include "attention/softmax/score_fragment.h"
 #include "tile/global.h"
 

@@ -1,4 +1,4 @@
-"""JAX's elementwise primitives, in terms of the operations of cpp/attention/softmax/mod_operations.h."""
+"""JAX's elementwise primitives, in terms of the operations of cpp/attention/mods/operations.h."""
 
 import functools
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 // The user's `score_mod` and `mask_mod`, from the text that a call carries to C++.
 //
 // Exported programs store that text. It is a list of lines, separated by ";", and the last gives the result.
-// A line has the name of an operation in attention/softmax/mod_operations.h, its template arguments and its
+// A line has the name of an operation in attention/mods/operations.h, its template arguments and its
 // operands, separated by spaces. `v0` to `v4` are the score, batch, head, query and key, and each line
 // defines the next value.
 #pragma once

@@ -1,7 +1,7 @@
 // Interval arithmetic for `mask_mod`: it shows most blocks to be empty or full without visiting their cells.
 #pragma once
 
-#include "attention/softmax/mod_operations.h"
+#include "attention/mods/operations.h"
 
 namespace fmha::op {
 
