@@ -3,9 +3,9 @@
 
 #include "attention/sm90/bias.h"
 #include "attention/sm90/config.h"
+#include "attention/sm90/forward_pipelines.h"
 #include "attention/softmax/softmax.h"
 #include "tile/epilogue_staging.h"
-#include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
 #include "tile/warpgroup_mma.h"
 
@@ -24,24 +24,18 @@ class ForwardSm90 {
   using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.key_chunk_dim>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.slice_dim>;
-  using QueryPipeline = Pipeline<QueryTile, kConfig.query_stages>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Biases = BiasPipeline<Frag, kTileQueries>;
+  using Pipelines = ForwardPipelines<kConsumers, QueryTile, kConfig.query_stages, KeyTile, kConfig.key_stages,
+                                     ValueTile, kConfig.value_stages, Biases>;
   using Softmax = OnlineSoftmax<kType, Frag>;
   using Output = Accumulator<ValueTile::kColumns>;
 
-  // Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers.
   struct Storage {
-    QueryTile queries[kConsumers][kConfig.query_stages];
-    KeyTile keys[kConfig.key_stages];
-    ValueTile values[kConfig.value_stages];
+    typename Pipelines::Tiles tiles;
     // The bias and the staging buffers, in the kernels that have them. An array cannot be empty.
     char optional[Biases::kBytes + swizzle::tile_bytes(kTileQueries, kConfig.staging_columns) + 16];
-    PipelineBarriers<kConfig.query_stages> query_barriers[kConsumers];
-    PipelineBarriers<kConfig.key_stages> key_barriers;
-    PipelineBarriers<kConfig.value_stages> value_barriers;
-    typename Biases::Barriers bias_barriers;
-    TileScheduler::Storage scheduler;
+    typename Pipelines::Barriers barriers;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
 
@@ -50,7 +44,7 @@ class ForwardSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     ForwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
-    run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+    run_warp_specialized<kConsumers>([&] { self.shared_.barriers.init(); }, [&] { self.produce(); },
                                      [&](int warp) { self.consume(warp); });
   }
 
@@ -59,19 +53,7 @@ class ForwardSm90 {
       : params_(params),
         job_(params.job),
         shared_(shared),
-        scheduler_(shared.scheduler),
-        pipeline_k_(shared.keys, shared.key_barriers),
-        pipeline_v_(shared.values, shared.value_barriers),
-        pipeline_bias_(shared.optional, shared.bias_barriers) {}
-
-  FMHA_DEVICE void init() {
-    constexpr int kWarps = kConsumers * kWarpgroupWarps;
-    for (auto& barriers : shared_.query_barriers) barriers.init(kWarpgroupWarps);
-    shared_.key_barriers.init(kWarps);
-    shared_.value_barriers.init(kWarps);
-    shared_.bias_barriers.init(kWarps);
-    shared_.scheduler.barriers.init(kWarps);
-  }
+        pipelines_(shared.tiles, shared.optional, shared.barriers) {}
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
     return job_.blocks_of<kFeatures>({query_tile(work), work.head, work.batch}, kTileQueries, kBlockKeys);
@@ -81,19 +63,11 @@ class ForwardSm90 {
   static FMHA_DEVICE int query_tile(WorkTile work) { return floor_div(work.tile, kSlices); }
   static FMHA_DEVICE int first_column(WorkTile work) { return u32(work.tile) % kSlices * kConfig.slice_dim; }
 
-  FMHA_DEVICE QueryPipeline pipeline_q_of(int consumer, PipelineState<kConfig.query_stages> state = {}) {
-    return {shared_.queries[consumer], shared_.query_barriers[consumer], state};
-  }
-
-  // K/V blocks go from last to first. A causal mask cuts the last, and the first one visited must compute the
-  // row max anyway, so only one block takes the slow path.
   FMHA_DEVICE void produce() {
-    PipelineState<kConfig.query_stages> q_state;
-    scheduler_.produce(
+    pipelines_.scheduler.produce(
         [&](int index) { return job_.schedule.at(index); }, params_.tile_counter,
         [&](WorkTile work, auto prefetch_next) {
           const auto blocks = blocks_of(work);
-          const Span positions = blocks.positions;
           const auto key_rows = [&](const BatchMap& batches) {
             return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
                                                  job_.key_extents, job_.band_of<kFeatures>(work).columns);
@@ -110,25 +84,20 @@ class ForwardSm90 {
             for (int i = 0; i < kConsumers; ++i)
               QueryTile::prefetch(params_.query, query_batch, first_query(i), work.head);
           }
-#pragma unroll 1
-          for (int position = positions.end - 1; position >= positions.begin; --position) {
-            if (position == positions.begin) prefetch_next();
-            const int block = blocks.at(position).index, first_key = block * kBlockKeys + keys.shift;
+          const auto load_k = [&](int block) {
 #pragma unroll
             for (int chunk = 0; chunk < kKeyChunks; ++chunk)
-              pipeline_k_.load(params_.key, keys.batch, first_key, keys.head(key_head),
-                               chunk * kConfig.key_chunk_dim);
-            if (position == positions.end - 1) {
-#pragma unroll
-              for (int i = 0; i < kConsumers; ++i) {
-                pipeline_q_of(i, q_state).load(params_.query, query_batch, first_query(i), work.head);
-              }
-              q_state.advance();
-            }
-            pipeline_bias_.load(params_.bias, bias_matrix, query_tile(work), block);
-            pipeline_v_.load(params_.value, values.batch, first_key, values.head(key_head),
-                             first_column(work));
-          }
+              pipelines_.k.load(params_.key, keys.batch, block * kBlockKeys + keys.shift, keys.head(key_head),
+                                chunk * kConfig.key_chunk_dim);
+          };
+          const auto load_q = [&](auto pipeline, int consumer) {
+            pipeline.load(params_.query, query_batch, first_query(consumer), work.head);
+          };
+          pipelines_.load_tile(blocks, prefetch_next, load_k, load_q, [&](int block) {
+            pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work), block);
+            pipelines_.v.load(params_.value, values.batch, block * kBlockKeys + keys.shift,
+                              values.head(key_head), first_column(work));
+          });
         });
   }
 
@@ -137,7 +106,7 @@ class ForwardSm90 {
   FMHA_DEVICE void consume(int warp) {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const PingPong<kConsumers> ping_pong(consumer);
-    QueryPipeline pipeline_q = pipeline_q_of(consumer);
+    auto pipeline_q = pipelines_.q_of(consumer);
     FragmentA<kType, QueryTile::kColumns> Q;
     typename Softmax::Scores acc_S;
     typename Softmax::Weights P;
@@ -165,26 +134,26 @@ class ForwardSm90 {
     const auto start_other_chunks = [&](bool exists) {
 #pragma unroll 1  // Or ptxas keeps all of Q's descriptors in registers.
       for (int chunk = 1; chunk < kKeyChunks; ++chunk) {
-        if (exists) pipeline_k_.wait_for_next();
-        start_QK(pipeline_k_.next(), chunk);
+        if (exists) pipelines_.k.wait_for_next();
+        start_QK(pipelines_.k.next(), chunk);
         wait_for_mma<1>();
-        if (exists) pipeline_k_.release();
+        if (exists) pipelines_.k.release();
       }
     };
     const auto start_PV_and_QK = [&](bool accumulate, bool exists) {
-      const auto values = pipeline_v_.wait().view();
+      const auto values = pipelines_.v.wait().view();
       ping_pong.wait();
       start_mma(acc_O, P, values, accumulate);
-      start_QK(pipeline_k_.current(), 0);
+      start_QK(pipelines_.k.current(), 0);
       if constexpr (kKeyChunks == 1) ping_pong.signal_next();
       wait_for_mma<1>(acc_O);
-      pipeline_v_.release();
+      pipelines_.v.release();
       if constexpr (kKeyChunks > 1) start_other_chunks(exists), ping_pong.signal_next();
     };
 
-    WorkTile work = scheduler_.receive();
+    WorkTile work = pipelines_.scheduler.receive();
     wait_for_Q();
-    start_QK(pipeline_k_.wait(), 0), start_other_chunks(true);
+    start_QK(pipelines_.k.wait(), 0), start_other_chunks(true);
     wait_for_mma<0>(acc_S);
 
     while (work.exists()) {
@@ -194,7 +163,7 @@ class ForwardSm90 {
       Softmax softmax({job_.extras, work.batch, work.head, first_row}, job_.band_of<kFeatures>(work),
                       job_.extras.scale_of<kFeatures>(work.batch, job_.scale));
       const auto release_QK = [&](int position) {
-        pipeline_k_.release();
+        pipelines_.k.release();
         if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))
           pipeline_q.release();
       };
@@ -202,23 +171,23 @@ class ForwardSm90 {
       softmax.load_ahead(blocks.at(positions.end - 1));
       release_QK(positions.end - 1);
       const auto first = softmax.prepare(blocks.at(positions.end - 1));
-      softmax.add_first(acc_S, first, P, pipeline_bias_.take(warp));
+      softmax.add_first(acc_S, first, P, pipelines_.bias.take(warp));
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
         const Block block = blocks.at(position);
         softmax.load_ahead(block);
-        pipeline_k_.wait();
+        pipelines_.k.wait();
         start_PV_and_QK(position != positions.end - 2, true);
         const auto prepared = softmax.prepare(block);
-        const auto bias = pipeline_bias_.take(warp);
+        const auto bias = pipelines_.bias.take(warp);
         wait_for_mma<0>(acc_S);
         release_QK(position);
         softmax.add(acc_S, prepared, P, acc_O, bias);
       }
 
       // After the last tile, S is of stale data and unused: ptxas would serialise a conditional wgmma.
-      const WorkTile next = scheduler_.receive();
-      if (next.exists()) wait_for_Q(), pipeline_k_.wait();
+      const WorkTile next = pipelines_.scheduler.receive();
+      if (next.exists()) wait_for_Q(), pipelines_.k.wait();
       start_PV_and_QK(positions.size() > 1, next.exists());
       epilogue(warp, work, first_row, softmax, acc_O);
       wait_for_mma<0>(acc_S);
@@ -249,10 +218,7 @@ class ForwardSm90 {
   const Params& params_;
   const ForwardJob& job_;
   Storage& shared_;
-  TileScheduler scheduler_;
-  Pipeline<KeyTile, kConfig.key_stages> pipeline_k_;
-  Pipeline<ValueTile, kConfig.value_stages> pipeline_v_;
-  Biases pipeline_bias_;
+  Pipelines pipelines_;
 };
 
 }  // namespace fmha

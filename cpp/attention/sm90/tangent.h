@@ -2,10 +2,10 @@
 #pragma once
 
 #include "attention/sm90/bias.h"
+#include "attention/sm90/forward_pipelines.h"
 #include "attention/sm90/tangent_config.h"
 #include "attention/tangent/online_tangent.h"
 #include "tile/epilogue_staging.h"
-#include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
 #include "tile/warpgroup_mma.h"
 
@@ -16,12 +16,15 @@ template <class Tile, bool kHasTangent>
 struct DualTile {
   Tile of[1 + kHasTangent];
 
-  FMHA_DEVICE void load(const TensorMap (&maps)[2], const MapRows (&rows)[2], int row, int head,
-                        ptx::Mbarrier& full) {
-    full.arrive_expect_tx((1 + kHasTangent) * Tile::kBytes);
+  template <int kStages>
+  static FMHA_DEVICE void load(Pipeline<DualTile, kStages>& pipeline, const TensorMap (&maps)[2],
+                               const MapRows (&rows)[2], int row, int head) {
+    pipeline.fill([&](DualTile& stage, ptx::Mbarrier& full) {
+      full.arrive_expect_tx((1 + kHasTangent) * Tile::kBytes);
 #pragma unroll
-    for (int i = 0; i <= kHasTangent; ++i)
-      of[i].load(maps[i], rows[i].batch, row + rows[i].shift, rows[i].head(head), full);
+      for (int i = 0; i <= kHasTangent; ++i)
+        stage.of[i].load(maps[i], rows[i].batch, row + rows[i].shift, rows[i].head(head), full);
+    });
   }
 };
 
@@ -42,18 +45,14 @@ class TangentSm90 {
   using Values = DualTile<ValueTile, kHasDv>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Biases = BiasPipeline<Frag, kTileQueries>;
+  using Pipelines = ForwardPipelines<kConsumers, Queries, 1, Keys, kStages, Values, kStages, Biases>;
   using Softmax = OnlineTangent<kType, Frag, kConfig.tangents, ValueTile::kColumns>;
 
   struct Storage {
-    Queries queries[kConsumers][1];
-    Keys keys[kStages];
-    Values values[kStages];
+    typename Pipelines::Tiles tiles;
     OutputStaging<kType, swizzle::kSlabColumns> staging[kConsumers * kWarpgroupWarps];
     char biases[Biases::kBytes + 16];  // An array cannot be empty.
-    PipelineBarriers<1> query_barriers[kConsumers];
-    PipelineBarriers<kStages> key_barriers, value_barriers;
-    typename Biases::Barriers bias_barriers;
-    TileScheduler::Storage scheduler;
+    typename Pipelines::Barriers barriers;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
 
@@ -62,7 +61,7 @@ class TangentSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     TangentSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
-    run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
+    run_warp_specialized<kConsumers>([&] { self.shared_.barriers.init(); }, [&] { self.produce(); },
                                      [&](int warp) { self.consume(warp); });
   }
 
@@ -71,35 +70,17 @@ class TangentSm90 {
       : params_(params),
         job_(params.job.primal),
         shared_(shared),
-        scheduler_(shared.scheduler),
-        pipeline_k_(shared.keys, shared.key_barriers),
-        pipeline_v_(shared.values, shared.value_barriers),
-        pipeline_bias_(shared.biases, shared.bias_barriers) {}
-
-  FMHA_DEVICE void init() {
-    constexpr int kWarps = kConsumers * kWarpgroupWarps;
-    for (auto& barriers : shared_.query_barriers) barriers.init(kWarpgroupWarps);
-    shared_.key_barriers.init(kWarps);
-    shared_.value_barriers.init(kWarps);
-    shared_.bias_barriers.init(kWarps);
-    shared_.scheduler.barriers.init(kWarps);
-  }
+        pipelines_(shared.tiles, shared.biases, shared.barriers) {}
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
     return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
   }
 
-  FMHA_DEVICE Pipeline<Queries, 1> pipeline_q_of(int consumer, PipelineState<1> state = {}) {
-    return {shared_.queries[consumer], shared_.query_barriers[consumer], state};
-  }
-
   FMHA_DEVICE void produce() {
-    PipelineState<1> q_state;
-    scheduler_.produce(
+    pipelines_.scheduler.produce(
         [&](int index) { return job_.schedule.at(index); }, params_.tile_counter,
         [&](WorkTile work, auto prefetch_next) {
           const auto blocks = blocks_of(work);
-          const Span positions = blocks.positions;
           const auto query_rows = [&](const BatchMap& batches) {
             return MapRows::of<false>(batches.of_operand<kFeatures.sharing>(work.batch), job_.query_extents,
                                       0);
@@ -123,27 +104,16 @@ class TangentSm90 {
                                   first_query(i % kConsumers), work.head);
             }
           }
-#pragma unroll 1
-          for (int position = positions.end - 1; position >= positions.begin; --position) {
-            if (position == positions.begin) prefetch_next();
-            const int block = blocks.at(position).index;
-            pipeline_k_.fill([&](Keys& stage, ptx::Mbarrier& full) {
-              stage.load(params_.key, keys, block * kBlockKeys, key_head, full);
-            });
-            if (position == positions.end - 1) {
-#pragma unroll
-              for (int i = 0; i < kConsumers; ++i) {
-                pipeline_q_of(i, q_state).fill([&](Queries& stage, ptx::Mbarrier& full) {
-                  stage.load(params_.query, queries, first_query(i), work.head, full);
-                });
-              }
-              q_state.advance();
-            }
-            pipeline_bias_.load(params_.bias, bias_matrix, work.tile, block);
-            pipeline_v_.fill([&](Values& stage, ptx::Mbarrier& full) {
-              stage.load(params_.value, values, block * kBlockKeys, key_head, full);
-            });
-          }
+          const auto load_k = [&](int block) {
+            Keys::load(pipelines_.k, params_.key, keys, block * kBlockKeys, key_head);
+          };
+          const auto load_q = [&](auto pipeline, int consumer) {
+            Queries::load(pipeline, params_.query, queries, first_query(consumer), work.head);
+          };
+          pipelines_.load_tile(blocks, prefetch_next, load_k, load_q, [&](int block) {
+            pipelines_.bias.load(params_.bias, bias_matrix, work.tile, block);
+            Values::load(pipelines_.v, params_.value, values, block * kBlockKeys, key_head);
+          });
         });
   }
 
@@ -152,7 +122,7 @@ class TangentSm90 {
   FMHA_DEVICE void consume(int warp) {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const PingPong<kConsumers> ping_pong(consumer);
-    Pipeline<Queries, 1> pipeline_q = pipeline_q_of(consumer);
+    auto pipeline_q = pipelines_.q_of(consumer);
     FragmentA<kType, QueryTile::kColumns> Q[1 + kHasDq];
     typename Softmax::Scores acc_S, acc_dS;
     typename Softmax::Weights P, dP;
@@ -180,7 +150,7 @@ class TangentSm90 {
     };
     // `query` and `key` are 1 for the tangent.
     const auto start_QK = [&](typename Softmax::Scores& acc, int query, int key, bool accumulate) {
-      const auto keys = pipeline_k_.current().of[key].view().transposed();
+      const auto keys = pipelines_.k.current().of[key].view().transposed();
       if constexpr (kConfig.queries_in_registers) {
         start_mma(acc, Q[query], keys, accumulate);
       } else {
@@ -198,7 +168,7 @@ class TangentSm90 {
     };
     const auto take_turn = [&](bool accumulate) {
       locate_Q();
-      const Values& values = pipeline_v_.wait();
+      const Values& values = pipelines_.v.wait();
       ping_pong.wait();
       start_mma(acc_O, P, values.of[0].view(), accumulate);
       start_mma(acc_dO, dP, values.of[0].view(), accumulate);
@@ -206,12 +176,12 @@ class TangentSm90 {
       start_scores();
       ping_pong.signal_next();
       wait_for_mma<kScoreGemms>(acc_O, acc_dO);
-      pipeline_v_.release();
+      pipelines_.v.release();
     };
 
-    WorkTile work = scheduler_.receive();
+    WorkTile work = pipelines_.scheduler.receive();
     wait_for_Q();
-    pipeline_k_.wait();
+    pipelines_.k.wait();
     locate_Q();
     start_scores();
     wait_for_scores();
@@ -222,29 +192,29 @@ class TangentSm90 {
       const int first_row = work.tile * kTileQueries + warp * fragment::kWarpRows;
       Softmax softmax(params_.job, work, first_row, job_.band_of<kFeatures>(work));
       const auto release_QK = [&](int position) {
-        pipeline_k_.release();
+        pipelines_.k.release();
         if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))
           pipeline_q.release();
       };
 
       softmax.load_ahead(blocks.at(positions.end - 1));
       release_QK(positions.end - 1);
-      softmax.add_first(acc_S, acc_dS, blocks.at(positions.end - 1), P, dP, pipeline_bias_.take(warp));
+      softmax.add_first(acc_S, acc_dS, blocks.at(positions.end - 1), P, dP, pipelines_.bias.take(warp));
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
         const Block block = blocks.at(position);
         softmax.load_ahead(block);
-        pipeline_k_.wait();
+        pipelines_.k.wait();
         take_turn(position != positions.end - 2);
-        const auto bias = pipeline_bias_.take(warp);
+        const auto bias = pipelines_.bias.take(warp);
         wait_for_scores();
         release_QK(position);
         softmax.add(acc_S, acc_dS, block, P, dP, acc_O, acc_dO, bias);
       }
 
       // After the last tile, the scores are of stale data and unused, as in the forward kernel.
-      const WorkTile next = scheduler_.receive();
-      if (next.exists()) wait_for_Q(), pipeline_k_.wait();
+      const WorkTile next = pipelines_.scheduler.receive();
+      if (next.exists()) wait_for_Q(), pipelines_.k.wait();
       take_turn(positions.size() > 1);
       float normalisers[2];
       const auto d_output = softmax.finalize(acc_O, acc_dO, normalisers, job_.lse);
@@ -258,10 +228,7 @@ class TangentSm90 {
   const Params& params_;
   const ForwardJob& job_;
   Storage& shared_;
-  TileScheduler scheduler_;
-  Pipeline<Keys, kStages> pipeline_k_;
-  Pipeline<Values, kStages> pipeline_v_;
-  Biases pipeline_bias_;
+  Pipelines pipelines_;
 };
 
 }  // namespace fmha
