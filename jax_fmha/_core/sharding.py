@@ -47,7 +47,11 @@ def spec_of(aval: ShapedArray) -> jax.P:
 
 
 def _resharded(x: Array, aval: ShapedArray) -> Array:
-    return x if jax.typeof(x).sharding.spec == aval.sharding.spec else jax.reshard(x, aval.sharding)
+    own = jax.typeof(x).sharding
+    if own.spec == aval.sharding.spec:
+        return x
+    # Outside `jax.set_mesh`, an array that was never placed has no mesh.
+    return jax.reshard(x, own.update(spec=aval.sharding.spec) if aval.sharding.mesh.empty else aval.sharding)
 
 
 def like(tangent: Array, primal: Array) -> Array:

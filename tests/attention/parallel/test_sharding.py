@@ -166,6 +166,19 @@ def test_wide_segment_ids_over_explicit_axes():
     np.testing.assert_allclose(output, x, rtol=1e-5)
 
 
+def test_gradient_of_an_unplaced_bias_outside_set_mesh():
+    case = small(bias="bnts")
+    (*operands, d_output, _), bias = case.inputs(), case.options()["bias"]
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    placed = jax.device_put((d_output, *operands), jax.NamedSharding(mesh, jax.P("data", None, "model")))
+
+    @jax.jit
+    def gradient(bias, d_output, *operands):
+        return jax.vjp(lambda bias: jax_fmha.attention(*operands, bias), bias)[1](d_output)[0]
+
+    assert not violations(case, case.inputs(), {"d_bias": np.asarray(gradient(bias, *placed))})
+
+
 def test_explicitly_sharded_sequence_is_refused():
     mesh = programs.mesh_of(jax.devices("cpu"), "explicit", x=2)
     x = jax.device_put(np.ones((8, 2, 4), np.float32), jax.NamedSharding(mesh, jax.P("x")))
