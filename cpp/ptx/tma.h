@@ -72,23 +72,24 @@ FMHA_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"
 // Waits until this thread's committed stores and reductions have read their shared memory.
 FMHA_DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// The same, until they have also reached global memory.
-FMHA_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
 // Orders ordinary accesses to global memory and TMA's.
 FMHA_DEVICE void fence_global_async_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Waits until this thread's committed stores and reductions have reached global memory, so that a release
+// covers them.
+FMHA_DEVICE void complete_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  fence_global_async_proxy();
+}
 
 // A semaphore in global memory orders the TMA stores of different blocks: one completes its stores and sets
 // it, and the next waits for that value before it starts.
 FMHA_DEVICE void semaphore_release(u32* counter, u32 value) {
-  tma_store_wait();
-  asm volatile("fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value)
-               : "memory");
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 // The same, for one of several that `wait_for_count` waits for.
 FMHA_DEVICE void semaphore_increment(u32* counter) {
-  tma_store_wait();
-  asm volatile("fence.proxy.async.global; red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 FMHA_DEVICE bool semaphore_try_acquire(const u32* counter, u32 least) {
   u32 seen;

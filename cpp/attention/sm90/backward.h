@@ -47,7 +47,6 @@ class BackwardSm90 {
   using Center = KeyCenter<kType, kConfig.head_dim>;
 
   struct Storage {
-    StationaryQkTile stationary_qk[kConfig.stationary_qk_stages];
     StreamedQkTile streamed_qk[kConfig.kStreamedQkStages];
     StreamedVdoTile streamed_vdo[kConfig.streamed_vdo_stages];
     // The bias, the stationary V or dO, the centered keys and dQ's buffers, in the kernels that have them. As
@@ -55,7 +54,6 @@ class BackwardSm90 {
     static constexpr int kCenteredAt = Biases::kBytes + kNeedsDs * sizeof(StationaryVdoTile),
                          kDqAccumAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
     char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename Dq::Storage) + 16];
-    // Not last: compute-sanitizer ignores an operand's zero strides, and wants 2 KiB from its start.
     Conditional<kConfig.addends, AddendSelectors, char> selectors;
     Conditional<kConfig.addends, ColumnAddends<kBlockRows>, ColumnLseDelta<kBlockRows>>
         lse_delta[kConfig.kStreamedQkStages];
@@ -67,6 +65,9 @@ class BackwardSm90 {
     typename Biases::Barriers bias_barriers;
     TileScheduler::Storage scheduler;
     Conditional<kCentersTile, Centered, char> centering;
+    // Last, since compute-sanitizer ignores the zero strides of the addends' operands, and checks 4 KiB from
+    // each.
+    StationaryQkTile stationary_qk[kConfig.stationary_qk_stages];
 
     FMHA_DEVICE auto& stationary_vdo() {
       return reinterpret_cast<StationaryVdoTile(&)[1]>(optional[Biases::kBytes]);
@@ -227,7 +228,7 @@ class BackwardSm90 {
                     block = blocks.at(state.position).index;
           dq.write(job_.scratch, {work.tile, head, work.batch}, block, before.contains(block));
         }
-        dq.finish_tile(job_.scratch, work.batch, job_.first_streamed_head(kPass, work));
+        dq.finish_tile(job_.scratch, {work.tile, job_.first_streamed_head(kPass, work), work.batch});
       }
     }
   }

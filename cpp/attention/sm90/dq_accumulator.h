@@ -76,67 +76,90 @@ class DqAccumulator {
     u32* semaphore = semaphores + piece_of(block);
     float* to =
         scratch.dq_accum_of(work.batch, work.head, kLayout.dims) + i64(piece_of(block)) * (sizeof(Piece) / 4);
+    const auto has_reached = [&](u32 value) {
+      return poll(semaphores, scratch.padded_queries / kConfig.block_rows, work.head, block, value);
+    };
     bool is_stored = !kLayout.has_semaphores, is_first = false;
-    if constexpr (kClaims)
-      is_stored = seems_stored(semaphores, scratch.padded_queries / kConfig.block_rows, work.head, block);
+    if constexpr (kClaims) is_stored = has_reached(kStored);
+    if constexpr (kInOrder) {
+      if (follows && !has_reached(work.tile)) pass_on(work), ptx::semaphore_acquire(semaphore, work.tile);
+      ptx::sync_warp();
+    }
     // The whole warp waits, since a lone lane polls much more often. A claim waits for the data, so that no
     // tile waits for a claim whose owner is waiting too.
     barriers_.full[consumer_].wait(parity_), parity_ ^= 1;
     if (ptx::elect_one()) {
       is_first = kInOrder ? !follows : !is_stored && ptx::semaphore_raise(semaphore, kClaimed) == 0;
-      if (!is_stored && !is_first) ptx::semaphore_acquire(semaphore, kInOrder ? work.tile : kStored);
+      if (kClaims && !is_stored && !is_first) ptx::semaphore_acquire(semaphore, kStored);
+      if constexpr (kInOrder) ptx::complete_tma_stores();
       ptx::fence_async_proxy();
-      // In parts, since the producer's loads would queue behind a whole piece. A claim leaves no time for
+      // In parts, since the producer's loads would queue behind a whole piece. Semaphores leave less time for
       // that.
-      const int bytes = sizeof(Piece) / (is_stored || kInOrder ? 4 : 1);
+      const int bytes = sizeof(Piece) / (kInOrder ? 2 : is_stored ? 4 : 1);
 #pragma unroll 1
       for (int at = 0; at < sizeof(Piece); at += bytes) {
         const char* from = reinterpret_cast<char*>(storage_.pieces + consumer_) + at;
         is_first ? ptx::tma_store_bytes(to + at / 4, from, bytes)
                  : ptx::tma_reduce_add(to + at / 4, from, bytes);
-        ptx::tma_store_commit(), ptx::tma_store_wait_read();
+        ptx::tma_store_commit();
+        if (kInOrder && at == 0 && held_) ptx::semaphore_release(held_, work.tile + 1);
+        ptx::tma_store_wait_read();
       }
       barriers_.empty[consumer_].arrive();
-      if (kInOrder || is_first) ptx::semaphore_release(semaphore, kInOrder ? work.tile + 1 : kStored);
+      if (kClaims && is_first) ptx::complete_tma_stores(), ptx::semaphore_release(semaphore, kStored);
     }
+    if constexpr (kInOrder) held_ = semaphore;
     if constexpr (kClaims) was_first_ = ptx::any_lane(is_first);
     ptx::sync_warp();
   }
 
-  // For a writer, after each tile.
-  FMHA_DEVICE void finish_tile(const BackwardScratch& scratch, int batch, int first_head) {
+  // For a writer, after each tile. The head is the first of its GQA group.
+  FMHA_DEVICE void finish_tile(const BackwardScratch& scratch, WorkTile work) {
+    if constexpr (kInOrder) pass_on(work);
     if constexpr (kLayout.counts_tiles) {
       static_assert(DqAccumLayout::kWriters == kConsumers);
-      if (ptx::elect_one()) ptx::semaphore_increment(scratch.finished_tiles_of(batch, first_head));
+      if (ptx::elect_one())
+        ptx::complete_tma_stores(),
+            ptx::semaphore_increment(scratch.finished_tiles_of(work.batch, work.head));
       ptx::sync_warp();
     }
-    stored_blocks_ = 0;
+    reached_ = 0;
   }
 
  private:
   FMHA_DEVICE int slab() const { return kSplitsDims ? consumer_ : 0; }
   FMHA_DEVICE int piece_of(int block) const { return block * kConsumers + consumer_; }
 
-  // Each lane reads another block's semaphore, so that one load usually serves many steps.
-  FMHA_DEVICE bool seems_stored(const u32* semaphores, int blocks, int head, int block) {
+  FMHA_DEVICE void pass_on(WorkTile work) {
+    if (held_ && ptx::elect_one()) ptx::complete_tma_stores(), ptx::semaphore_release(held_, work.tile + 1);
+    held_ = nullptr;
+    ptx::sync_warp();
+  }
+
+  // Whether a block's semaphore is known to have reached `value`, which is the same throughout a tile. Each
+  // lane reads another block's, so that one load usually serves many steps.
+  FMHA_DEVICE bool poll(const u32* semaphores, int blocks, int head, int block, u32 value) {
     const int lane = u32(block) % kWarpSize;
     if (head != seen_head_ || block - lane != seen_from_)
-      stored_blocks_ = 0, seen_head_ = head, seen_from_ = block - lane;
+      reached_ = 0, seen_head_ = head, seen_from_ = block - lane;
     // A tile that was first in its last step is likely first again, and saves the load.
-    if (!(stored_blocks_ >> lane & 1) && !was_first_) {
+    if (!(reached_ >> lane & 1) && !was_first_) {
       const u32* own = semaphores + piece_of(least(seen_from_ + ptx::lane(), blocks - 1));
-      stored_blocks_ = ptx::ballot(ptx::semaphore_try_acquire(own, kStored));
+      reached_ = ptx::ballot(ptx::semaphore_try_acquire(own, value));
       ptx::sync_warp(), ptx::fence_global_async_proxy();
     }
-    return stored_blocks_ >> lane & 1;
+    return reached_ >> lane & 1;
   }
 
   Storage& storage_;
   Barriers& barriers_;
   int consumer_;
+  // In order: the last step's semaphore. Waiting for its piece and releasing it would outlast a step, so
+  // unless the tile must wait anyway, it is released while TMA reads the next piece.
+  u32* held_ = nullptr;
   bool was_first_ = false;
   int seen_head_ = 0, seen_from_ = 0;
-  u32 stored_blocks_ = 0;  // A bit for each block from `seen_from_` on.
+  u32 reached_ = 0;  // A bit for each block from `seen_from_` on.
   // The parities of the next step to store its dS, and of the next to be handed off.
   u32 stored_ = 0, parity_ = 0;
 };
