@@ -26,6 +26,16 @@ class Mbarrier {
         "r"(parity)
         : "memory");
   }
+  // Whether it has completed, without waiting.
+  FMHA_DEVICE bool test(u32 parity) {
+    u32 done;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
   FMHA_DEVICE u32 address() const { return shared_address(&state_); }
 
  private:

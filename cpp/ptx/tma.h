@@ -82,14 +82,10 @@ FMHA_DEVICE void complete_tma_stores() {
   fence_global_async_proxy();
 }
 
-// A semaphore in global memory orders the TMA stores of different blocks: one completes its stores and sets
-// it, and the next waits for that value before it starts.
-FMHA_DEVICE void semaphore_release(u32* counter, u32 value) {
-  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
-}
-// The same, for one of several that `wait_for_count` waits for.
-FMHA_DEVICE void semaphore_increment(u32* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+// A semaphore in global memory orders the TMA stores of different blocks: one completes its stores and adds
+// to it, and the next waits for that value before it starts.
+FMHA_DEVICE void semaphore_release(u32* counter, u32 increment) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(increment) : "memory");
 }
 FMHA_DEVICE bool semaphore_try_acquire(const u32* counter, u32 least) {
   u32 seen;

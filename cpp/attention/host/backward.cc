@@ -77,6 +77,7 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
                           .gradient_extents = by_keys ? gradients.key_extents : gradients.query_extents,
                           .scratch = scratch,
                           .schedule = scheduled.schedule,
+                          .tile_counter = scheduled.uses_tile_counter ? tile_counter++ : nullptr,
                           .band = band,
                           .group = problem.group(),
                           .splits = problem.dkv_splits,
@@ -96,7 +97,6 @@ void launch_backward(const AttentionCall& given, const BackwardPlan& plan, Extra
         stationary,
         streamed,
         job,
-        scheduled.uses_tile_counter ? tile_counter++ : nullptr,
         {memory + plan.layout.scores.value, int(plan.layout.chunk_keys.value), chunk}};
     if (plan.is_short()) {
       family_of(plan.choice).launch_short_backward(launched, gradients.key, gradients.key_extents);

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "attention/host/plan/forward.h"
 #include "host/launch.h"
 
 namespace fmha {
@@ -157,14 +158,18 @@ TensorMap AttentionCall::bias_map(int box_queries) const {
 }
 
 ForwardJob AttentionCall::forward_job(const ScheduledKernel& scheduled, const Side& queries, float* lse,
-                                      const Extras& extras, char* block_mask, u32* tile_counter) const {
+                                      const Extras& extras, char* scratch) const {
   const Side keys = key_side();
+  u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
+  if (tile_counter && !scheduled.block_mask) runtime::clear_bytes(tile_counter, sizeof(u32), stream);
   return {.lse = lse,
           .schedule = scheduled.schedule,
+          .tile_counter = tile_counter,
           .band = problem.band(),
           .group = int(scheduled.schedule.heads / problem.key_heads),
           .scale = attributes.scale,
-          .extras = with_block_mask(extras, scheduled, problem.band(), block_mask, nullptr, tile_counter),
+          .extras = with_block_mask(extras, scheduled, problem.band(), scratch + kForwardBlockMaskOffset,
+                                    nullptr, tile_counter),
           .query_batches = queries.batches.qk,
           .key_batches = keys.batches.qk,
           .value_batches = keys.batches.vdo,
@@ -176,7 +181,6 @@ ForwardJob AttentionCall::forward_job(const ScheduledKernel& scheduled, const Si
 Extras AttentionCall::with_block_mask(Extras extras, const ScheduledKernel& kernel, const Band& band,
                                       char* memory, const u32* needed, u32* tile_counter) const {
   const std::optional<BlockMaskPlan>& plan = kernel.block_mask;
-  if (!plan && tile_counter) runtime::clear_bytes(tile_counter, sizeof(u32), stream);
   if (!plan) return extras;
   extras.mask = plan->bits, extras.block_mask = plan->lists;
   extras.mask.words = reinterpret_cast<u32*>(memory);

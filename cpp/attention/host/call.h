@@ -50,12 +50,12 @@ class AttentionCall {
   Extras extras() const;
 
   // Launches the kernels that build a kernel's block mask, if it has one, and adds it to `extras`. `needed`
-  // is as in BlockMaskParams. With or without one, it zeroes the `tile_counter` that it is given.
+  // is as in BlockMaskParams, and so is `tile_counter`.
   Extras with_block_mask(Extras extras, const ScheduledKernel& kernel, const Band& band, char* memory,
                          const u32* needed, u32* tile_counter = nullptr) const;
-  // It builds the block mask too, in that memory, and zeroes the counter.
+  // It also builds the block mask and zeroes the tile counter, both in `scratch`.
   ForwardJob forward_job(const ScheduledKernel& scheduled, const Side& queries, float* lse,
-                         const Extras& extras, char* block_mask, u32* tile_counter) const;
+                         const Extras& extras, char* scratch) const;
 
  private:
   Features features() const;
@@ -72,7 +72,6 @@ struct ForwardLaunch {
   ForwardJob job;
   PageTable pages;
   SplitKv split;
-  u32* tile_counter;
   void* unscaled_output;
 };
 
@@ -81,7 +80,6 @@ struct TangentLaunch {
   const ScheduledKernel& scheduled;
   Side queries, keys, d_queries, d_keys;  // The output's tangent is on the queries' side.
   TangentJob job;
-  u32* tile_counter;
 };
 
 struct ScoreChunk {
@@ -96,7 +94,6 @@ struct BackwardLaunch {
   Pass pass;
   const Side &stationary, &streamed;
   BackwardJob job;
-  u32* tile_counter;
   ScoreChunk chunk;
 };
 

@@ -43,13 +43,10 @@ void attention_forward(Call& call) {
   // The queries are not ragged: one past the length reaches only its own row, which must be written.
   const Side queries = given.query_side(call.results[0], false), keys = given.key_side();
   const ScheduledKernel& scheduled = plan->scheduled;
-  u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
-  const ForwardJob job =
-      given.forward_job(scheduled, queries, lse, extras, scratch + kForwardBlockMaskOffset, tile_counter);
+  const ForwardJob job = given.forward_job(scheduled, queries, lse, extras, scratch);
   const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
   family_of(plan->choice)
-      .launch_forward(
-          {given, scheduled, queries, keys, job, page_table(given), split, tile_counter, unscaled_output});
+      .launch_forward({given, scheduled, queries, keys, job, page_table(given), split, unscaled_output});
   if (plan->split_kv) {
     launch(plan->split_kv->reduce, call.stream,
            SplitKvReduceParams{output, job.output_extents, lse, job.extras, split, int(problem.batches),

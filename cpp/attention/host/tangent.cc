@@ -56,7 +56,7 @@ TangentPlan plan_tangent(const TangentProblem& problem, const Device& device) {
     return plan_tangent(for_warps, device);
   }
   return {choice,
-          schedule_query_tiles(problem, *tiled, 1, 2 * problem.key_and_value_bytes(), device, choice.target)};
+          schedule_query_tiles(problem, *tiled, 1, 2 * problem.key_and_value_bytes(), device, choice)};
 }
 
 // The results are the tangents of the output and of the LSE.
@@ -116,15 +116,12 @@ void attention_tangent(Call& call) {
   const Side d_queries{d_query, d_output, {given.batches_of(d_query)}, false};
   const Side d_keys{d_key, d_value, {given.batches_of(d_key), given.batches_of(d_value)}, keys.ragged};
   const ScheduledKernel& scheduled = plan->scheduled;
-  u32* tile_counter = scheduled.uses_tile_counter ? reinterpret_cast<u32*>(scratch) : nullptr;
-  const TangentJob job{.primal = given.forward_job(scheduled, queries, d_lse, given.extras(),
-                                                   scratch + kForwardBlockMaskOffset, tile_counter),
+  const TangentJob job{.primal = given.forward_job(scheduled, queries, d_lse, given.extras(), scratch),
                        .tangents = d_extras,
                        .d_query_batches = d_queries.batches.qk,
                        .d_key_batches = d_keys.batches.qk,
                        .d_value_batches = d_keys.batches.vdo};
-  family_of(plan->choice)
-      .launch_tangent({given, scheduled, queries, keys, d_queries, d_keys, job, tile_counter});
+  family_of(plan->choice).launch_tangent({given, scheduled, queries, keys, d_queries, d_keys, job});
 }
 
 }  // namespace

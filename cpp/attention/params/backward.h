@@ -51,6 +51,7 @@ struct BackwardJob {
   Extents gradient_extents;  // Of both. The heads are the schedule's.
   BackwardScratch scratch;
   Schedule schedule;  // Its heads are the stationary side's, times `splits`.
+  u32* tile_counter;  // As in ForwardJob.
   Band band;          // Its rows are the stationary side's.
   int group;          // Query heads for each key head.
   int splits;

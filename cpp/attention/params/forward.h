@@ -10,6 +10,7 @@ namespace fmha {
 struct ForwardJob {
   float* lse;
   Schedule schedule;
+  u32* tile_counter;  // Starts at zero. If null, tiles are assigned round-robin.
   Band band;
   int group;  // The schedule's heads for each key head.
   float scale;

@@ -5,7 +5,7 @@
 #include "attention/sm90/bias.h"
 #include "attention/sm90/centered_keys.h"
 #include "attention/sm90/config.h"
-#include "attention/sm90/dq_accumulator.h"
+#include "attention/sm90/dq_writer.h"
 #include "attention/softmax/row_sums.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
@@ -62,6 +62,7 @@ class BackwardSm90 {
     PipelineBarriers<kConfig.kStreamedQkStages> streamed_qk_barriers;
     PipelineBarriers<kConfig.streamed_vdo_stages> streamed_vdo_barriers;
     typename Dq::Barriers dq_accum_barriers;
+    Releaser releaser;
     typename Biases::Barriers bias_barriers;
     TileScheduler::Storage scheduler;
     Conditional<kCentersTile, Centered, char> centering;
@@ -132,7 +133,7 @@ class BackwardSm90 {
     shared_.stationary_vdo_barriers.init(kWarps);
     shared_.streamed_qk_barriers.init(kWarps);
     shared_.streamed_vdo_barriers.init(kWarps);
-    shared_.dq_accum_barriers.init();
+    if constexpr (kAccumulatesDq) shared_.dq_accum_barriers.init(), shared_.releaser.init();
     if constexpr (kConfig.addends) shared_.selectors.init(job_.scratch.header->has_large_scores);
     shared_.bias_barriers.init(kWarps);
     shared_.scheduler.barriers.init(kWarps + kAccumulatesDq * kConsumers);
@@ -150,7 +151,7 @@ class BackwardSm90 {
 
   FMHA_DEVICE void produce() {
     scheduler_.produce<kPass.in_order>(
-        [&](int index) { return job_.tile_at<kFeatures, kPass>(index); }, params_.tile_counter,
+        [&](int index) { return job_.tile_at<kFeatures, kPass>(index); }, job_.tile_counter,
         [&](WorkTile work, auto prefetch_next) {
           const auto blocks = blocks_of(work);
           const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
@@ -209,12 +210,12 @@ class BackwardSm90 {
     streamed_vdo_.load(params_.streamed_vdo, rows.vdo.batch, row + rows.vdo.shift, rows.vdo.head(head));
   }
 
-  // A writer follows its consumer's steps.
-  FMHA_DEVICE void write_dq(int consumer) {
+  // A writer follows its consumer's steps, and the last helper serves both.
+  FMHA_DEVICE void write_dq(int helper) {
     if constexpr (kAccumulatesDq) {
       static_assert(!kPass.in_order || !kFeatures.has_block_mask(), "a block's tiles must be consecutive");
-      if (consumer >= kConsumers) return;
-      Dq dq(shared_.dq_accum(), shared_.dq_accum_barriers, consumer);
+      if (helper == kConsumers) return shared_.releaser.run();
+      DqWriter<kConfig> writer(shared_.dq_accum(), shared_.dq_accum_barriers, shared_.releaser, helper);
       for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
         const auto blocks = blocks_of(work);
         const Span before = kPass.in_order && work.tile > 0
@@ -226,10 +227,11 @@ class BackwardSm90 {
              mainloop.advance(state)) {
           const int head = job_.query_head(kPass, work, state.gqa_head),
                     block = blocks.at(state.position).index;
-          dq.write(job_.scratch, {work.tile, head, work.batch}, block, before.contains(block));
+          writer.write(job_.scratch, {work.tile, head, work.batch}, block, before.contains(block));
         }
-        dq.finish_tile(job_.scratch, {work.tile, job_.first_streamed_head(kPass, work), work.batch});
+        writer.finish_tile(job_.scratch, work.batch, job_.first_streamed_head(kPass, work));
       }
+      writer.finish();
     }
   }
 
@@ -418,6 +420,7 @@ class BackwardSm90 {
       FragmentA<kType, kBlockRows> P, dS;
       const auto streamed_qk = streamed_qk_.wait().view();
       const auto streamed_vdo = streamed_vdo_.current().view();
+      const auto lse = read(tile, lse_delta::kLse);  // Later, it would queue behind the GEMMs' reads.
       self.ping_pong.wait();
       start_scores<lse_delta::kLse>(self, acc_S);
       if constexpr (kNeedsDs) streamed_vdo_.wait(), start_scores<lse_delta::kDelta>(self, acc_dP);
@@ -428,7 +431,7 @@ class BackwardSm90 {
       if (last) stationary_qk_.release();
       Scores raw_S;
       if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
-      softmax_grad.recompute_P(acc_S, read(tile, lse_delta::kLse), tile.mask, self.large_scores, bias);
+      softmax_grad.recompute_P(acc_S, lse, tile.mask, self.large_scores, bias);
 
       if constexpr (kNeedsDs) {
         wait_for_mma<0>(acc_dP);

@@ -39,7 +39,6 @@ struct Sm90ForwardConfig {
 
 struct Sm90ForwardParams {
   TensorMap query, key, value, output_map, bias;
-  u32* tile_counter;  // Starts at zero. If null, tiles are assigned round-robin.
   ForwardJob job;
   void* output;
   void* unscaled_output;  // The output before dropout's scale, or null.
@@ -149,7 +148,6 @@ struct SideMapRows {
 struct Sm90BackwardParams {
   TensorMap stationary_qk, stationary_vdo, streamed_qk, streamed_vdo, bias, scores;
   SideExtents stationary_extents, streamed_extents;
-  u32* tile_counter;  // As in the forward kernel.
   BackwardJob job;
   Span chunk;                            // The blocks of keys that `scores` holds.
   int sharing_examples, example_splits;  // Of the pass for a shared bias.

@@ -20,6 +20,7 @@ class ForwardSm90 {
   static constexpr int kKeyChunks = ceil_div(kConfig.head_dim, kConfig.key_chunk_dim),
                        kSlices = kConfig.slices();
   static constexpr bool kStagesOutput = kConfig.staging_columns > 0;
+  static_assert(kStagesOutput || !kConfig.queries_in_registers);
 
   using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.key_chunk_dim>;
@@ -44,8 +45,16 @@ class ForwardSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     ForwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
-    run_warp_specialized<kConsumers>([&] { self.shared_.barriers.init(); }, [&] { self.produce(); },
-                                     [&](int warp) { self.consume(warp); });
+    const auto loads_of = [&](WorkTile work) { return self.loads_of(work); };
+    run_warp_specialized<kConsumers>(
+        [&] { self.shared_.barriers.init(); },
+        [&] {
+          self.pipelines_.template load_queries_and_keys<kConfig.queries_in_registers>(self.job_, loads_of);
+        },
+        [&](int warp) { self.consume(warp); },
+        [&](int helper) {
+          if (helper == 0) self.pipelines_.load_biases_and_values(loads_of);
+        });
   }
 
  private:
@@ -63,42 +72,39 @@ class ForwardSm90 {
   static FMHA_DEVICE int query_tile(WorkTile work) { return floor_div(work.tile, kSlices); }
   static FMHA_DEVICE int first_column(WorkTile work) { return u32(work.tile) % kSlices * kConfig.slice_dim; }
 
-  FMHA_DEVICE void produce() {
-    pipelines_.scheduler.produce(
-        [&](int index) { return job_.schedule.at(index); }, params_.tile_counter,
-        [&](WorkTile work, auto prefetch_next) {
-          const auto blocks = blocks_of(work);
-          const auto key_rows = [&](const BatchMap& batches) {
-            return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
-                                                 job_.key_extents, job_.band_of<kFeatures>(work).columns);
-          };
-          const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
-          const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
-          const int key_head = job_.key_head(work),
-                    bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
-          const auto first_query = [&](int consumer) {
-            return query_tile(work) * kTileQueries + consumer * fragment::kWarpgroupRows;
-          };
-          if constexpr (kConfig.query_stages == 1 && !kConfig.queries_in_registers) {
+  FMHA_DEVICE auto loads_of(WorkTile work) {
+    const auto key_rows = [&](const BatchMap& batches) {
+      return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
+                                           job_.key_extents, job_.band_of<kFeatures>(work).columns);
+    };
+    const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
+    const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
+    const int key_head = job_.key_head(work),
+              bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
+    const auto first_query = [=](int consumer) {
+      return query_tile(work) * kTileQueries + consumer * fragment::kWarpgroupRows;
+    };
+    return TileLoads{blocks_of(work),
+                     [=, this](int consumer) {
+                       QueryTile::prefetch(params_.query, query_batch, first_query(consumer), work.head);
+                     },
+                     [=, this](auto pipeline, int consumer) {
+                       pipeline.load(params_.query, query_batch, first_query(consumer), work.head);
+                     },
+                     [=, this](Block block) {
 #pragma unroll
-            for (int i = 0; i < kConsumers; ++i)
-              QueryTile::prefetch(params_.query, query_batch, first_query(i), work.head);
-          }
-          const auto load_k = [&](int block) {
-#pragma unroll
-            for (int chunk = 0; chunk < kKeyChunks; ++chunk)
-              pipelines_.k.load(params_.key, keys.batch, block * kBlockKeys + keys.shift, keys.head(key_head),
-                                chunk * kConfig.key_chunk_dim);
-          };
-          const auto load_q = [&](auto pipeline, int consumer) {
-            pipeline.load(params_.query, query_batch, first_query(consumer), work.head);
-          };
-          pipelines_.load_tile(blocks, prefetch_next, load_k, load_q, [&](int block) {
-            pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work), block);
-            pipelines_.v.load(params_.value, values.batch, block * kBlockKeys + keys.shift,
-                              values.head(key_head), first_column(work));
-          });
-        });
+                       for (int chunk = 0; chunk < kKeyChunks; ++chunk)
+                         pipelines_.k.load(params_.key, keys.batch, block.index * kBlockKeys + keys.shift,
+                                           keys.head(key_head), chunk * kConfig.key_chunk_dim);
+                     },
+                     [=, this](Block block) {
+                       if (kFeatures.segments && block.partial)
+                         prefetch_segments(Frag{job_.extras, work.batch, work.head, first_query(0)},
+                                           kTileQueries, block);
+                       pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work), block.index);
+                       pipelines_.v.load(params_.value, values.batch, block.index * kBlockKeys + keys.shift,
+                                         values.head(key_head), first_column(work));
+                     }};
   }
 
   // In each ping-pong turn a consumer starts two GEMMs: this block's P @ V, and the next block's Q @ K^T. The
@@ -116,8 +122,7 @@ class ForwardSm90 {
       const QueryTile& tile = pipeline_q.wait();
       if constexpr (kConfig.queries_in_registers) {
         tile.read(Q, (warp & 3) * fragment::kWarpRows);
-        fence_operand(Q);
-        ptx::fence_async_proxy_as_warp();
+        fence_operand(Q);  // The epilogue's fence comes before the release.
       }
     };
     const auto start_QK = [&](const KeyTile& keys, int chunk) {
@@ -140,12 +145,13 @@ class ForwardSm90 {
         if (exists) pipelines_.k.release();
       }
     };
-    const auto start_PV_and_QK = [&](bool accumulate, bool exists) {
+    const auto start_PV_and_QK = [&](bool accumulate, bool exists, auto meanwhile) {
       const auto values = pipelines_.v.wait().view();
       ping_pong.wait();
       start_mma(acc_O, P, values, accumulate);
       start_QK(pipelines_.k.current(), 0);
       if constexpr (kKeyChunks == 1) ping_pong.signal_next();
+      meanwhile();
       wait_for_mma<1>(acc_O);
       pipelines_.v.release();
       if constexpr (kKeyChunks > 1) start_other_chunks(exists), ping_pong.signal_next();
@@ -154,6 +160,7 @@ class ForwardSm90 {
     WorkTile work = pipelines_.scheduler.receive();
     wait_for_Q();
     start_QK(pipelines_.k.wait(), 0), start_other_chunks(true);
+    if constexpr (kConfig.queries_in_registers) ptx::fence_async_proxy_as_warp();
     wait_for_mma<0>(acc_S);
 
     while (work.exists()) {
@@ -177,7 +184,7 @@ class ForwardSm90 {
         const Block block = blocks.at(position);
         softmax.load_ahead(block);
         pipelines_.k.wait();
-        start_PV_and_QK(position != positions.end - 2, true);
+        start_PV_and_QK(position != positions.end - 2, true, [] {});
         const auto prepared = softmax.prepare(block);
         const auto bias = pipelines_.bias.take(warp);
         wait_for_mma<0>(acc_S);
@@ -188,8 +195,9 @@ class ForwardSm90 {
       // After the last tile, S is of stale data and unused: ptxas would serialise a conditional wgmma.
       const WorkTile next = pipelines_.scheduler.receive();
       if (next.exists()) wait_for_Q(), pipelines_.k.wait();
-      start_PV_and_QK(positions.size() > 1, next.exists());
-      epilogue(warp, work, first_row, softmax, acc_O);
+      float normalisers[2];
+      start_PV_and_QK(positions.size() > 1, next.exists(), [&] { softmax.finalize(normalisers, job_.lse); });
+      epilogue(warp, work, first_row, softmax, acc_O, normalisers);
       wait_for_mma<0>(acc_S);
       work = next;
     }
@@ -197,9 +205,7 @@ class ForwardSm90 {
   }
 
   FMHA_DEVICE void epilogue(int warp, WorkTile work, int first_row, const Softmax& softmax,
-                            const Output& acc_O) const {
-    float normalisers[2];
-    softmax.finalize(normalisers, job_.lse);
+                            const Output& acc_O, const float (&normalisers)[2]) const {
     const auto rows_of = [&](void* array) {
       return GlobalRows<Element<kType>, kConfig.value_dim>(array, job_.output_extents, work.batch, first_row,
                                                            work.head);

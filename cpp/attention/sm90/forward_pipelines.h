@@ -1,9 +1,20 @@
 // The pipelines of the kernels that keep Q stationary and stream K and V, and the order of their loads.
 #pragma once
 
+#include "attention/params/forward.h"
 #include "tile/tile_scheduler.h"
 
 namespace fmha {
+
+// A tile's blocks, and a function for each of its loads.
+template <class Blocks, class PrefetchQ, class LoadQ, class LoadK, class LoadBiasAndV>
+struct TileLoads {
+  Blocks blocks;
+  PrefetchQ prefetch_q;     // (consumer)
+  LoadQ q;                  // (pipeline, consumer)
+  LoadK k;                  // (block)
+  LoadBiasAndV bias_and_v;  // (block)
+};
 
 // Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers.
 template <int kConsumers, class Queries, int kQueryStages, class Keys, int kKeyStages, class Values,
@@ -28,7 +39,7 @@ class ForwardPipelines {
     FMHA_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpgroupWarps;
       for (auto& barriers : queries) barriers.init(kWarpgroupWarps);
-      keys.init(kWarps), values.init(kWarps), bias.init(kWarps), scheduler.barriers.init(kWarps);
+      keys.init(kWarps), values.init(kWarps), bias.init(kWarps), scheduler.barriers.init(kWarps + 1);
     }
   };
 
@@ -44,23 +55,47 @@ class ForwardPipelines {
     return {tiles_.queries[consumer], barriers_.queries[consumer], loaded_queries_};
   }
 
-  // For the producer. K/V blocks go from last to first. A causal mask cuts the last, and the first one
-  // visited must compute the row max anyway, so only one block takes the slow path.
-  template <class Blocks, class PrefetchNext, class LoadK, class LoadQ, class LoadBiasAndV>
-  FMHA_DEVICE void load_tile(Blocks blocks, PrefetchNext prefetch_next, LoadK load_k, LoadQ load_q,
-                             LoadBiasAndV load_bias_and_v) {
-    const Span positions = blocks.positions;
-#pragma unroll 1
-    for (int position = positions.end - 1; position >= positions.begin; --position) {
-      if (position == positions.begin) prefetch_next();
-      const int block = blocks.at(position).index;
-      load_k(block);
-      if (position == positions.end - 1) {
+  // For the producer. `loads_of(work)` gives TileLoads.
+  //
+  // K/V blocks go from last to first. A causal mask cuts the last, and the first one visited must compute the
+  // row max anyway, so only one block takes the slow path.
+  template <bool kQueriesInRegisters, class LoadsOf>
+  FMHA_DEVICE void load_queries_and_keys(const ForwardJob& job, LoadsOf loads_of) {
+    // While the tile before still runs. Otherwise K would wait behind Q.
+    constexpr bool kQueryStageIsFree = kQueriesInRegisters || kQueryStages > 1;
+    const auto load_tile = [&](WorkTile work, auto prefetch_next) {
+      const auto loads = loads_of(work);
+      const Span positions = loads.blocks.positions;
+      const auto load_queries = [&] {
 #pragma unroll
-        for (int i = 0; i < kConsumers; ++i) load_q(q_of(i), i);
+        for (int i = 0; i < kConsumers; ++i) loads.q(q_of(i), i);
         loaded_queries_.advance();
+      };
+      if constexpr (kQueryStageIsFree) {
+        load_queries();
+      } else {
+#pragma unroll
+        for (int i = 0; i < kConsumers; ++i) loads.prefetch_q(i);
       }
-      load_bias_and_v(block);
+#pragma unroll 1
+      for (int position = positions.end - 1; position >= positions.begin; --position) {
+        if (position == positions.begin) prefetch_next();
+        loads.k(loads.blocks.at(position));
+        if (!kQueryStageIsFree && position == positions.end - 1) load_queries();
+      }
+    };
+    scheduler.produce([&](int index) { return job.schedule.at(index); }, job.tile_counter, load_tile);
+  }
+
+  // For a helper warp. If the producer waited for V's stages, it would start the next tile too late.
+  template <class LoadsOf>
+  FMHA_DEVICE void load_biases_and_values(LoadsOf loads_of) {
+    for (WorkTile work = scheduler.receive(); work.exists(); work = scheduler.receive()) {
+      const auto loads = loads_of(work);
+      const Span positions = loads.blocks.positions;
+#pragma unroll 1
+      for (int position = positions.end - 1; position >= positions.begin; --position)
+        loads.bias_and_v(loads.blocks.at(position));
     }
   }
 

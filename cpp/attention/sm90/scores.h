@@ -23,6 +23,9 @@ class ScoresSm90 {
   // Turns keep one consumer's exponentials beside the other's S. The stages must hold all of S's slabs, since
   // the consumer that waits releases none.
   static constexpr bool kTakesTurns = kPass.sums_bias && swizzle::slabs(kConfig.head_dim) < kConfig.kStages;
+  // All examples see a bias's block, or none does.
+  static constexpr bool kStepsAreAlike =
+      kPass.sums_bias && !kFeatures.bounds && !kFeatures.traced_window && !kFeatures.has_block_mask();
   using Frag = ScoreFragment<kFeatures, kRows>;
   using Scores = typename Frag::Scores;
 
@@ -53,7 +56,12 @@ class ScoresSm90 {
     if (kPass.stores_scores && self.blocks_of(self.work_.batch).within(self.chunk_).empty()) return;
     run_warp_specialized<kConfig.kConsumers>(
         [&] { self.shared_.barriers.init(kWarps), self.shared_.bias_barriers.init(kWarps); },
-        [&] { self.produce(); }, [&](int warp) { self.consume(warp); });
+        [&] { self.for_each_tile([&] { self.produce(); }); },
+        [&](int warp) {
+          const PingPong<kConfig.kConsumers> ping_pong(floor_div(warp, kWarpgroupWarps));
+          self.for_each_tile([&] { self.consume(warp, ping_pong); });
+          wait_for_staging();
+        });
   }
 
  private:
@@ -62,19 +70,32 @@ class ScoresSm90 {
         job_(params.job),
         shared_(shared),
         pipeline_(shared.stages, shared.barriers),
-        pipeline_bias_(shared.bias, shared.bias_barriers) {
-    const int slices = kPass.sums_bias ? params.chunk.end : 1, index = floor_div(ptx::block_index(), slices);
-    work_ = job_.schedule.at(index);
-    examples_ = {work_.batch, work_.batch + 1}, chunk_ = params.chunk;
-    if constexpr (kPass.sums_bias) {
-      const int group = floor_div(work_.batch, params.example_splits),
-                split = work_.batch - group * params.example_splits;
-      const auto first_of = [&](int i) {
-        return group * params.sharing_examples +
-               int(i64(i) * params.sharing_examples / params.example_splits);
-      };
-      examples_ = {first_of(split), first_of(split + 1)};
-      chunk_.begin = ptx::block_index() - index * slices, chunk_.end = chunk_.begin + 1;
+        pipeline_bias_(shared.bias, shared.bias_barriers),
+        chunk_(params.chunk) {
+    if constexpr (!kPass.sums_bias)
+      work_ = job_.schedule.at(ptx::block_index()), examples_ = {work_.batch, work_.batch + 1};
+  }
+
+  // A bias has a tile for each block of keys too, and a thread block may take several.
+  template <class Visit>
+  FMHA_DEVICE void for_each_tile(Visit visit) {
+    if constexpr (!kPass.sums_bias) {
+      visit();
+    } else {
+      const int blocks = params_.chunk.end, splits = params_.example_splits;
+#pragma unroll 1
+      for (int index = ptx::block_index(); index < job_.schedule.size() * blocks;
+           index += ptx::block_count()) {
+        const WorkTile work = job_.schedule.at(floor_div(index, blocks));
+        const int group = floor_div(work.batch, splits), block = ptx::uniform(u32(index) % blocks);
+        const auto first_of = [&](int split) {
+          return ptx::uniform(group * params_.sharing_examples +
+                              int(i64(split) * params_.sharing_examples / splits));
+        };
+        work_ = {ptx::uniform(work.tile), ptx::uniform(work.head)}, chunk_ = {block, block + 1};
+        examples_ = {first_of(work.batch - group * splits), first_of(work.batch - group * splits + 1)};
+        visit();
+      }
     }
   }
 
@@ -87,13 +108,19 @@ class ScoresSm90 {
 
   template <class Step>
   FMHA_DEVICE void for_each_step(Step step) const {
+    if constexpr (kStepsAreAlike) {
+      if (blocks_of(examples_.begin).within(chunk_).empty()) return;
 #pragma unroll 1
-    for (int batch = examples_.begin; batch < examples_.end; ++batch) {
-      const auto blocks = blocks_of(batch);
-      const Span positions = blocks.within(chunk_);
+      for (int batch = examples_.begin; batch < examples_.end; ++batch) step(batch, Block{chunk_.begin});
+    } else {
 #pragma unroll 1
-      for (int position = positions.begin; position < positions.end; ++position)
-        step(batch, blocks.at(position));
+      for (int batch = examples_.begin; batch < examples_.end; ++batch) {
+        const auto blocks = blocks_of(batch);
+        const Span positions = blocks.within(chunk_);
+#pragma unroll 1
+        for (int position = positions.begin; position < positions.end; ++position)
+          step(batch, blocks.at(position));
+      }
     }
   }
 
@@ -144,7 +171,7 @@ class ScoresSm90 {
     KeyBiases<Frag> key_biases;
   };
 
-  FMHA_DEVICE void consume(int warp) {
+  FMHA_DEVICE void consume(int warp, PingPong<kConfig.kConsumers> ping_pong) {
     const int consumer = floor_div(warp, kWarpgroupWarps),
               first_row = work_.tile * kRows + warp * fragment::kWarpRows;
     const bool large_scores = has_large_scores(job_);
@@ -154,7 +181,6 @@ class ScoresSm90 {
       own.lse_delta.load(job_.scratch.lse_delta_of(batch, work_.head), first_row);
       return own;
     };
-    const PingPong<kConfig.kConsumers> ping_pong(consumer);
     DsRowSums<kType, Frag> dS_row_sums;
     Scores bias_gradient{};
     // A bias's steps are too short to hide these loads, so each makes the next example's.
@@ -162,11 +188,10 @@ class ScoresSm90 {
     OwnLoads loaded = load(loaded_batch, {chunk_.begin});
     for_each_step([&](int batch, Block block) {
       Scores acc_S, acc_dP, raw_S;
-      if (!kPass.sums_bias || batch != loaded_batch) loaded = load(batch, block);
+      if (!kPass.sums_bias || (!kStepsAreAlike && batch != loaded_batch)) loaded = load(batch, block);
       if constexpr (kTakesTurns) ping_pong.wait();
       start_gemm<kConfig.head_dim>(acc_S, consumer);
       const OwnLoads own = loaded;
-      if constexpr (kPass.sums_bias) loaded = load(loaded_batch = least(batch + 1, examples_.end - 1), block);
       const WarpMask<Frag> mask(band_of(batch), {first_row, first_row + fragment::kWarpRows});
       SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(batch), block,
                                                 job_.extras.scale_of<kFeatures>(batch, job_.scale),
@@ -177,6 +202,7 @@ class ScoresSm90 {
       softmax_grad.recompute_log_P(acc_S, own.lse_delta.read(lse_delta::kLse), mask, large_scores, bias);
       if constexpr (kTakesTurns) ping_pong.signal_next();
       start_gemm<kConfig.value_dim>(acc_dP, consumer);
+      if constexpr (kPass.sums_bias) loaded = load(loaded_batch = least(batch + 1, examples_.end - 1), block);
       fence_operand(acc_S);
       acc_S.for_each([](float& x, int, int) { x = ptx::exp2(x); });
       fence_operand(acc_S);
@@ -194,12 +220,11 @@ class ScoresSm90 {
       }
     });
     if constexpr (kPass.sums_bias) {
-      pipeline_bias_.read(warp);  // A block must not exit before its load ends.
+      pipeline_bias_.take(warp);  // Even if no step has read it.
       BiasSum<Frag>::add_gradients({job_.extras, examples_.begin, work_.head, first_row}, {chunk_.begin},
                                    bias_gradient);
     }
     if constexpr (kPass.gives_shift_gradient()) dS_row_sums.store(job_, work_, first_row);
-    wait_for_staging();
   }
 
   FMHA_DEVICE void store(OutputStaging<kType, kRows> (&staging)[2], int first_row, Block block,

@@ -61,8 +61,16 @@ class TangentSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     TangentSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
-    run_warp_specialized<kConsumers>([&] { self.shared_.barriers.init(); }, [&] { self.produce(); },
-                                     [&](int warp) { self.consume(warp); });
+    const auto loads_of = [&](WorkTile work) { return self.loads_of(work); };
+    run_warp_specialized<kConsumers>(
+        [&] { self.shared_.barriers.init(); },
+        [&] {
+          self.pipelines_.template load_queries_and_keys<kConfig.queries_in_registers>(self.job_, loads_of);
+        },
+        [&](int warp) { self.consume(warp); },
+        [&](int helper) {
+          if (helper == 0) self.pipelines_.load_biases_and_values(loads_of);
+        });
   }
 
  private:
@@ -76,45 +84,39 @@ class TangentSm90 {
     return job_.blocks_of<kFeatures>(work, kTileQueries, kBlockKeys);
   }
 
-  FMHA_DEVICE void produce() {
-    pipelines_.scheduler.produce(
-        [&](int index) { return job_.schedule.at(index); }, params_.tile_counter,
-        [&](WorkTile work, auto prefetch_next) {
-          const auto blocks = blocks_of(work);
-          const auto query_rows = [&](const BatchMap& batches) {
-            return MapRows::of<false>(batches.of_operand<kFeatures.sharing>(work.batch), job_.query_extents,
-                                      0);
-          };
-          const auto key_rows = [&](const BatchMap& batches) {
-            return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
-                                                 job_.key_extents, job_.band_of<kFeatures>(work).columns);
-          };
-          const MapRows queries[] = {query_rows(job_.query_batches), query_rows(params_.job.d_query_batches)},
-                        keys[] = {key_rows(job_.key_batches), key_rows(params_.job.d_key_batches)},
-                        values[] = {key_rows(job_.value_batches), key_rows(params_.job.d_value_batches)};
-          const int key_head = job_.key_head(work),
-                    bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
-          const auto first_query = [&](int consumer) {
-            return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
-          };
-          if constexpr (!kConfig.queries_in_registers) {
+  FMHA_DEVICE auto loads_of(WorkTile work) {
+    const auto query_rows = [&](const BatchMap& batches) {
+      return MapRows::of<false>(batches.of_operand<kFeatures.sharing>(work.batch), job_.query_extents, 0);
+    };
+    const auto key_rows = [&](const BatchMap& batches) {
+      return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
+                                           job_.key_extents, job_.band_of<kFeatures>(work).columns);
+    };
+    const MapRows queries[] = {query_rows(job_.query_batches), query_rows(params_.job.d_query_batches)},
+                  keys[] = {key_rows(job_.key_batches), key_rows(params_.job.d_key_batches)},
+                  values[] = {key_rows(job_.value_batches), key_rows(params_.job.d_value_batches)};
+    const int key_head = job_.key_head(work),
+              bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
+    const auto first_query = [=](int consumer) {
+      return work.tile * kTileQueries + consumer * fragment::kWarpgroupRows;
+    };
+    return TileLoads{blocks_of(work),
+                     [=, this](int consumer) {
 #pragma unroll
-            for (int i = 0; i < (1 + kHasDq) * kConsumers; ++i) {
-              QueryTile::prefetch(params_.query[i / kConsumers], queries[i / kConsumers].batch,
-                                  first_query(i % kConsumers), work.head);
-            }
-          }
-          const auto load_k = [&](int block) {
-            Keys::load(pipelines_.k, params_.key, keys, block * kBlockKeys, key_head);
-          };
-          const auto load_q = [&](auto pipeline, int consumer) {
-            Queries::load(pipeline, params_.query, queries, first_query(consumer), work.head);
-          };
-          pipelines_.load_tile(blocks, prefetch_next, load_k, load_q, [&](int block) {
-            pipelines_.bias.load(params_.bias, bias_matrix, work.tile, block);
-            Values::load(pipelines_.v, params_.value, values, block * kBlockKeys, key_head);
-          });
-        });
+                       for (int i = 0; i <= kHasDq; ++i)
+                         QueryTile::prefetch(params_.query[i], queries[i].batch, first_query(consumer),
+                                             work.head);
+                     },
+                     [=, this](auto pipeline, int consumer) {
+                       Queries::load(pipeline, params_.query, queries, first_query(consumer), work.head);
+                     },
+                     [=, this](Block block) {
+                       Keys::load(pipelines_.k, params_.key, keys, block.index * kBlockKeys, key_head);
+                     },
+                     [=, this](Block block) {
+                       pipelines_.bias.load(params_.bias, bias_matrix, work.tile, block.index);
+                       Values::load(pipelines_.v, params_.value, values, block.index * kBlockKeys, key_head);
+                     }};
   }
 
   // In each ping-pong turn a consumer starts this block's GEMMs with V and dV, and then the next block's with

@@ -35,7 +35,6 @@ struct Sm90TangentConfig {
 struct Sm90TangentParams {
   TensorMap query[2], key[2], value[2];  // The operand, then its tangent if it has one.
   TensorMap d_output, bias;
-  u32* tile_counter;  // As in the forward kernel.
   TangentJob job;
 };
 static_assert(sizeof(Sm90TangentParams) <= 4096, "a kernel's parameters must fit with any driver");

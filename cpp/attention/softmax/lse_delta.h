@@ -49,13 +49,19 @@ struct alignas(16) ColumnLseDelta {
     return scratch.lse_delta_of(batch, head) + first_query * lse_delta::kPerQuery;
   }
 
-  FMHA_DEVICE auto read(lse_delta::Kind kind) const {
+  struct Loaded {
+    Vector<float, 4> fours[kColumns / 16];
+
+    FMHA_DEVICE float operator()(int, int slot) const { return fours[slot / 4].x[slot % 4]; }
+  };
+
+  FMHA_DEVICE Loaded read(lse_delta::Kind kind) const {
     const float* first = values + lse_delta::offset(kind, fragment::column(ptx::lane(), 0));
-    return [first](int, int slot) {
-      const auto four =
-          *reinterpret_cast<const Vector<float, 4>*>(first + slot / 4 * 16 * lse_delta::kPerQuery);
-      return four.x[slot % 4];
-    };
+    Loaded own;
+#pragma unroll
+    for (int i = 0; i < kColumns / 16; ++i)
+      own.fours[i] = *reinterpret_cast<const Vector<float, 4>*>(first + i * 16 * lse_delta::kPerQuery);
+    return own;
   }
 };
 

@@ -35,6 +35,15 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Frag& frag, int first_c
   visible[0] &= alike[0], visible[1] &= alike[1];
 }
 
+// For a warp that runs ahead of those that mask the block, for so many rows.
+template <class Frag>
+FMHA_DEVICE void prefetch_segments(const Frag& frag, int rows, Block block) {
+  const int own = ptx::lane() * 8;
+  if (own < rows) ptx::prefetch(frag.row_segments() + least(frag.first_row + own, frag.rows() - 1));
+  if (own < Frag::kColumns)
+    ptx::prefetch(frag.column_segments() + least(block.index * Frag::kColumns + own, frag.columns() - 1));
+}
+
 // The masks that the block mask summarises. `visible` has a bit for each of a lane's slots, in up to 128
 // `columns` from `first_column` on.
 template <class Frag>
@@ -78,11 +87,13 @@ class WarpMask {
 
   FMHA_DEVICE CellMask cells(const Frag& frag, Block block) const {
     const int first = block.index * kColumns;
-    CellMask mask;
+    CellMask mask{~0u, ~0u};
+    if (!Frag::kFeatures.has_block_mask() || !full_blocks_.contains(block.index)) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Span seen = band_.seen_by(frag.row(half));
-      mask.visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
+      for (int half = 0; half < 2; ++half) {
+        const Span seen = band_.seen_by(frag.row(half));
+        mask.visible[half] = fragment::slots_in({seen.begin - first, seen.end - first}, ptx::lane());
+      }
     }
     if (block.partial) apply_element_masks(mask.visible, frag, first, kColumns);
     return mask;

@@ -85,13 +85,13 @@ class OnlineSoftmax {
 
   // Computes the factors that normalise the output, and stores each row's LSE.
   FMHA_DEVICE void finalize(float (&normalisers)[2], float* lse) const {
+    Row own = own_row();
+    if (kFeatures.max_score && stores(own)) own.store_max_score();
+    const float normaliser = own.finalize(length_);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Row own = row(half);
-      if (kFeatures.max_score && stores(half)) own.store_max_score();
-      normalisers[half] = own.finalize(length_);
-      if (stores(half)) own.store_lse(lse);
-    }
+    for (int half = 0; half < 2; ++half)
+      normalisers[half] = ptx::shuffle(normaliser, ptx::lane() / 2 * 2 + half);
+    if (stores(own)) own.store_lse(lse);
   }
 
   // After `finalize`, stores the output as it is before dropout's scale.
@@ -104,11 +104,8 @@ class OnlineSoftmax {
 
   // In place of `finalize`, for one split of split-KV. `totals` is [partial, query, head].
   FMHA_DEVICE void store_partial(RowTotals* totals, int partial) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row own = row(half);
-      if (stores(half)) totals[frag_.extras.query_index(partial, own.query, own.head)] = own.totals;
-    }
+    const Row own = own_row();
+    if (stores(own)) totals[frag_.extras.query_index(partial, own.query, own.head)] = own.totals;
   }
 
  private:
@@ -117,16 +114,21 @@ class OnlineSoftmax {
   static constexpr float kLargestSum = 256;
   static constexpr float kRefusedExponent = 9;  // Its weight alone is well over that.
 
-  FMHA_DEVICE Row row(int half) const {
+  FMHA_DEVICE RowTotals totals(int half) const {
     const float exact = quad_sum(row_sum_[half].exact),
                 rounded = kTf32 ? quad_sum(row_sum_[half].rounded) : exact;
     const float top = kFeatures.max_score
                           ? fmaf(quad_max(ptx::from_bits(excess_[half])), kNatural ? kLn2 : 1, row_max_[half])
                           : 0;
-    return {
-        frag_.extras, frag_.batch, frag_.row(half), frag_.head(half), {row_max_[half], exact, rounded, top}};
+    return {row_max_[half], exact, rounded, top};
   }
-  FMHA_DEVICE bool stores(int half) const { return frag_.row(half) < frag_.rows() && ptx::lane() % 4 == 0; }
+  // Four lanes share two rows. The even ones finish the first while the odd ones finish the second.
+  FMHA_DEVICE Row own_row() const {
+    const RowTotals first = totals(0), second = totals(1);
+    const int half = ptx::lane() % 2;
+    return {frag_.extras, frag_.batch, frag_.row(half), frag_.head(half), half ? second : first};
+  }
+  FMHA_DEVICE bool stores(const Row& own) const { return own.query < frag_.rows() && ptx::lane() % 4 < 2; }
 
   FMHA_DEVICE void fill_masked(Scores& acc_S, const Prepared& next) const {
     (kMaskAhead ? next.mask : mask_.cells(frag_, next.block)).fill_masked(acc_S, -ptx::infinity());

@@ -22,11 +22,12 @@ ALIGNED = [
     Case(113, 203, 72, value_dim=200, is_causal=True, batch=(1,)),
     Case(260, 260, 256, batch=(1,)),
 ]
-# Two chunks of a wide head's keys, a bias with a pass of its own, and ranked tiles.
+# Two chunks of a wide head's keys, a bias with a pass of its own, ranked tiles, and sums in order.
 SM90 = [
     Case(130, 1100, 264, value_dim=64, is_causal=True, offset=970),
-    Case(130, 136, bias="nts", batch=(4,)),
+    Case(130, 136, bias="nts", heads=(34, 2), batch=(4,)),
     Case(400, 400, segments="packed", batch=(1,)),
+    Case(400, 400, is_causal=True, reproducible=True, batch=(1,)),
 ]
 ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
 # Wide and narrow loads of the bias, and every other array that a kernel may read.

@@ -28,7 +28,6 @@ struct TiledKernel {
   int resident = 1;  // As in Placement.
   bool takes_several_examples = false;
   int scheduled_slices = 1;  // Of a persistent kernel, whose schedule has a tile for each.
-  Start start = Start::kAfterPrevious;
 };
 
 struct ForwardLaunch;
@@ -38,7 +37,8 @@ struct Tangents;
 
 struct AttentionFamily {
   const Family* family;
-  bool decodes;    // Its forward kernel packs GQA heads, and can split KV.
+  Start start = Start::kAfterPrevious;  // Of its kernels.
+  bool decodes;                         // Its forward kernel packs GQA heads, and can split KV.
   bool orders_dq;  // Its tiles start in order, so they can add to dQ in order, as `reproducible` needs.
   bool streams_both_sides =
       false;  // It has the passes that store and load scores, and that sum a bias's gradient.

@@ -13,7 +13,7 @@ std::vector<KernelPlan> ForwardPlan::kernels() const {
 }
 
 ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKernel tiled, int packed_heads,
-                                     i64 bytes_per_key, const Device& device, const Target& target) {
+                                     i64 bytes_per_key, const Device& device, const Choice& choice) {
   tiled.kernel.definitions = problem.mods.definitions(problem.features.mods);
   const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.stationary_rows) * tiled.scheduled_slices,
                       .heads = int(problem.query_heads / packed_heads),
@@ -21,8 +21,9 @@ ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKerne
                       .longest = longest_tile(problem, false),
                       .sharing_heads = problem.group() / packed_heads,
                       .streamed_bytes = problem.keys * bytes_per_key};
-  ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, target);
-  scheduled.block_mask = plan_block_mask(problem, false, tiled.stationary_rows, packed_heads, false, target);
+  ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice);
+  scheduled.block_mask =
+      plan_block_mask(problem, false, tiled.stationary_rows, packed_heads, false, choice.target);
   return scheduled;
 }
 
@@ -38,7 +39,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
   if (split) tiled = family.forward(problem, choice, true);
   ScheduledKernel scheduled =
       schedule_query_tiles(problem, tiled, family.decodes ? problem.packed_gqa_heads() : 1,
-                           problem.key_and_value_bytes(), device, choice.target);
+                           problem.key_and_value_bytes(), device, choice);
   if (split)
     scheduled.kernel.blocks =
         SplitKv::most_splits(split->partials, problem.batches) * scheduled.schedule.heads * tiled.slices;

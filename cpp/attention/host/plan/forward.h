@@ -22,7 +22,7 @@ struct ForwardPlan {
 
 // For the forward and tangent kernels, with their block mask.
 ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKernel tiled, int packed_heads,
-                                     i64 bytes_per_key, const Device& device, const Target& target);
+                                     i64 bytes_per_key, const Device& device, const Choice& choice);
 
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device);
 

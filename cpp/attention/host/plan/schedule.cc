@@ -23,7 +23,7 @@ std::vector<KernelPlan> ScheduledKernel::kernels() const {
 }
 
 ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,
-                                const Target& target) {
+                                const Choice& choice) {
   const bool uneven = grid.longest != TileGrid::Longest::kAllEqual;
   Schedule schedule{grid.tiles, grid.heads, grid.batches, 1, 1, grid.longest == TileGrid::Longest::kLast};
   if (uneven) {
@@ -42,8 +42,8 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
   }
   const i64 blocks =
       tiled.slices ? i64(schedule.size()) * tiled.slices : std::min(schedule.size(), device.multiprocessors);
-  return {instantiate(tiled.kernel, target, blocks, tiled.threads, tiled.shared_bytes,
-                      {.resident = tiled.resident, .start = tiled.start}),
+  return {instantiate(tiled.kernel, choice.target, blocks, tiled.threads, tiled.shared_bytes,
+                      {.resident = tiled.resident, .start = family_of(choice).start}),
           tiled.stationary_rows, tiled.block_rows, schedule,
           grid.tiles_wait || (uneven && schedule.size() > blocks)};
 }

@@ -30,6 +30,6 @@ struct ScheduledKernel {
 };
 
 ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, const Device& device,
-                                const Target& target);
+                                const Choice& choice);
 
 }  // namespace fmha

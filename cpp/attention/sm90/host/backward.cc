@@ -99,8 +99,7 @@ TiledKernel scores_kernel(const AttentionProblem& problem, Pass pass) {
           .block_rows = config.kRows,
           .slices = pass.sums_bias ? ceil_div(problem.keys, config.kRows) : 1,
           .threads = sm90::threads(config.kConsumers),
-          .shared_bytes = config.shared_bytes(),
-          .start = Start::kEarly};
+          .shared_bytes = config.shared_bytes()};
 }
 
 TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {
@@ -117,8 +116,7 @@ TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {
       .block_rows = config.kStepRows,
       .slices = config.slices(),
       .threads = sm90::threads(config.kConsumers),
-      .shared_bytes = config.shared_bytes(),
-      .start = Start::kEarly};
+      .shared_bytes = config.shared_bytes()};
 }
 
 TensorMap scores_map(const BackwardLaunch& given) {
@@ -148,8 +146,7 @@ std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const 
       .threads = sm90::threads(Sm90BackwardConfig::kConsumers),
       .shared_bytes = config->shared_bytes(),
       .dq_accum = config->dq_accum(),
-      .takes_addends = config->addends,
-      .start = Start::kEarly};
+      .takes_addends = config->addends};
 }
 
 void launch_sm90_backward(const BackwardLaunch& given) {
@@ -166,7 +163,6 @@ void launch_sm90_backward(const BackwardLaunch& given) {
              .scores = scores_map(given),
              .stationary_extents = given.stationary.extents(),
              .streamed_extents = given.streamed.extents(),
-             .tile_counter = given.tile_counter,
              .job = given.job,
              .chunk = given.chunk.blocks,
              .sharing_examples = examples,

@@ -25,6 +25,7 @@ Verdict sm90_verdict(const AttentionProblem& problem) {
 }  // namespace
 
 const AttentionFamily kSm90Attention{.family = &kSm90,
+                                     .start = Start::kEarly,
                                      .decodes = false,
                                      .orders_dq = true,
                                      .streams_both_sides = true,

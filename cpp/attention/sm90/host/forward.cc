@@ -48,8 +48,11 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
                            .features = problem.features};
   if (head_dim <= 96 && value_dim <= 80) {
     // Exponentials and loads take as long as the MMAs here. More consumers overlap the first better, and
-    // share the second.
-    config.consumers = 4;
+    // share the second. With three, a row takes an eighth longer than with four, but fewer may be padding.
+    const auto padded = [&](int consumers) {
+      return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows));
+    };
+    config.consumers = 9 * padded(3) < 8 * padded(4) ? 3 : 4;
     config.block_keys = value_dim <= 64 ? 64 : 48;
     config.query_stages = head_dim <= 64 && value_dim <= 64 && !problem.may_stage_bias() ? 2 : 1;
     config.key_stages = config.value_stages = 4;
@@ -71,8 +74,7 @@ TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, 
           .slices = 0,
           .threads = sm90::threads(config.consumers),
           .shared_bytes = config.shared_bytes(),
-          .scheduled_slices = config.slices(),
-          .start = Start::kEarly};
+          .scheduled_slices = config.slices()};
 }
 
 void launch_sm90_forward(const ForwardLaunch& given) {
@@ -83,7 +85,6 @@ void launch_sm90_forward(const ForwardLaunch& given) {
                            .value = given.keys.vdo_map(scheduled.block_rows),
                            .output_map = given.queries.vdo_map(fragment::kWarpRows),
                            .bias = given.call.bias_map(scheduled.stationary_rows),
-                           .tile_counter = given.tile_counter,
                            .job = given.job,
                            .output = given.queries.vdo.data,
                            .unscaled_output = given.unscaled_output});

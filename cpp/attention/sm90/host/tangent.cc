@@ -43,8 +43,7 @@ std::optional<TiledKernel> sm90_tangent(const AttentionProblem& problem, const C
       .block_rows = config->block_keys,
       .slices = 0,
       .threads = sm90::threads(Sm90TangentConfig::kConsumers),
-      .shared_bytes = config->shared_bytes(),
-      .start = Start::kEarly};
+      .shared_bytes = config->shared_bytes()};
 }
 
 void launch_sm90_tangent(const TangentLaunch& given) {
@@ -58,7 +57,6 @@ void launch_sm90_tangent(const TangentLaunch& given) {
              .value = {given.keys.vdo_map(keys), d_keys.vdo.present() ? d_keys.vdo_map(keys) : TensorMap{}},
              .d_output = d_queries.vdo_map(fragment::kWarpRows),
              .bias = given.call.bias_map(given.scheduled.stationary_rows),
-             .tile_counter = given.tile_counter,
              .job = given.job});
 }
 

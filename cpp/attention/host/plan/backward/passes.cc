@@ -165,9 +165,12 @@ BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, 
       grid.batches *= bias_pass_splits(i64(grid.tiles) * tiled.slices * grid.heads * grid.batches,
                                        problem.shared_bias.examples, device);
     }
-    ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice.target);
+    ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice);
     scheduled.block_mask = block_mask;
     if (tiled.dq_accum.counts_tiles) scheduled.kernel.blocks = blocks_beside_finish(problem, scheduled);
+    // Equal tiles need no balancing, and the next one's loads then overlap the last one's additions.
+    if (pass.sums_bias && grid.longest == TileGrid::Longest::kAllEqual)
+      scheduled.kernel.blocks = least(scheduled.kernel.blocks, device.multiprocessors);
     plan.has_addends |= tiled.takes_addends;
     plan.passes.push_back({pass, scheduled});
     const int padded = round_up(problem.queries, by_keys ? tiled.block_rows : tiled.stationary_rows);
@@ -202,7 +205,7 @@ std::optional<BackwardPlan> plan_short_pass(const AttentionProblem& problem, con
   const int runs = greatest(kWaves * device.multiprocessors * tiled->resident / heads, 1);
   const int examples = tiled->takes_several_examples ? greatest(ceil_div(batches, runs), 2) : 1;
   const TileGrid grid{1, heads, ceil_div(batches, examples), TileGrid::Longest::kAllEqual};
-  ScheduledKernel scheduled = schedule_kernel(*tiled, grid, device, choice.target);
+  ScheduledKernel scheduled = schedule_kernel(*tiled, grid, device, choice);
   scheduled.block_mask = plan_block_mask(problem, false, tiled->stationary_rows, 1, false, choice.target);
   plan.passes.push_back({pass, scheduled});
   return plan;
