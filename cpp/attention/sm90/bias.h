@@ -24,7 +24,7 @@ class BiasPipeline {
   FMHA_DEVICE BiasPipeline(char* tiles, Barriers& barriers)
       : pipeline_(*reinterpret_cast<Tile (*)[kStages]>(tiles), barriers) {}
 
-  // For the producer.
+  // For the warp that loads.
   static FMHA_DEVICE int matrix(const Extras& extras, int batch, int head) {
     constexpr int kStaged = kUsed ? kBias.stageable() : 0;
     return extras.biases[kStaged].layout.matrix<Frag::kFeatures>(batch, head);

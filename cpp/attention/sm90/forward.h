@@ -20,7 +20,7 @@ class ForwardSm90 {
   static constexpr int kKeyChunks = ceil_div(kConfig.head_dim, kConfig.key_chunk_dim),
                        kSlices = kConfig.slices();
   static constexpr bool kStagesOutput = kConfig.staging_columns > 0;
-  static_assert(kStagesOutput || !kConfig.queries_in_registers);
+  static_assert(kStagesOutput || !kConfig.queries_in_registers, "the staging's fence covers the reads of Q");
 
   using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.key_chunk_dim>;
@@ -118,11 +118,12 @@ class ForwardSm90 {
     typename Softmax::Weights P;
     Output acc_O{};  // Left uninitialised, it makes NVRTC 12.8 serialise the wgmmas.
 
+    // The release of Q needs a proxy fence. The first tile has its own, and the others the epilogue's.
     const auto wait_for_Q = [&] {
       const QueryTile& tile = pipeline_q.wait();
       if constexpr (kConfig.queries_in_registers) {
         tile.read(Q, (warp & 3) * fragment::kWarpRows);
-        fence_operand(Q);  // The epilogue's fence comes before the release.
+        fence_operand(Q);
       }
     };
     const auto start_QK = [&](const KeyTile& keys, int chunk) {

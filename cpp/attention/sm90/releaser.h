@@ -3,8 +3,8 @@
 #pragma once
 
 #include "attention/params/backward_scratch.h"
-#include "ptx/tma.h"
 #include "tile/pipeline.h"
+#include "tile/shared.h"
 
 namespace fmha {
 

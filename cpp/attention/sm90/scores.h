@@ -12,7 +12,7 @@
 
 namespace fmha {
 
-// A thread block takes one tile of queries. Its steps are the chunk's blocks of keys or, for a bias, one
+// A tile is 128 queries. Its steps are the chunk's blocks of keys or, for a bias, one
 // block of each of many examples.
 template <Sm90ScoresConfig kConfig>
 class ScoresSm90 {

@@ -168,7 +168,7 @@ BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, 
     ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice);
     scheduled.block_mask = block_mask;
     if (tiled.dq_accum.counts_tiles) scheduled.kernel.blocks = blocks_beside_finish(problem, scheduled);
-    // Equal tiles need no balancing, and the next one's loads then overlap the last one's additions.
+    // Equal tiles need no balancing, and a tile's loads then overlap the previous one's additions.
     if (pass.sums_bias && grid.longest == TileGrid::Longest::kAllEqual)
       scheduled.kernel.blocks = least(scheduled.kernel.blocks, device.multiprocessors);
     plan.has_addends |= tiled.takes_addends;
