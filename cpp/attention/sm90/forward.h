@@ -6,7 +6,6 @@
 #include "attention/sm90/forward_pipelines.h"
 #include "attention/softmax/softmax.h"
 #include "tile/epilogue_staging.h"
-#include "tile/warp_specialization.h"
 #include "tile/warpgroup_mma.h"
 
 namespace fmha {
@@ -45,16 +44,8 @@ class ForwardSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     ForwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
-    const auto loads_of = [&](WorkTile work) { return self.loads_of(work); };
-    run_warp_specialized<kConsumers>(
-        [&] { self.shared_.barriers.init(); },
-        [&] {
-          self.pipelines_.template load_queries_and_keys<kConfig.queries_in_registers>(self.job_, loads_of);
-        },
-        [&](int warp) { self.consume(warp); },
-        [&](int helper) {
-          if (helper == 0) self.pipelines_.load_biases_and_values(loads_of);
-        });
+    self.pipelines_.template run<kConfig.queries_in_registers>(
+        self.job_, [&](WorkTile work) { return self.loads_of(work); }, [&](int warp) { self.consume(warp); });
   }
 
  private:

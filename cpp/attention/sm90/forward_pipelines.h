@@ -3,6 +3,7 @@
 
 #include "attention/params/forward.h"
 #include "tile/tile_scheduler.h"
+#include "tile/warp_specialization.h"
 
 namespace fmha {
 
@@ -55,8 +56,23 @@ class ForwardPipelines {
     return {tiles_.queries[consumer], barriers_.queries[consumer], loaded_queries_};
   }
 
-  // For the producer. `loads_of(work)` gives TileLoads.
-  //
+  // Gives each warp of the thread block its role. `loads_of(work)` gives TileLoads.
+  template <bool kQueriesInRegisters, class LoadsOf, class Consume>
+  FMHA_DEVICE void run(const ForwardJob& job, LoadsOf loads_of, Consume consume) {
+    run_warp_specialized<kConsumers>([&] { barriers_.init(); },
+                                     [&] { load_queries_and_keys<kQueriesInRegisters>(job, loads_of); },
+                                     consume,
+                                     [&](int helper) {
+                                       if (helper == 0) load_biases_and_values(loads_of);
+                                     });
+  }
+
+  TileScheduler scheduler;
+  Pipeline<Keys, kKeyStages> k;
+  Pipeline<Values, kValueStages> v;
+  Biases bias;
+
+ private:
   // K/V blocks go from last to first. A causal mask cuts the last, and the first one visited must compute the
   // row max anyway, so only one block takes the slow path.
   template <bool kQueriesInRegisters, class LoadsOf>
@@ -99,12 +115,6 @@ class ForwardPipelines {
     }
   }
 
-  TileScheduler scheduler;
-  Pipeline<Keys, kKeyStages> k;
-  Pipeline<Values, kValueStages> v;
-  Biases bias;
-
- private:
   Tiles& tiles_;
   Barriers& barriers_;
   PipelineState<kQueryStages> loaded_queries_;

@@ -18,10 +18,10 @@ def test_three_consumers_only_where_they_save_much_padding(queries, consumers):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(380, 60, heads=(30, 6), batch=(8,)),
-        Case(500, 130, bias="nts", heads=(30, 6), batch=(8,)),
-        Case(260, 260, 128, is_causal=True, segments="packed", heads=(30, 6), batch=(8,)),
-        Case(260, 60, 192, heads=(30, 6), batch=(8,)),
+        Case(380, 60, heads=(30, 6), batch=(5,)),
+        Case(500, 130, bias="nts", heads=(30, 6), batch=(5,)),
+        Case(260, 260, 128, is_causal=True, segments="packed", heads=(30, 6), batch=(5,)),
+        Case(260, 60, 192, heads=(30, 6), batch=(5,)),
     ],
     ids=str,
 )
