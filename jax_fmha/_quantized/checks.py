@@ -40,6 +40,17 @@ def integer(name: str, x: Any, least: int) -> int:
     return int(x)
 
 
+def index(name: str, x: Any, size: int) -> None:
+    """JAX would clamp an index that is out of range. Only a traced one still is."""
+    if isinstance(x, slice):
+        return
+    values = x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+    if values.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an int, a slice or an array of ints, but got {x!r}")
+    if isinstance(values, np.ndarray) and ((values < -size) | (values >= size)).any():
+        raise IndexError(f"{name} must be within a stack of {size}, but got {x}")
+
+
 def format_name(x: str) -> str:
     if x not in FORMATS:
         raise ValueError(

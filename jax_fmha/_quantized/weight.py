@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha._quantized import checks
+from jax_fmha._quantized import checks, joining
 from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
 from jax_fmha._quantized.io import flat_blocks
 from jax_fmha._quantized.layout import Layout
@@ -53,6 +53,29 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         """The bytes of all its arrays."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    def __getitem__(self, index: Any) -> "QuantizedWeight":
+        """Indexes the stack's dims as an array's, by slices, or by ints or arrays that may be traced."""
+        stack, indices = self.shape[:-2], index if isinstance(index, tuple) else (index,)
+        if len(indices) > len(stack):
+            raise IndexError(
+                f"index must cover only the stack's dims {stack} of a weight of shape {self.shape}, but got "
+                f"{index!r}; to index its inputs or outputs, dequantize it first"
+            )
+        for x, size in zip(indices, stack, strict=False):
+            checks.index("index", x, size)
+        return jax.tree.map(lambda x: x[indices], self)
+
+    @classmethod
+    def concatenate(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
+        """Joins weights along their outputs, as for a fused QKV projection. No value changes.
+
+        Args:
+            weights: with the same format, dtype, block size, inputs and stack dims.
+        """
+        if isinstance(weights, QuantizedWeight) or not isinstance(weights, Iterable):
+            raise TypeError(f"weights must be a list of QuantizedWeights, but got {type(weights).__name__}")
+        return joining.concatenate([checked_weight(f"weights[{i}]", x) for i, x in enumerate(weights)])
 
     @classmethod
     def from_flat_blocks(

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -163,3 +164,25 @@ def test_a_missing_or_short_entry_is_named(state_dict, key):
 def test_bad_state_dicts(state_dict, prefix, changes, error, message):
     with pytest.raises(error, match=message):
         from_bitsandbytes(state_dict | changes, prefix)
+
+
+class TorchBfloat16:
+    """Like PyTorch's tensor, it converts only by DLPack."""
+
+    dtype = "torch.bfloat16"
+
+    def __init__(self, x):
+        self.array = jax.device_put(x.view(jnp.bfloat16), jax.devices("cpu")[0])
+        self.__dlpack__, self.__dlpack_device__ = self.array.__dlpack__, self.array.__dlpack_device__
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Got unsupported ScalarType BFloat16")
+
+
+def test_codes_in_a_bfloat16_tensor_of_pytorch(state_dict):
+    codes = state_dict["nf4.weight"].flatten()
+    codes[:4] = 0x81, 0x7F, 0x01, 0x00  # A signalling NaN and a subnormal.
+    got, want = (
+        from_bitsandbytes(state_dict | {"nf4.weight": x}, "nf4") for x in (TorchBfloat16(codes), codes)
+    )
+    np.testing.assert_array_equal(got.codes, want.codes)

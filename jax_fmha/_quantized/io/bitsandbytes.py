@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._quantized import checks
@@ -12,7 +13,9 @@ from jax_fmha._quantized.weight import QuantizedWeight
 
 
 def _read(state_dict: Mapping[str, Any], key: str, size: int | None = None, dtype: Any = None) -> np.ndarray:
-    x = np.asarray(entry(state_dict, key))
+    x = entry(state_dict, key)
+    # PyTorch does not convert bfloat16 to NumPy.
+    x = np.asarray(jnp.from_dlpack(x) if str(getattr(x, "dtype", "")) == "torch.bfloat16" else x)
     if dtype is not None and x.dtype != dtype:
         raise TypeError(f"{key} must be {np.dtype(dtype)}, but got {x.dtype}")
     if size is not None and x.size != size:
@@ -60,7 +63,7 @@ def from_bitsandbytes(state_dict: Mapping[str, Any], prefix: str = "") -> Quanti
     """The weight of a `Linear4bit` or a `Linear8bitLt`, as `[in, out]`, with its codes unchanged.
 
     Args:
-        state_dict: names to anything that `np.asarray` takes, as from `safetensors.numpy.load_file`.
+        state_dict: names to arrays or to PyTorch tensors on the CPU, as from `safetensors.numpy.load_file`.
         prefix: the layer's name, with or without its final dot.
     """
     check_mapping(state_dict)
