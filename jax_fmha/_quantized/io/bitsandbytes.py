@@ -63,7 +63,7 @@ def from_bitsandbytes(state_dict: Mapping[str, Any], prefix: str = "") -> Quanti
     """The weight of a `Linear4bit` or a `Linear8bitLt`, as `[in, out]`, with its codes unchanged.
 
     Args:
-        state_dict: names to arrays or to PyTorch tensors on the CPU, as from `safetensors.numpy.load_file`.
+        state_dict: names to arrays, as from `safetensors.numpy.load_file`, or to PyTorch's CPU tensors.
         prefix: the layer's name, with or without its final dot.
     """
     check_mapping(state_dict)

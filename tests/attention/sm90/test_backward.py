@@ -85,12 +85,12 @@ def test_addends_with_any_scale(scale):
         Case(400, 136, 72, value_dim=200, bias="nts", segments="packed", mask="bs", sinks=True, batch=(8,)),
         Case(300, 264, 32, bias="nts", more_biases=(("bns", "bfloat16"),), heads=(4, 2), batch=(9,)),
         Case(300, 267, bias="nts", more_biases=(("bs", "float16"),), segments="packed", batch=(9,)),
-        # More tiles than multiprocessors.
-        Case(130, 264, 32, bias="nts", heads=(48, 12), batch=(4,)),
-        Case(130, 264, 32, bias="nts", bias_dtype="float32", heads=(24, 24), batch=(5,)),
         Case(130, 136, 320, bias="nts", batch=(40,), heads=(1, 1)),
         Case(130, 136, 512, bias="nts", batch=(12,), heads=(1, 1)),
         Case(130, 136, 256, value_dim=512, bias="nts", batch=(12,), heads=(1, 1)),
+        # More tiles than multiprocessors.
+        Case(130, 264, 32, bias="nts", heads=(48, 12), batch=(4,)),
+        Case(130, 264, 32, bias="nts", bias_dtype="float32", heads=(24, 24), batch=(5,)),
     ],
     ids=str,
 )

@@ -25,7 +25,7 @@ ALIGNED = [
 # Two chunks of a wide head's keys, a bias with a pass of its own, ranked tiles, and sums in order.
 SM90 = [
     Case(130, 1100, 264, value_dim=64, is_causal=True, offset=970),
-    Case(130, 136, bias="nts", heads=(34, 2), batch=(4,)),
+    Case(130, 136, bias="nts", heads=(34, 2), batch=(4,)),  # More tiles than multiprocessors.
     Case(400, 400, segments="packed", batch=(1,)),
     Case(400, 400, is_causal=True, reproducible=True, batch=(1,)),
 ]
