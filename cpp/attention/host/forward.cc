@@ -17,7 +17,7 @@ PageTable page_table(const AttentionCall& given) {
 }
 
 // The results are the output, the LSE and lse_lo, with dropout perhaps the output before its scale, and with
-// the attribute `has_max_score` each row's largest score.
+// the attribute `has_max_score` each row's largest score, as [..., head, query].
 void attention_forward(Call& call) {
   AttentionCall given(call);
   AttentionProblem& problem = given.problem;

@@ -102,7 +102,7 @@ struct Extras {
   MaskBits mask;
   PairLayout mask_layout;
   Bias biases[BiasFeatures::kMost];
-  float* max_scores;            // [batch, query, head]
+  float* max_scores;            // [batch, head, query]
   float* lse_lo;                // The LSE's float32 rounding error, or null.
   const float *slopes, *sinks;  // [batch, head]
   const u32* seeds;             // [batch, head, 2]

@@ -75,6 +75,8 @@ class ForwardSm90 {
     const auto first_query = [=](int consumer) {
       return query_tile(work) * kTileQueries + consumer * fragment::kWarpgroupRows;
     };
+    const Frag frag{job_.extras, work.batch, work.head, first_query(0)};
+    const KeyBiases<Frag> key_biases(frag);
     return TileLoads{blocks_of(work),
                      [=, this](int consumer) {
                        QueryTile::prefetch(params_.query, query_batch, first_query(consumer), work.head);
@@ -89,13 +91,26 @@ class ForwardSm90 {
                                            keys.head(key_head), chunk * kConfig.key_chunk_dim);
                      },
                      [=, this](Block block) {
-                       if (kFeatures.segments && block.partial)
-                         prefetch_segments(Frag{job_.extras, work.batch, work.head, first_query(0)},
-                                           kTileQueries, block);
+                       if (kFeatures.segments && block.partial) prefetch_segments(frag, kTileQueries, block);
+                       key_biases.prefetch(frag, block);
+                       if constexpr (kConfig.value_stages == 1) prefetch_block(work, keys, values, block);
                        pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work), block.index);
                        pipelines_.v.load(params_.value, values.batch, block.index * kBlockKeys + keys.shift,
                                          values.head(key_head), first_column(work));
                      }};
+  }
+
+  // With so few stages, a load that misses L2 stalls the consumers. The tiles of a head go through the blocks
+  // together, so they take turns to prefetch one. If each prefetched them all, L2's traffic would cost as
+  // much as it saves.
+  FMHA_DEVICE void prefetch_block(WorkTile work, MapRows keys, MapRows values, Block current) const {
+    constexpr int kAhead = 3, kSharers = 16;
+    const int block = current.index - kAhead, head = job_.key_head(work);
+    if (block < 0 || u32(block + work.tile) % kSharers != 0) return;
+    SharedTile<kType, kBlockKeys, kConfig.head_dim>::prefetch(
+        params_.key, keys.batch, block * kBlockKeys + keys.shift, keys.head(head));
+    SharedTile<kType, kBlockKeys, kConfig.value_dim>::prefetch(
+        params_.value, values.batch, block * kBlockKeys + values.shift, values.head(head));
   }
 
   // In each ping-pong turn a consumer starts two GEMMs: this block's P @ V, and the next block's Q @ K^T. The
@@ -117,27 +132,34 @@ class ForwardSm90 {
         fence_operand(Q);
       }
     };
+    // An address that the compiler cannot see, or it keeps all of a wide Q's descriptors in registers.
+    decltype(QueryTile{}.view()) Q_view;
+    const auto locate_Q = [&] {
+      Q_view = pipeline_q.current().view();
+      if constexpr (kKeyChunks > 1) Q_view = {u32(ptx::uniform(Q_view.address_over_16))};
+    };
     const auto start_QK = [&](const KeyTile& keys, int chunk) {
       if constexpr (kConfig.queries_in_registers) {
         start_mma(acc_S, Q, keys.view().transposed());
       } else {
-        start_mma(acc_S,
-                  pipeline_q.current().view().template columns<KeyTile::kColumns>(chunk * KeyTile::kColumns),
+        start_mma(acc_S, Q_view.template columns<KeyTile::kColumns>(chunk * KeyTile::kColumns),
                   keys.view().transposed(), chunk > 0);
       }
     };
     // A wide head's K block comes in chunks of columns, each of which is refilled as soon as it has been
     // used.
     const auto start_other_chunks = [&](bool exists) {
-#pragma unroll 1  // Or ptxas keeps all of Q's descriptors in registers.
+#pragma unroll
       for (int chunk = 1; chunk < kKeyChunks; ++chunk) {
         if (exists) pipelines_.k.wait_for_next();
         start_QK(pipelines_.k.next(), chunk);
         wait_for_mma<1>();
-        if (exists) pipelines_.k.release();
+        // If the stage depended on `exists`, ptxas would keep the descriptors in ordinary registers.
+        exists ? pipelines_.k.release() : pipelines_.k.advance();
       }
     };
     const auto start_PV_and_QK = [&](bool accumulate, bool exists, auto meanwhile) {
+      locate_Q();
       const auto values = pipelines_.v.wait().view();
       ping_pong.wait();
       start_mma(acc_O, P, values, accumulate);
@@ -150,7 +172,7 @@ class ForwardSm90 {
     };
 
     WorkTile work = pipelines_.scheduler.receive();
-    wait_for_Q();
+    wait_for_Q(), locate_Q();
     start_QK(pipelines_.k.wait(), 0), start_other_chunks(true);
     if constexpr (kConfig.queries_in_registers) ptx::fence_async_proxy_as_warp();
     wait_for_mma<0>(acc_S);

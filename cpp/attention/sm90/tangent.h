@@ -130,6 +130,7 @@ class TangentSm90 {
         for (int i = 0; i <= kHasDq; ++i) Q_views[i] = {first + i * QueryTile::kBytes / 16};
       }
     };
+    // The release of Q needs a proxy fence. The first tile has its own, and the others the epilogue's.
     const auto wait_for_Q = [&] {
       const Queries& stage = pipeline_q.wait();
       if constexpr (kConfig.queries_in_registers) {
@@ -138,7 +139,6 @@ class TangentSm90 {
           stage.of[i].read(Q[i], (warp & 3) * fragment::kWarpRows);
           fence_operand(Q[i]);
         }
-        ptx::fence_async_proxy_as_warp();
       }
     };
     // `query` and `key` are 1 for the tangent.
@@ -177,6 +177,7 @@ class TangentSm90 {
     pipelines_.k.wait();
     locate_Q();
     start_scores();
+    if constexpr (kConfig.queries_in_registers) ptx::fence_async_proxy_as_warp();
     wait_for_scores();
 
     while (work.exists()) {

@@ -44,6 +44,16 @@ class KeyBiases {
   }
   FMHA_DEVICE KeyBiases(const Frag& frag, Block block) : KeyBiases(frag) { load(frag, block); }
 
+  // For a warp that runs ahead of those that load the block. Nothing hides their load of a tile's first.
+  FMHA_DEVICE void prefetch(const Frag& frag, Block block) const {
+    static_assert(!kByRow);
+    for_each([&]<int kIndex>() {
+      const int own = ptx::lane() * 8, key = least(block.index * Frag::kColumns + own, frag.columns() - 1);
+      if (own < Frag::kColumns)
+        ptx::prefetch(static_cast<const Element<kBias.of[kIndex].dtype>*>(rows_[kIndex]) + key);
+    });
+  }
+
   FMHA_DEVICE void load(const Frag& frag, Block block) {
     for_each([&]<int kIndex>() {
       constexpr int kPer = kPerWord<kIndex>;

@@ -26,9 +26,8 @@ struct SoftmaxRow {
   // Before `finalize`, which adds the sink. fmaxf skips a score of NaN, but the sum does not.
   FMHA_DEVICE void store_max_score() const {
     const float top = totals.max_score * (kNatural ? 1 : kLn2), sum = totals.sum;
-    extras.max_scores[extras.query_index(batch, query, head)] = sum == 0 ? -ptx::infinity()
-                                                                : sum != sum && top != ptx::infinity() ? sum
-                                                                                                       : top;
+    const i64 index = extras.head_index(batch, head) * extras.queries + query;
+    extras.max_scores[index] = sum == 0 ? -ptx::infinity() : sum != sum && top != ptx::infinity() ? sum : top;
   }
 
   // Adds the sink, and returns the factor that normalises the output. That is 0 for a row that saw no key and

@@ -94,7 +94,7 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     # A cache is never copied. Values that are some of the keys' columns are contiguous only in one row.
     in_place = ("key", "value") if math.prod(arrays["key"].shape[:-1]) != 1 else ()
     results = _forward_call(arrays, names, wanted, options).run(splits, in_place=in_place)
-    return {name: options.layout.swapped(name, x) for name, x in zip(names, results, strict=True)}
+    return {name: stored.restored(name, x, options.layout) for name, x in zip(names, results, strict=True)}
 
 
 @for_each_sharding
@@ -105,7 +105,7 @@ def tangent(arrays: Named, options: Options) -> Named:
     types = result_types(arrays, names, options)
     results = [stored.result(name, types, arrays, options.layout) for name in names]
     found = _call(runtime.ATTENTION_TANGENT, arrays, results, options, ["d_query"]).run(splits)
-    return {name: options.layout.swapped(name, x) for name, x in zip(names, found, strict=True)}
+    return {name: stored.restored(name, x, options.layout) for name, x in zip(names, found, strict=True)}
 
 
 @for_each_sharding
@@ -190,4 +190,6 @@ def backward(arrays: Named, wanted: Names, options: Options) -> Named:
             found["d_qkv"], both, arrays["query"].shape[-2], axis
         )
     found |= apart | {name: found[name].sum(-2) for name in asked if primal(name) in TABLES}
-    return with_parts_joined({name: options.layout.swapped(name, found[name]) for name in asked}, wanted)
+    return with_parts_joined(
+        {name: stored.restored(name, found[name], options.layout) for name in asked}, wanted
+    )
