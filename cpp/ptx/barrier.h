@@ -42,9 +42,6 @@ class Mbarrier {
   u64 state_;
 };
 
-// Between calls of `Mbarrier::test`, which would otherwise take shared memory's bandwidth.
-FMHA_DEVICE void sleep(u32 nanoseconds) { asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds)); }
-
 // Named barriers; `sync_block` uses number 0.
 FMHA_DEVICE void named_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");

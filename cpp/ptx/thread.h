@@ -37,13 +37,16 @@ FMHA_DEVICE void wait_for_previous_kernel() {
   if constexpr (kInstructionSet >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// From sm_70 on. Between polls, which would otherwise take the memory's bandwidth.
+FMHA_DEVICE void sleep(u32 nanoseconds) { asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds)); }
+
 // From sm_70 on: waits until a counter in global memory has reached `least`, and sees what its releases
 // ordered.
 FMHA_DEVICE void wait_for_count(const u32* counter, u32 least) {
   for (u32 seen;;) {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
     if (seen >= least) return;
-    asm volatile("nanosleep.u32 500;");
+    sleep(500);
   }
 }
 

@@ -72,7 +72,7 @@ class Pipeline {
     arrive_as_warp(barriers_.empty[state_.stage()]);
     state_.advance();
   }
-  // Moves on without a release, which a trailing copy of this Pipeline makes later.
+  // Moves on without a release: a trailing copy of this Pipeline makes it, or nothing more is loaded.
   FMHA_DEVICE void advance() { state_.advance(); }
 
  private:

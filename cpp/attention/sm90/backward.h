@@ -1,14 +1,8 @@
 // The backward kernel for Hopper; docs/internals/backward-kernel.md explains its passes and its schedule.
 #pragma once
 
-#include "attention/sm90/addends.h"
-#include "attention/sm90/bias.h"
-#include "attention/sm90/centered_keys.h"
-#include "attention/sm90/config.h"
-#include "attention/sm90/dq_writer.h"
+#include "attention/sm90/backward_pipelines.h"
 #include "attention/softmax/row_sums.h"
-#include "tile/tile_scheduler.h"
-#include "tile/warp_specialization.h"
 #include "tile/warpgroup_mma.h"
 
 namespace fmha {
@@ -35,48 +29,11 @@ class BackwardSm90 {
                      : kComputesDv && kComputesDqk && kConfig.head_dim + kConfig.value_dim > 256;
   static constexpr int kLastDsBarrier = PingPong<kConsumers>::kFirstFreeBarrier;
 
-  using StationaryQkTile = SharedTile<kType, kStationaryRows, kConfig.head_dim>;
-  using StationaryVdoTile = SharedTile<kType, kStationaryRows, kConfig.value_dim>;
-  using StreamedQkTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
-  using StreamedVdoTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
-  using Frag = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
-  using Biases = BiasPipeline<Frag, kStationaryRows>;
-  using Centered = CenteredKeys<kType, kStationaryRows, kConfig.head_dim>;
-  using Dq = DqAccumulator<kConfig>;
+  using Pipelines = BackwardPipelines<kConfig>;
+  using Frag = typename Pipelines::Frag;
+  using Dq = typename Pipelines::Dq;
   using Scores = typename Frag::Scores;
   using Center = KeyCenter<kType, kConfig.head_dim>;
-
-  struct Storage {
-    StreamedQkTile streamed_qk[kConfig.kStreamedQkStages];
-    StreamedVdoTile streamed_vdo[kConfig.streamed_vdo_stages];
-    // The bias, the stationary V or dO, the centered keys and dQ's buffers, in the kernels that have them. As
-    // members they would each take a swizzle period even when absent. An array cannot be empty, hence the 16.
-    static constexpr int kCenteredAt = Biases::kBytes + kNeedsDs * sizeof(StationaryVdoTile),
-                         kDqAccumAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
-    char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename Dq::Storage) + 16];
-    Conditional<kConfig.addends, AddendSelectors, char> selectors;
-    Conditional<kConfig.addends, ColumnAddends<kBlockRows>, ColumnLseDelta<kBlockRows>>
-        lse_delta[kConfig.kStreamedQkStages];
-    PipelineBarriers<kConfig.stationary_qk_stages> stationary_qk_barriers;
-    PipelineBarriers<1> stationary_vdo_barriers;
-    PipelineBarriers<kConfig.kStreamedQkStages> streamed_qk_barriers;
-    PipelineBarriers<kConfig.streamed_vdo_stages> streamed_vdo_barriers;
-    typename Dq::Barriers dq_accum_barriers;
-    Releaser releaser;
-    typename Biases::Barriers bias_barriers;
-    TileScheduler::Storage scheduler;
-    Conditional<kCentersTile, Centered, char> centering;
-    // Last, since compute-sanitizer ignores the zero strides of the addends' operands, and checks 4 KiB from
-    // each.
-    StationaryQkTile stationary_qk[kConfig.stationary_qk_stages];
-
-    FMHA_DEVICE auto& stationary_vdo() {
-      return reinterpret_cast<StationaryVdoTile(&)[1]>(optional[Biases::kBytes]);
-    }
-    FMHA_DEVICE auto& centered_keys() { return reinterpret_cast<StationaryQkTile&>(optional[kCenteredAt]); }
-    FMHA_DEVICE auto& dq_accum() { return reinterpret_cast<typename Dq::Storage&>(optional[kDqAccumAt]); }
-  };
-  static_assert(sizeof(Storage) <= kConfig.shared_bytes());
 
   // What a consumer's warp keeps from tile to tile.
   struct Consumer {
@@ -96,8 +53,8 @@ class BackwardSm90 {
     Mainloop mainloop;
     MainloopState state;
     RowLseDelta lse_delta;
-    Accumulator<StationaryQkTile::kColumns> acc_dQK;
-    Accumulator<StationaryVdoTile::kColumns> acc_dV;
+    Accumulator<Pipelines::StationaryQkTile::kColumns> acc_dQK;
+    Accumulator<Pipelines::StationaryVdoTile::kColumns> acc_dV;
     DsRowSums<kType, Frag> dS_row_sums;
 
     FMHA_DEVICE Block block() const { return blocks.at(state.position); }
@@ -109,140 +66,23 @@ class BackwardSm90 {
   static FMHA_DEVICE void run(const Params& params) {
     if (params.job.is_idle<kFeatures>()) return;
     char* shared = kAccumulatesDq ? ptx::unclustered_shared() : ptx::dynamic_shared();
-    BackwardSm90 self(params, *reinterpret_cast<Storage*>(shared));
-    run_warp_specialized<kConsumers>([&] { self.init(); }, [&] { self.produce(); },
-                                     [&](int warp) { self.consume(warp); },
-                                     [&](int helper) { self.write_dq(helper); });
+    BackwardSm90 self(params, *reinterpret_cast<typename Pipelines::Storage*>(shared));
+    self.pipelines_.run([&](int warp) { self.consume(warp); });
   }
 
  private:
-  FMHA_DEVICE BackwardSm90(const Params& params, Storage& shared)
-      : params_(params),
-        job_(params.job),
-        shared_(shared),
-        scheduler_(shared.scheduler),
-        stationary_qk_(shared.stationary_qk, shared.stationary_qk_barriers),
-        stationary_vdo_(shared.stationary_vdo(), shared.stationary_vdo_barriers),
-        streamed_qk_(shared.streamed_qk, shared.streamed_qk_barriers),
-        streamed_vdo_(shared.streamed_vdo, shared.streamed_vdo_barriers),
-        pipeline_bias_(shared.optional, shared.bias_barriers) {}
-
-  FMHA_DEVICE void init() {
-    constexpr int kWarps = kConsumers * kWarpgroupWarps;
-    shared_.stationary_qk_barriers.init(kWarps);
-    shared_.stationary_vdo_barriers.init(kWarps);
-    shared_.streamed_qk_barriers.init(kWarps);
-    shared_.streamed_vdo_barriers.init(kWarps);
-    if constexpr (kAccumulatesDq) shared_.dq_accum_barriers.init(), shared_.releaser.init();
-    if constexpr (kConfig.addends) shared_.selectors.init(job_.scratch.header->has_large_scores);
-    shared_.bias_barriers.init(kWarps);
-    shared_.scheduler.barriers.init(kWarps + kAccumulatesDq * kConsumers);
-  }
-
-  FMHA_DEVICE auto blocks_of(WorkTile work) const {
-    const auto blocks = job_.blocks_of<kFeatures, kPass>(work, kStationaryRows, kBlockRows);
-    if constexpr (kConfig.rotates) {
-      return RotatedBlocks{blocks.positions,
-                           floor_div(work.tile * blocks.positions.size(), job_.schedule.tiles)};
-    } else {
-      return blocks;
-    }
-  }
-
-  FMHA_DEVICE void produce() {
-    scheduler_.produce<kPass.in_order>(
-        [&](int index) { return job_.tile_at<kFeatures, kPass>(index); }, job_.tile_counter,
-        [&](WorkTile work, auto prefetch_next) {
-          const auto blocks = blocks_of(work);
-          const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
-          MainloopState state = job_.mainloop_start(kPass, work, blocks.positions);
-          if (state.steps_left <= 1) prefetch_next();
-          if (state.steps_left == 0) return;
-          const Band band = job_.band_of<kFeatures, kPass>(work);
-          const SideMapRows<kFeatures> stationary(job_.stationary_batches, params_.stationary_extents,
-                                                  work.batch, band.rows);
-          const SideMapRows<kFeatures> streamed(job_.streamed_batches, params_.streamed_extents, work.batch,
-                                                band.columns);
-          const int stationary_row = work.tile * kStationaryRows + stationary.qk.shift,
-                    stationary_head = job_.stationary_head(kPass, work);
-          const int first_head = job_.first_streamed_head(kPass, work);
-          const auto load_step = [&] {
-            const int block = blocks.at(state.position).index;
-            load_streamed(work.batch, streamed, block * kBlockRows, first_head + state.gqa_head);
-            const int matrix =
-                Biases::matrix(job_.extras, work.batch, job_.query_head(kPass, work, state.gqa_head));
-            pipeline_bias_.load(params_.bias, matrix, work.tile, block);
-          };
-          // The stationary tiles' stages are released late, so the first step's tiles are loaded before them.
-          StationaryQkTile::prefetch(params_.stationary_qk, stationary.qk.batch, stationary_row,
-                                     stationary.qk.head(stationary_head));
-          if constexpr (kNeedsDs)
-            StationaryVdoTile::prefetch(params_.stationary_vdo, stationary.vdo.batch, stationary_row,
-                                        stationary.vdo.head(stationary_head));
-          load_step();
-          if constexpr (kNeedsDs)
-            stationary_vdo_.load(params_.stationary_vdo, stationary.vdo.batch, stationary_row,
-                                 stationary.vdo.head(stationary_head));
-          stationary_qk_.fill([&](StationaryQkTile& tile, ptx::Mbarrier& full) {
-            full.arrive_expect_tx(sizeof(tile) + kCentersTile * Centered::kCenterBytes);
-            if constexpr (kCentersTile) shared_.centering.load({job_, work.batch, stationary_head}, full);
-            tile.load(params_.stationary_qk, stationary.qk.batch, stationary_row,
-                      stationary.qk.head(stationary_head), full);
-          });
-#pragma unroll 1
-          for (mainloop.advance(state); state.steps_left > 0; mainloop.advance(state)) {
-            if (state.steps_left == 1) prefetch_next();
-            load_step();
-          }
-        });
-  }
-
-  FMHA_DEVICE void load_streamed(int batch, SideMapRows<kFeatures> rows, int row, int head) {
-    auto& lse_delta = shared_.lse_delta[streamed_qk_.stage()];
-    streamed_qk_.fill([&](StreamedQkTile& tile, ptx::Mbarrier& full) {
-      full.arrive_expect_tx(sizeof(tile) + kKvStationary * sizeof(lse_delta));
-      tile.load(params_.streamed_qk, rows.qk.batch, row + rows.qk.shift, rows.qk.head(head), full);
-      if constexpr (kKvStationary) {
-        ptx::tma_load_bytes(&lse_delta, lse_delta.source(job_.scratch, batch, head, row), sizeof(lse_delta),
-                            full);
-      }
-    });
-    streamed_vdo_.load(params_.streamed_vdo, rows.vdo.batch, row + rows.vdo.shift, rows.vdo.head(head));
-  }
-
-  // A writer follows its consumer's steps, and the last helper serves both.
-  FMHA_DEVICE void write_dq(int helper) {
-    if constexpr (kAccumulatesDq) {
-      static_assert(!kPass.in_order || !kFeatures.has_block_mask(), "a block's tiles must be consecutive");
-      if (helper == kConsumers) return shared_.releaser.run();
-      DqWriter<kConfig> writer(shared_.dq_accum(), shared_.dq_accum_barriers, shared_.releaser, helper);
-      for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
-        const auto blocks = blocks_of(work);
-        const Span before = kPass.in_order && work.tile > 0
-                                ? blocks_of({work.tile - 1, work.head, work.batch}).positions
-                                : Span{};
-        const Mainloop mainloop = job_.mainloop_of(kPass, blocks.positions);
-#pragma unroll 1
-        for (MainloopState state = job_.mainloop_start(kPass, work, blocks.positions); state.steps_left > 0;
-             mainloop.advance(state)) {
-          const int head = job_.query_head(kPass, work, state.gqa_head),
-                    block = blocks.at(state.position).index;
-          writer.write(job_.scratch, {work.tile, head, work.batch}, block, before.contains(block));
-        }
-        writer.finish_tile(job_.scratch, work.batch, job_.first_streamed_head(kPass, work));
-      }
-      writer.finish();
-    }
-  }
+  FMHA_DEVICE BackwardSm90(const Params& params, typename Pipelines::Storage& shared)
+      : job_(params.job), shared_(shared), pipelines_(params, shared) {}
 
   FMHA_DEVICE void consume(int warp) {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const bool large_scores = has_large_scores(job_);
     Consumer self{warp, consumer, PingPong<kConsumers>(consumer), large_scores,
                   Dq(shared_.dq_accum(), shared_.dq_accum_barriers, consumer)};
-    for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
+    for (WorkTile work = pipelines_.scheduler.receive(); work.exists();
+         work = pipelines_.scheduler.receive()) {
       const int first_row = work.tile * kStationaryRows + warp * fragment::kWarpRows;
-      const auto blocks = blocks_of(work);
+      const auto blocks = pipelines_.blocks_of(work);
       Tile tile{.work = work,
                 .first_row = first_row,
                 .mask = {job_.band_of<kFeatures, kPass>(work), {first_row, first_row + fragment::kWarpRows}},
@@ -289,13 +129,13 @@ class BackwardSm90 {
       start_mma(acc, stationary.view().template rows<kRows>(self.index * kRows), streamed.view().transposed(),
                 false, [&] {
                   if constexpr (kConfig.addends)
-                    shared_.selectors.add(acc, shared_.lse_delta[streamed_qk_.stage()], kKind);
+                    shared_.selectors.add(acc, shared_.lse_delta[pipelines_.streamed_qk.stage()], kKind);
                 });
     };
     if constexpr (kKind == lse_delta::kLse) {
-      start(stationary_qk_.current(), streamed_qk_.current());
+      start(pipelines_.stationary_qk.current(), pipelines_.streamed_qk.current());
     } else {
-      start(stationary_vdo_.current(), streamed_vdo_.current());
+      start(pipelines_.stationary_vdo.current(), pipelines_.streamed_vdo.current());
     }
   }
 
@@ -304,7 +144,7 @@ class BackwardSm90 {
     if constexpr (kConfig.addends) {
       return [](int, int) { return 0.f; };
     } else if constexpr (kKvStationary) {
-      return shared_.lse_delta[streamed_qk_.stage()].read(kind);
+      return shared_.lse_delta[pipelines_.streamed_qk.stage()].read(kind);
     } else {
       return tile.lse_delta.read(kind);
     }
@@ -338,20 +178,21 @@ class BackwardSm90 {
     KeyBiases<Frag> key_biases(fragment_of(tile), {});  // They depend on the head, but not on the block.
     Scores acc_S, acc_dP;
     typename Dq::AccDq acc_dQ;
-    stationary_qk_.wait(), stationary_vdo_.wait(), streamed_qk_.wait(), streamed_vdo_.wait();
+    pipelines_.stationary_qk.wait(), pipelines_.stationary_vdo.wait();
+    pipelines_.streamed_qk.wait(), pipelines_.streamed_vdo.wait();
     self.ping_pong.wait();
     start_scores<lse_delta::kLse>(self, acc_S), start_scores<lse_delta::kDelta>(self, acc_dP);
     self.ping_pong.signal_next();
     if constexpr (kCentersTile)
-      shared_.centering.write(shared_.centered_keys(), stationary_qk_.current(), self.warp);
-    auto bias = pipeline_bias_.take(self.warp);
+      shared_.centering.write(shared_.centered_keys(), pipelines_.stationary_qk.current(), self.warp);
+    auto bias = pipelines_.bias.take(self.warp);
     wait_for_mma<0>(acc_S, acc_dP);
 
 #pragma unroll 1
     for (bool has_dQ = self.index > 0;; has_dQ = true) {
       const bool last = tile.state.steps_left == 1;
-      if (last) stationary_vdo_.release();
-      if (last && kCentersTile) stationary_qk_.release();
+      if (last) pipelines_.stationary_vdo.release();
+      if (last && kCentersTile) pipelines_.stationary_qk.release();
       FragmentA<kType, kBlockRows> P, dS;
       SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(tile), tile.block(), tile.scale,
                                                 key_biases);
@@ -368,34 +209,34 @@ class BackwardSm90 {
       self.ping_pong.wait();
       if (has_dQ) {
         self.dq.start_dQ(acc_dQ, keys_for_dQ());
-        start_mma(tile.acc_dQK, dS, streamed_qk_.current().view(), true);
+        start_mma(tile.acc_dQK, dS, pipelines_.streamed_qk.current().view(), true);
         self.dq.template hand_off<1>(acc_dQ, self.warp);
       } else {
-        start_mma(tile.acc_dQK, dS, streamed_qk_.current().view(), true);
+        start_mma(tile.acc_dQK, dS, pipelines_.streamed_qk.current().view(), true);
       }
-      start_mma(tile.acc_dV, P, streamed_vdo_.current().view(), true);
+      start_mma(tile.acc_dV, P, pipelines_.streamed_vdo.current().view(), true);
       if (last) break;
       wait_for_mma<1>(tile.acc_dQK);
-      streamed_qk_.release(), streamed_qk_.wait();
+      pipelines_.streamed_qk.release(), pipelines_.streamed_qk.wait();
       start_scores<lse_delta::kLse>(self, acc_S);
-      streamed_vdo_.wait_for_next();
+      pipelines_.streamed_vdo.wait_for_next();
       wait_for_mma<1>(tile.acc_dV);
-      streamed_vdo_.release();
+      pipelines_.streamed_vdo.release();
       start_scores<lse_delta::kDelta>(self, acc_dP);
       self.ping_pong.signal_next();
       tile.mainloop.advance(tile.state);
       if (job_.group > 1) key_biases = {fragment_of(tile), {}};
-      bias = pipeline_bias_.take(self.warp);
+      bias = pipelines_.bias.take(self.warp);
       wait_for_mma<0>(acc_S, acc_dP);
     }
 
     self.ping_pong.signal_next();
     wait_for_mma<0>(tile.acc_dQK, tile.acc_dV);
-    streamed_qk_.release(), streamed_vdo_.release();
+    pipelines_.streamed_qk.release(), pipelines_.streamed_vdo.release();
   }
 
   FMHA_DEVICE auto keys_for_dQ() const {
-    return (kCentersTile ? shared_.centered_keys() : stationary_qk_.current()).view();
+    return (kCentersTile ? shared_.centered_keys() : pipelines_.stationary_qk.current()).view();
   }
 
   FMHA_DEVICE void last_dQ(Consumer& self) {
@@ -405,30 +246,30 @@ class BackwardSm90 {
       self.dq.start_dQ(acc_dQ, keys_for_dQ());
       self.dq.template hand_off<0>(acc_dQ, self.warp);
     }
-    if constexpr (!kCentersTile) stationary_qk_.release();
+    if constexpr (!kCentersTile) pipelines_.stationary_qk.release();
   }
 
   // With fewer GEMMs there is one turn for S and dP and, except in the shift pass, one for the gradients.
   FMHA_DEVICE void two_turn_steps(Consumer& self, Tile& tile) {
-    stationary_qk_.wait();
-    if constexpr (kNeedsDs) stationary_vdo_.wait();
+    pipelines_.stationary_qk.wait();
+    if constexpr (kNeedsDs) pipelines_.stationary_vdo.wait();
 #pragma unroll 1
     for (; tile.state.steps_left > 0; tile.mainloop.advance(tile.state)) {
       const bool last = tile.state.steps_left == 1;
       SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(tile), tile.block(), tile.scale);
       Scores acc_S, acc_dP;
       FragmentA<kType, kBlockRows> P, dS;
-      const auto streamed_qk = streamed_qk_.wait().view();
-      const auto streamed_vdo = streamed_vdo_.current().view();
+      const auto streamed_qk = pipelines_.streamed_qk.wait().view();
+      const auto streamed_vdo = pipelines_.streamed_vdo.current().view();
       const auto lse = read(tile, lse_delta::kLse);  // Later, it would queue behind the GEMMs' reads.
       self.ping_pong.wait();
       start_scores<lse_delta::kLse>(self, acc_S);
-      if constexpr (kNeedsDs) streamed_vdo_.wait(), start_scores<lse_delta::kDelta>(self, acc_dP);
+      if constexpr (kNeedsDs) pipelines_.streamed_vdo.wait(), start_scores<lse_delta::kDelta>(self, acc_dP);
       self.ping_pong.signal_next();
 
-      const auto bias = pipeline_bias_.take(self.warp);
+      const auto bias = pipelines_.bias.take(self.warp);
       wait_for_mma<kNeedsDs>(acc_S);
-      if (last) stationary_qk_.release();
+      if (last) pipelines_.stationary_qk.release();
       Scores raw_S;
       if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
       softmax_grad.recompute_P(acc_S, lse, tile.mask, self.large_scores, bias);
@@ -436,10 +277,10 @@ class BackwardSm90 {
       if constexpr (kNeedsDs) {
         wait_for_mma<0>(acc_dP);
         const auto delta = read(tile, lse_delta::kDelta);
-        if (last) stationary_vdo_.release();
-        if constexpr (!kComputesDv) streamed_vdo_.release();
+        if (last) pipelines_.stationary_vdo.release();
+        if constexpr (!kComputesDv) pipelines_.streamed_vdo.release();
         if constexpr (kIsShiftPass) {
-          streamed_qk_.release();
+          pipelines_.streamed_qk.release();
           tile.dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, delta);
           continue;
         }
@@ -449,9 +290,9 @@ class BackwardSm90 {
         fence_operand(dS);
       } else {
         ptx::fence_async_proxy_as_warp();  // For the reads of the LSE.
-        streamed_qk_.release();
+        pipelines_.streamed_qk.release();
         softmax_grad.drop(acc_S);
-        streamed_vdo_.wait();
+        pipelines_.streamed_vdo.wait();
       }
       if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
       if constexpr (kLacksRegisters) compute_now(P), compute_now(dS);
@@ -461,20 +302,14 @@ class BackwardSm90 {
       if constexpr (kComputesDv) start_mma(tile.acc_dV, P, streamed_vdo, true);
       if constexpr (kComputesDqk) start_mma(tile.acc_dQK, dS, streamed_qk, true);
       self.ping_pong.signal_next();
-      if constexpr (kComputesDv) wait_for_mma<kComputesDqk>(tile.acc_dV), streamed_vdo_.release();
-      if constexpr (kComputesDqk) wait_for_mma<0>(tile.acc_dQK), streamed_qk_.release();
+      if constexpr (kComputesDv) wait_for_mma<kComputesDqk>(tile.acc_dV), pipelines_.streamed_vdo.release();
+      if constexpr (kComputesDqk) wait_for_mma<0>(tile.acc_dQK), pipelines_.streamed_qk.release();
     }
   }
 
-  const Params& params_;
   const BackwardJob& job_;
-  Storage& shared_;
-  TileScheduler scheduler_;
-  Pipeline<StationaryQkTile, kConfig.stationary_qk_stages> stationary_qk_;
-  Pipeline<StationaryVdoTile, 1> stationary_vdo_;
-  Pipeline<StreamedQkTile, kConfig.kStreamedQkStages> streamed_qk_;
-  Pipeline<StreamedVdoTile, kConfig.streamed_vdo_stages> streamed_vdo_;
-  Biases pipeline_bias_;
+  typename Pipelines::Storage& shared_;
+  Pipelines pipelines_;
 };
 
 }  // namespace fmha

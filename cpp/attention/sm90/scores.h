@@ -12,8 +12,7 @@
 
 namespace fmha {
 
-// A tile is 128 queries. Its steps are the chunk's blocks of keys or, for a bias, one
-// block of each of many examples.
+// A tile is 128 queries. Its steps are the chunk's blocks of keys or, for a bias, one block of each example.
 template <Sm90ScoresConfig kConfig>
 class ScoresSm90 {
   static constexpr DType kType = kConfig.dtype;
@@ -59,7 +58,8 @@ class ScoresSm90 {
         [&] { self.for_each_tile([&] { self.produce(); }); },
         [&](int warp) {
           const PingPong<kConfig.kConsumers> ping_pong(floor_div(warp, kWarpgroupWarps));
-          self.for_each_tile([&] { self.consume(warp, ping_pong); });
+          const bool large_scores = has_large_scores(params.job);
+          self.for_each_tile([&] { self.consume(warp, ping_pong, large_scores); });
           wait_for_staging();
         });
   }
@@ -171,10 +171,9 @@ class ScoresSm90 {
     KeyBiases<Frag> key_biases;
   };
 
-  FMHA_DEVICE void consume(int warp, PingPong<kConfig.kConsumers> ping_pong) {
+  FMHA_DEVICE void consume(int warp, PingPong<kConfig.kConsumers> ping_pong, bool large_scores) {
     const int consumer = floor_div(warp, kWarpgroupWarps),
               first_row = work_.tile * kRows + warp * fragment::kWarpRows;
-    const bool large_scores = has_large_scores(job_);
     const auto fragment_of = [&](int batch) { return Frag{job_.extras, batch, work_.head, first_row}; };
     const auto load = [&](int batch, Block block) {
       OwnLoads own{.key_biases{fragment_of(batch), block}};

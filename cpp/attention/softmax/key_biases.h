@@ -44,7 +44,7 @@ class KeyBiases {
   }
   FMHA_DEVICE KeyBiases(const Frag& frag, Block block) : KeyBiases(frag) { load(frag, block); }
 
-  // For a warp that runs ahead of those that load the block. Nothing hides their load of a tile's first.
+  // For a warp that runs ahead of those that load the block. No GEMM hides the load of a tile's first block.
   FMHA_DEVICE void prefetch(const Frag& frag, Block block) const {
     static_assert(!kByRow);
     for_each([&]<int kIndex>() {

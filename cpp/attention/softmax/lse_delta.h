@@ -49,19 +49,13 @@ struct alignas(16) ColumnLseDelta {
     return scratch.lse_delta_of(batch, head) + first_query * lse_delta::kPerQuery;
   }
 
-  struct Loaded {
-    Vector<float, 4> fours[kColumns / 16];
-
-    FMHA_DEVICE float operator()(int, int slot) const { return fours[slot / 4].x[slot % 4]; }
-  };
-
-  FMHA_DEVICE Loaded read(lse_delta::Kind kind) const {
+  FMHA_DEVICE auto read(lse_delta::Kind kind) const {
     const float* first = values + lse_delta::offset(kind, fragment::column(ptx::lane(), 0));
-    Loaded own;
+    Vector<float, 4> fours[kColumns / 16];
 #pragma unroll
     for (int i = 0; i < kColumns / 16; ++i)
-      own.fours[i] = *reinterpret_cast<const Vector<float, 4>*>(first + i * 16 * lse_delta::kPerQuery);
-    return own;
+      fours[i] = *reinterpret_cast<const Vector<float, 4>*>(first + i * 16 * lse_delta::kPerQuery);
+    return [fours](int, int slot) { return fours[slot / 4].x[slot % 4]; };
   }
 };
 

@@ -44,6 +44,7 @@ FMHA_DEVICE void sync_block() { standin::meet_block(); }
 // Kernels run one after another here.
 FMHA_DEVICE void let_next_kernel_start() {}
 FMHA_DEVICE void wait_for_previous_kernel() {}
+FMHA_DEVICE void sleep(u32) {}
 FMHA_DEVICE void wait_for_count(const u32* counter, u32 least) {
   if (*counter < least) __builtin_trap();  // No other kernel runs that could raise it.
 }

@@ -27,6 +27,7 @@ struct TiledKernel {
   bool takes_addends = false;
   int resident = 1;  // As in Placement.
   bool takes_several_examples = false;
+  bool may_persist = false;  // It has slices, but its thread blocks go round-robin through any that are left.
   int scheduled_slices = 1;  // Of a persistent kernel, whose schedule has a tile for each.
 };
 

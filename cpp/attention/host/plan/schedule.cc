@@ -40,8 +40,10 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
     schedule.closing_section =
         clamp(ceil_div(3 * device.multiprocessors, grid.tiles), schedule.section, widest);
   }
-  const i64 blocks =
-      tiled.slices ? i64(schedule.size()) * tiled.slices : std::min(schedule.size(), device.multiprocessors);
+  // Equal tiles need no balancing, and a persistent block overlaps one tile's stores with the next's loads.
+  const bool persists = !tiled.slices || (tiled.may_persist && !uneven);
+  const i64 tiles = i64(schedule.size()) * std::max(tiled.slices, 1),
+            blocks = persists ? std::min<i64>(tiles, device.multiprocessors) : tiles;
   return {instantiate(tiled.kernel, choice.target, blocks, tiled.threads, tiled.shared_bytes,
                       {.resident = tiled.resident, .start = family_of(choice).start}),
           tiled.stationary_rows, tiled.block_rows, schedule,

@@ -99,7 +99,8 @@ TiledKernel scores_kernel(const AttentionProblem& problem, Pass pass) {
           .block_rows = config.kRows,
           .slices = pass.sums_bias ? ceil_div(problem.keys, config.kRows) : 1,
           .threads = sm90::threads(config.kConsumers),
-          .shared_bytes = config.shared_bytes()};
+          .shared_bytes = config.shared_bytes(),
+          .may_persist = pass.sums_bias};
 }
 
 TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {

@@ -168,9 +168,6 @@ BackwardPlan plan_passes(const AttentionProblem& problem, const Device& device, 
     ScheduledKernel scheduled = schedule_kernel(tiled, grid, device, choice);
     scheduled.block_mask = block_mask;
     if (tiled.dq_accum.counts_tiles) scheduled.kernel.blocks = blocks_beside_finish(problem, scheduled);
-    // Equal tiles need no balancing, and a tile's loads then overlap the previous one's additions.
-    if (pass.sums_bias && grid.longest == TileGrid::Longest::kAllEqual)
-      scheduled.kernel.blocks = least(scheduled.kernel.blocks, device.multiprocessors);
     plan.has_addends |= tiled.takes_addends;
     plan.passes.push_back({pass, scheduled});
     const int padded = round_up(problem.queries, by_keys ? tiled.block_rows : tiled.stationary_rows);
