@@ -34,9 +34,9 @@ ScheduledKernel schedule_kernel(const TiledKernel& tiled, const TileGrid& grid, 
     schedule.section = int(std::min<i64>(fit, grid.heads * grid.batches));
     // Tiles average half the longest, so two waves of them outlast it, and a third leaves short ones to fill
     // gaps. But overflowing L2 costs more than a ragged end, unless one wave overflows it anyway.
-    // A ranked tile may be many times the average, and shares its data with few others anyway.
+    // A ranked tile may be many times the average, and shares its data with few others, so it gets two.
     const int widest =
-        std::max(2 * schedule.section, (grid.ranked ? 3 : 1) * device.multiprocessors / grid.tiles);
+        std::max(2 * schedule.section, (grid.ranked ? 2 : 1) * device.multiprocessors / grid.tiles);
     schedule.closing_section =
         clamp(ceil_div(3 * device.multiprocessors, grid.tiles), schedule.section, widest);
   }
