@@ -31,7 +31,7 @@ class Probe {
     const int thread = ptx::block_index() * kThreads + ptx::thread_index();
     Probe probe(params.inputs[thread], params.results + thread);
     ptx::let_next_kernel_start(), ptx::wait_for_previous_kernel();  // Alone, a kernel passes both.
-    ptx::wait_for_count(params.results->x, 0);
+    ptx::sleep(1), ptx::wait_for_count(params.results->x, 0);
     probe.threads();
     probe.math();
     probe.memory();
