@@ -62,4 +62,11 @@ struct PagedRows {
   FMHA_DEVICE i64 stride() const { return pool.stride(); }
 };
 
+// A warp prefetches `count` values, from `first` on, of a row of `size`.
+template <class T>
+FMHA_DEVICE void prefetch_run(const T* row, int size, int first, int count) {
+  const int own = ptx::lane() * 8;
+  if (own < count) ptx::prefetch(row + least(first + own, size - 1));
+}
+
 }  // namespace fmha

@@ -14,6 +14,10 @@ struct SharedView {
 
   static FMHA_DEVICE SharedView at(const char* bytes) { return {ptx::address_over_16(bytes)}; }
 
+  // With an address that the compiler cannot see. Otherwise it keeps every descriptor of a tile that a loop
+  // reuses in registers, and spills.
+  FMHA_DEVICE SharedView opaque() const { return {u32(ptx::uniform(address_over_16))}; }
+
   // `first` is a multiple of the view's width, which is a power of two.
   FMHA_DEVICE SharedView from_column(int first) const {
     return {address_over_16 + swizzle::offset(kTileRows, 0, first) / 16};

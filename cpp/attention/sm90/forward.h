@@ -132,11 +132,10 @@ class ForwardSm90 {
         fence_operand(Q);
       }
     };
-    // An address that the compiler cannot see, or it keeps all of a wide Q's descriptors in registers.
     decltype(QueryTile{}.view()) Q_view;
     const auto locate_Q = [&] {
       Q_view = pipeline_q.current().view();
-      if constexpr (kKeyChunks > 1) Q_view = {u32(ptx::uniform(Q_view.address_over_16))};
+      if constexpr (kKeyChunks > 1) Q_view = Q_view.opaque();
     };
     const auto start_QK = [&](const KeyTile& keys, int chunk) {
       if constexpr (kConfig.queries_in_registers) {

@@ -122,10 +122,9 @@ class TangentSm90 {
     typename Softmax::Output acc_O{}, acc_dO{};
     decltype(QueryTile{}.view()) Q_views[1 + kHasDq];
 
-    // An address that the compiler cannot see, or it keeps each step's descriptor in registers, and spills.
     const auto locate_Q = [&] {
       if constexpr (!kConfig.queries_in_registers) {
-        const u32 first = ptx::uniform(pipeline_q.current().of[0].view().address_over_16);
+        const u32 first = pipeline_q.current().of[0].view().opaque().address_over_16;
 #pragma unroll
         for (int i = 0; i <= kHasDq; ++i) Q_views[i] = {first + i * QueryTile::kBytes / 16};
       }

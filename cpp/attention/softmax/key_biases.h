@@ -48,9 +48,8 @@ class KeyBiases {
   FMHA_DEVICE void prefetch(const Frag& frag, Block block) const {
     static_assert(!kByRow);
     for_each([&]<int kIndex>() {
-      const int own = ptx::lane() * 8, key = least(block.index * Frag::kColumns + own, frag.columns() - 1);
-      if (own < Frag::kColumns)
-        ptx::prefetch(static_cast<const Element<kBias.of[kIndex].dtype>*>(rows_[kIndex]) + key);
+      prefetch_run(static_cast<const Element<kBias.of[kIndex].dtype>*>(rows_[kIndex]), frag.columns(),
+                   block.index * Frag::kColumns, Frag::kColumns);
     });
   }
 

@@ -38,10 +38,8 @@ FMHA_DEVICE void apply_segments(u32 (&visible)[2], const Frag& frag, int first_c
 // For a warp that runs ahead of those that mask the block, for so many rows.
 template <class Frag>
 FMHA_DEVICE void prefetch_segments(const Frag& frag, int rows, Block block) {
-  const int own = ptx::lane() * 8;
-  if (own < rows) ptx::prefetch(frag.row_segments() + least(frag.first_row + own, frag.rows() - 1));
-  if (own < Frag::kColumns)
-    ptx::prefetch(frag.column_segments() + least(block.index * Frag::kColumns + own, frag.columns() - 1));
+  prefetch_run(frag.row_segments(), frag.rows(), frag.first_row, rows);
+  prefetch_run(frag.column_segments(), frag.columns(), block.index * Frag::kColumns, Frag::kColumns);
 }
 
 // The masks that the block mask summarises. `visible` has a bit for each of a lane's slots, in up to 128
