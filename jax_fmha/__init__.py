@@ -11,7 +11,7 @@ from jax_fmha._quantized.formats.decode import dequantize
 from jax_fmha._quantized.formats.quantize import quantize
 from jax_fmha._quantized.io.bitsandbytes import from_bitsandbytes
 from jax_fmha._quantized.io.state_dict import from_state_dict, to_state_dict
-from jax_fmha._quantized.matmul.api import quantized_matmul
+from jax_fmha._quantized.matmul.api import quantized_matmul, quantized_ragged_dot
 from jax_fmha._quantized.weight import QuantizedWeight
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "qkv_attention",
     "quantize",
     "quantized_matmul",
+    "quantized_ragged_dot",
     "ring_attention",
     "to_state_dict",
 ]

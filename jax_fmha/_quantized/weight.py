@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,26 @@ from jax.typing import ArrayLike
 from jax_fmha._core.eager import one_program
 from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized import checks
-from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
+from jax_fmha._quantized.formats.minifloat import NAN_BYTE
+from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE, format_of
 from jax_fmha._quantized.io import flat_blocks
 from jax_fmha._quantized.layout import Layout
 
-ARRAY_FIELDS = ("codes", "scales", "offsets", "table")
+
+class Stored(NamedTuple):
+    """The arrays that give a weight's stored rows. All but the first two may be None."""
+
+    codes: Any
+    scales: Any
+    offsets: Any = None
+    table: Any = None
+    zero_points: Any = None
+    output_scales: Any = None
+
+
+ARRAY_FIELDS = (*Stored._fields, "input_order")
+# These have a column for each output.
+MATRIX_FIELDS = ("codes", "scales", "offsets", "zero_points", "output_scales")
 
 
 @jax.tree_util.register_dataclass
@@ -31,9 +46,14 @@ class QuantizedWeight:
 
     Attributes:
         codes: uint8 `[..., layout.rows, layout.width]`.
-        scales: float16, bfloat16 or float32 `[..., layout.blocks, layout.width]`.
+        scales: float16, bfloat16 or float32 `[..., layout.blocks, layout.width]`. For "mxfp4" and "nvfp4"
+            they are 8-bit floats, as uint8.
         offsets: like `scales` for "uint8" and "uint4", else None.
-        table: float32 `[..., 256]` or `[..., 16]`, or None for the integer formats.
+        table: float32 `[..., 256]` or `[..., 16]`, or None if the codes are integers or floats.
+        zero_points: uint8, shaped like `scales`, or None. An imported "int8" or "int4" weight may have them.
+        output_scales: float32 `[..., 1, layout.width]` for "nvfp4", else None.
+        input_order: int32 `[..., in]`, the input that each stored row belongs to, or None if they are in
+            order. A weight that was imported with "act-order" has it.
         layout: the sizes, which are static.
         format: the format's name, or "table" for a table of the user's own.
         dtype: that of the weight that was quantized, and `dequantize`'s default.
@@ -46,6 +66,9 @@ class QuantizedWeight:
     layout: Layout = dataclasses.field(metadata={"static": True})
     format: str = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    # Fields of `_ExtendedWeight`.
+    zero_points = output_scales = input_order = cast(Array | None, None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -102,23 +125,31 @@ class QuantizedWeight:
 
     def check(self, name: str = "weight") -> None:
         """Raises ValueError or TypeError if the arrays do not fit the layout. The error calls it `name`."""
-        layout, named = self.layout, FORMATS.get(self.format)
-        if named is None and self.format != OWN_TABLE:
-            allowed = ", ".join([*FORMATS, OWN_TABLE])
-            raise ValueError(f"{name}.format must be one of {allowed}, but got {self.format!r}")
-        if named and named.bits != layout.bits:
-            raise ValueError(f"{name}.layout must have {named.bits} bits for {self.format}, but got {layout}")
+        layout = self.layout
+        if self.format not in (allowed := [*FORMATS, OWN_TABLE]):
+            raise ValueError(f"{name}.format must be one of {', '.join(allowed)}, but got {self.format!r}")
+        format = format_of(self.format, layout.bits)
+        if format.bits != layout.bits:
+            raise ValueError(
+                f"{name}.layout must have {format.bits} bits for {self.format}, but got {layout}"
+            )
         per_block = (layout.blocks, layout.width)
+        scale_dtypes = checks.FLOAT_DTYPES if format.scale_floats is None else ("uint8",)
         self._check_array(f"{name}.codes", self.codes, (layout.rows, layout.width), ("uint8",))
-        self._check_array(f"{name}.scales", self.scales, per_block, checks.FLOAT_DTYPES)
-        if named and named.has_offsets:
-            self._check_array(f"{name}.offsets", self.offsets, per_block, (self.scales.dtype.name,))
-        else:
-            self._check_absent(f"{name}.offsets", self.offsets)
-        if named and named.table is None:
-            self._check_absent(f"{name}.table", self.table)
-        else:
-            self._check_array(f"{name}.table", self.table, (2**layout.bits,), ("float32",))
+        self._check_array(f"{name}.scales", self.scales, per_block, scale_dtypes)
+        optional = ("input_order", "zero_points") if format.takes_zero_points else ("input_order",)
+        for field, shape, dtype in (
+            ("offsets", per_block, self.scales.dtype.name),
+            ("table", (2**layout.bits,), "float32"),
+            ("zero_points", per_block, "uint8"),
+            ("output_scales", (1, layout.width), "float32"),
+            ("input_order", (layout.inputs,), "int32"),
+        ):
+            x = getattr(self, field)
+            if field in format.arrays or (field in optional and x is not None):
+                self._check_array(f"{name}.{field}", x, shape, (dtype,))
+            elif x is not None:
+                raise ValueError(f"{name}.{field} must be None for {self.format}, but got {type(x).__name__}")
 
     def _check_array(self, name: str, x: Any, own_shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         if not hasattr(x, "shape") or not hasattr(x, "dtype"):
@@ -128,9 +159,33 @@ class QuantizedWeight:
         if x.shape != (shape := (*self.shape[:-2], *own_shape)):
             raise ValueError(f"{name} must have shape {shape} for {self.layout}, but got {x.shape}")
 
-    def _check_absent(self, name: str, x: Any) -> None:
-        if x is not None:
-            raise ValueError(f"{name} must be None for {self.format}, but got {type(x).__name__}")
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ExtendedWeight(QuantizedWeight):
+    """A weight with one of the rarer arrays. Other weights have no such children, since even a None is part
+    of the structure that Orbax and `jax.export` store and compare."""
+
+    zero_points: Array | None = None
+    output_scales: Array | None = None
+    input_order: Array | None = None
+
+
+def make_weight(layout: Layout, format: str, dtype: np.dtype, **arrays: Any) -> QuantizedWeight:
+    """From any of `ARRAY_FIELDS`."""
+    usual = [arrays.pop(field, None) for field in ARRAY_FIELDS[:4]]
+    rarer = {field: x for field, x in arrays.items() if x is not None}
+    kind: Any = _ExtendedWeight if rarer else QuantizedWeight
+    return kind(*usual, layout, format, dtype, **rarer)
+
+
+def arrays_of(weight: QuantizedWeight) -> dict[str, Any]:
+    """Those of `ARRAY_FIELDS` that it has."""
+    return {field: x for field in ARRAY_FIELDS if (x := getattr(weight, field)) is not None}
+
+
+def stored_of(weight: QuantizedWeight) -> Stored:
+    return Stored(*(getattr(weight, field) for field in Stored._fields))
 
 
 def _traits(weight: QuantizedWeight) -> dict[str, Any]:
@@ -142,7 +197,11 @@ def _traits(weight: QuantizedWeight) -> dict[str, Any]:
         "skew": weight.layout.skew,
         "dtype": weight.dtype,
         "dtype of scales": weight.scales.dtype,
+        "arrays": list(arrays_of(weight)),
     }
+
+
+_COMMON_FIELDS = ("table", "input_order")  # To all outputs.
 
 
 def _check_alike(weights: list[QuantizedWeight]) -> None:
@@ -156,11 +215,13 @@ def _check_alike(weights: list[QuantizedWeight]) -> None:
                     f"weights[{i}] must have the {trait} of weights[0], {expected}, but got {own}; "
                     "quantize them alike, or multiply by each in turn"
                 )
-        tables: Any = weight.table, first.table
-        if not any(isinstance(x, jax.core.Tracer | None) for x in tables) and not np.array_equal(*tables):
-            raise ValueError(
-                f"weights[{i}] must have the table of weights[0], but has another; multiply by each in turn"
-            )
+        for field in _COMMON_FIELDS:
+            both = getattr(weight, field), getattr(first, field)
+            if not any(isinstance(x, jax.core.Tracer | None) for x in both) and not np.array_equal(*both):
+                raise ValueError(
+                    f"weights[{i}] must have the {field} of weights[0], but has another; "
+                    "multiply by each in turn"
+                )
         layout = weight.layout
         if i < len(weights) - 1 and layout.outputs * layout.skew % layout.block_size:
             raise ValueError(
@@ -180,18 +241,17 @@ def _concatenate(weights: list[QuantizedWeight]) -> QuantizedWeight:
         padding = jnp.zeros_like(parts[0], shape=(*parts[0].shape[:-1], layout.width - layout.outputs))
         return jnp.concatenate([*parts, padding], -1)
 
-    def scales_of(weight: QuantizedWeight) -> Array:
-        if weight.table is None:
-            return weight.scales
-        return jnp.where(jnp.all(weight.table == first.table, -1)[..., None, None], weight.scales, np.nan)
+    def matrix(weight: QuantizedWeight, field: str) -> Array:
+        x = getattr(weight, field)
+        for common in _COMMON_FIELDS if field == "scales" else ():
+            if (own := getattr(weight, common)) is not None:
+                agrees = jnp.all(own == getattr(first, common), -1)[..., None, None]
+                x = jnp.where(agrees, x, NAN_BYTE if x.dtype == np.uint8 else np.nan)
+        return x
 
-    return dataclasses.replace(
-        first,
-        codes=joined([x.codes for x in weights]),
-        scales=joined([scales_of(x) for x in weights]),
-        offsets=None if first.offsets is None else joined([x.offsets for x in weights]),
-        layout=layout,
-    )
+    fields = [field for field in arrays_of(first) if field in MATRIX_FIELDS]
+    matrices: dict[str, Any] = {field: joined([matrix(x, field) for x in weights]) for field in fields}
+    return dataclasses.replace(first, **matrices, layout=layout)
 
 
 def _static_bytes(static: tuple[Layout, str, np.dtype]) -> bytes:
@@ -205,12 +265,13 @@ def _static_fields(stored: bytes) -> tuple[Layout, str, np.dtype]:
 
 
 # So that an exported program can take one.
-jax.export.register_pytree_node_serialization(
-    QuantizedWeight,
-    serialized_name="jax_fmha.QuantizedWeight",
-    serialize_auxdata=_static_bytes,
-    deserialize_auxdata=_static_fields,
-)
+for _kind in (QuantizedWeight, _ExtendedWeight):
+    jax.export.register_pytree_node_serialization(
+        _kind,
+        serialized_name=f"jax_fmha.{_kind.__name__.lstrip('_')}",
+        serialize_auxdata=_static_bytes,
+        deserialize_auxdata=_static_fields,
+    )
 
 
 def _as_shard(name: str, x: QuantizedWeight) -> QuantizedWeight:
@@ -218,6 +279,11 @@ def _as_shard(name: str, x: QuantizedWeight) -> QuantizedWeight:
     own, whole = np.shape(x.codes)[-2:], (x.layout.rows, x.layout.width)
     if own == whole or len(own) < 2 or 0 in own or whole[0] % own[0] or whole[1] % own[1]:
         return x
+    if x.input_order is not None and own[0] != whole[0]:
+        raise ValueError(
+            f"{name} must not be sharded along its inputs in shard_map, since its input_order mixes the "
+            "shards; shard its outputs, or use Explicit or Auto axes"
+        )
     return dataclasses.replace(x, layout=x.layout.checked_shard(name, whole[0] // own[0], whole[1] // own[1]))
 
 

@@ -11,6 +11,7 @@ from jax_fmha import QuantizedWeight, dequantize, quantize
 from jax_fmha._quantized.formats.decode import decode
 from jax_fmha._quantized.formats.named import FORMATS
 from jax_fmha._quantized.layout import Layout
+from jax_fmha._quantized.weight import Stored
 from tests.support.arrays import normal
 from tests.support.compare import assert_same
 
@@ -169,9 +170,8 @@ def test_decode_takes_a_slab_and_broadcasts(skew):
         normal(layout.blocks, 40),
         normal(3, 16),
     )
-    slab = jax.jit(decode, static_argnums=4)(
-        codes[..., 27:], scales[None, :, 27:], None, tables[:, None], layout, 27
-    )
+    stored = Stored(codes[None, ..., 27:], scales[None, None, :, 27:], table=tables[:, None])
+    slab = jax.jit(decode, static_argnums=(1, 2))(stored, "table", layout, 27)
     for i, j in np.ndindex(3, 2):
         w = QuantizedWeight(codes[j], scales, None, tables[i], layout, "table", np.dtype("float32"))
         np.testing.assert_array_equal(np.asarray(slab)[i, j], by_definition(w)[:, 27:].astype(np.float32))

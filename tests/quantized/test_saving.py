@@ -81,9 +81,9 @@ def test_a_newer_version_is_refused(reload, weights):
     state_dict = to_state_dict({"w": weights["nf4"]})
     description = json.loads(np.asarray(state_dict["w.jax_fmha_quantization"]).tobytes())
     assert description["version"] == 1
-    state_dict["w.jax_fmha_quantization"] = jnp.frombuffer(json.dumps({"version": 2}).encode(), np.uint8)
+    state_dict["w.jax_fmha_quantization"] = jnp.frombuffer(json.dumps({"version": 3}).encode(), np.uint8)
     with pytest.raises(
-        ValueError, match=r"w.jax_fmha_quantization has format version 2, .* up to 1; upgrade"
+        ValueError, match=r"w.jax_fmha_quantization has format version 3, .* up to 2; upgrade"
     ):
         from_state_dict(reload(state_dict))
 

@@ -70,7 +70,10 @@ def test_bad_index(index, error, message):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_concatenation_in_each_format(format):
-    weights = [weight(2, 33, outputs, format=format) for outputs in (5, 0, 8)]
+    weights = [
+        weight(2, 33, outputs, format=format, block_size=FORMATS[format].block_size or 16)
+        for outputs in (5, 0, 8)
+    ]
     assert_joined(concatenate(weights), weights)
 
 

@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 from jax_fmha._core.eager import one_program
 from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized import checks
+from jax_fmha._quantized.formats.named import format_of
 from jax_fmha._quantized.layout import Layout, unpack
-from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
+from jax_fmha._quantized.weight import QuantizedWeight, Stored, checked_weight, stored_of
 
 
 def _with_rank(x: Array, rank: int) -> Array:
@@ -36,35 +37,41 @@ def for_each_input(per_block: Array, layout: Layout, first_output: int | Array =
     return _look_up(per_block, _with_rank(rows, per_block.ndim), axis=-2)
 
 
-def decode(
-    codes: Array,
-    scales: Array,
-    offsets: Array | None,
-    table: Array | None,
-    layout: Layout,
-    first_output: int | Array = 0,
-) -> Array:
+def as_floats(bits: Array, floats: np.ndarray | None) -> Array:
+    """The values of small floats, if that is what the array holds."""
+    if floats is None:
+        return bits
+    return _look_up(_with_rank(jnp.asarray(floats), bits.ndim), bits.astype(np.int32), axis=-1)
+
+
+def decode(stored: Stored, format_name: str, layout: Layout, first_output: int | Array = 0) -> Array:
     """float32 `[..., in, columns]` from the columns of the stored arrays that start at `first_output`.
 
-    The operands' leading dims broadcast against each other. XLA fuses all of this into one pass.
+    The arrays have equally many leading dims, which broadcast. XLA fuses all of this into one pass.
     """
-    rank = max(codes.ndim, scales.ndim, 0 if offsets is None else offsets.ndim)
-    rank = rank if table is None else max(rank, table.ndim + 1)
-    codes = _with_rank(unpack(jnp.asarray(codes), layout.bits, layout.inputs), rank)
-    if table is not None:
-        values = _look_up(_with_rank(table[..., None, :], rank), codes.astype(np.int32), axis=-1)
+    format = format_of(format_name, layout.bits)
+    spread = functools.partial(for_each_input, layout=layout, first_output=first_output)
+    codes = unpack(jnp.asarray(stored.codes), layout.bits, layout.inputs)
+    if stored.table is not None:
+        values = _look_up(stored.table[..., None, :], codes.astype(np.int32), axis=-1)
     else:
-        values = codes.astype(np.float32) - (2 ** (layout.bits - 1) if offsets is None else 0)
-    values *= for_each_input(_with_rank(scales, rank), layout, first_output)
-    if offsets is not None:
-        values += for_each_input(_with_rank(offsets, rank), layout, first_output)
+        values = as_floats(codes, format.floats).astype(np.float32)
+    if format.takes_zero_points:
+        values -= 2 ** (layout.bits - 1) if stored.zero_points is None else spread(stored.zero_points)
+    values *= spread(as_floats(stored.scales, format.scale_floats))
+    if stored.output_scales is not None:
+        values *= stored.output_scales
+    if stored.offsets is not None:
+        values += spread(stored.offsets)
     return values
 
 
 @one_program("dtype")
 def _dequantize(weight: QuantizedWeight, dtype: np.dtype) -> Array:
-    values = decode(weight.codes, weight.scales, weight.offsets, weight.table, weight.layout)
-    return values[..., : weight.layout.outputs].astype(dtype)
+    values = decode(stored_of(weight), weight.format, weight.layout)[..., : weight.layout.outputs]
+    if weight.input_order is not None:
+        values = _look_up(values, jnp.argsort(weight.input_order)[..., None], axis=-2)
+    return values.astype(dtype)
 
 
 def dequantize(weight: QuantizedWeight, dtype: DTypeLike | None = None) -> Array:

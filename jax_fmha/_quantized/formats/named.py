@@ -4,20 +4,30 @@ import dataclasses
 
 import numpy as np
 
+from jax_fmha._quantized.formats.minifloat import E2M1, E4M3, E8M0
+
 OWN_TABLE = "table"
 BITS_OF_TABLE_SIZE = {256: 8, 16: 4}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Format:
-    """With a table, a weight is `table[code] * scale`.
+    """A code stands for a *level*, and a weight is `level * scale`, plus its offset if it has one.
 
-    Without one it is `code * scale + offset`, or, with no offsets, `(code - 2**(bits - 1)) * scale`.
+    The level is the code's entry in `floats` or in the weight's table. Otherwise it is the code itself, less
+    its zero point if the format has no offsets. That is `2**(bits - 1)`, unless the weight stores its own.
     """
 
     bits: int
-    table: np.ndarray | None = None
-    has_offsets: bool = False
+    arrays: tuple[str, ...] = ()  # That each weight has, beside its codes and scales.
+    table: np.ndarray | None = None  # That `quantize` gives a weight.
+    floats: np.ndarray | None = None  # The value of each code, if codes are floats.
+    scale_floats: np.ndarray | None = None  # The value of each byte, if scales are 8-bit floats.
+    block_size: int | None = None  # If a standard fixes it.
+
+    @property
+    def takes_zero_points(self) -> bool:
+        return not self.arrays and self.floats is None
 
 
 def _dynamic8() -> np.ndarray:
@@ -51,11 +61,18 @@ _NF4 = np.array(
 )  # fmt: skip
 
 FORMATS = {
-    "dynamic8": Format(8, _dynamic8()),
-    "nf4": Format(4, _NF4),
-    "fp4": Format(4, _fp4()),
+    "dynamic8": Format(8, ("table",), _dynamic8()),
+    "nf4": Format(4, ("table",), _NF4),
+    "fp4": Format(4, ("table",), _fp4()),
     "int8": Format(8),
     "int4": Format(4),
-    "uint8": Format(8, has_offsets=True),
-    "uint4": Format(4, has_offsets=True),
+    "uint8": Format(8, ("offsets",)),
+    "uint4": Format(4, ("offsets",)),
+    "fp8": Format(8, floats=E4M3),
+    "mxfp4": Format(4, floats=E2M1, scale_floats=E8M0, block_size=32),
+    "nvfp4": Format(4, ("output_scales",), floats=E2M1, scale_floats=E4M3, block_size=16),
 }
+
+
+def format_of(name: str, bits: int) -> Format:
+    return Format(bits, ("table",)) if name == OWN_TABLE else FORMATS[name]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,16 @@ from jax.typing import ArrayLike
 from jax_fmha._core.eager import one_program
 from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized import checks
-from jax_fmha._quantized.formats.decode import for_each_input
-from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE
+from jax_fmha._quantized.formats import minifloat
+from jax_fmha._quantized.formats.decode import as_floats, for_each_input
+from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE, Format, format_of
 from jax_fmha._quantized.layout import MIN_BLOCK_SIZE, Layout, pack
-from jax_fmha._quantized.weight import QuantizedWeight
+from jax_fmha._quantized.weight import QuantizedWeight, make_weight
 
 FormatLike = str | ArrayLike | Sequence[float]
+BlockSize = int | Literal["auto"] | None
+
+_USUAL_BLOCK_SIZE = 64
 
 # Encoding one slab of outputs at a time bounds the float32 temporaries, whatever XLA fuses.
 _MAX_SLABS = 64
@@ -41,11 +45,16 @@ def _block_ranges(values: Array, layout: Layout) -> tuple[Array, Array]:
     return jnp.where(finite, blocks.min(-2), np.nan), jnp.where(finite, blocks.max(-2), np.nan)
 
 
-def _quotient(a: Array, b: Array | int) -> Array:
+def _quotient(a: Array, b: Array | float) -> Array:
     """`a / b`, exact if the quotient has a short mantissa. XLA's division can be off by an ulp."""
     rough = a / b
     short = lax.reduce_precision(rough, exponent_bits=8, mantissa_bits=10)
     return jnp.where(short * b == a, short, rough)
+
+
+def _block_peaks(values: Array, layout: Layout) -> Array:
+    low, high = _block_ranges(values, layout)
+    return jnp.maximum(jnp.abs(low), jnp.abs(high))
 
 
 def _rounded_up(x: Array, dtype: np.dtype) -> Array:
@@ -61,9 +70,8 @@ def _in_steps(values: Array, scales: Array, layout: Layout) -> Array:
 
 
 def _encode_with_table(values: Array, table: Array, layout: Layout, scale_dtype: np.dtype) -> _Encoded:
-    low, high = _block_ranges(values, layout)
     peak = jnp.where(jnp.isfinite(table).all(), jnp.abs(table).max(), np.nan)
-    scales = _quotient(jnp.maximum(jnp.abs(low), jnp.abs(high)), peak).astype(scale_dtype)
+    scales = _quotient(_block_peaks(values, layout), peak).astype(scale_dtype)
     order = jnp.argsort(table)
     halves = table[order] / 2
     ranks = jnp.searchsorted(halves[:-1] + halves[1:], _in_steps(values, scales, layout))
@@ -93,14 +101,44 @@ def _encode_with_offsets(values: Array, layout: Layout, weight_dtype: np.dtype) 
     return _Encoded(jnp.where(overflows, codes - 1, codes).astype(np.uint8), scales, offsets)
 
 
+def _encode_floats(values: Array, layout: Layout, format: Format, tensor_scale: Array | None) -> _Encoded:
+    assert format.floats is not None
+    peaks, top = _block_peaks(values, layout), minifloat.largest(format.floats)
+    if format.scale_floats is None:
+        scales = _quotient(peaks, top)
+    else:
+        if tensor_scale is None:
+            # By the MX standard, the peak and the largest code get one exponent. The peak may saturate.
+            exponents = lax.bitcast_convert_type(peaks, np.int32) >> 23
+            scales = jnp.maximum(exponents - int(np.log2(top)), 0).astype(np.uint8)
+        else:
+            scales = minifloat.nearest(peaks / top / tensor_scale, format.scale_floats)
+        scales = jnp.where(jnp.isnan(peaks), minifloat.NAN_BYTE, scales)
+    steps = as_floats(scales, format.scale_floats) * (1 if tensor_scale is None else tensor_scale)
+    return _Encoded(minifloat.nearest(_in_steps(values, steps, layout), format.floats), scales)
+
+
+def _tensor_scale(weight: Array, format: Format) -> Array:
+    """`[..., 1, 1]`, which gives each weight's peak the largest code and the largest block scale."""
+    assert format.floats is not None and format.scale_floats is not None
+    top = minifloat.largest(format.floats) * minifloat.largest(format.scale_floats)
+    sizes = jnp.abs(weight)
+    peak = sizes.max((-2, -1), keepdims=True, initial=0, where=jnp.isfinite(sizes.astype(np.float32)))
+    return jnp.maximum(_quotient(peak.astype(np.float32), top), np.finfo(np.float32).tiny)
+
+
 @functools.partial(jax.jit, static_argnames=("layout", "format"))
-def _encode(slab: Array, table: Array | None, layout: Layout, format: str) -> _Encoded:
+def _encode(
+    slab: Array, table: Array | None, tensor_scale: Array | None, layout: Layout, format: str
+) -> _Encoded:
     values = slab.astype(np.float32)
     slab = values if slab.dtype == np.float64 else slab  # No scale is wider than float32.
     if table is not None:
         # A named table peaks at 1, so its scale is one of the weights and loses nothing in their dtype.
         encoded = _encode_with_table(values, table, layout, (values if format == OWN_TABLE else slab).dtype)
-    elif FORMATS[format].has_offsets:
+    elif FORMATS[format].floats is not None:
+        encoded = _encode_floats(values, layout, FORMATS[format], tensor_scale)
+    elif "offsets" in FORMATS[format].arrays:
         encoded = _encode_with_offsets(values, layout, slab.dtype)
     else:
         encoded = _encode_symmetric(values, layout)
@@ -112,7 +150,9 @@ def _quantize(weight: Array, table: Array | None, layout: Layout, format: str) -
     weight, table = lax.stop_gradient((weight, table))
     slabs = min(max(weight.size // _MIN_SLAB_VALUES, 1), _MAX_SLABS)
     columns = -(-layout.outputs // slabs)
-    encode = functools.partial(_encode, table=table, layout=layout, format=format)
+    named = format_of(format, layout.bits)
+    tensor_scale = _tensor_scale(weight, named) if "output_scales" in named.arrays else None
+    encode = functools.partial(_encode, table=table, tensor_scale=tensor_scale, layout=layout, format=format)
 
     def encode_slab(index: Array, stored: _Encoded) -> _Encoded:
         first = jnp.minimum(index * columns, layout.outputs - columns)  # The last slab may overlap.
@@ -131,7 +171,11 @@ def _quantize(weight: Array, table: Array | None, layout: Layout, format: str) -
         stored = lax.fori_loop(0, -(-layout.outputs // columns), encode_slab, stored)
     if table is not None:
         table = jnp.broadcast_to(table, (*weight.shape[:-2], table.size))
-    return QuantizedWeight(stored.codes, stored.scales, stored.offsets, table, layout, format, weight.dtype)
+    if tensor_scale is not None:  # Stored for each output, so that weights can be concatenated.
+        tensor_scale = jnp.broadcast_to(tensor_scale, (*weight.shape[:-2], 1, layout.width))
+    return make_weight(
+        layout, format, weight.dtype, **stored._asdict(), table=table, output_scales=tensor_scale
+    )
 
 
 def _read_format(format: Any) -> tuple[str, int, ArrayLike | None]:
@@ -142,8 +186,19 @@ def _read_format(format: Any) -> tuple[str, int, ArrayLike | None]:
     return OWN_TABLE, BITS_OF_TABLE_SIZE[table.size], table
 
 
+def _read_block_size(block_size: Any, format: str, bits: int, inputs: int) -> int | None:
+    fixed = format_of(format, bits).block_size
+    if isinstance(block_size, str) and block_size == "auto":
+        return fixed or _USUAL_BLOCK_SIZE
+    if block_size is not None:
+        block_size = checks.integer("block_size", block_size, least=min(MIN_BLOCK_SIZE, max(inputs, 1)))
+    if fixed and block_size != fixed:
+        raise ValueError(f'block_size must be {fixed} or "auto" for {format}, but got {block_size}')
+    return block_size
+
+
 def quantize(
-    weight: ArrayLike, format: FormatLike = "dynamic8", *, block_size: int | None = 64
+    weight: ArrayLike, format: FormatLike = "dynamic8", *, block_size: BlockSize = "auto"
 ) -> QuantizedWeight:
     """Rounds each value of a weight to the nearest one that the format has.
 
@@ -151,15 +206,15 @@ def quantize(
 
     Args:
         weight: floats `[..., in, out]`, as Flax stores a kernel. float64 is first rounded to float32.
-        format: "dynamic8", "nf4", "fp4", "int8", "int4", "uint8", "uint4", or a table of 256 or 16 values.
+        format: "dynamic8", "nf4", "fp4", "int8", "int4", "uint8", "uint4", "fp8", "mxfp4", "nvfp4", or a
+            table of 256 or 16 values.
         block_size: how many inputs of one output share a scale: 16 or more, or None for all of them.
+            "auto" is 64, but for "mxfp4" and "nvfp4", whose standards allow only 32 and 16.
     """
     weight = checks.float_array("weight", weight)
     if weight.ndim < 2:
         raise ValueError(f"weight must have shape [..., in, out], but got {weight.shape}")
     name, bits, table = _read_format(format)
     inputs, outputs = weight.shape[-2:]
-    if block_size is not None:
-        block_size = checks.integer("block_size", block_size, least=min(MIN_BLOCK_SIZE, max(inputs, 1)))
-    layout = Layout.blocked(inputs, outputs, bits, block_size)
+    layout = Layout.blocked(inputs, outputs, bits, _read_block_size(block_size, name, bits, inputs))
     return sharded_like(weight, functools.partial(_quantize, layout=layout, format=name), weight, table)

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 
 from jax_fmha._quantized import checks
+from jax_fmha._quantized.formats.named import format_of
 from jax_fmha._quantized.io.entries import Record, check_mapping, entry, join
 from jax_fmha._quantized.layout import Layout
-from jax_fmha._quantized.weight import ARRAY_FIELDS, QuantizedWeight
+from jax_fmha._quantized.weight import ARRAY_FIELDS, QuantizedWeight, arrays_of, make_weight
 
 # Raise it when the stored arrays or their description change meaning, and keep reading the older ones.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DESCRIPTION = "jax_fmha_quantization"
 # Flax's variables hold their array in `.value`, which is left out of the names.
 _BOX = jax.tree_util.GetAttrKey("value")
@@ -46,11 +47,17 @@ def _named_leaves(tree: Any) -> dict[str, Any]:
     return leaves
 
 
+def _least_version(weight: QuantizedWeight) -> int:
+    """So that earlier releases open all that they can."""
+    has_floats = format_of(weight.format, weight.layout.bits).floats is not None
+    return 2 if has_floats or arrays_of(weight).keys() - ARRAY_FIELDS[:4] else 1
+
+
 def _weight_entries(name: str, weight: QuantizedWeight) -> dict[str, Array]:
     weight.check()
-    arrays = {field: x for field in ARRAY_FIELDS if (x := getattr(weight, field)) is not None}
+    arrays = arrays_of(weight)
     description = {
-        "version": FORMAT_VERSION,
+        "version": _least_version(weight),
         "format": weight.format,
         "dtype": np.dtype(weight.dtype).name,
         "arrays": list(arrays),
@@ -82,13 +89,11 @@ def _read_weight(state_dict: Mapping[str, Any], name: str) -> QuantizedWeight:
             f"{description.key} has format version {description['version']}, but this release of jax_fmha "
             f"reads versions up to {FORMAT_VERSION}; upgrade jax_fmha"
         )
-    codes, scales, offsets, table = (
-        jnp.asarray(entry(state_dict, join(name, field))) if field in description["arrays"] else None
-        for field in ARRAY_FIELDS
-    )
+    fields = (field for field in ARRAY_FIELDS if field in description["arrays"])
+    arrays = {field: jnp.asarray(entry(state_dict, join(name, field))) for field in fields}
     sizes = {field.name: description[field.name] for field in dataclasses.fields(Layout)}
     format, dtype = description["format"], checks.float_dtype("dtype", description["dtype"])
-    weight = QuantizedWeight(codes, scales, offsets, table, Layout(**sizes), format, dtype)  # type: ignore[arg-type]
+    weight = make_weight(Layout(**sizes), format, dtype, **arrays)
     weight.check(name or "weight")
     return weight
 

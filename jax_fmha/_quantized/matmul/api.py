@@ -1,7 +1,10 @@
-"""The public `quantized_matmul`, and its argument checks."""
+"""The public `quantized_matmul` and `quantized_ragged_dot`, and their argument checks."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -13,12 +16,12 @@ from jax_fmha._core.backends import (
 )
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.eager import one_program
-from jax_fmha._core.sharding import varying_alike
+from jax_fmha._core.sharding import sharded_like, varying_alike
 from jax_fmha._quantized import checks
-from jax_fmha._quantized.matmul import cuda
+from jax_fmha._quantized.matmul import cuda, groups
 from jax_fmha._quantized.matmul.operands import Operands, Options
 from jax_fmha._quantized.matmul.primitive import matmul
-from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
+from jax_fmha._quantized.weight import QuantizedWeight, checked_weight, stored_of
 
 
 def quantized_matmul(
@@ -49,21 +52,89 @@ def quantized_matmul(
         raise ValueError(f"w must have shape [in, out], but got {w.shape}; use jax.vmap over a stack")
     if x.shape[-1:] != w.shape[:1]:
         raise ValueError(f"x must have shape [..., {w.shape[0]}] for a weight {w.shape}, but got {x.shape}")
+    return _checked_matmul(x, w, None, bias, implementation)
+
+
+def quantized_ragged_dot(
+    x: ArrayLike,
+    w: QuantizedWeight,
+    group_sizes: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`jax.lax.ragged_dot` for a stack of quantized experts: multiplies each group of rows by its own.
+
+    Rows past the last group give zeros. An empty group's weight is not read.
+
+    Args:
+        x: `[M, in]`, with its rows sorted by group. Its dtypes are as in `quantized_matmul`.
+        w: a stack `[G, in, out]`.
+        group_sizes: ints `[G]`, which may be traced. In a JAX array, a negative size counts as 0, and the
+            groups are cut off at row M.
+        bias: `[G, out]`.
+        implementation: as in `quantized_matmul`.
+
+    Returns:
+        `[M, out]`, in x's dtype.
+
+    Raises:
+        TypeError, ValueError: for a bad argument.
+    """
+    x, w = checks.float_array("x", x), checked_weight("w", w)
+    check_implementation(implementation)
+    if len(w.shape) != 3:
+        raise ValueError(
+            f"w must have shape [G, in, out], but got {w.shape}; use quantized_matmul for one weight"
+        )
+    if x.shape[1:] != w.shape[1:2]:
+        raise ValueError(f"x must have shape [M, {w.shape[1]}] for a weight {w.shape}, but got {x.shape}")
+    return _checked_matmul(x, w, _checked_sizes(group_sizes, len(w.codes), x.shape[0]), bias, implementation)
+
+
+def _checked_sizes(given: Any, count: int, m: int) -> Array:
+    on_device = any(isinstance(x, Array) for x in jax.tree.leaves(given))
+    sizes = jnp.asarray(given) if on_device else np.asarray(given)
+    if sizes.dtype.kind not in "iu" and sizes.size:
+        raise TypeError(f"group_sizes must be ints, but got {sizes.dtype}")
+    if sizes.shape != (count,):
+        raise ValueError(
+            f"group_sizes must have shape ({count},), one for each weight, but got {sizes.shape}"
+        )
+    if not on_device and ((sizes < 0).any() or (isinstance(m, int) and sum(sizes.tolist()) > m)):
+        raise ValueError(f"group_sizes must be at least 0 and sum to at most x's {m} rows, but got {sizes}")
+    if on_device and not np.can_cast(sizes.dtype, np.int32):
+        sizes = jnp.clip(sizes, 0, np.iinfo(np.int32).max)
+    return jnp.asarray(sizes, np.int32)
+
+
+def _checked_matmul(
+    x: Array, w: QuantizedWeight, sizes: Array | None, bias: Any, implementation: Implementation | None
+) -> Array:
     if bias is not None:
         bias = checks.float_array("bias", bias)
-        if bias.shape != w.shape[1:]:
-            raise ValueError(
-                f"bias must have shape {w.shape[1:]} for a weight {w.shape}, but got {bias.shape}"
-            )
+        if bias.shape != (shape := (*w.shape[:-2], w.shape[-1])):
+            raise ValueError(f"bias must have shape {shape} for a weight {w.shape}, but got {bias.shape}")
         bias = bias.astype(sum_dtype(x.dtype)) if bias.dtype == jnp.float64 else bias
     precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
-    operands = varying_alike(Operands(x, w.codes, w.scales, w.offsets, w.table, bias))
-    options = Options(precision, implementation_for("x", x.dtype, implementation), w.layout, transposed=False)
-    return _run(operands, options)
+    implementation = implementation_for("x", x.dtype, implementation)
+    operands, order = varying_alike((Operands(x, *stored_of(w), group_sizes=sizes, bias=bias), w.input_order))
+    return _run(operands, order, Options(precision, implementation, w.format, w.layout, transposed=False))
+
+
+def _in_stored_order(x: Array, order: Array, sizes: Array | None) -> Array:
+    if sizes is None:
+        return x.at[..., order].get(mode="promise_in_bounds", unique_indices=True)
+    return jnp.take_along_axis(x, groups.for_each_row(order, sizes, len(x))[0], -1, mode="promise_in_bounds")
 
 
 @one_program("options")
-def _run(operands: Operands, options: Options) -> Array:
-    if options.needs_cuda and operands.x.size != 0 and options.n:
+def _run(operands: Operands, order: Array | None, options: Options) -> Array:
+    x = operands.x
+    if order is not None:
+        x = sharded_like(x, _in_stored_order, x, order, operands.group_sizes)
+    operands = operands._replace(x=x[None] if operands.is_ragged else x)
+    if options.needs_cuda and 0 not in (x.size, options.n, *operands.batch):
         cuda.check_supported(operands, options)  # Raises at trace time, not when lowering.
-    return matmul(operands, options)
+    y = matmul(operands, options)
+    return y[0] if operands.is_ragged else y

@@ -13,6 +13,7 @@ from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.custom_call import CustomCall, attributes_from
 from jax_fmha._quantized.matmul import portable
 from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, M, Operands, Options
+from jax_fmha._quantized.weight import MATRIX_FIELDS
 
 MAX_FUSED_M = 1536
 
@@ -44,14 +45,15 @@ def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
 
 def custom_call(operands: Operands, options: Options) -> CustomCall:
     # The kernels copy 16 bytes at a time.
-    x, weight = _padded(operands.x, 8), jax.tree.map(lambda array: _padded(array, 16), operands[1:4])
-    rows = jax.tree.map(lambda array: array[..., None, :], (operands.table, operands.bias))
+    matrices = {name: _padded(x, 16) for name, x in operands.present().items() if name in MATRIX_FIELDS}
+    table, bias = jax.tree.map(lambda array: array[..., None, :], (operands.table, operands.bias))
+    arrays = operands._replace(x=_padded(operands.x, 8), table=table, bias=bias, **matrices)
     labels, layout = options.labels(operands), options.layout
     labels |= {name: (*labels[name][:-1], None, labels[name][-1]) for name in ("table", "bias")}
     block_size = layout.block_size if layout.blocks > 1 or layout.skew else 0
     return CustomCall(
         runtime.QUANTIZED_MATMUL,
-        {name: (array, labels[name]) for name, array in Operands(x, *weight, *rows).present().items()},
+        {name: (array, labels[name]) for name, array in arrays.present().items()},
         [(options.result_type(operands), labels["y"])],
         attributes_from(
             runtime.QUANTIZED_MATMUL, options, bits=layout.bits, block_size=block_size, skew=layout.skew
@@ -82,7 +84,8 @@ def fused(operands: Operands, options: Options) -> Array:
 def _takes_kernels(operands: Operands, options: Options) -> bool:
     most = MAX_FUSED_M * options.auto_axes.shards((M, 0))
     suits_xla = operands.x.dtype == jnp.float32 or (is_concrete(operands.x) and operands.m > most)
-    return options.needs_cuda or not suits_xla
+    has_kernel = options.format not in ("fp8", "mxfp4", "nvfp4") and operands.zero_points is None
+    return has_kernel and not operands.is_ragged and (options.needs_cuda or not suits_xla)
 
 
 def matmul(operands: Operands, options: Options) -> Array:

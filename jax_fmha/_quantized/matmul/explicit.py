@@ -1,14 +1,16 @@
-"""`quantized_matmul` over Explicit mesh axes: each device takes its rows of x and its shard of the weight."""
+"""The quantized matmuls over Explicit mesh axes: each device takes its rows of x and its shard of w."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
 
-from jax_fmha._core.sharding import Named, Placement, spec_of
+from jax_fmha._core.sharding import Named, Placement, sharded_like, spec_of
 from jax_fmha._quantized.layout import Layout
+from jax_fmha._quantized.matmul.groups import group_starts
 from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, Operands, Options
 from jax_fmha._quantized.matmul.portable import with_bias
 
@@ -34,6 +36,9 @@ def on_each_shard(
         shard = Operands(*map(arrays.get, Operands._fields))
         return {"y": function(shard, dataclasses.replace(options, layout=layout))}
 
+    if operands.is_ragged and placement.shards(len(operands.batch) - 1) > 1:
+        starts, sizes = functools.partial(group_starts, m=operands.m), operands.group_sizes
+        operands = operands._replace(group_starts=sharded_like(sizes, starts, sizes))
     is_split_k = placement.shards(options.k_label) > 1
     given = operands._replace(bias=None) if is_split_k else operands
     y = placement.on_each_shard(local, given.present(), {"y": options.result_type(operands)})["y"]

@@ -1,4 +1,4 @@
-"""The operands and options of `quantized_matmul`'s primitive."""
+"""The operands and options of the primitive behind `quantized_matmul` and `quantized_ragged_dot`."""
 
 import dataclasses
 import math
@@ -11,19 +11,35 @@ import jax.numpy as jnp
 from jax_fmha._core.backends import BackendOptions
 from jax_fmha._core.sharding import Labels, Shape
 from jax_fmha._quantized.layout import Layout
+from jax_fmha._quantized.weight import MATRIX_FIELDS, Stored
 
 M, INPUTS, OUTPUTS = "m", "inputs", "outputs"
 
 
 class Operands(NamedTuple):
-    """All have equally many batch dims, any of which may have size 1. The last three may be None."""
+    """All have equally many batch dims, any of which may have size 1. Most may be None.
+
+    In a ragged matmul the last batch dim is that of the groups, and has size 1 in x and in y.
+    """
 
     x: Any  # [*batch, *m_dims, K]
     codes: Any
     scales: Any
-    offsets: Any
-    table: Any
-    bias: Any
+    offsets: Any = None
+    table: Any = None
+    zero_points: Any = None
+    output_scales: Any = None
+    group_sizes: Any = None  # [*batch]
+    group_starts: Any = None  # Only for a shard of the groups, whose first does not start at row 0.
+    bias: Any = None
+
+    @property
+    def weight(self) -> Stored:
+        return Stored(*self[1 : 1 + len(Stored._fields)])
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.group_sizes is not None
 
     @property
     def batch(self) -> Shape:
@@ -43,6 +59,7 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options(BackendOptions):
+    format: str
     layout: Layout
     transposed: bool  # Multiplies by the weight's transpose, as the gradient of x does.
     present: tuple[bool, ...] = ()  # For each of the Operands; the primitive gets only these.
@@ -59,13 +76,15 @@ class Options(BackendOptions):
     def labels(self, operands: Operands) -> dict[str, Labels]:
         """The axis labels of each operand, and of the result, "y"."""
         batch, m = range(len(operands.batch)), [(M, i) for i in range(len(operands.m_dims))]
+        rows: Labels = (None,) if operands.is_ragged else tuple(m)  # Groups count the rows from the first.
         n = INPUTS if self.transposed else OUTPUTS
         return {
-            "x": (*batch, *m, self.k_label),
-            **dict.fromkeys(("codes", "scales", "offsets"), (*batch, INPUTS, OUTPUTS)),
+            "x": (*batch, *rows, self.k_label),
+            **dict.fromkeys(MATRIX_FIELDS, (*batch, INPUTS, OUTPUTS)),
+            **dict.fromkeys(("group_sizes", "group_starts"), tuple(batch)),
             "table": (*batch, None),
             "bias": (*batch, n),
-            "y": (*batch, *m, n),
+            "y": (*batch, *rows, n),
         }
 
     @property
@@ -73,4 +92,5 @@ class Options(BackendOptions):
         return OUTPUTS if self.transposed else INPUTS
 
     def result_type(self, operands: Operands) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*operands.batch, *operands.m_dims, self.n), operands.x.dtype)
+        batch = (*operands.batch[:-1], 1) if operands.is_ragged else operands.batch
+        return jax.ShapeDtypeStruct((*batch, *operands.m_dims, self.n), operands.x.dtype)

@@ -1,27 +1,37 @@
-"""`quantized_matmul` in plain JAX. x is `[*batch, M, K]`."""
+"""The quantized matmuls in plain JAX. x is `[*batch, M, K]`."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized.formats.decode import decode
+from jax_fmha._quantized.matmul import groups
 from jax_fmha._quantized.matmul.operands import Operands, Options
 
 # Up to here, x and y are small beside a decoded weight.
 _MAX_M_FOR_SLABS = 256
 _SLABS = 16
 _MIN_SLAB_WIDTH = 16
+_MIN_TILE_ROWS = 16
+
+Matmul = Callable[[Operands, Options], Array]
 
 
 def _decoded(operands: Operands, options: Options, first: int | Array, width: int) -> Array:
     """`width` outputs of the weight, in x's dtype."""
-    codes, scales, offsets = jax.tree.map(
-        lambda x: lax.dynamic_slice_in_dim(x, first, width, axis=-1),
-        (operands.codes, operands.scales, operands.offsets),
+    slab = jax.tree.map(
+        lambda x: lax.dynamic_slice_in_dim(x, first, width, axis=-1), operands.weight._replace(table=None)
     )
-    return decode(codes, scales, offsets, operands.table, options.layout, first).astype(operands.x.dtype)
+    return decode(slab._replace(table=operands.table), options.format, options.layout, first).astype(
+        operands.x.dtype
+    )
 
 
 def _multiply(x: Array, weight: Array, options: Options, dtype: jnp.dtype | None) -> Array:
@@ -31,7 +41,11 @@ def _multiply(x: Array, weight: Array, options: Options, dtype: jnp.dtype | None
 
 def with_bias(acc: Array, operands: Operands) -> Array:
     if operands.bias is not None:
-        bias = jnp.expand_dims(operands.bias, range(operands.bias.ndim - 1, acc.ndim - 1))
+        if operands.is_ragged:
+            for_each_row = functools.partial(groups.for_each_row, m=operands.m)
+            bias = sharded_like(acc, for_each_row, operands.bias, operands.group_sizes)
+        else:
+            bias = jnp.expand_dims(operands.bias, range(operands.bias.ndim - 1, acc.ndim - 1))
         dtype = sum_dtype(operands.x.dtype)
         acc = acc.astype(dtype) + bias.astype(dtype)
     return acc.astype(operands.x.dtype)
@@ -78,7 +92,54 @@ def _slab_by_slab(operands: Operands, options: Options) -> Array:
     return with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
 
 
+def _tile_by_tile(multiply: Matmul, operands: Operands, options: Options) -> Array:
+    """A ragged matmul with no other batch dim: cuts each group into tiles of rows, and multiplies each."""
+    x, m, sizes = operands.x[0], operands.m, operands.group_sizes
+    (count,) = operands.batch
+    tile_rows = min(max(-(-m // count), _MIN_TILE_ROWS), m) if is_concrete(x) else _MIN_TILE_ROWS
+    starts = groups.group_starts(sizes, m) if operands.group_starts is None else operands.group_starts
+    ends = starts + jnp.clip(sizes, 0, m - starts)
+    tiles = -(-(ends - starts) // tile_rows)
+    first_tiles = jnp.cumsum(tiles, dtype=np.int32) - tiles
+    stacks = operands._replace(x=None, group_sizes=None, group_starts=None)
+
+    def multiply_tile(tile: Array) -> Array:
+        group = (tile >= first_tiles).sum(dtype=np.int32) - 1
+        rows = starts[group] + (tile - first_tiles[group]) * tile_rows + jnp.arange(tile_rows, dtype=np.int32)
+        own_x = jnp.where((rows < ends[group])[:, None], x.at[rows].get(mode="clip"), 0)
+        return multiply(jax.tree.map(lambda stack: stack[group], stacks)._replace(x=own_x), options)
+
+    def skip(_: Array) -> Array:
+        return jnp.zeros_like(x, shape=(tile_rows, options.n))
+
+    most_tiles, used = jax.core.min_dim(count, m) + m // tile_rows, tiles.sum(dtype=np.int32)
+    all_tiles = jnp.arange(most_tiles, dtype=np.int32)
+    parts = lax.map(lambda tile: lax.cond(tile < used, multiply_tile, skip, tile), all_tiles)
+    rows = jnp.arange(m, dtype=np.int32)
+    group = jnp.minimum((rows[:, None] >= ends[None, :]).sum(-1, np.int32), count - 1)
+    y = (
+        parts.reshape(-1, options.n)
+        .at[first_tiles[group] * tile_rows + rows - starts[group]]
+        .get(mode="clip")
+    )
+    return jnp.where(((starts[0] <= rows) & (rows < ends[-1]))[:, None], y, 0)[None]
+
+
+def by_groups(multiply: Matmul, operands: Operands, options: Options) -> Array:
+    """A ragged matmul, from one that takes a single weight."""
+    if 0 in (*operands.batch, operands.m, options.n):
+        return jnp.zeros_like(operands.x, shape=options.result_type(operands).shape)
+    if len(operands.batch) == 1:
+        return _tile_by_tile(multiply, operands, options)
+    size = operands.batch[0]
+    axes = jax.tree.map(lambda x: 0 if x.shape[0] == size else None, operands)
+    mapped = jax.tree.map(lambda x: x if x.shape[0] == size else x[0], operands)
+    return jax.vmap(lambda one: by_groups(multiply, one, options), (axes,))(mapped)
+
+
 def matmul(operands: Operands, options: Options) -> Array:
+    if operands.is_ragged:
+        return by_groups(decoded_at_once, operands, options)
     # To take a slab of a sharded weight, XLA would gather it.
     in_slabs = options.auto_axes.devices == 1 and is_concrete(operands) and operands.m <= _MAX_M_FOR_SLABS
     if in_slabs and operands.x.size and options.n:

@@ -1,8 +1,8 @@
-"""`quantized_matmul` as a JAX primitive. It is linear in x and the bias, and its own transpose."""
+"""The quantized matmul, ragged or not, as a JAX primitive. It is linear in x and the bias."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,9 @@ from jax.interpreters import ad, batching
 
 from jax_fmha._core.backends import register_backends
 from jax_fmha._core.dtypes import sum_dtype
-from jax_fmha._core.sharding import like, summed_to
+from jax_fmha._core.sharding import like, sharded_like, summed_to
 from jax_fmha._quantized.formats.decode import decode
-from jax_fmha._quantized.matmul import cuda, explicit, portable
+from jax_fmha._quantized.matmul import cuda, explicit, groups, portable
 from jax_fmha._quantized.matmul.operands import Operands, Options
 
 quantized_matmul_p = Primitive("jax_fmha_quantized_product")
@@ -33,7 +33,7 @@ def _result_aval(*avals: ShapedArray, options: Options) -> ShapedArray:
     return explicit.placement_of(operands, options)[0].aval("y", options.result_type(operands), operands.x)
 
 
-def _sharded(backend: Callable[[Operands, Options], Array], operands: Operands, options: Options) -> Array:
+def _sharded(backend: portable.Matmul, operands: Operands, options: Options) -> Array:
     """Runs a back end on each shard, with M flattened to one dim."""
 
     def local(operands: Operands, options: Options) -> Array:
@@ -49,37 +49,43 @@ def _lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) -> tuple[Array, int]:
     x, codes, *others = arrays
-    if all(axis is None for axis in axes[1:]):  # The same weight with a larger M.
+    if all(axis is None for axis in axes[1:]) and not options.named(arrays).is_ragged:  # Only M grows.
         axis = codes.ndim - 2
         return quantized_matmul_p.bind(jnp.moveaxis(x, axes[0], axis), codes, *others, options=options), axis
     leading = (batching.bdim_at_front(array, axis, 1) for array, axis in zip(arrays, axes, strict=True))
     return quantized_matmul_p.bind(*leading, options=options), 0
 
 
-def _tangent_through_weight(operands: Operands, tangents: Operands, options: Options) -> Array:
+def _tangent_through_weight(operands: Operands, tangents: dict[str, Array], options: Options) -> Array:
     """For training scales, offsets or tables. It has no kernel, and goes through a decoded weight."""
 
     def decoded(operands: Operands, options: Options) -> Array:
-        weight = decode(*operands[1:5], options.layout)[..., : options.layout.outputs]
+        if operands.is_ragged:
+            return portable.by_groups(decoded, operands, options)
+        weight = decode(operands.weight, options.format, options.layout)[..., : options.layout.outputs]
         x, weight = (array.astype(sum_dtype(operands.x.dtype)) for array in (operands.x, weight))
         y = jnp.matmul(x, weight.mT if options.transposed else weight, precision=options.precision)
         return y.astype(operands.x.dtype)
 
-    def multiply(scales: Array, offsets: Array | None, table: Array | None) -> Array:
-        return _sharded(decoded, Operands(operands.x, operands.codes, scales, offsets, table, None), options)
+    def multiply(moving: dict[str, Array]) -> Array:
+        return _sharded(decoded, operands._replace(**moving, bias=None), options)
 
-    given = tuple(None if tangent is None else ad.instantiate_zeros(tangent) for tangent in tangents[2:5])
-    return jax.jvp(multiply, operands[2:5], given)[1]
+    return jax.jvp(multiply, ({name: getattr(operands, name) for name in tangents},), (tangents,))[1]
 
 
 def _jvp(arrays: Sequence[Array], d_arrays: Sequence[Any], *, options: Options) -> tuple[Array, Any]:
     operands, tangents = options.named(arrays), options.named(d_arrays)
-    d_x, _, d_scales, d_offsets, d_table, d_bias = (None if isinstance(t, ad.Zero) else t for t in tangents)
+    moving = {
+        name: tangent
+        for name, tangent in tangents.present().items()
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
+    d_x, d_bias = moving.pop("x", None), moving.pop("bias", None)
     y, terms = quantized_matmul_p.bind(*arrays, options=options), []
     if d_x is not None or d_bias is not None:
         terms.append(matmul(operands._replace(x=ad.instantiate_zeros(tangents.x), bias=d_bias), options))
-    if any(tangent is not None for tangent in (d_scales, d_offsets, d_table)):
-        terms.append(_tangent_through_weight(operands, tangents, options))
+    if moving:
+        terms.append(_tangent_through_weight(operands, moving, options))
     if not terms:
         return y, ad.Zero(jax.typeof(y).to_tangent_aval())
     return y, like(functools.reduce(jnp.add, terms), y)
@@ -92,10 +98,13 @@ def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
         reverse = dataclasses.replace(options, transposed=not options.transposed)
         cotangents[0] = summed_to(matmul(operands._replace(x=d_y, bias=None), reverse), operands.x.aval)
     if ad.is_undefined_primal(operands.bias):
-        cotangents[-1] = summed_to(
-            jnp.sum(d_y, range(operands.codes.ndim - 2, d_y.ndim - 1), sum_dtype(d_y.dtype)),
-            operands.bias.aval,
-        )
+        dtype = sum_dtype(d_y.dtype)
+        if operands.is_ragged:
+            sum_by_group = functools.partial(groups.sum_by_group, dtype=dtype)
+            d_bias = sharded_like(d_y, sum_by_group, d_y, operands.group_sizes)
+        else:
+            d_bias = jnp.sum(d_y, range(operands.codes.ndim - 2, d_y.ndim - 1), dtype)
+        cotangents[-1] = summed_to(d_bias, operands.bias.aval)
     return cotangents
 
 

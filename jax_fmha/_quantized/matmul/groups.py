@@ -1,0 +1,35 @@
+"""The rows of each group in a ragged matmul. Sizes are `[..., G]`; they are clamped to fit the M rows."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def group_ends(sizes: Array, m: int) -> Array:
+    # The sum saturates, so it cannot overflow.
+    return lax.associative_scan(lambda a, b: a + jnp.minimum(b, m - a), jnp.clip(sizes, 0, m), axis=-1)
+
+
+def group_starts(sizes: Array, m: int) -> Array:
+    ends = group_ends(sizes, m)
+    return jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
+
+
+def group_of_rows(sizes: Array, m: int) -> Array:
+    """`[..., M]`, with G for the rows past the last group."""
+    rows = lax.broadcasted_iota(np.int32, (*sizes.shape[:-1], m, 1), sizes.ndim - 1)
+    return (rows >= group_ends(sizes, m)[..., None, :]).sum(-1, np.int32)
+
+
+def for_each_row(per_group: Array, sizes: Array, m: int) -> Array:
+    """`[..., G, n]` to `[..., 1, M, n]`, with zeros past the last group."""
+    groups = group_of_rows(sizes, m)[..., None]
+    return jnp.take_along_axis(per_group, groups, -2, mode="fill", fill_value=0)[..., None, :, :]
+
+
+def sum_by_group(rows: Array, sizes: Array, dtype: np.dtype) -> Array:
+    """The transpose of `for_each_row`. As a matmul it is deterministic, which XLA's scatter is not."""
+    groups, count = group_of_rows(sizes, rows.shape[-2])[..., None], sizes.shape[-1]
+    members = groups == lax.broadcasted_iota(np.int32, (*groups.shape[:-1], count), groups.ndim - 1)
+    rows = jnp.where(groups < count, rows[..., 0, :, :], 0)
+    return jnp.matmul(members.astype(rows.dtype).mT, rows, precision="highest", preferred_element_type=dtype)
