@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_fmha._quantized.formats.quantize import FormatLike
+from jax_fmha._quantized.formats.quantize import BlockSize, FormatLike
 from jax_fmha.flax._quantized_nnx import QuantizedLinear
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -28,7 +28,7 @@ def quantize_model(
     model: Model,
     format: FormatLike = "dynamic8",
     *,
-    block_size: int | None = 64,
+    block_size: BlockSize = "auto",
     filter: nnx.filterlib.Filter = ...,
     dtype: DTypeLike | None = None,
     lora_rank: int = 0,

@@ -15,12 +15,12 @@ from jax_fmha._core.backends import check_implementation, current_precision
 from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.formats.decode import dequantize
-from jax_fmha._quantized.formats.quantize import FormatLike, quantize
+from jax_fmha._quantized.formats.quantize import BlockSize, FormatLike, quantize
 from jax_fmha._quantized.matmul.api import quantized_matmul
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
 
 
-def as_quantized(kernel: Any, format: FormatLike, block_size: int | None) -> QuantizedWeight:
+def as_quantized(kernel: Any, format: FormatLike, block_size: BlockSize) -> QuantizedWeight:
     if isinstance(kernel, QuantizedWeight):
         return checked_weight("kernel", kernel)
     return quantize(checks.float_array("kernel", kernel), format, block_size=block_size)

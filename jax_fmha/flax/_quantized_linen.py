@@ -11,7 +11,7 @@ from flax.linen import dtypes
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha._quantized.formats.quantize import FormatLike
+from jax_fmha._quantized.formats.quantize import BlockSize, FormatLike
 from jax_fmha._quantized.weight import QuantizedWeight
 from jax_fmha.flax import _quantized_layer as layer
 from jax_fmha.flax._weight_sharding import specs_of
@@ -37,7 +37,7 @@ class QuantizedDense(linen.Module):
 
     features: int
     format: FormatLike = "dynamic8"
-    block_size: int | None = 64
+    block_size: BlockSize = "auto"
     use_bias: bool = True
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32

@@ -12,7 +12,7 @@ from flax.nnx.nn import dtypes
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha._quantized.formats.quantize import FormatLike
+from jax_fmha._quantized.formats.quantize import BlockSize, FormatLike
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
 from jax_fmha.flax import _quantized_layer as layer
 from jax_fmha.flax._weight_sharding import shardings_of, specs_of
@@ -55,11 +55,13 @@ def _constrained(kernel: QuantizedKernel) -> QuantizedWeight:
     else:
         specs = nnx.get_partition_spec(kernel).get_value()
         shardings = jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
-    return (jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint)(weight, shardings)
+    constrain = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    # Outside `jit`, an abstract mesh takes only arrays that are already on it.
+    return jax.jit(lambda weight: constrain(weight, shardings))(weight)
 
 
 def _quantized(
-    kernel: nnx.Variable[Any], format: FormatLike, block_size: int | None, eager_sharding: bool | None
+    kernel: nnx.Variable[Any], format: FormatLike, block_size: BlockSize, eager_sharding: bool | None
 ) -> QuantizedKernel:
     """Quantizes `kernel`, and keeps its metadata and its sharding."""
     value = kernel.get_value()
@@ -104,7 +106,7 @@ class QuantizedLinear(nnx.Module):
         out_features: int,
         *,
         format: FormatLike = "dynamic8",
-        block_size: int | None = 64,
+        block_size: BlockSize = "auto",
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -193,7 +195,7 @@ class QuantizedLinear(nnx.Module):
         linear: nnx.Linear,
         format: FormatLike = "dynamic8",
         *,
-        block_size: int | None = 64,
+        block_size: BlockSize = "auto",
         **options: Any,
     ) -> Self:
         """A copy of `linear` with its kernel quantized. `options` are as in `from_weight`."""

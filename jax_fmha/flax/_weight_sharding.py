@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jax_fmha._quantized.weight import QuantizedWeight
+from jax_fmha._quantized.weight import MATRIX_FIELDS, QuantizedWeight, arrays_of
 
 
 def specs_of(weight: QuantizedWeight, axes: Iterable[Any], mesh: Any = None) -> Any:
@@ -28,9 +28,12 @@ def specs_of(weight: QuantizedWeight, axes: Iterable[Any], mesh: Any = None) -> 
             entries[inputs] = None
         return jax.P(*entries)
 
-    specs = jax.tree.map(spec, dataclasses.replace(weight, table=None))
-    stack = jax.P(*tuple(specs.codes)[: weight.codes.ndim - 2], None)
-    return dataclasses.replace(specs, table=None if weight.table is None else stack)
+    # The other arrays are vectors that every shard of a weight needs whole.
+    vector = jax.P(*tuple(spec(weight.codes))[: weight.codes.ndim - 2], None)
+    specs: dict[str, Any] = {
+        field: spec(x) if field in MATRIX_FIELDS else vector for field, x in arrays_of(weight).items()
+    }
+    return dataclasses.replace(weight, **specs)
 
 
 def shardings_of(weight: QuantizedWeight, kernel: jax.NamedSharding) -> Any:
