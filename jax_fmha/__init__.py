@@ -10,6 +10,7 @@ from jax_fmha._gemm.api import gemm
 from jax_fmha._quantized.formats.decode import dequantize
 from jax_fmha._quantized.formats.quantize import quantize
 from jax_fmha._quantized.io.bitsandbytes import from_bitsandbytes
+from jax_fmha._quantized.io.checkpoint import Checkpoint, load_checkpoint
 from jax_fmha._quantized.io.state_dict import from_state_dict, to_state_dict
 from jax_fmha._quantized.matmul.api import quantized_matmul, quantized_ragged_dot
 from jax_fmha._quantized.weight import QuantizedWeight
@@ -17,6 +18,7 @@ from jax_fmha._quantized.weight import QuantizedWeight
 __all__ = [
     "CHECKPOINT_NAME",
     "DISABLED_EXPORT_CHECKS",
+    "Checkpoint",
     "Explanation",
     "QuantizedWeight",
     "attention",
@@ -27,6 +29,7 @@ __all__ = [
     "from_bitsandbytes",
     "from_state_dict",
     "gemm",
+    "load_checkpoint",
     "merge_attention",
     "paged_attention",
     "qkv_attention",

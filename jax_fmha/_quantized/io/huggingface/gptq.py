@@ -1,0 +1,95 @@
+"""GPTQ: int32 words of consecutive inputs' codes, and of consecutive outputs' zero points."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_fmha._quantized.checks import FLOAT_DTYPES
+from jax_fmha._quantized.io import repack
+from jax_fmha._quantized.io.huggingface.layer import Layer, Method, needs_zero_points
+from jax_fmha._quantized.io.huggingface.settings import Settings
+from jax_fmha._quantized.io.tensor import Reader
+from jax_fmha._quantized.layout import Layout
+from jax_fmha._quantized.weight import QuantizedWeight
+
+MARKS = (".qweight", ".qzeros", ".g_idx")
+
+
+class _Scheme(NamedTuple):
+    bits: int
+    group_size: int | None
+    symmetric: bool
+    act_order: bool
+    less_one: bool  # The first format stores each zero point less one.
+    borrows: bool  # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next.
+
+
+def _zero_points(words: np.ndarray, scheme: _Scheme) -> np.ndarray:
+    top = 2**scheme.bits - 1
+    if scheme.less_one and scheme.borrows:
+        return repack.fields(words.view(np.uint32) + np.uint32((2**32 - 1) // top), scheme.bits)
+    return (repack.fields(words, scheme.bits) + np.uint8(scheme.less_one)) & top
+
+
+def _open(scheme: _Scheme, layer: Layer) -> Reader:
+    bits, per_word = scheme.bits, 32 // scheme.bits
+    qweight = layer.matrix(".qweight", ["int32"])
+    inputs, outputs = qweight.shape[0] * per_word, qweight.shape[1]
+    layout = Layout.blocked(inputs, outputs, bits, scheme.group_size)
+    why = f"qweight {qweight.shape} with bits {bits} and group_size {scheme.group_size or -1}"
+    scales = layer.part(".scales", FLOAT_DTYPES, (layout.blocks, outputs), why)
+    qzeros = layer.part(".qzeros", ["int32"], (layout.blocks, -(-outputs // per_word)), why)
+    has_groups = ".g_idx" in layer.parts or (scheme.act_order and layout.blocks > 1)
+    g_idx = layer.part(".g_idx", ["int32", "int64"], (inputs,), why) if has_groups else None
+    if scheme.symmetric:
+        first, middle = _zero_points(qzeros.rows(0, 1).read(), scheme)[:, :outputs], 2 ** (bits - 1)
+        if (first == (wrong := middle + 1 if scheme.less_one else middle - 1)).all():
+            raise qzeros.error(
+                f"gives zero points of {wrong}, but a symmetric layer's are {middle}; set checkpoint_format "
+                f"to {'gptq_v2' if scheme.less_one else 'gptq'!r} in {layer.settings.path}"
+            )
+
+    def convert(words: np.ndarray) -> np.ndarray:
+        return repack.high_first(words.reshape(-1, outputs, 4).swapaxes(1, 2).reshape(-1, outputs), bits)
+
+    def read() -> QuantizedWeight:
+        arrays = {"codes": repack.by_inputs(qweight, layout, convert)}
+        arrays["scales"] = repack.padded(scales.read(), layout)
+        zero_points = _zero_points(qzeros.read(), scheme)[:, :outputs]
+        if needs_zero_points(zero_points, bits, scheme.symmetric):
+            arrays["zero_points"] = repack.padded(zero_points, layout)
+        # Without act-order, some writers leave it as zeros.
+        if g_idx and (scheme.act_order or g_idx.read().any()):
+            repack.sort_by_group(arrays, g_idx, layout)
+        return repack.on_device(layout, f"int{bits}", arrays)
+
+    return read
+
+
+def _scheme(settings: Settings) -> _Scheme:
+    settings.choice("is_marlin_format", [False], False)
+    version = settings.choice("format", ["gptq", "gptq_v2"], settings.get("checkpoint_format", "gptq"))
+    return _Scheme(
+        settings.choice("bits", [4, 8]),
+        settings.group_size(default=-1),
+        settings.choice("sym", [True, False], True),
+        settings.choice("desc_act", [True, False], False),
+        less_one=version == "gptq",
+        borrows="gptqmodel" in str(settings.section("meta").get("quantizer")).lower(),
+    )
+
+
+def method(settings: Settings) -> Method:
+    versions = (
+        [settings.get("format")] if settings.get("format") in ("gptq", "gptq_v2") else ["gptq", "gptq_v2"]
+    )
+    settings.choice("checkpoint_format", versions, versions[0])
+    # `dynamic` changes some layers' settings. Their shapes tell which, so its patterns are not needed.
+    overrides = [
+        dataclasses.replace(x, fields=settings.fields | x.fields) for x in settings.sections("dynamic")
+    ]
+    schemes = list(dict.fromkeys(map(_scheme, [settings, *overrides])))
+    settings.check_distinct("dynamic", (scheme.group_size for scheme in schemes))
+    return Method(MARKS, (".scales",), [functools.partial(_open, scheme) for scheme in schemes])
