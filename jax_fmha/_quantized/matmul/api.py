@@ -84,12 +84,11 @@ def quantized_ragged_dot(
     x, w = checks.float_array("x", x), checked_weight("w", w)
     check_implementation(implementation)
     if len(w.shape) != 3:
-        raise ValueError(
-            f"w must have shape [G, in, out], but got {w.shape}; use quantized_matmul for one weight"
-        )
+        remedy = "quantized_matmul for one weight" if len(w.shape) == 2 else "jax.vmap over further dims"
+        raise ValueError(f"w must have shape [G, in, out], but got {w.shape}; use {remedy}")
     if x.shape[1:] != w.shape[1:2]:
         raise ValueError(f"x must have shape [M, {w.shape[1]}] for a weight {w.shape}, but got {x.shape}")
-    return _checked_matmul(x, w, _checked_sizes(group_sizes, len(w.codes), x.shape[0]), bias, implementation)
+    return _checked_matmul(x, w, _checked_sizes(group_sizes, w.shape[0], x.shape[0]), bias, implementation)
 
 
 def _checked_sizes(given: Any, count: int, m: int) -> Array:
@@ -125,7 +124,9 @@ def _checked_matmul(
 def _in_stored_order(x: Array, order: Array, sizes: Array | None) -> Array:
     if sizes is None:
         return x.at[..., order].get(mode="promise_in_bounds", unique_indices=True)
-    return jnp.take_along_axis(x, groups.for_each_row(order, sizes, len(x))[0], -1, mode="promise_in_bounds")
+    return jnp.take_along_axis(
+        x, groups.for_each_row(order, sizes, x.shape[0])[0], -1, mode="promise_in_bounds"
+    )
 
 
 @one_program("options")

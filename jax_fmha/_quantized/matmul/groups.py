@@ -31,5 +31,11 @@ def sum_by_group(rows: Array, sizes: Array, dtype: np.dtype) -> Array:
     """The transpose of `for_each_row`. As a matmul it is deterministic, which XLA's scatter is not."""
     groups, count = group_of_rows(sizes, rows.shape[-2])[..., None], sizes.shape[-1]
     members = groups == lax.broadcasted_iota(np.int32, (*groups.shape[:-1], count), groups.ndim - 1)
-    rows = jnp.where(groups < count, rows[..., 0, :, :], 0)
-    return jnp.matmul(members.astype(rows.dtype).mT, rows, precision="highest", preferred_element_type=dtype)
+
+    def sums(x: Array) -> Array:
+        return jnp.matmul(members.astype(x.dtype).mT, x, precision="highest", preferred_element_type=dtype)
+
+    # Times the zeros of the other groups, a value that is not finite would spoil their sums too.
+    rows = rows[..., 0, :, :]
+    finite = jnp.isfinite(rows)
+    return sums(jnp.where(finite, rows, 0)) + jnp.where(sums((~finite).astype(rows.dtype)) > 0, np.nan, 0.0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards
 from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import sharded_like
@@ -92,12 +93,17 @@ def _slab_by_slab(operands: Operands, options: Options) -> Array:
     return with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
 
 
+def _starts(operands: Operands) -> Array:
+    given = operands.group_starts
+    return groups.group_starts(operands.group_sizes, operands.m) if given is None else given
+
+
 def _tile_by_tile(multiply: Matmul, operands: Operands, options: Options) -> Array:
     """A ragged matmul with no other batch dim: cuts each group into tiles of rows, and multiplies each."""
     x, m, sizes = operands.x[0], operands.m, operands.group_sizes
     (count,) = operands.batch
     tile_rows = min(max(-(-m // count), _MIN_TILE_ROWS), m) if is_concrete(x) else _MIN_TILE_ROWS
-    starts = groups.group_starts(sizes, m) if operands.group_starts is None else operands.group_starts
+    starts = _starts(operands)
     ends = starts + jnp.clip(sizes, 0, m - starts)
     tiles = -(-(ends - starts) // tile_rows)
     first_tiles = jnp.cumsum(tiles, dtype=np.int32) - tiles
@@ -114,7 +120,8 @@ def _tile_by_tile(multiply: Matmul, operands: Operands, options: Options) -> Arr
 
     most_tiles, used = jax.core.min_dim(count, m) + m // tile_rows, tiles.sum(dtype=np.int32)
     all_tiles = jnp.arange(most_tiles, dtype=np.int32)
-    parts = lax.map(lambda tile: lax.cond(tile < used, multiply_tile, skip, tile), all_tiles)
+    # Without the checkpoint, the gradient of the scales would keep a decoded weight for each tile.
+    parts = lax.map(jax.checkpoint(lambda tile: lax.cond(tile < used, multiply_tile, skip, tile)), all_tiles)
     rows = jnp.arange(m, dtype=np.int32)
     group = jnp.minimum((rows[:, None] >= ends[None, :]).sum(-1, np.int32), count - 1)
     y = (
@@ -137,9 +144,31 @@ def by_groups(multiply: Matmul, operands: Operands, options: Options) -> Array:
     return jax.vmap(lambda one: by_groups(multiply, one, options), (axes,))(mapped)
 
 
+def _by_shards_of_groups(operands: Operands, options: Options) -> Array:
+    """To index a stack that Auto axes shard, XLA would gather it. So its shards become a batch dim."""
+    axis, count = len(operands.batch) - 1, operands.batch[-1]
+
+    def shards(axes: AutoAxes) -> int:
+        return common_shards(axes.shards(axis), count) if operands.codes.size else 1
+
+    def run(axes: AutoAxes) -> Array:
+        if shards(axes) == 1:
+            return by_groups(decoded_at_once, operands, options)
+
+        def split(x: Array) -> Array:
+            sizes = (shards(axes), count // shards(axes)) if x.shape[axis] == count else (1, 1)
+            return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+        parts = jax.tree.map(split, operands._replace(group_starts=_starts(operands)))
+        return by_groups(decoded_at_once, parts, options).sum(axis)
+
+    codes = operands.codes, options.labels(operands)["codes"]
+    return by_shards(options.auto_axes, [axis], [codes], shards, run)
+
+
 def matmul(operands: Operands, options: Options) -> Array:
     if operands.is_ragged:
-        return by_groups(decoded_at_once, operands, options)
+        return _by_shards_of_groups(operands, options)
     # To take a slab of a sharded weight, XLA would gather it.
     in_slabs = options.auto_axes.devices == 1 and is_concrete(operands) and operands.m <= _MAX_M_FOR_SLABS
     if in_slabs and operands.x.size and options.n:
