@@ -12,10 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha._core.eager import one_program
-from jax_fmha._core.sharding import sharded_like
-from jax_fmha._quantized import checks
-from jax_fmha._quantized.formats.minifloat import NAN_BYTE
+from jax_fmha._quantized import checks, concatenation
 from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE, format_of
 from jax_fmha._quantized.io import flat_blocks
 from jax_fmha._quantized.layout import Layout
@@ -97,13 +94,14 @@ class QuantizedWeight:
         """Joins weights along their outputs, as for a fused QKV projection. No value changes.
 
         Args:
-            weights: with the same format, dtype, block size, inputs and stack dims.
+            weights: with the same format, dtype, block size, inputs, stack dims, table and input order.
         """
         if isinstance(weights, QuantizedWeight) or not isinstance(weights, Iterable):
             raise TypeError(f"weights must be a list of QuantizedWeights, but got {type(weights).__name__}")
         weights = [checked_weight(f"weights[{i}]", x) for i, x in enumerate(weights)]
-        _check_alike(weights)
-        return sharded_like(weights[0].codes, _concatenate, weights)
+        parts = [concatenation.Part(arrays_of(x), x.layout, x.format, x.dtype) for x in weights]
+        arrays, layout, format, dtype = concatenation.concatenate(parts)
+        return make_weight(layout, format, dtype, **arrays)
 
     @classmethod
     def from_flat_blocks(
@@ -188,72 +186,6 @@ def stored_of(weight: QuantizedWeight) -> Stored:
     return Stored(*(getattr(weight, field) for field in Stored._fields))
 
 
-def _traits(weight: QuantizedWeight) -> dict[str, Any]:
-    return {
-        "format": weight.format,
-        "bits": weight.layout.bits,
-        "shape before the outputs": weight.shape[:-1],
-        "block size": weight.layout.block_size,
-        "skew": weight.layout.skew,
-        "dtype": weight.dtype,
-        "dtype of scales": weight.scales.dtype,
-        "arrays": list(arrays_of(weight)),
-    }
-
-
-_COMMON_FIELDS = ("table", "input_order")  # To all outputs.
-
-
-def _check_alike(weights: list[QuantizedWeight]) -> None:
-    if not weights:
-        raise ValueError("weights must have at least one weight, but is empty")
-    first = weights[0]
-    for i, weight in enumerate(weights):
-        for (trait, own), expected in zip(_traits(weight).items(), _traits(first).values(), strict=True):
-            if own != expected:
-                raise ValueError(
-                    f"weights[{i}] must have the {trait} of weights[0], {expected}, but got {own}; "
-                    "quantize them alike, or multiply by each in turn"
-                )
-        for field in _COMMON_FIELDS:
-            both = getattr(weight, field), getattr(first, field)
-            if not any(isinstance(x, jax.core.Tracer | None) for x in both) and not np.array_equal(*both):
-                raise ValueError(
-                    f"weights[{i}] must have the {field} of weights[0], but has another; "
-                    "multiply by each in turn"
-                )
-        layout = weight.layout
-        if i < len(weights) - 1 and layout.outputs * layout.skew % layout.block_size:
-            raise ValueError(
-                f"weights[{i}] must end with a whole block, since its blocks straddle outputs, but has "
-                f"{layout.inputs} x {layout.outputs} values in blocks of {layout.block_size}; "
-                "multiply by each in turn"
-            )
-
-
-@one_program()
-def _concatenate(weights: list[QuantizedWeight]) -> QuantizedWeight:
-    first = weights[0]
-    layout = dataclasses.replace(first.layout, outputs=sum(x.layout.outputs for x in weights))
-
-    def joined(arrays: list[Any]) -> Array:
-        parts = [x[..., : weight.layout.outputs] for x, weight in zip(arrays, weights, strict=True)]
-        padding = jnp.zeros_like(parts[0], shape=(*parts[0].shape[:-1], layout.width - layout.outputs))
-        return jnp.concatenate([*parts, padding], -1)
-
-    def matrix(weight: QuantizedWeight, field: str) -> Array:
-        x = getattr(weight, field)
-        for common in _COMMON_FIELDS if field == "scales" else ():
-            if (own := getattr(weight, common)) is not None:
-                agrees = jnp.all(own == getattr(first, common), -1)[..., None, None]
-                x = jnp.where(agrees, x, NAN_BYTE if x.dtype == np.uint8 else np.nan)
-        return x
-
-    fields = [field for field in arrays_of(first) if field in MATRIX_FIELDS]
-    matrices: dict[str, Any] = {field: joined([matrix(x, field) for x in weights]) for field in fields}
-    return dataclasses.replace(first, **matrices, layout=layout)
-
-
 def _static_bytes(static: tuple[Layout, str, np.dtype]) -> bytes:
     layout, format, dtype = static
     return json.dumps({"layout": dataclasses.asdict(layout), "format": format, "dtype": dtype.name}).encode()
@@ -284,7 +216,14 @@ def _as_shard(name: str, x: QuantizedWeight) -> QuantizedWeight:
             f"{name} must not be sharded along its inputs in shard_map, since its input_order mixes the "
             "shards; shard its outputs, or use Explicit or Auto axes"
         )
-    return dataclasses.replace(x, layout=x.layout.checked_shard(name, whole[0] // own[0], whole[1] // own[1]))
+    layout = x.layout.checked_shard(name, whole[0] // own[0], whole[1] // own[1])
+    padding = [*[(0, 0)] * (x.codes.ndim - 1), (0, layout.width - own[1])]  # A shard has none of its own.
+    padded: dict[str, Any] = {
+        field: jnp.pad(a, padding)
+        for field, a in arrays_of(x).items()
+        if field in MATRIX_FIELDS and layout.width > own[1]
+    }
+    return dataclasses.replace(x, layout=layout, **padded)
 
 
 def checked_weight(name: str, x: Any) -> QuantizedWeight:

@@ -405,7 +405,7 @@ def test_sharded_weights(name, mode, kind, cpu_dot):
     compiled = jax.jit(functools.partial(both_passes, cpu_dot)).lower(*sharded).compile()
     want = jax.jit(functools.partial(both_passes, dense))
     assert_near(compiled(*sharded), want(*operands))
-    assert " u8[" not in "".join(line for line in compiled.as_text().splitlines() if " all-gather" in line)
+    assert not weights.are_gathered(compiled)
     # A shard's groups are cut off at row M too.
     too_many = jax.device_put(np.int32([-1, 30, 2**31 - 1, 5]), sharded[2].sharding)
     got = compiled(*sharded[:2], too_many, *sharded[3:])

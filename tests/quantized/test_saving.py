@@ -1,5 +1,6 @@
 """Quantized weights through safetensors and Orbax, and the format version."""
 
+import functools
 import json
 
 import jax
@@ -11,11 +12,12 @@ from flax import nnx
 from safetensors.flax import load_file, save_file
 
 import jax_fmha
-from jax_fmha import dequantize, from_state_dict, to_state_dict
+from jax_fmha import dequantize, from_state_dict, quantized_matmul, to_state_dict
+from tests.quantized.weights import KINDS, by_definition, random_weight
 from tests.support.compare import assert_same
 from tests.support.paths import ROOT
 
-VERSION_1 = ROOT / "tests/data/format_version_1.safetensors"
+VERSIONS = {version: ROOT / f"tests/data/format_version_{version}.safetensors" for version in (1, 2)}
 
 
 def through_safetensors(state_dict, folder):
@@ -35,17 +37,56 @@ def reload(request, tmp_path):
     return lambda state_dict: request.param(state_dict, tmp_path)
 
 
-@pytest.fixture
-def weights():
-    saved = from_state_dict(load_file(VERSION_1))
+def weights_of(version):
+    saved = from_state_dict(load_file(VERSIONS[version]))
     return {name.removeprefix("weights."): w for name, w in saved.items() if name.startswith("weights.")}
 
 
-def test_version_1_still_opens(weights):
-    arrays = load_file(VERSION_1)
-    assert {w.format for w in weights.values()} == {"dynamic8", "nf4", "int4", "uint8", "table"}
+@pytest.fixture
+def weights():
+    return weights_of(1) | weights_of(2)
+
+
+@pytest.mark.parametrize(
+    ("version", "formats"),
+    [(1, {"dynamic8", "nf4", "int4", "uint8", "table"}), (2, {"fp8", "mxfp4", "nvfp4", "int4", "int8"})],
+)
+def test_each_version_still_opens(version, formats):
+    arrays, weights = load_file(VERSIONS[version]), weights_of(version)
+    assert {w.format for w in weights.values()} == formats
     for name, w in weights.items():
         np.testing.assert_array_equal(dequantize(w, "float32"), arrays[f"decoded.{name}"], strict=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_version_2_is_written_only_where_it_is_needed(kind):
+    description = json.loads(
+        np.asarray(to_state_dict(random_weight(kind, 40, 4))["jax_fmha_quantization"]).tobytes()
+    )
+    is_new = kind in ("fp8", "mxfp4", "nvfp4") or kind.endswith(("zeros", "order"))
+    assert description["version"] == 1 + is_new
+
+
+def test_a_bare_pytree_keeps_the_children_that_earlier_checkpoints_have(weights, tmp_path):
+    """Orbax stores a None child too, and refuses a target with more or fewer."""
+    children = "codes", "scales", "offsets", "table"
+    old = weights_of(1)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "old", {k: {x: getattr(w, x) for x in children} for k, w in old.items()})
+        checkpointer.save(tmp_path / "new", weights)
+        checkpointer.wait_until_finished()
+        assert_same(checkpointer.restore(tmp_path / "old", jax.tree.map(jnp.zeros_like, old)), old)
+        assert_same(checkpointer.restore(tmp_path / "new", jax.tree.map(jnp.zeros_like, weights)), weights)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "int4+zeros+order"])
+def test_a_weight_as_an_argument_of_an_exported_program(kind):
+    w, x = random_weight(kind, 40, 4), np.eye(40, dtype=np.float32)
+    with jax.default_matmul_precision("highest"):
+        exported = jax.export.export(jax.jit(functools.partial(quantized_matmul, implementation="xla")))(x, w)
+    np.testing.assert_array_equal(
+        jax.export.deserialize(exported.serialize()).call(x, w), np.float32(by_definition(w))
+    )
 
 
 def test_a_lone_weight(reload, weights):

@@ -10,7 +10,9 @@ import pytest
 
 import jax_fmha
 from jax_fmha.flax import _quantized_layer
+from tests.quantized import weights
 from tests.support import products
+from tests.support.compare import assert_same
 from tests.support.products import Product
 from tests.support.xla import programs
 
@@ -44,8 +46,9 @@ def both_passes(multiply, x, weight, bias, d_y):
     return y, *pull_back(d_y)
 
 
-def assert_like_dense(results, case):
+def assert_like_dense(results, case, other_weight=None):
     x, weight, bias, d_y = case.operands()
+    weight = other_weight or weight
     x, d_y, decoded = x.astype(np.float64), d_y.astype(np.float64), products.decoded(weight)
     for got, want in zip(results, (x @ decoded + bias, d_y @ decoded.T, d_y.sum(0)), strict=True):
         assert np.linalg.norm(np.asarray(got) - want) <= 1e-3 * np.linalg.norm(want)
@@ -81,6 +84,81 @@ def test_under_shard_map(cpu_implementation):
     assert_like_dense(
         jax.jit(functools.partial(both_passes, multiply))(*placed(CASE, mesh, "data", None, "model")), CASE
     )
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int8+zeros", "int4+zeros+order"])
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+@pytest.mark.parametrize("name", ["inputs", "outputs"])
+@pytest.mark.slow_except("inputs-explicit-nvfp4", "int4+zeros+order and manual")
+def test_float_formats_zero_points_and_input_orders(name, mode, kind):
+    case, tokens, inputs, outputs = PLACED[name]
+    mesh, weight = (
+        programs.mesh_of(jax.devices("cpu"), mode, data=2, model=2),
+        weights.random_weight(kind, 256, 128),
+    )
+    x, _, bias, d_y = placed(case, mesh, tokens, inputs, outputs)
+    operands = x, weights.placed(weight, mesh, inputs, outputs), bias, d_y
+    in_specs = jax.P(tokens, inputs), weights.specs(weight, inputs, outputs), jax.P(outputs)
+
+    @jax.shard_map(mesh=mesh, in_specs=in_specs, out_specs=jax.P(tokens, outputs))
+    def by_hand(x, weight, bias):
+        return jax.lax.psum(jax_fmha.quantized_matmul(x, weight), inputs or ()) + bias
+
+    program = jax.jit(
+        functools.partial(both_passes, by_hand if mode == "manual" else jax_fmha.quantized_matmul)
+    )
+    if (name, mode, kind) == ("inputs", "manual", "int4+zeros+order"):
+        with pytest.raises(ValueError, match="w must not be sharded along its inputs in shard_map"):
+            program(*operands)
+        return
+    compiled = program.lower(*operands).compile()
+    assert_like_dense(compiled(*operands), case, weight)
+    assert not weights.are_gathered(compiled)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.slow_except("1-explicit-nvfp4")
+def test_quantize_of_a_sharded_stack_gives_the_same_floats(format, mode, axis):
+    kernels = np.random.default_rng(0).standard_normal((2, 128, 32), np.float32)
+    sharding = jax.NamedSharding(
+        programs.mesh_of(jax.devices("cpu"), mode, model=2), jax.P(*[None] * axis, "model")
+    )
+    weight = jax_fmha.quantize(jax.device_put(kernels, sharding), format)
+    with jax.default_device("cpu"):
+        assert_same(weight, jax_fmha.quantize(kernels, format))
+    decoded = jax_fmha.dequantize(weight)
+    np.testing.assert_array_equal(decoded, np.float32(weights.by_definition(weight)))
+    assert mode == "auto" or all(x.sharding.is_equivalent_to(sharding, 3) for x in (weight.codes, decoded))
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4"])
+@pytest.mark.slow
+def test_each_shard_quantizes_its_own_weights(format):
+    kernels = np.random.default_rng(0).standard_normal((2, 128, 32), np.float32)
+
+    def rounded(x):
+        return jax_fmha.dequantize(jax_fmha.quantize(x, format))
+
+    mesh, spec = programs.mesh_of(jax.devices("cpu"), "manual", model=2), jax.P("model")
+    with jax.default_device("cpu"):
+        assert_same(
+            jax.jit(jax.shard_map(rounded, mesh=mesh, in_specs=spec, out_specs=spec))(kernels),
+            rounded(kernels),
+        )
+
+
+@pytest.mark.slow
+def test_wide_shards_under_shard_map_need_not_be_aligned():
+    weight, x = weights.random_weight("nvfp4", 16, 2 * 2056), np.eye(16, dtype=np.float32)
+    multiply = jax.shard_map(
+        jax_fmha.quantized_matmul,
+        mesh=programs.mesh_of(jax.devices("cpu"), "manual", model=2),
+        in_specs=(jax.P(), weights.specs(weight, None, "model")),
+        out_specs=jax.P(None, "model"),
+    )
+    np.testing.assert_array_equal(jax.jit(multiply)(x, weight), np.float32(weights.by_definition(weight)))
 
 
 def test_scales_get_their_gradient_over_explicit_axes():

@@ -9,6 +9,8 @@ import pytest
 
 import jax_fmha
 from jax_fmha import quantized_matmul
+from tests.quantized.weights import by_definition, random_weight
+from tests.support import products
 from tests.support.products import Product
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
@@ -118,6 +120,49 @@ def test_scan_over_layers_with_its_gradient():
         return jax.value_and_grad(lambda x: 100 * loss(jax.lax.scan(layer, x, weights)[0]))(x)
 
     assert_like_dense(program, x[0])
+
+
+RARER = ["fp8", "mxfp4", "nvfp4", "int8+zeros", "int4+zeros+order"]
+
+
+@pytest.mark.parametrize("kind", RARER)
+@pytest.mark.parametrize("tokens", [6, 300])
+@pytest.mark.slow_except("6-nvfp4", "6-int4+zeros+order")
+def test_float_formats_zero_points_and_input_orders(kind, tokens):
+    x, _, bias, d_y = Product(tokens, 75, 37, bias="float32").operands()
+    weight = random_weight(kind, 75, 37)
+    with jax.debug_nans():  # The tables of 8-bit floats hold NaN.
+        y, pull_back = jax.vjp(lambda x, bias: quantized_matmul(x, weight, bias), x, bias)
+        y, d_x, d_bias = jax.device_get((y, *pull_back(d_y)))
+    assert not products.violation(y, x, by_definition(weight), bias)
+    assert not products.violation(d_x, d_y, by_definition(weight).T)
+    np.testing.assert_allclose(d_bias, d_y.sum(0, np.float64), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field"), [("fp8", "scales"), ("nvfp4", "output_scales"), ("int4+zeros+order", "scales")]
+)
+@pytest.mark.slow_except("nvfp4")
+def test_their_float_scales_get_their_true_gradients(kind, field):
+    x, weight = CASE.operands()[0], random_weight(kind, 96, 96)
+    assert_like_dense(
+        lambda f, scales: jax.grad(lambda a: loss(f(x, dataclasses.replace(weight, **{field: a}))))(scales),
+        np.float32(getattr(weight, field)),
+    )
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "int4+zeros+order"])
+@pytest.mark.slow_except("int4+zeros+order")
+def test_their_stacks_under_vmap_and_scan(kind):
+    def program(f, x, weights):
+        def total(x):
+            mapped = jax.vmap(f)(x, weights), jax.vmap(f, (None, 0))(x[0], weights)
+            scanned, _ = jax.lax.scan(lambda x, weight: (f(x, weight) / 8, None), x, weights)
+            return sum(map(loss, mapped)) + 100 * loss(scanned), (mapped, scanned)
+
+        return jax.grad(total, has_aux=True)(x)
+
+    assert_like_dense(program, stacked(3)[0], random_weight(kind, 3, 96, 96))
 
 
 @pytest.mark.parametrize("tokens", [6, 300])

@@ -1,5 +1,6 @@
 """Indexing and concatenating weights changes no value."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 from jax_fmha import QuantizedWeight, dequantize, quantize, quantized_matmul
-from jax_fmha._quantized.formats.named import FORMATS
+from tests.quantized.weights import KINDS, by_definition, placed, random_weight
+from tests.support.xla.programs import mesh_of
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
@@ -31,21 +33,40 @@ def straddling(outputs):
 
 
 def assert_joined(joined, weights):
-    assert_equal(dequantize(joined), np.concatenate([dequantize(w) for w in weights], -1))
+    joined.check()
+    assert_equal(by_definition(joined), np.concatenate([by_definition(w) for w in weights], -1))
 
 
-@pytest.mark.parametrize("format", ["nf4", "uint8"])
+def alike(kind, *shape, outputs):
+    """Random weights that share a table and an input order."""
+    weights = [random_weight(kind, *shape, n, seed=n) for n in outputs]
+    common = {name: x for name in ("table", "input_order") if (x := getattr(weights[0], name)) is not None}
+    return [dataclasses.replace(w, **common) for w in weights]
+
+
+@pytest.mark.parametrize("kind", ["nf4", "uint8", "nvfp4", "int4+zeros+order"])
 @pytest.mark.parametrize(
     "index", [1, -3, np.int64(2), (2, 1), np.s_[1:], np.s_[:, 0], np.array([2, 0])], ids=str
 )
-def test_index_is_as_for_an_array(format, index):
-    stack = weight(3, 2, 33, 5, format=format)
-    assert_equal(dequantize(stack[index]), np.asarray(dequantize(stack))[index])
+def test_index_is_as_for_an_array(kind, index):
+    stack = random_weight(kind, 3, 2, 33, 5)
+    part = jax.device_put(stack)[index]
+    part.check()
+    assert_equal(by_definition(part), by_definition(stack)[index])
 
 
 def test_traced_index():
-    stack = weight(3, 33, 5)
+    stack = random_weight("int4+zeros+order", 3, 33, 5)
     assert_equal(jax.jit(lambda w, i: dequantize(w[i]))(stack, 2), dequantize(stack)[2])
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "int4+zeros+order"])
+def test_weights_stack_as_pytrees(kind):
+    weights = [random_weight(kind, 33, 5, seed=seed) for seed in range(2)]
+    stack = jax.tree.map(lambda *x: np.stack(x), *weights)
+    stack.check()
+    assert isinstance(stack, QuantizedWeight) and stack.nbytes == 2 * weights[0].nbytes
+    assert_equal(by_definition(stack), np.stack([by_definition(w) for w in weights]))
 
 
 def test_iteration_ends_with_the_stack():
@@ -68,13 +89,33 @@ def test_bad_index(index, error, message):
         weight(3, 33, 5)[index]
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_concatenation_in_each_format(format):
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "skew" not in kind])
+def test_concatenation_of_each_kind(kind):
+    weights = alike(kind, 2, 33, outputs=(5, 0, 8))
+    assert_joined(concatenate(weights), weights)
+
+
+def test_nvfp4_weights_keep_their_own_tensor_scales():
     weights = [
-        weight(2, 33, outputs, format=format, block_size=FORMATS[format].block_size or 16)
-        for outputs in (5, 0, 8)
+        quantize(np.float32(by_definition(random_weight("int8", 33, 5)) * x), "nvfp4") for x in (1, 1e-6)
     ]
     assert_joined(concatenate(weights), weights)
+
+
+def test_traced_input_orders_that_differ_give_nan():
+    first, second = (random_weight("int4+zeros+order", 33, 5, seed=seed) for seed in range(2))
+    decoded = by_definition(jax.jit(concatenate)([first, second, first]))
+    assert_equal(
+        decoded, np.concatenate([by_definition(first), np.full((33, 5), np.nan), by_definition(first)], 1)
+    )
+    with pytest.raises(ValueError, match=r"weights\[1\] must have the input_order of weights\[0\]"):
+        concatenate([first, second])
+
+
+@pytest.mark.parametrize("kinds", [("int8", "int8+zeros"), ("int8+order", "int8")], ids=str)
+def test_weights_with_other_arrays_are_refused(kinds):
+    with pytest.raises(ValueError, match=r"weights\[1\] must have the arrays of weights\[0\].*in turn"):
+        concatenate([random_weight(kind, 32, 4) for kind in kinds])
 
 
 @pytest.mark.parametrize("outputs", [(2050, 3), (1500, 1001), (2049, 2063)], ids=str)
@@ -125,14 +166,24 @@ def test_only_a_list_of_weights_is_taken():
         concatenate([weight(32, 4), np.ones((32, 4))])
 
 
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-@pytest.mark.parametrize("spec", [jax.P(None, "model"), jax.P("model")], ids=str)
-def test_concatenation_of_sharded_weights(kind, spec):
-    mesh = jax.make_mesh((2,), ("model",), (kind,), devices=jax.devices("cpu")[:2])
-    weights = [weight(64, n) for n in (4, 10)]
-    placed = jax.tree.map(
-        lambda x: jax.device_put(x, jax.NamedSharding(mesh, spec if x.ndim == 2 else jax.P())), weights
-    )
-    joined = concatenate(placed)
+@pytest.mark.parametrize("kind", ["nf4", "nvfp4", "int4+zeros+order"])
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("axes", [(None, "model"), ("model", None)], ids=["outputs", "inputs"])
+@pytest.mark.slow_except("nf4")
+def test_concatenation_of_sharded_weights(kind, mode, axes):
+    mesh, weights = mesh_of(jax.devices("cpu"), mode, model=2), alike(kind, 64, outputs=(4, 10))
+    joined = concatenate([placed(w, mesh, *axes) for w in weights])
     assert_joined(joined, weights)
     assert not joined.codes.is_fully_replicated
+
+
+@pytest.mark.parametrize(
+    ("mode", "axes"),
+    [("auto", ("model", None, None)), ("explicit", (None, None, "model"))],
+    ids=["stack", "outputs"],
+)
+@pytest.mark.slow
+def test_index_of_a_sharded_stack(mode, axes):
+    stack, mesh = random_weight("int4+zeros+order", 4, 64, 6), mesh_of(jax.devices("cpu"), mode, model=2)
+    for index in (1, np.s_[2:], np.array([3, 0])):
+        assert_equal(by_definition(placed(stack, mesh, *axes)[index]), by_definition(stack)[index])

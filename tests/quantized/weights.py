@@ -1,5 +1,7 @@
 """Random weights of every kind, and the definition of the stored form. Both are NumPy alone."""
 
+import re
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -117,3 +119,8 @@ def specs(w, *axes):
 
 def placed(w, mesh, *axes):
     return jax.device_put(w, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs(w, *axes)))
+
+
+def are_gathered(compiled):
+    """Whether a program all-gathers codes, or any other bytes."""
+    return bool(re.search(r"u8\[.* all-gather(-start)?\(", compiled.as_text()))

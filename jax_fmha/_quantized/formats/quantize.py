@@ -1,8 +1,8 @@
 """Quantization: from floats to codes and block scales."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jax_fmha._quantized.weight import QuantizedWeight, make_weight
 
 FormatLike = str | ArrayLike | Sequence[float]
 BlockSize = int | Literal["auto"] | None
+State = TypeVar("State")
 
 _USUAL_BLOCK_SIZE = 64
 
@@ -118,13 +119,16 @@ def _encode_floats(values: Array, layout: Layout, format: Format, tensor_scale: 
     return _Encoded(minifloat.nearest(_in_steps(values, steps, layout), format.floats), scales)
 
 
-def _tensor_scale(weight: Array, format: Format) -> Array:
-    """`[..., 1, 1]`, which gives each weight's peak the largest code and the largest block scale."""
+def _finite_peak(slab: Array) -> Array:
+    sizes = jnp.abs(slab.astype(np.float32))
+    return sizes.max((-2, -1), keepdims=True, initial=0, where=jnp.isfinite(sizes))
+
+
+def _tensor_scale(peak: Array, format: Format) -> Array:
+    """Gives a weight's peak the largest code and the largest block scale."""
     assert format.floats is not None and format.scale_floats is not None
     top = minifloat.largest(format.floats) * minifloat.largest(format.scale_floats)
-    sizes = jnp.abs(weight)
-    peak = sizes.max((-2, -1), keepdims=True, initial=0, where=jnp.isfinite(sizes.astype(np.float32)))
-    return jnp.maximum(_quotient(peak.astype(np.float32), top), np.finfo(np.float32).tiny)
+    return jnp.maximum(_quotient(peak, top), np.finfo(np.float32).tiny)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "format"))
@@ -150,29 +154,38 @@ def _quantize(weight: Array, table: Array | None, layout: Layout, format: str) -
     weight, table = lax.stop_gradient((weight, table))
     slabs = min(max(weight.size // _MIN_SLAB_VALUES, 1), _MAX_SLABS)
     columns = -(-layout.outputs // slabs)
-    named = format_of(format, layout.bits)
-    tensor_scale = _tensor_scale(weight, named) if "output_scales" in named.arrays else None
+
+    def over_slabs(update: Callable[[State, Array, Array], State], state: State) -> State:
+        def step(index: Array, state: State) -> State:
+            first = jnp.minimum(index * columns, layout.outputs - columns)  # The last slab may overlap.
+            # Without the barrier, XLA:CPU of JAX 0.10 widens a whole bfloat16 weight ahead of the loop.
+            source, first = lax.optimization_barrier((weight, first))
+            return update(state, lax.dynamic_slice_in_dim(source, first, columns, axis=-1), first)
+
+        return lax.fori_loop(0, -(-layout.outputs // columns), step, state) if weight.size else state
+
+    named, tensor_scale = format_of(format, layout.bits), None
+    if "output_scales" in named.arrays:
+        zeros = jnp.zeros_like(weight, np.float32, (*weight.shape[:-2], 1, 1))
+        peak = over_slabs(lambda peak, slab, _: jnp.maximum(peak, _finite_peak(slab)), zeros)
+        tensor_scale = _tensor_scale(peak, named)
     encode = functools.partial(_encode, table=table, tensor_scale=tensor_scale, layout=layout, format=format)
 
-    def encode_slab(index: Array, stored: _Encoded) -> _Encoded:
-        first = jnp.minimum(index * columns, layout.outputs - columns)  # The last slab may overlap.
-        # Without the barrier, XLA:CPU of JAX 0.10 widens a whole bfloat16 weight ahead of the loop.
-        source, first = lax.optimization_barrier((weight, first))
-        slab = encode(lax.dynamic_slice_in_dim(source, first, columns, axis=-1))
+    def store(stored: _Encoded, slab: Array, first: Array) -> _Encoded:
         return jax.tree.map(
-            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, first, -1), stored, slab
+            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, first, -1), stored, encode(slab)
         )
 
-    stored = jax.tree.map(
+    empty = jax.tree.map(
         lambda x: jnp.zeros_like(weight, x.dtype, (*x.shape[:-1], layout.width)),
         jax.eval_shape(encode, weight[..., :columns]),
     )
-    if weight.size:
-        stored = lax.fori_loop(0, -(-layout.outputs // columns), encode_slab, stored)
+    stored = over_slabs(store, empty)
     if table is not None:
         table = jnp.broadcast_to(table, (*weight.shape[:-2], table.size))
     if tensor_scale is not None:  # Stored for each output, so that weights can be concatenated.
-        tensor_scale = jnp.broadcast_to(tensor_scale, (*weight.shape[:-2], 1, layout.width))
+        is_output = np.arange(layout.width) < layout.outputs
+        tensor_scale = jnp.where(is_output.reshape(*[1] * (weight.ndim - 1), layout.width), tensor_scale, 0)
     return make_weight(
         layout, format, weight.dtype, **stored._asdict(), table=table, output_scales=tensor_scale
     )
