@@ -23,19 +23,22 @@ def _read(state_dict: Mapping[str, Any], key: str, size: int | None = None, dtyp
     return x
 
 
-def _nested_scales(state_dict: Mapping[str, Any], key: str, state: Record) -> np.ndarray:
-    """Scales that are themselves quantized, decoded in bitsandbytes' order of operations."""
+def flat_scales(state_dict: Mapping[str, Any], key: str, state: Record) -> np.ndarray:
+    """Those that are themselves quantized are decoded in bitsandbytes' order of operations."""
+    if "nested_blocksize" not in state:
+        return _read(state_dict, f"{key}.absmax")
     codes = _read(state_dict, f"{key}.absmax", dtype=np.uint8).ravel()
     size = checks.integer(f"nested_blocksize in {state.key}", state["nested_blocksize"], least=1)
     table = _read(state_dict, f"{key}.nested_quant_map", size=256).astype(np.float32).ravel()
     scales = _read(state_dict, f"{key}.nested_absmax", size=-(-codes.size // size)).astype(np.float32).ravel()
-    return table[codes] * scales[np.arange(codes.size) // size] + np.float32(state["nested_offset"])
+    return table[codes] * np.repeat(scales, min(size, codes.size))[: codes.size] + np.float32(
+        state["nested_offset"]
+    )
 
 
 def _from_4bit(state_dict: Mapping[str, Any], key: str, format: str) -> QuantizedWeight:
     state = Record(state_dict, f"{key}.quant_state.bitsandbytes__{format}")
-    nested = "nested_blocksize" in state
-    scales = _nested_scales(state_dict, key, state) if nested else _read(state_dict, f"{key}.absmax")
+    scales = flat_scales(state_dict, key, state)
     table = checks.table(f"{key}.quant_map", _read(state_dict, f"{key}.quant_map", size=16))
     packed = _read(state_dict, key).ravel().view(np.uint8)  # `quant_storage` only relabels the bytes.
     stored_codes, stored_scales, layout = flat_blocks.rearrange(

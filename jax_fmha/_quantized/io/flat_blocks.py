@@ -11,21 +11,35 @@ from jax_fmha._quantized import checks
 from jax_fmha._quantized.layout import Layout, pack, unpack
 
 
-def _layout(inputs: int, outputs: int, bits: int, block_size: int) -> Layout:
+def layout_of(inputs: int, outputs: int, bits: int, block_size: int) -> Layout:
     if inputs == 0 or block_size % inputs == 0 or block_size >= inputs * outputs:
         return Layout.blocked(inputs, outputs, bits, None)
     return Layout(inputs, outputs, bits, block_size, skew=inputs % block_size)
 
 
+def _padded(x: Array, layout: Layout) -> Array:
+    return jnp.pad(x, ((0, 0), (0, layout.width - layout.outputs)))
+
+
 @one_program("layout")
-def _rearrange(codes: Array, scales: Array, ends: Array, layout: Layout) -> tuple[Array, Array]:
+def _codes(codes: Array, layout: Layout) -> Array:
     flat = unpack(codes.reshape(codes.size, 1), layout.bits, layout.inputs * layout.outputs)
-    codes = pack(flat.reshape(layout.outputs, layout.inputs).T, layout.bits)
+    return _padded(pack(flat.reshape(layout.outputs, layout.inputs).T, layout.bits), layout)
+
+
+@one_program("layout")
+def _scales(scales: Array, ends: Array, layout: Layout) -> Array:
     blocks = jnp.arange(layout.blocks, dtype=np.int32)[:, None] + ends[:1]
     # Zeros after an output's last block: the kernels decode there, and the next output's scale may be NaN.
     scales = jnp.where(blocks <= ends[1:], scales.ravel().astype(np.float32).at[blocks].get(mode="clip"), 0)
-    padding = (0, 0), (0, layout.width - layout.outputs)
-    return jnp.pad(codes, padding), jnp.pad(scales, padding)
+    return _padded(scales, layout)
+
+
+def rearrange_scales(scales: Any, layout: Layout, block_size: int) -> Array:
+    # Each output's first block and its last. On the host, since a flat index can exceed 32 bits.
+    starts = np.arange(layout.outputs, dtype=np.int64) * layout.inputs
+    ends = (starts + np.array([[0], [layout.inputs - 1]])) // block_size
+    return _scales(scales, ends.astype(np.int32), layout)
 
 
 def rearrange(
@@ -41,7 +55,7 @@ def rearrange(
         raise ValueError(f"shape must be (out, in), but got {shape!r}")
     outputs, inputs = (checks.integer("each size in shape", size, least=0) for size in shape)
     block_size = checks.integer("block_size", block_size, least=1)
-    layout = _layout(inputs, outputs, bits, block_size)
+    layout = layout_of(inputs, outputs, bits, block_size)
 
     codes, scales = checks.array(names[0], codes), checks.float_array(names[1], scales)
     if codes.dtype != np.uint8:
@@ -56,7 +70,4 @@ def rearrange(
             f"{names[1]} must have {size} values for shape {(outputs, inputs)} in blocks of {block_size}, "
             f"but got {scales.size}"
         )
-    # Each output's first block and its last. On the host, since a flat index can exceed 32 bits.
-    ends = (np.arange(outputs, dtype=np.int64) * inputs + np.array([[0], [inputs - 1]])) // block_size
-    codes, scales = _rearrange(codes, scales, ends.astype(np.int32), layout)
-    return codes, scales, layout
+    return _codes(codes, layout), rearrange_scales(scales, layout, block_size), layout

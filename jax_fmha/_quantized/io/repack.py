@@ -1,7 +1,11 @@
 """Rearranges a file's codes and scales into a weight's arrays, on the host and one slab at a time."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,16 +16,25 @@ from jax_fmha._quantized.weight import QuantizedWeight, make_weight
 
 Arrays = dict[str, np.ndarray]
 
-# A slab's temporaries are a small part of the weight, and stay in the CPU's cache.
-_MIN_SLABS = 16
-_MIN_SLAB_BYTES, _MAX_SLAB_BYTES = 2**16, 2**20
+# A slab stays in the CPU's cache, and its temporaries take up to six times its size. So there are eight
+# slabs or more for each thread.
+_MIN_SLAB_BYTES, _MAX_SLAB_BYTES = 2**16, 2**19
+_MIN_SLABS, _SLABS_PER_THREAD, _MAX_THREADS = 16, 8, 8
 
 
-def _slabs(count: int, nbytes: int) -> Iterator[tuple[int, int]]:
+def _slabs(count: int, nbytes: int) -> list[slice]:
     """Cuts `count` rows of `nbytes` in all, at even rows."""
     slab_bytes = min(max(nbytes // _MIN_SLABS, _MIN_SLAB_BYTES), _MAX_SLAB_BYTES)
     step = 2 * max(slab_bytes * count // (2 * nbytes), 1)
-    return ((start, min(start + step, count)) for start in range(0, count, step))
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _for_each(work: Callable[[Any], None], slabs: Sequence[Any]) -> None:
+    """The first slab runs alone, so it may allocate what all fill."""
+    work(slabs[0])
+    threads = min(len(slabs) // _SLABS_PER_THREAD, os.cpu_count() or 1, _MAX_THREADS)
+    with ThreadPoolExecutor(max(threads, 1)) as pool:
+        list(pool.map(work, slabs[1:]))
 
 
 def by_outputs(
@@ -31,23 +44,30 @@ def by_outputs(
     gives those columns of the weight's arrays."""
     count, outputs = math.prod(stack), layout.outputs
     rows, arrays = tensor.as_rows(count * outputs), Arrays()
-    for i in range(count):
-        for start, stop in _slabs(outputs, tensor.nbytes // count):
-            slab = rows.rows(i * outputs + start, i * outputs + stop).read()
-            for field, x in convert(np.ascontiguousarray(slab.T)).items():
-                if field not in arrays:
-                    arrays[field] = np.zeros((count, len(x), layout.width), x.dtype)
-                arrays[field][i, :, start:stop] = x
+
+    def fill(place: tuple[int, slice]) -> None:
+        i, slab = place
+        data = rows.rows(i * outputs + slab.start, i * outputs + slab.stop).read()
+        for field, x in convert(np.ascontiguousarray(data.T)).items():
+            if field not in arrays:
+                arrays[field] = np.zeros((count, len(x), layout.width), x.dtype)
+            arrays[field][i, :, slab] = x
+
+    _for_each(fill, list(itertools.product(range(count), _slabs(outputs, tensor.nbytes // count))))
     return {field: x.reshape(*stack, *x.shape[1:]) for field, x in arrays.items()}
 
 
 def by_inputs(tensor: Tensor, layout: Layout, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """From a tensor `[in, ...]`. `convert` gets some of its rows as bytes, and gives those of the codes."""
-    rows, codes, row = tensor.as_rows(tensor.shape[0]), np.zeros((layout.rows, layout.width), np.uint8), 0
-    for start, stop in _slabs(tensor.shape[0], tensor.nbytes):
-        slab = convert(rows.rows(start, stop).read())
-        codes[row : row + len(slab), : layout.outputs] = slab
-        row += len(slab)
+    """From a tensor whose rows divide the inputs. `convert` gets some as bytes, and gives the codes' rows."""
+    count = tensor.shape[0]
+    rows, codes = tensor.as_rows(count), np.zeros((layout.rows, layout.width), np.uint8)
+
+    def fill(slab: slice) -> None:
+        x = convert(rows.rows(slab.start, slab.stop).read())
+        first = slab.start * (layout.inputs // count) * layout.bits // 8
+        codes[first : first + len(x), : layout.outputs] = x
+
+    _for_each(fill, _slabs(count, tensor.nbytes))
     return codes
 
 
@@ -60,14 +80,14 @@ def padded(x: np.ndarray, layout: Layout) -> np.ndarray:
 
 def packed(codes: np.ndarray) -> np.ndarray:
     """4-bit codes `[inputs, columns]` as bytes, like `layout.pack`."""
-    pairs = codes[0::2] << 4
+    pairs = codes[0::2] * 16  # NumPy shifts bytes to the left ten times as slowly.
     pairs[: len(codes) // 2] |= codes[1::2]
     return pairs
 
 
 def high_first(pairs: np.ndarray, bits: int) -> np.ndarray:
     """Other libraries put the first of two 4-bit codes in the low nibble."""
-    return pairs << 4 | pairs >> 4 if bits == 4 else pairs
+    return pairs * 16 | pairs >> 4 if bits == 4 else pairs
 
 
 def fields(data: np.ndarray, bits: int) -> np.ndarray:
@@ -77,12 +97,13 @@ def fields(data: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _reorder(codes: np.ndarray, order: np.ndarray, bits: int) -> None:
-    for start, stop in _slabs(codes.shape[1], codes.nbytes):
-        slab = codes[:, start:stop]
-        if bits == 8:
-            slab[:] = slab[order]
-        else:
-            slab[:] = packed(np.concatenate([slab >> 4, slab & 15])[order // 2 + order % 2 * len(slab)])
+    rows = order if bits == 8 else order // 2 + order % 2 * len(codes)
+
+    def reorder(columns: slice) -> None:
+        x = np.ascontiguousarray(codes[:, columns])
+        codes[:, columns] = x[rows] if bits == 8 else packed(np.concatenate([x >> 4, x & 15])[rows])
+
+    _for_each(reorder, _slabs(codes.shape[1], codes.nbytes))
 
 
 def sort_by_group(arrays: Arrays, g_idx: Tensor, layout: Layout) -> None:
@@ -101,7 +122,9 @@ def sort_by_group(arrays: Arrays, g_idx: Tensor, layout: Layout) -> None:
         arrays["input_order"] = order
 
 
-def on_device(layout: Layout, format: str, arrays: Arrays) -> QuantizedWeight:
+def on_device(
+    layout: Layout, format: str, arrays: Mapping[str, Any], dtype: Any = np.float32
+) -> QuantizedWeight:
     # It waits, so that the host's copies do not pile up behind slow transfers.
     placed = jax.block_until_ready(jax.device_put(arrays))
-    return make_weight(layout, format, np.dtype(np.float32), **placed)
+    return make_weight(layout, format, np.dtype(dtype), **placed)

@@ -24,7 +24,7 @@ class BlockType(NamedTuple):
 
 
 def _half(x: np.ndarray, at: int) -> np.ndarray:
-    return (x[:, at + 1 : at + 2].astype(np.uint16) << 8 | x[:, at : at + 1]).view(np.float16)
+    return (x[:, at + 1 : at + 2].astype(np.uint16) * 256 | x[:, at : at + 1]).view(np.float16)
 
 
 def _planes(x: np.ndarray, bits: int, run: int) -> np.ndarray:
@@ -75,8 +75,8 @@ def _mxfp4(x: np.ndarray) -> Parts:
 def _scales_and_offsets(x: np.ndarray) -> Parts:
     """Eight of each, as 6-bit multiples of a float16. The last four's top bits lie above the first four."""
     scales, minima, low = x[:, 4:8], x[:, 8:12], x[:, 12:16]
-    scales = np.concatenate([scales & 63, scales >> 6 << 4 | low & 15], 1)
-    minima = np.concatenate([minima & 63, minima >> 6 << 4 | low >> 4], 1)
+    scales = np.concatenate([scales & 63, (scales >> 6) * 16 | low & 15], 1)
+    minima = np.concatenate([minima & 63, (minima >> 6) * 16 | low >> 4], 1)
     return _half(x, 0).astype(np.float32) * scales, -_half(x, 2).astype(np.float32) * minima
 
 

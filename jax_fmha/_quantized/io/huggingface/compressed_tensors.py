@@ -136,8 +136,10 @@ def _scheme(weights: Settings) -> _Scheme:
         symmetric = weights.choice("symmetric", [True, False], True)
         return _Scheme(f"int{bits}", bits, tile, symmetric, order in (True, "group", "dynamic"))
     weights.choice("symmetric", [True], True)
-    format = "fp8" if bits == 8 else {16: "nvfp4", 32: "mxfp4"}[weights.choice("group_size", [16, 32])]
-    return _Scheme(format, bits, tile, symmetric=True, act_order=False)
+    if bits == 8:
+        return _Scheme("fp8", bits, tile, symmetric=True, act_order=False)
+    size = weights.choice("group_size", [16, 32])
+    return _Scheme("nvfp4" if size == 16 else "mxfp4", bits, (1, size), symmetric=True, act_order=False)
 
 
 def method(settings: Settings) -> Method:

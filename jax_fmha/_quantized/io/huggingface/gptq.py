@@ -70,22 +70,21 @@ def _open(scheme: _Scheme, layer: Layer) -> Reader:
 
 def _scheme(settings: Settings) -> _Scheme:
     settings.choice("is_marlin_format", [False], False)
-    version = settings.choice("format", ["gptq", "gptq_v2"], settings.get("checkpoint_format", "gptq"))
+    keys = [key for key in ("checkpoint_format", "format") if settings.get(key)]  # Writers differ.
+    versions = {settings.choice(key, ["gptq", "gptq_v2"]) for key in keys}
+    if len(versions) > 1:
+        raise settings.error("format", "the same as checkpoint_format")
     return _Scheme(
         settings.choice("bits", [4, 8]),
         settings.group_size(default=-1),
         settings.choice("sym", [True, False], True),
         settings.choice("desc_act", [True, False], False),
-        less_one=version == "gptq",
+        less_one="gptq_v2" not in versions,
         borrows="gptqmodel" in str(settings.section("meta").get("quantizer")).lower(),
     )
 
 
 def method(settings: Settings) -> Method:
-    versions = (
-        [settings.get("format")] if settings.get("format") in ("gptq", "gptq_v2") else ["gptq", "gptq_v2"]
-    )
-    settings.choice("checkpoint_format", versions, versions[0])
     # `dynamic` changes some layers' settings. Their shapes tell which, so its patterns are not needed.
     overrides = [
         dataclasses.replace(x, fields=settings.fields | x.fields) for x in settings.sections("dynamic")

@@ -20,6 +20,10 @@ ACTIVATION_PARTS = (
 )
 
 
+def _trimmed(shape: Sequence[int]) -> tuple[int, ...]:
+    return _trimmed(shape[:-1]) if shape and shape[-1] == 1 else tuple(shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     name: str
@@ -32,7 +36,7 @@ class Layer:
     def part(
         self, ending: str, dtypes: Sequence[str], shape: Sequence[int] | None = None, why: str = ""
     ) -> Tensor:
-        """`why` says what the shape follows from. Dims of 1 may be left out or added."""
+        """`why` says what the shape follows from. Final dims of 1 may be left out or added."""
         if ending not in self.parts:
             other = next(iter(self.parts.values()))
             raise other.error(
@@ -44,7 +48,7 @@ class Layer:
             raise self.disagreement(tensor, f"must be {' or '.join(dtypes)}, but is {tensor.dtype}")
         if shape is None:
             return tensor
-        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+        if _trimmed(tensor.shape) != _trimmed(shape):
             raise self.disagreement(
                 tensor, f"must have shape {tuple(shape)} for {why}, but has {tensor.shape}"
             )
