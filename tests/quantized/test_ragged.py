@@ -76,15 +76,22 @@ def run(dot, *operands):
 
 
 def assert_accurate(results, x, w, sizes, bias, d_y):
-    """Each group meets the accuracy rule by itself, and spare rows are zeros."""
     y, d_x, d_bias = results
     assert (y.shape, y.dtype, d_x.shape, d_x.dtype) == (d_y.shape, x.dtype, x.shape, x.dtype)
     *groups, spare = rows_of_groups(sizes, len(x))
-    for group, rows in enumerate(groups):
-        if rows.start < rows.stop:
-            decoded, own_bias = by_definition(w[group]), None if bias is None else bias[group]
-            assert not products.violation(y[rows], x[rows], decoded, own_bias), group
-            assert not products.violation(d_x[rows], d_y[rows], decoded.T), group
+    lengths = np.int32([rows.stop - rows.start for rows in groups])
+    if (used := lengths.nonzero()[0]).size:
+        is_row = np.arange(lengths.max()) < lengths[used, None]
+
+        def padded(rows):
+            """`[groups, rows, n]`, so that the rule takes its largest errors over the whole call."""
+            stack = np.zeros((*is_row.shape, rows.shape[1]), rows.dtype)
+            stack[is_row] = rows[: spare.start]
+            return stack
+
+        decoded, row_bias = by_definition(w[used]), None if bias is None else padded(bias.repeat(lengths, 0))
+        assert not products.violation(padded(y), padded(x), decoded, row_bias)
+        assert not products.violation(padded(d_x), padded(d_y), decoded.mT)
     assert not y[spare].any() and not d_x[spare].any()
     if bias is not None:
         assert d_bias.dtype == bias.dtype

@@ -41,7 +41,9 @@ def as_floats(bits: Array, floats: np.ndarray | None) -> Array:
     """The values of small floats, if that is what the array holds."""
     if floats is None:
         return bits
-    return _look_up(_with_rank(jnp.asarray(floats), bits.ndim), bits.astype(np.int32), axis=-1)
+    # As ints, since JAX may keep the table for a backward pass, where `jax.debug_nans` would see its NaN.
+    table = _with_rank(jnp.asarray(floats.view(np.int32)), bits.ndim)
+    return _look_up(table, bits.astype(np.int32), axis=-1).view(np.float32)
 
 
 def decode(stored: Stored, format_name: str, layout: Layout, first_output: int | Array = 0) -> Array:

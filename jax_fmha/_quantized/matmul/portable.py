@@ -113,7 +113,8 @@ def _tile_by_tile(multiply: Matmul, operands: Operands, options: Options) -> Arr
         group = (tile >= first_tiles).sum(dtype=np.int32) - 1
         rows = starts[group] + (tile - first_tiles[group]) * tile_rows + jnp.arange(tile_rows, dtype=np.int32)
         own_x = jnp.where((rows < ends[group])[:, None], x.at[rows].get(mode="clip"), 0)
-        return multiply(jax.tree.map(lambda stack: stack[group], stacks)._replace(x=own_x), options)
+        own = jax.tree.map(lambda stack: lax.dynamic_index_in_dim(stack, group, keepdims=False), stacks)
+        return multiply(own._replace(x=own_x), options)
 
     def skip(_: Array) -> Array:
         return jnp.zeros_like(x, shape=(tile_rows, options.n))
