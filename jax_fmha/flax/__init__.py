@@ -7,13 +7,16 @@ from jax_fmha.flax._attention import attention_fn, make_attention_fn
 
 if TYPE_CHECKING:
     from jax_fmha.flax._quantize_model import quantize_model
+    from jax_fmha.flax._quantized_general import QuantizedEinsum, QuantizedLinearGeneral
     from jax_fmha.flax._quantized_linen import QuantizedDense
     from jax_fmha.flax._quantized_nnx import QuantizedKernel, QuantizedLinear
 
 __all__ = [
     "QuantizedDense",
+    "QuantizedEinsum",
     "QuantizedKernel",
     "QuantizedLinear",
+    "QuantizedLinearGeneral",
     "attention_fn",
     "make_attention_fn",
     "quantize_model",
@@ -22,8 +25,10 @@ __all__ = [
 # These import Flax, which is optional and slow to load, so they are imported lazily.
 _MODULE_OF = {
     "QuantizedDense": "_quantized_linen",
+    "QuantizedEinsum": "_quantized_general",
     "QuantizedKernel": "_quantized_nnx",
     "QuantizedLinear": "_quantized_nnx",
+    "QuantizedLinearGeneral": "_quantized_general",
     "quantize_model": "_quantize_model",
 }
 

@@ -1,4 +1,4 @@
-"""Finds the Flax layer that is calling an `attention_fn`.
+"""Finds the Flax layer that is calling an `attention_fn` or a quantized projection.
 
 A layer passes neither itself nor its cache index, and nnx keeps no list of the modules that are running. So
 they are found on Python's call stack.
@@ -70,11 +70,18 @@ class Caller:
     def layer(self) -> Any:
         return self_of(self.frames[-1])
 
+    @property
+    def is_linen(self) -> bool:
+        return self.frames[-1].f_code.co_qualname == _LINEN
+
+    @property
+    def decodes(self) -> bool:
+        given = self.frames[-1].f_locals.get("decode")
+        return bool(self.layer.decode if self.is_linen or given is None else given)
+
     def cache_position(self) -> Array | None:
         """The cache index of the layer's single query, or None outside decode mode."""
-        layer, frame = self.layer, self.frames[-1]
-        is_linen, given = frame.f_code.co_qualname == _LINEN, frame.f_locals.get("decode")
-        if not (layer.decode if is_linen or given is None else given):
+        if not self.decodes:
             return None
         if may_reuse_trace(self.frames):
             raise ValueError(
@@ -82,7 +89,8 @@ class Caller:
                 "between the two would keep one step's. Apply it to a lambda that your wrapper makes in each "
                 "call, or transform the whole layer instead"
             )
-        filled = layer.get_variable("cache", "cache_index") if is_linen else layer.cache_index[...]
+        layer = self.layer
+        filled = layer.get_variable("cache", "cache_index") if self.is_linen else layer.cache_index[...]
         return jnp.maximum(filled - 1, 0)  # The layer has counted this token, except in linen's `init`.
 
 

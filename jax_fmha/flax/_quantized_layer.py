@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,15 +58,15 @@ class Matmul:
     dtype: DTypeLike | None
     precision: lax.PrecisionLike
     implementation: Any
-    dot_general: Callable[..., Array] | None
     promote: Callable[[Array, Array, Array | None], Any] | None
+    dot_general: Callable[..., Array] | None = None
     # For `dot_general`. Only those that Flax passes, since a custom one may take no others.
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> tuple[Array, Array]:
         """Returns `x` in the dtype that it was multiplied in, and the result."""
         if self.promote is not None:
-            return self._dequantized("promote_dtype", *self.promote(x, dequantize(weight), bias))
+            return self._dequantized("promote_dtype", *self.promote(x, self._kernel(weight), bias))
         x = jnp.asarray(x, self.dtype)
         if self.dtype is None and not jnp.issubdtype(x.dtype, jnp.inexact):
             x = x.astype(weight.dtype)
@@ -75,15 +74,31 @@ class Matmul:
         with jax.numpy_dtype_promotion("standard"):
             wide = jnp.promote_types(x.dtype, result)
         if (reason := self._dequantize_reason(wide)) is not None:
-            kernel = dequantize(weight, jnp.float32).astype(x.dtype)
+            kernel = self._kernel(weight, jnp.float32).astype(x.dtype)
             return self._dequantized(reason, x, kernel, None if bias is None else bias.astype(x.dtype))
         # `quantized_matmul` rounds to its input's dtype, so upcast before it, not after.
         x = x.astype(wide)
         with self._precision_scope():
-            y = quantized_matmul(x, weight, bias, implementation=self.implementation)
+            y = self._fused(x, weight, bias)
         if (sharding := self.keywords.get("out_sharding")) is not None:
             y = jax.reshard(y, sharding)
         return x, y.astype(result) if bias is None else y  # As in Flax, a bias promotes the result.
+
+    def low_rank(self, x: Array, a: Array, b: Array) -> Array:
+        return jnp.dot(jnp.dot(x, a, precision=self.precision), b, precision=self.precision)
+
+    def _fused(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> Array:
+        return quantized_matmul(x, weight, bias, implementation=self.implementation)
+
+    def _kernel(self, weight: QuantizedWeight, dtype: DTypeLike | None = None) -> Array:
+        return dequantize(weight, dtype)
+
+    def _plain(self, x: Array, kernel: Array, bias: Array | None) -> Array:
+        dot_general = lax.dot_general if self.dot_general is None else self.dot_general
+        y = dot_general(
+            x, kernel, (((x.ndim - 1,), (0,)), ((), ())), precision=self.precision, **self.keywords
+        )
+        return y if bias is None else y + lax.expand_dims(bias, range(y.ndim - 1))
 
     def _dequantize_reason(self, dtype: jnp.dtype) -> str | None:
         """The option that `quantized_matmul` does not support, or None."""
@@ -109,11 +124,7 @@ class Matmul:
                 f"implementation must be None or 'xla' for a layer whose {reason} needs the decoded weight, "
                 f"but got {self.implementation!r}"
             )
-        dot_general = lax.dot_general if self.dot_general is None else self.dot_general
-        y = dot_general(
-            x, kernel, (((x.ndim - 1,), (0,)), ((), ())), precision=self.precision, **self.keywords
-        )
-        return x, y if bias is None else y + lax.expand_dims(bias, range(y.ndim - 1))
+        return x, self._plain(x, kernel, bias)
 
 
 def apply(
@@ -128,6 +139,5 @@ def apply(
     if lora is None:
         return y
     a, b = (factor.astype(x.dtype) for factor in lora)
-    dot = functools.partial(jnp.dot, precision=matmul.precision)
-    update = sharded_like(y, lambda x, a, b: dot(dot(x, a), b), x, a, b)
-    return y + (update if lora_alpha is None else update * (lora_alpha / len(b))).astype(y.dtype)
+    update = sharded_like(y, matmul.low_rank, x, a, b)
+    return y + (update if lora_alpha is None else update * (lora_alpha / a.shape[-1])).astype(y.dtype)

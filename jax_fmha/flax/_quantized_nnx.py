@@ -30,6 +30,12 @@ class QuantizedKernel(nnx.Variable[QuantizedWeight]):
     def set_value(self, value: Any, **options: Any) -> None:
         super().set_value(self._for_each_array(value), **options)
 
+    def update_from_state(self, variable_state: Any) -> None:
+        """A float kernel that is restored in its place is a parameter again."""
+        super().update_from_state(variable_state)
+        if type(variable_state) is nnx.Param:
+            object.__setattr__(self, "__class__", nnx.Param)
+
     def _for_each_array(self, value: Any) -> Any:
         """nnx sets one PartitionSpec or sharded ShapeDtypeStruct for a variable; this makes one per array."""
         weight = self.get_raw_value()
@@ -60,27 +66,66 @@ def _constrained(kernel: QuantizedKernel) -> QuantizedWeight:
     return jax.jit(lambda weight: constrain(weight, shardings))(weight)
 
 
-def _quantized(
-    kernel: nnx.Variable[Any], format: FormatLike, block_size: BlockSize, eager_sharding: bool | None
+def metadata_of(kernel: nnx.Variable[Any]) -> dict[str, Any]:
+    """Without the `on_*` hooks, which expect a float array and have already run."""
+    metadata = kernel.get_metadata(exclude_required=True)
+    return {name: x for name, x in metadata.items() if not name.startswith("on_")}
+
+
+def placed_by(x: Any) -> jax.NamedSharding | None:
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return x.sharding if is_concrete and isinstance(x.sharding, jax.NamedSharding) else None
+
+
+def quantized_kernel(
+    value: Any,
+    metadata: dict[str, Any],
+    format: FormatLike,
+    block_size: BlockSize,
+    eager_sharding: bool | None,
 ) -> QuantizedKernel:
-    """Quantizes `kernel`, and keeps its metadata and its sharding."""
-    value = kernel.get_value()
+    """Quantizes `value`, and keeps its sharding."""
     weight = layer.as_quantized(value, format, block_size)
-    # Drop the `on_*` hooks: they expect a float array, and have already run.
-    metadata = {
-        name: x
-        for name, x in kernel.get_metadata(exclude_required=True).items()
-        if not name.startswith("on_")
-    }
     # Set the metadata afterwards, or the constructor would shard all the arrays by one spec.
     quantized = QuantizedKernel(weight, eager_sharding=eager_sharding)
     quantized.set_metadata(quantized.get_metadata() | metadata)
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
-        if isinstance(value.sharding, jax.NamedSharding):
-            quantized.set_value(jax.device_put(weight, shardings_of(weight, value.sharding)))
+        if (sharding := placed_by(value)) is not None:
+            quantized.set_value(jax.device_put(weight, shardings_of(weight, sharding)))
     elif quantized.eager_sharding and metadata.get("out_sharding"):
         quantized.set_value(_constrained(quantized))
     return quantized
+
+
+def check_rngs(rngs: Any, lora_rank: Any) -> None:
+    if layer.has_lora(lora_rank) and not isinstance(rngs, nnx.Rngs):
+        got = None if rngs is None else type(rngs).__name__
+        raise ValueError(f"rngs must be an nnx.Rngs when lora_rank is given, but got {got}")
+
+
+def copy_attributes(old: nnx.Module, new: nnx.Module) -> None:
+    """Those that `new` lacks."""
+    for name, x in vars(old).items():
+        if name not in vars(new):
+            setattr(new, name, nnx.data(x) if nnx.has_data(x) else x)
+
+
+def matmul_options(module: Any, out_sharding: Any) -> dict[str, Any]:
+    """The fields of `Matmul` that every nnx layer has."""
+    keywords = {"out_sharding": out_sharding}
+    if module.preferred_element_type is not None:
+        keywords["preferred_element_type"] = module.preferred_element_type
+
+    def promote(*arrays: Array | None) -> Any:
+        return module.promote_dtype(arrays, dtype=module.dtype)
+
+    return {
+        "dtype": module.dtype,
+        "precision": module.precision,
+        "implementation": module.implementation,
+        "promote": None if module.promote_dtype is dtypes.promote_dtype else promote,
+        "keywords": keywords,
+    }
 
 
 class QuantizedLinear(nnx.Module):
@@ -131,7 +176,9 @@ class QuantizedLinear(nnx.Module):
         else:
             kernel = nnx.Variable(initial, **kernel_metadata)
             eager_sharding = kernel.eager_sharding
-        self.kernel = _quantized(kernel, format, block_size, eager_sharding)
+        self.kernel = quantized_kernel(
+            kernel.get_value(), metadata_of(kernel), format, block_size, eager_sharding
+        )
         weight = self.kernel.get_value()
         if weight.shape[-2:] != shape:
             raise ValueError(f"kernel_init must give shape {shape}, but gave {weight.shape}")
@@ -174,9 +221,7 @@ class QuantizedLinear(nnx.Module):
             **options: the constructor's, except those that `weight` and `bias` determine.
         """
         weight = checked_weight("weight", weight)
-        if not isinstance(rngs, nnx.Rngs) and layer.has_lora(options.get("lora_rank", 0)):
-            got = None if rngs is None else type(rngs).__name__
-            raise ValueError(f"rngs must be an nnx.Rngs when lora_rank is given, but got {got}")
+        check_rngs(rngs, options.get("lora_rank", 0))
         return cls(
             weight.layout.inputs,
             weight.layout.outputs,
@@ -201,7 +246,8 @@ class QuantizedLinear(nnx.Module):
         """A copy of `linear` with its kernel quantized. `options` are as in `from_weight`."""
         if not isinstance(linear, nnx.Linear):
             raise TypeError(f"linear must be an nnx.Linear, but got {type(linear).__name__}")
-        kernel = _quantized(linear.kernel, format, block_size, linear.kernel.eager_sharding)
+        old = linear.kernel
+        kernel = quantized_kernel(old.get_value(), metadata_of(old), format, block_size, old.eager_sharding)
         bias = None if linear.bias is None else linear.bias[...]
         options = {name: getattr(linear, name) for name in _KEPT_OPTIONS} | options
         new = cls.from_weight(kernel.get_value(), bias, **options)
@@ -209,27 +255,12 @@ class QuantizedLinear(nnx.Module):
             new.kernel = kernel
         if linear.bias is not None and "bias_metadata" not in options:
             new.bias = linear.bias.copy()
-        for name, x in vars(linear).items():
-            if name not in vars(new):
-                setattr(new, name, nnx.data(x) if nnx.has_data(x) else x)
+        copy_attributes(linear, new)
         return new
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        keywords = {"out_sharding": out_sharding}
-        if self.preferred_element_type is not None:
-            keywords["preferred_element_type"] = self.preferred_element_type
-
-        def promote(*arrays: Array | None) -> Any:
-            return self.promote_dtype(arrays, dtype=self.dtype)
-
-        matmul = layer.Matmul(
-            self.dtype,
-            self.precision,
-            self.implementation,
-            dot_general=None if self.dot_general is jax.lax.dot_general else self.dot_general,
-            promote=None if self.promote_dtype is dtypes.promote_dtype else promote,
-            keywords=keywords,
-        )
+        dot_general = None if self.dot_general is jax.lax.dot_general else self.dot_general
+        matmul = layer.Matmul(**matmul_options(self, out_sharding), dot_general=dot_general)
         bias = None if self.bias is None else self.bias[...]
         lora = None if self.lora_a is None or self.lora_b is None else (self.lora_a[...], self.lora_b[...])
         return layer.apply(matmul, inputs, self.kernel.get_value(), bias, lora, self.lora_alpha)

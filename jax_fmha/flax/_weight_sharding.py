@@ -14,16 +14,24 @@ from jax_fmha._quantized.weight import MATRIX_FIELDS, QuantizedWeight, arrays_of
 def specs_of(weight: QuantizedWeight, axes: Iterable[Any], mesh: Any = None) -> Any:
     """`weight` with a PartitionSpec for each array, from the `axes` of a kernel `[..., in, out]`.
 
-    A dim is replicated if the mesh, by default the current one, does not divide it.
+    A dim is replicated if the mesh, by default the current one, does not divide it. So is one that Explicit
+    axes would cut within a block, since the matmul refuses that.
     """
-    axes, sizes = tuple(axes), (mesh or jax.sharding.get_abstract_mesh()).shape
+    axes, mesh = list(axes), mesh or jax.sharding.get_abstract_mesh()
 
-    def fitted(entry: Any, size: int) -> Any:
+    def shards(entry: Any) -> int:
         names = entry if isinstance(entry, tuple) else (entry,)
-        return None if size % math.prod(sizes.get(name, 1) for name in names) else entry
+        return math.prod(mesh.shape.get(name, 1) for name in names)
+
+    if mesh.explicit_axes:
+        for i, dim in enumerate(range(len(axes))[weight.codes.ndim - 2 : weight.codes.ndim]):
+            pieces = (shards(axes[dim]), 1) if i == 0 else (1, shards(axes[dim]))
+            axes[dim] = axes[dim] if weight.layout.shard(*pieces) else None
 
     def spec(x: Any) -> jax.P:
-        entries = [fitted(entry, size) for entry, size in zip(axes, x.shape, strict=False)]
+        entries = [
+            None if size % shards(entry) else entry for entry, size in zip(axes, x.shape, strict=False)
+        ]
         if x.shape[-2] == 1 and len(entries) > (inputs := x.ndim - 2):  # One block for all the inputs.
             entries[inputs] = None
         return jax.P(*entries)

@@ -1,5 +1,6 @@
 """Pytrees with quantized weights as flat mappings of arrays, which safetensors and Orbax both store."""
 
+import abc
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -21,6 +22,15 @@ FORMAT_VERSION = 2
 _DESCRIPTION = "jax_fmha_quantization"
 # Flax's variables hold their array in `.value`, which is left out of the names.
 _BOX = jax.tree_util.GetAttrKey("value")
+RESTORER = "jax_fmha_restorer"
+
+
+class Restorer(abc.ABC):
+    """For a variable that may have been saved in another form. It holds one as its attribute `RESTORER`."""
+
+    @abc.abstractmethod
+    def as_saved(self, box: Any, name: str, saved: Mapping[str, Any]) -> Any:
+        """What takes the place of the variable `box` in `like`, given all the saved leaves by name."""
 
 
 def _is_weight(x: Any) -> bool:
@@ -37,11 +47,14 @@ def _whole(x: Any) -> Any:
     return np.asarray(x) if is_wide else jnp.asarray(x)
 
 
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path[:-1] if path[-1:] == (_BOX,) else path, simple=True, separator=".")
+
+
 def _named_leaves(tree: Any) -> dict[str, Any]:
     leaves = {}
     for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight):
-        name = jax.tree_util.keystr(path[:-1] if path[-1:] == (_BOX,) else path, simple=True, separator=".")
-        if name in leaves:
+        if (name := _name(path)) in leaves:
             raise ValueError(f"the tree's paths must give distinct names, but two give {name!r}")
         leaves[name] = leaf
     return leaves
@@ -105,6 +118,16 @@ def _read_leaves(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     return weights | {key: _whole(state_dict[key]) for key in state_dict if key not in parts}
 
 
+def _as_saved(like: Any, saved: Mapping[str, Any]) -> Any:
+    def has_restorer(x: Any) -> bool:
+        return isinstance(getattr(x, RESTORER, None), Restorer)
+
+    def as_saved(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        return getattr(x, RESTORER).as_saved(x, _name(path), saved) if has_restorer(x) else x
+
+    return jax.tree.map_with_path(as_saved, like, is_leaf=has_restorer)
+
+
 def _in_place_of(name: str, saved: Any, like: Any) -> Any:
     if _is_weight(saved) != _is_weight(like):
         kinds = ("an array", "a QuantizedWeight")
@@ -127,6 +150,7 @@ def from_state_dict(state_dict: Mapping[str, Any], like: Any = None) -> Any:
         state_dict: what `to_state_dict` gave, as safetensors or Orbax reads it back.
         like: a pytree with the structure and shapes to restore; it may be abstract. Formats and dtypes come
             from `state_dict`. Without it the result is the lone weight, or else a flat dict by name.
+            A quantized `LinearGeneral` or `Einsum` that was saved in floats is restored in floats.
 
     Raises:
         ValueError: for a newer format version, a wrong shape, or an entry that is missing or left over.
@@ -135,6 +159,7 @@ def from_state_dict(state_dict: Mapping[str, Any], like: Any = None) -> Any:
     saved = _read_leaves(state_dict)
     if like is None:
         return saved.get("", saved)
+    like = _as_saved(like, saved)
     wanted = _named_leaves(like)
     leaves = [_in_place_of(name, entry(saved, name), leaf) for name, leaf in wanted.items()]
     if extra := sorted(saved.keys() - wanted.keys()):
