@@ -17,7 +17,7 @@ from jax import Array
 from bench.harness.timing import Runner, jax_runner, temporary_bytes
 
 L2_BYTES = 50 * 2**20
-_L2_OVERFLOWS = 4
+L2_OVERFLOWS = 4
 _FEWEST_CALLS = 8  # XLA makes no CUDA graph of a few kernels.
 _LAP_SECONDS = 1.5e-3  # Hides the gap between two graphs, and the kernel that counts the laps: about 15 us.
 _DISPATCH_SECONDS = 10e-3
@@ -45,10 +45,12 @@ class Plan:
         return self.length * self.laps
 
 
-def plan_chain(read_bytes: float, moved_bytes: float, flops: float = 0) -> Plan:
-    """From what one call reads of its operand, all its memory traffic, and its arithmetic."""
-    seconds = _LAUNCH_SECONDS + max(moved_bytes / _BYTES_A_SECOND, flops / _FLOPS_A_SECOND)
-    operands = math.ceil(max(_FEWEST_CALLS, _L2_OVERFLOWS * L2_BYTES / read_bytes))
+def plan_chain(
+    read_bytes: float, moved_bytes: float, flops: float = 0, overhead: float = _LAUNCH_SECONDS
+) -> Plan:
+    """From what one call reads of its operand, its memory traffic, its arithmetic, and its other seconds."""
+    seconds = overhead + max(moved_bytes / _BYTES_A_SECOND, flops / _FLOPS_A_SECOND)
+    operands = math.ceil(max(_FEWEST_CALLS, L2_OVERFLOWS * L2_BYTES / read_bytes))
     length = operands * math.ceil(_LAP_SECONDS / (operands * seconds))
     return Plan(operands, length, laps=math.ceil(_DISPATCH_SECONDS / (length * seconds)))
 

@@ -22,7 +22,7 @@ def replace_packages(monkeypatch, packages):
     for name, package in packages.items():
         monkeypatch.setitem(sys.modules, name, package)
     users = [f"attention.{x}" for x in ("fa3", "fa4", "flex", "tokamax_peer", "torch_program")]
-    users.append("quantized_matmul.bitsandbytes_peer")
+    users += ["quantized_matmul.bitsandbytes_peer", "ragged_matmul.tokamax_peer"]
     for name in ("bench.harness.torch_interop", *(f"bench.suites.{x}" for x in users)):
         monkeypatch.setitem(sys.modules, name, None)  # So that what the test imports is dropped after it.
         del sys.modules[name]

@@ -56,7 +56,8 @@ def test_page_has_the_blocks_of_every_suite():
     markers = re.findall(r"<!-- (bench: \w+|/bench) -->", publish.PAGE.read_text())
     assert set(markers[1::2]) == {"/bench"}
     counts = {name: markers[::2].count(f"bench: {name}") for name in SUITES}
-    assert counts == dict.fromkeys(SUITES, 1) | {"functions": 2, "quantized": 3}
+    unpublished = dict.fromkeys(("imported", "dispatch", "experts"), 0)
+    assert counts == dict.fromkeys(SUITES, 1) | {"functions": 2, "quantized": 3} | unpublished
 
 
 def test_without_results_nothing_is_written(docs):

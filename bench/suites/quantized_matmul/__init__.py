@@ -1,1 +1,1 @@
-"""The cases, contenders and race of the `quantized` suite."""
+"""The cases, contenders and race of the `quantized` and `imported` suites."""

@@ -64,7 +64,7 @@ def contender(format: Format) -> Contender:
         quantize = functional.quantize_blockwise
         dequantize, multiply = functional.dequantize_blockwise, _multiply_dynamic8
     else:
-        raise Skip(f"it has no matmul of float16 activations and {format.name} blocks")
+        raise Skip(f"it has no matmul of 16-bit activations and {format.name} blocks")
 
     def encode(source: Array) -> Weight:
         weight = quantize(
@@ -77,6 +77,8 @@ def contender(format: Format) -> Contender:
         return to_jax([dequantize(*weight)])[0].T.astype(jnp.float32)
 
     def prepare(matmul: Matmul) -> _GraphChain:
+        if matmul.gradient:
+            raise Skip("only its forward pass is raced")
         # Seen in 0.51.0. The fault ends the CUDA context, and so every later case.
         if format.name == "nf4" and matmul.n % 2:
             raise Skip("its 4-bit kernel faults on an odd N")

@@ -18,35 +18,37 @@ from bench.suites.quantized_matmul.cases import (
     Matmul,
     QuantizedCase,
     Weight,
-    array_type,
 )
+from bench.suites.quantized_matmul.imported import IMPORTED, as_loaded
 
 CUBLAS = "cublas"
 SIXTEEN_BIT = (CUBLAS, "xla-fp16")  # The faster of these is the baseline.
 
 # XLA autotunes a matmul of its own by compiling dozens of kernels, which would be most of the suite's time.
 _LARGEST_TUNED_M = 64
-_ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
 def _jax_contender(
     encoding: Encoding, multiply: Link, options: Mapping[str, Any], extra_bits_moved: int = 0
 ) -> Contender:
     def prepare(matmul: Matmul) -> JaxChain:
-        weight = jax.eval_shape(encoding.encode, array_type(matmul.k, matmul.n))
+        weight = jax.eval_shape(encoding.encode, jax.ShapeDtypeStruct((matmul.k, matmul.n), matmul.dtype))
         plan = matmul.plan(encoding.bits, encoding.bits + extra_bits_moved)
-        return JaxChain(multiply, array_type(matmul.m, matmul.k), weight, plan, options)
+        return JaxChain(matmul.link(multiply), matmul.x_type, weight, plan, options)
 
     return Contender(encoding, prepare)
 
 
 @functools.cache
 def quantized(format: Format) -> Encoding:
-    return Encoding(
-        format.bits,
-        jax.jit(lambda weight: jax_fmha.quantize(weight, format.name, block_size=format.block_size)),
-        jax.jit(lambda weight: jax_fmha.dequantize(weight, jnp.float32)),
-    )
+    def encode(weight: Array) -> Weight:
+        if format in IMPORTED:
+            return as_loaded(format, weight)
+        return jax_fmha.quantize(weight, format.name, block_size=format.block_size)
+
+    decode = functools.partial(jax_fmha.dequantize, dtype=jnp.float32)
+    return Encoding(format.bits, jax.jit(encode), jax.jit(decode))
 
 
 def _to_int8(weight: Array) -> tuple[Array, Array]:
@@ -60,8 +62,10 @@ def _from_int8(weight: tuple[Array, Array]) -> Array:
 
 
 # `[K, N]` as Flax stores a kernel, and `[N, K]` as PyTorch does: the baseline gets the better layout.
-_PLAIN = Encoding(16, lambda weight: weight, jax.jit(lambda weight: weight.astype(jnp.float32)))
-_TRANSPOSED = Encoding(16, jax.jit(jnp.transpose), jax.jit(lambda weight: weight.T.astype(jnp.float32)))
+PLAIN = Encoding(16, lambda weight: weight, jax.jit(lambda weight: weight.astype(jnp.float32)))
+TRANSPOSED = Encoding(
+    16, jax.jit(jnp.matrix_transpose), jax.jit(lambda weight: weight.mT.astype(jnp.float32))
+)
 _INT8_PER_CHANNEL = Encoding(8, jax.jit(_to_int8), jax.jit(_from_int8))
 
 
@@ -69,8 +73,12 @@ def ours(case: QuantizedCase) -> Contender:
     return _jax_contender(quantized(case.format), jax_fmha.quantized_matmul, {})
 
 
+def dot_transposed(x: Array, weight: Array) -> Array:
+    return jnp.dot(x, weight.T)
+
+
 def cublas(case: QuantizedCase) -> Contender:
-    return _jax_contender(_TRANSPOSED, lambda x, weight: jnp.dot(x, weight.T), _ONLY_CUBLAS)
+    return _jax_contender(TRANSPOSED, dot_transposed, ONLY_CUBLAS)
 
 
 def _require_listed(case: QuantizedCase) -> None:
@@ -86,7 +94,7 @@ def _require_small_m(case: QuantizedCase) -> None:
 def xla_fp16(case: QuantizedCase) -> Contender:
     """`jnp.dot` with XLA's defaults. They can beat cuBLAS, or lose to it with split-K."""
     _require_small_m(case)
-    return _jax_contender(_PLAIN, jnp.dot, {})
+    return _jax_contender(PLAIN, jnp.dot, {})
 
 
 def xla(case: QuantizedCase) -> Contender:
@@ -96,7 +104,7 @@ def xla(case: QuantizedCase) -> Contender:
     def multiply(x: Array, weight: Weight) -> Array:
         return jnp.dot(x, jax_fmha.dequantize(weight, x.dtype))
 
-    return _jax_contender(quantized(case.format), multiply, _ONLY_CUBLAS, extra_bits_moved=2 * 16)
+    return _jax_contender(quantized(case.format), multiply, ONLY_CUBLAS, extra_bits_moved=2 * 16)
 
 
 def xla_int8(case: QuantizedCase) -> Contender:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 import jax
@@ -17,28 +17,28 @@ from bench.harness.race import Checked, Settings, attempt, in_threads, race
 from bench.harness.results import OURS, Row
 from bench.suites.quantized_matmul import contenders
 from bench.suites.quantized_matmul.cases import (
-    DTYPE,
     Contender,
     Encoding,
     Matmul,
     QuantizedCase,
     Weight,
-    array_type,
 )
 
 # Of the relative error in the 2-norm. Rounding the decoded weight and the result to float16 gives 0.0003.
-TOLERANCE = 0.003
+# bfloat16 has three bits fewer.
+TOLERANCES = {"float16": 0.003, "bfloat16": 0.015}
 _COPIED_BYTES = 2**30
 # Up to this M a matmul is bound by memory, and does not draw the power that makes a GPU throttle.
 _LARGEST_COOL_M = 64
 _COOL_REST_SECONDS = 0.005
 
 Field = Mapping[str, Future[Contender]]
+Peers = Mapping[str, Callable[[QuantizedCase], Contender]]
 
 
-def _field(cases: Sequence[QuantizedCase], settings: Settings) -> Field:
+def _field(cases: Sequence[QuantizedCase], peers: Peers) -> Field:
     """A quantized contender's name ends with its format."""
-    makers = {OURS: contenders.ours, contenders.CUBLAS: contenders.cublas} | settings.chosen(contenders.PEERS)
+    makers = {OURS: contenders.ours, **peers}
     return {
         name if name in contenders.SIXTEEN_BIT else f"{name} {case.format.name}": attempt(make, case)
         for case in cases
@@ -46,23 +46,24 @@ def _field(cases: Sequence[QuantizedCase], settings: Settings) -> Field:
     }
 
 
-@functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
-def _error(result: Array, x: Array, decoded: Array) -> Array:
-    return relative_error(result, jnp.dot(x.astype(jnp.float32), decoded, precision="highest"))
+@functools.partial(jax.jit, static_argnames="gradient", compiler_options=QUICK_COMPILE)
+def _error(result: Array, x: Array, decoded: Array, gradient: bool) -> Array:
+    expected = jnp.dot(x.astype(jnp.float32), decoded.T if gradient else decoded, precision="highest")
+    return relative_error(result, expected)
 
 
 def _warm_up(matmul: Matmul, encoding: Encoding, is_ours: bool) -> None:
     """Compiles our kernels, and the small programs that make and check a chain's operands."""
     x, weight = matmul.x(0), encoding.encode(matmul.weight(0))
-    result = unwritten(array_type(matmul.m, matmul.n))
+    result = unwritten(matmul.result_type)
     if is_ours:
-        result = jax.jit(jax_fmha.quantized_matmul)(x, weight)
-    _error(result, x, encoding.decode(weight)).block_until_ready()
+        result = jax.jit(matmul.link(jax_fmha.quantized_matmul))(x, weight)
+    _error(result, x, encoding.decode(weight), matmul.gradient).block_until_ready()
 
 
 def _copy_bandwidth(rounds: int) -> float:
     """Bytes read and written in a second."""
-    source = noise(0, DTYPE, _COPIED_BYTES // 2)
+    source = noise(0, "float16", _COPIED_BYTES // 2)
     runner = timing.jax_runner(lambda: [jnp.copy(source)])
     runner.results()
     return 2 * source.nbytes / timing.median_seconds({"copy": runner.repeat}, rounds)["copy"]
@@ -84,7 +85,10 @@ def _race(
         made += (encoding.encode(matmul.weight(index)) for index in range(len(made), count))
         runner = chain.bind([x(index) for index in range(count)], made[:count])
         results = runner.results()
-        error = max(float(_error(results[end], x(end), encoding.decode(made[end]))) for end in (0, count - 1))
+        error = max(
+            float(_error(results[end], x(end), encoding.decode(made[end]), matmul.gradient))
+            for end in (0, count - 1)
+        )
         figures = {"temporary_bytes": chain.temporary_bytes, "plan": dataclasses.astuple(chain.plan)}
         if name.startswith(OURS):  # The least that it must move.
             figures["bytes"] = made[0].nbytes + x(0).nbytes + results[0].nbytes
@@ -93,9 +97,9 @@ def _race(
     return race(row, field, check, rounds, _COOL_REST_SECONDS if matmul.m <= _LARGEST_COOL_M else None)
 
 
-def race_matmuls(cases: Sequence[QuantizedCase], settings: Settings) -> Iterator[Row]:
+def race_matmuls(cases: Sequence[QuantizedCase], settings: Settings, peers: Peers) -> Iterator[Row]:
     by_matmul = {case.matmul: [other for other in cases if other.matmul == case.matmul] for case in cases}
-    fields = {matmul: _field(some, settings) for matmul, some in by_matmul.items()}
+    fields = {matmul: _field(some, peers) for matmul, some in by_matmul.items()}
 
     def prepare(matmul: Matmul) -> dict[str, Future[Chain]]:
         # In turn, so that XLA autotunes a matmul once for all the contenders that hold it.
@@ -113,10 +117,10 @@ def race_matmuls(cases: Sequence[QuantizedCase], settings: Settings) -> Iterator
     in_threads("compiling our kernels and the checks", _warm_up, warm_ups, settings)
     bandwidth = _copy_bandwidth(settings.rounds)
 
-    for size in dict.fromkeys((matmul.k, matmul.n) for matmul in fields):
+    for size in dict.fromkeys((matmul.k, matmul.n, matmul.dtype) for matmul in fields):
         weights: dict[Encoding, list[Weight]] = {}  # Kept for every M, and freed before the next size's.
-        for matmul in (matmul for matmul in fields if (matmul.k, matmul.n) == size):
+        for matmul in (matmul for matmul in fields if (matmul.k, matmul.n, matmul.dtype) == size):
             formats = [case.format.name for case in by_matmul[matmul]]
             params = dataclasses.asdict(matmul) | {"formats": formats, "copy_bytes_a_second": bandwidth}
-            row = Row(matmul.name, params, TOLERANCE)
+            row = Row(matmul.name, params, TOLERANCES[matmul.dtype])
             yield _race(row, matmul, fields[matmul], chains[(matmul,)].result(), weights, settings.rounds)

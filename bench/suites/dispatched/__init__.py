@@ -1,0 +1,1 @@
+"""The cases and race of the `dispatch` suite."""
