@@ -1,4 +1,4 @@
-"""Fine-tunes a Llama-architecture model on a text, with LoRA on frozen 4-bit weights."""
+"""Fine-tunes a language model on a text, with LoRA on frozen quantized weights."""
 
 import argparse
 import functools
@@ -14,11 +14,11 @@ from flax import nnx
 from examples import arguments
 from examples.llama import adapters, options
 from examples.llama.checkpoint import Checkpoint
-from examples.llama.model import Llama, Quantization
+from examples.llama.model import Llama
 from examples.llama.scoring import cut_into_windows, mean_loss, perplexity
-from examples.llama.tokenizer import Tokenizer
 from examples.text import read_prose
 
+DEFAULT_FORMAT = "nf4"
 MAX_HELD_OUT_WINDOWS = 8
 REPORTS = 20
 
@@ -28,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: Python's language reference)")
     add("--out", type=Path, default=Path("adapters.safetensors"), metavar="FILE", help="default: %(default)s")
-    add("--format", choices=options.FORMATS[1:], default="nf4", help="of the weights (default: %(default)s)")
+    add("--format", choices=options.FORMATS[1:], help=f"for an unquantized model (default: {DEFAULT_FORMAT})")
     add("--rank", type=arguments.positive, default=8, help="of the adapters (default: %(default)s)")
     add("--context", type=arguments.positive, default=256, help="tokens a sequence (default: %(default)s)")
     add("--batch", type=arguments.positive, default=2, help="sequences a step (default: %(default)s)")
@@ -63,15 +63,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.out.is_dir() or not args.out.parent.is_dir():
         parser.error(f"--out must name a file in a folder that exists, but got {args.out}")
-    quantization = Quantization(args.format, args.block_size, args.rank)
     with arguments.reporting_bad_input(parser):
         text, checkpoint = read_prose(args.text), Checkpoint(args.model)
+        format = args.format or (None if checkpoint.method else DEFAULT_FORMAT)
+        quantization = options.quantization_for(args, format, args.rank)
         checkpoint.config.check_context(args.context)
-        windows = cut_into_windows(Tokenizer(checkpoint).encode(text), args.context)
+        windows = cut_into_windows(checkpoint.tokenizer(args.tokenizer).encode(text), args.context)
         if len(windows) < 2:
             raise ValueError(f"the text must fill two contexts of {args.context:,} tokens, but fills one")
         model = checkpoint.load(args.dtype, quantization, args.seed)
-    print(options.describe(model, quantization), flush=True)
+        if not nnx.state(model, nnx.LoRAParam):
+            raise ValueError(
+                f"{args.model} has no quantized linear layer to put an adapter on, but for experts"
+            )
+    print(options.describe(model, checkpoint), flush=True)
 
     training, held_out = np.split(windows, [-min(len(windows) // 10 + 1, MAX_HELD_OUT_WINDOWS)])
     print(f"perplexity on the held-out end of the text: {perplexity(model, held_out):.3f}", flush=True)

@@ -1,4 +1,4 @@
-"""Quantizes a Llama-architecture model and streams its answer to a prompt."""
+"""Streams a quantized language model's answer to a prompt."""
 
 import argparse
 import sys
@@ -12,6 +12,7 @@ from examples.llama.decoding import Generation
 from examples.llama.tokenizer import Tokenizer
 
 DEFAULT_PROMPT = "Explain in a few sentences why the sky is blue."
+DEFAULT_FORMAT = "int8"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -19,7 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("prompt", nargs="?", default=DEFAULT_PROMPT, help="default: %(default)s")
     weights = parser.add_mutually_exclusive_group().add_argument
-    weights("--format", choices=options.FORMATS, default="int8", help="of the weights (default: %(default)s)")
+    weights("--format", choices=options.FORMATS, help=f"for an unquantized model (default: {DEFAULT_FORMAT})")
     weights("--adapters", type=Path, metavar="FILE", help="from examples.finetune; they set the format")
     chat = parser.add_mutually_exclusive_group().add_argument
     chat("--system", metavar="TEXT", help="a system message for the chat template")
@@ -47,20 +48,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(argv)
     with arguments.reporting_bad_input(parser):
+        checkpoint = Checkpoint(args.model)
+        format = args.format or (None if checkpoint.method else DEFAULT_FORMAT)
         quantization = (
             adapters.quantization_of(args.adapters)
             if args.adapters
-            else options.quantization_for(args.format, args.block_size)
+            else options.quantization_for(args, format)
         )
-        checkpoint = Checkpoint(args.model)
-        tokenizer = Tokenizer(checkpoint)
+        tokenizer = checkpoint.tokenizer(args.tokenizer)
         prompt = encode_prompt(tokenizer, args)
         checkpoint.config.check_context(len(prompt) + args.tokens)
         report(f"loading {args.model}")
         model = checkpoint.load(args.dtype, quantization)
         if args.adapters:
             adapters.restore(args.adapters, model)
-    report(options.describe(model, quantization))
+    report(options.describe(model, checkpoint))
 
     report(f"compiling, and reading the prompt's {len(prompt):,} token{'s' * (len(prompt) > 1)}\n")
     generation = Generation(model, prompt, args.tokens, tokenizer.stop_tokens, args.temperature, args.seed)

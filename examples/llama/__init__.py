@@ -1,1 +1,1 @@
-"""Llama-architecture language models in Flax nnx, from checkpoints in the Hugging Face layout."""
+"""Llama and Qwen3 language models in Flax nnx, from Hugging Face folders and GGUF files."""

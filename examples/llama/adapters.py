@@ -8,7 +8,8 @@ import safetensors.flax
 from flax import nnx
 
 import jax_fmha
-from examples.llama.model import Llama, Quantization
+from examples.llama.layers import Quantization
+from examples.llama.model import Llama
 
 _KEY = "quantization"
 

@@ -4,7 +4,6 @@ The blocks are a list and not a scanned stack, because before jax 0.11.1 XLA cop
 of a stack. Each piece is jitted, so a call outside `jit` compiles one block, however many there are.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,22 +13,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-import jax_fmha.flax
+import jax_fmha
 from examples.llama.config import Config
+from examples.llama.experts import mix_experts
+from examples.llama.layers import Builder, Quantization
+from examples.llama.weights import Tensors, take_outputs
 
 # The LM head's error goes straight into the logits, so it keeps 8 bits whatever the blocks have.
 HEAD_FORMAT = "int8"
 
-Tensors = Callable[[str, tuple[int, ...]], Array]  # Loads a checkpoint's tensor by name and expected shape.
 Attend = Callable[[Array, Array, Array, Array | None], Array]  # Like `causal_attention`.
 KeysAndValues = tuple[Array, Array]  # Each `[batch, size, key heads, head dim]`.
-
-
-@dataclasses.dataclass(frozen=True)
-class Quantization:
-    format: str
-    block_size: int = 64
-    lora_rank: int = 0
 
 
 class Cache(NamedTuple):
@@ -54,41 +48,34 @@ def _apply_rope(x: Array, rotations: Array) -> Array:
     return (halves * cos + jnp.flip(halves, -2) * signed_sin).reshape(x.shape).astype(x.dtype)
 
 
-def _linear(tensors: Tensors, inputs: int, outputs: dict[str, int], use_bias: bool) -> nnx.Linear:
-    """Fuses the checkpoint's named layers into one, since one wide matmul is faster than several."""
-    kernel = jnp.concatenate([tensors(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]).T
-    return nnx.Linear(
-        *kernel.shape,
-        use_bias=use_bias,
-        kernel_init=lambda *_: kernel,
-        bias_init=lambda *_: jnp.concatenate([tensors(f"{name}.bias", (n,)) for name, n in outputs.items()]),
-        rngs=nnx.Rngs(0),
-    )
-
-
-def _norm(tensors: Tensors, name: str, config: Config) -> nnx.RMSNorm:
-    scale = tensors(f"{name}.weight", (config.width,))
-    return nnx.RMSNorm(
-        config.width, epsilon=config.norm_epsilon, scale_init=lambda *_: scale, rngs=nnx.Rngs(0)
-    )
-
-
 class Block(nnx.Module):
-    def __init__(self, config: Config, tensors: Tensors, index: int) -> None:
-        def own(name: str, shape: tuple[int, ...]) -> Array:
-            return tensors(f"model.layers.{index}.{name}", shape)
-
-        width, mlp_width = config.width, config.mlp_width
-        queries, keys = config.query_heads * config.head_dim, config.key_heads * config.head_dim
+    def __init__(self, config: Config, build: Builder, index: int) -> None:
+        width, head_dim, epsilon = config.width, config.head_dim, config.norm_epsilon
+        queries, keys = config.query_heads * head_dim, config.key_heads * head_dim
         qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-        gate_up = {"mlp.gate_proj": mlp_width, "mlp.up_proj": mlp_width}
         self.config = config
-        self.attention_norm = _norm(own, "input_layernorm", config)
-        self.qkv = _linear(own, width, qkv, config.attention_bias)
-        self.mix = _linear(own, queries, {"self_attn.o_proj": width}, config.attention_bias)
-        self.mlp_norm = _norm(own, "post_attention_layernorm", config)
-        self.gate_up = _linear(own, width, gate_up, config.mlp_bias)
-        self.down = _linear(own, mlp_width, {"mlp.down_proj": width}, config.mlp_bias)
+        self.attention_norm = build.norm("input_layernorm", width, epsilon)
+        self.qkv = build.linear(width, qkv, config.attention_bias)
+        self.query_norm = build.norm("self_attn.q_norm", head_dim, epsilon) if config.qk_norm else None
+        self.key_norm = build.norm("self_attn.k_norm", head_dim, epsilon) if config.qk_norm else None
+        self.mix = build.linear(queries, {"self_attn.o_proj": width}, config.attention_bias)
+        self.mlp_norm = build.norm("post_attention_layernorm", width, epsilon)
+
+        self.experts = experts = config.experts if config.experts and config.experts.are_in(index) else None
+        if experts:
+            gate_up = dict.fromkeys(["mlp.experts.gate_proj", "mlp.experts.up_proj"], experts.width)
+            # The router is small, and an error in it would choose other experts.
+            self.router = build.quantizing(None).linear(width, {"mlp.gate": experts.count})
+            self.gate_up = build.experts(experts.count, width, gate_up)
+            self.down = build.experts(experts.count, experts.width, {"mlp.experts.down_proj": width})
+        else:
+            gate_up = dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], config.mlp_width)
+            self.gate_up = build.linear(width, gate_up, config.mlp_bias)
+            self.down = build.linear(config.mlp_width, {"mlp.down_proj": width}, config.mlp_bias)
+
+    def _mlp(self, x: Array, *group_sizes: Array) -> Array:
+        gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
+        return self.down(jax.nn.silu(gate) * up, *group_sizes)
 
     @functools.partial(jax.jit, static_argnames="attend", donate_argnames="cached")
     def __call__(
@@ -97,6 +84,8 @@ class Block(nnx.Module):
         config = self.config
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, config.head_dim)
         query, key, value = jnp.split(heads, [config.query_heads, config.query_heads + config.key_heads], 2)
+        if self.query_norm and self.key_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
         query, key = _apply_rope(query, rotations), _apply_rope(key, rotations)
         if cached is not None:
             assert start is not None
@@ -105,19 +94,28 @@ class Block(nnx.Module):
                 jax.lax.dynamic_update_slice_in_dim(cached[1], value, start, axis=1),
             )
         x += self.mix(attend(query, key, value, start).reshape(*x.shape[:2], -1))
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up), cached
+        h = self.mlp_norm(x)
+        x += mix_experts(h, self.router(h), self.experts, self._mlp) if self.experts else self._mlp(h)
+        return x, cached
 
 
 class Ends(nnx.Module):
     """The embedding, the final norm and the LM head."""
 
-    def __init__(self, config: Config, tensors: Tensors) -> None:
+    def __init__(self, config: Config, build: Builder) -> None:
         self.config = config
-        self.embedding = nnx.Param(tensors("model.embed_tokens.weight", (config.vocabulary, config.width)))
-        self.norm = _norm(tensors, "model.norm", config)
-        untied = not config.tied_embeddings
-        self.head = _linear(tensors, config.width, {"lm_head": config.vocabulary}, False) if untied else None
+        self.embedding = nnx.Variable(
+            build.read("model.embed_tokens.weight", config.vocabulary, config.width)
+        )
+        self.norm = build.norm("model.norm", config.width, config.norm_epsilon)
+        self.head = (
+            None if config.tied_embeddings else build.linear(config.width, {"lm_head": config.vocabulary})
+        )
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        assert self.norm.scale is not None
+        return self.norm.scale.dtype
 
     @jax.jit
     def embed(self, tokens: Array, start: Array | None) -> tuple[Array, Array]:
@@ -126,36 +124,41 @@ class Ends(nnx.Module):
         angles = jnp.outer(positions.astype(jnp.float32), jnp.asarray(self.config.rope_frequencies))
         # Without the barrier, XLA computes them again in every block.
         rotations = jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
-        return self.embedding[...][tokens], rotations
+        rows = take_outputs(self.embedding.get_value(), tokens.ravel())
+        if isinstance(rows, jax_fmha.QuantizedWeight):
+            rows = jax_fmha.dequantize(rows, self.dtype).T
+        return rows.reshape(*tokens.shape, -1), rotations
 
     @jax.jit
     def logits(self, x: Array) -> Array:
-        x = self.norm(x)
-        logits = jnp.inner(x, self.embedding[...]) if self.head is None else self.head(x)
+        x, embedding = self.norm(x), self.embedding.get_value()
+        if self.head is not None:
+            logits = self.head(x)
+        elif isinstance(embedding, jax_fmha.QuantizedWeight):
+            logits = jax_fmha.quantized_matmul(x, embedding)
+        else:
+            logits = jnp.inner(x, embedding)
         return logits.astype(jnp.float32)
 
 
 class Llama(nnx.Module):
-    """It computes in the dtype of `tensors`. The seed is for the adapters."""
+    """It computes in the dtype of the float `tensors`. The seed is for the adapters."""
 
     def __init__(
         self, config: Config, tensors: Tensors, quantization: Quantization | None = None, seed: int = 0
     ) -> None:
         self.config = config
-        self.ends = Ends(config, tensors)
-        if quantization and not config.tied_embeddings:
-            jax_fmha.flax.quantize_model(self.ends, HEAD_FORMAT, block_size=quantization.block_size)
+        quantization, rngs = quantization or Quantization(), nnx.Rngs(seed)
+        build = Builder(tensors, "", quantization, rngs)
+        self.ends = Ends(config, build.quantizing(HEAD_FORMAT if quantization.format else None))
         self.blocks: nnx.List[Block] = nnx.List()
-        rngs = nnx.Rngs(seed)
         for index in range(config.layers):
-            block = Block(config, tensors, index)
-            if quantization:  # Block by block, so that the float weights are never all in memory.
-                jax_fmha.flax.quantize_model(block, **dataclasses.asdict(quantization), rngs=rngs)
-            self.blocks.append(jax.block_until_ready(block))
+            block = Block(config, Builder(tensors, f"model.layers.{index}.", quantization, rngs), index)
+            self.blocks.append(jax.block_until_ready(block))  # So the float weights are never all in memory.
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.ends.embedding.dtype
+        return self.ends.dtype
 
     @property
     def nbytes(self) -> int:

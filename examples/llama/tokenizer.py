@@ -1,13 +1,12 @@
 """A checkpoint's tokenizer and chat template."""
 
+import dataclasses
 import datetime
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2.sandbox
 import tokenizers.decoders
-
-from examples.llama.checkpoint import Checkpoint
 
 
 def _refuse(message: str) -> NoReturn:
@@ -26,44 +25,20 @@ def _render(template: str, **variables: Any) -> str:
         raise ValueError(f"the checkpoint's chat template failed: {error}") from error
 
 
-def _chat_template(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
-    if (path := checkpoint.folder / "chat_template.jinja").exists():
-        return path.read_text("utf-8-sig")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return {named["name"]: named["template"] for named in template}.get("default")
-    return template
-
-
+@dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.folder / "tokenizer.json"
-        settings = checkpoint.read_json("tokenizer_config.json", optional=True)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"cannot read {path}: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._vocabulary = checkpoint.config.vocabulary
-        self.chat_template = _chat_template(checkpoint, settings)
-        self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        stop_tokens = {self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))}
-        for name in ("config.json", "generation_config.json"):
-            ids = checkpoint.read_json(name, optional=True).get("eos_token_id")
-            stop_tokens.update(ids if isinstance(ids, list) else [ids])
-        self.stop_tokens = {token for token in stop_tokens if token is not None}
+    codec: tokenizers.Tokenizer
+    vocabulary: int  # The model's.
+    chat_template: str | None
+    special_tokens: Mapping[str, str]  # The template's variables, such as `bos_token`.
+    stop_tokens: Container[int]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         text.encode()  # Raises a ValueError for what the command line could not decode.
-        tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        if max(tokens, default=0) >= self._vocabulary:
+        tokens = self.codec.encode(text, add_special_tokens=add_special_tokens).ids
+        if max(tokens, default=0) >= self.vocabulary:
             raise ValueError(
-                f"tokenizer.json gives token {max(tokens):,}, but the model has only {self._vocabulary:,}"
+                f"the tokenizer gives token {max(tokens):,}, but the model has only {self.vocabulary:,}"
             )
         return tokens
 
@@ -79,7 +54,7 @@ class Tokenizer:
             add_generation_prompt=True,
             tools=None,
             documents=None,
-            **self._special_tokens,
+            **self.special_tokens,
         )
         return self.encode(text, add_special_tokens=False)  # The template has written them.
 
@@ -87,5 +62,5 @@ class Tokenizer:
         """The text that `tokens` add to the prompt. A character is yielded once all its bytes have come."""
         stream = tokenizers.decoders.DecodeStream(list(prompt), skip_special_tokens=True)
         for token in tokens:
-            if text := stream.step(self._tokenizer, token):
+            if text := stream.step(self.codec, token):
                 yield text

@@ -19,11 +19,11 @@ from examples.llama import adapters, decoding, options, scoring
 from examples.llama.checkpoint import Checkpoint
 from examples.llama.config import Config
 from examples.llama.decoding import Generation
-from examples.llama.model import Quantization
-from examples.llama.tokenizer import Tokenizer
+from examples.llama.layers import Quantization
 from examples.text import read_prose
 from jax_fmha._quantized.formats.named import FORMATS
 from jax_fmha.flax import QuantizedLinear
+from tests.examples.commands import IN_FLOAT32, refusal
 from tests.pretrained import tiny_llama
 from tests.pretrained.tiny_llama import BEGIN, CONFIGS, END, TOKENS
 from tests.support.paths import ROOT
@@ -35,7 +35,6 @@ with np.load(ROOT / "tests/data/llama_reference.npz") as file:
 SHARD = "model-00001-of-00002.safetensors"
 # With these the commands reuse the programs that the other tests compile.
 PROMPT, LIMIT = "seven b", 2 * decoding.STEPS_A_DISPATCH - 1  # The last call of the loop overruns the limit.
-IN_FLOAT32 = ["--dtype", "float32"]
 
 
 @pytest.fixture
@@ -63,19 +62,14 @@ def calls(monkeypatch):
 
 
 def tokenizer_in(folder):
-    return Tokenizer(Checkpoint(str(folder)))
+    return Checkpoint(str(folder)).tokenizer()
 
 
 def edit(path, **entries):
     path.write_text(json.dumps(json.loads(path.read_text()) | entries))
 
 
-def refusal(command, capsys, *arguments):
-    with pytest.raises(SystemExit, match="2"):
-        command.main(list(map(str, arguments)))
-    return capsys.readouterr().err
-
-
+@pytest.mark.slow_except("tied", "every-option", "rope-parameters", "moe")
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_are_those_of_transformers(name, tmp_path):
     model = Checkpoint(str(tiny_llama.write(tmp_path, name))).load("float32")
@@ -140,8 +134,29 @@ def test_quantized_model_keeps_8_bits_in_its_head(folder, model):
     assert 0.01 < np.linalg.norm(quantized(jnp.asarray(TOKENS)) - expected) / np.linalg.norm(expected) < 0.3
 
 
+@pytest.mark.slow
+def test_experts_are_quantized_and_their_router_is_not(tmp_path):
+    model = Checkpoint(str(tiny_llama.write(tmp_path, "moe"))).load("float32", Quantization("int8"))
+    block, expected = model.blocks[0], RECORDED["moe.logits"]
+    assert type(block.router) is nnx.Linear
+    assert (block.gate_up.kernels.format, block.gate_up.kernels.shape) == ("int8", (8, 32, 128))
+    errors = np.linalg.norm(model(jnp.asarray(TOKENS)) - expected, axis=-1) / np.linalg.norm(
+        expected, axis=-1
+    )
+    assert 0.001 < np.median(errors) < 0.03  # A near tie may send a token to another expert.
+
+
+@pytest.mark.slow
+def test_experts_take_one_token_at_a_time(tmp_path):
+    model = Checkpoint(str(tiny_llama.write(tmp_path, "moe"))).load("float32")
+    cache = model.empty_cache(batch=1, size=3)
+    for index in range(3):
+        logits, cache = model.extend(jnp.asarray(TOKENS[:1, index : index + 1]), cache)
+        np.testing.assert_allclose(logits, RECORDED["moe.logits"][:1, index], atol=2e-5)
+
+
 def test_every_format_is_offered():
-    assert set(options.FORMATS) == {options.UNQUANTIZED, *FORMATS}
+    assert set(options.FORMATS) == {options.AS_STORED, *FORMATS}
 
 
 def test_perplexity_is_that_of_transformers(model):
@@ -150,6 +165,17 @@ def test_perplexity_is_that_of_transformers(model):
 
 def test_windows_predict_each_token_once():
     assert scoring.cut_into_windows(range(9), 3).tolist() == [[0, 1, 2, 3], [3, 4, 5, 6]]
+
+
+def test_llama_cpp_windows_are_apart_and_start_with_the_begin_token():
+    assert scoring.cut_like_llama_cpp(range(9), 4, []).tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert scoring.cut_like_llama_cpp(range(8), 4, [9]).tolist() == [[9, 1, 2, 3], [9, 5, 6, 7]]
+
+
+def test_unscored_positions_are_left_out(model):
+    logits = jax.nn.log_softmax(RECORDED["every-option.logits"])
+    expected = np.exp(-np.take_along_axis(logits[:, 6:-1], TOKENS[:, 7:, None], -1).mean())
+    assert scoring.perplexity(model, TOKENS, unscored=6) == pytest.approx(expected, 1e-5)
 
 
 def test_chat_template_is_applied_as_by_transformers_wherever_it_is_kept(folder):
@@ -201,10 +227,10 @@ def test_hub_gives_the_weights_only_to_a_model_that_can_run(folder, model, tmp_p
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     (folder / "consolidated.safetensors").touch()
     checkpoint = Checkpoint("someone/tiny")
-    assert Tokenizer(checkpoint).chat_template
-    assert not list(checkpoint.folder.glob("*.safetensors"))
+    assert checkpoint.tokenizer().chat_template
+    assert not list(tmp_path.glob("hub/*/*/*.safetensors"))
     assert checkpoint.load("float32").nbytes == model.nbytes
-    assert len(list(checkpoint.folder.glob("*.safetensors"))) == 2
+    assert len(list(tmp_path.glob("hub/*/*/*.safetensors"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -218,7 +244,11 @@ def test_hub_gives_the_weights_only_to_a_model_that_can_run(folder, model, tmp_p
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor .* but got None"),
         ({"rope_scaling": 2}, "rope options .* but got 2"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor .* but got 0.5"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config .*gptq"),
+        ({"use_sliding_window": True}, "use_sliding_window .* but got True"),
+        ({"num_local_experts": 8}, "num_experts of llama .* but got 8"),
+        (CONFIGS["moe"] | {"num_experts": None}, "num_experts .* but got None"),
+        (CONFIGS["moe"] | {"num_experts": 2}, "num_experts_per_tok .* 2 experts, but got 3"),
+        (CONFIGS["moe"] | {"mlp_only_layers": 1}, "mlp_only_layers .* but got 1"),
         ({"hidden_size": "32"}, "hidden_size .* but got '32'"),
         ({"mlp_bias": "false"}, "mlp_bias .* but got 'false'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads .* but got 3"),
@@ -226,8 +256,8 @@ def test_hub_gives_the_weights_only_to_a_model_that_can_run(folder, model, tmp_p
     ],
 )
 def test_unsupported_config_is_named(changes, message):
-    with pytest.raises(ValueError, match=message):
-        Config.from_json(CONFIGS["tied"] | changes)
+    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
+        Config.from_json(CONFIGS["tied"] | changes, "config.json")
 
 
 def as_integers(path):
@@ -248,9 +278,9 @@ def as_integers(path):
         ("config.json", lambda path: edit(path, num_hidden_layers=3), "no tensor model.layers.2.input"),
         ("config.json", lambda path: edit(path, vocab_size=200), "gives token 257, .* only 200"),
         ("tokenizer.json", lambda path: path.unlink(), "cannot read .*tokenizer.json"),
-        (SHARD, lambda path: path.unlink(), f"No such file.*{SHARD}"),
-        (SHARD, lambda path: path.write_bytes(path.read_bytes()[:-1]), f"cannot read .*{SHARD}"),
-        (SHARD, as_integers, "but is I8"),
+        (SHARD, lambda path: path.unlink(), f"{SHARD}: this shard is missing"),
+        (SHARD, lambda path: path.write_bytes(path.read_bytes()[:-1]), f"{SHARD}: .* the file is cut"),
+        (SHARD, as_integers, "but is int8"),
     ],
 )
 def test_damaged_checkpoint_is_explained(file, damage, message, folder, capsys):
@@ -265,7 +295,7 @@ def test_damaged_checkpoint_is_explained(file, damage, message, folder, capsys):
     ("command", "arguments", "message"),
     [
         (generate, ["--model", "./no/such/folder"], "./no/such/folder is no folder"),
-        (generate, ["--model", "model/config.json"], "model/config.json is a file"),
+        (generate, ["--model", "model/config.json"], "model/config.json is another file"),
         (generate, ["abc", "--raw", "--tokens", "125"], "holds 128 tokens, but 129 are"),
         (generate, [""], "template failed: a message is empty"),
         (generate, ["\udcff"], "can't encode"),
@@ -274,6 +304,7 @@ def test_damaged_checkpoint_is_explained(file, damage, message, folder, capsys):
         (generate, ["--adapters", f"model/{SHARD}"], "must hold adapters"),
         (perplexity, ["--text", "utf-16"], "utf-16 must be saved as UTF-8"),
         (perplexity, ["--text", "short", "--context", "6"], "has 6 tokens, but a context of 6 needs 7"),
+        (perplexity, ["--text", "short", "--context", "7", "--like-llama-cpp"], "text's 6 tokens, but is 7"),
         (perplexity, ["--context", "129"], "holds 128 tokens"),
         (finetune, ["--text", "short", "--context", "4"], "must fill two contexts"),
         (finetune, ["--out", "missing/file"], "--out must name a file"),
@@ -315,7 +346,9 @@ def test_finetuned_adapters_teach_generate_the_text(folder, tmp_path, capsys):
     finetune.main([*arguments, "--text", str(text), "--out", str(out)])
     before, after = map(float, re.findall(r"end of the text: (\S+)", capsys.readouterr().out))
     assert after < before / 20
-    assert adapters.quantization_of(out) == Quantization("nf4", 64, 8)
+    assert adapters.quantization_of(out) == Quantization("nf4", "auto", 8)
+    # Users' files have these names.
+    assert {name.split(".")[2] for name in load_file(out)} == {"qkv", "mix", "gate_up", "down"}
 
     generate.main(["abc", "--raw", "--tokens=8", "--model", str(folder), "--adapters", str(out)])
     assert capsys.readouterr().out == "defgabcd\n"

@@ -50,7 +50,7 @@ def main():
             model, tokens = load(folder), torch.tensor(tiny_llama.TOKENS)
             output = model(tokens, labels=tokens)
             arrays[f"{name}.logits"], arrays[f"{name}.loss"] = output.logits, output.loss
-        arrays["tiny.chat"] = chat(folder, system="Be brief.", user="Hi")[0]
+        arrays["tiny.chat"] = chat(Path(scratch, "tied"), system="Be brief.", user="Hi")[0]
     np.savez_compressed(
         ROOT / "tests/data/llama_reference.npz", **{k: np.asarray(x) for k, x in arrays.items()}
     )

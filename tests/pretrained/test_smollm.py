@@ -1,7 +1,9 @@
 """A published checkpoint gives what transformers gives."""
 
 import os
+from pathlib import Path
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,10 @@ import pytest
 
 from examples.llama.checkpoint import DEFAULT_MODEL, Checkpoint
 from examples.llama.decoding import Generation
-from examples.llama.model import Quantization
+from examples.llama.layers import Quantization
 from examples.llama.scoring import cut_into_windows, perplexity
-from examples.llama.tokenizer import Tokenizer
 from examples.text import read_prose
+from tests.pretrained import make_gguf
 from tests.support.paths import ROOT
 
 # It downloads 270 MB. `make test` holds a tiny model to transformers instead, in test_llama.py.
@@ -24,12 +26,19 @@ PROMPT, ANSWER = RECORDED["prompt"].tolist(), RECORDED["answer"].tolist()
 
 
 @pytest.fixture(scope="module")
-def checkpoint():
-    return Checkpoint(os.environ.get("JAX_FMHA_TEST_SMOLLM", DEFAULT_MODEL))
+def folder():
+    files = ["*.json", "model.safetensors"]
+    given = os.environ.get("JAX_FMHA_TEST_SMOLLM")
+    return Path(given or huggingface_hub.snapshot_download(DEFAULT_MODEL, allow_patterns=files))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(folder):
+    return Checkpoint(str(folder))
 
 
 def test_tokens_and_logits_are_those_of_transformers(checkpoint):
-    tokenizer, question = Tokenizer(checkpoint), str(RECORDED["question"])
+    tokenizer, question = checkpoint.tokenizer(), str(RECORDED["question"])
     assert tokenizer.encode_chat(question) == PROMPT
     assert "".join(tokenizer.stream(PROMPT, tokenizer.encode(question))) == question
     logits = np.asarray(checkpoint.load("float32")(jnp.array([PROMPT + ANSWER])))[0]
@@ -43,9 +52,17 @@ def test_greedy_answer_is_that_of_transformers(checkpoint):
     assert list(Generation(checkpoint.load("float32"), PROMPT, len(ANSWER))) == ANSWER
 
 
+def test_gguf_file_has_the_same_tokens_and_answer(folder, checkpoint, tmp_path):
+    make_gguf.convert(folder, tmp_path / "smollm.gguf")
+    file = Checkpoint(str(tmp_path / "smollm.gguf"))
+    assert file.tokenizer().encode(read_prose(None)) == checkpoint.tokenizer().encode(read_prose(None))
+    assert file.tokenizer().encode_chat(str(RECORDED["question"])) == PROMPT
+    assert list(Generation(file.load("float32"), PROMPT, len(ANSWER))) == ANSWER
+
+
 @pytest.mark.parametrize("format", ["dynamic8", "int8", "uint8"])
 def test_8_bits_keep_the_perplexity_within_1_percent(checkpoint, format):
     dtype = "bfloat16" if jax.default_backend() == "gpu" else "float32"
-    windows = cut_into_windows(Tokenizer(checkpoint).encode(read_prose(None)), 1024)[:4]
+    windows = cut_into_windows(checkpoint.tokenizer().encode(read_prose(None)), 1024)[:4]
     plain, quantized = (perplexity(checkpoint.load(dtype, q), windows) for q in (None, Quantization(format)))
     assert quantized == pytest.approx(plain, rel=0.01)

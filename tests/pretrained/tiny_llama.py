@@ -1,4 +1,4 @@
-"""Writes tiny Llama checkpoints with seeded weights, in the Hugging Face layout. It needs no JAX."""
+"""Writes tiny Llama and Qwen3 checkpoints with seeded weights, as Hugging Face folders. It needs no JAX."""
 
 import json
 
@@ -36,6 +36,20 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+_QWEN3 = _SIZES | {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rms_norm_eps": 0.01,
+    "rope_theta": 200.0,
+}
+_QWEN3_MOE = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "moe_intermediate_size": 64,
+    "num_experts_per_tok": 3,
+}
 CONFIGS = {
     "tied": _SIZES | {"tie_word_embeddings": True},
     "every-option": _SIZES
@@ -49,10 +63,15 @@ CONFIGS = {
         "rope_scaling": _LLAMA3,
     },
     "rope-parameters": _SIZES | {"rope_parameters": _LLAMA3 | {"rope_theta": 50.0}, "mlp_bias": True},
+    "qwen3": _QWEN3 | {"tie_word_embeddings": True, "attention_bias": True},
+    "moe": _QWEN3_MOE | {"num_experts": 8, "norm_topk_prob": True},
+    # As transformers 5 names the count. Only layer 1 has experts, and they are stored stacked.
+    "stacked-experts": _QWEN3_MOE
+    | {"num_local_experts": 5, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
 }
 
 
-def _tensors(config):
+def seeded_tensors(config):
     generator = np.random.RandomState(0)  # Its stream never changes, unlike `default_rng`'s.
     width, mlp_width, heads = (config[x] for x in ("hidden_size", "intermediate_size", "num_attention_heads"))
     head_dim = config.get("head_dim", width // heads)
@@ -64,17 +83,32 @@ def _tensors(config):
         if has_bias:
             tensors[f"{name}.bias"] = generator.normal(0, 0.3, outputs)
 
+    def mlp(name, inner):
+        for part, shape in {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}.items():
+            linear(f"{name}.{part}_proj", *shape, config.get("mlp_bias"))
+
     linear("model.embed_tokens", config["vocab_size"], width)
-    norms = ["model.norm"]
-    for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+    norms = {"model.norm": width}
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
         attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
         for name, shape in attention.items():
             linear(f"{layer}.self_attn.{name}_proj", *shape, config.get("attention_bias"))
-        mlp = {"gate": (mlp_width, width), "up": (mlp_width, width), "down": (width, mlp_width)}
-        for name, shape in mlp.items():
-            linear(f"{layer}.mlp.{name}_proj", *shape, config.get("mlp_bias"))
-        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
-    tensors.update({f"{name}.weight": generator.uniform(0.5, 1.5, width) for name in norms})
+        if "num_experts" in config:
+            linear(f"{layer}.mlp.gate", config["num_experts"], width)
+            for expert in range(config["num_experts"]):
+                mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
+        elif "num_local_experts" in config and index == 1:
+            count, inner = config["num_local_experts"], config["moe_intermediate_size"]
+            linear(f"{layer}.mlp.gate", count, width)
+            for name, shape in {"gate_up": (count, 2 * inner, width), "down": (count, width, inner)}.items():
+                tensors[f"{layer}.mlp.experts.{name}_proj"] = generator.normal(0, shape[-1] ** -0.5, shape)
+        else:
+            mlp(f"{layer}.mlp", mlp_width)
+        norms |= {f"{layer}.input_layernorm": width, f"{layer}.post_attention_layernorm": width}
+        if config["model_type"] != "llama":
+            norms |= {f"{layer}.self_attn.q_norm": head_dim, f"{layer}.self_attn.k_norm": head_dim}
+    tensors.update({f"{name}.weight": generator.uniform(0.5, 1.5, size) for name, size in norms.items()})
     if not config.get("tie_word_embeddings"):
         linear("lm_head", config["vocab_size"], width)
     return {name: x.astype(np.float16) for name, x in tensors.items()}
@@ -90,12 +124,13 @@ def _byte_tokenizer():
     return tokenizer
 
 
-def write(folder, name):
+def write(folder, name, tensors=None, **changes):
     """The tied model is one file. The others are two shards, which split each layer between them."""
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = _tensors(CONFIGS[name])
+    config = CONFIGS[name] | changes
+    tensors = tensors or seeded_tensors(config)
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
-    files = {"config.json": CONFIGS[name], "tokenizer_config.json": settings}
+    files = {"config.json": config, "tokenizer_config.json": settings}
     places = dict.fromkeys(tensors, "model.safetensors")
     if name != "tied":
         places = {key: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, key in enumerate(tensors)}
