@@ -1,4 +1,8 @@
 // The only file that knows of XLA.
+#include <bit>
+#include <mutex>
+#include <unordered_set>
+
 #include "host/operations.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -67,13 +71,62 @@ auto binding() {
       .Attrs();
 }
 
+// A hash of all that can choose a call's kernels.
+u64 signature_of(const XLA_FFI_CallFrame& frame) {
+  u64 hash = runtime::current_context_id();
+  const auto add = [&](u64 word) { hash = (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15; };
+  const auto add_bytes = [&](const void* first, size_t count) {
+    add(std::hash<std::string_view>()({static_cast<const char*>(first), count}));
+  };
+  const auto add_buffers = [&](void** buffers, i64 count) {
+    for (const void* one : std::span(buffers, count)) {
+      const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(one);
+      add(buffer.rank << 16 | buffer.dtype << 4 | uintptr_t(buffer.data) % 16);
+      std::for_each_n(buffer.dims, buffer.rank, add);
+    }
+  };
+  add_buffers(frame.args.args, frame.args.size), add_buffers(frame.rets.rets, frame.rets.size);
+  for (i64 i = 0; i < frame.attrs.size; ++i) {
+    add_bytes(frame.attrs.names[i]->ptr, frame.attrs.names[i]->len);
+    if (frame.attrs.types[i] == XLA_FFI_AttrType_STRING) {
+      const auto& text = *static_cast<const XLA_FFI_ByteSpan*>(frame.attrs.attrs[i]);
+      add_bytes(text.ptr, text.len);
+    } else if (frame.attrs.types[i] == XLA_FFI_AttrType_SCALAR) {
+      const auto& scalar = *static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[i]);
+      add_bytes(scalar.value, ffi::ByteWidth(ffi::DataType(scalar.dtype)));
+    }
+  }
+  return hash;
+}
+
+// XLA initializes each call on every dispatch, and to decode and check one takes longer than a small kernel
+// runs. So calls that were seen before are skipped. After a collision, the execute stage would load the
+// kernels.
+template <size_t kOperation>
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
+  constexpr auto load = handle<kOperation, true>;
+  XLA_FFI_DEFINE_HANDLER(kLoad, load, binding<ffi::ExecutionStage::kInitialize>());
+  static auto& seen = *new std::unordered_set<u64>;
+  static std::mutex mutex;
+  if (frame->stage != XLA_FFI_ExecutionStage_INITIALIZE) return kLoad(frame);  // A query for its metadata.
+  u64 signature;
+  try {
+    signature = signature_of(*frame);
+  } catch (const std::exception&) {
+    return kLoad(frame);  // It reports the driver's error.
+  }
+  if (const std::lock_guard lock(mutex); seen.contains(signature)) return nullptr;
+  XLA_FFI_Error* error = kLoad(frame);
+  if (const std::lock_guard lock(mutex); !error) seen.insert(signature);
+  return error;
+}
+
 template <size_t kOperation>
 Handlers handlers_of() {
-  constexpr auto load = handle<kOperation, true>, run = handle<kOperation, false>;
-  XLA_FFI_DEFINE_HANDLER(kLoad, load, binding<ffi::ExecutionStage::kInitialize>());
+  constexpr auto run = handle<kOperation, false>;
   XLA_FFI_DEFINE_HANDLER(kRun, run, binding<ffi::ExecutionStage::kExecute>(),
                          {ffi::Traits::kCmdBufferCompatible});
-  return {reinterpret_cast<void*>(kLoad), reinterpret_cast<void*>(kRun)};
+  return {reinterpret_cast<void*>(initialize<kOperation>), reinterpret_cast<void*>(kRun)};
 }
 
 }  // namespace

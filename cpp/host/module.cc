@@ -70,6 +70,7 @@ void bind_operations(nb::module_& m) {
         std::erase_if(rows, [&](const Operand& row) { return row.backward_only && !operation.is_backward; });
         return rows;
       });
+  m.attr("ONE_DEVICE_SUFFIX") = kOneDeviceSuffix;
   m.def("operation", &operation_named, nb::rv_policy::reference);
   m.def("handlers", [] {
     std::map<std::string, nb::dict> stages;

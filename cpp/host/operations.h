@@ -15,9 +15,14 @@ inline constexpr const Operation* kOperations[] = {
     &kAttentionKeyCenter, &kAttentionTangent,  &kQuantizedMatmul,
     &kDenseMatmul};
 
+// Each target has a twin with this suffix, which has no initialize stage: XLA's part of that stage alone
+// takes the host longer than the rest of a call. The twin loads its kernels as it first executes. That can
+// deadlock with a collective on another device, so only programs for one device use it.
+inline const std::string kOneDeviceSuffix = ".one_device";
+
 inline const Operation& operation_named(const std::string& target) {
   for (const Operation* operation : kOperations) {
-    if (operation->target == target) return *operation;
+    if (operation->target == target || operation->target + kOneDeviceSuffix == target) return *operation;
   }
   throw std::invalid_argument("this release has no handler " + target);
 }

@@ -47,7 +47,8 @@ def _target(call: Any) -> str:
 def _attributes(call: Any) -> dict[str, Any]:
     attributes = {x.name: x.attr.value for x in call.attributes.get("mhlo.backend_config", ())}
     if "split_axes" not in attributes:
-        raise ValueError(f"its call of {_target(call)} lacks attributes; lower it again with this release")
+        name = _target(call).removesuffix(_extension.ONE_DEVICE_SUFFIX)
+        raise ValueError(f"its call of {name} lacks attributes; lower it again with this release")
     return attributes
 
 

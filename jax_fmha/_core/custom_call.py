@@ -238,6 +238,11 @@ def _sharding_rule(context: Any, split_count: int) -> str:
     return f"#sdy.op_sharding_rule<({operands})->({results}) {{{listed}}}, custom>"
 
 
+def _runs_on_one_device(module: Any) -> bool:
+    """An exported program may later be called from a program for several."""
+    return getattr(module.axis_context, "num_devices", 0) == 1 and not module.lowering_parameters.for_export
+
+
 def _lower(
     context: mlir.LoweringRuleContext,
     *operands: ir.Value,
@@ -258,7 +263,7 @@ def _lower(
             frontend["xla.sdy.sharding_rule"] = sharding_rule
         partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute(frontend)
     rule = jax.ffi.ffi_lowering(
-        target,
+        target + _extension.ONE_DEVICE_SUFFIX * _runs_on_one_device(context.module_context),
         operand_layouts=layouts[len(results) :],
         result_layouts=layouts[: len(results)],
         extra_attributes=partitioning,

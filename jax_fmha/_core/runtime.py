@@ -58,4 +58,5 @@ _extension.set_compiler_paths(compiler_paths(cache_directory()))
 _extension.set_cache_policy(cache_policy())
 for _target, _handlers in _HANDLERS.items():
     jax.ffi.register_ffi_target(_target, _handlers, platform="CUDA")
+    jax.ffi.register_ffi_target(_target + _extension.ONE_DEVICE_SUFFIX, _handlers["execute"], platform="CUDA")
     jax.ffi.register_ffi_target_as_batch_partitionable(_target)

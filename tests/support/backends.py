@@ -10,6 +10,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 import jax_fmha
+from jax_fmha import _extension
 from jax_fmha._core import runtime
 from tests.support.attention import functions
 from tests.support.attention.calls import as_called
@@ -40,7 +41,7 @@ def poisoned():
     # The sharding rule is left out, since it has no place for the further operands.
     def with_poison(target, operand_layouts, result_layouts, extra_attributes):
         def rule(context, *operands, **attributes):
-            targets.append(target)
+            targets.append(_extension.operation(target).target)
             results = context.avals_out
             fill = mlir.lower_fun(
                 lambda: [

@@ -115,7 +115,8 @@ def _register_bridge():
         _run_lowered_call, ctypes.c_void_p
     ).value
     for target in _extension.handlers():
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(bridge.bridge), platform="cpu")
+        for name in (target, target + _extension.ONE_DEVICE_SUFFIX):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(bridge.bridge), platform="cpu")
 
 
 class StandIn:
@@ -163,7 +164,7 @@ class StandIn:
 
         def bridged(target, **options):
             def rule(context, *operands, **attributes):
-                targets.append(target)
+                targets.append(_extension.operation(target).target)
                 dtypes = [x.dtype.name for x in (*context.avals_in, *context.avals_out)]
                 texts = {name: _text(x) for name, x in attributes.items()}
                 number = int(caches.digest(self.folder.name, target, dtypes, texts)[:15], 16)

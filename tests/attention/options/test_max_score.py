@@ -109,4 +109,4 @@ def test_a_checkpoint_keeps_it():
         return (output.astype(jnp.float32).sum((0, 2)) / max_score).sum()
 
     traced = jax.jit(jax.value_and_grad(loss)).trace(jax.ShapeDtypeStruct((256, 2, 64), jnp.bfloat16))
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@jax_fmha_attention_forward(") == 1
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@jax_fmha_attention_forward") == 1

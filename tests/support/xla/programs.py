@@ -52,7 +52,7 @@ def without_compilation_cache():
 
 def kernel_calls(text):
     """How often a compiled program calls each handler."""
-    return collections.Counter(re.findall(r'custom_call_target="jax_fmha_[a-z]+_(\w+)"', text))
+    return collections.Counter(re.findall(r'custom_call_target="jax_fmha_[a-z]+_(\w+)', text))
 
 
 def passes(text):
