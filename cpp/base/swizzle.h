@@ -19,7 +19,11 @@ FMHA_CONSTEXPR int tile_bytes(int rows, int columns, int value_bytes = 2) {
 }
 
 // Each row permutes its 16-byte pieces differently, so that 8 rows of one column fall in different banks.
-FMHA_CONSTEXPR int in_row(int row, int byte) { return byte ^ ((row & 7) * 16); }
+// Rows of half the width have TMA's 64-byte swizzle.
+template <int kBytes = kRowBytes>
+FMHA_CONSTEXPR int in_row(int row, int byte) {
+  return byte ^ ((row & 7) / (kRowBytes / kBytes) * 16);
+}
 
 // The byte offset of a 16-bit cell in a tile of `rows` rows.
 FMHA_CONSTEXPR int offset(int rows, int row, int column) {

@@ -37,6 +37,13 @@ inline std::string source_of(Atom value) {
   return std::string("Atom::") + kNames[int(value)];
 }
 
+// An operation's own enum names its values.
+template <class Enum>
+  requires std::is_enum_v<Enum>
+std::string source_of(const Enum& value) {
+  return name_of(value);
+}
+
 template <class Config>
 std::string source_of(const Config& config);
 

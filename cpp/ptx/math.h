@@ -97,6 +97,21 @@ FMHA_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   }
 }
 
+// A pair of 8-bit floats as a pair of float16 values.
+FMHA_DEVICE u32 e4m3_to_float16(u16 pair) {
+  u32 wide;
+  if constexpr (kInstructionSet >= 89) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  } else {
+    // Under float16's exponent, the bits are the value over 256. Only a NaN's carry into its top bit.
+    constexpr u32 k256 = 0x5c005c00;
+    const u32 bytes = __byte_perm(pair, 0, 0x1404), sizes = bytes >> 1 & 0x3f803f80;
+    wide = multiply_add<DType::kFloat16>((bytes & 0x80008000) | sizes | ((sizes + 0x00800080) & 0x40004000),
+                                         k256, 0x80008000);
+  }
+  return wide;
+}
+
 // prmt: each hexadecimal digit of `digits` picks a byte, 0 to 3 from `low` and 4 to 7 from `high`.
 FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
 

@@ -19,7 +19,8 @@ enum DeviceAttribute {
   kMaxSharedMemoryPerBlockOptin = 97,
 };
 constexpr int kMaxDynamicSharedSizeBytes = 8, kProgrammaticStreamSerialization = 6;
-constexpr int kInterleaveNone = 0, kSwizzleNone = 0, kSwizzle128B = 3, kL2Promotion128B = 2, kFillZeros = 0;
+constexpr int kInterleaveNone = 0, kSwizzleNone = 0, kSwizzle64B = 2, kSwizzle128B = 3, kL2PromotionNone = 0,
+              kL2Promotion128B = 2, kFillZeros = 0;
 
 // For the cluster occupancy query. The driver JIT-compiles PTX, so it needs no entry in the kernel cache.
 constexpr char kEmptyKernel[] =
@@ -179,9 +180,10 @@ TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragg
       ragged ? MapRows::ragged_batch_stride(row_bytes) : extents.batch_stride * vector_bytes};
   const int box_sizes[] = {box.columns, 1, box.rows, 1}, steps[] = {1, 1, 1, 1};
   const int unsigned_type = box.value_bytes / 2;  // CUtensorMapDataType: UINT8 = 0, UINT16 = 1, UINT32 = 2.
+  const int swizzle = !box.swizzled ? kSwizzleNone : box.row_bytes() == 64 ? kSwizzle64B : kSwizzle128B;
   TensorMap map;
-  encode(&map, unsigned_type, 4, data, sizes, strides, box_sizes, steps, kInterleaveNone,
-         box.swizzled ? kSwizzle128B : kSwizzleNone, kL2Promotion128B, kFillZeros);
+  encode(&map, unsigned_type, 4, data, sizes, strides, box_sizes, steps, kInterleaveNone, swizzle,
+         box.fetches_lines ? kL2Promotion128B : kL2PromotionNone, kFillZeros);
   return map;
 }
 

@@ -46,7 +46,11 @@ class BackendOptions:
 
     precision: jax.lax.PrecisionLike
     implementation: Implementation | None
-    auto_axes: AutoAxes = dataclasses.field(default=AutoAxes(), kw_only=True)  # Known only when lowering.
+    # These two are known only when lowering.
+    auto_axes: AutoAxes = dataclasses.field(default=AutoAxes(), kw_only=True)
+    on_hopper: bool = dataclasses.field(
+        default=False, kw_only=True
+    )  # It may choose a route, for speed alone.
 
     @property
     def needs_cuda(self) -> bool:
@@ -108,6 +112,12 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
     return dot.params["precision"] or jax.lax.Precision.DEFAULT
 
 
+def _is_for_hopper(module: Any) -> bool:
+    if module.backend is None or module.lowering_parameters.for_export:
+        return False
+    return getattr(module.backend.devices()[0], "compute_capability", None) == "9.0"
+
+
 def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
     """Lowers the primitive to `lower(uses_kernels, *operands, **params)`, and lets it be called eagerly."""
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -120,7 +130,8 @@ def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
         **params: Any,
     ) -> Any:
         function = functools.partial(lower, options.uses_kernels(on_cuda))
-        options = options.with_axes(AutoAxes.of(context))
+        on_hopper = _is_for_hopper(context.module_context)
+        options = dataclasses.replace(options, auto_axes=AutoAxes.of(context), on_hopper=on_hopper)
         return mlir.lower_fun(function, primitive.multiple_results)(
             context, *operands, options=options, **params
         )

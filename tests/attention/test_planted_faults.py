@@ -92,8 +92,8 @@ PRODUCT_FAULTS = {
     "scale-of-the-block-before": ("gemm/params/weight_format.h", "+ phase) /", "+ phase / 2) /", "y"),
     "no-barrier-before-the-epilogue": (
         "gemm/warp/quantized.h",
-        "acc[i]);\n    ptx::sync_block();",
-        "acc[i]);",
+        "place = x; });\n    ptx::sync_block();",
+        "place = x; });",
         "y",
     ),
 }

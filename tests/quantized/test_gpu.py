@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_fmha
+from tests.quantized import test_ragged
 from tests.support import products
 from tests.support.products import Product
 
@@ -28,6 +29,30 @@ def test_repeats_in_a_graph_give_equal_bits(case, implementation):
     first = multiply(x, weight)
     assert not products.violation(np.asarray(first), np.asarray(x), products.decoded(weight))
     assert all(jnp.array_equal(captured(x, weight), first) for _ in range(200))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Product(
+            1000, 256, 4500, "int8", dtype="bfloat16", bias="float32"
+        ),  # The last wave's tiles are halved.
+        Product(900, 4500, 192, "nf4"),  # So are the gradient's.
+        Product(3000, 130, 4097, "dynamic8", bias="float16"),
+        Product(24, 512, 70_000, "uint4", 32),
+    ],
+    ids=str,
+)
+def test_blocks_that_take_several_tiles(case, implementation):
+    assert not products.violations(products.UnderJax(implementation), *case.operands())
+
+
+@pytest.mark.parametrize(("kind", "m"), [("nf4", 600), ("dynamic8", 9000), ("int4+zeros", 20_000)])
+def test_blocks_that_take_tiles_of_several_groups(kind, m, implementation):
+    sizes = np.random.default_rng(0).multinomial(m - 300, np.arange(70) ** 2 / np.sum(np.arange(70) ** 2))
+    operands = test_ragged.Ragged(tuple(sizes), m, 640, 700, kind).operands()
+    dot = functools.partial(jax_fmha.quantized_ragged_dot, implementation=implementation)
+    test_ragged.assert_accurate(test_ragged.run(dot, *operands), *operands)
 
 
 def test_last_outputs_of_a_weight_of_over_4_gib(implementation):

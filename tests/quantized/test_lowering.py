@@ -9,6 +9,7 @@ import pytest
 
 import jax_fmha
 from jax_fmha import _extension, quantized_matmul
+from tests.quantized.weights import random_weight
 from tests.support import plans
 from tests.support.xla import programs
 
@@ -58,9 +59,25 @@ def test_too_many_runs_of_batch_dims_are_refused_before_the_call_runs():
 
 
 def test_thousands_of_tokens_take_xlas_product():
-    assert {"dot_general", "custom_call"} & set(operations(quantized_matmul, *operands(8192))) == {
+    assert {"dot_general", "custom_call"} & set(operations(quantized_matmul, *operands(16384))) == {
         "dot_general"
     }
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "calls"), [("nf4", 2048, 2), ("nf4", 8192, 1), ("dynamic8", 8192, 0)]
+)
+def test_hopper_keeps_the_kernels_for_more_tokens(format, tokens, calls):
+    sharding = jax.sharding.SingleDeviceSharding(programs.imagined_h100s()[0])
+    x, weight = jax.tree.map(lambda a: a.update(sharding=sharding), operands(tokens, format=format))
+    assert jax.jit(both_passes).lower(x, weight).as_text().count("custom_call @jax_fmha") == calls
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "nvfp4", "int4+zeros"])
+def test_ragged_product_is_one_call_and_nothing_else(kind):
+    weight, x = random_weight(kind, 4, 64, 32), jax.ShapeDtypeStruct((20_000, 64), jnp.bfloat16)
+    arguments = x, weight, jnp.ones(4, jnp.int32), jnp.ones((4, 32))
+    assert operations(jax_fmha.quantized_ragged_dot, *arguments) == ["custom_call"]
 
 
 @pytest.mark.parametrize("format", ["dynamic8", "uint4"])
@@ -94,11 +111,11 @@ def legal_problems():
         return rng.randint(1, 2 ** rng.randint(0, most_bits))
 
     for _ in range(1500):
-        has_table, block_size = rng.random() < 0.5, rng.choice([0, 16, 17, 64, 128, 15 + size(12)])
+        block_size = rng.choice([0, 16, 17, 64, 128, 15 + size(12)])
         yield plans.quantized(
             rng.choice(["float16", "bfloat16"]), rng.choice(["float16", "float32"]), batches=size(4),
             m=size(12), k=8 * size(14), n=size(18), bits=rng.choice([4, 8]),
-            has_table=has_table, has_offsets=not has_table and rng.random() < 0.5, block_size=block_size,
+            codec=rng.choice(list(plans.CODECS)), groups=rng.choice([0, 0, size(9)]), block_size=block_size,
             skew=rng.choice([0, rng.randrange(block_size or 1)]), transposed=rng.random() < 0.5,
         )  # fmt: skip
 

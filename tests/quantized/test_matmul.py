@@ -37,12 +37,19 @@ CASES = [
     Product(17, 301, 150, "flat4", 48),
     Product(260, 555, 33, "uint4", 100),
     Product(1, 72, 2050, "nf4", 24, bias="float16"),
+    Product(6, 300, 40, "fp8", 128, bias="float16"),
+    Product(18, 200, 50, "mxfp4", dtype="bfloat16"),
+    Product(3, 270, 137, "nvfp4"),
+    Product(4, 256, 48, "int4+zeros", 128),
+    Product(33, 130, 21, "int8+zeros+order", 32, "bfloat16"),
 ]
 
 
 @pytest.mark.parametrize("case", [dataclasses.replace(c, seed=i) for i, c in enumerate(CASES)], ids=str)
-# Each kind of code: tables of 8 and 4 bits, integers, offsets, and imported flat blocks.
-@pytest.mark.slow_except("dynamic8 and 1x1024x256", "nf4 and bfloat16", "int8-128", "uint4-16", "flat4")
+# Each kind of code: tables of 8 and 4 bits, integers, offsets, imported flat blocks, and floats.
+@pytest.mark.slow_except(
+    "dynamic8 and 1x1024x256", "nf4 and bfloat16", "int8-128", "uint4-16", "flat4", "nvfp4"
+)
 def test_accuracy(case, backend):
     case, backend = backend.fit(case)
     assert not products.violations(backend, *case.operands())
@@ -78,9 +85,9 @@ def random_case(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [random_case(seed) for seed in range(90)], ids=str)
+@pytest.mark.parametrize("case", [random_case(seed) for seed in range(8 * len(FORMATS))], ids=str)
 def test_random_products(case):
-    forced = ("", *products.FORCED)[case.seed // 2 % 6] if case.seed % 2 else "sm90"
+    forced = ("", *products.FORCED)[case.seed // 3 % 6] if case.seed % 3 == 0 else "sm90"
     case, backend = products.UnderJax(f"cuda:{forced}".rstrip(":")).fit(case)
     assert not products.violations(backend, *case.operands())
 
@@ -152,6 +159,9 @@ def small_operands(case):
         Product(2, 128, 24, "uint4", None, seed=4),
         Product(2, 99, 24, "nf4", seed=0),
         Product(130, 64, 130, "fp4", seed=0),
+        Product(2, 99, 24, "fp8", seed=5),
+        Product(2, 99, 24, "mxfp4", "auto", seed=6),
+        Product(2, 99, 24, "nvfp4", "auto", seed=7),
     ],
     ids=str,
 )
@@ -260,6 +270,16 @@ def test_table_whose_large_entries_go_unused(dtype, scale, backend):
         codes, np.full(192, scale, np.float32), table, shape=(48, 256), block_size=64
     )
     assert not products.violations(backend, x, weight, None, d_y)
+
+
+@pytest.mark.parametrize("array", ["fp8-codes", "mxfp4-scales", "nvfp4-scales"])
+@pytest.mark.slow
+def test_nan_of_a_small_float_stays_in_its_output(array, backend):
+    format, field = array.split("-")
+    case, backend = backend.fit(Product(2, 64, 16, format))
+    x, weight, _, d_y = case.operands()
+    weight = dataclasses.replace(weight, **{field: getattr(weight, field).at[1, 5].set(0xFF)})
+    assert np.isnan(backend.run(x, weight, None, d_y)[0]).nonzero()[1].tolist() == [5, 5]
 
 
 def test_nan_in_a_straddling_block_stays_in_its_outputs(backend):

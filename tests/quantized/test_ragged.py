@@ -13,7 +13,7 @@ import jax_fmha
 from jax_fmha import quantized_ragged_dot
 from tests.quantized import weights
 from tests.quantized.weights import KINDS, by_definition, random_weight
-from tests.support import products
+from tests.support import marks, products
 from tests.support.backends import chosen_implementation, poisoned
 from tests.support.compare import assert_close, assert_same
 from tests.support.xla import programs
@@ -21,7 +21,7 @@ from tests.support.xla import programs
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
 # What computes the products: values of `implementation`, or "standin". Mark those that need a GPU.
-IMPLEMENTATIONS = ["xla"]
+IMPLEMENTATIONS = ["xla", "standin", *marks.on_gpu("cuda", "cuda:warp")]
 
 
 def _ragged_dot(request):
@@ -178,10 +178,11 @@ def test_random_products(case):
     forced = ("", *products.FORCED)[case.seed // 2 % 6] if case.seed % 2 else "sm90"
     case, backend = products.UnderJax(f"cuda:{forced}".rstrip(":")).fit(case)
     operands = case.operands()
-    with poisoned():
+    with poisoned() as calls:
         results = run(
             functools.partial(quantized_ragged_dot, implementation=backend.implementation), *operands
         )
+    assert len(calls) == 2
     assert_accurate(results, *operands)
 
 

@@ -132,7 +132,7 @@ def test_largest_cluster_reaches_the_planner(precompile, monkeypatch, tmp_path):
     monkeypatch.setattr("jax_fmha._cli.precompile._compile", kernels.extend)
     for flag in ("", "--largest-cluster 4", "--largest-cluster 1"):
         precompile(f"product --gpu H100 {flag}")
-    assert [kernel.blocks for kernel in kernels] == [8, 4, 1]
+    assert [kernel.blocks for kernel in kernels] == [16, 8, 2]  # For two tiles.
 
 
 @pytest.mark.parametrize(

@@ -128,19 +128,37 @@ def kernels(problem, device=H100):
     return [*forward_kernels(problem, device), *backward_kernels(problem, device)]
 
 
-def quantized(dtype="float16", scale_dtype="float16", **changes):
-    sizes = {"batches": 1, "m": 16, "k": 4096, "n": 4096, "shares_weight": False}
-    stored = {"bits": 4, "has_table": True, "has_offsets": False, "block_size": 64, "skew": 0}
+# The array that each has beside codes and scales, with its dtype if that is not the scales'.
+CODECS = {
+    "table": ("table", "float32"),
+    "integer": (),
+    "offsets": ("offsets", None),
+    "zero_points": ("zero_points", "uint8"),
+    "fp8": (),
+    "mxfp4": (),
+    "nvfp4": ("output_scales", "float32"),
+}
+
+
+def quantized(dtype="float16", scale_dtype="float16", codec="table", **changes):
+    sizes = {"batches": 1, "m": 16, "k": 4096, "n": 4096, "groups": 0, "shares_weight": False}
+    stored = {"bits": 4, "block_size": 64, "skew": 0, "float_codes": "fp" in codec}
     fields = sizes | stored | {"transposed": False, "forced": ""} | changes
-    return types.SimpleNamespace(dtype=dtype, scale_dtype=scale_dtype, **fields)
+    fields |= {"bits": int(codec[-1])} if "fp" in codec else {}
+    scale_dtype = "uint8" if "fp4" in codec else scale_dtype
+    return types.SimpleNamespace(dtype=dtype, scale_dtype=scale_dtype, codec=codec, **fields)
 
 
 def quantized_plan(p, device=H100):
     """The plan does not depend on the shape of the weight's arrays. `shares_weight` is like `shares_keys`."""
     batch, own = ((p.batches, 2, 2), (p.batches, 1, 2)) if p.shares_weight else ((p.batches,),) * 2
+    batch, own = ((*batch, 1), (*own, p.groups)) if p.groups else (batch, own)
     operands = {"x": ((*batch, p.m, p.k), p.dtype), "codes": ((*own, 1, 16), "uint8")}
-    operands |= dict.fromkeys(("scales", *["offsets"] * p.has_offsets), ((*own, 1, 16), p.scale_dtype))
-    operands |= {"table": ((*own, 1, 2**p.bits), "float32")} if p.has_table else {}
+    operands |= {"scales": ((*own, 1, 16), p.scale_dtype)}
+    operands |= {"group_sizes": ((*own, 1, 1), "int32")} if p.groups else {}
+    if CODECS[p.codec]:
+        name, dtype = CODECS[p.codec]
+        operands[name] = (*own, 1, 2**p.bits if name == "table" else 16), dtype or p.scale_dtype
     y, attributes = ((*batch, p.m, p.n), p.dtype), attributes_from(runtime.QUANTIZED_MATMUL, p)
     return dry_run(runtime.QUANTIZED_MATMUL, operands, [y], attributes, device)
 

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fmha
-from jax_fmha._quantized.matmul import cuda
+from tests.quantized.weights import random_weight
 from tests.support.backends import poisoned
 
 # The atoms that take 16-bit values.
 FORCED = ("warp", "ampere", "turing", "volta", "fma")
 FORMATS = ("dynamic8", "nf4", "fp4", "int8", "int4", "uint8", "uint4", "flat4", "flat8")
+FORMATS += "fp8", "mxfp4", "nvfp4", "int4+zeros", "int8+zeros+order"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +21,9 @@ class Product:
     tokens: int
     inputs: int
     outputs: int
-    format: str = (
-        "nf4"  # Or "flat4" and "flat8": imported blocks of the flattened weight, with a random table.
-    )
+    # "flat4" and "flat8" are imported blocks of the flattened weight, with a random table. A "+" adds arrays,
+    # as in `random_weight`.
+    format: str = "nf4"
     block_size: int | None = 64
     dtype: str = "float16"
     bias: str | None = None  # Its dtype.
@@ -34,13 +35,15 @@ class Product:
         return f"{sizes}-{self.format}-{self.block_size}-{self.dtype}-{self.seed}"
 
     def weight(self, rng):
+        if "+" in self.format:
+            sizes = self.inputs, self.outputs
+            return random_weight(self.format, *sizes, block_size=self.block_size, seed=self.seed)
         if not self.format.startswith("flat"):
             # Sizes that vary down and across, so that a scale from the wrong place shows.
             sizes = rng.uniform(0.3, 1, (self.inputs, 1)) * rng.uniform(0.3, 1, self.outputs)
             values = (rng.standard_normal(sizes.shape) + 0.5) * sizes
-            return jax_fmha.quantize(
-                values.astype(self.weight_dtype), self.format, block_size=self.block_size
-            )
+            block_size = "auto" if self.format in ("mxfp4", "nvfp4") else self.block_size
+            return jax_fmha.quantize(values.astype(self.weight_dtype), self.format, block_size=block_size)
         bits, size = int(self.format[-1]), self.inputs * self.outputs
         codes = rng.integers(0, 256, -(-size * bits // 8), np.uint8)
         scales = rng.uniform(0.001, 0.01, -(-size // self.block_size)).astype(np.float32)
@@ -88,10 +91,7 @@ class UnderJax:
     def run(self, x, *others):
         with poisoned() as calls:
             results = both_passes(self.implementation, x, *others)
-        decodes = self.implementation == "xla" or (
-            self.implementation == "cuda" and len(x) > cuda.MAX_FUSED_M
-        )
-        assert len(calls) == (0 if decodes else 2)
+        assert len(calls) == (0 if self.implementation == "xla" else 2)
         return results
 
 

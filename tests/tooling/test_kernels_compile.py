@@ -204,13 +204,17 @@ def test_users_functions_compile_with_no_serialised_wgmma(device, which, queries
     assert len(logs) >= 4 and all("registers" in log for log in logs)
 
 
-INTEGERS = {"has_table": False, "scale_dtype": "float32"}
+INTEGERS = {"codec": "integer", "scale_dtype": "float32"}
 PRODUCTS = [
     {},
     {"bits": 8, "m": 32, "n": 28672, "dtype": "bfloat16", "batches": 2, "shares_weight": True},
     {"bits": 8, "m": 256, "n": 14336, "block_size": 0} | INTEGERS,
-    {"m": 128, "n": 14336, "transposed": True, "has_offsets": True} | INTEGERS,
+    {"m": 128, "n": 14336, "transposed": True, "codec": "offsets", "scale_dtype": "float32"},
     {"m": 64, "n": 28672, "block_size": 48, "skew": 5, "dtype": "bfloat16"},
+    {"m": 1024, "n": 14336, "codec": "fp8", "block_size": 128, "scale_dtype": "float32"},
+    {"m": 512, "k": 14336, "transposed": True, "codec": "nvfp4", "block_size": 16},
+    {"m": 512, "k": 2048, "n": 768, "groups": 128, "codec": "zero_points", "block_size": 128},
+    {"m": 16384, "k": 2048, "n": 769, "groups": 32, "codec": "mxfp4", "block_size": 32, "dtype": "bfloat16"},
 ]
 
 

@@ -25,9 +25,11 @@ MAY_INCLUDE = {
     ),
     "gemm/params": {"base"},
     "gemm/codecs": {*TILE, "gemm/params"},
+    "gemm/scheduler": {*TILE, "gemm/params"},
     "gemm/epilogue": {*TILE, "gemm/params", "gemm/codecs"},
     **dict.fromkeys(
-        ("gemm/sm90", "gemm/warp"), frozenset({*TILE, "gemm/params", "gemm/codecs", "gemm/epilogue"})
+        ("gemm/sm90", "gemm/warp"),
+        frozenset({*TILE, "gemm/params", "gemm/codecs", "gemm/epilogue", "gemm/scheduler"}),
     ),
 }
 # What launches kernels, which a planner does not.

@@ -18,6 +18,7 @@ class Decoder {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
   static constexpr int kWordK = 8 * kFormat.codes_in_byte(), kWords = kTiling.k / kWordK;
+  static constexpr int kOutputs = kTiling.outputs();
 
  public:
   // `first_n` is relative to the tile.
@@ -41,28 +42,30 @@ class Decoder {
     if constexpr (ptx::kInstructionSet >= 75) {
       const char* own = stage_.code(row(ptx::lane()), first_n_);
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) ptx::ldmatrix<true>(words_ + i, own, i * 8 * swizzle::kRowBytes);
+      for (int i = 0; i < kWords; i += 4) ptx::ldmatrix<true>(words_ + i, own, i * 8 * kOutputs);
     } else {
-      const auto read = [&](int i) { return two_bytes(row(ptx::lane() % 4 * 2 + i), first_n_ + lane_n(0)); };
+      const auto read = [&](int i) { return two_bytes(row(ptx::lane() % 4 * 2 + i), first_n_, lane_n(0)); };
 #pragma unroll
       for (int i = 0; i < kWords; ++i) words_[i] = read(8 * i) | read(8 * i + 1) << 16;
     }
   }
 
-  FMHA_DEVICE u32 two_bytes(int row, int output) const {
-    return *reinterpret_cast<const u16*>(stage_.code(row, output));
+  // The swizzle moves only whole pieces of 16 bytes, and so the compiler has fewer addresses to keep.
+  FMHA_DEVICE u32 two_bytes(int row, int first, int offset) const {
+    return *reinterpret_cast<const u16*>(stage_.code(row, first & ~15) + (first & 15) + offset);
   }
 
   // The lane's two of the 8 levels from `k` on.
   FMHA_DEVICE auto levels(int k, int half) const {
-    if constexpr (kTiling.transposed) {
-      const int row = floor_div(first_n_ + lane_n(half), kFormat.codes_in_byte());
-      const u32 word = two_bytes(row, k + fragment::column(ptx::lane(), 0));
-      if constexpr (kFormat.bits == 8) {
-        return levels_.pair(word, 0, 1);
-      } else {
-        return ptx::byte_perm(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
-      }
+    const int lane_k = fragment::column(ptx::lane(), 0);
+    if constexpr (kTiling.transposed && kFormat.bits == 8) {
+      // The warp's even rows would share banks, so its upper lanes read their odd row first.
+      const int upper = ptx::lane() / 16;
+      const auto read = [&](int i) { return two_bytes(first_n_ + lane_n(i ^ upper), k, lane_k); };
+      return levels_.pair(ptx::byte_perm(read(0), read(1), upper ? 0x1054 : 0x5410), 2 * half, 2 * half + 1);
+    } else if constexpr (kTiling.transposed) {
+      const u32 word = two_bytes(floor_div(first_n_ + lane_n(0), 2), k, lane_k);
+      return ptx::byte_perm(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
     } else if constexpr (kFormat.bits == 8) {
       return levels_.pair(words_[k / kWordK], half, 2 + half);
     } else {
@@ -76,19 +79,20 @@ class Decoder {
     constexpr WeightFormat kLocalFormat = kFormat;
     constexpr bool kOneRow = kTiling.scale_box().rows == 1,
                    kAligned = kTiling.inputs() % kFormat.block_size == 0;
-    float scales[2], offsets[2] = {};
+    Affine affines[2];
+    int which[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int lane_k = k | fragment::column(ptx::lane(), 0), n = first_n_ | lane_n(0);
       const int input = kTiling.transposed ? n | half : lane_k | i;
-      const int output = kTiling.transposed ? lane_k : n, odd = kTiling.transposed ? i : half;
+      const int output = kTiling.transposed ? lane_k : n;
+      which[i] = kTiling.transposed ? i : half;
       const int row = kOneRow ? 0
                               : kLocalFormat.scale_row(kAligned ? 0 : origin_.input, input,
-                                                       origin_.output + output + odd);
-      scales[i] = stage_.scales(row, output).x[odd];
-      if constexpr (kFormat.has_offsets) offsets[i] = stage_.offsets(row, output).x[odd];
+                                                       origin_.output + output + which[i]);
+      affines[i] = stage_.affine(row, output);
     }
-    return levels_.weights(levels(k, half), scales, offsets);
+    return levels_.weights(levels(k, half), affines, which);
   }
 
   const QuantizedStage<kTiling>& stage_;

@@ -1,11 +1,18 @@
-// From codes to weights. A code's "level" is its value in the table or, for integers, `code - kMiddle`.
+// From words of codes to pairs of 16-bit weights, as fast as each codec allows.
 #pragma once
 
-#include "base/operand.h"
+#include "gemm/codecs/formats.h"
 #include "gemm/params/quantized.h"
-#include "tile/registers.h"
 
 namespace fmha {
+
+template <QuantizedTiling kTiling>
+FMHA_DEVICE const float* table_of(const QuantizedJob& job, int batch) {
+  if constexpr (kTiling.format.codec != Codec::kTable)
+    return nullptr;
+  else
+    return job.table + (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits);
+}
 
 // With float32 levels, a weight is rounded once. 16-bit levels are divided by a "unit", the power of two that
 // brings the largest between 1 and 2, so a scale times the unit is about its block's largest weight. Where 16
@@ -15,46 +22,38 @@ template <QuantizedTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
-  static constexpr bool kInFloat32 = kTiling.scales_in_float32();
+  static constexpr bool kInFloat32 = kTiling.scales_in_float32(), kHasTable = kFormat.codec == Codec::kTable;
+  static constexpr bool kLooksUp = kTiling.uses_lookup_table(), kAsymmetric = kFormat.is_asymmetric();
   static constexpr float kGain = kTiling.gain();
-  static constexpr int kMiddle = 1 << (kFormat.bits - 1), kEntryBytes = kTiling.table_copies * 4;
+  static constexpr int kEntryBytes = kTiling.table_copies * 4;
+  using OwnCodec = CodecOf<kFormat>;
 
  public:
-  FMHA_DEVICE Levels(char* shared, const QuantizedJob& job, int batch)
-      : entries_(shared + kTiling.table_offset()),
-        table_(reinterpret_cast<const int*>(job.table) +
-               (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits)) {
-    if constexpr (kFormat.has_table && !kInFloat32) {
-      constexpr int kOne = 0x3f800000, kBound = 100 << 23;
-      const int own = load_operand(table_ + ptx::lane() % 16);
-      int exponent = clamp(own & kExponent, kOne - kBound, kOne + kBound);
-#pragma unroll
-      for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::shuffle_xor(exponent, bit));
-      unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
-      if (ptx::any_lane(loses_digits(ptx::from_bits(own)))) inverse_ = ptx::infinity();
-      unit_ *= kGain;
-    }
-  }
+  FMHA_DEVICE explicit Levels(char* shared) : entries_(shared + kTiling.table_offset()) {}
 
-  // Writes the lookup table, four lanes' copies of an entry at a time. A barrier must follow.
-  template <int kThreads>
-  FMHA_DEVICE void fill(int thread) const {
-    constexpr int kVectors = kTiling.table_bytes() / 16;
-#pragma unroll
-    for (int first = 0; first < kVectors; first += kThreads) {
-      if (first + kThreads > kVectors && first + thread >= kVectors) break;
-      const int byte = floor_div(first + thread, kEntryBytes / 16);
-      char* to = entries_ + (first + thread) * 16;
-      if constexpr (kInFloat32) {
-        const float own = kFormat.has_table ? ptx::from_bits(load_operand(table_ + byte)) : byte - kMiddle;
-        *reinterpret_cast<Vector<float, 4>*>(to) = {own, own, own, own};
-      } else {
-        const auto both = [&](int lane) {
-          return ptx::pack<kType>(dithered(byte >> 4, 2 * lane), dithered(byte & 15, 2 * lane + 1));
-        };
-        *reinterpret_cast<Vector<u32, 4>*>(to) = {both(0), both(1), both(2), both(3)};
-      }
+  // Writes the lookup table, an entry for each of 256 threads. A barrier must follow.
+  FMHA_DEVICE void fill(const float* table, int thread) {
+    if constexpr (!kLooksUp) {
+      if constexpr (!kInFloat32) find_unit(table);
+      return;
     }
+    Vector<u32, 4> copies;  // For four lanes.
+    if constexpr (kInFloat32) {
+      const u32 own = ptx::to_bits(OwnCodec::level(thread & 255, table));
+      copies = {own, own, own, own};
+    } else {
+      const float high = OwnCodec::level(thread >> 4 & 15, table), low = OwnCodec::level(thread & 15, table);
+      find_unit(table);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        copies.x[i] = ptx::pack<kType>(dithered(high, 2 * i), dithered(low, 2 * i + 1));
+    }
+    if (thread >= 256) return;
+    // Adjacent threads start in different banks.
+#pragma unroll
+    for (int i = 0; i < kEntryBytes; i += 16)
+      *reinterpret_cast<Vector<u32, 4>*>(entries_ + thread * kEntryBytes +
+                                         ((i ^ thread * 16) & (kEntryBytes - 1))) = copies;
   }
 
   // With 4 bits, the levels of a byte's two codes.
@@ -65,8 +64,15 @@ class Levels {
 
   // With 8 bits, the levels of two bytes.
   FMHA_DEVICE auto pair(u32 word, int low, int high) const {
-    if constexpr (kInFloat32) {
-      return Vector<float, 2>{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
+    if constexpr (kLooksUp) {
+      return FloatPair{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
+    } else if constexpr (kFormat.codec == Codec::kFp8) {
+      return widened_e4m3(ptx::byte_perm(word, 0, low + (high << 4)));
+    } else if constexpr (kInFloat32) {
+      const auto biased = [&](int byte) {
+        return ptx::from_bits(ptx::byte_perm(word, 0x47, 0x4505 + (byte << 4)));
+      };
+      return FloatPair{biased(low), biased(high)};
     } else {
       // Under the high byte 0x48, a code is the float16 number 8 + code / 128.
       constexpr u32 kOnes = 0x3c003c00, kMinusNines = 0xc880c880;
@@ -75,24 +81,53 @@ class Levels {
     }
   }
 
+  // Weight i takes the scale and the offset at `which[i]` in `affines[i]`.
   template <class Pair>
-  FMHA_DEVICE u32 weights(Pair levels, const float (&scales)[2], const float (&offsets)[2]) const {
+  FMHA_DEVICE u32 weights(Pair levels, const Affine (&affines)[2], const int (&which)[2]) const {
     if constexpr (kInFloat32) {
-      const auto middle = [&](int i) {
-        return kFormat.has_offsets ? fmaf(scales[i], kMiddle, offsets[i]) : 0;
+      const auto weight = [&](int i) {
+        const float scale = affines[i].scales.x[which[i]], offset = affines[i].offsets.x[which[i]];
+        if constexpr (kLooksUp || kFormat.codec == Codec::kFp8) {
+          return levels.x[i] * scale;
+        } else {
+          // With 15 bits of the scale, its product with the bias is exact.
+          const float short_scale =
+              kFormat.scale_dtype == DType::kFloat32 ? ptx::from_bits(ptx::to_bits(scale) & ~0x1ff) : scale;
+          return fmaf(levels.x[i], short_scale, fmaf(short_scale, -kIntegerBias, offset));
+        }
       };
-      return ptx::pack<kType>(fmaf(levels.x[0], scales[0], middle(0)),
-                              fmaf(levels.x[1], scales[1], middle(1)));
+      return ptx::pack<kType>(weight(0), weight(1));
     } else {
-      // For integers the unit is kMiddle.
-      const auto middle = [&](int i) { return fmaf(offsets[i], kGain, scales[i] * unit_); };
-      return ptx::multiply_add<kType>(levels, ptx::pack<kType>(scales[0] * unit_, scales[1] * unit_),
-                                      kFormat.has_offsets ? ptx::pack<kType>(middle(0), middle(1)) : 0);
+      // Two outputs' scales are packed once, and an instruction can then take either half twice.
+      const auto picked = [&](FloatPair first, FloatPair second, float factor) {
+        const auto packed = [&](FloatPair x) { return ptx::pack<kType>(x.x[0] * factor, x.x[1] * factor); };
+        return ptx::byte_perm(packed(first), packed(second), 0x5410 + 0x22 * which[0] + 0x2200 * which[1]);
+      };
+      return ptx::multiply_add<kType>(
+          levels, picked(affines[0].scales, affines[1].scales, unit_),
+          kAsymmetric ? picked(affines[0].offsets, affines[1].offsets, kGain) : 0);
     }
   }
 
  private:
   static constexpr int kExponent = 0x7f800000;
+  // Under the high byte 0x47, a code is the float32 number 32768 + code, which exceeds its level by this.
+  static constexpr float kIntegerBias = 32768 + 128;
+
+  FMHA_DEVICE void find_unit(const float* table) {
+    if constexpr (kHasTable) {
+      constexpr int kOne = 0x3f800000, kBound = 100 << 23;
+      const float own = OwnCodec::level(ptx::lane() % 16, table);
+      int exponent = clamp(ptx::to_bits(own) & kExponent, kOne - kBound, kOne + kBound);
+#pragma unroll
+      for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::shuffle_xor(exponent, bit));
+      unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
+      if (ptx::any_lane(loses_digits(own))) inverse_ = ptx::infinity();
+    } else {
+      unit_ = OwnCodec::kUnit, inverse_ = 1.f / OwnCodec::kUnit;
+    }
+    unit_ *= kGain;
+  }
 
   // Whether an entry is too far below the table's largest for a 16-bit level. In float16, an error under
   // 2^-36 is harmless: no finite scale can bring it to half the least weight.
@@ -105,16 +140,14 @@ class Levels {
 
   // A level that always rounded the same way would bias a sum in proportion to K. So each of 8 adjacent terms
   // first moves it by a different fraction of an ulp, and the rounding is unbiased on average.
-  FMHA_DEVICE float dithered(int code, int term) const {
-    if constexpr (!kFormat.has_table) return (code - kMiddle) * inverse_;
-    constexpr int kSixteenth = 1 << (kType == DType::kFloat16 ? 9 : 12);
-    const int bits = load_operand(table_ + code);
+  FMHA_DEVICE float dithered(float level, int term) const {
+    constexpr int kSixteenth = kHasTable << (kType == DType::kFloat16 ? 9 : 12);
+    const int bits = ptx::to_bits(level);
     return ptx::from_bits(bits + (bits & kExponent ? (2 * term - 7) * kSixteenth : 0)) * inverse_;
   }
 
   char* entries_;
-  const int* table_;                                        // The bits of its floats.
-  float unit_ = kMiddle * kGain, inverse_ = 1.f / kMiddle;  // `unit_` includes the gain.
+  float unit_ = 0, inverse_ = 0;  // `unit_` includes the gain.
 };
 
 }  // namespace fmha

@@ -3,9 +3,7 @@
 // One thread reads everything from global memory, so this is only for what overflows the fast decoder.
 #pragma once
 
-#include "base/operand.h"
-#include "gemm/params/quantized.h"
-#include "tile/registers.h"
+#include "gemm/codecs/levels.h"
 
 namespace fmha {
 
@@ -39,7 +37,7 @@ class ExactFallback {
     double total = 0;  // One long float32 sum would lose more than the main loop's many short ones.
 #pragma unroll 1
     for (int k = 0; k < end && total == total; ++k) {
-      const float x = value<kType>(job_.operands.x, m_, k);
+      const float x = ptx::unpack<kType>(load_operand(at<u16>(job_.operands.x, m_, k)), 0);
       // The last nibble may be padding, whose weight may overflow.
       if (!kTiling.transposed && kCodesInByte == 2 && k == end - 1 && x == 0) break;
       total += x * (kTiling.transposed ? weight(n, k) : weight(k, n));
@@ -55,35 +53,23 @@ class ExactFallback {
     const int byte = *at<unsigned char>(operands.codes, floor_div(input, kCodesInByte), output);
     const int code = kCodesInByte == 1 ? byte : input % 2 ? byte & 15 : byte >> 4;
     const int row = kLocalFormat.scale_row(0, input, output);
-    float exact = level(code) * value<kFormat.scale_dtype>(operands.scales, row, output);
-    if constexpr (kFormat.has_offsets) exact += value<kFormat.scale_dtype>(operands.offsets, row, output);
-    return ptx::unpack<kType>(ptx::pack<kType>(exact, 0), 0);
-  }
-
-  FMHA_DEVICE float level(int code) const {
-    if constexpr (kFormat.has_table) {
-      return load_operand(job_.table +
-                          (i64(job_.table_batches.at<kTiling.batch_runs>(batch_)) << kFormat.bits) + code);
-    } else {
-      return code - (kFormat.has_offsets ? 0 : 1 << (kFormat.bits - 1));
-    }
-  }
-
-  template <DType kStored>
-  FMHA_DEVICE float value(const GlobalMatrix& matrix, int row, int column) const {
-    if constexpr (kStored == DType::kFloat32) {
-      return load_operand(at<float>(matrix, row, column));
-    } else {
-      return ptx::unpack<kStored>(load_operand(at<u16>(matrix, row, column)), 0);
-    }
+    constexpr int kScaleBytes = bytes_of(kFormat.scale_dtype), kExtraBytes = kFormat.extra_bytes();
+    const Affine affine =
+        affine_at<kFormat>(at<char>(operands.scales, row, output & ~1, kScaleBytes),
+                           kExtraBytes ? at<char>(operands.extras, row, output & ~1, kExtraBytes) : nullptr,
+                           [](auto* from) { return load_operand(from); });
+    const auto own = [&](FloatPair pair) { return output % 2 ? pair.x[1] : pair.x[0]; };
+    const float level = CodecOf<kFormat>::level(code, table_of<kTiling>(job_, batch_));
+    return ptx::unpack<kType>(ptx::pack<kType>(fmaf(level, own(affine.scales), own(affine.offsets)), 0), 0);
   }
 
   // Clamps the row, since the handler checks every operand's columns but not its rows.
   template <class T>
-  FMHA_DEVICE const T* at(const GlobalMatrix& matrix, int row, int column) const {
+  FMHA_DEVICE const T* at(const GlobalMatrix& matrix, int row, int column,
+                          int value_bytes = sizeof(T)) const {
     const i64 first_row = i64(matrix.batches.at<kTiling.batch_runs>(batch_)) * matrix.rows;
-    return reinterpret_cast<const T*>(matrix.data) +
-           (first_row + least(row, matrix.rows - 1)) * matrix.columns + column;
+    const i64 index = (first_row + least(row, matrix.rows - 1)) * matrix.columns + column;
+    return reinterpret_cast<const T*>(matrix.data + index * value_bytes);
   }
 
   const QuantizedJob& job_;

@@ -1,11 +1,10 @@
 // The quantized matmul's epilogue: adds the bias to the float32 accumulators, rounds once, and stores.
 #pragma once
 
+#include "gemm/codecs/decode.h"
 #include "gemm/epilogue/exact_fallback.h"
 
 namespace fmha {
-
-using AccumVector = Vector<float, kEpilogueWidth>;
 
 // The fixed order makes split-K deterministic.
 template <class Read>
@@ -15,87 +14,102 @@ FMHA_DEVICE AccumVector sum_in_order(int count, Read read) {
   for (int i = 1; i < count; ++i) {
     const AccumVector next = read(i);
 #pragma unroll
-    for (int j = 0; j < kEpilogueWidth; ++j) total.x[j] += next.x[j];
+    for (int j = 0; j < 4; ++j) total.x[j] += next.x[j];
   }
   return total;
 }
 
-// For kEpilogueWidth columns of y, in any row. Construct it before the main loop, to prefetch the bias.
+template <int kM>
+FMHA_DEVICE AccumVector patch_of(const Accumulator<kM>& acc, int i) {
+  return {acc.x[4 * i], acc.x[4 * i + 1], acc.x[4 * i + 2], acc.x[4 * i + 3]};
+}
+
+// The cells of y that a thread has: its AccumVector `i` starts at row `m + i * m_step` and column `n`.
+struct LaneCells {
+  int m, n, m_step;
+};
+
+// For a warp whose first patch starts at `m` and `n` in the tile.
+FMHA_DEVICE LaneCells lane_cells(const QuantizedTile& tile, int m, int n, int m_step) {
+  return {tile.rows.begin + m + fragment::column(ptx::lane(), 0), tile.first_n + n + lane_n(0), m_step};
+}
+
+// Construct it before the main loop, to prefetch the bias.
 template <QuantizedTiling kTiling>
 class QuantizedEpilogue {
   static constexpr DType kType = kTiling.dtype;
   static constexpr float kGain = kTiling.gain();
 
  public:
-  FMHA_DEVICE QuantizedEpilogue(const QuantizedJob& job, int batch, int first_n)
-      : job_(job), batch_(batch), first_n_(first_n) {
-    if (!job.bias) return;
+  FMHA_DEVICE QuantizedEpilogue(const QuantizedJob& job, const QuantizedTile& tile, LaneCells cells)
+      : job_(job), tile_(tile), cells_(cells) {
+    if (!job.bias || tile.k == 0) return;
 #pragma unroll
-    for (int i = 0; i < kEpilogueWidth; ++i) {
+    for (int i = 0; i < 2; ++i) {
       const i64 at =
-          i64(job.bias_batches.at<kTiling.batch_runs>(batch)) * job.n + least(first_n + i, job.n - 1);
+          i64(job.bias_batches.at<kTiling.batch_runs>(tile.batch)) * job.n + least(cells.n + i, job.n - 1);
       bias_[i] = job.bias_dtype == DType::kFloat32 ? load_operand(static_cast<const u32*>(job.bias) + at)
                                                    : load_operand(static_cast<const u16*>(job.bias) + at);
     }
   }
 
-  // `for_each(take)` calls `take(m, acc)` for each of the thread's rows. A weight that overflowed 16 bits
-  // leaves an accumulator that is not finite, which is recomputed. That is a second loop, so that the usual
-  // one has no branch between its loads.
+  // `for_each(take)` calls `take(i, acc)` for each of the thread's vectors in turn, of which there are up
+  // to 32. A weight that overflowed 16 bits leaves an accumulator that is not finite, which is then
+  // recomputed.
   template <class ForEach>
   FMHA_DEVICE void finish(ForEach for_each) const {
-    float zero = 0;  // Or NaN, if any accumulator is not finite.
-    for_each([&](int m, AccumVector acc) {
+    const int rows = cells_.n < job_.n ? tile_.rows.end - cells_.m : 0;
+    const float bias[] = {widened_bias(0), widened_bias(1)};
+    u16* first = job_.y + (i64(tile_.y_batch) * job_.m + cells_.m) * job_.n + cells_.n;
+    u16* to = first;
+    u32 not_finite[2] = {};  // A bit for each vector's first row, and for its second.
+    for_each([&](int i, AccumVector acc) {
 #pragma unroll
-      for (int i = 0; i < kEpilogueWidth; ++i) zero = fmaf(acc.x[i], 0, zero);
-      store(m, acc);
+      for (int j = 0; j < 2; ++j) {
+        const bool exists = i * cells_.m_step + j < rows;
+        const float left = acc.x[j], right = acc.x[2 + j];
+        const u32 pair = ptx::pack<kType>(fmaf(left, 1 / kGain, bias[0]), fmaf(right, 1 / kGain, bias[1]));
+        if (exists) store(to + j * job_.n, pair);
+        not_finite[j] |= u32(exists & !is_finite(fabsf(left) + fabsf(right))) << i;
+      }
+      to += i64(cells_.m_step) * job_.n;
     });
-    if (zero == 0 || first_n_ >= job_.n) return;
-    for_each([&](int m, AccumVector acc) { store(m, recomputed(m, acc)); });
-  }
-
-  FMHA_DEVICE void store_split_k_partial(int split, int m, AccumVector acc) const {
-    if (first_n_ >= job_.n) return;
-    *reinterpret_cast<AccumVector*>(job_.split_k_partials + job_.partial_index(split, batch_, m, first_n_)) =
-        acc;
+    if ((not_finite[0] | not_finite[1]) == 0) return;
+#pragma unroll 1
+    for (int cell = 0; cell < 32 * 4; ++cell) {
+      const int i = cell / 4, j = cell / 2 % 2, row = i * cells_.m_step + j, column = cell % 2;
+      if (((j ? not_finite[1] : not_finite[0]) >> i & 1) && cells_.n + column < job_.n)
+        recompute(first[i64(row) * job_.n + column], cells_.m + row, cells_.n + column,
+                  column ? bias[1] : bias[0]);
+    }
   }
 
  private:
-  FMHA_DEVICE void store(int m, AccumVector acc) const {
-#pragma unroll
-    for (int i = 0; i < kEpilogueWidth; ++i) acc.x[i] = fmaf(acc.x[i], 1 / kGain, widened(bias_[i]));
-    const Vector<u32, 2> pairs{ptx::pack<kType>(acc.x[0], acc.x[1]), ptx::pack<kType>(acc.x[2], acc.x[3])};
-    u16* to = job_.y + (i64(batch_) * job_.m + m) * job_.n + first_n_;
-    if (job_.n % kEpilogueWidth == 0) {
-      if (first_n_ < job_.n) *reinterpret_cast<Vector<u32, 2>*>(to) = pairs;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kEpilogueWidth; ++i) {
-      if (first_n_ + i < job_.n) to[i] = pairs.x[i / 2] >> i % 2 * 16;
+  FMHA_DEVICE void store(u16* to, u32 pair) const {
+    if constexpr (kTiling.odd_n) {
+      to[0] = pair;
+      if (cells_.n + 1 < job_.n) to[1] = pair >> 16;
+    } else {
+      *reinterpret_cast<u32*>(to) = pair;
     }
   }
 
-  FMHA_DEVICE AccumVector recomputed(int m, AccumVector acc) const {
-    const ExactFallback<kTiling> exact(job_, batch_, m);
-#pragma unroll 1
-    for (int i = 0; i < kEpilogueWidth; ++i) {
-      float value = acc.x[0];
-      if (!is_finite(value) && first_n_ + i < job_.n && exact.row_is_finite())
-        value = exact.dot(first_n_ + i) * kGain;
-      acc = {acc.x[1], acc.x[2], acc.x[3], value};  // A dynamic index would spill to local memory.
-    }
-    return acc;
+  FMHA_DEVICE void recompute(u16& stored, int m, int n, float bias) const {
+    const ExactFallback<kTiling> exact(job_, tile_.batch, m);
+    if (!is_finite(ptx::unpack<kType>(stored, 0)) && exact.row_is_finite())
+      stored = ptx::pack<kType>(exact.dot(n) + bias, 0);
   }
 
-  FMHA_DEVICE float widened(u32 bits) const {
+  FMHA_DEVICE float widened_bias(int column) const {
+    const u32 bits = bias_[column];
     if (job_.bias_dtype == DType::kFloat16) return ptx::unpack<DType::kFloat16>(bits, 0);
     return ptx::from_bits(job_.bias_dtype == DType::kFloat32 ? bits : bits << 16);
   }
 
   const QuantizedJob& job_;
-  int batch_, first_n_;
-  u32 bias_[kEpilogueWidth] = {};
+  QuantizedTile tile_;
+  LaneCells cells_;
+  u32 bias_[2] = {};
 };
 
 }  // namespace fmha

@@ -5,20 +5,21 @@
 
 namespace fmha {
 
+// A thread has one AccumVector.
 template <QuantizedTiling kTiling>
 struct GlobalSplitKReduce {
   using Params = QuantizedJob;
 
   static FMHA_DEVICE void run(const QuantizedJob& job) {
-    const QuantizedTile tile = job.tile(ptx::block_index(), 1, kSplitKReduceThreads * kEpilogueWidth, 1);
-    const int first = tile.first_n + ptx::thread_index() * kEpilogueWidth;
-    if (first >= job.n) return;
-    const QuantizedEpilogue<kTiling> epilogue(job, tile.batch, first);
-    const AccumVector total = sum_in_order(job.k_splits, [&](int split) {
-      const i64 index = job.partial_index(split, tile.batch, tile.first_m, first);
-      return *reinterpret_cast<const AccumVector*>(job.split_k_partials + index);
-    });
-    epilogue.finish([&](auto take) { take(tile.first_m, total); });
+    const u32 along_n = ceil_div(job.n, 2 * kSplitKReduceThreads), along_m = ceil_div(job.m, 2);
+    const u32 block = ptx::block_index();
+    const int batch = block / along_n / along_m, m = block / along_n % along_m * 2;
+    const int n = (block % along_n * kSplitKReduceThreads + ptx::thread_index()) * 2;
+    if (n >= job.n) return;
+    const QuantizedEpilogue<kTiling> epilogue(job, {batch, batch, {0, job.m}, 0, job.k}, {m, n, 0});
+    const AccumVector total = sum_in_order(
+        job.k_splits, [&](int split) { return job.split_k_partials[job.partial_index(split, batch, m, n)]; });
+    epilogue.finish([&](auto take) { take(0, total); });
   }
 };
 

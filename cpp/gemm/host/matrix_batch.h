@@ -10,6 +10,7 @@ namespace fmha {
 class MatrixBatch {
  public:
   explicit MatrixBatch(const Array& result) : dims_(result.batch(2)) {}
+  explicit MatrixBatch(std::span<const i64> dims) : dims_(dims) {}
 
   // An absent operand has no data.
   GlobalMatrix add(const Array& operand) {

@@ -13,59 +13,110 @@ constexpr Operand kQuantizedOperands[] = {
     {.name = "scales", .axes = "?W", .dtype = "any", .required = true, .broadcasts = true},
     {.name = "offsets", .axes = "?W", .dtype = "any", .broadcasts = true},
     {.name = "table", .axes = "1L", .dtype = "float32", .broadcasts = true},
-    {.name = "bias", .axes = "1N", .dtype = "any", .broadcasts = true}};
+    {.name = "bias", .axes = "1N", .dtype = "any", .broadcasts = true},
+    {.name = "zero_points",
+     .axes = "?W",
+     .dtype = "uint8",
+     .broadcasts = true,
+     .announced_by = "has_zero_points"},
+    {.name = "output_scales",
+     .axes = "1W",
+     .dtype = "float32",
+     .broadcasts = true,
+     .announced_by = "has_output_scales"},
+    {.name = "group_sizes",
+     .axes = "11",
+     .dtype = "int32",
+     .broadcasts = true,
+     .announced_by = "has_group_sizes"},
+    {.name = "group_starts",
+     .axes = "11",
+     .dtype = "int32",
+     .broadcasts = true,
+     .announced_by = "has_group_starts"}};
+using Given = Operands<kQuantizedOperands>;
 
 struct QuantizedAttributes {
   int64_t bits, block_size, skew;
-  bool transposed;
+  bool transposed, float_codes;
   std::string_view forced;
-  FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, forced);
+  FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, float_codes, forced);
 };
+
+// Also gives the extras that it takes.
+std::pair<Codec, const Array*> codec_of(Given given, const QuantizedAttributes& options) {
+  const Array &offsets = given["offsets"], &zero_points = given["zero_points"],
+              &output_scales = given["output_scales"];
+  const bool has_table = given["table"].present();
+  require(has_table + offsets.present() + zero_points.present() + options.float_codes <= 1 &&
+              (!output_scales.present() || (options.float_codes && options.bits == 4)) &&
+              (!offsets.present() || offsets.known_type == given["scales"].known_type),
+          "no format has this combination of arrays");
+  if (offsets.present()) return {Codec::kOffsets, &offsets};
+  if (zero_points.present()) return {Codec::kZeroPoints, &zero_points};
+  if (output_scales.present()) return {Codec::kNvfp4, &output_scales};
+  if (options.float_codes) return {options.bits == 4 ? Codec::kMxfp4 : Codec::kFp8, &offsets};
+  return {has_table ? Codec::kTable : Codec::kInteger, &offsets};
+}
+
+// Those of y, but that the last counts the groups of a ragged matmul.
+std::vector<i64> batch_dims(Given given, const Array& y) {
+  std::vector<i64> dims(y.batch(2).begin(), y.batch(2).end());
+  if (const Array &sizes = given["group_sizes"], &starts = given["group_starts"]; sizes.present()) {
+    require(!dims.empty() && dims.back() == 1 && (!starts.present() || starts.dims == sizes.dims),
+            "the shapes of a ragged matmul's arrays do not agree");
+    dims.back() = sizes.last(3);
+  }
+  return dims;
+}
 
 void quantized_matmul(Call& call) {
   const auto options = call.attributes<QuantizedAttributes>();
-  const Operands<kQuantizedOperands> given{call.operands};
-  const Array &x = given["x"], &codes = given["codes"], &scales = given["scales"],
-              &offsets = given["offsets"], &table = given["table"], &bias = given["bias"];
+  const Given given{call.operands};
+  const Array &x = given["x"], &codes = given["codes"], &scales = given["scales"], &table = given["table"],
+              &bias = given["bias"], &sizes = given["group_sizes"];
   const Array &y = call.results.at(0), &scratch = call.results.at(1);
+  const std::vector<i64> dims = batch_dims(given, y);
   // The kernels read within these shapes, so no other mistake in them can take a read out of bounds.
-  call.check_operands(kQuantizedOperands, y.batch(2),
+  call.check_operands(kQuantizedOperands, dims,
                       {{'M', y.last(2)}, {'N', y.last(1)}, {'L', options.bits == 4 ? 16 : 256}});
-  MatrixBatch batch(y);
-  QuantizedJob job{.operands = {batch.add(x), batch.add(codes), batch.add(scales), batch.add(offsets)},
+  const auto [codec, extras] = codec_of(given, options);
+  MatrixBatch batch(dims);
+  QuantizedJob job{.operands = {batch.add(x), batch.add(codes), batch.add(scales), batch.add(*extras)},
                    .table = table.as<float>(),
                    .bias = bias.as(),
                    .y = y.rows_to_write<u16>(0),
-                   .split_k_partials = scratch.rows_to_write<float>(0),
-                   .bias_dtype = bias.dtype(),
+                   .split_k_partials = scratch.rows_to_write<AccumVector>(0),
+                   .bias_dtype = bias.present() ? bias.dtype() : DType::kFloat32,
                    .table_batches = batch.add(table).batches,
                    .bias_batches = batch.add(bias).batches,
-                   .batches = int(batch.size()),
+                   .groups = {sizes.as<int>(), given["group_starts"].as<int>(), batch.add(sizes).batches,
+                              sizes.present() ? int(dims.back()) : 0},
                    .m = int(y.last(2)),
                    .n = int(y.last(1)),
                    .k = int(x.last(1))};
   const QuantizedProblem problem{.dtype = x.dtype(),
-                                 .batches = batch.size(),
+                                 .batches = MatrixBatch(y).size(),
                                  .m = y.last(2),
                                  .n = y.last(1),
                                  .k = x.last(1),
+                                 .groups = job.groups.count,
+                                 .codec = codec,
                                  .bits = int(options.bits),
-                                 .has_table = table.present(),
-                                 .has_offsets = offsets.present(),
-                                 .scale_dtype = scales.dtype(),
+                                 .scale_dtype = scales.value_bytes == 1 ? DType::kInt8 : scales.dtype(),
                                  .block_size = options.block_size,
                                  .skew = options.skew,
                                  .transposed = options.transposed,
                                  .forced = std::string(options.forced),
                                  .batch_runs = batch.runs(),
                                  .scratch_bytes = scratch.bytes(),
-                                 .misaligned = call.misaligned({&x, &codes, &scales, &offsets})};
+                                 .misaligned = call.misaligned({&x, &codes, &scales, extras})};
   if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = quantized_scratch_bytes(problem);
   const QuantizedPlan* plan = plan_to_launch<plan_quantized>(call, problem);
   if (!plan) return;
 
   require(codes.last(1) % 16 == 0 && problem.k % 8 == 0, "the rows of x and of the codes must be padded");
-  job.k_splits = plan->k_splits;
+  job.schedule = plan->schedule, job.k_splits = plan->k_splits, job.halved = plan->halved;
   matmul_family(plan->choice).quantized.launch(call, *plan, job);
 }
 

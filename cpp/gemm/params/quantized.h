@@ -1,64 +1,91 @@
 // Configs and parameters of the quantized matmul: y[M, N] = x[M, K] @ weight + bias.
 //
 // K and N are the weight's inputs and outputs, or the reverse if `transposed`, which gives the gradient of x.
+// If it is `ragged`, the rows are in consecutive groups, and each group has its own weight and bias.
 #pragma once
 
+#include "base/schedule.h"
 #include "base/sm90_block.h"
 #include "base/tensor.h"
+#include "base/vector.h"
 #include "base/warp_tiling.h"
 #include "gemm/params/weight_format.h"
 
 namespace fmha {
 
-struct QuantizedTiling {
-  static constexpr int kOutputs = swizzle::kRowBytes;  // Of the weight, in a stage.
+// A lane's accumulators for two adjacent rows of two adjacent columns of y, column by column. A warp's cover
+// a "patch" of kPatchM rows and 16 columns.
+using AccumVector = Vector<float, 4>;
+constexpr int kPatchM = 8;
 
+struct QuantizedTiling {
   DType dtype;
   WeightFormat format;
-  bool transposed;
-  int m, n;          // Of a thread block's tile.
-  int k;             // Of a stage.
-  int groups;        // Of warps. They take alternate K tiles (sliced-K), each with its own pipeline.
-  int stages;        // For each group.
-  int table_copies;  // With one for each lane, lookups have no bank conflicts.
-  int batch_runs;    // As in Sharing.
-  FMHA_FIELDS(QuantizedTiling, dtype, format, transposed, m, n, k, groups, stages, table_copies, batch_runs);
+  bool transposed, ragged;
+  bool odd_n;          // Then y's pairs of columns are not aligned.
+  bool halves;         // A tile that has only half of its rows takes about half the time.
+  bool one_tile_high;  // And no batch. Tiles are then found without divisions, which small matmuls would
+                       // notice.
+  int m, n;            // Of a thread block's tile.
+  int k;               // Of a stage.
+  int slices;          // Groups of warps that take alternate K tiles (sliced-K), each with its own pipeline.
+  int stages;          // For each slice.
+  int table_copies;    // With one for each lane, lookups have no bank conflicts.
+  int batch_runs;      // As in Sharing.
+  FMHA_FIELDS(QuantizedTiling, dtype, format, transposed, ragged, odd_n, halves, one_tile_high, m, n, k,
+              slices, stages, table_copies, batch_runs);
 
+  // Of the weight, in a stage.
   FMHA_CONSTEXPR int inputs() const { return transposed ? n : k; }
+  FMHA_CONSTEXPR int outputs() const { return transposed ? k : n; }
 
-  FMHA_CONSTEXPR Box x_box() const { return {m, swizzle::kSlabColumns, 2, true}; }
-
-  FMHA_CONSTEXPR Box code_box() const { return {inputs() / format.codes_in_byte(), kOutputs, 1, true}; }
+  FMHA_CONSTEXPR Box x_box() const { return {halves ? m / 2 : m, swizzle::kSlabColumns, 2, true}; }
+  FMHA_CONSTEXPR Box code_box() const {
+    return {.rows = inputs() / format.codes_in_byte(),
+            .columns = outputs(),
+            .value_bytes = 1,
+            .swizzled = true,
+            .fetches_lines = transposed || n == swizzle::kRowBytes};
+  }
   FMHA_CONSTEXPR Box scale_box() const {
-    return {format.scale_rows(inputs()), kOutputs, bytes_of(format.scale_dtype), false};
+    return {format.scale_rows(inputs()), outputs(), bytes_of(format.scale_dtype), false};
+  }
+  FMHA_CONSTEXPR Box extra_box() const {
+    return {format.is_asymmetric() ? scale_box().rows : 1, outputs(), format.extra_bytes(), false};
   }
 
   FMHA_CONSTEXPR int codes_offset() const { return swizzle::tile_bytes(m, k); }
   FMHA_CONSTEXPR int scales_offset() const { return codes_offset() + code_box().bytes(); }
+  FMHA_CONSTEXPR int extras_offset() const {
+    return round_up(scales_offset() + scale_box().bytes(), swizzle::kRowBytes);
+  }
   FMHA_CONSTEXPR int weight_bytes() const {
-    return code_box().bytes() + (format.has_offsets ? 2 : 1) * scale_box().bytes();
+    return code_box().bytes() + scale_box().bytes() + extra_box().bytes();
   }
   FMHA_CONSTEXPR int stage_bytes() const {
-    return round_up(codes_offset() + weight_bytes(), swizzle::kPeriodBytes);
+    return round_up(extras_offset() + extra_box().bytes(), swizzle::kPeriodBytes);
   }
 
-  // 8-bit integers in float16 need none: the byte goes straight into the mantissa.
-  FMHA_CONSTEXPR bool uses_lookup_table() const {
-    return format.has_table || format.bits == 4 || dtype != DType::kFloat16;
+  // Other codes go straight into a float's bits.
+  FMHA_CONSTEXPR bool uses_lookup_table() const { return format.codec == Codec::kTable || format.bits == 4; }
+  // Otherwise two levels are scaled at once, in 16 bits.
+  FMHA_CONSTEXPR bool scales_in_float32() const {
+    return format.bits == 8 &&
+           (uses_lookup_table() || format.codec == Codec::kFp8 || dtype != DType::kFloat16);
   }
-  // An 8-bit code that is looked up has a float32 level. Other levels are scaled in 16 bits.
-  FMHA_CONSTEXPR bool scales_in_float32() const { return format.bits == 8 && uses_lookup_table(); }
   // Decoded weights are multiplied by this, and the epilogue divides by it. Otherwise a small scale or offset
   // would be subnormal in float16, and all of its block's weights would err the same way.
   FMHA_CONSTEXPR float gain() const { return dtype == DType::kFloat16 && !scales_in_float32() ? 32 : 1; }
 
-  FMHA_CONSTEXPR int table_offset() const { return groups * stages * stage_bytes(); }
-  FMHA_CONSTEXPR int table_bytes() const { return uses_lookup_table() ? 256 * table_copies * 4 : 0; }
+  FMHA_CONSTEXPR int table_offset() const { return slices * stages * stage_bytes(); }
+  FMHA_CONSTEXPR int mainloop_bytes() const {
+    return table_offset() + (uses_lookup_table() ? 256 * table_copies * 4 : 0);
+  }
 
-  // The epilogue stages the accumulators over the pipeline and the table. Padding avoids bank conflicts.
-  FMHA_CONSTEXPR int accum_stride() const { return n + 4; }
-  FMHA_CONSTEXPR int shared_bytes() const {
-    return greatest(table_offset() + table_bytes(), groups * m * accum_stride() * 4);
+  FMHA_CONSTEXPR int patches() const { return m / kPatchM * (n / fragment::kWarpRows); }
+  // For the partial sums that one of `splits` blocks adds up; see PartialSums.
+  FMHA_CONSTEXPR int partial_sum_bytes(int splits) const {
+    return round_up(patches(), splits) * slices * kWarpSize * int(sizeof(AccumVector));
   }
 };
 
@@ -67,17 +94,26 @@ struct KRange {
   int first, step, end;
 };
 
-// A thread block's tile of y, and which split of K it computes.
 struct QuantizedTile {
-  int batch, first_m, first_n, split;
+  int batch;    // Of the operands. In a ragged matmul, the group is its last dim.
+  int y_batch;  // Without the group.
+  Span rows;    // Empty for a spare tile of a ragged matmul.
+  int first_n;
+  int k;  // Or zero, for rows that are in no group.
 };
-
-// The adjacent columns of y that a thread stores at once.
-constexpr int kEpilogueWidth = 4;
 
 template <class Matrix>
 struct QuantizedOperands {
-  Matrix x, codes, scales, offsets;
+  Matrix x, codes, scales, extras;
+};
+
+struct RaggedGroups {
+  static constexpr int kMostRows = 1 << 25;  // So that a warp's sum of row counts fits an int.
+
+  const int* sizes;
+  const int* starts;  // May be null. Only the first group's is read.
+  BatchMap batches;
+  int count;
 };
 
 struct QuantizedJob {
@@ -85,23 +121,19 @@ struct QuantizedJob {
   const float* table;
   const void* bias;  // May be null.
   u16* y;
-  float* split_k_partials;  // [split, batch, M, padded N], for GlobalSplitKReduce.
+  AccumVector* split_k_partials;  // For GlobalSplitKReduce.
   DType bias_dtype;
   BatchMap table_batches, bias_batches;
-  int batches, m, n, k;
+  RaggedGroups groups;
+  Schedule schedule;  // Its tiles are those along N, and its heads those along M.
+  int m, n, k;
   int k_splits;  // Thread blocks for each tile of y.
+  int halved;    // So many of the schedule's last tiles count as two each, to fill the last wave.
 
-  FMHA_CONSTEXPR int vectors_per_row() const { return ceil_div(n, kEpilogueWidth); }
+  FMHA_CONSTEXPR int tiles() const { return schedule.size() + halved; }
+
   FMHA_CONSTEXPR i64 partial_index(int split, int batch, int row, int column) const {
-    return ((i64(split) * batches + batch) * m + row) * vectors_per_row() * kEpilogueWidth + column;
-  }
-
-  // M varies faster than N, so that thread blocks that read the same codes run together.
-  FMHA_CONSTEXPR QuantizedTile tile(int block, int tile_m, int tile_n, int tile_splits) const {
-    const u32 tiles_m = ceil_div(m, tile_m), tiles_n = ceil_div(n, tile_n);
-    const u32 index = u32(block) / tile_splits;
-    return {int(index / tiles_m / tiles_n), int(index % tiles_m) * tile_m,
-            int(index / tiles_m % tiles_n) * tile_n, int(u32(block) % tile_splits)};
+    return ((i64(split) * schedule.batches + batch) * ceil_div(m, 2) + row / 2) * ceil_div(n, 2) + column / 2;
   }
 };
 
@@ -111,14 +143,21 @@ struct Sm90QuantizedParams {
 };
 
 struct Sm90QuantizedConfig {
-  static constexpr int kConsumers = QuantizedTiling::kOutputs / fragment::kWarpgroupRows;
-
-  QuantizedTiling tiling;  // With one group.
-  int k_splits;            // The cluster size: split-K is reduced within a cluster.
+  QuantizedTiling tiling;
+  int k_splits;  // The cluster size: split-K is reduced within a cluster.
   int blocks_per_sm;
   FMHA_FIELDS(Sm90QuantizedConfig, tiling, k_splits, blocks_per_sm);
 
-  FMHA_CONSTEXPR int shared_bytes() const { return tiling.shared_bytes() + sm90::kControlBytes; }
+  FMHA_CONSTEXPR int consumers() const { return tiling.slices * tiling.n / fragment::kWarpgroupRows; }
+  // Otherwise blocks are persistent, and store straight from their accumulators.
+  FMHA_CONSTEXPR bool has_partial_sums() const { return k_splits * tiling.slices > 1; }
+  // Small ones have memory of their own, so that a warp can send them while others are in the main loop.
+  FMHA_CONSTEXPR int partial_sum_offset() const { return tiling.m <= 16 ? tiling.mainloop_bytes() : 0; }
+  FMHA_CONSTEXPR int control_offset() const {
+    const int end = has_partial_sums() ? partial_sum_offset() + tiling.partial_sum_bytes(k_splits) : 0;
+    return greatest(tiling.mainloop_bytes(), end);
+  }
+  FMHA_CONSTEXPR int shared_bytes() const { return control_offset() + sm90::kControlBytes; }
 };
 
 struct WarpQuantizedConfig {
@@ -127,8 +166,11 @@ struct WarpQuantizedConfig {
   int row_tiles;  // Each warp has this many tiles of 16 along N.
   FMHA_FIELDS(WarpQuantizedConfig, tiling, atom, row_tiles);
 
-  FMHA_CONSTEXPR int group_warps() const { return tiling.n / (row_tiles * fragment::kWarpRows); }
-  FMHA_CONSTEXPR int threads() const { return tiling.groups * group_warps() * kWarpSize; }
+  FMHA_CONSTEXPR int slice_warps() const { return tiling.n / (row_tiles * fragment::kWarpRows); }
+  FMHA_CONSTEXPR int threads() const { return tiling.slices * slice_warps() * kWarpSize; }
+  FMHA_CONSTEXPR int shared_bytes() const {
+    return greatest(tiling.mainloop_bytes(), tiling.partial_sum_bytes(1));
+  }
 };
 
 constexpr int kSplitKReduceThreads = 128;

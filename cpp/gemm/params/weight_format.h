@@ -5,19 +5,38 @@
 
 namespace fmha {
 
+// What codes and scales stand for; gemm/codecs/formats.h defines each.
+enum class Codec { kTable, kInteger, kOffsets, kZeroPoints, kFp8, kMxfp4, kNvfp4 };
+
+FMHA_CONSTEXPR const char* name_of(Codec codec) {
+  const char* names[] = {"Codec::kTable", "Codec::kInteger", "Codec::kOffsets", "Codec::kZeroPoints",
+                         "Codec::kFp8",   "Codec::kMxfp4",   "Codec::kNvfp4"};
+  return names[int(codec)];
+}
+
 struct WeightFormat {
   // The block size of every weight with per-channel scales, so that all of them share a kernel.
   static constexpr int kWholeRow = 1 << 30;
 
+  Codec codec;
   int bits;
-  bool has_table;  // Otherwise the codes are integers.
-  bool has_offsets;
-  DType scale_dtype;
+  DType scale_dtype;  // kInt8 stands for the codec's own 8-bit float.
   int block_size;
   int skew;  // Each output's blocks start this many inputs before those of the output to its left.
-  FMHA_FIELDS(WeightFormat, bits, has_table, has_offsets, scale_dtype, block_size, skew);
+  FMHA_FIELDS(WeightFormat, codec, bits, scale_dtype, block_size, skew);
 
   FMHA_CONSTEXPR int codes_in_byte() const { return 8 / bits; }
+
+  // Beside codes and scales, a weight may have one more array: offsets, zero points or output scales.
+  FMHA_CONSTEXPR int extra_bytes() const {
+    return codec == Codec::kOffsets ? bytes_of(scale_dtype)
+           : codec == Codec::kNvfp4 ? 4
+                                    : codec == Codec::kZeroPoints;
+  }
+  // Whether the extras are one for each block, and shift its weights. Otherwise they are a single row.
+  FMHA_CONSTEXPR bool is_asymmetric() const {
+    return codec == Codec::kOffsets || codec == Codec::kZeroPoints;
+  }
 
   // Each aligned group of this many inputs, a power of two, shares a scale.
   FMHA_CONSTEXPR int scale_granularity() const { return (block_size | skew) & -(block_size | skew); }

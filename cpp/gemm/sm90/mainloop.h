@@ -7,24 +7,27 @@
 
 namespace fmha {
 
-// `fill(stage, k, barrier)` starts copies of `bytes` in all.
+// `fill(stage, k, barrier)` starts copies. If several warps share them, one gives the `bytes` of all, and the
+// others zero.
 template <class Pipeline, class Fill>
 FMHA_DEVICE void producer_mainloop(Pipeline& pipeline, KRange k_range, int bytes, Fill fill) {
 #pragma unroll 1
   for (int k = k_range.first; k < k_range.end; k += k_range.step) {
     pipeline.fill([&](auto& stage, ptx::Mbarrier& full) {
-      full.arrive_expect_tx(bytes);
+      if (bytes > 0) full.arrive_expect_tx(bytes);
       fill(stage, k, full);
     });
   }
 }
 
 // A stage has two chunks of K, and one's A operand is prepared during the other's MMA. `open(stage, k)`
-// returns a function `(chunk, A&)` that sets the A operand and returns the B operand.
+// returns a function `(chunk, A&)` that sets the A operand and returns the B operand. `turns` may be a
+// PingPong.
 //
 // The last stage is not released: the returned pipeline can do that.
-template <class A, class Acc, class Pipeline, class Open>
-FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_range, Open open) {
+template <class A, class Acc, class Pipeline, class Open, class... Turns>
+FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_range, Open open,
+                                       Turns... turns) {
   Pipeline trailing = pipeline;  // A stage's last MMA ends during the next stage's first.
   A a[2] = {};
   fence_operand(acc);
@@ -35,7 +38,9 @@ FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_ra
     for (int chunk = 0; chunk < 2; ++chunk) {
       const auto b = operands(chunk, a[chunk]);
       fence_operand(a[chunk]);
+      ((compute_now(a[chunk]), turns.wait()), ...);
       start_mma(acc, a[chunk], b, true);
+      (turns.signal_next(), ...);
       wait_for_mma<1>(a[1 - chunk]);
       if (chunk == 0 && k != k_range.first) trailing.release();
     }

@@ -10,16 +10,16 @@ namespace {
 // Starts from what suits a large GPU, and gives up one thing after another until it fits shared memory.
 WarpQuantizedConfig choose_warp_quantized(const QuantizedProblem& problem, const Choice& choice) {
   const int most_m = choice.atom == Atom::kAmpere ? 128 : choice.atom == Atom::kTuring ? 64 : 16;
-  const int m = least(std::bit_ceil(u32(round_up(problem.m, 16))), most_m);
+  const int m = least(std::bit_ceil(u32(round_up(problem.usual_rows(), 16))), most_m);
   WarpQuantizedConfig config{base_tiling(problem, m, 512 / problem.bits), choice.atom, 2};
   QuantizedTiling& tiling = config.tiling;
-  const auto too_large = [&] { return tiling.shared_bytes() > choice.target.shared_bytes; };
-  tiling.groups = 2;
-  if (too_large()) tiling.groups = 1, config.row_tiles = 1;
+  const auto too_large = [&] { return config.shared_bytes() > choice.target.shared_bytes; };
+  tiling.slices = 2;
+  if (too_large()) tiling.slices = 1, config.row_tiles = 1;
   if (too_large()) (problem.transposed ? tiling.n : tiling.k) = 64;
-  while (too_large() && tiling.m > 16) tiling.m /= 2;
+  while (too_large() && tiling.m > 16) tiling.m /= 2, tiling.one_tile_high &= problem.m <= tiling.m;
   while (too_large() && tiling.table_copies > 4) tiling.table_copies /= 2;
-  if (choice.target.instruction_set >= 80) add_stages(tiling, 4, choice.target.shared_bytes);
+  if (choice.target.instruction_set >= 80) add_stages(config, 4, choice.target.shared_bytes);
   return config;
 }
 
@@ -27,17 +27,22 @@ QuantizedPlan plan_warp_quantized(const QuantizedProblem& problem, const Choice&
                                   const Device& device) {
   const WarpQuantizedConfig config = choose_warp_quantized(problem, choice);
   const QuantizedTiling& tiling = config.tiling;
-  const i64 tiles = problem.tiles(tiling.m, tiling.n);
+  const Schedule schedule = problem.schedule(tiling);
+  const i64 tiles = schedule.size();
   const int k_splits = std::clamp<i64>(device.multiprocessors / tiles, 1, most_global_k_splits(problem));
-  QuantizedPlan plan{choice, tiling, k_splits,
+  QuantizedPlan plan{choice,
+                     tiling,
+                     schedule,
+                     k_splits,
+                     0,
                      instantiate({"quantized_matmul_warp", "gemm/warp/quantized.h", "QuantizedMatmulWarp",
                                   source_of(config)},
-                                 choice.target, tiles * k_splits, config.threads(), tiling.shared_bytes())};
+                                 choice.target, tiles * k_splits, config.threads(), config.shared_bytes())};
   if (k_splits > 1) {
-    plan.split_k_reduce = instantiate({"quantized_matmul_split_k_reduce", "gemm/epilogue/split_k_reduce.h",
-                                       "GlobalSplitKReduce", source_of(tiling)},
-                                      choice.target, problem.tiles(1, kSplitKReduceThreads * kEpilogueWidth),
-                                      kSplitKReduceThreads, 0);
+    plan.split_k_reduce =
+        instantiate({"quantized_matmul_split_k_reduce", "gemm/epilogue/split_k_reduce.h",
+                     "GlobalSplitKReduce", source_of(tiling)},
+                    choice.target, problem.tiles(2, 2 * kSplitKReduceThreads), kSplitKReduceThreads, 0);
   }
   return plan;
 }

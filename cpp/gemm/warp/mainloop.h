@@ -6,7 +6,8 @@
 
 namespace fmha {
 
-// Groups of warps can run it in lockstep, each with its own K offset, `lead`. `fill(stage, k)` starts copies.
+// Slices of a block can run it in lockstep, each with its own K offset, `lead`. `fill(stage, k)` starts
+// copies.
 template <int kStageBytes, int kStages, class Fill>
 class WarpMainloop {
  public:

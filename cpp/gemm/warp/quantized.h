@@ -1,7 +1,8 @@
 // The quantized matmul for any GPU; see docs/internals/matmul-kernels.md.
 #pragma once
 
-#include "gemm/epilogue/accum_staging.h"
+#include "gemm/epilogue/partial_sums.h"
+#include "gemm/scheduler/quantized.h"
 #include "gemm/warp/mainloop.h"
 #include "tile/warp_mma.h"
 
@@ -12,34 +13,37 @@ struct QuantizedMatmulWarp {
   using Params = QuantizedJob;
 
   static constexpr QuantizedTiling kTiling = kConfig.tiling;
-  static constexpr int kTiles = kConfig.row_tiles, kGroupWarps = kConfig.group_warps(),
+  static constexpr int kTiles = kConfig.row_tiles, kSliceWarps = kConfig.slice_warps(),
                        kThreads = kConfig.threads();
-  static constexpr int kGroupThreads = kGroupWarps * kWarpSize, kStageBytes = kTiling.stage_bytes();
+  static constexpr int kSliceThreads = kSliceWarps * kWarpSize, kStageBytes = kTiling.stage_bytes();
   static constexpr int kChunkK = 64;  // Decoded at once.
 
-  using Staging = AccumStaging<kTiling>;
+  using Sums = PartialSums<kTiling, 1, kThreads / kWarpSize>;
 
   static FMHA_DEVICE void run(const QuantizedJob& job) {
-    const QuantizedTile tile = job.tile(ptx::block_index(), kTiling.m, kTiling.n, job.k_splits);
-    const int thread = ptx::thread_index(), warp = ptx::warp_index(), group = floor_div(warp, kGroupWarps);
+    const int split = u32(ptx::block_index()) % job.k_splits;
+    const QuantizedTile tile = find_tile<kTiling>(job, floor_div(ptx::block_index(), job.k_splits));
+    if (kTiling.ragged && tile.rows.empty()) return;
+    const int thread = ptx::thread_index(), warp = ptx::warp_index(), slice = floor_div(warp, kSliceWarps);
     const auto first_n = [&](int i) {
-      return ((warp & (kGroupWarps - 1)) * kTiles + i) * fragment::kWarpRows;
+      return ((warp & (kSliceWarps - 1)) * kTiles + i) * fragment::kWarpRows;
     };
-    constexpr int kStepK = kTiling.groups * kTiling.k;
+    constexpr int kStepK = kTiling.slices * kTiling.k;
 
     const auto fill = [&](char* bytes, int k) {
       const auto copy = [&]<Box kBox>(char* to, const GlobalMatrix& from, int row, int column) {
-        copy_box_async<kBox, kGroupThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row,
-                                            column, thread & (kGroupThreads - 1));
+        copy_box_async<kBox, kSliceThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row,
+                                            column, thread & (kSliceThreads - 1));
       };
       reinterpret_cast<QuantizedStage<kTiling>*>(bytes)->fill(job.operands, tile, k, copy);
     };
     WarpMainloop<kStageBytes, kTiling.stages, decltype(fill)> mainloop(
-        ptx::dynamic_shared() + group * kTiling.stages * kStageBytes,
-        {tile.split * kStepK, job.k_splits * kStepK, job.k}, group * kTiling.k, fill);
-    const QuantizedEpilogue<kTiling> epilogue(job, tile.batch, tile.first_n + Staging::first_n_of(thread));
-    const Levels<kTiling> levels(ptx::dynamic_shared(), job, tile.batch);
-    levels.template fill<kThreads>(thread);
+        ptx::dynamic_shared() + slice * kTiling.stages * kStageBytes,
+        {split * kStepK, job.k_splits * kStepK, tile.k}, slice * kTiling.k, fill);
+    const LaneCells cells = Sums::cells_of(tile, 0, warp);
+    const QuantizedEpilogue<kTiling> epilogue(job, tile, cells);
+    Levels<kTiling> levels(ptx::dynamic_shared());
+    levels.fill(table_of<kTiling>(job, tile.batch), thread);
 
     Accumulator<kTiling.m> acc[kTiles] = {};
     mainloop.for_each_stage([&](char* bytes, int k) {
@@ -56,19 +60,19 @@ struct QuantizedMatmulWarp {
       }
     });
 
-    Staging& staging = *reinterpret_cast<Staging*>(ptx::dynamic_shared());
+    Sums& sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
     ptx::sync_block();
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) staging.write(group, first_n(i), acc[i]);
+    for (int i = 0; i < kTiles; ++i)
+      sums.send(slice, first_n(i), acc[i], [](int, AccumVector& place, AccumVector x) { place = x; });
     ptx::sync_block();
-    const auto for_own_rows = [&](auto take) {
-      Staging::for_own_rows(job, tile, thread, kThreads, [&](int m) {
-        take(tile.first_m + m,
-             sum_in_order(kTiling.groups, [&](int i) { return staging.read(i, m, thread); }));
-      });
-    };
-    if (job.k_splits == 1) return epilogue.finish(for_own_rows);
-    for_own_rows([&](int m, AccumVector total) { epilogue.store_split_k_partial(tile.split, m, total); });
+    const auto for_each_total = [&](auto take) { sums.for_each_total(tile, 0, warp, take); };
+    if (job.k_splits == 1) return epilogue.finish(for_each_total);
+    for_each_total([&](int i, AccumVector total) {
+      const int m = cells.m + i * cells.m_step;
+      if (m < job.m && cells.n < job.n)
+        job.split_k_partials[job.partial_index(split, tile.batch, m, cells.n)] = total;
+    });
   }
 };
 

@@ -1,4 +1,4 @@
-"""`quantized_matmul` on CUDA; cpp/gemm/host/quantized.cc handles the call. x is `[*batch, M, K]`."""
+"""The quantized matmuls on CUDA; cpp/gemm/host/quantized.cc handles the call. x is `[*batch, M, K]`."""
 
 import math
 from collections.abc import Hashable
@@ -11,11 +11,16 @@ from jax_fmha._core import runtime
 from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards, most_shards
 from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.custom_call import CustomCall, attributes_from
-from jax_fmha._quantized.matmul import portable
+from jax_fmha._core.sharding import Labels
+from jax_fmha._quantized.formats.named import format_of
+from jax_fmha._quantized.matmul import groups, portable
 from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, M, Operands, Options
-from jax_fmha._quantized.weight import MATRIX_FIELDS
+from jax_fmha._quantized.weight import MATRIX_FIELDS, Stored
 
+# Beyond this M, to decode the weight once for XLA's matmul is faster than to decode it for each tile of M.
 MAX_FUSED_M = 1536
+# Hopper's kernel hides most of the decoding. It hides less for the transpose, and for a table of 256.
+_MAX_FUSED_M_ON_HOPPER = 8192, 2560, MAX_FUSED_M  # With none of these, one, or both.
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -26,14 +31,14 @@ def _padded(x: Array, multiple: int) -> Array:
 def _costly_labels(operands: Operands) -> list[Hashable]:
     """Labels that the weight, y or x lacks, so a needless split would copy it."""
     shared = (axis for axis, size in enumerate(operands.batch) if operands.codes.shape[axis] != size)
-    return [*shared, (M, 0), INPUTS, OUTPUTS]
+    return [*shared, len(operands.batch) - 1 if operands.is_ragged else (M, 0), INPUTS, OUTPUTS]
 
 
 def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
     """A split of the weight must be whole blocks, and need no padding."""
     axes, layout = options.auto_axes, options.layout
     return axes.splits(enumerate(operands.batch), _costly_labels(operands)) | {
-        (M, 0): common_shards(axes.shards((M, 0)), operands.m),
+        (M, 0): 1 if operands.is_ragged else common_shards(axes.shards((M, 0)), operands.m),
         OUTPUTS: most_shards(
             axes.shards(OUTPUTS), lambda n: layout.outputs % (16 * n) == 0 and bool(layout.shard(1, n))
         ),
@@ -44,19 +49,26 @@ def _splits(operands: Operands, options: Options) -> dict[Hashable, int]:
 
 
 def custom_call(operands: Operands, options: Options) -> CustomCall:
-    # The kernels copy 16 bytes at a time.
-    matrices = {name: _padded(x, 16) for name, x in operands.present().items() if name in MATRIX_FIELDS}
-    table, bias = jax.tree.map(lambda array: array[..., None, :], (operands.table, operands.bias))
-    arrays = operands._replace(x=_padded(operands.x, 8), table=table, bias=bias, **matrices)
     labels, layout = options.labels(operands), options.layout
-    labels |= {name: (*labels[name][:-1], None, labels[name][-1]) for name in ("table", "bias")}
-    block_size = layout.block_size if layout.blocks > 1 or layout.skew else 0
+
+    def as_matrix(name: str, x: Array) -> tuple[Array, Labels]:
+        if name == "x" or name in MATRIX_FIELDS:  # The kernels copy 16 bytes at a time.
+            return _padded(x, 8 if name == "x" else 16), labels[name]
+        if name in ("table", "bias"):
+            return x[..., None, :], (*labels[name][:-1], None, labels[name][-1])
+        return x[..., None, None], (*labels[name], None, None)
+
     return CustomCall(
         runtime.QUANTIZED_MATMUL,
-        {name: (array, labels[name]) for name, array in arrays.present().items()},
+        {name: as_matrix(name, x) for name, x in operands.present().items()},
         [(options.result_type(operands), labels["y"])],
         attributes_from(
-            runtime.QUANTIZED_MATMUL, options, bits=layout.bits, block_size=block_size, skew=layout.skew
+            runtime.QUANTIZED_MATMUL,
+            options,
+            bits=layout.bits,
+            block_size=layout.block_size if layout.blocks > 1 or layout.skew else 0,
+            skew=layout.skew,
+            float_codes=format_of(options.format, layout.bits).floats is not None,
         ),
     )
 
@@ -73,19 +85,22 @@ def check_supported(operands: Operands, options: Options) -> None:
 
 def fused(operands: Operands, options: Options) -> Array:
     splits = _splits(operands, options)
+    if operands.is_ragged and operands.group_starts is None and splits[len(operands.batch) - 1] > 1:
+        operands = operands._replace(group_starts=groups.group_starts(operands.group_sizes, operands.m))
     adds_bias = splits[options.k_label] == 1  # Or each shard would add it.
     call = custom_call(operands if adds_bias else operands._replace(bias=None), options)
     # Any amount of scratch memory gives the right result.
     scratch_bytes = call.scratch_bytes({}) // math.prod(splits.values())
-    (y,) = call.run(splits, scratch_bytes, in_place=("codes", "scales", "offsets", "table"))
+    (y,) = call.run(splits, scratch_bytes, in_place=Stored._fields)
     return y if adds_bias else portable.with_bias(y, operands)
 
 
 def _takes_kernels(operands: Operands, options: Options) -> bool:
-    most = MAX_FUSED_M * options.auto_axes.shards((M, 0))
-    suits_xla = operands.x.dtype == jnp.float32 or (is_concrete(operands.x) and operands.m > most)
-    has_kernel = options.format not in ("fp8", "mxfp4", "nvfp4") and operands.zero_points is None
-    return has_kernel and not operands.is_ragged and (options.needs_cuda or not suits_xla)
+    handicaps = options.transposed + (operands.table is not None and options.layout.bits == 8)
+    most = _MAX_FUSED_M_ON_HOPPER[handicaps] if options.on_hopper else MAX_FUSED_M
+    most *= options.auto_axes.shards((M, 0))
+    is_large = not operands.is_ragged and is_concrete(operands.x) and operands.m > most
+    return options.needs_cuda or not (operands.x.dtype == jnp.float32 or is_large)
 
 
 def matmul(operands: Operands, options: Options) -> Array:

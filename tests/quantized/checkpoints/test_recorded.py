@@ -1,7 +1,6 @@
 """Checkpoints that the formats' own libraries wrote and decoded."""
 
 import json
-import re
 
 import jax
 import jax.numpy as jnp
@@ -86,8 +85,6 @@ def test_survives_saving(tmp_path):
 @pytest.mark.standin_atoms_for("Q5_K")
 def test_multiplies_within_the_accuracy_rule(case, dtype, backend):
     weight = loaded(case)
-    if getattr(backend, "implementation", None) != "xla" and re.search("fp|zero_points", CASES[case][2]):
-        pytest.skip("no kernel takes zero points or float codes")
     weight = weight[-1] if len(weight.shape) == 3 else weight
     problem, backend = backend.fit(products.Product(5, *weight.shape, dtype=dtype))
     rng = np.random.default_rng(0)

@@ -42,6 +42,15 @@ FMHA_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   return pack<kType>(one(0), one(1));
 }
 
+FMHA_DEVICE u32 e4m3_to_float16(u16 pair) {
+  const auto value = [](int byte) {
+    const int exponent = byte >> 3 & 15, fraction = byte & 7;
+    const float size = (exponent ? (8 + fraction) << (exponent - 1) : fraction) / 512.f;
+    return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : byte & 0x80 ? -size : size;
+  };
+  return pack<DType::kFloat16>(value(pair & 0xff), value(pair >> 8));
+}
+
 FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) {
   u32 picked = 0;
   for (int i = 0; i < 4; ++i)

@@ -96,7 +96,10 @@ def program(forced):
     def product(x, weight, bias, d_y):
         multiply = functools.partial(jax_fmha.quantized_matmul, implementation=f"cuda:{forced}")
         y, pull_back = jax.vjp(lambda x: multiply(x, weight, bias), x)
-        return y, pull_back(d_y)
+        stack = jax.tree.map(lambda array: jax.numpy.stack([array] * 3), weight)
+        sizes = jax.numpy.array([1, 0, len(x) // 2])
+        ragged = jax_fmha.quantized_ragged_dot(x, stack, sizes, implementation=f"cuda:{forced}")
+        return y, pull_back(d_y), ragged
 
     def dense(a):
         """Tails on every side, with K-major and MN-major operands."""

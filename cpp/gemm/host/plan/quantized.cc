@@ -1,34 +1,65 @@
+#include <cmath>
+
 #include "gemm/host/plan/family.h"
 
 namespace fmha {
 namespace {
 
+constexpr int kUsualOutputs = swizzle::kRowBytes;  // Of the weight, in a stage.
+
 Needs needs_of(const QuantizedProblem& p) {
   return {p.dtype, false, p.forced, p.misaligned, matmul_verdicts(&MatmulFamily::quantized, p)};
 }
 
-i64 bytes_per_split(const QuantizedProblem& problem) {
-  return problem.tiles(1, kEpilogueWidth) * kEpilogueWidth * sizeof(float);
-}
+i64 bytes_per_split(const QuantizedProblem& problem) { return problem.tiles(2, 2) * sizeof(AccumVector); }
 
 }  // namespace
 
 WeightFormat QuantizedProblem::format() const {
   const int block = block_size ? int(block_size) : WeightFormat::kWholeRow;
-  return {bits, has_table, has_offsets, scale_dtype, block, int(skew)};
+  return {codec, bits, scale_dtype, block, int(skew)};
+}
+
+int QuantizedProblem::usual_rows() const {
+  if (!groups) return int(m);
+  const double mean = double(m) / groups;
+  return least(int(mean + 2 * std::sqrt(mean)) + 1, int(m));
+}
+
+int QuantizedProblem::tiles_along_m(int tile_m) const {
+  // Each run of rows can start a tile: the groups, and the rows before and after them.
+  const int runs = groups ? int(std::min(groups + 2, m)) : 1;
+  return runs + (int(m) - runs) / tile_m;
+}
+
+// Tiles that run together should share their rows of x, and their columns of the weight, through L2.
+Schedule QuantizedProblem::schedule(const QuantizedTiling& tiling) const {
+  constexpr int kSectionM = 2048;
+  const int rows = least(int(m / std::max<i64>(groups, 1)), kSectionM);
+  return {.tiles = ceil_div(n, tiling.n),
+          .heads = tiles_along_m(tiling.m),
+          .batches = int(batches),
+          .section = greatest(ceil_div(rows, tiling.m), 1),
+          .closing_section = 0,
+          .last_tile_first = false};
 }
 
 void check_supported(const QuantizedProblem& p) {
   using std::to_string;
   require(bytes_of(p.dtype) == 2,
           "quantized_matmul's kernels take float16 and bfloat16, but got float32 or another dtype");
-  require(p.scale_dtype <= DType::kFloat32, "scales must be float16, bfloat16 or float32");
+  const bool has_small_scales = p.codec == Codec::kMxfp4 || p.codec == Codec::kNvfp4;
+  require(has_small_scales ? p.scale_dtype == DType::kInt8 : p.scale_dtype <= DType::kFloat32,
+          "scales must be float16, bfloat16 or float32, or bytes for 4-bit floats");
   require(std::min({p.batches, p.m, p.n, p.k}) > 0, "the CUDA kernels take no empty array");
-  const i64 size = std::max({p.batches, p.m, p.n, p.k, p.block_size});
+  const i64 size = std::max({p.batches * std::max<i64>(p.groups, 1), p.m, p.n, p.k, p.block_size});
   require(size <= WeightFormat::kWholeRow,
           "quantized_matmul's kernels take sizes up to 2^30, but got " + to_string(size));
   require(p.bits == 4 || p.bits == 8, "codes must have 4 or 8 bits, but got " + to_string(p.bits));
-  require(!p.has_table || !p.has_offsets, "a weight with a table cannot have offsets");
+  require(!p.groups || p.m <= RaggedGroups::kMostRows,
+          "quantized_ragged_dot's kernels take up to 2^25 rows, but got " + to_string(p.m));
+  require(double(p.batches) * p.tiles_along_m(16) * ceil_div(p.n, 64) <= WeightFormat::kWholeRow,
+          "quantized_matmul's kernels take a result of up to 2^30 tiles of 16 x 64");
   require(p.format().block_size >= 16,
           "blocks must have 16 inputs or more, but got " + to_string(p.block_size));
   require(p.skew == 0 || (p.skew > 0 && p.skew < p.block_size && p.block_size <= 1 << 16),
@@ -53,22 +84,22 @@ QuantizedTiling base_tiling(const QuantizedProblem& problem, int tile_m, int til
   return {.dtype = problem.dtype,
           .format = problem.format(),
           .transposed = problem.transposed,
+          .ragged = problem.groups > 0,
+          .odd_n = problem.n % 2 == 1,
+          .one_tile_high = problem.batches == 1 && !problem.groups && problem.m <= tile_m,
           .m = tile_m,
-          .n = QuantizedTiling::kOutputs,
-          .k = problem.transposed ? QuantizedTiling::kOutputs : tile_k,
-          .groups = 1,
+          .n = kUsualOutputs,
+          .k = problem.transposed ? kUsualOutputs : tile_k,
+          .slices = 1,
           .stages = 2,
           .table_copies = kWarpSize,
           .batch_runs = problem.batch_runs};
 }
 
-void add_stages(QuantizedTiling& tiling, int most, int shared_bytes) {
-  for (tiling.stages = most; tiling.stages > 2 && tiling.shared_bytes() > shared_bytes;) --tiling.stages;
-}
-
 int most_global_k_splits(const QuantizedProblem& problem) {
   constexpr i64 kEnoughBlocks = 256, kLeastK = 256;
-  const i64 needed = kEnoughBlocks / problem.tiles(128, QuantizedTiling::kOutputs);
+  if (problem.groups) return 1;
+  const i64 needed = kEnoughBlocks / problem.tiles(128, kUsualOutputs);
   const i64 worthwhile = problem.k / std::max(kLeastK, 128 * problem.m / problem.bits);
   const i64 fitting = problem.scratch_bytes / bytes_per_split(problem);
   return int(std::max<i64>(1, std::min({needed, worthwhile, fitting})));

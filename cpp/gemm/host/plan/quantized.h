@@ -12,8 +12,9 @@ namespace fmha {
 struct QuantizedProblem {
   DType dtype;
   i64 batches, m, n, k;
+  i64 groups;  // Zero unless it is ragged. `batches` does not count them.
+  Codec codec;
   int bits;
-  bool has_table, has_offsets;
   DType scale_dtype;
   i64 block_size;  // Zero for one scale an output.
   i64 skew;
@@ -26,13 +27,19 @@ struct QuantizedProblem {
   auto operator<=>(const QuantizedProblem&) const = default;
 
   WeightFormat format() const;
-  i64 tiles(int tile_m, int tile_n) const { return batches * ceil_div(m, tile_m) * ceil_div(n, tile_n); }
+  // What a tile should have room for: all rows, or somewhat more than the mean group's.
+  int usual_rows() const;
+  // These allow for any sizes of the groups.
+  int tiles_along_m(int tile_m) const;
+  i64 tiles(int tile_m, int tile_n) const { return batches * tiles_along_m(tile_m) * ceil_div(n, tile_n); }
+  Schedule schedule(const QuantizedTiling& tiling) const;
 };
 
 struct QuantizedPlan {
   Choice choice;
   QuantizedTiling tiling;
-  int k_splits;
+  Schedule schedule;
+  int k_splits, halved;
   KernelPlan matmul;
   std::optional<KernelPlan> split_k_reduce = {};  // Where split-K goes through global memory.
 
@@ -46,10 +53,14 @@ void check_supported(const QuantizedProblem& problem);
 i64 quantized_scratch_bytes(QuantizedProblem problem);
 QuantizedPlan plan_quantized(const QuantizedProblem& problem, const Device& device);
 
-// For the families. A tiling to start from: one group, two stages, and a lookup table for each lane.
+// For the families. A tiling to start from: one slice, two stages, and a lookup table for each lane.
 QuantizedTiling base_tiling(const QuantizedProblem& problem, int tile_m, int tile_k);
 // Gives the tiling as many stages as fit, from two up to `most`.
-void add_stages(QuantizedTiling& tiling, int most, int shared_bytes);
+template <class Config>
+void add_stages(Config& config, int most, int shared_bytes) {
+  int& stages = config.tiling.stages;
+  for (stages = most; stages > 2 && config.shared_bytes() > shared_bytes;) --stages;
+}
 // The limit on split-K through global memory, whose partial sums must stay small beside the codes.
 int most_global_k_splits(const QuantizedProblem& problem);
 
