@@ -8,32 +8,26 @@
 
 namespace fmha {
 
-// Runs `init()` in one thread or `init(lane)` in one warp, then `produce()` in one warp and `consume(warp)`
-// in all the consumers' warps, which are numbered from zero. The producer is a whole warp so that its state
-// can live in uniform registers: it has very few others. The other warps of its warpgroup, which have as few,
-// can run `help(index)`. Or all four run `produce(warp)`.
-template <int kConsumers, int kBlocksPerSm = 1, int kProducerRegisters = sm90::producer_registers(kConsumers),
-          class Init, class Produce, class Consume, class... Help>
+// Runs `init()` in one thread, then `produce()` in one warp and `consume(warp)` in all the consumers' warps,
+// which are numbered from zero. The producer is a whole warp so that its state can live in uniform registers:
+// it has very few others. The other warps of its warpgroup, which have as few, can run `help(index)`.
+template <int kConsumers, int kBlocksPerSm = 1, class Init, class Produce, class Consume, class... Help>
 FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consume, Help... help) {
   const int warp = ptx::warp_index();
-  if constexpr (requires { init(0); }) {
-    if (warp == 0) init(ptx::lane()), ptx::fence_async_proxy();
-  } else if (ptx::thread_index() == 0) {
+  if (ptx::thread_index() == 0) {
     init();
     ptx::fence_async_proxy();
   }
   ptx::sync_block();
   if (warp < kWarpgroupWarps) {
-    ptx::warpgroup_reg_dealloc<kProducerRegisters>();
-    if constexpr (requires { produce(warp); }) {
-      produce(warp);
-    } else if (warp == 0) {
+    ptx::warpgroup_reg_dealloc<sm90::producer_registers(kConsumers)>();
+    if (warp == 0) {
       produce();
     } else {
       (help(warp - 1), ...);
     }
   } else {
-    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers, kBlocksPerSm, kProducerRegisters)>();
+    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers, kBlocksPerSm)>();
     consume(warp - kWarpgroupWarps);
   }
 }

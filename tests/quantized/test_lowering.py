@@ -65,7 +65,7 @@ def test_thousands_of_tokens_take_xlas_product():
 
 
 @pytest.mark.parametrize(
-    ("format", "tokens", "calls"), [("nf4", 2048, 2), ("nf4", 8192, 1), ("dynamic8", 8192, 0)]
+    ("format", "tokens", "calls"), [("nf4", 8192, 2), ("int8", 8192, 1), ("dynamic8", 8192, 0)]
 )
 def test_hopper_keeps_the_kernels_for_more_tokens(format, tokens, calls):
     sharding = jax.sharding.SingleDeviceSharding(programs.imagined_h100s()[0])

@@ -13,58 +13,99 @@ namespace fmha {
 // Which of its warp's 16 values of N a lane holds in that half of the fragment.
 FMHA_DEVICE int lane_n(int half) { return ptx::lane() / 4 * 2 + half; }
 
+// Where a lane reads in every stage's codes. `first_n` is its warp's, relative to the tile.
+template <QuantizedTiling kTiling>
+struct LanePlace {
+  int first_n;
+  u32 offsets[2];  // Of its first bytes in two rows.
+
+  FMHA_DEVICE explicit LanePlace(int first_n) : first_n(first_n) {
+    constexpr int kOutputs = kTiling.outputs(), kBits = kTiling.format.bits;
+    const int lane = ptx::lane();
+    const auto stored_row = [](int i) { return kBits == 8 ? i : (i & ~7) + i % 8 / 2 + i % 2 * 4; };
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      int row = stored_row(lane), output = first_n;  // For ldmatrix.
+      if constexpr (kTiling.transposed) {
+        // At 8 bits the warp's even rows would share banks, so its upper lanes read their odd row first.
+        row = kBits == 8 ? first_n + lane_n(i ^ lane / 16) : floor_div(first_n + lane_n(0), 2);
+        output = fragment::column(lane, 0);
+      } else if constexpr (ptx::kInstructionSet < 75) {
+        row = stored_row(lane % 4 * 2 + i), output = first_n + lane_n(0);
+      }
+      // The shuffle hides the formula, which ptxas would otherwise repeat in the main loop.
+      offsets[i] = row * kOutputs + swizzle::in_row<kOutputs>(row, output);
+      if (i == 0 || (kTiling.transposed && kBits == 8)) offsets[i] = ptx::shuffle(offsets[i], lane);
+    }
+  }
+};
+
 template <QuantizedTiling kTiling>
 class Decoder {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
   static constexpr int kWordK = 8 * kFormat.codes_in_byte(), kWords = kTiling.k / kWordK;
-  static constexpr int kOutputs = kTiling.outputs();
+  static constexpr int kOutputs = kTiling.outputs(), kWarpK = 2 * kWarpSize;
+  // In the transpose, scales change with every K. If a warp's rows have the same ones, its lanes each prepare
+  // a pair of them, and pass them round: shuffles, unlike loads, leave shared memory's banks to wgmma.
+  static constexpr bool kSharesScales =
+      kTiling.transposed && kFormat.skew == 0 && kFormat.scale_granularity() >= fragment::kWarpRows;
+  using Factors = typename Levels<kTiling>::Factors;
 
  public:
-  // `first_n` is relative to the tile.
   FMHA_DEVICE Decoder(const QuantizedStage<kTiling>& stage, WeightOrigin origin,
-                      const Levels<kTiling>& levels, int first_n)
-      : stage_(stage), origin_(origin), levels_(levels), first_n_(first_n) {
+                      const Levels<kTiling>& levels, LanePlace<kTiling> place)
+      : stage_(stage), origin_(origin), levels_(levels), place_(place) {
     if constexpr (!kTiling.transposed) read_words();
+    if constexpr (kSharesScales) {
+#pragma unroll
+      for (int i = 0; i < kTiling.k / kWarpK; ++i)
+        shares_[i] = levels.factors(stage.affine(scale_row(place.first_n, 0), i * kWarpK + 2 * ptx::lane()));
+    }
   }
 
   // Decodes K from `first` to `first + kK`.
   template <int kK>
   FMHA_DEVICE void decode(FragmentA<kType, kK>& to, int first) const {
 #pragma unroll
-    for (int i = 0; i < kK / 4; ++i) to.x[i] = weights(first + i / 2 * 8, i % 2);
+    for (int i = 0; i < kK / 4; i += 2) {
+      const int k = first + i * 4;
+      if constexpr (kSharesScales) {
+        const Factors own = levels_.from_lane(shares_[k / kWarpK], k % kWarpK / 2 + ptx::lane() % 4);
+        to.x[i] = levels_.weights(levels(k, 0), own), to.x[i + 1] = levels_.weights(levels(k, 1), own);
+      } else {
+        to.x[i] = weights(k, 0), to.x[i + 1] = weights(k, 1);
+      }
+    }
   }
 
  private:
   // A word holds the lane's two outputs in two rows of bytes, those with its share of kWordK inputs.
   FMHA_DEVICE void read_words() {
-    const auto row = [](int i) { return kFormat.bits == 8 ? i : (i & ~7) + i % 8 / 2 + i % 2 * 4; };
     if constexpr (ptx::kInstructionSet >= 75) {
-      const char* own = stage_.code(row(ptx::lane()), first_n_);
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) ptx::ldmatrix<true>(words_ + i, own, i * 8 * kOutputs);
+      for (int i = 0; i < kWords; i += 4)
+        ptx::ldmatrix<true>(words_ + i, stage_.codes() + place_.offsets[0], i * 8 * kOutputs);
     } else {
-      const auto read = [&](int i) { return two_bytes(row(ptx::lane() % 4 * 2 + i), first_n_, lane_n(0)); };
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) words_[i] = read(8 * i) | read(8 * i + 1) << 16;
+      for (int i = 0; i < kWords; ++i) words_[i] = two_bytes(0, 8 * i, 0) | two_bytes(1, 8 * i, 0) << 16;
     }
   }
 
-  // The swizzle moves only whole pieces of 16 bytes, and so the compiler has fewer addresses to keep.
-  FMHA_DEVICE u32 two_bytes(int row, int first, int offset) const {
-    return *reinterpret_cast<const u16*>(stage_.code(row, first & ~15) + (first & 15) + offset);
+  // From one of the lane's two places, so many rows down and outputs to the right: multiples of 8.
+  FMHA_DEVICE u32 two_bytes(int which, int rows, int outputs) const {
+    const char* piece = stage_.codes() + (place_.offsets[which] ^ (outputs & ~15));
+    return *reinterpret_cast<const u16*>(piece + rows * kOutputs + (outputs & 15));
   }
 
   // The lane's two of the 8 levels from `k` on.
   FMHA_DEVICE auto levels(int k, int half) const {
-    const int lane_k = fragment::column(ptx::lane(), 0);
     if constexpr (kTiling.transposed && kFormat.bits == 8) {
-      // The warp's even rows would share banks, so its upper lanes read their odd row first.
-      const int upper = ptx::lane() / 16;
-      const auto read = [&](int i) { return two_bytes(first_n_ + lane_n(i ^ upper), k, lane_k); };
-      return levels_.pair(ptx::byte_perm(read(0), read(1), upper ? 0x1054 : 0x5410), 2 * half, 2 * half + 1);
+      const u32 word =
+          ptx::byte_perm(two_bytes(0, 0, k), two_bytes(1, 0, k), ptx::lane() / 16 ? 0x1054 : 0x5410);
+      return levels_.pair(word, 2 * half, 2 * half + 1);
     } else if constexpr (kTiling.transposed) {
-      const u32 word = two_bytes(floor_div(first_n_ + lane_n(0), 2), k, lane_k);
+      const u32 word = two_bytes(0, 0, k);
       return ptx::byte_perm(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
     } else if constexpr (kFormat.bits == 8) {
       return levels_.pair(words_[k / kWordK], half, 2 + half);
@@ -73,33 +114,36 @@ class Decoder {
     }
   }
 
-  // Reads a scale for every value. Where values share one, the compiler merges the loads.
-  FMHA_DEVICE u32 weights(int k, int half) const {
+  // Of the stage.
+  FMHA_DEVICE int scale_row(int input, int output) const {
     // nvcc calls a member function at run time only on a local copy.
     constexpr WeightFormat kLocalFormat = kFormat;
     constexpr bool kOneRow = kTiling.scale_box().rows == 1,
                    kAligned = kTiling.inputs() % kFormat.block_size == 0;
-    Affine affines[2];
+    return kOneRow ? 0 : kLocalFormat.scale_row(kAligned ? 0 : origin_.input, input, origin_.output + output);
+  }
+
+  // Reads a scale for every value. Where values share one, the compiler merges the loads.
+  FMHA_DEVICE u32 weights(int k, int half) const {
+    Factors pairs[2];
     int which[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int lane_k = k | fragment::column(ptx::lane(), 0), n = first_n_ | lane_n(0);
+      const int lane_k = k | fragment::column(ptx::lane(), 0), n = place_.first_n | lane_n(0);
       const int input = kTiling.transposed ? n | half : lane_k | i;
       const int output = kTiling.transposed ? lane_k : n;
       which[i] = kTiling.transposed ? i : half;
-      const int row = kOneRow ? 0
-                              : kLocalFormat.scale_row(kAligned ? 0 : origin_.input, input,
-                                                       origin_.output + output + which[i]);
-      affines[i] = stage_.affine(row, output);
+      pairs[i] = levels_.factors(stage_.affine(scale_row(input, output + which[i]), output));
     }
-    return levels_.weights(levels(k, half), affines, which);
+    return levels_.weights(levels(k, half), levels_.picked(pairs[0], which[0], pairs[1], which[1]));
   }
 
   const QuantizedStage<kTiling>& stage_;
   WeightOrigin origin_;
   const Levels<kTiling>& levels_;
-  int first_n_;
+  LanePlace<kTiling> place_;
   u32 words_[kWords];
+  Factors shares_[kTiling.k / kWarpK];
 };
 
 }  // namespace fmha

@@ -24,6 +24,8 @@ class Levels {
   static constexpr DType kType = kTiling.dtype;
   static constexpr bool kInFloat32 = kTiling.scales_in_float32(), kHasTable = kFormat.codec == Codec::kTable;
   static constexpr bool kLooksUp = kTiling.uses_lookup_table(), kAsymmetric = kFormat.is_asymmetric();
+  static constexpr bool kIsBiased =
+      kInFloat32 && !kLooksUp && kFormat.codec != Codec::kFp8;  // By kIntegerBias.
   static constexpr float kGain = kTiling.gain();
   static constexpr int kEntryBytes = kTiling.table_copies * 4;
   using OwnCodec = CodecOf<kFormat>;
@@ -68,44 +70,78 @@ class Levels {
       return FloatPair{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
     } else if constexpr (kFormat.codec == Codec::kFp8) {
       return widened_e4m3(ptx::byte_perm(word, 0, low + (high << 4)));
-    } else if constexpr (kInFloat32) {
+    } else if constexpr (kIsBiased) {
       const auto biased = [&](int byte) {
         return ptx::from_bits(ptx::byte_perm(word, 0x47, 0x4505 + (byte << 4)));
       };
       return FloatPair{biased(low), biased(high)};
-    } else {
+    } else if constexpr (kType == DType::kFloat16) {
       // Under the high byte 0x48, a code is the float16 number 8 + code / 128.
       constexpr u32 kOnes = 0x3c003c00, kMinusNines = 0xc880c880;
       return ptx::multiply_add<kType>(ptx::byte_perm(word, 0x48, 0x4040 + low + (high << 8)), kOnes,
                                       kMinusNines);
+    } else {
+      // Under the high byte 0x40, a code's lower 7 bits make 2 + those / 64. With the eighth, the inverted
+      // bits make -1/2 or -1.
+      constexpr u32 kFours = 0x40804080;
+      const u32 codes = ptx::byte_perm(word, 0x40, 0x4040 + low + (high << 8));
+      return ptx::multiply_add<kType>(~codes & 0xff80ff80, kFours, codes & 0xff7fff7f);
     }
   }
 
-  // Weight i takes the scale and the offset at `which[i]` in `affines[i]`.
-  template <class Pair>
-  FMHA_DEVICE u32 weights(Pair levels, const Affine (&affines)[2], const int (&which)[2]) const {
-    if constexpr (kInFloat32) {
-      const auto weight = [&](int i) {
-        const float scale = affines[i].scales.x[which[i]], offset = affines[i].offsets.x[which[i]];
-        if constexpr (kLooksUp || kFormat.codec == Codec::kFp8) {
-          return levels.x[i] * scale;
-        } else {
-          // With 15 bits of the scale, its product with the bias is exact.
-          const float short_scale =
-              kFormat.scale_dtype == DType::kFloat32 ? ptx::from_bits(ptx::to_bits(scale) & ~0x1ff) : scale;
-          return fmaf(levels.x[i], short_scale, fmaf(short_scale, -kIntegerBias, offset));
-        }
+  // A pair of scales and a pair of offsets, as `weights` takes them.
+  struct Packed {
+    u32 scales, offsets;
+  };
+  using Factors = Conditional<kInFloat32, Affine, Packed>;
+
+  FMHA_DEVICE Factors factors(Affine x) const {
+    if constexpr (!kInFloat32) {
+      const auto times = [](FloatPair x, float factor) {
+        return ptx::pack<kType>(x.x[0] * factor, x.x[1] * factor);
       };
+      return {times(x.scales, unit_), kAsymmetric ? times(x.offsets, kGain) : 0};
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 && kIsBiased; ++i) {
+        // With 15 bits of the scale, its product with the bias is exact.
+        float& scale = x.scales.x[i];
+        if (kFormat.scale_dtype == DType::kFloat32) scale = ptx::from_bits(ptx::to_bits(scale) & ~0x1ff);
+        x.offsets.x[i] = fmaf(scale, -kIntegerBias, x.offsets.x[i]);
+      }
+      return x;
+    }
+  }
+
+  // The one at `i` in `first`, and the one at `j` in `second`. Packed, this is often free: an instruction can
+  // take either half of a register twice.
+  static FMHA_DEVICE Factors picked(Factors first, int i, Factors second, int j) {
+    if constexpr (kInFloat32) {
+      return {{first.scales.x[i], second.scales.x[j]}, {first.offsets.x[i], second.offsets.x[j]}};
+    } else {
+      const u32 digits = 0x5410 + 0x22 * i + 0x2200 * j;
+      return {ptx::byte_perm(first.scales, second.scales, digits),
+              kAsymmetric ? ptx::byte_perm(first.offsets, second.offsets, digits) : 0};
+    }
+  }
+
+  static FMHA_DEVICE Factors from_lane(Factors x, int lane) {
+    const auto shuffled = [lane](auto own) {
+      if constexpr (kInFloat32)
+        return FloatPair{ptx::shuffle(own.x[0], lane), ptx::shuffle(own.x[1], lane)};
+      else
+        return ptx::shuffle(own, lane);
+    };
+    return {shuffled(x.scales), kAsymmetric || kIsBiased ? shuffled(x.offsets) : x.offsets};
+  }
+
+  template <class Pair>
+  static FMHA_DEVICE u32 weights(Pair levels, Factors x) {
+    if constexpr (kInFloat32) {
+      const auto weight = [&](int i) { return fmaf(levels.x[i], x.scales.x[i], x.offsets.x[i]); };
       return ptx::pack<kType>(weight(0), weight(1));
     } else {
-      // Two outputs' scales are packed once, and an instruction can then take either half twice.
-      const auto picked = [&](FloatPair first, FloatPair second, float factor) {
-        const auto packed = [&](FloatPair x) { return ptx::pack<kType>(x.x[0] * factor, x.x[1] * factor); };
-        return ptx::byte_perm(packed(first), packed(second), 0x5410 + 0x22 * which[0] + 0x2200 * which[1]);
-      };
-      return ptx::multiply_add<kType>(
-          levels, picked(affines[0].scales, affines[1].scales, unit_),
-          kAsymmetric ? picked(affines[0].offsets, affines[1].offsets, kGain) : 0);
+      return ptx::multiply_add<kType>(levels, x.scales, x.offsets);
     }
   }
 
@@ -124,7 +160,8 @@ class Levels {
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
       if (ptx::any_lane(loses_digits(own))) inverse_ = ptx::infinity();
     } else {
-      unit_ = OwnCodec::kUnit, inverse_ = 1.f / OwnCodec::kUnit;
+      unit_ = OwnCodec::kUnit / (!kLooksUp && kType == DType::kBFloat16 ? 2 : 1),
+      inverse_ = 1.f / OwnCodec::kUnit;
     }
     unit_ *= kGain;
   }

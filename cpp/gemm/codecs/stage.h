@@ -50,10 +50,7 @@ struct QuantizedStage {
     }
   }
 
-  // `row` counts bytes, so with 4 bits it is half the input.
-  FMHA_DEVICE const char* code(int row, int output) const {
-    return bytes + kCodes + row * kOutputs + swizzle::in_row<kOutputs>(row, output);
-  }
+  FMHA_DEVICE const char* codes() const { return bytes + kCodes; }
 
   // Of an even output and the next.
   FMHA_DEVICE Affine affine(int row, int output) const {

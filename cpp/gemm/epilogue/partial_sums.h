@@ -1,48 +1,54 @@
-// Adds up a tile's partial sums in shared memory, over the slices of each of kSplits thread blocks.
+// Adds up a tile's partial sums through shared memory, over the slices of each of kSplits thread blocks.
 #pragma once
 
 #include "gemm/epilogue/quantized.h"
 
 namespace fmha {
 
-// The tile's patches are dealt to the blocks in turn, and a block's to its kWarps warps. So all of a warp's
-// have the same columns.
-template <QuantizedTiling kTiling, int kSplits, int kWarps>
+// Each slice of each block is a "source", and the tile's patches are dealt to the sources in turn. A patch's
+// owner keeps its own sums in registers, and the others send theirs to its block. `first_n` is the warp's.
+template <QuantizedTiling kTiling, int kSplits>
 class PartialSums {
-  static constexpr int kAlongN = kTiling.n / fragment::kWarpRows, kSources = kSplits * kTiling.slices;
-  static constexpr int kPatches = kTiling.patches();
-  static_assert(kWarps % kAlongN == 0);
+  static constexpr int kSources = kSplits * kTiling.slices, kPatches = kTiling.patches();
+  static constexpr int kAlongM = kTiling.m / kPatchM;
 
-  AccumVector x_[ceil_div(kPatches, kSplits)][kSources][kWarpSize];
+  AccumVector x_[kTiling.slices][ceil_div(kPatches, kSources)][greatest(kSources - 1, 1)][kWarpSize];
+
+  static FMHA_DEVICE u32 patch(int first_n, int i) {
+    return floor_div(first_n, fragment::kWarpRows) * kAlongM + i;
+  }
+  static FMHA_DEVICE int owner(int first_n, int i) {
+    return (kAlongM % kSources ? patch(first_n, i) : i) % kSources;
+  }
 
  public:
-  static FMHA_DEVICE LaneCells cells_of(const QuantizedTile& tile, int split, int warp) {
-    const u32 patch = warp * kSplits + split;
-    return lane_cells(tile, patch / kAlongN * kPatchM, patch % kAlongN * fragment::kWarpRows,
-                      kWarps * kSplits / kAlongN * kPatchM);
-  }
+  static FMHA_DEVICE int source_of(int split, int slice) { return slice * kSplits + split; }
+  static FMHA_DEVICE bool owns(int source, int first_n, int i) { return owner(first_n, i) == source; }
 
   static FMHA_DEVICE int bytes_to_receive(int split) {
-    return ceil_div(kPatches - split, kSplits) * sizeof(x_[0]);
+    return ceil_div(kPatches - split, kSplits) * sizeof(x_[0][0]);
   }
 
-  // Calls `write(split, place, sums)` for each of a warp's patches, which that block is to add up.
+  // Calls `write(split, place, sums)` for each of the warp's patches that another source owns.
   template <class Write>
   FMHA_DEVICE void send(int source, int first_n, const Accumulator<kTiling.m>& acc, Write write) {
 #pragma unroll
-    for (int i = 0; i < kTiling.m / kPatchM; ++i) {
-      const u32 patch = i * kAlongN + floor_div(first_n, fragment::kWarpRows);
-      write(patch % kSplits, x_[patch / kSplits][source][ptx::lane()], patch_of(acc, i));
+    for (int first = 0; first < least(kSources, kAlongM); ++first) {
+      const u32 to = owner(first_n, first);
+      if (to == source) continue;
+      auto* places = x_[to / kSplits] + patch(first_n, first) / kSources;
+#pragma unroll
+      for (int i = first; i < kAlongM; i += kSources)
+        write(to % kSplits, places[i / kSources][source - (source > to)][ptx::lane()], patch_of(acc, i));
     }
   }
 
-  // Calls `take(i, total)` for the warp's patches that have rows of y, numbered as in `cells_of`.
-  template <class Take>
-  FMHA_DEVICE void for_each_total(const QuantizedTile& tile, int split, int warp, Take take) const {
-    const int count = ceil_div(ceil_div(tile.rows.size(), kPatchM) * kAlongN - split, kSplits);
-#pragma unroll(kTiling.m > 64 ? 2 : 1)
-    for (int i = 0; warp + i * kWarps < count; ++i)
-      take(i, sum_in_order(kSources, [&](int source) { return x_[warp + i * kWarps][source][ptx::lane()]; }));
+  // Of a patch that the warp owns.
+  FMHA_DEVICE AccumVector total(int source, int first_n, const Accumulator<kTiling.m>& acc, int i) const {
+    const auto& others =
+        x_[floor_div(source, kSplits)][patch(first_n, i % kSources) / kSources + i / kSources];
+    return sum_in_order<kSources>(
+        kSources, [&](int j) { return j == 0 ? patch_of(acc, i) : others[j - 1][ptx::lane()]; });
   }
 };
 

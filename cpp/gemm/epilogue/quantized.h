@@ -7,10 +7,10 @@
 namespace fmha {
 
 // The fixed order makes split-K deterministic.
-template <class Read>
+template <int kUnrolled = 8, class Read>
 FMHA_DEVICE AccumVector sum_in_order(int count, Read read) {
   AccumVector total = read(0);
-#pragma unroll 8
+#pragma unroll kUnrolled
   for (int i = 1; i < count; ++i) {
     const AccumVector next = read(i);
 #pragma unroll
@@ -24,14 +24,14 @@ FMHA_DEVICE AccumVector patch_of(const Accumulator<kM>& acc, int i) {
   return {acc.x[4 * i], acc.x[4 * i + 1], acc.x[4 * i + 2], acc.x[4 * i + 3]};
 }
 
-// The cells of y that a thread has: its AccumVector `i` starts at row `m + i * m_step` and column `n`.
+// Where in y a thread's first AccumVector starts. Each further one is a patch lower.
 struct LaneCells {
-  int m, n, m_step;
+  int m, n;
 };
 
-// For a warp whose first patch starts at `m` and `n` in the tile.
-FMHA_DEVICE LaneCells lane_cells(const QuantizedTile& tile, int m, int n, int m_step) {
-  return {tile.rows.begin + m + fragment::column(ptx::lane(), 0), tile.first_n + n + lane_n(0), m_step};
+// For a warp that starts at `first_n` in the tile.
+FMHA_DEVICE LaneCells lane_cells(const QuantizedTile& tile, int first_n) {
+  return {tile.rows.begin + fragment::column(ptx::lane(), 0), tile.first_n + first_n + lane_n(0)};
 }
 
 // Construct it before the main loop, to prefetch the bias.
@@ -53,31 +53,33 @@ class QuantizedEpilogue {
     }
   }
 
-  // `for_each(take)` calls `take(i, acc)` for each of the thread's vectors in turn, of which there are up
-  // to 32. A weight that overflowed 16 bits leaves an accumulator that is not finite, which is then
-  // recomputed.
-  template <class ForEach>
-  FMHA_DEVICE void finish(ForEach for_each) const {
+  // Stores `total(i)` for each of the thread's kCount vectors that it `owns(i)`, after `ready()`. A weight
+  // that overflowed 16 bits leaves an accumulator that is not finite, which is then recomputed.
+  template <int kCount, class Owns, class Total, class... Ready>
+  FMHA_DEVICE void finish(Owns owns, Total total, Ready... ready) const {
     const int rows = cells_.n < job_.n ? tile_.rows.end - cells_.m : 0;
     const float bias[] = {widened_bias(0), widened_bias(1)};
     u16* first = job_.y + (i64(tile_.y_batch) * job_.m + cells_.m) * job_.n + cells_.n;
     u16* to = first;
     u32 not_finite[2] = {};  // A bit for each vector's first row, and for its second.
-    for_each([&](int i, AccumVector acc) {
+    (ready(), ...);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, to += i64(kPatchM) * job_.n) {
+      if (!owns(i)) continue;
+      const AccumVector acc = total(i);
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        const bool exists = i * cells_.m_step + j < rows;
+        const bool exists = i * kPatchM + j < rows;
         const float left = acc.x[j], right = acc.x[2 + j];
         const u32 pair = ptx::pack<kType>(fmaf(left, 1 / kGain, bias[0]), fmaf(right, 1 / kGain, bias[1]));
         if (exists) store(to + j * job_.n, pair);
         not_finite[j] |= u32(exists & !is_finite(fabsf(left) + fabsf(right))) << i;
       }
-      to += i64(cells_.m_step) * job_.n;
-    });
+    }
     if ((not_finite[0] | not_finite[1]) == 0) return;
 #pragma unroll 1
-    for (int cell = 0; cell < 32 * 4; ++cell) {
-      const int i = cell / 4, j = cell / 2 % 2, row = i * cells_.m_step + j, column = cell % 2;
+    for (int cell = 0; cell < kCount * 4; ++cell) {
+      const int i = cell / 4, j = cell / 2 % 2, row = i * kPatchM + j, column = cell % 2;
       if (((j ? not_finite[1] : not_finite[0]) >> i & 1) && cells_.n + column < job_.n)
         recompute(first[i64(row) * job_.n + column], cells_.m + row, cells_.n + column,
                   column ? bias[1] : bias[0]);

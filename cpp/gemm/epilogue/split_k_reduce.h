@@ -16,10 +16,10 @@ struct GlobalSplitKReduce {
     const int batch = block / along_n / along_m, m = block / along_n % along_m * 2;
     const int n = (block % along_n * kSplitKReduceThreads + ptx::thread_index()) * 2;
     if (n >= job.n) return;
-    const QuantizedEpilogue<kTiling> epilogue(job, {batch, batch, {0, job.m}, 0, job.k}, {m, n, 0});
+    const QuantizedEpilogue<kTiling> epilogue(job, {batch, batch, {0, job.m}, 0, job.k}, {m, n});
     const AccumVector total = sum_in_order(
         job.k_splits, [&](int split) { return job.split_k_partials[job.partial_index(split, batch, m, n)]; });
-    epilogue.finish([&](auto take) { take(0, total); });
+    epilogue.template finish<1>([](int) { return true; }, [&](int) { return total; });
   }
 };
 

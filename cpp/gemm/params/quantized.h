@@ -71,7 +71,7 @@ struct QuantizedTiling {
   // Otherwise two levels are scaled at once, in 16 bits.
   FMHA_CONSTEXPR bool scales_in_float32() const {
     return format.bits == 8 &&
-           (uses_lookup_table() || format.codec == Codec::kFp8 || dtype != DType::kFloat16);
+           (uses_lookup_table() || format.codec == Codec::kFp8 || (dtype != DType::kFloat16 && !transposed));
   }
   // Decoded weights are multiplied by this, and the epilogue divides by it. Otherwise a small scale or offset
   // would be subnormal in float16, and all of its block's weights would err the same way.
@@ -85,7 +85,8 @@ struct QuantizedTiling {
   FMHA_CONSTEXPR int patches() const { return m / kPatchM * (n / fragment::kWarpRows); }
   // For the partial sums that one of `splits` blocks adds up; see PartialSums.
   FMHA_CONSTEXPR int partial_sum_bytes(int splits) const {
-    return round_up(patches(), splits) * slices * kWarpSize * int(sizeof(AccumVector));
+    const int sources = splits * slices;
+    return slices * ceil_div(patches(), sources) * (sources - 1) * kWarpSize * int(sizeof(AccumVector));
   }
 };
 
@@ -143,16 +144,17 @@ struct Sm90QuantizedParams {
 };
 
 struct Sm90QuantizedConfig {
+  static constexpr int kConsumers = 2;  // They share a tile of 128 along N, or are the slices of one of 64.
+
   QuantizedTiling tiling;
   int k_splits;  // The cluster size: split-K is reduced within a cluster.
   int blocks_per_sm;
   FMHA_FIELDS(Sm90QuantizedConfig, tiling, k_splits, blocks_per_sm);
 
-  FMHA_CONSTEXPR int consumers() const { return tiling.slices * tiling.n / fragment::kWarpgroupRows; }
   // Otherwise blocks are persistent, and store straight from their accumulators.
   FMHA_CONSTEXPR bool has_partial_sums() const { return k_splits * tiling.slices > 1; }
   // Small ones have memory of their own, so that a warp can send them while others are in the main loop.
-  FMHA_CONSTEXPR int partial_sum_offset() const { return tiling.m <= 16 ? tiling.mainloop_bytes() : 0; }
+  FMHA_CONSTEXPR int partial_sum_offset() const { return tiling.m <= 32 ? tiling.mainloop_bytes() : 0; }
   FMHA_CONSTEXPR int control_offset() const {
     const int end = has_partial_sums() ? partial_sum_offset() + tiling.partial_sum_bytes(k_splits) : 0;
     return greatest(tiling.mainloop_bytes(), end);

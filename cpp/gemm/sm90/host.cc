@@ -30,7 +30,7 @@ QuantizedPlan plan_sm90_quantized(const QuantizedProblem& problem, const Choice&
           halved,
           instantiate(
               {"quantized_matmul_sm90", "gemm/sm90/quantized.h", "QuantizedMatmulSm90", source_of(config)},
-              choice.target, blocks, sm90::threads(config.consumers()), config.shared_bytes(),
+              choice.target, blocks, sm90::threads(config.kConsumers), config.shared_bytes(),
               {config.k_splits, config.blocks_per_sm})};
 }
 

@@ -7,14 +7,13 @@
 
 namespace fmha {
 
-// `fill(stage, k, barrier)` starts copies. If several warps share them, one gives the `bytes` of all, and the
-// others zero.
+// `fill(stage, k, barrier)` starts copies of `bytes` in all.
 template <class Pipeline, class Fill>
 FMHA_DEVICE void producer_mainloop(Pipeline& pipeline, KRange k_range, int bytes, Fill fill) {
 #pragma unroll 1
   for (int k = k_range.first; k < k_range.end; k += k_range.step) {
     pipeline.fill([&](auto& stage, ptx::Mbarrier& full) {
-      if (bytes > 0) full.arrive_expect_tx(bytes);
+      full.arrive_expect_tx(bytes);
       fill(stage, k, full);
     });
   }

@@ -16,9 +16,10 @@ struct QuantizedMatmulWarp {
   static constexpr int kTiles = kConfig.row_tiles, kSliceWarps = kConfig.slice_warps(),
                        kThreads = kConfig.threads();
   static constexpr int kSliceThreads = kSliceWarps * kWarpSize, kStageBytes = kTiling.stage_bytes();
+  static constexpr int kAlongM = kTiling.m / kPatchM;
   static constexpr int kChunkK = 64;  // Decoded at once.
 
-  using Sums = PartialSums<kTiling, 1, kThreads / kWarpSize>;
+  using Sums = PartialSums<kTiling, 1>;
 
   static FMHA_DEVICE void run(const QuantizedJob& job) {
     const int split = u32(ptx::block_index()) % job.k_splits;
@@ -40,16 +41,17 @@ struct QuantizedMatmulWarp {
     WarpMainloop<kStageBytes, kTiling.stages, decltype(fill)> mainloop(
         ptx::dynamic_shared() + slice * kTiling.stages * kStageBytes,
         {split * kStepK, job.k_splits * kStepK, tile.k}, slice * kTiling.k, fill);
-    const LaneCells cells = Sums::cells_of(tile, 0, warp);
-    const QuantizedEpilogue<kTiling> epilogue(job, tile, cells);
+    const auto epilogues = per_tile<kTiles>(
+        [&](int i) { return QuantizedEpilogue<kTiling>(job, tile, lane_cells(tile, first_n(i))); });
     Levels<kTiling> levels(ptx::dynamic_shared());
     levels.fill(table_of<kTiling>(job, tile.batch), thread);
 
+    const auto places = per_tile<kTiles>([&](int i) { return LanePlace<kTiling>(first_n(i)); });
     Accumulator<kTiling.m> acc[kTiles] = {};
     mainloop.for_each_stage([&](char* bytes, int k) {
       const auto& stage = *reinterpret_cast<const QuantizedStage<kTiling>*>(bytes);
       const auto decoders = per_tile<kTiles>(
-          [&](int i) { return Decoder<kTiling>(stage, stage.origin(tile, k), levels, first_n(i)); });
+          [&](int i) { return Decoder<kTiling>(stage, stage.origin(tile, k), levels, places.of[i]); });
 #pragma unroll
       for (int first = 0; first < kTiling.k; first += kChunkK) {
         FragmentA<kTiling.dtype, kChunkK> weights[kTiles];
@@ -66,13 +68,21 @@ struct QuantizedMatmulWarp {
     for (int i = 0; i < kTiles; ++i)
       sums.send(slice, first_n(i), acc[i], [](int, AccumVector& place, AccumVector x) { place = x; });
     ptx::sync_block();
-    const auto for_each_total = [&](auto take) { sums.for_each_total(tile, 0, warp, take); };
-    if (job.k_splits == 1) return epilogue.finish(for_each_total);
-    for_each_total([&](int i, AccumVector total) {
-      const int m = cells.m + i * cells.m_step;
-      if (m < job.m && cells.n < job.n)
-        job.split_k_partials[job.partial_index(split, tile.batch, m, cells.n)] = total;
-    });
+    const auto finish = [&](const QuantizedEpilogue<kTiling>& epilogue, int n,
+                            const Accumulator<kTiling.m>& own) {
+      const auto owns = [&](int i) { return Sums::owns(slice, n, i); };
+      const auto total = [&](int i) { return sums.total(slice, n, own, i); };
+      if (job.k_splits == 1) return epilogue.template finish<kAlongM>(owns, total);
+      const LaneCells cells = lane_cells(tile, n);
+#pragma unroll
+      for (int i = 0; i < kAlongM; ++i) {
+        const int m = cells.m + i * kPatchM;
+        if (owns(i) && m < job.m && cells.n < job.n)
+          job.split_k_partials[job.partial_index(split, tile.batch, m, cells.n)] = total(i);
+      }
+    };
+    finish(epilogues.of[0], first_n(0), acc[0]);
+    if constexpr (kTiles == 2) finish(epilogues.of[1], first_n(1), acc[1]);
   }
 };
 

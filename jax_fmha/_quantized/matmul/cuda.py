@@ -19,7 +19,7 @@ from jax_fmha._quantized.weight import MATRIX_FIELDS, Stored
 
 # Beyond this M, to decode the weight once for XLA's matmul is faster than to decode it for each tile of M.
 MAX_FUSED_M = 1536
-# Hopper's kernel hides most of the decoding. It hides less for the transpose, and for a table of 256.
+# Hopper's kernel hides most of the decoding. At 8 bits it hides less for the transpose, and for a table.
 _MAX_FUSED_M_ON_HOPPER = 8192, 2560, MAX_FUSED_M  # With none of these, one, or both.
 
 
@@ -96,7 +96,7 @@ def fused(operands: Operands, options: Options) -> Array:
 
 
 def _takes_kernels(operands: Operands, options: Options) -> bool:
-    handicaps = options.transposed + (operands.table is not None and options.layout.bits == 8)
+    handicaps = options.transposed + (operands.table is not None) if options.layout.bits == 8 else 0
     most = _MAX_FUSED_M_ON_HOPPER[handicaps] if options.on_hopper else MAX_FUSED_M
     most *= options.auto_axes.shards((M, 0))
     is_large = not operands.is_ragged and is_concrete(operands.x) and operands.m > most

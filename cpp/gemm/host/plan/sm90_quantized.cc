@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 namespace fmha {
 namespace {
@@ -14,54 +15,93 @@ int resident_clusters(const Device& device, int size) {
 }
 
 // For a stage of each slice, with so many of the tile's rows.
-double stage_clocks(const Sm90QuantizedConfig& config, int m, const QuantizedProblem& problem) {
-  const QuantizedTiling& tiling = config.tiling;
-  const double decode = (!tiling.scales_in_float32()  ? 40
-                         : tiling.uses_lookup_table() ? 80
-                                                      : 55) +
-                        30 * tiling.transposed;
-  const double more_x = tiling.slices > 1 ? 0.15 * std::min<i64>(m, problem.m) : 0;
-  const double latency = std::max(350 - 2.0 * m, 0.0) / config.blocks_per_sm;
-  return tiling.k / 16 * (m + decode + more_x) + latency;
+double stage_clocks(const QuantizedTiling& tiling, int m, int blocks_per_sm) {
+  const int in_float32 = tiling.uses_lookup_table() ? 100 : 63;
+  const int decode = (tiling.scales_in_float32() ? in_float32 : 40) + 15 * tiling.transposed;
+  const double row = tiling.slices > 1 ? 0.81 : 0.72;  // Slices do not share x.
+  return tiling.k / 16 * (row * m + decode) + 125.0 / blocks_per_sm;
+}
+
+// Random routing fills a group's last tile by half.
+double likely_tiles_along_m(const QuantizedTiling& tiling, const QuantizedProblem& problem) {
+  if (!problem.groups) return ceil_div(problem.m, tiling.m);
+  const double used = std::min(problem.groups, problem.m), whole = problem.m / used / tiling.m;
+  return used * (problem.usual_rows() <= tiling.m ? 1 : std::max(whole + (tiling.halves ? 0.3 : 0.5), 1.3));
 }
 
 // Its constants were fitted to measurements on an H100.
 double estimated_clocks(const Sm90QuantizedConfig& config, const QuantizedProblem& problem,
                         const Device& device) {
-  constexpr double kStartClocks = 4000, kBytesPerClock = 1600;
+  constexpr double kStartClocks = 4650, kBytesPerClock = 1730;
   const QuantizedTiling& tiling = config.tiling;
-  const int k_tiles = ceil_div(problem.k, tiling.k * config.k_splits * tiling.slices);
-  const auto mainloop = [&](int m) { return k_tiles * stage_clocks(config, m, problem); };
-  const double epilogue =
-      config.has_partial_sums() ? 300 + 60 * config.k_splits + 20 * tiling.m : 10 * tiling.m;
-
-  // A group's last tile is half full on average, and always takes a whole tile's time unless it has halves.
+  const int splits = config.k_splits, k_tiles = ceil_div(problem.k, tiling.k * splits * tiling.slices);
+  const double tiles =
+      problem.batches * likely_tiles_along_m(tiling, problem) * ceil_div(problem.n, tiling.n);
+  const int resident = resident_clusters(device, splits);
+  const double waves = std::ceil(tiles / resident), last_tiles = tiles - (waves - 1) * resident;
   const double weights = problem.batches * std::clamp<i64>(problem.groups, 1, problem.m);
-  const double along_m =
-      !problem.groups ? ceil_div(problem.m, tiling.m)
-      : problem.usual_rows() <= tiling.m
-          ? 1
-          : std::max(problem.m * problem.batches / weights / tiling.m + (tiling.halves ? 0.3 : 0.5), 1.3);
-  const double tiles = weights * along_m * ceil_div(problem.n, tiling.n);
-  const double waves = std::ceil(tiles / resident_clusters(device, config.k_splits));
-  const double saved =
-      halved_tiles(config, problem, device) ? mainloop(tiling.m) - mainloop(tiling.m / 2) : 0;
+  const double memory_of_tile = weights * problem.k * problem.n * problem.bits / 8 / kBytesPerClock / tiles;
 
-  const double compute = waves * mainloop(tiling.m) - saved;
-  const double memory = weights * problem.k * problem.n * problem.bits / 8 / kBytesPerClock;
+  // Of so many tiles of m rows, which take `turns` on their SMs.
+  const auto clocks = [&](double count, int m, double turns, double memory) {
+    // Large tiles draw so much power that idle SMs raise the others' clock.
+    const double idle = 1 - count * splits / turns / device.multiprocessors;
+    const double compute =
+        turns * k_tiles * stage_clocks(tiling, m, config.blocks_per_sm) * (1 - idle * m / 770);
+    // Compute and memory overlap, but not perfectly.
+    return std::pow(std::pow(compute, 4.5) + std::pow(memory, 4.5), 1 / 4.5);
+  };
+  const int parts = halved_tiles(config, problem, device) ? 2 : 1;
+  const double mainloop =
+      config.blocks_per_sm > 1
+          ? clocks(tiles, tiling.m, waves, tiles * memory_of_tile * (config.has_partial_sums() ? 1.07 : 1))
+          : (waves - 1) * clocks(resident, tiling.m, 1, resident * memory_of_tile) +
+                clocks(last_tiles * parts, tiling.m / parts, 1, last_tiles * memory_of_tile);
+  const double epilogue = tiling.m * (10 + 36.0 * (splits - 1) / splits);
   const double starts = config.has_partial_sums() ? std::ceil(waves / config.blocks_per_sm) : 1;
-  // Compute and memory overlap, but not perfectly.
-  return std::pow(std::pow(compute, 4) + std::pow(memory, 4), 0.25) + starts * kStartClocks +
-         waves * epilogue;
+  return mainloop + starts * kStartClocks + waves * epilogue;
 }
 
-// About this much must be in flight to keep memory busy. With far more, the first stages come late, some
-// blocks run ahead of the others, and the last ones finish alone.
-int useful_stages(const QuantizedTiling& tiling, i64 running_blocks) {
-  constexpr double kBytesInFlight = 7e6;
-  const long wanted =
-      std::lround(kBytesInFlight / running_blocks / tiling.slices / tiling.code_box().bytes());
-  return std::clamp<long>(wanted, tiling.m > 64 ? 4 : 3, 8);
+// Four keep memory busy. With more, the first stages come late, some blocks run ahead of the others, and the
+// last ones finish alone. But they load a persistent block's next tile during its epilogue.
+int useful_stages(const Sm90QuantizedConfig& config, const QuantizedProblem& problem, const Device& device) {
+  const QuantizedTiling& tiling = config.tiling;
+  const i64 tiles = problem.tiles(tiling.m, tiling.n), resident = resident_clusters(device, config.k_splits);
+  if (!config.has_partial_sums() && tiles > resident && (tiling.ragged || tiling.m > 64)) return 6;
+  const bool loads_much = config.blocks_per_sm > 1
+                              ? tiling.format.bits == 8
+                              : tiling.slices > 1 && tiling.k > 128 && 4 * tiles > 3 * resident;
+  return loads_much ? 3 : 4;
+}
+
+// Those that fit the registers, with any number of stages.
+std::vector<Sm90QuantizedConfig> candidates(const QuantizedProblem& problem, const Device& device, int m) {
+  std::vector<int> ks;
+  if (m > 64) ks.push_back(64);
+  if (m <= 128) ks.push_back(128);
+  if (m <= 32 && problem.bits == 4 && !problem.transposed) ks.push_back(256);
+  const int most_m_for_two = problem.format().scale_granularity() >= 16 ? 64 : 32;  // Blocks on an SM.
+  std::vector<Sm90QuantizedConfig> configs;
+  for (const int k : ks) {
+    QuantizedTiling wide = base_tiling(problem, m, k);
+    wide.k = k;
+    QuantizedTiling narrow = wide, halved = wide;
+    narrow.n /= 2, narrow.slices = 2, halved.halves = true;
+    // Real routing is uneven, so a large tile of a ragged matmul always has halves.
+    const bool wants_halves = problem.groups || problem.tiles(m, wide.n) > device.multiprocessors;
+    if (m <= 128 || !problem.groups) {
+      for (int splits = 1; splits <= device.largest_cluster; ++splits) {
+        for (const QuantizedTiling& tiling : {wide, narrow}) {
+          configs.push_back({tiling, splits, 1});
+          if (m <= most_m_for_two && k == 128 &&
+              problem.tiles(m, tiling.n) > resident_clusters(device, splits))
+            configs.push_back({tiling, splits, 2});
+        }
+      }
+    }
+    if (m > 128 && m % 32 == 0 && wants_halves) configs.push_back({halved, 1, 1});
+  }
+  return configs;
 }
 
 }  // namespace
@@ -75,34 +115,13 @@ Sm90QuantizedConfig choose_sm90_quantized(const QuantizedProblem& problem, const
   constexpr int kReservedBytes = 1024;  // By the driver, for each block.
   Sm90QuantizedConfig best{};
   double least_clocks = std::numeric_limits<double>::infinity();
-  const auto consider = [&](Sm90QuantizedConfig config) {
-    QuantizedTiling& tiling = config.tiling;
-    const i64 tiles = problem.tiles(tiling.m, tiling.n),
-              resident = resident_clusters(device, config.k_splits);
-    const int room = (device.shared_bytes_per_block + kReservedBytes) / config.blocks_per_sm - kReservedBytes;
-    add_stages(config,
-               useful_stages(tiling, std::min(tiles, resident * config.blocks_per_sm) * config.k_splits),
-               room);
-    if (tiling.stages < 3 ||
-        (config.blocks_per_sm > 1 && (tiles <= resident || tiling.m > 64 || tiling.k > 128)))
-      return;
-    const double clocks = estimated_clocks(config, problem, device);
-    if (clocks < least_clocks) least_clocks = clocks, best = config;
-  };
   for (int m = 16; m <= 256 && m - 16 < problem.m; m += 16) {
-    for (const int k : {64, 128, 256}) {
-      // Registers limit K. The transpose's codes are 64 or 128 bytes wide.
-      if (k == 64 ? m <= 64 : k == 128 ? m > 128 : m > 32 || problem.bits == 8 || problem.transposed)
-        continue;
-      for (const int slices : {1, 2}) {
-        QuantizedTiling tiling = base_tiling(problem, m, k);
-        tiling.k = k, tiling.n /= slices, tiling.slices = slices;
-        for (int k_splits = 1; k_splits <= device.largest_cluster; ++k_splits) {
-          for (const int blocks_per_sm : {1, 2}) consider({tiling, k_splits, blocks_per_sm});
-        }
-        tiling.halves = true;
-        if (m > 128 && m % 32 == 0 && slices == 1) consider({tiling, 1, 1});
-      }
+    for (Sm90QuantizedConfig config : candidates(problem, device, m)) {
+      const int room =
+          (device.shared_bytes_per_block + kReservedBytes) / config.blocks_per_sm - kReservedBytes;
+      add_stages(config, useful_stages(config, problem, device), room);
+      const double clocks = estimated_clocks(config, problem, device);
+      if (config.tiling.stages >= 3 && clocks < least_clocks) least_clocks = clocks, best = config;
     }
   }
   return best;
