@@ -56,8 +56,7 @@ def test_page_has_the_blocks_of_every_suite():
     markers = re.findall(r"<!-- (bench: \w+|/bench) -->", publish.PAGE.read_text())
     assert set(markers[1::2]) == {"/bench"}
     counts = {name: markers[::2].count(f"bench: {name}") for name in SUITES}
-    unpublished = dict.fromkeys(("imported", "dispatch", "experts"), 0)
-    assert counts == dict.fromkeys(SUITES, 1) | {"functions": 2, "quantized": 3} | unpublished
+    assert counts == dict.fromkeys(SUITES, 1) | {"functions": 2, "quantized": 4, "dispatch": 3}
 
 
 def test_without_results_nothing_is_written(docs):
