@@ -112,6 +112,16 @@ FMHA_DEVICE u32 e4m3_to_float16(u16 pair) {
   return wide;
 }
 
+// The low (0) or high (1) half of each of two pairs, as a pair. Unlike a prmt, ptxas can fold it into the
+// operand of a 16-bit instruction.
+FMHA_DEVICE u32 pick_halves(u32 first, int i, u32 second, int j) {
+  u16 a[2], b[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(a[0]), "=h"(a[1]) : "r"(first));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(b[0]), "=h"(b[1]) : "r"(second));
+  asm("mov.b32 %0, {%1, %2};" : "=r"(first) : "h"(a[i]), "h"(b[j]));
+  return first;
+}
+
 // prmt: each hexadecimal digit of `digits` picks a byte, 0 to 3 from `low` and 4 to 7 from `high`.
 FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
 

@@ -46,10 +46,13 @@ class Decoder {
   static constexpr DType kType = kTiling.dtype;
   static constexpr int kWordK = 8 * kFormat.codes_in_byte(), kWords = kTiling.k / kWordK;
   static constexpr int kOutputs = kTiling.outputs(), kWarpK = 2 * kWarpSize;
-  // In the transpose, scales change with every K. If a warp's rows have the same ones, its lanes each prepare
-  // a pair of them, and pass them round: shuffles, unlike loads, leave shared memory's banks to wgmma.
-  static constexpr bool kSharesScales =
-      kTiling.transposed && kFormat.skew == 0 && kFormat.scale_granularity() >= fragment::kWarpRows;
+  // In the transpose, scales change with every K. If a warp's rows have the same 16-bit ones, its lanes each
+  // prepare a pair of them, and pass them round: shuffles, unlike loads, leave shared memory's banks to
+  // wgmma.
+  static constexpr bool kSharesScales = kTiling.transposed && !kTiling.scales_in_float32() &&
+                                        kFormat.skew == 0 &&
+                                        kFormat.scale_granularity() >= fragment::kWarpRows;
+  static constexpr bool kAsymmetric = kFormat.is_asymmetric();
   using Factors = typename Levels<kTiling>::Factors;
 
  public:
@@ -71,7 +74,9 @@ class Decoder {
     for (int i = 0; i < kK / 4; i += 2) {
       const int k = first + i * 4;
       if constexpr (kSharesScales) {
-        const Factors own = levels_.from_lane(shares_[k / kWarpK], k % kWarpK / 2 + ptx::lane() % 4);
+        const auto from_holder = [&](u32 x) { return ptx::shuffle(x, k % kWarpK / 2 + ptx::lane() % 4); };
+        const Factors share = shares_[k / kWarpK];
+        const Factors own{from_holder(share.scales), kAsymmetric ? from_holder(share.offsets) : 0};
         to.x[i] = levels_.weights(levels(k, 0), own), to.x[i + 1] = levels_.weights(levels(k, 1), own);
       } else {
         to.x[i] = weights(k, 0), to.x[i + 1] = weights(k, 1);

@@ -119,20 +119,9 @@ class Levels {
     if constexpr (kInFloat32) {
       return {{first.scales.x[i], second.scales.x[j]}, {first.offsets.x[i], second.offsets.x[j]}};
     } else {
-      const u32 digits = 0x5410 + 0x22 * i + 0x2200 * j;
-      return {ptx::byte_perm(first.scales, second.scales, digits),
-              kAsymmetric ? ptx::byte_perm(first.offsets, second.offsets, digits) : 0};
+      return {ptx::pick_halves(first.scales, i, second.scales, j),
+              kAsymmetric ? ptx::pick_halves(first.offsets, i, second.offsets, j) : 0};
     }
-  }
-
-  static FMHA_DEVICE Factors from_lane(Factors x, int lane) {
-    const auto shuffled = [lane](auto own) {
-      if constexpr (kInFloat32)
-        return FloatPair{ptx::shuffle(own.x[0], lane), ptx::shuffle(own.x[1], lane)};
-      else
-        return ptx::shuffle(own, lane);
-    };
-    return {shuffled(x.scales), kAsymmetric || kIsBiased ? shuffled(x.offsets) : x.offsets};
   }
 
   template <class Pair>

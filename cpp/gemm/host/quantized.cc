@@ -82,7 +82,10 @@ void quantized_matmul(Call& call) {
                       {{'M', y.last(2)}, {'N', y.last(1)}, {'L', options.bits == 4 ? 16 : 256}});
   const auto [codec, extras] = codec_of(given, options);
   MatrixBatch batch(dims);
-  QuantizedJob job{.operands = {batch.add(x), batch.add(codes), batch.add(scales), batch.add(*extras)},
+  QuantizedJob job{.m = int(y.last(2)),
+                   .n = int(y.last(1)),
+                   .k = int(x.last(1)),
+                   .operands = {batch.add(x), batch.add(codes), batch.add(scales), batch.add(*extras)},
                    .table = table.as<float>(),
                    .bias = bias.as(),
                    .y = y.rows_to_write<u16>(0),
@@ -91,10 +94,7 @@ void quantized_matmul(Call& call) {
                    .table_batches = batch.add(table).batches,
                    .bias_batches = batch.add(bias).batches,
                    .groups = {sizes.as<int>(), given["group_starts"].as<int>(), batch.add(sizes).batches,
-                              sizes.present() ? int(dims.back()) : 0},
-                   .m = int(y.last(2)),
-                   .n = int(y.last(1)),
-                   .k = int(x.last(1))};
+                              sizes.present() ? int(dims.back()) : 0}};
   const QuantizedProblem problem{.dtype = x.dtype(),
                                  .batches = MatrixBatch(y).size(),
                                  .m = y.last(2),

@@ -118,6 +118,7 @@ struct RaggedGroups {
 };
 
 struct QuantizedJob {
+  int m, n, k;
   QuantizedOperands<GlobalMatrix> operands;
   const float* table;
   const void* bias;  // May be null.
@@ -127,9 +128,8 @@ struct QuantizedJob {
   BatchMap table_batches, bias_batches;
   RaggedGroups groups;
   Schedule schedule;  // Its tiles are those along N, and its heads those along M.
-  int m, n, k;
-  int k_splits;  // Thread blocks for each tile of y.
-  int halved;    // So many of the schedule's last tiles count as two each, to fill the last wave.
+  int k_splits;       // Thread blocks for each tile of y.
+  int halved;         // So many of the schedule's last tiles count as two each, to fill the last wave.
 
   FMHA_CONSTEXPR int tiles() const { return schedule.size() + halved; }
 
@@ -139,8 +139,8 @@ struct QuantizedJob {
 };
 
 struct Sm90QuantizedParams {
-  QuantizedOperands<MappedMatrix> maps;
   QuantizedJob job;
+  QuantizedOperands<MappedMatrix> maps;
 };
 
 struct Sm90QuantizedConfig {

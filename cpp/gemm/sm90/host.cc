@@ -41,9 +41,9 @@ void launch_sm90_quantized(const Call& call, const QuantizedPlan& plan, const Qu
   Box x_box = tiling.x_box();
   x_box.rows = least(x_box.rows, job.m);
   launch(plan.matmul, call.stream,
-         Sm90QuantizedParams{{mapped(x, x_box), mapped(codes, tiling.code_box()),
-                              mapped(scales, tiling.scale_box()), mapped(extras, tiling.extra_box())},
-                             job});
+         Sm90QuantizedParams{job,
+                             {mapped(x, x_box), mapped(codes, tiling.code_box()),
+                              mapped(scales, tiling.scale_box()), mapped(extras, tiling.extra_box())}});
 }
 
 Verdict sm90_dense_verdict(const DenseProblem& problem) {
