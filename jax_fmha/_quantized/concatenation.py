@@ -35,7 +35,6 @@ class Part(NamedTuple):
             "block size": self.layout.block_size,
             "skew": self.layout.skew,
             "dtype": self.dtype,
-            "dtype of scales": self.arrays["scales"].dtype,
             "arrays": list(self.arrays),
         }
 
@@ -81,6 +80,8 @@ def _joined(weights: list[Arrays], outputs: tuple[int, ...], width: int) -> Arra
 
     def joined(field: str) -> Array:
         columns = [own[field][..., :count] for own, count in zip(weights, outputs, strict=True)]
+        if len({x.dtype for x in columns}) > 1:  # As for GGUF's K types, whose scales' width varies.
+            columns = [x.astype(np.float32) for x in columns]
         padding = jnp.zeros_like(columns[0], shape=(*columns[0].shape[:-1], width - sum(outputs)))
         return jnp.concatenate([*columns, padding], -1)
 

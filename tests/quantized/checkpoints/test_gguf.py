@@ -4,6 +4,7 @@ import os
 import struct
 
 import gguf
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -43,6 +44,15 @@ def test_scales_that_float16_cannot_hold(type_name, size, dtype, tmp_path):
     assert (
         loaded_and_decoded(tmp_path, type_name, gguf_blocks(type_name, (8, 256), size)).scales.dtype == dtype
     )
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q6_K"])
+def test_scales_of_either_width_stack_and_concatenate(type_name, tmp_path):
+    weights = [loaded_and_decoded(tmp_path, type_name, gguf_blocks(type_name, (8, 256), x)) for x in (1, 6e4)]
+    assert [x.scales.dtype for x in weights] == [np.float16, np.float32]
+    values = [np.asarray(jax_fmha.dequantize(x)) for x in weights]
+    assert_decodes(jax.tree.map(lambda *x: jnp.stack(x), *weights), np.stack(values))
+    assert_decodes(jax_fmha.QuantizedWeight.concatenate(weights), np.concatenate(values, 1))
 
 
 def test_offsets_that_cancel_their_codes_keep_float32(tmp_path):
@@ -106,6 +116,15 @@ def test_unsupported_type_is_refused_on_opening(tmp_path):
     with pytest.raises(
         ValueError, match=r"a\.gguf: bad has the GGUF type Q3_K, which is not supported.*Q4_K_M"
     ):
+        jax_fmha.load_checkpoint(path)
+
+
+def test_type_that_runs_into_the_next_tensor_is_refused(tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", {"first": ("Q4_0", gguf_blocks("Q4_0", (4, 64))), "second": Q8_0})
+    data = bytearray(path.read_bytes())
+    data[data.index(b"first") + 25] = gguf.GGMLQuantizationType.Q8_0
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"a\.gguf: first has a type and shape that run into second"):
         jax_fmha.load_checkpoint(path)
 
 

@@ -1,6 +1,7 @@
 """Opens a GGUF file, or all the shards of a split one."""
 
 import functools
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ _DTYPES = {"BF16": "bfloat16"} | {f"F{n}": f"float{n}" for n in (16, 32, 64)}
 _DTYPES |= {f"I{n}": f"int{n}" for n in (8, 16, 32, 64)}
 
 
-def _reader(file: File, name: str, info: TensorInfo) -> Reader:
+def _open_tensor(file: File, name: str, info: TensorInfo) -> tuple[Tensor, Reader]:
     type_name = _TYPE_NAMES.get(info.type, f"number {info.type}")
     if type_name in _DTYPES:
-        return Tensor(file, name, jnp.dtype(_DTYPES[type_name]), info.shape, info.offset).load
+        tensor = Tensor(file, name, jnp.dtype(_DTYPES[type_name]), info.shape, info.offset)
+        return tensor, tensor.load
     if type_name not in BLOCK_TYPES:
         raise file.error(
             f"{name} has the GGUF type {type_name}, which is not supported; get a file with only "
@@ -38,15 +40,19 @@ def _reader(file: File, name: str, info: TensorInfo) -> Reader:
     *stack, outputs, inputs = info.shape
     shape = (*stack, outputs, inputs // values, block_bytes)
     layout = Layout.blocked(inputs, outputs, kind.bits, kind.block_size)
-    return functools.partial(
-        read_weight, Tensor(file, name, np.dtype(np.uint8), shape, info.offset), layout, kind
-    )
+    tensor = Tensor(file, name, np.dtype(np.uint8), shape, info.offset)
+    return tensor, functools.partial(read_weight, tensor, layout, kind)
 
 
 def _open_file(path: Path) -> tuple[dict[str, Any], dict[str, Reader]]:
     file = File.at(path)
-    metadata, tensors = read_header(file)
-    return metadata, {name: _reader(file, name, info) for name, info in tensors.items()}
+    metadata, infos = read_header(file)
+    opened = [_open_tensor(file, name, info) for name, info in infos.items()]
+    in_order = sorted((tensor for tensor, _ in opened), key=lambda x: (x.offset, x.nbytes))
+    for tensor, following in itertools.pairwise(in_order):
+        if tensor.offset + tensor.nbytes > following.offset:
+            raise tensor.error(f"has a type and shape that run into {following.name}; {DOWNLOAD_AGAIN}")
+    return metadata, {tensor.name: reader for tensor, reader in opened}
 
 
 def _open_shards(path: Path, count: Any) -> tuple[dict[str, Any], dict[str, Reader]]:
