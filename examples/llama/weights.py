@@ -56,16 +56,7 @@ def concatenate(first: Weight, second: Weight) -> Weight | None:
     return jnp.concatenate([first, second], -2)
 
 
-def _with_input_order(weight: Weight, kind: type) -> Weight:
-    if not isinstance(weight, QuantizedWeight) or weight.input_order is not None:
-        return weight
-    return kind(**vars(weight) | {"input_order": jnp.arange(weight.layout.inputs, dtype=jnp.int32)})
-
-
 def stack(name: str, weights: Sequence[Weight]) -> Weight:
-    if reordered := [x for x in weights if isinstance(x, QuantizedWeight) and x.input_order is not None]:
-        # Even under act-order, an expert that no calibration token reached has no order of its own.
-        weights = [_with_input_order(x, type(reordered[0])) for x in weights]
     if len(set(map(jax.tree.structure, weights))) > 1:
         raise ValueError(f"{name} must be quantized alike in all experts, since they share one matmul")
     return jax.tree.map(lambda *x: jnp.stack(x), *weights)

@@ -122,6 +122,12 @@ def sort_by_group(arrays: Arrays, g_idx: Tensor, layout: Layout) -> None:
         arrays["input_order"] = order
 
 
+def keep_order(arrays: Arrays, layout: Layout) -> None:
+    """For every layer of an act-order model, even one that is in order, so that they can be stacked."""
+    if layout.blocks > 1:
+        arrays.setdefault("input_order", np.arange(layout.inputs, dtype=np.int32))
+
+
 def on_device(
     layout: Layout, format: str, arrays: Mapping[str, Any], dtype: Any = np.float32
 ) -> QuantizedWeight:

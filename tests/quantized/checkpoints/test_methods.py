@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -37,8 +38,8 @@ def integers(weights, **options):
 
 
 VARIANTS = {
-    "gptq_zero_wraps": gptq(),
-    "gptq_8bit_zero_wraps": gptq(bits=8),
+    "gptq": gptq(),
+    "gptq_8bit": gptq(bits=8),
     "gptq_zero_borrows": gptq(GPTQMODEL, "words less one"),
     "gptq_8bit_zero_borrows": gptq(GPTQMODEL, "words less one", bits=8),
     "gptq_v2": gptq({"checkpoint_format": "gptq_v2"} | GPTQMODEL, "plain"),
@@ -75,6 +76,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.filterwarnings("error:.*zero points")
 def test_variant_decodes(variant, tmp_path):
     settings, write = VARIANTS[variant]
     parts, values = write()
@@ -102,7 +104,19 @@ def test_gptq_layers_with_settings_of_their_own(tmp_path):
         "c": writers.gptq(),
     }
     checkpoint = assert_all_decode(tmp_path, GPTQ | {"sym": True, "dynamic": dynamic}, layers)
-    assert [checkpoint[f"{name}.weight"].zero_points is None for name in layers] == [True, True, False]
+    assert [checkpoint[f"{name}.weight"].zero_points is None for name in layers] == [False, True, False]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("zeros", ["wrapped", "not masked", "words less one"])
+def test_zero_point_of_0_from_an_unnamed_writer_warns(zeros, bits, tmp_path):
+    """As Neural Compressor, AutoGPTQ and GPTQModel store it."""
+    parts, values = writers.gptq(bits=bits, zeros=zeros)
+    checkpoint = jax_fmha.load_checkpoint(write_folder(tmp_path, GPTQ | {"bits": bits}, named("a", parts)))
+    with pytest.warns(UserWarning, match=r"model\.safetensors: a\.qzeros has zero points of 0") as caught:
+        weight = checkpoint["a.weight"]
+    assert caught[0].filename == __file__
+    assert np.allclose(jax_fmha.dequantize(weight), values) == (zeros == "wrapped")
 
 
 def test_several_config_groups(tmp_path):
@@ -142,6 +156,40 @@ def test_layers_that_share_an_act_order_concatenate(tmp_path):
     assert_decodes(fused, np.concatenate([values for _, values in layers.values()], 1))
 
 
+def in_order(layer):
+    parts, values = layer
+    return changed(parts, {".weight_g_idx": np.full(64, -1, np.int32)}), values
+
+
+ORDERED, ORDERED_GROUP = {"desc_act": True}, INT4 | {"actorder": "group"}
+ALIKE = {
+    "gptq": (GPTQ | ORDERED, lambda: [writers.gptq(), writers.gptq(**ORDERED)]),
+    "gptq_dynamic": (
+        GPTQ | {"sym": True, "dynamic": {"+:1": ORDERED | {"sym": False}}},
+        lambda: [writers.gptq(sym=True), writers.gptq(**ORDERED)],
+    ),
+    "ct": (
+        compressed(INT4, ORDERED_GROUP),
+        lambda: [in_order(writers.integers()), writers.integers(act_order=True)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ALIKE)
+def test_experts_stack_whatever_their_orders_and_zero_points(case, tmp_path):
+    settings, write = ALIKE[case]
+    layers = {str(i): layer for i, layer in enumerate(write())}
+    checkpoint = assert_all_decode(tmp_path, settings, layers)
+    stack = jax.tree.map(lambda *x: jnp.stack(x), *(checkpoint[f"{i}.weight"] for i in layers))
+    assert_decodes(stack, np.stack([values for _, values in layers.values()]))
+
+
+@pytest.mark.parametrize(("own", "size"), [({"static_groups": True}, 32), ({"group_size": -1}, -1)])
+def test_act_order_that_scatters_no_group_gives_no_order(own, size, tmp_path):
+    checkpoint = assert_all_decode(tmp_path, GPTQ | ORDERED | own, {"a": writers.gptq(group_size=size)})
+    assert checkpoint["a.weight"].input_order is None
+
+
 def changed(parts, changes):
     return {key: x for key, x in (parts | changes).items() if x is not None}
 
@@ -156,30 +204,34 @@ def refusal(folder, settings, parts):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_method": "hqq"}, "quant_method must be gptq or awq or .* but is hqq"),
+        ({"quant_method": "hqq"}, "quant_method must be gptq or awq or .* but is 'hqq'"),
         ({"bits": 4, "group_size": 64}, "quant_method must be .* but is None"),
         (GPTQ | {"bits": 3}, "bits must be 4 or 8, but is 3"),
-        (GPTQ | {"group_size": 8}, "group_size must be -1, or 16 or more, but is 8"),
-        (GPTQ | {"group_size": "32"}, "group_size must be"),
+        (GPTQ | {"group_size": 8}, "group_size must be -1, or an integer of 16 or more, but is 8"),
+        (GPTQ | {"group_size": 32.0}, "group_size must be -1, or an integer"),
+        (GPTQ | {"bits": "4"}, "bits must be 4 or 8, but is '4'"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format must be False"),
-        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format must be gptq or gptq_v2, but is marlin"),
-        (GPTQ | {"format": "bitblas"}, "format must be gptq or gptq_v2, but is bitblas"),
+        (
+            GPTQ | {"checkpoint_format": "marlin"},
+            "checkpoint_format must be gptq or gptq_v2, but is 'marlin'",
+        ),
+        (GPTQ | {"format": "bitblas"}, "format must be gptq or gptq_v2, but is 'bitblas'"),
         (GPTQ | {"format": "gptq", "checkpoint_format": "gptq_v2"}, "the same as checkpoint_format"),
         (GPTQ | {"dynamic": {"x": {"bits": 2}}}, "dynamic.x.bits must be 4 or 8, but is 2"),
         (GPTQ | {"dynamic": {"x": {"group_size": 48}}}, "group sizes that divide one another"),
         (GPTQ | {"dynamic": ["x"]}, "dynamic must be an object"),
-        (AWQ | {"version": "gemv"}, "version must be gemm, but is gemv"),
-        (AWQ | {"version": "exllama"}, "version must be gemm, but is exllama"),
-        (AWQ | {"backend": "llm-awq"}, "backend must be .* but is llm-awq"),
+        (AWQ | {"version": "gemv"}, "version must be gemm, but is 'gemv'"),
+        (AWQ | {"version": "exllama"}, "version must be gemm, but is 'exllama'"),
+        (AWQ | {"backend": "llm-awq"}, "backend must be .* but is 'llm-awq'"),
         (AWQ | {"bits": 8}, "bits must be 4, but is 8"),
         (FP8 | {"weight_block_size": [128]}, r"weight_block_size must be \[outputs, inputs\]"),
-        (compressed(INT4, format="marlin-24"), "format must be .* but is marlin-24"),
-        (compressed(INT4, format="dense"), "format must be .* but is dense"),
+        (compressed(INT4, format="marlin-24"), "format must be .* but is 'marlin-24'"),
+        (compressed(INT4, format="dense"), "format must be .* but is 'dense'"),
         (compressed(INT4, transform_config={"config_groups": {"R1": {}}}), "transform_config must be empty"),
         (compressed(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config.format must be"),
         (compressed(INT4 | {"num_bits": 2}), "group_0.weights.num_bits must be 4 or 8, but is 2"),
-        (compressed(INT4 | {"type": "codebook"}), "type must be int or float, but is codebook"),
-        (compressed(INT4 | {"strategy": "attn_head"}), "strategy must be .* but is attn_head"),
+        (compressed(INT4 | {"type": "codebook"}), "type must be int or float, but is 'codebook'"),
+        (compressed(INT4 | {"strategy": "attn_head"}), "strategy must be .* but is 'attn_head'"),
         (compressed(NVFP4 | ASYMMETRIC), "symmetric must be True"),
         (compressed(NVFP4 | {"group_size": 64}), "group_size must be 16 or 32, but is 64"),
     ],
@@ -265,6 +317,13 @@ ONE = np.ones(1, np.float32)
 def test_config_that_disagrees_with_its_tensors_is_refused(settings, write, changes, cause, tmp_path):
     message = refusal(tmp_path, settings, changed(write()[0], changes))
     assert re.search(rf"model\.safetensors: layer\.{cause}", message)
+
+
+def test_gpt_oss_scales_without_their_blocks_are_refused(tmp_path):
+    parts = {"_scales": np.ones((2, 8, 1), np.uint8)}
+    assert "layer_scales (uint8) belongs to a quantized" in refusal(
+        tmp_path, {"quant_method": "mxfp4"}, parts
+    )
 
 
 def test_quantized_config_needs_a_quantized_layer(tmp_path):

@@ -50,7 +50,7 @@ def words(codes, bits, axis=-1):
     """Consecutive codes along an axis as int32, lowest bits first."""
     codes, count = np.moveaxis(codes, axis, -1).astype(np.uint32), 32 // bits
     codes = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, -codes.shape[-1] % count)])
-    packed = sum(codes[..., i::count] << i * bits for i in range(count))
+    packed = np.bitwise_or.reduce([codes[..., i::count] << i * bits for i in range(count)])
     return np.moveaxis(packed.view(np.int32), -1, axis)
 
 
@@ -60,12 +60,15 @@ def gptq(inputs=64, outputs=24, bits=4, group_size=32, sym=False, desc_act=False
     groups = np.random.default_rng(0).permutation(groups) if desc_act else groups
     codes = rng.integers(0, 2**bits, (inputs, outputs))
     scales = rng.uniform(0.001, 0.01, (groups.max() + 1, outputs)).astype(np.float16)
-    points = rng.integers(0, 2**bits, scales.shape)
-    points[:, ::5] = 0
+    points = rng.integers(1, 2**bits, scales.shape)
+    if zeros != "less one":
+        points[:, ::5] = 0
     points = np.full_like(points, 2 ** (bits - 1)) if sym else points
     stored = {
         "plain": words(points, bits),
-        "less one": words((points - 1) % 2**bits, bits),
+        "less one": words(points - 1, bits),
+        "wrapped": words((points - 1) % 2**bits, bits),
+        "not masked": words(points - 1, bits),
         "words less one": words(points, bits) - words(np.ones_like(points), bits),
     }[zeros]
     parts = {".qweight": words(codes, bits, 0), ".qzeros": stored, ".scales": scales, ".g_idx": groups}

@@ -53,7 +53,7 @@ def method(settings: Settings) -> Method:
         settings.choice(key, ["gemm"], "gemm")
     if settings.get("backend") == "llm-awq":
         raise settings.error("backend", "one that packs as AutoAWQ does")
-    symmetric = not settings.choice("zero_point", [True, False], True)
+    symmetric = not settings.flag("zero_point", True)
     return Method(
         MARKS, (".scales",), [functools.partial(_open, settings.group_size(default=128), symmetric)]
     )

@@ -99,6 +99,8 @@ def _open_integers(scheme: _Scheme, layer: Layer) -> Reader:
             arrays["zero_points"] = spread(zero_points, tile, layout)
         if g_idx and (g_idx.read() != -1).any():  # It is all -1 if it was never set.
             repack.sort_by_group(arrays, g_idx, layout)
+        if scheme.act_order:
+            repack.keep_order(arrays, layout)
         return repack.on_device(layout, scheme.format, arrays)
 
     return read
@@ -133,7 +135,7 @@ def _scheme(weights: Settings) -> _Scheme:
     weights.choice("dynamic", [False], False)
     if weights.choice("type", ["int", "float"], "int") == "int":
         order = weights.choice("actorder", [False, "weight", "static", True, "group", "dynamic"], False)
-        symmetric = weights.choice("symmetric", [True, False], True)
+        symmetric = weights.flag("symmetric", True)
         return _Scheme(f"int{bits}", bits, tile, symmetric, order in (True, "group", "dynamic"))
     weights.choice("symmetric", [True], True)
     if bits == 8:
@@ -153,8 +155,9 @@ def method(settings: Settings) -> Method:
     for section in [settings, *groups] if groups else []:
         section.choice("format", _FORMATS, _FORMATS[0])
     # A layer's tensors tell its group, so the patterns of `targets` and `ignore` are not needed. Only codes
-    # that are not packed fit either width, and 8 bits hold both.
-    schemes = sorted(dict.fromkeys(_scheme(x.section("weights")) for x in groups), key=lambda x: -x.bits)
+    # that are not packed fit either width, and 8 bits hold both. A group that needs more parts goes first.
+    schemes = list(dict.fromkeys(_scheme(x.section("weights")) for x in groups))
+    schemes.sort(key=lambda x: (-x.bits, x.symmetric, not x.act_order))
     for axis in (0, 1):
         settings.check_distinct("config_groups", (scheme.tile[axis] for scheme in schemes))
     return Method(MARKS, (*_OTHERS, *ACTIVATION_PARTS), [functools.partial(_open, x) for x in schemes])

@@ -22,7 +22,7 @@ from jax_fmha._quantized.io.tensor import Reader, Tensor
 from jax_fmha._quantized.layout import Layout
 from jax_fmha._quantized.weight import QuantizedWeight
 
-FP8_MARKS, MXFP4_MARKS = (".weight_scale_inv", ".weight_scale"), ("_blocks",)
+FP8_MARKS, MXFP4_PARTS = (".weight_scale_inv", ".weight_scale"), ("_blocks", "_scales")
 _E8M0 = "float8_e8m0fnu"
 _SCALE_DTYPES = {"fp8": (*FLOAT_DTYPES, _E8M0), "mxfp4": ("uint8", _E8M0), "nvfp4": ("float8_e4m3fn",)}
 
@@ -72,4 +72,4 @@ def _open_gpt_oss(layer: Layer) -> Reader:
 
 
 def mxfp4_method(settings: Settings) -> Method:
-    return Method(MXFP4_MARKS, ("_scales",), [_open_gpt_oss], entry="")
+    return Method(("_blocks",), ("_scales",), [_open_gpt_oss], entry="")

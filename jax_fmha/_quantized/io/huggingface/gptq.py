@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from jax_fmha._quantized.checks import FLOAT_DTYPES
 from jax_fmha._quantized.io import repack
 from jax_fmha._quantized.io.huggingface.layer import Layer, Method, needs_zero_points
 from jax_fmha._quantized.io.huggingface.settings import Settings
-from jax_fmha._quantized.io.tensor import Reader
+from jax_fmha._quantized.io.tensor import Reader, Tensor
 from jax_fmha._quantized.layout import Layout
 from jax_fmha._quantized.weight import QuantizedWeight
 
@@ -21,7 +22,7 @@ class _Scheme(NamedTuple):
     bits: int
     group_size: int | None
     symmetric: bool
-    act_order: bool
+    act_order: bool  # Whether it scatters the groups, which `static_groups` prevents.
     less_one: bool  # The first format stores each zero point less one.
     borrows: bool  # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next.
 
@@ -31,6 +32,20 @@ def _zero_points(words: np.ndarray, scheme: _Scheme) -> np.ndarray:
     if scheme.less_one and scheme.borrows:
         return repack.fields(words.view(np.uint32) + np.uint32((2**32 - 1) // top), scheme.bits)
     return (repack.fields(words, scheme.bits) + np.uint8(scheme.less_one)) & top
+
+
+def _read_zero_points(qzeros: Tensor, scheme: _Scheme, outputs: int) -> np.ndarray:
+    """Warns if they depend on a writer that the config does not name."""
+    words = qzeros.read()
+    values, borrowed = (_zero_points(words, x)[:, :outputs] for x in (scheme, scheme._replace(borrows=True)))
+    if count := np.count_nonzero(values != borrowed):
+        doubt = qzeros.error(
+            f"has zero points of 0, which can spoil their neighbours, so {count:,} of {values.size:,} may "
+            'be wrong. If GPTQModel wrote it, add "meta": {"quantizer": ["gptqmodel"]} to the quantization '
+            "config; otherwise get the model as gptq_v2, or symmetric"
+        )
+        warnings.warn(str(doubt), stacklevel=4)
+    return values
 
 
 def _open(scheme: _Scheme, layer: Layer) -> Reader:
@@ -57,12 +72,14 @@ def _open(scheme: _Scheme, layer: Layer) -> Reader:
     def read() -> QuantizedWeight:
         arrays = {"codes": repack.by_inputs(qweight, layout, convert)}
         arrays["scales"] = repack.padded(scales.read(), layout)
-        zero_points = _zero_points(qzeros.read(), scheme)[:, :outputs]
+        zero_points = _read_zero_points(qzeros, scheme, outputs)
         if needs_zero_points(zero_points, bits, scheme.symmetric):
             arrays["zero_points"] = repack.padded(zero_points, layout)
         # Without act-order, some writers leave it as zeros.
         if g_idx and (scheme.act_order or g_idx.read().any()):
             repack.sort_by_group(arrays, g_idx, layout)
+        if scheme.act_order:
+            repack.keep_order(arrays, layout)
         return repack.on_device(layout, f"int{bits}", arrays)
 
     return read
@@ -77,11 +94,22 @@ def _scheme(settings: Settings) -> _Scheme:
     return _Scheme(
         settings.choice("bits", [4, 8]),
         settings.group_size(default=-1),
-        settings.choice("sym", [True, False], True),
-        settings.choice("desc_act", [True, False], False),
+        settings.flag("sym", True),
+        settings.flag("desc_act", False) and not settings.flag("static_groups", False),
         less_one="gptq_v2" not in versions,
         borrows="gptqmodel" in str(settings.section("meta").get("quantizer")).lower(),
     )
+
+
+def _merged(schemes: list[_Scheme]) -> list[_Scheme]:
+    """Shapes tell only the bits and the group size, so schemes that share those become their most general."""
+    merged: dict[tuple[int, int | None], _Scheme] = {}
+    for x in schemes:
+        first = merged.get(key := (x.bits, x.group_size), x)
+        merged[key] = first._replace(
+            symmetric=first.symmetric and x.symmetric, act_order=first.act_order or x.act_order
+        )
+    return list(merged.values())
 
 
 def method(settings: Settings) -> Method:
@@ -89,6 +117,6 @@ def method(settings: Settings) -> Method:
     overrides = [
         dataclasses.replace(x, fields=settings.fields | x.fields) for x in settings.sections("dynamic")
     ]
-    schemes = list(dict.fromkeys(map(_scheme, [settings, *overrides])))
+    schemes = _merged([_scheme(x) for x in (settings, *overrides)])
     settings.check_distinct("dynamic", (scheme.group_size for scheme in schemes))
     return Method(MARKS, (".scales",), [functools.partial(_open, scheme) for scheme in schemes])

@@ -22,7 +22,7 @@ _MARKS = (*gptq.MARKS, *compressed_tensors.MARKS, *floats.FP8_MARKS, *bitsandbyt
 def _is_marked(tensor: Tensor) -> bool:
     """Whether it is a part of a quantized layer, by any method."""
     is_bytes = tensor.dtype.name == "uint8"
-    return tensor.name.endswith(_MARKS) or (is_bytes and tensor.name.endswith(floats.MXFP4_MARKS))
+    return tensor.name.endswith(_MARKS) or (is_bytes and tensor.name.endswith(floats.MXFP4_PARTS))
 
 
 def _holds_codes(tensor: Tensor) -> bool:

@@ -22,7 +22,7 @@ class Settings:
 
     def error(self, key: str, allowed: str) -> ValueError:
         return ValueError(
-            f"{self.path}: {self.name}{key} must be {allowed}, but is {str(self.get(key))[:200]}, so "
+            f"{self.path}: {self.name}{key} must be {allowed}, but is {repr(self.get(key))[:200]}, so "
             f"{self.tensor} cannot be decoded; get the model in a supported format"
         )
 
@@ -32,6 +32,9 @@ class Settings:
         if value not in allowed:
             raise self.error(key, " or ".join(map(str, allowed)))
         return allowed[allowed.index(value)]
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.choice(key, [True, False], default)
 
     def section(self, key: str) -> "Settings":
         if not isinstance(fields := self.get(key) or {}, dict):
@@ -46,7 +49,7 @@ class Settings:
         """None is one group of all the inputs."""
         size = self.get("group_size", default)
         if not isinstance(size, int) or (size != -1 and size < MIN_BLOCK_SIZE):
-            raise self.error("group_size", f"-1, or {MIN_BLOCK_SIZE} or more")
+            raise self.error("group_size", f"-1, or an integer of {MIN_BLOCK_SIZE} or more")
         return None if size == -1 else size
 
     def block_shape(self, key: str) -> tuple[int, int]:
