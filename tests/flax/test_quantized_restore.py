@@ -59,6 +59,12 @@ def test_training_of_0_1_0_goes_on(stored):
     assert not np.array_equal(both["model"].up.lora_b[...], stored["model.up.lora_b"])
 
 
+def test_like_without_variables_is_refused_with_the_remedy(stored):
+    like = nnx.to_pure_dict(nnx.state(nnx.eval_shape(lambda: make_model(nnx.Rngs(1)))))
+    with pytest.raises(TypeError, match=r"kernel must be a QuantizedWeight.*quantize_model's filter"):
+        from_state_dict(under("model.", stored), like=like)
+
+
 def test_adapters_of_0_1_0_alone(stored):
     model = nnx.eval_shape(lambda: make_model(nnx.Rngs(1)))
     adapters = {name: x for name, x in under("model.", stored).items() if "lora" in name}

@@ -132,7 +132,8 @@ def _in_place_of(name: str, saved: Any, like: Any) -> Any:
     if _is_weight(saved) != _is_weight(like):
         kinds = ("an array", "a QuantizedWeight")
         raise TypeError(
-            f"{name} must be {kinds[_is_weight(like)]}, but state_dict has {kinds[_is_weight(saved)]}"
+            f"{name} must be {kinds[_is_weight(like)]}, but state_dict has {kinds[_is_weight(saved)]}; "
+            "quantize in like just what was quantized when it was saved, as with quantize_model's filter"
         )
     if _is_key(like):
         saved = jax.random.wrap_key_data(saved, dtype=like.dtype)
