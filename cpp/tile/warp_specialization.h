@@ -11,7 +11,7 @@ namespace fmha {
 // Runs `init()` in one thread, then `produce()` in one warp and `consume(warp)` in all the consumers' warps,
 // which are numbered from zero. The producer is a whole warp so that its state can live in uniform registers:
 // it has very few others. The other warps of its warpgroup, which have as few, can run `help(index)`.
-template <int kConsumers, int kBlocksPerSm = 1, class Init, class Produce, class Consume, class... Help>
+template <int kConsumers, class Init, class Produce, class Consume, class... Help>
 FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consume, Help... help) {
   const int warp = ptx::warp_index();
   if (ptx::thread_index() == 0) {
@@ -27,7 +27,7 @@ FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consum
       (help(warp - 1), ...);
     }
   } else {
-    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers, kBlocksPerSm)>();
+    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers)>();
     consume(warp - kWarpgroupWarps);
   }
 }

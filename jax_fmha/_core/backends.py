@@ -46,11 +46,9 @@ class BackendOptions:
 
     precision: jax.lax.PrecisionLike
     implementation: Implementation | None
-    # These two are known only when lowering.
+    # These two are known only when lowering. The second may choose a route, for speed alone.
     auto_axes: AutoAxes = dataclasses.field(default=AutoAxes(), kw_only=True)
-    on_hopper: bool = dataclasses.field(
-        default=False, kw_only=True
-    )  # It may choose a route, for speed alone.
+    on_hopper: bool = dataclasses.field(default=True, kw_only=True)
 
     @property
     def needs_cuda(self) -> bool:
@@ -113,9 +111,10 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
 
 
 def _is_for_hopper(module: Any) -> bool:
-    if module.backend is None or module.lowering_parameters.for_export:
-        return False
-    return getattr(module.backend.devices()[0], "compute_capability", None) == "9.0"
+    """An exported program must suit any GPU. Otherwise it is Hopper unless another GPU is there, so that a
+    program that is lowered for `precompile` without one has every kernel that any GPU would call."""
+    device = module.backend and module.backend.devices()[0]
+    return not module.lowering_parameters.for_export and getattr(device, "compute_capability", "9.0") == "9.0"
 
 
 def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:

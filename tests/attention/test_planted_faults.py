@@ -1,6 +1,5 @@
 """The accuracy rule notices the faults that such kernels really have."""
 
-import shutil
 import subprocess
 import sys
 
@@ -8,13 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 from jax_fmha._attention.xla.blocks import Grid
-from jax_fmha._core import runtime
 from tests.support import products
 from tests.support.accuracy import check
 from tests.support.attention.case import Case
 from tests.support.backends import OnStandIn, UnderJax
 from tests.support.paths import ROOT
-from tests.support.standin import StandIn
+from tests.support.standin import StandIn, edited_sources
 
 CASE = Case(1024, 1024, is_causal=True, heads=(1, 1), batch=())
 
@@ -72,12 +70,8 @@ RACES = {
 
 
 def plant(fault, folder):
-    header, original, faulty, noticed_in = fault
-    sources = shutil.copytree(runtime.KERNEL_SOURCES, folder / "kernels")
-    text = (sources / header).read_text()
-    assert text.count(original) == 1
-    (sources / header).write_text(text.replace(original, faulty))
-    return sources, noticed_in
+    *edit, noticed_in = fault
+    return edited_sources(folder, *edit), noticed_in
 
 
 @pytest.mark.parametrize("name", FAULTS | RACES)

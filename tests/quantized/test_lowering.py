@@ -73,6 +73,30 @@ def test_hopper_keeps_the_kernels_for_more_tokens(format, tokens, calls):
     assert jax.jit(both_passes).lower(x, weight).as_text().count("custom_call @jax_fmha") == calls
 
 
+def test_programs_for_any_gpu_leave_the_kernels_at_fewer_tokens():
+    export = jax.export.export(
+        jax.jit(quantized_matmul), platforms=["cuda"], disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS
+    )
+    assert ["@jax_fmha" in export(*operands(m)).mlir_module() for m in (1536, 1537)] == [True, False]
+    # `precompile` finds its kernels in a program that may have been lowered with no GPU.
+    assert operations(quantized_matmul, *operands(8192)) == ["custom_call"]
+
+
+def test_only_a_program_for_one_device_skips_the_setup_of_each_run():
+    function, (x, weight) = jax.jit(quantized_matmul), operands(8, 64, 64)
+    mesh = jax.sharding.AbstractMesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Auto,))
+    manual = jax.shard_map(function, mesh=mesh, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a"))
+    split = x.update(sharding=jax.NamedSharding(mesh, jax.P("a")))
+    texts = [
+        jax.jit(f).trace(x, weight).lower(lowering_platforms=("cuda",)).as_text()
+        for f, x in [(function, x), (function, split), (manual, split)]
+    ]
+    export = jax.export.export(function, platforms=["cuda"], disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS)
+    texts.append(export(x, weight).mlir_module())
+    assert all("@jax_fmha" in text for text in texts)
+    assert [_extension.ONE_DEVICE_SUFFIX in text for text in texts] == [True, False, False, False]
+
+
 @pytest.mark.parametrize("kind", ["fp8", "mxfp4", "nvfp4", "int4+zeros"])
 def test_ragged_product_is_one_call_and_nothing_else(kind):
     weight, x = random_weight(kind, 4, 64, 32), jax.ShapeDtypeStruct((20_000, 64), jnp.bfloat16)

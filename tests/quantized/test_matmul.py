@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import jax_fmha
+from jax_fmha._quantized.weight import make_weight
 from tests.support import marks, products
 from tests.support.products import FORMATS, Product
+from tests.support.standin import StandIn, edited_sources
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
@@ -55,11 +57,22 @@ def test_accuracy(case, backend):
     assert not products.violations(backend, *case.operands())
 
 
+@pytest.fixture(scope="module")
+def without_fallback(tmp_path_factory):
+    """Unwritten shared memory holds NaN on the stand-in, so there the fallback would hide a read of it."""
+    edit = "gemm/epilogue/quantized.h", "if ((not_finite[0] | not_finite[1]) == 0) return;", "return;"
+    return StandIn(edited_sources(tmp_path_factory.mktemp("sources"), *edit))
+
+
 @pytest.mark.parametrize("forced", products.FORCED)
-@pytest.mark.parametrize("case", [Product(7, 320, 136, "uint4", 16), Product(9, 100, 37, "flat8")], ids=str)
-@pytest.mark.slow_except("uint4")
-def test_every_atom_on_the_standin(case, forced, standin):
-    assert not products.violations(products.OnStandIn(standin, forced), *case.operands())
+@pytest.mark.parametrize(
+    "case",
+    [Product(7, 320, 136, "uint4", 16), Product(9, 100, 37, "flat8"), Product(70, 64, 64, "nf4")],
+    ids=str,
+)
+@pytest.mark.slow_except("uint4", "nf4 and turing")
+def test_every_atom_on_the_standin(case, forced, without_fallback):
+    assert not products.violations(products.OnStandIn(without_fallback, forced), *case.operands())
 
 
 def random_case(seed):
@@ -233,6 +246,41 @@ def test_rounding_of_tiny_scales_does_not_add_up_over_positive_inputs(format, ba
     values[0] = np.linspace(4e-7, 5e-7, case.outputs)
     weight = jax_fmha.quantize(values, format, block_size=None)
     assert not products.violations(backend, 100 * np.abs(x), weight, None, 100 * np.abs(d_y))
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16", "float32", "zero_points"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("format", ["uint4", "uint8"])
+@pytest.mark.slow_except("uint4-bfloat16-float16", "uint4-bfloat16-zero_points")
+def test_rounding_of_offsets_does_not_add_up_over_positive_inputs(format, dtype, stored, backend):
+    case, backend = backend.fit(Product(4, 2048, 64, format, None, dtype, seed=1))
+    x, _, _, d_y = case.operands()
+    # With heavy tails, most weights are far smaller than the offset, and far from the middle code.
+    values = 0.02 * np.random.default_rng(1).standard_t(3, (case.inputs, case.outputs))
+    weight = jax_fmha.quantize(values.astype(np.float16), format, block_size=None)
+    scales, offsets = (np.float32(a) * np.float32(1.001) for a in (weight.scales, weight.offsets))
+    if stored == "zero_points":
+        arrays = {"scales": np.float16(scales), "zero_points": np.uint8(np.round(-offsets / scales))}
+        format = format[1:]
+    else:
+        arrays = {"scales": scales.astype(stored), "offsets": offsets.astype(stored)}
+    weight = make_weight(weight.layout, format, weight.dtype, codes=weight.codes, **arrays)
+    assert not products.violations(backend, np.abs(x), weight, None, np.abs(d_y))
+
+
+@pytest.mark.parametrize("entry", [0x7F800000, 0x7FFFFFFF], ids=["inf", "nan"])
+@pytest.mark.slow
+def test_table_entry_that_is_not_finite_reaches_its_outputs(entry, backend):
+    case, backend = backend.fit(Product(1, 32, 32, dtype="bfloat16"))
+    table = np.linspace(-1, 1, 16, dtype=np.float32)
+    table.view(np.uint32)[3] = entry
+    # Each lane rounds the table its own way, and each meets the entry once.
+    codes = (8 - 5 * np.eye(32, dtype=np.uint8)).reshape(-1, 2) @ np.uint8([16, 1])
+    weight = jax_fmha.QuantizedWeight.from_flat_blocks(
+        codes, np.full(32, 0.01, np.float32), np.ones(16), shape=(32, 32), block_size=32
+    )
+    ones = np.ones((1, 32), case.dtype)
+    assert not np.isfinite(backend.run(ones, dataclasses.replace(weight, table=table), None, ones)).any()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 import traceback
@@ -18,6 +19,7 @@ import jax
 import numpy as np
 
 from jax_fmha import _extension
+from jax_fmha._core import runtime
 from jax_fmha._core.backends import BackendOptions
 from tests.support import caches
 from tests.support.paths import CPP, ROOT
@@ -69,6 +71,15 @@ def _kernel_folder(kernel_sources):
     script = f'#!/bin/sh\nexec {shlex.join([*COMPILER, *flags, "-includeprelude.h"])} "$@"\n'
     write = f"printf %s {shlex.quote(script)} >compile; chmod +x compile"
     return _built("standin-kernels", write, cpp=kernel_sources)
+
+
+def edited_sources(folder, header, original, replacement):
+    """A copy of the kernels' sources in `folder`, with one change."""
+    sources = shutil.copytree(runtime.KERNEL_SOURCES, folder / "kernels")
+    text = (sources / header).read_text()
+    assert text.count(original) == 1
+    (sources / header).write_text(text.replace(original, replacement))
+    return sources
 
 
 def _text(value):

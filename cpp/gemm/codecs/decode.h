@@ -52,7 +52,6 @@ class Decoder {
   static constexpr bool kSharesScales = kTiling.transposed && !kTiling.scales_in_float32() &&
                                         kFormat.skew == 0 &&
                                         kFormat.scale_granularity() >= fragment::kWarpRows;
-  static constexpr bool kAsymmetric = kFormat.is_asymmetric();
   using Factors = typename Levels<kTiling>::Factors;
 
  public:
@@ -74,9 +73,9 @@ class Decoder {
     for (int i = 0; i < kK / 4; i += 2) {
       const int k = first + i * 4;
       if constexpr (kSharesScales) {
-        const auto from_holder = [&](u32 x) { return ptx::shuffle(x, k % kWarpK / 2 + ptx::lane() % 4); };
         const Factors share = shares_[k / kWarpK];
-        const Factors own{from_holder(share.scales), kAsymmetric ? from_holder(share.offsets) : 0};
+        const Factors own = Factors::of(
+            [&](auto member) { return ptx::shuffle(share.*member, k % kWarpK / 2 + ptx::lane() % 4); });
         to.x[i] = levels_.weights(levels(k, 0), own), to.x[i + 1] = levels_.weights(levels(k, 1), own);
       } else {
         to.x[i] = weights(k, 0), to.x[i + 1] = weights(k, 1);

@@ -1,4 +1,5 @@
-// A codec for each format. A weight is `level * scale + offset`, where the level depends on its code alone.
+// A codec for each format. A weight is `(level + shift) * scale + offset`. The level depends on its code
+// alone, and the shift is an integer, so their sum is exact.
 #pragma once
 
 #include "base/operand.h"
@@ -13,7 +14,7 @@ template <int kValueBytes>
 using StoredPair = Conditional<kValueBytes == 4, FloatPair, Conditional<kValueBytes == 2, u32, u16>>;
 
 struct Affine {
-  FloatPair scales, offsets = {};
+  FloatPair scales, shifts = {}, offsets = {};
 };
 
 template <DType kType>
@@ -39,11 +40,12 @@ struct PlainScales {
   }
 };
 
-// Levels are centered, which keeps an offset small where it is rounded.
-template <int kBits>
+template <WeightFormat kFormat>
 struct IntegerLevels {
-  static constexpr int kUnit = 1 << (kBits - 1);
-  static FMHA_DEVICE float level(int code, const float*) { return code - kUnit; }
+  static constexpr int kUnit = 1 << (kFormat.bits - 1);
+  // The code whose level is zero. From zero, 4-bit levels with offsets need no shift.
+  static constexpr int kOrigin = kFormat.codec == Codec::kOffsets && kFormat.bits == 4 ? 0 : kUnit;
+  static FMHA_DEVICE float level(int code, const float*) { return code - kOrigin; }
 };
 
 struct E2m1Levels {
@@ -60,30 +62,25 @@ struct CodecOf<kFormat, Codec::kTable> : PlainScales<kFormat.scale_dtype> {
 };
 
 template <WeightFormat kFormat>
-struct CodecOf<kFormat, Codec::kInteger> : IntegerLevels<kFormat.bits>, PlainScales<kFormat.scale_dtype> {};
+struct CodecOf<kFormat, Codec::kInteger> : IntegerLevels<kFormat>, PlainScales<kFormat.scale_dtype> {};
 
 template <WeightFormat kFormat>
-struct CodecOf<kFormat, Codec::kOffsets> : IntegerLevels<kFormat.bits> {
-  static FMHA_DEVICE Affine affine(auto stored_scales, auto stored_offsets) {
-    constexpr int kMiddle = IntegerLevels<kFormat.bits>::kUnit;
-    const FloatPair scales = widened<kFormat.scale_dtype>(stored_scales),
-                    offsets = widened<kFormat.scale_dtype>(stored_offsets);
-    const auto offset = [&](int i) { return fmaf(scales.x[i], kMiddle, offsets.x[i]); };
-    return {scales, {offset(0), offset(1)}};
+struct CodecOf<kFormat, Codec::kOffsets> : IntegerLevels<kFormat> {
+  static FMHA_DEVICE Affine affine(auto scales, auto offsets) {
+    constexpr float kShift = IntegerLevels<kFormat>::kOrigin;
+    return {widened<kFormat.scale_dtype>(scales), {kShift, kShift}, widened<kFormat.scale_dtype>(offsets)};
   }
 };
 
 template <WeightFormat kFormat>
-struct CodecOf<kFormat, Codec::kZeroPoints> : IntegerLevels<kFormat.bits> {
-  static FMHA_DEVICE Affine affine(auto stored_scales, u16 zero_points) {
-    constexpr int kMiddle = IntegerLevels<kFormat.bits>::kUnit;
-    const FloatPair scales = widened<kFormat.scale_dtype>(stored_scales);
-    const auto offset = [&](int i) {
-      // Integer conversions are slow, so the byte goes into the mantissa of 2^23.
-      return (0x1p23f + kMiddle - ptx::from_bits(ptx::byte_perm(zero_points, 0x4b, 0x4550 + i))) *
-             scales.x[i];
+struct CodecOf<kFormat, Codec::kZeroPoints> : IntegerLevels<kFormat> {
+  static FMHA_DEVICE Affine affine(auto scales, u16 zero_points) {
+    // Integer conversions are slow, so the byte goes into the mantissa of 2^23.
+    const auto shift = [&](int i) {
+      return 0x1p23f + IntegerLevels<kFormat>::kOrigin -
+             ptx::from_bits(ptx::byte_perm(zero_points, 0x4b, 0x4550 + i));
     };
-    return {scales, {offset(0), offset(1)}};
+    return {widened<kFormat.scale_dtype>(scales), {shift(0), shift(1)}};
   }
 };
 

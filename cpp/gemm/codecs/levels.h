@@ -8,13 +8,13 @@ namespace fmha {
 
 template <QuantizedTiling kTiling>
 FMHA_DEVICE const float* table_of(const QuantizedJob& job, int batch) {
-  if constexpr (kTiling.format.codec != Codec::kTable)
+  if constexpr (!kTiling.format.has_table())
     return nullptr;
   else
     return job.table + (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits);
 }
 
-// With float32 levels, a weight is rounded once. 16-bit levels are divided by a "unit", the power of two that
+// 16-bit levels are divided by a "unit", the power of two that
 // brings the largest between 1 and 2, so a scale times the unit is about its block's largest weight. Where 16
 // bits still lack the range, a weight is infinite or NaN, never finite and wrong, and QuantizedEpilogue
 // recomputes the results that it reached.
@@ -22,10 +22,15 @@ template <QuantizedTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
   static constexpr DType kType = kTiling.dtype;
-  static constexpr bool kInFloat32 = kTiling.scales_in_float32(), kHasTable = kFormat.codec == Codec::kTable;
-  static constexpr bool kLooksUp = kTiling.uses_lookup_table(), kAsymmetric = kFormat.is_asymmetric();
-  static constexpr bool kIsBiased =
-      kInFloat32 && !kLooksUp && kFormat.codec != Codec::kFp8;  // By kIntegerBias.
+  static constexpr bool kInFloat32 = kTiling.scales_in_float32(), kHasTable = kFormat.has_table();
+  static constexpr bool kLooksUp = kTiling.uses_lookup_table(),
+                        kHasOffsets = kFormat.codec == Codec::kOffsets;
+  static constexpr bool kRoundsOffsets =
+      kHasOffsets && kFormat.scale_dtype != kType && kFormat.scale_dtype != DType::kBFloat16;
+  static constexpr bool kHasShifts =
+      kFormat.codec == Codec::kZeroPoints || kRoundsOffsets || (kHasOffsets && kFormat.bits == 8);
+  // By kIntegerBias.
+  static constexpr bool kIsBiased = kInFloat32 && !kLooksUp && kFormat.codec != Codec::kFp8;
   static constexpr float kGain = kTiling.gain();
   static constexpr int kEntryBytes = kTiling.table_copies * 4;
   using OwnCodec = CodecOf<kFormat>;
@@ -33,29 +38,15 @@ class Levels {
  public:
   FMHA_DEVICE explicit Levels(char* shared) : entries_(shared + kTiling.table_offset()) {}
 
-  // Writes the lookup table, an entry for each of 256 threads. A barrier must follow.
+  // Writes the lookup table. A barrier must follow.
+  template <int kThreads>
   FMHA_DEVICE void fill(const float* table, int thread) {
-    if constexpr (!kLooksUp) {
-      if constexpr (!kInFloat32) find_unit(table);
-      return;
-    }
-    Vector<u32, 4> copies;  // For four lanes.
-    if constexpr (kInFloat32) {
-      const u32 own = ptx::to_bits(OwnCodec::level(thread & 255, table));
-      copies = {own, own, own, own};
-    } else {
-      const float high = OwnCodec::level(thread >> 4 & 15, table), low = OwnCodec::level(thread & 15, table);
+    if constexpr (kLooksUp) {
+#pragma unroll
+      for (int first = 0; first < 256; first += kThreads) write_entry(table, first + thread);
+    } else if constexpr (!kInFloat32) {
       find_unit(table);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        copies.x[i] = ptx::pack<kType>(dithered(high, 2 * i), dithered(low, 2 * i + 1));
     }
-    if (thread >= 256) return;
-    // Adjacent threads start in different banks.
-#pragma unroll
-    for (int i = 0; i < kEntryBytes; i += 16)
-      *reinterpret_cast<Vector<u32, 4>*>(entries_ + thread * kEntryBytes +
-                                         ((i ^ thread * 16) & (kEntryBytes - 1))) = copies;
   }
 
   // With 4 bits, the levels of a byte's two codes.
@@ -77,7 +68,7 @@ class Levels {
       return FloatPair{biased(low), biased(high)};
     } else if constexpr (kType == DType::kFloat16) {
       // Under the high byte 0x48, a code is the float16 number 8 + code / 128.
-      constexpr u32 kOnes = 0x3c003c00, kMinusNines = 0xc880c880;
+      constexpr u32 kMinusNines = 0xc880c880;
       return ptx::multiply_add<kType>(ptx::byte_perm(word, 0x48, 0x4040 + low + (high << 8)), kOnes,
                                       kMinusNines);
     } else {
@@ -89,25 +80,38 @@ class Levels {
     }
   }
 
-  // A pair of scales and a pair of offsets, as `weights` takes them.
+  // Pairs, as `weights` takes them.
   struct Packed {
-    u32 scales, offsets;
+    u32 scales, shifts, offsets;
+
+    // Of `make(member)`, for those that the format uses.
+    template <class Make>
+    static FMHA_DEVICE Packed of(Make make) {
+      return {make(&Packed::scales), kHasShifts ? make(&Packed::shifts) : 0,
+              kHasOffsets ? make(&Packed::offsets) : 0};
+    }
   };
   using Factors = Conditional<kInFloat32, Affine, Packed>;
 
   FMHA_DEVICE Factors factors(Affine x) const {
     if constexpr (!kInFloat32) {
+      if constexpr (kRoundsOffsets) x = centered(x);
       const auto times = [](FloatPair x, float factor) {
         return ptx::pack<kType>(x.x[0] * factor, x.x[1] * factor);
       };
-      return {times(x.scales, unit_), kAsymmetric ? times(x.offsets, kGain) : 0};
+      return {times(x.scales, unit_), times(x.shifts, kGain / unit_),
+              kHasOffsets ? times(x.offsets, kGain) : 0};
     } else {
 #pragma unroll
       for (int i = 0; i < 2 && kIsBiased; ++i) {
-        // With 15 bits of the scale, its product with the bias is exact.
-        float& scale = x.scales.x[i];
-        if (kFormat.scale_dtype == DType::kFloat32) scale = ptx::from_bits(ptx::to_bits(scale) & ~0x1ff);
-        x.offsets.x[i] = fmaf(scale, -kIntegerBias, x.offsets.x[i]);
+        if constexpr (kHasShifts) {
+          x.shifts.x[i] -= kIntegerBias;
+        } else {
+          // With 15 bits of the scale, its product with the bias is exact.
+          float& scale = x.scales.x[i];
+          if (kFormat.scale_dtype == DType::kFloat32) scale = ptx::from_bits(ptx::to_bits(scale) & ~0x1ff);
+          x.offsets.x[i] = scale * -kIntegerBias;
+        }
       }
       return x;
     }
@@ -117,27 +121,65 @@ class Levels {
   // take either half of a register twice.
   static FMHA_DEVICE Factors picked(Factors first, int i, Factors second, int j) {
     if constexpr (kInFloat32) {
-      return {{first.scales.x[i], second.scales.x[j]}, {first.offsets.x[i], second.offsets.x[j]}};
+      const auto pick = [&](auto member) { return FloatPair{(first.*member).x[i], (second.*member).x[j]}; };
+      return {pick(&Affine::scales), pick(&Affine::shifts), pick(&Affine::offsets)};
     } else {
-      return {ptx::pick_halves(first.scales, i, second.scales, j),
-              kAsymmetric ? ptx::pick_halves(first.offsets, i, second.offsets, j) : 0};
+      return Packed::of([&](auto member) { return ptx::pick_halves(first.*member, i, second.*member, j); });
     }
   }
 
   template <class Pair>
   static FMHA_DEVICE u32 weights(Pair levels, Factors x) {
     if constexpr (kInFloat32) {
-      const auto weight = [&](int i) { return fmaf(levels.x[i], x.scales.x[i], x.offsets.x[i]); };
+      const auto weight = [&](int i) {
+        return fmaf(kHasShifts ? levels.x[i] + x.shifts.x[i] : levels.x[i], x.scales.x[i], x.offsets.x[i]);
+      };
       return ptx::pack<kType>(weight(0), weight(1));
     } else {
+      if constexpr (kHasShifts) levels = ptx::multiply_add<kType>(levels, kOnes, x.shifts);
       return ptx::multiply_add<kType>(levels, x.scales, x.offsets);
     }
   }
 
  private:
   static constexpr int kExponent = 0x7f800000;
+  static constexpr u32 kOnes = kType == DType::kFloat16 ? 0x3c003c00 : 0x3f803f80;
   // Under the high byte 0x47, a code is the float32 number 32768 + code, which exceeds its level by this.
   static constexpr float kIntegerBias = 32768 + 128;
+
+  // Moves whole steps from the offset to the shift, so that the weight nearest to zero is the offset.
+  // Rounding the scale and the offset then moves each weight by a fraction of itself, and not the whole block
+  // by a fraction of its largest, which would add up over inputs of one sign.
+  static FMHA_DEVICE Affine centered(Affine x) {
+    constexpr float kTop = (1 << kFormat.bits) - 1;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float zero_code = fminf(fmaxf(-x.offsets.x[i] * ptx::reciprocal(x.scales.x[i]), 0), kTop);
+      const float steps = zero_code + 0x1p23f - 0x1p23f;
+      x.shifts.x[i] -= steps, x.offsets.x[i] = fmaf(steps, x.scales.x[i], x.offsets.x[i]);
+    }
+    return x;
+  }
+
+  FMHA_DEVICE void write_entry(const float* table, int byte) {
+    Vector<u32, 4> copies;  // For four lanes.
+    if constexpr (kInFloat32) {
+      const u32 own = ptx::to_bits(OwnCodec::level(byte & 255, table));
+      copies = {own, own, own, own};
+    } else {
+      const float high = OwnCodec::level(byte >> 4 & 15, table), low = OwnCodec::level(byte & 15, table);
+      find_unit(table);  // Only now, so that its load overlaps those.
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        copies.x[i] = ptx::pack<kType>(dithered(high, 2 * i), dithered(low, 2 * i + 1));
+    }
+    if (byte >= 256) return;
+    // Adjacent threads start in different banks.
+#pragma unroll
+    for (int i = 0; i < kEntryBytes; i += 16)
+      *reinterpret_cast<Vector<u32, 4>*>(entries_ + byte * kEntryBytes +
+                                         ((i ^ byte * 16) & (kEntryBytes - 1))) = copies;
+  }
 
   FMHA_DEVICE void find_unit(const float* table) {
     if constexpr (kHasTable) {
@@ -169,7 +211,8 @@ class Levels {
   FMHA_DEVICE float dithered(float level, int term) const {
     constexpr int kSixteenth = kHasTable << (kType == DType::kFloat16 ? 9 : 12);
     const int bits = ptx::to_bits(level);
-    return ptx::from_bits(bits + (bits & kExponent ? (2 * term - 7) * kSixteenth : 0)) * inverse_;
+    const bool is_normal = (bits & kExponent) != 0 && (bits & kExponent) != kExponent;
+    return ptx::from_bits(bits + (is_normal ? (2 * term - 7) * kSixteenth : 0)) * inverse_;
   }
 
   char* entries_;

@@ -1,4 +1,4 @@
-// Recomputes elements of y with weights decoded as `dequantize` does it: in float32, and rounded once.
+// Recomputes elements of y with weights decoded in float32, as `dequantize` does it.
 //
 // One thread reads everything from global memory, so this is only for what overflows the fast decoder.
 #pragma once
@@ -60,7 +60,8 @@ class ExactFallback {
                            [](auto* from) { return load_operand(from); });
     const auto own = [&](FloatPair pair) { return output % 2 ? pair.x[1] : pair.x[0]; };
     const float level = CodecOf<kFormat>::level(code, table_of<kTiling>(job_, batch_));
-    return ptx::unpack<kType>(ptx::pack<kType>(fmaf(level, own(affine.scales), own(affine.offsets)), 0), 0);
+    const float weight = fmaf(level + own(affine.shifts), own(affine.scales), own(affine.offsets));
+    return ptx::unpack<kType>(ptx::pack<kType>(weight, 0), 0);
   }
 
   // Clamps the row, since the handler checks every operand's columns but not its rows.

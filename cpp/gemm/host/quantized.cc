@@ -55,8 +55,9 @@ std::pair<Codec, const Array*> codec_of(Given given, const QuantizedAttributes& 
   if (offsets.present()) return {Codec::kOffsets, &offsets};
   if (zero_points.present()) return {Codec::kZeroPoints, &zero_points};
   if (output_scales.present()) return {Codec::kNvfp4, &output_scales};
-  if (options.float_codes) return {options.bits == 4 ? Codec::kMxfp4 : Codec::kFp8, &offsets};
-  return {has_table ? Codec::kTable : Codec::kInteger, &offsets};
+  const Array& absent = offsets;
+  if (options.float_codes) return {options.bits == 4 ? Codec::kMxfp4 : Codec::kFp8, &absent};
+  return {has_table ? Codec::kTable : Codec::kInteger, &absent};
 }
 
 // Those of y, but that the last counts the groups of a ragged matmul.

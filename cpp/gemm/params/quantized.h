@@ -24,8 +24,7 @@ struct QuantizedTiling {
   bool transposed, ragged;
   bool odd_n;          // Then y's pairs of columns are not aligned.
   bool halves;         // A tile that has only half of its rows takes about half the time.
-  bool one_tile_high;  // And no batch. Tiles are then found without divisions, which small matmuls would
-                       // notice.
+  bool one_tile_high;  // y is one row of tiles, which are then found without divisions.
   int m, n;            // Of a thread block's tile.
   int k;               // Of a stage.
   int slices;          // Groups of warps that take alternate K tiles (sliced-K), each with its own pipeline.
@@ -67,7 +66,7 @@ struct QuantizedTiling {
   }
 
   // Other codes go straight into a float's bits.
-  FMHA_CONSTEXPR bool uses_lookup_table() const { return format.codec == Codec::kTable || format.bits == 4; }
+  FMHA_CONSTEXPR bool uses_lookup_table() const { return format.has_table() || format.bits == 4; }
   // Otherwise two levels are scaled at once, in 16 bits.
   FMHA_CONSTEXPR bool scales_in_float32() const {
     return format.bits == 8 &&
@@ -98,7 +97,7 @@ struct KRange {
 struct QuantizedTile {
   int batch;    // Of the operands. In a ragged matmul, the group is its last dim.
   int y_batch;  // Without the group.
-  Span rows;    // Empty for a spare tile of a ragged matmul.
+  Span rows;    // Empty for a spare tile of a ragged matmul, or a half tile beyond M.
   int first_n;
   int k;  // Or zero, for rows that are in no group.
 };
@@ -154,7 +153,8 @@ struct Sm90QuantizedConfig {
   // Otherwise blocks are persistent, and store straight from their accumulators.
   FMHA_CONSTEXPR bool has_partial_sums() const { return k_splits * tiling.slices > 1; }
   // Small ones have memory of their own, so that a warp can send them while others are in the main loop.
-  FMHA_CONSTEXPR int partial_sum_offset() const { return tiling.m <= 32 ? tiling.mainloop_bytes() : 0; }
+  FMHA_CONSTEXPR bool sums_reuse_stages() const { return tiling.m > 32; }
+  FMHA_CONSTEXPR int partial_sum_offset() const { return sums_reuse_stages() ? 0 : tiling.mainloop_bytes(); }
   FMHA_CONSTEXPR int control_offset() const {
     const int end = has_partial_sums() ? partial_sum_offset() + tiling.partial_sum_bytes(k_splits) : 0;
     return greatest(tiling.mainloop_bytes(), end);

@@ -25,6 +25,7 @@ struct WeightFormat {
   int skew;  // Each output's blocks start this many inputs before those of the output to its left.
   FMHA_FIELDS(WeightFormat, codec, bits, scale_dtype, block_size, skew);
 
+  FMHA_CONSTEXPR bool has_table() const { return codec == Codec::kTable; }
   FMHA_CONSTEXPR int codes_in_byte() const { return 8 / bits; }
 
   // Beside codes and scales, a weight may have one more array: offsets, zero points or output scales.

@@ -23,7 +23,8 @@ FMHA_DEVICE void producer_mainloop(Pipeline& pipeline, KRange k_range, int bytes
 // returns a function `(chunk, A&)` that sets the A operand and returns the B operand. `turns` may be a
 // PingPong.
 //
-// The last stage is not released: the returned pipeline can do that.
+// The last stage is not released: the returned pipeline can do that. A release needs no proxy fence, since
+// every load from the stage has by then given its value to an MMA that has ended.
 template <class A, class Acc, class Pipeline, class Open, class... Turns>
 FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_range, Open open,
                                        Turns... turns) {

@@ -16,10 +16,11 @@ class QuantizedMatmulSm90 {
   static constexpr int kSliceWarps = kTiling.n / fragment::kWarpRows, kConsumers = kConfig.kConsumers;
   static constexpr int kThreads = kConsumers * kWarpgroupSize, kChunkK = kTiling.k / 2;
   static constexpr int kSumsOffset = kConfig.partial_sum_offset(), kControlOffset = kConfig.control_offset();
-  static constexpr bool kPersistent = !kConfig.has_partial_sums(),
-                        kHasTable = kTiling.format.codec == Codec::kTable;
+  static constexpr bool kPersistent = !kConfig.has_partial_sums(), kHasTable = kTiling.format.has_table(),
+                        kSumsReuseStages = kConfig.sums_reuse_stages();
   // With few rows, the consumers need no more registers than they start with.
   static constexpr bool kMovesRegisters = kTiling.m > 128 || kConfig.blocks_per_sm > 1;
+  // The producer needs 40 to find tiles. The consumers share the rest of what the block starts with.
   static constexpr int kProducerRegisters = 40, kConsumerRegisters = kConfig.blocks_per_sm > 1 ? 96 : 232;
   static constexpr int kStartBarrier = PingPong<kConsumers>::kFirstFreeBarrier,
                        kConsumersBarrier = kStartBarrier + 1;
@@ -124,7 +125,7 @@ class QuantizedMatmulSm90 {
         control().sums_received.init(1);
         control().sums_received.arrive_expect_tx(Sums::bytes_to_receive(split()));
       }
-      if constexpr (kSumsOffset > 0) ptx::arrive_at_cluster();
+      if constexpr (!kSumsReuseStages) ptx::arrive_at_cluster();
     }
     const int slice = kSlices > 1 ? floor_div(warp, kSliceWarps) : 0;
     const int first_n = (warp & (kSliceWarps - 1)) * fragment::kWarpRows;
@@ -132,7 +133,7 @@ class QuantizedMatmulSm90 {
     Levels<kTiling> levels(ptx::dynamic_shared());
     const LanePlace<kTiling> place(first_n);
     const int thread = warp * kWarpSize + ptx::lane();
-    if constexpr (!kHasTable) levels.fill(nullptr, thread);
+    if constexpr (!kHasTable) levels.template fill<kThreads>(nullptr, thread);
     ptx::named_sync(kStartBarrier, kStartThreads);
 
     const float* filled = nullptr;
@@ -140,7 +141,7 @@ class QuantizedMatmulSm90 {
       const QuantizedEpilogue<kTiling> epilogue(job, tile, lane_cells(tile, first_n));
       if (const float* table = table_of<kTiling>(job, tile.batch); kHasTable && table != filled) {
         if (filled) sync_consumers();
-        levels.fill(filled = table, thread);
+        levels.template fill<kThreads>(filled = table, thread);
         sync_consumers();
       }
       const auto multiply = [&]<int kM>(Accumulator<kM> acc) {
@@ -173,7 +174,7 @@ class QuantizedMatmulSm90 {
                                          const Accumulator<kTiling.m>& acc) {
     Sums& sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared() + kSumsOffset);
     ptx::Mbarrier& received = control().sums_received;
-    if constexpr (kSumsOffset == 0) kSplits > 1 ? ptx::arrive_at_cluster() : sync_consumers();
+    if constexpr (kSumsReuseStages) kSplits > 1 ? ptx::arrive_at_cluster() : sync_consumers();
     if constexpr (kSplits > 1) ptx::wait_for_cluster();
     sums.send(source, first_n, acc, [&](int rank, AccumVector& place, AccumVector x) {
       if constexpr (kSplits > 1)

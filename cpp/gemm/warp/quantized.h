@@ -44,7 +44,7 @@ struct QuantizedMatmulWarp {
     const auto epilogues = per_tile<kTiles>(
         [&](int i) { return QuantizedEpilogue<kTiling>(job, tile, lane_cells(tile, first_n(i))); });
     Levels<kTiling> levels(ptx::dynamic_shared());
-    levels.fill(table_of<kTiling>(job, tile.batch), thread);
+    levels.template fill<kThreads>(table_of<kTiling>(job, tile.batch), thread);
 
     const auto places = per_tile<kTiles>([&](int i) { return LanePlace<kTiling>(first_n(i)); });
     Accumulator<kTiling.m> acc[kTiles] = {};

@@ -19,8 +19,6 @@ from jax_fmha._quantized.weight import MATRIX_FIELDS, Stored
 
 # Beyond this M, to decode the weight once for XLA's matmul is faster than to decode it for each tile of M.
 MAX_FUSED_M = 1536
-# Hopper's kernel hides most of the decoding. At 8 bits it hides less for the transpose, and for a table.
-_MAX_FUSED_M_ON_HOPPER = 8192, 2560, MAX_FUSED_M  # With none of these, one, or both.
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -95,9 +93,16 @@ def fused(operands: Operands, options: Options) -> Array:
     return y if adds_bias else portable.with_bias(y, operands)
 
 
+def _max_fused_m_on_hopper(operands: Operands, options: Options) -> int:
+    """Its kernel hides most of the decoding. At 8 bits it hides less for a table, and for the transpose."""
+    has_table = operands.table is not None
+    if options.layout.bits == 4 or not (has_table or options.transposed):
+        return 8192
+    return MAX_FUSED_M if has_table and options.transposed else 2560
+
+
 def _takes_kernels(operands: Operands, options: Options) -> bool:
-    handicaps = options.transposed + (operands.table is not None) if options.layout.bits == 8 else 0
-    most = _MAX_FUSED_M_ON_HOPPER[handicaps] if options.on_hopper else MAX_FUSED_M
+    most = _max_fused_m_on_hopper(operands, options) if options.on_hopper else MAX_FUSED_M
     most *= options.auto_axes.shards((M, 0))
     is_large = not operands.is_ragged and is_concrete(operands.x) and operands.m > most
     return options.needs_cuda or not (operands.x.dtype == jnp.float32 or is_large)

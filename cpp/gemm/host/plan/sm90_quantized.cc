@@ -80,7 +80,7 @@ std::vector<Sm90QuantizedConfig> candidates(const QuantizedProblem& problem, con
   if (m > 64) ks.push_back(64);
   if (m <= 128) ks.push_back(128);
   if (m <= 32 && problem.bits == 4 && !problem.transposed) ks.push_back(256);
-  const int most_m_for_two = problem.format().scale_granularity() >= 16 ? 64 : 32;  // Blocks on an SM.
+  const int most_m_for_two_blocks = problem.format().scale_granularity() >= 16 ? 64 : 32;
   std::vector<Sm90QuantizedConfig> configs;
   for (const int k : ks) {
     QuantizedTiling wide = base_tiling(problem, m, k);
@@ -93,7 +93,7 @@ std::vector<Sm90QuantizedConfig> candidates(const QuantizedProblem& problem, con
       for (int splits = 1; splits <= device.largest_cluster; ++splits) {
         for (const QuantizedTiling& tiling : {wide, narrow}) {
           configs.push_back({tiling, splits, 1});
-          if (m <= most_m_for_two && k == 128 &&
+          if (m <= most_m_for_two_blocks && k == 128 &&
               problem.tiles(m, tiling.n) > resident_clusters(device, splits))
             configs.push_back({tiling, splits, 2});
         }
@@ -124,6 +124,9 @@ Sm90QuantizedConfig choose_sm90_quantized(const QuantizedProblem& problem, const
       if (config.tiling.stages >= 3 && clocks < least_clocks) least_clocks = clocks, best = config;
     }
   }
+  require(
+      best.k_splits > 0,
+      "no tile of the sm90 quantized matmul fits this GPU's shared memory; use implementation=\"cuda:warp\"");
   return best;
 }
 
