@@ -89,9 +89,9 @@ class Probe {
         [&](int i) { return ptx::unpack<DType::kBFloat16>(in_.bits.x[i], i % 2); });  // float from bfloat16:
     const u32* bits = in_.bits.x;
     each_special([&](int i) { return ptx::pick_halves(bits[i], i % 2, bits[i ^ 1], i / 4); });  // halves:
-    each_special([&](int i) {  // float from e4m3:
+    each_special([&](int i) {
       return ptx::unpack<DType::kFloat16>(ptx::e4m3_to_float16(bits[i]), i % 2);
-    });
+    });  // float from e4m3:
     each_special(
         [&](int i) { return ptx::byte_perm(bits[i], bits[i ^ 1], bits[i ^ 2] & 0x7777); });  // pick bytes:
     each_special(
