@@ -75,7 +75,7 @@ def test_a_mask_costs_no_shift_pass_and_no_expanded_array():
     shapes = (96, 1024, 4, 32), (1, 4, 1024, 1024), (96, 1, 1, 1024)
     traced = jax.jit(gradients).trace(*(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert re.findall(r"@jax_fmha_attention_(\w+)\(", text) == ["forward", "key_center", "backward"]
+    assert re.findall(r"@jax_fmha_attention_(\w+)", text) == ["forward", "key_center", "backward"]
     sizes = (
         math.prod(map(int, dims.split("x"))) for dims in re.findall(r"tensor<([\dx]+)x(?:bf16|f32|i1)>", text)
     )
