@@ -9,6 +9,7 @@
 
 #include "attention/params/band.h"
 #include "base/pages.h"
+#include "gemm/params/reorder.h"
 #include "host/devices.h"
 #include "host/operations.h"
 #include "runtime/kernels.h"
@@ -51,6 +52,7 @@ void bind_planner(nb::module_& m) {
   m.attr("MAX_LENGTH") = kMaxLength;
   m.attr("ALWAYS_SHORT") = kAlwaysShort;
   m.attr("PAGE_SIZE_STEP") = kPageSizeStep;
+  m.attr("MOST_REORDERED_INPUTS") = ReorderConfig::kMostColumns;
   m.def("forcible_names", &forcible_names);
   m.def("described_devices", &described_devices, nb::rv_policy::copy);
 }

@@ -122,8 +122,12 @@ FMHA_DEVICE u32 pick_halves(u32 first, int i, u32 second, int j) {
   return first;
 }
 
-// prmt: each hexadecimal digit of `digits` picks a byte, 0 to 3 from `low` and 4 to 7 from `high`.
-FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
+// prmt: each hexadecimal digit of `digits` picks a byte, 0 to 3 from `low` and 4 to 7 from `high`. With 8
+// added, it repeats that byte's top bit.
+FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(digits));
+  return low;
+}
 
 // One byte of `word`, times a `factor` below 256, plus `base`: a single instruction on most GPUs.
 FMHA_DEVICE u32 scaled_byte(u32 word, int byte, u32 factor, u32 base) {

@@ -27,7 +27,7 @@ FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consum
       (help(warp - 1), ...);
     }
   } else {
-    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers)>();
+    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers, sm90::producer_registers(kConsumers))>();
     consume(warp - kWarpgroupWarps);
   }
 }

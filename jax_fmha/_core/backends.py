@@ -46,9 +46,7 @@ class BackendOptions:
 
     precision: jax.lax.PrecisionLike
     implementation: Implementation | None
-    # These two are known only when lowering. The second may choose a route, for speed alone.
-    auto_axes: AutoAxes = dataclasses.field(default=AutoAxes(), kw_only=True)
-    on_hopper: bool = dataclasses.field(default=True, kw_only=True)
+    auto_axes: AutoAxes = dataclasses.field(default=AutoAxes(), kw_only=True)  # Known only when lowering.
 
     @property
     def needs_cuda(self) -> bool:
@@ -67,6 +65,9 @@ class BackendOptions:
 
     def with_axes(self, axes: AutoAxes) -> Self:
         return dataclasses.replace(self, auto_axes=axes)
+
+    def for_lowering(self, context: mlir.LoweringRuleContext) -> Self:
+        return self.with_axes(AutoAxes.of(context))
 
     def uses_kernels(self, on_cuda: bool) -> bool:
         if self.needs_cuda and not on_cuda:
@@ -110,13 +111,6 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
     return dot.params["precision"] or jax.lax.Precision.DEFAULT
 
 
-def _is_for_hopper(module: Any) -> bool:
-    """An exported program must suit any GPU. Otherwise it is Hopper unless another GPU is there, so that a
-    program that is lowered for `precompile` without one has every kernel that any GPU would call."""
-    device = module.backend and module.backend.devices()[0]
-    return not module.lowering_parameters.for_export and getattr(device, "compute_capability", "9.0") == "9.0"
-
-
 def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
     """Lowers the primitive to `lower(uses_kernels, *operands, **params)`, and lets it be called eagerly."""
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -129,10 +123,8 @@ def register_backends(primitive: Primitive, lower: Callable[..., Any]) -> None:
         **params: Any,
     ) -> Any:
         function = functools.partial(lower, options.uses_kernels(on_cuda))
-        on_hopper = _is_for_hopper(context.module_context)
-        options = dataclasses.replace(options, auto_axes=AutoAxes.of(context), on_hopper=on_hopper)
         return mlir.lower_fun(function, primitive.multiple_results)(
-            context, *operands, options=options, **params
+            context, *operands, options=options.for_lowering(context), **params
         )
 
     mlir.register_lowering(primitive, functools.partial(rule, False))

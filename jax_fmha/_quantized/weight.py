@@ -182,7 +182,8 @@ def arrays_of(weight: QuantizedWeight) -> dict[str, Any]:
     return {field: x for field in ARRAY_FIELDS if (x := getattr(weight, field)) is not None}
 
 
-def stored_of(weight: QuantizedWeight) -> Stored:
+def stored_of(weight: Any) -> Stored:
+    """From anything that has these fields."""
     return Stored(*(getattr(weight, field) for field in Stored._fields))
 
 

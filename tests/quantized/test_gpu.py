@@ -18,17 +18,24 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("implementation", ["cuda:
 
 @pytest.mark.parametrize(
     "case",
-    [Product(5, 8192, 1024), Product(200, 4096, 4096, "dynamic8"), Product(16, 2048, 30000, "int8")],
+    [
+        Product(5, 8192, 1024),
+        Product(200, 4096, 4096, "dynamic8"),
+        Product(16, 2048, 30000, "int8"),
+        Product(1, 4096, 4096, "int4+order", 128),
+        Product(300, 24576, 256, "int4+zeros+order", 128),
+    ],
     ids=str,
 )
 def test_repeats_in_a_graph_give_equal_bits(case, implementation):
     x, weight, _, _ = jax.device_put(case.operands())
     multiply = functools.partial(jax_fmha.quantized_matmul, implementation=implementation)
     captured = jax.jit(multiply, compiler_options={"xla_gpu_graph_min_graph_size": 1})
-    captured(-x, weight)
-    first = multiply(x, weight)
+    opposite, first = -x, multiply(x, weight)
     assert not products.violation(np.asarray(first), np.asarray(x), products.decoded(weight))
-    assert all(jnp.array_equal(captured(x, weight), first) for _ in range(200))
+    for _ in range(200):
+        captured(opposite, weight)  # So what the call before left in temporary memory is wrong.
+        assert jnp.array_equal(captured(x, weight), first)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +47,7 @@ def test_repeats_in_a_graph_give_equal_bits(case, implementation):
         Product(900, 4500, 192, "nf4"),  # So are the gradient's.
         Product(3000, 130, 4097, "dynamic8", bias="float16"),
         Product(24, 512, 70_000, "uint4", 32),
+        Product(1000, 200, 4500, "int4+order", 128),
     ],
     ids=str,
 )

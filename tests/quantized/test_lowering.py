@@ -49,6 +49,12 @@ def test_stacked_weights_are_one_call_for_each_pass():
     assert operations(jax.vmap(both_passes), *operands(8, stack=(4,))) == ["custom_call"] * 2
 
 
+@pytest.mark.parametrize(("inputs", "in_kernels"), [(64, True), (24576, True), (60, False), (24584, False)])
+def test_kernels_apply_an_input_order_that_fits_them(inputs, in_kernels):
+    found = operations(both_passes, operands(8, inputs, 16)[0], random_weight("int4+order", inputs, 16))
+    assert found == ["custom_call"] * 2 if in_kernels else "gather" in found
+
+
 def test_too_many_runs_of_batch_dims_are_refused_before_the_call_runs():
     function = quantized_matmul
     for _ in range(5):

@@ -1,6 +1,7 @@
 """`quantized_matmul` and its gradient against a float64 product with the decoded weight."""
 
 import dataclasses
+import functools
 import random
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 
 import jax_fmha
 from jax_fmha._quantized.weight import make_weight
+from tests.quantized.weights import by_definition, random_weight
 from tests.support import marks, products
 from tests.support.products import FORMATS, Product
 from tests.support.standin import StandIn, edited_sources
@@ -44,17 +46,50 @@ CASES = [
     Product(3, 270, 137, "nvfp4"),
     Product(4, 256, 48, "int4+zeros", 128),
     Product(33, 130, 21, "int8+zeros+order", 32, "bfloat16"),
+    # The kernels apply these orders themselves.
+    Product(5, 264, 40, "int4+zeros+order", 32, bias="float16"),
+    Product(2, 4200, 17, "int8+order", 128, "bfloat16"),
 ]
 
 
 @pytest.mark.parametrize("case", [dataclasses.replace(c, seed=i) for i, c in enumerate(CASES)], ids=str)
 # Each kind of code: tables of 8 and 4 bits, integers, offsets, imported flat blocks, and floats.
 @pytest.mark.slow_except(
-    "dynamic8 and 1x1024x256", "nf4 and bfloat16", "int8-128", "uint4-16", "flat4", "nvfp4"
+    "dynamic8 and 1x1024x256", "nf4 and bfloat16", "int8-128", "uint4-16", "flat4", "nvfp4", "5x264x40"
 )
 def test_accuracy(case, backend):
     case, backend = backend.fit(case)
     assert not products.violations(backend, *case.operands())
+
+
+@pytest.mark.slow
+def test_input_orders_of_a_stack(implementation):
+    x, _, _, d_y = Product(3, 72, 24).operands()
+    weights = random_weight("int4+order", 2, 72, 24)
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(None, 0, None))
+    def both_passes(x, weight, d_y):
+        multiply = functools.partial(jax_fmha.quantized_matmul, implementation=implementation)
+        y, pull_back = jax.vjp(lambda x: multiply(x, weight), x)
+        return y, *pull_back(d_y)
+
+    for weight, y, d_x in zip(
+        by_definition(weights), *jax.device_get(both_passes(x, weights, d_y)), strict=True
+    ):
+        assert not products.violation(y, x, weight) and not products.violation(d_x, d_y, weight.T)
+
+
+@pytest.mark.slow
+def test_wild_input_order_stays_in_its_row(standin):
+    """The stand-in stops at an access out of bounds."""
+    x, weight, _, d_y = Product(2, 64, 16, "int4+order").operands()
+    wild = np.resize(np.int32([-1, 64, 2**31 - 1, -(2**31)]), 64)
+    y, _ = products.OnStandIn(standin, "ampere").run(
+        x, dataclasses.replace(weight, input_order=wild), None, d_y
+    )
+    in_order = dataclasses.replace(weight, input_order=None)
+    assert not products.violation(y, x[:, wild.clip(0, 63)], by_definition(in_order))
 
 
 @pytest.fixture(scope="module")
@@ -237,7 +272,7 @@ def test_256_values_of_which_the_one_that_pads_overflows(backend):
     assert not products.violations(backend, x, weight, None, d_y)
 
 
-@pytest.mark.parametrize("format", ["int8", "uint4", "nf4"])
+@pytest.mark.parametrize("format", ["int8", "uint8", "int4", "uint4", "nf4"])
 @pytest.mark.slow
 def test_rounding_of_tiny_scales_does_not_add_up_over_positive_inputs(format, backend):
     case, backend = backend.fit(Product(4, 2048, 32, format, None, seed=1))

@@ -39,6 +39,7 @@ ON_STANDIN = {
     "nf4": ("ampere", Quantized(products.Product(3, 200, 48, bias="float16"))),
     "dynamic8": ("turing", Quantized(products.Product(3, 72, 48, "dynamic8", bias="float32"))),
     "uint8": ("fma", Quantized(products.Product(3, 72, 48, "uint8"))),
+    "input-order": ("ampere", Quantized(products.Product(3, 72, 48, "int4+zeros+order"))),
     **{
         f"gemm-{dtype}": (
             "ampere",

@@ -93,7 +93,7 @@ class Probe {
       return ptx::unpack<DType::kFloat16>(ptx::e4m3_to_float16(bits[i]), i % 2);
     });  // float from e4m3:
     each_special(
-        [&](int i) { return ptx::byte_perm(bits[i], bits[i ^ 1], bits[i ^ 2] & 0x7777); });  // pick bytes:
+        [&](int i) { return ptx::byte_perm(bits[i], bits[i ^ 1], bits[i ^ 2] & 0xffff); });  // pick bytes:
     each_special(
         [&](int i) { return ptx::scaled_byte(bits[i], i % 4, 128 + i, bits[i ^ 1]); });  // scaled byte:
     each_special(

@@ -143,7 +143,7 @@ CODECS = {
 def quantized(dtype="float16", scale_dtype="float16", codec="table", **changes):
     sizes = {"batches": 1, "m": 16, "k": 4096, "n": 4096, "groups": 0, "shares_weight": False}
     stored = {"bits": 4, "block_size": 64, "skew": 0, "float_codes": "fp" in codec}
-    fields = sizes | stored | {"transposed": False, "forced": ""} | changes
+    fields = sizes | stored | {"transposed": False, "forced": "", "has_order": False} | changes
     fields |= {"bits": int(codec[-1])} if "fp" in codec else {}
     scale_dtype = "uint8" if "fp4" in codec else scale_dtype
     return types.SimpleNamespace(dtype=dtype, scale_dtype=scale_dtype, codec=codec, **fields)
@@ -160,7 +160,11 @@ def quantized_plan(p, device=H100):
         name, dtype = CODECS[p.codec]
         operands[name] = (*own, 1, 2**p.bits if name == "table" else 16), dtype or p.scale_dtype
     y, attributes = ((*batch, p.m, p.n), p.dtype), attributes_from(runtime.QUANTIZED_MATMUL, p)
-    return dry_run(runtime.QUANTIZED_MATMUL, operands, [y], attributes, device)
+    results, inputs = [y], p.n if p.transposed else p.k
+    if p.has_order:
+        operands["input_order"] = (*own, 1, inputs), "int32"
+        results.append(((*batch, p.m, inputs), p.dtype))
+    return dry_run(runtime.QUANTIZED_MATMUL, operands, results, attributes, device)
 
 
 def quantized_kernels(problem, device=H100):

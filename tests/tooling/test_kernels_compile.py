@@ -215,6 +215,7 @@ PRODUCTS = [
     {"m": 512, "k": 14336, "transposed": True, "codec": "nvfp4", "block_size": 16},
     {"m": 512, "k": 2048, "n": 768, "groups": 128, "codec": "zero_points", "block_size": 128},
     {"m": 16384, "k": 2048, "n": 769, "groups": 32, "codec": "mxfp4", "block_size": 32, "dtype": "bfloat16"},
+    {"m": 64, "n": 28672, "codec": "offsets", "block_size": 32, "dtype": "bfloat16", "has_order": True},
 ]
 
 

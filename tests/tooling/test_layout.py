@@ -24,8 +24,7 @@ MAY_INCLUDE = {
         frozenset({*TILE, "attention/params", "attention/softmax", "attention/tangent"}),
     ),
     "gemm/params": {"base"},
-    "gemm/codecs": {*TILE, "gemm/params"},
-    "gemm/scheduler": {*TILE, "gemm/params"},
+    **dict.fromkeys(("gemm/auxiliary", "gemm/codecs", "gemm/scheduler"), frozenset({*TILE, "gemm/params"})),
     "gemm/epilogue": {*TILE, "gemm/params", "gemm/codecs"},
     **dict.fromkeys(
         ("gemm/sm90", "gemm/warp"),
@@ -56,8 +55,10 @@ def may_include(path, other):
         return False
     if path.parent == other.parent / "host" and other.name.endswith("config.h"):  # A family's own.
         return True
-    if top == "host":  # The Python module exports some of attention's limits.
-        return other.parts[0] in ("runtime", "xla") or (path.name, other.name) == ("module.cc", "band.h")
+    if top == "host":  # The Python module exports some of the operations' limits.
+        return other.parts[0] in ("runtime", "xla") or (
+            path.name == "module.cc" and other.parent.name == "params"
+        )
     if "plan" in path.parts and (str(other).startswith(IMPURE) or other_folder == f"{top}/host"):
         return False
     return other_folder in ("host", "runtime", f"{top}/params") or other_folder.startswith(f"{top}/host")

@@ -31,14 +31,16 @@ def test_no_error(tool, forced, tmp_path):
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
 
-    def output_under(*watcher):
-        limit = "timeout", "--kill-after=10", "150"  # By a signal, so that the output up to a hang is kept.
+    def output_under(*watcher, seconds=150):
+        limit = "timeout", "--kill-after=10", str(seconds)  # By a signal, so the output up to a hang is kept.
         command = [*limit, *watcher, sys.executable, "-m", "tests.support.machine.sanitizer_program", forced]
         result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, f"{command}\n{result.stdout[:4000]}{result.stderr[-6000:]}"
         return result.stdout
 
-    output_under()  # Fills both caches, so that the sanitizer meets no compiler's threads or processes.
+    # Fills both caches, so that the sanitizer meets no compiler's threads or processes. It compiles about 90
+    # kernels, mostly in turn.
+    output_under(seconds=900)
     options = {
         "--tool": tool,
         "--kernel-name": f"regex={WATCHED}",

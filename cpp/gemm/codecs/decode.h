@@ -52,6 +52,10 @@ class Decoder {
   static constexpr bool kSharesScales = kTiling.transposed && !kTiling.scales_in_float32() &&
                                         kFormat.skew == 0 &&
                                         kFormat.scale_granularity() >= fragment::kWarpRows;
+  // Otherwise the four lanes of a quad have the same scales, and with small blocks each prepares one of four.
+  static constexpr bool kQuadsShare = !kTiling.transposed && kFormat.is_integer() && kFormat.skew == 0 &&
+                                      kFormat.block_size <= 64 && kTiling.k % (4 * kFormat.block_size) == 0;
+  static constexpr int kShareK = kQuadsShare ? 4 * kFormat.block_size : kWarpK;
   using Factors = typename Levels<kTiling>::Factors;
 
  public:
@@ -63,12 +67,17 @@ class Decoder {
 #pragma unroll
       for (int i = 0; i < kTiling.k / kWarpK; ++i)
         shares_[i] = levels.factors(stage.affine(scale_row(place.first_n, 0), i * kWarpK + 2 * ptx::lane()));
+    } else if constexpr (kQuadsShare) {
+#pragma unroll
+      for (int i = 0; i < kTiling.k / kShareK; ++i)
+        shares_[i] = levels.factors(stage.affine(4 * i + ptx::lane() % 4, place.first_n | lane_n(0)));
     }
   }
 
   // Decodes K from `first` to `first + kK`.
   template <int kK>
   FMHA_DEVICE void decode(FragmentA<kType, kK>& to, int first) const {
+    Factors block;
 #pragma unroll
     for (int i = 0; i < kK / 4; i += 2) {
       const int k = first + i * 4;
@@ -77,6 +86,16 @@ class Decoder {
         const Factors own = Factors::of(
             [&](auto member) { return ptx::shuffle(share.*member, k % kWarpK / 2 + ptx::lane() % 4); });
         to.x[i] = levels_.weights(levels(k, 0), own), to.x[i + 1] = levels_.weights(levels(k, 1), own);
+      } else if constexpr (kQuadsShare) {
+        const Factors share = shares_[k / kShareK];
+        if (i == 0 || k % kFormat.block_size == 0) {
+          block = Factors::of([&](auto member) {
+            return ptx::shuffle(share.*member, (ptx::lane() & ~3) + k / kFormat.block_size % 4);
+          });
+        }
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          to.x[i + half] = levels_.weights(levels(k, half), levels_.picked(block, half, block, half));
       } else {
         to.x[i] = weights(k, 0), to.x[i + 1] = weights(k, 1);
       }
@@ -107,14 +126,13 @@ class Decoder {
     if constexpr (kTiling.transposed && kFormat.bits == 8) {
       const u32 word =
           ptx::byte_perm(two_bytes(0, 0, k), two_bytes(1, 0, k), ptx::lane() / 16 ? 0x1054 : 0x5410);
-      return levels_.pair(word, 2 * half, 2 * half + 1);
+      return levels_.of_bytes(word, 2 * half, 2 * half + 1);
     } else if constexpr (kTiling.transposed) {
-      const u32 word = two_bytes(0, 0, k);
-      return ptx::byte_perm(levels_.entry(word, 0), levels_.entry(word, 1), half ? 0x7632 : 0x5410);
+      return levels_.of_nibbles(two_bytes(0, 0, k), half);
     } else if constexpr (kFormat.bits == 8) {
-      return levels_.pair(words_[k / kWordK], half, 2 + half);
+      return levels_.of_bytes(words_[k / kWordK], half, 2 + half);
     } else {
-      return levels_.entry(words_[k / kWordK], k / 8 % 2 * 2 + half);
+      return levels_.of_byte(words_[k / kWordK], k / 8 % 2 * 2 + half);
     }
   }
 
@@ -147,7 +165,7 @@ class Decoder {
   const Levels<kTiling>& levels_;
   LanePlace<kTiling> place_;
   u32 words_[kWords];
-  Factors shares_[kTiling.k / kWarpK];
+  Factors shares_[kTiling.k / kShareK];
 };
 
 }  // namespace fmha

@@ -28,8 +28,7 @@ FMHA_DEVICE FloatPair widened(StoredPair<bytes_of(kType)> pair) {
 
 FMHA_DEVICE FloatPair widened_e4m3(u16 pair) { return widened<DType::kFloat16>(ptx::e4m3_to_float16(pair)); }
 
-// Each has `level(code, table)` and `affine(scales, extras)`. Unless it has a table, its `kUnit` is the power
-// of two that brings the largest level between 1 and 2.
+// Each has `level(code, table)` and `affine(scales, extras)`.
 template <WeightFormat kFormat, Codec = kFormat.codec>
 struct CodecOf;
 
@@ -40,16 +39,12 @@ struct PlainScales {
   }
 };
 
-template <WeightFormat kFormat>
 struct IntegerLevels {
-  static constexpr int kUnit = 1 << (kFormat.bits - 1);
-  // The code whose level is zero. From zero, 4-bit levels with offsets need no shift.
-  static constexpr int kOrigin = kFormat.codec == Codec::kOffsets && kFormat.bits == 4 ? 0 : kUnit;
-  static FMHA_DEVICE float level(int code, const float*) { return code - kOrigin; }
+  static FMHA_DEVICE float level(int code, const float*) { return code; }
 };
 
 struct E2m1Levels {
-  static constexpr int kUnit = 4;
+  static constexpr int kUnit = 4;  // As in Levels.
   static FMHA_DEVICE float level(int code, const float*) {
     constexpr u32 kHalves = 0xc8643210;  // Twice each magnitude, a digit each.
     return (kHalves >> (code & 7) * 4 & 15) * (code & 8 ? -0.5f : 0.5f);
@@ -62,23 +57,26 @@ struct CodecOf<kFormat, Codec::kTable> : PlainScales<kFormat.scale_dtype> {
 };
 
 template <WeightFormat kFormat>
-struct CodecOf<kFormat, Codec::kInteger> : IntegerLevels<kFormat>, PlainScales<kFormat.scale_dtype> {};
-
-template <WeightFormat kFormat>
-struct CodecOf<kFormat, Codec::kOffsets> : IntegerLevels<kFormat> {
-  static FMHA_DEVICE Affine affine(auto scales, auto offsets) {
-    constexpr float kShift = IntegerLevels<kFormat>::kOrigin;
-    return {widened<kFormat.scale_dtype>(scales), {kShift, kShift}, widened<kFormat.scale_dtype>(offsets)};
+struct CodecOf<kFormat, Codec::kInteger> : IntegerLevels {
+  static FMHA_DEVICE Affine affine(auto scales, u16) {
+    constexpr float kShift = -(1 << (kFormat.bits - 1));
+    return {widened<kFormat.scale_dtype>(scales), {kShift, kShift}};
   }
 };
 
 template <WeightFormat kFormat>
-struct CodecOf<kFormat, Codec::kZeroPoints> : IntegerLevels<kFormat> {
+struct CodecOf<kFormat, Codec::kOffsets> : IntegerLevels {
+  static FMHA_DEVICE Affine affine(auto scales, auto offsets) {
+    return {widened<kFormat.scale_dtype>(scales), {}, widened<kFormat.scale_dtype>(offsets)};
+  }
+};
+
+template <WeightFormat kFormat>
+struct CodecOf<kFormat, Codec::kZeroPoints> : IntegerLevels {
   static FMHA_DEVICE Affine affine(auto scales, u16 zero_points) {
     // Integer conversions are slow, so the byte goes into the mantissa of 2^23.
     const auto shift = [&](int i) {
-      return 0x1p23f + IntegerLevels<kFormat>::kOrigin -
-             ptx::from_bits(ptx::byte_perm(zero_points, 0x4b, 0x4550 + i));
+      return 0x1p23f - ptx::from_bits(ptx::byte_perm(zero_points, 0x4b, 0x4550 + i));
     };
     return {widened<kFormat.scale_dtype>(scales), {shift(0), shift(1)}};
   }

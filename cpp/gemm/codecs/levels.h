@@ -14,10 +14,12 @@ FMHA_DEVICE const float* table_of(const QuantizedJob& job, int batch) {
     return job.table + (i64(job.table_batches.at<kTiling.batch_runs>(batch)) << kTiling.format.bits);
 }
 
-// 16-bit levels are divided by a "unit", the power of two that
-// brings the largest between 1 and 2, so a scale times the unit is about its block's largest weight. Where 16
-// bits still lack the range, a weight is infinite or NaN, never finite and wrong, and QuantizedEpilogue
-// recomputes the results that it reached.
+// 16-bit levels are divided by a "unit", and scales are multiplied by it. For a lookup table it is the power
+// of two that brings the largest level between 1 and 2. Where 16 bits lack the range, a weight is infinite or
+// NaN, never finite and wrong, and QuantizedEpilogue recomputes the results that it reached.
+//
+// A byte under a zero byte is a multiple of the least subnormal number. So one multiply-add makes a pair of
+// integer codes into their shifted levels, exactly.
 template <QuantizedTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
@@ -27,16 +29,18 @@ class Levels {
                         kHasOffsets = kFormat.codec == Codec::kOffsets;
   static constexpr bool kRoundsOffsets =
       kHasOffsets && kFormat.scale_dtype != kType && kFormat.scale_dtype != DType::kBFloat16;
-  static constexpr bool kHasShifts =
-      kFormat.codec == Codec::kZeroPoints || kRoundsOffsets || (kHasOffsets && kFormat.bits == 8);
-  // By kIntegerBias.
-  static constexpr bool kIsBiased = kInFloat32 && !kLooksUp && kFormat.codec != Codec::kFp8;
+  static constexpr bool kShiftsVary = kFormat.codec == Codec::kZeroPoints || kRoundsOffsets;
   static constexpr float kGain = kTiling.gain();
   static constexpr int kEntryBytes = kTiling.table_copies * 4;
   using OwnCodec = CodecOf<kFormat>;
 
  public:
-  FMHA_DEVICE explicit Levels(char* shared) : entries_(shared + kTiling.table_offset()) {}
+  FMHA_DEVICE explicit Levels(char* shared) : entries_(shared + kTiling.table_offset()) {
+    // The shuffle hides the constant, or ptxas would reload the multiply-add's other one again and again.
+    constexpr int kMiddle = kFormat.bits - 1 - kIntegerExponent;
+    if constexpr (kFormat.codec == Codec::kInteger)
+      fixed_shifts_ = ptx::shuffle((0x80008000 | powers_of_two(kMiddle, kMiddle)) + ptx::lane(), 0);
+  }
 
   // Writes the lookup table. A barrier must follow.
   template <int kThreads>
@@ -44,39 +48,44 @@ class Levels {
     if constexpr (kLooksUp) {
 #pragma unroll
       for (int first = 0; first < 256; first += kThreads) write_entry(table, first + thread);
-    } else if constexpr (!kInFloat32) {
-      find_unit(table);
     }
   }
 
-  // With 4 bits, the levels of a byte's two codes.
-  FMHA_DEVICE u32 entry(u32 word, int byte) const {
-    const u32 own_copy = ptx::lane() % kTiling.table_copies * 4;
-    return *reinterpret_cast<const u32*>(entries_ + ptx::scaled_byte(word, byte, kEntryBytes, own_copy));
-  }
+  // Two integer codes as subnormal numbers, and the factors that divide each by the unit.
+  struct Integers {
+    u32 codes, steps;
+  };
 
   // With 8 bits, the levels of two bytes.
-  FMHA_DEVICE auto pair(u32 word, int low, int high) const {
+  FMHA_DEVICE auto of_bytes(u32 word, int low, int high) const {
     if constexpr (kLooksUp) {
       return FloatPair{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
-    } else if constexpr (kFormat.codec == Codec::kFp8) {
+    } else if constexpr (kInFloat32) {
       return widened_e4m3(ptx::byte_perm(word, 0, low + (high << 4)));
-    } else if constexpr (kIsBiased) {
-      const auto biased = [&](int byte) {
-        return ptx::from_bits(ptx::byte_perm(word, 0x47, 0x4505 + (byte << 4)));
-      };
-      return FloatPair{biased(low), biased(high)};
-    } else if constexpr (kType == DType::kFloat16) {
-      // Under the high byte 0x48, a code is the float16 number 8 + code / 128.
-      constexpr u32 kMinusNines = 0xc880c880;
-      return ptx::multiply_add<kType>(ptx::byte_perm(word, 0x48, 0x4040 + low + (high << 8)), kOnes,
-                                      kMinusNines);
     } else {
-      // Under the high byte 0x40, a code's lower 7 bits make 2 + those / 64. With the eighth, the inverted
-      // bits make -1/2 or -1.
-      constexpr u32 kFours = 0x40804080;
-      const u32 codes = ptx::byte_perm(word, 0x40, 0x4040 + low + (high << 8));
-      return ptx::multiply_add<kType>(~codes & 0xff80ff80, kFours, codes & 0xff7fff7f);
+      return Integers{ptx::byte_perm(word, 0, 0x4040 + low + (high << 8)), powers_of_two(kTop, kTop)};
+    }
+  }
+
+  // With 4 bits, those of a byte's two codes.
+  FMHA_DEVICE auto of_byte(u32 word, int byte) const {
+    if constexpr (kLooksUp) {
+      return entry(word, byte);
+    } else {
+      // The digit c repeats the top bit of a low nibble's byte, which gives the zeros.
+      return Integers{ptx::byte_perm(word & 0xf0f0f0f0, word & 0x0f0f0f0f, 0xc4c0 + byte * 0x101),
+                      powers_of_two(kTop - 4, kTop)};
+    }
+  }
+
+  // With 4 bits, those of the first or the second code in each of two bytes.
+  FMHA_DEVICE auto of_nibbles(u16 bytes, int which) const {
+    if constexpr (kLooksUp) {
+      return ptx::byte_perm(entry(bytes, 0), entry(bytes, 1), which ? 0x7632 : 0x5410);
+    } else {
+      const int place = which ? 0 : 4;
+      return Integers{ptx::byte_perm(bytes, 0, 0x4140) & 0x000f000f << place,
+                      powers_of_two(kTop - place, kTop - place)};
     }
   }
 
@@ -87,33 +96,22 @@ class Levels {
     // Of `make(member)`, for those that the format uses.
     template <class Make>
     static FMHA_DEVICE Packed of(Make make) {
-      return {make(&Packed::scales), kHasShifts ? make(&Packed::shifts) : 0,
+      return {make(&Packed::scales), kShiftsVary ? make(&Packed::shifts) : 0,
               kHasOffsets ? make(&Packed::offsets) : 0};
     }
   };
   using Factors = Conditional<kInFloat32, Affine, Packed>;
 
   FMHA_DEVICE Factors factors(Affine x) const {
-    if constexpr (!kInFloat32) {
+    if constexpr (kInFloat32) {
+      return x;
+    } else {
       if constexpr (kRoundsOffsets) x = centered(x);
       const auto times = [](FloatPair x, float factor) {
         return ptx::pack<kType>(x.x[0] * factor, x.x[1] * factor);
       };
-      return {times(x.scales, unit_), times(x.shifts, kGain / unit_),
+      return {times(x.scales, unit_), kShiftsVary ? times(x.shifts, 1 / kIntegerUnit) : 0,
               kHasOffsets ? times(x.offsets, kGain) : 0};
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2 && kIsBiased; ++i) {
-        if constexpr (kHasShifts) {
-          x.shifts.x[i] -= kIntegerBias;
-        } else {
-          // With 15 bits of the scale, its product with the bias is exact.
-          float& scale = x.scales.x[i];
-          if (kFormat.scale_dtype == DType::kFloat32) scale = ptx::from_bits(ptx::to_bits(scale) & ~0x1ff);
-          x.offsets.x[i] = scale * -kIntegerBias;
-        }
-      }
-      return x;
     }
   }
 
@@ -121,42 +119,52 @@ class Levels {
   // take either half of a register twice.
   static FMHA_DEVICE Factors picked(Factors first, int i, Factors second, int j) {
     if constexpr (kInFloat32) {
-      const auto pick = [&](auto member) { return FloatPair{(first.*member).x[i], (second.*member).x[j]}; };
-      return {pick(&Affine::scales), pick(&Affine::shifts), pick(&Affine::offsets)};
+      return {{first.scales.x[i], second.scales.x[j]}};
     } else {
       return Packed::of([&](auto member) { return ptx::pick_halves(first.*member, i, second.*member, j); });
     }
   }
 
-  template <class Pair>
-  static FMHA_DEVICE u32 weights(Pair levels, Factors x) {
-    if constexpr (kInFloat32) {
-      const auto weight = [&](int i) {
-        return fmaf(kHasShifts ? levels.x[i] + x.shifts.x[i] : levels.x[i], x.scales.x[i], x.offsets.x[i]);
-      };
-      return ptx::pack<kType>(weight(0), weight(1));
-    } else {
-      if constexpr (kHasShifts) levels = ptx::multiply_add<kType>(levels, kOnes, x.shifts);
-      return ptx::multiply_add<kType>(levels, x.scales, x.offsets);
-    }
+  static FMHA_DEVICE u32 weights(FloatPair levels, Affine x) {
+    return ptx::pack<kType>(levels.x[0] * x.scales.x[0], levels.x[1] * x.scales.x[1]);
+  }
+  static FMHA_DEVICE u32 weights(u32 levels, Packed x) {
+    return ptx::multiply_add<kType>(levels, x.scales, x.offsets);
+  }
+  FMHA_DEVICE u32 weights(Integers pair, Packed x) const {
+    return weights(ptx::multiply_add<kType>(pair.codes, pair.steps, kShiftsVary ? x.shifts : fixed_shifts_),
+                   x);
   }
 
  private:
   static constexpr int kExponent = 0x7f800000;
-  static constexpr u32 kOnes = kType == DType::kFloat16 ? 0x3c003c00 : 0x3f803f80;
-  // Under the high byte 0x47, a code is the float32 number 32768 + code, which exceeds its level by this.
-  static constexpr float kIntegerBias = 32768 + 128;
+  // Of the 16-bit type: its greatest exponent, and the bits of its fraction.
+  static constexpr int kTop = kType == DType::kFloat16 ? 15 : 127,
+                       kFraction = kType == DType::kFloat16 ? 10 : 7;
+  // The least subnormal number times the greatest power of two is one over this unit.
+  static constexpr int kIntegerExponent = kFraction - 1;
+  static constexpr float kIntegerUnit = 1 << kIntegerExponent;
+
+  static FMHA_CONSTEXPR u32 powers_of_two(int low, int high) {
+    return u32(kTop + low) << kFraction | u32(kTop + high) << (16 + kFraction);
+  }
+
+  // With 4 bits it holds two levels.
+  FMHA_DEVICE u32 entry(u32 word, int byte) const {
+    const u32 own_copy = ptx::lane() % kTiling.table_copies * 4;
+    return *reinterpret_cast<const u32*>(entries_ + ptx::scaled_byte(word, byte, kEntryBytes, own_copy));
+  }
 
   // Moves whole steps from the offset to the shift, so that the weight nearest to zero is the offset.
   // Rounding the scale and the offset then moves each weight by a fraction of itself, and not the whole block
   // by a fraction of its largest, which would add up over inputs of one sign.
   static FMHA_DEVICE Affine centered(Affine x) {
-    constexpr float kTop = (1 << kFormat.bits) - 1;
+    constexpr float kLastCode = (1 << kFormat.bits) - 1;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float zero_code = fminf(fmaxf(-x.offsets.x[i] * ptx::reciprocal(x.scales.x[i]), 0), kTop);
-      const float steps = zero_code + 0x1p23f - 0x1p23f;
-      x.shifts.x[i] -= steps, x.offsets.x[i] = fmaf(steps, x.scales.x[i], x.offsets.x[i]);
+      const float zero_code = fminf(fmaxf(-x.offsets.x[i] * ptx::reciprocal(x.scales.x[i]), 0), kLastCode);
+      x.shifts.x[i] = 0x1p23f - (zero_code + 0x1p23f);
+      x.offsets.x[i] = fmaf(-x.shifts.x[i], x.scales.x[i], x.offsets.x[i]);
     }
     return x;
   }
@@ -191,8 +199,7 @@ class Levels {
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
       if (ptx::any_lane(loses_digits(own))) inverse_ = ptx::infinity();
     } else {
-      unit_ = OwnCodec::kUnit / (!kLooksUp && kType == DType::kBFloat16 ? 2 : 1),
-      inverse_ = 1.f / OwnCodec::kUnit;
+      unit_ = OwnCodec::kUnit, inverse_ = 1.f / OwnCodec::kUnit;
     }
     unit_ *= kGain;
   }
@@ -216,7 +223,8 @@ class Levels {
   }
 
   char* entries_;
-  float unit_ = 0, inverse_ = 0;  // `unit_` includes the gain.
+  u32 fixed_shifts_ = 0;
+  float unit_ = kIntegerUnit * kGain, inverse_ = 0;  // `unit_` includes the gain.
 };
 
 }  // namespace fmha

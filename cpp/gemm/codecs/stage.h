@@ -27,10 +27,10 @@ struct QuantizedStage {
     return kTiling.halves && tile.rows.size() > kM / 2 ? 2 : 1;
   }
 
-  // Calls `copy<box>(to, matrix, row, column)` for each box of the K tile at `k`.
+  // Calls `copy<box>(to, matrix, row, column)` for each of the weight's boxes in the K tile at `k`.
   template <class Matrix, class Copy>
-  FMHA_DEVICE void fill(const QuantizedOperands<Matrix>& from, const QuantizedTile& tile, int k, Copy copy) {
-    constexpr Box kX = kTiling.x_box();
+  FMHA_DEVICE void fill_weight(const QuantizedOperands<Matrix>& from, const QuantizedTile& tile, int k,
+                               Copy copy) {
     const WeightOrigin at = origin(tile, k);
     const int code_row = floor_div(at.input, kTiling.format.codes_in_byte());
     const int scale_row = floor_div(at.input, kTiling.format.block_size);
@@ -39,10 +39,16 @@ struct QuantizedStage {
     if constexpr (kTiling.format.extra_bytes() > 0)
       copy.template operator()<kTiling.extra_box()>(bytes + kExtras, from.extras, kAsymmetric ? scale_row : 0,
                                                     at.output);
+  }
+
+  // The same, for x's boxes.
+  template <class Matrix, class Copy>
+  FMHA_DEVICE void fill_x(const Matrix& x, const QuantizedTile& tile, int k, Copy copy) {
+    constexpr Box kX = kTiling.x_box();
 #pragma unroll
     for (int slab = 0; slab < kTiling.k / kX.columns; ++slab) {
       const auto copy_x = [&](int row) {
-        copy.template operator()<kX>(bytes + swizzle::offset(kM, row, slab * kX.columns), from.x,
+        copy.template operator()<kX>(bytes + swizzle::offset(kM, row, slab * kX.columns), x,
                                      tile.rows.begin + row, k + slab * kX.columns);
       };
       copy_x(0);

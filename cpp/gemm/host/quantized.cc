@@ -33,7 +33,13 @@ constexpr Operand kQuantizedOperands[] = {
      .axes = "11",
      .dtype = "int32",
      .broadcasts = true,
-     .announced_by = "has_group_starts"}};
+     .announced_by = "has_group_starts"},
+    // With it, a second result holds x, or the transpose's y, in the stored order.
+    {.name = "input_order",
+     .axes = "1I",
+     .dtype = "int32",
+     .broadcasts = true,
+     .announced_by = "has_input_order"}};
 using Given = Operands<kQuantizedOperands>;
 
 struct QuantizedAttributes {
@@ -75,12 +81,16 @@ void quantized_matmul(Call& call) {
   const auto options = call.attributes<QuantizedAttributes>();
   const Given given{call.operands};
   const Array &x = given["x"], &codes = given["codes"], &scales = given["scales"], &table = given["table"],
-              &bias = given["bias"], &sizes = given["group_sizes"];
-  const Array &y = call.results.at(0), &scratch = call.results.at(1);
+              &bias = given["bias"], &sizes = given["group_sizes"], &order = given["input_order"];
+  const Array &y = call.results.at(0), &scratch = call.results.at(1 + order.present());
+  const Array& in_order = call.results[order.present()];
   const std::vector<i64> dims = batch_dims(given, y);
   // The kernels read within these shapes, so no other mistake in them can take a read out of bounds.
   call.check_operands(kQuantizedOperands, dims,
-                      {{'M', y.last(2)}, {'N', y.last(1)}, {'L', options.bits == 4 ? 16 : 256}});
+                      {{'M', y.last(2)},
+                       {'N', y.last(1)},
+                       {'I', (options.transposed ? y : x).last(1)},
+                       {'L', options.bits == 4 ? 16 : 256}});
   const auto [codec, extras] = codec_of(given, options);
   MatrixBatch batch(dims);
   QuantizedJob job{.m = int(y.last(2)),
@@ -96,6 +106,12 @@ void quantized_matmul(Call& call) {
                    .bias_batches = batch.add(bias).batches,
                    .groups = {sizes.as<int>(), given["group_starts"].as<int>(), batch.add(sizes).batches,
                               sizes.present() ? int(dims.back()) : 0}};
+  ReorderJob reorder{.order = batch.add(order)};
+  if (order.present()) {
+    u16* between = in_order.rows_to_write<u16>(batch.size() * job.m * reorder.order.columns * sizeof(u16));
+    reorder.from = batch.add(in_order), reorder.to = between;
+    options.transposed ? std::swap(reorder.to, job.y) : std::swap(reorder.from, job.operands.x);
+  }
   const QuantizedProblem problem{.dtype = x.dtype(),
                                  .batches = MatrixBatch(y).size(),
                                  .m = y.last(2),
@@ -108,17 +124,20 @@ void quantized_matmul(Call& call) {
                                  .block_size = options.block_size,
                                  .skew = options.skew,
                                  .transposed = options.transposed,
+                                 .has_order = order.present(),
                                  .forced = std::string(options.forced),
                                  .batch_runs = batch.runs(),
                                  .scratch_bytes = scratch.bytes(),
-                                 .misaligned = call.misaligned({&x, &codes, &scales, extras})};
+                                 .misaligned = call.misaligned({&x, &codes, &scales, extras}, {&order})};
   if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = quantized_scratch_bytes(problem);
   const QuantizedPlan* plan = plan_to_launch<plan_quantized>(call, problem);
   if (!plan) return;
 
   require(codes.last(1) % 16 == 0 && problem.k % 8 == 0, "the rows of x and of the codes must be padded");
   job.schedule = plan->schedule, job.k_splits = plan->k_splits, job.halved = plan->halved;
+  if (plan->reorder && !options.transposed) launch(*plan->reorder, call.stream, reorder);
   matmul_family(plan->choice).quantized.launch(call, *plan, job);
+  if (plan->reorder && options.transposed) launch(*plan->reorder, call.stream, reorder);
 }
 
 }  // namespace

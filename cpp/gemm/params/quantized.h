@@ -66,15 +66,18 @@ struct QuantizedTiling {
   }
 
   // Other codes go straight into a float's bits.
-  FMHA_CONSTEXPR bool uses_lookup_table() const { return format.has_table() || format.bits == 4; }
-  // Otherwise two levels are scaled at once, in 16 bits.
-  FMHA_CONSTEXPR bool scales_in_float32() const {
-    return format.bits == 8 &&
-           (uses_lookup_table() || format.codec == Codec::kFp8 || (dtype != DType::kFloat16 && !transposed));
+  FMHA_CONSTEXPR bool uses_lookup_table() const {
+    return !format.is_integer() && format.codec != Codec::kFp8;
   }
+  // Otherwise two levels are scaled at once, in 16 bits.
+  FMHA_CONSTEXPR bool scales_in_float32() const { return format.bits == 8 && !format.is_integer(); }
   // Decoded weights are multiplied by this, and the epilogue divides by it. Otherwise a small scale or offset
-  // would be subnormal in float16, and all of its block's weights would err the same way.
-  FMHA_CONSTEXPR float gain() const { return dtype == DType::kFloat16 && !scales_in_float32() ? 32 : 1; }
+  // would be subnormal in float16, and all of its block's weights would err the same way. The scales of
+  // integers need less, since their levels are small; see Levels.
+  FMHA_CONSTEXPR float gain() const {
+    if (dtype != DType::kFloat16 || scales_in_float32()) return 1;
+    return !format.is_integer() ? 32 : format.bits == 8 || format.codec == Codec::kOffsets ? 8 : 1;
+  }
 
   FMHA_CONSTEXPR int table_offset() const { return slices * stages * stage_bytes(); }
   FMHA_CONSTEXPR int mainloop_bytes() const {
@@ -148,7 +151,8 @@ struct Sm90QuantizedConfig {
   QuantizedTiling tiling;
   int k_splits;  // The cluster size: split-K is reduced within a cluster.
   int blocks_per_sm;
-  FMHA_FIELDS(Sm90QuantizedConfig, tiling, k_splits, blocks_per_sm);
+  bool follows_gather;  // It starts while the kernel before it still writes x.
+  FMHA_FIELDS(Sm90QuantizedConfig, tiling, k_splits, blocks_per_sm, follows_gather);
 
   // Otherwise blocks are persistent, and store straight from their accumulators.
   FMHA_CONSTEXPR bool has_partial_sums() const { return k_splits * tiling.slices > 1; }

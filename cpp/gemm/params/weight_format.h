@@ -26,6 +26,7 @@ struct WeightFormat {
   FMHA_FIELDS(WeightFormat, codec, bits, scale_dtype, block_size, skew);
 
   FMHA_CONSTEXPR bool has_table() const { return codec == Codec::kTable; }
+  FMHA_CONSTEXPR bool is_integer() const { return codec == Codec::kInteger || is_asymmetric(); }
   FMHA_CONSTEXPR int codes_in_byte() const { return 8 / bits; }
 
   // Beside codes and scales, a weight may have one more array: offsets, zero points or output scales.

@@ -17,7 +17,8 @@ Verdict sm90_quantized_verdict(const QuantizedProblem&) {
 
 QuantizedPlan plan_sm90_quantized(const QuantizedProblem& problem, const Choice& choice,
                                   const Device& device) {
-  const Sm90QuantizedConfig config = choose_sm90_quantized(problem, device);
+  Sm90QuantizedConfig config = choose_sm90_quantized(problem, device);
+  config.follows_gather = problem.has_order && !problem.transposed;
   const Schedule schedule = problem.schedule(config.tiling);
   const i64 blocks = config.has_partial_sums()
                          ? i64(schedule.size()) * config.k_splits
@@ -31,7 +32,8 @@ QuantizedPlan plan_sm90_quantized(const QuantizedProblem& problem, const Choice&
           instantiate(
               {"quantized_matmul_sm90", "gemm/sm90/quantized.h", "QuantizedMatmulSm90", source_of(config)},
               choice.target, blocks, sm90::threads(config.kConsumers), config.shared_bytes(),
-              {config.k_splits, config.blocks_per_sm})};
+              {config.k_splits, config.blocks_per_sm,
+               config.follows_gather ? Start::kOverlapping : Start::kAfterPrevious})};
 }
 
 void launch_sm90_quantized(const Call& call, const QuantizedPlan& plan, const QuantizedJob& job) {

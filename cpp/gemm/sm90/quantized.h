@@ -20,8 +20,9 @@ class QuantizedMatmulSm90 {
                         kSumsReuseStages = kConfig.sums_reuse_stages();
   // With few rows, the consumers need no more registers than they start with.
   static constexpr bool kMovesRegisters = kTiling.m > 128 || kConfig.blocks_per_sm > 1;
-  // The producer needs 40 to find tiles. The consumers share the rest of what the block starts with.
-  static constexpr int kProducerRegisters = 40, kConsumerRegisters = kConfig.blocks_per_sm > 1 ? 96 : 232;
+  static constexpr int kProducerRegisters = 40;  // To find tiles.
+  static constexpr int kConsumerRegisters =
+      sm90::consumer_registers(kConsumers, kProducerRegisters, kConfig.blocks_per_sm);
   static constexpr int kStartBarrier = PingPong<kConsumers>::kFirstFreeBarrier,
                        kConsumersBarrier = kStartBarrier + 1;
   static constexpr int kStartThreads = kThreads + kSlices * kWarpSize;
@@ -109,11 +110,15 @@ class QuantizedMatmulSm90 {
                                               source(maps.extras, weight_read_once)};
       const int bytes = kWeightBytes + Stage::x_boxes(tile) * least(params.job.m, kBoxRows) * kTiling.k * 2;
       producer_mainloop(pipeline, k_range, bytes, [&](Stage& stage, int k, ptx::Mbarrier& full) {
-        stage.fill(sources, tile, k, [&]<Box>(char* to, Source from, int row, int column) {
+        const auto load = [&]<Box>(char* to, Source from, int row, int column) {
           const ptx::BoxOrigin at{from.batch, row, 0, column};
           from.read_once ? ptx::tma_load_evict_first(to, from.map, at, full)
                          : ptx::tma_load(to, from.map, at, full);
-        });
+        };
+        stage.fill_weight(sources, tile, k, load);
+        // With more of the weight on its way by then, the gather's own loads would come late.
+        if (kConfig.follows_gather && k == k_range.first) ptx::wait_for_previous_kernel();
+        stage.fill_x(sources.x, tile, k, load);
       });
     });
   }

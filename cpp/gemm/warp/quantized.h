@@ -36,7 +36,8 @@ struct QuantizedMatmulWarp {
         copy_box_async<kBox, kSliceThreads>(to, from, from.batches.at<kTiling.batch_runs>(tile.batch), row,
                                             column, thread & (kSliceThreads - 1));
       };
-      reinterpret_cast<QuantizedStage<kTiling>*>(bytes)->fill(job.operands, tile, k, copy);
+      auto& stage = *reinterpret_cast<QuantizedStage<kTiling>*>(bytes);
+      stage.fill_weight(job.operands, tile, k, copy), stage.fill_x(job.operands.x, tile, k, copy);
     };
     WarpMainloop<kStageBytes, kTiling.stages, decltype(fill)> mainloop(
         ptx::dynamic_shared() + slice * kTiling.stages * kStageBytes,

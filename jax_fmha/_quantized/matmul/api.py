@@ -16,12 +16,12 @@ from jax_fmha._core.backends import (
 )
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.eager import one_program
-from jax_fmha._core.sharding import sharded_like, varying_alike
+from jax_fmha._core.sharding import varying_alike
 from jax_fmha._quantized import checks
-from jax_fmha._quantized.matmul import cuda, groups
+from jax_fmha._quantized.matmul import cuda
 from jax_fmha._quantized.matmul.operands import Operands, Options
 from jax_fmha._quantized.matmul.primitive import matmul
-from jax_fmha._quantized.weight import QuantizedWeight, checked_weight, stored_of
+from jax_fmha._quantized.weight import QuantizedWeight, arrays_of, checked_weight
 
 
 def quantized_matmul(
@@ -117,23 +117,13 @@ def _checked_matmul(
         bias = bias.astype(sum_dtype(x.dtype)) if bias.dtype == jnp.float64 else bias
     precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     implementation = implementation_for("x", x.dtype, implementation)
-    operands, order = varying_alike((Operands(x, *stored_of(w), group_sizes=sizes, bias=bias), w.input_order))
-    return _run(operands, order, Options(precision, implementation, w.format, w.layout, transposed=False))
-
-
-def _in_stored_order(x: Array, order: Array, sizes: Array | None) -> Array:
-    if sizes is None:
-        return x.at[..., order].get(mode="promise_in_bounds", unique_indices=True)
-    return jnp.take_along_axis(
-        x, groups.for_each_row(order, sizes, x.shape[0])[0], -1, mode="promise_in_bounds"
-    )
+    operands = varying_alike(Operands(x, **arrays_of(w), group_sizes=sizes, bias=bias))
+    return _run(operands, Options(precision, implementation, w.format, w.layout, transposed=False))
 
 
 @one_program("options")
-def _run(operands: Operands, order: Array | None, options: Options) -> Array:
+def _run(operands: Operands, options: Options) -> Array:
     x = operands.x
-    if order is not None:
-        x = sharded_like(x, _in_stored_order, x, order, operands.group_sizes)
     operands = operands._replace(x=x[None] if operands.is_ragged else x)
     if options.needs_cuda and 0 not in (x.size, options.n, *operands.batch):
         cuda.check_supported(operands, options)  # Raises at trace time, not when lowering.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_fmha import _extension
 from jax_fmha._core import runtime
 from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards, most_shards
 from jax_fmha._core.backends import is_concrete
@@ -15,7 +16,7 @@ from jax_fmha._core.sharding import Labels
 from jax_fmha._quantized.formats.named import format_of
 from jax_fmha._quantized.matmul import groups, portable
 from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, M, Operands, Options
-from jax_fmha._quantized.weight import MATRIX_FIELDS, Stored
+from jax_fmha._quantized.weight import ARRAY_FIELDS, MATRIX_FIELDS
 
 # Beyond this M, to decode the weight once for XLA's matmul is faster than to decode it for each tile of M.
 MAX_FUSED_M = 1536
@@ -52,14 +53,19 @@ def custom_call(operands: Operands, options: Options) -> CustomCall:
     def as_matrix(name: str, x: Array) -> tuple[Array, Labels]:
         if name == "x" or name in MATRIX_FIELDS:  # The kernels copy 16 bytes at a time.
             return _padded(x, 8 if name == "x" else 16), labels[name]
-        if name in ("table", "bias"):
+        if name in ("table", "input_order", "bias"):
             return x[..., None, :], (*labels[name][:-1], None, labels[name][-1])
         return x[..., None, None], (*labels[name], None, None)
 
+    y = options.result_type(operands)
+    results = [(y, labels["y"])]
+    if operands.input_order is not None:  # x or y, in the stored order.
+        stored = jax.ShapeDtypeStruct((*y.shape[:-1], layout.inputs), y.dtype)
+        results.append((stored, (*labels["y"][:-1], None)))
     return CustomCall(
         runtime.QUANTIZED_MATMUL,
         {name: as_matrix(name, x) for name, x in operands.present().items()},
-        [(options.result_type(operands), labels["y"])],
+        results,
         attributes_from(
             runtime.QUANTIZED_MATMUL,
             options,
@@ -76,20 +82,20 @@ def check_supported(operands: Operands, options: Options) -> None:
 
     def check(operands: Operands) -> None:
         x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.m, -1)
-        custom_call(operands._replace(x=x), options).dry_run()
+        custom_call(operands._replace(x=x, input_order=None), options).dry_run()
 
     jax.eval_shape(check, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands))
 
 
 def fused(operands: Operands, options: Options) -> Array:
     splits = _splits(operands, options)
-    if operands.is_ragged and operands.group_starts is None and splits[len(operands.batch) - 1] > 1:
-        operands = operands._replace(group_starts=groups.group_starts(operands.group_sizes, operands.m))
+    if operands.is_ragged and splits[len(operands.batch) - 1] > 1:
+        operands = groups.with_starts(operands)
     adds_bias = splits[options.k_label] == 1  # Or each shard would add it.
     call = custom_call(operands if adds_bias else operands._replace(bias=None), options)
     # Any amount of scratch memory gives the right result.
     scratch_bytes = call.scratch_bytes({}) // math.prod(splits.values())
-    (y,) = call.run(splits, scratch_bytes, in_place=Stored._fields)
+    y, *_ = call.run(splits, scratch_bytes, in_place=ARRAY_FIELDS)
     return y if adds_bias else portable.with_bias(y, operands)
 
 
@@ -101,6 +107,10 @@ def _max_fused_m_on_hopper(operands: Operands, options: Options) -> int:
     return MAX_FUSED_M if has_table and options.transposed else 2560
 
 
+def _is_empty(operands: Operands, options: Options) -> bool:
+    return 0 in (*operands.x.shape, *operands.batch, options.n)
+
+
 def _takes_kernels(operands: Operands, options: Options) -> bool:
     most = _max_fused_m_on_hopper(operands, options) if options.on_hopper else MAX_FUSED_M
     most *= options.auto_axes.shards((M, 0))
@@ -108,8 +118,20 @@ def _takes_kernels(operands: Operands, options: Options) -> bool:
     return options.needs_cuda or not (operands.x.dtype == jnp.float32 or is_large)
 
 
+def takes_order(operands: Operands, options: Options) -> bool:
+    """Whether the call can apply an input order itself, which is faster than XLA's gather."""
+    inputs = options.layout.inputs
+    fits = inputs % 8 == 0 and inputs <= _extension.MOST_REORDERED_INPUTS and not operands.is_ragged
+    return (
+        fits
+        and options.auto_axes.devices == 1
+        and _takes_kernels(operands, options)
+        and not _is_empty(operands, options)
+    )
+
+
 def matmul(operands: Operands, options: Options) -> Array:
-    if 0 in (*operands.x.shape, *operands.batch, options.n):
+    if _is_empty(operands, options):
         return portable.matmul(operands, options)
 
     def plan(axes: AutoAxes) -> dict[Hashable, int] | None:

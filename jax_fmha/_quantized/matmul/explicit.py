@@ -1,17 +1,15 @@
 """The quantized matmuls over Explicit mesh axes: each device takes its rows of x and its shard of w."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
 
-from jax_fmha._core.sharding import Named, Placement, sharded_like, spec_of
+from jax_fmha._core.sharding import Named, Placement, spec_of
 from jax_fmha._quantized.layout import Layout
-from jax_fmha._quantized.matmul.groups import group_starts
-from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, Operands, Options
+from jax_fmha._quantized.matmul.groups import with_starts
+from jax_fmha._quantized.matmul.operands import INPUTS, OUTPUTS, Matmul, Operands, Options
 from jax_fmha._quantized.matmul.portable import with_bias
 
 
@@ -27,9 +25,7 @@ def placement_of(avals: Operands, options: Options) -> tuple[Placement, Layout]:
     return placement, options.layout.checked_shard("w", placement.shards(INPUTS), placement.shards(OUTPUTS))
 
 
-def on_each_shard(
-    function: Callable[[Operands, Options], Array], operands: Operands, options: Options
-) -> Array:
+def on_each_shard(function: Matmul, operands: Operands, options: Options) -> Array:
     placement, layout = placement_of(jax.tree.map(jax.typeof, operands), options)
 
     def local(arrays: Named) -> Named:
@@ -37,8 +33,7 @@ def on_each_shard(
         return {"y": function(shard, dataclasses.replace(options, layout=layout))}
 
     if operands.is_ragged and placement.shards(len(operands.batch) - 1) > 1:
-        starts, sizes = functools.partial(group_starts, m=operands.m), operands.group_sizes
-        operands = operands._replace(group_starts=sharded_like(sizes, starts, sizes))
+        operands = with_starts(operands)
     is_split_k = placement.shards(options.k_label) > 1
     given = operands._replace(bias=None) if is_split_k else operands
     y = placement.on_each_shard(local, given.present(), {"y": options.result_type(operands)})["y"]

@@ -4,15 +4,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_fmha._core.sharding import sharded_like
+from jax_fmha._quantized.matmul.operands import Operands
+
 
 def group_ends(sizes: Array, m: int) -> Array:
     # The sum saturates, so it cannot overflow.
     return lax.associative_scan(lambda a, b: a + jnp.minimum(b, m - a), jnp.clip(sizes, 0, m), axis=-1)
 
 
-def group_starts(sizes: Array, m: int) -> Array:
-    ends = group_ends(sizes, m)
-    return jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
+def with_starts(operands: Operands) -> Operands:
+    """The operands with their `group_starts`, which they need before the groups are sharded."""
+
+    def starts(sizes: Array) -> Array:
+        ends = group_ends(sizes, operands.m)
+        return jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
+
+    if operands.group_starts is not None:
+        return operands
+    return operands._replace(group_starts=sharded_like(operands.group_sizes, starts, operands.group_sizes))
 
 
 def group_of_rows(sizes: Array, m: int) -> Array:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.interpreters.mlir import LoweringRuleContext
 
 from jax_fmha._core.backends import BackendOptions
 from jax_fmha._core.sharding import Labels, Shape
 from jax_fmha._quantized.layout import Layout
-from jax_fmha._quantized.weight import MATRIX_FIELDS, Stored
+from jax_fmha._quantized.weight import MATRIX_FIELDS, Stored, stored_of
 
 M, INPUTS, OUTPUTS = "m", "inputs", "outputs"
 
@@ -29,13 +31,14 @@ class Operands(NamedTuple):
     table: Any = None
     zero_points: Any = None
     output_scales: Any = None
+    input_order: Any = None
     group_sizes: Any = None  # [*batch]
     group_starts: Any = None  # Only for a shard of the groups, whose first does not start at row 0.
     bias: Any = None
 
     @property
     def weight(self) -> Stored:
-        return Stored(*self[1 : 1 + len(Stored._fields)])
+        return stored_of(self)
 
     @property
     def is_ragged(self) -> bool:
@@ -63,6 +66,16 @@ class Options(BackendOptions):
     layout: Layout
     transposed: bool  # Multiplies by the weight's transpose, as the gradient of x does.
     present: tuple[bool, ...] = ()  # For each of the Operands; the primitive gets only these.
+    on_hopper: bool = True  # Known only when lowering. It may choose a route, for speed alone.
+
+    def for_lowering(self, context: LoweringRuleContext) -> Self:
+        """An exported program must suit any GPU. Otherwise it is Hopper unless another GPU is there, so that
+        a program that is lowered for `precompile` without one has every kernel that any GPU would call."""
+        module: Any = context.module_context
+        device = module.backend and module.backend.devices()[0]
+        is_hopper = getattr(device, "compute_capability", "9.0") == "9.0"
+        on_hopper = is_hopper and not module.lowering_parameters.for_export
+        return dataclasses.replace(super().for_lowering(context), on_hopper=on_hopper)
 
     @property
     def n(self) -> int:
@@ -82,7 +95,7 @@ class Options(BackendOptions):
             "x": (*batch, *rows, self.k_label),
             **dict.fromkeys(MATRIX_FIELDS, (*batch, INPUTS, OUTPUTS)),
             **dict.fromkeys(("group_sizes", "group_starts"), tuple(batch)),
-            "table": (*batch, None),
+            **dict.fromkeys(("table", "input_order"), (*batch, None)),
             "bias": (*batch, n),
             "y": (*batch, *rows, n),
         }
@@ -94,3 +107,6 @@ class Options(BackendOptions):
     def result_type(self, operands: Operands) -> jax.ShapeDtypeStruct:
         batch = (*operands.batch[:-1], 1) if operands.is_ragged else operands.batch
         return jax.ShapeDtypeStruct((*batch, *operands.m_dims, self.n), operands.x.dtype)
+
+
+Matmul = Callable[[Operands, Options], Array]

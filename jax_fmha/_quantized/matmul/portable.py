@@ -1,7 +1,6 @@
 """The quantized matmuls in plain JAX. x is `[*batch, M, K]`."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +13,13 @@ from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized.formats.decode import decode
 from jax_fmha._quantized.matmul import groups
-from jax_fmha._quantized.matmul.operands import Operands, Options
+from jax_fmha._quantized.matmul.operands import Matmul, Operands, Options
 
 # Up to here, x and y are small beside a decoded weight.
 _MAX_M_FOR_SLABS = 256
 _SLABS = 16
 _MIN_SLAB_WIDTH = 16
 _MIN_TILE_ROWS = 16
-
-Matmul = Callable[[Operands, Options], Array]
 
 
 def _decoded(operands: Operands, options: Options, first: int | Array, width: int) -> Array:
@@ -93,17 +90,12 @@ def _slab_by_slab(operands: Operands, options: Options) -> Array:
     return with_bias(lax.fori_loop(0, -(-outputs // width), add_slab, zeros), operands)
 
 
-def _starts(operands: Operands) -> Array:
-    given = operands.group_starts
-    return groups.group_starts(operands.group_sizes, operands.m) if given is None else given
-
-
 def _tile_by_tile(multiply: Matmul, operands: Operands, options: Options) -> Array:
     """A ragged matmul with no other batch dim: cuts each group into tiles of rows, and multiplies each."""
     x, m, sizes = operands.x[0], operands.m, operands.group_sizes
     (count,) = operands.batch
     tile_rows = min(max(-(-m // count), _MIN_TILE_ROWS), m) if is_concrete(x) else _MIN_TILE_ROWS
-    starts = _starts(operands)
+    starts = groups.with_starts(operands).group_starts
     ends = starts + jnp.clip(sizes, 0, m - starts)
     tiles = -(-(ends - starts) // tile_rows)
     first_tiles = jnp.cumsum(tiles, dtype=np.int32) - tiles
@@ -160,7 +152,7 @@ def _by_shards_of_groups(operands: Operands, options: Options) -> Array:
             sizes = (shards(axes), count // shards(axes)) if x.shape[axis] == count else (1, 1)
             return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
-        parts = jax.tree.map(split, operands._replace(group_starts=_starts(operands)))
+        parts = jax.tree.map(split, groups.with_starts(operands))
         return by_groups(decoded_at_once, parts, options).sum(axis)
 
     codes = operands.codes, options.labels(operands)["codes"]

@@ -16,8 +16,8 @@ from jax_fmha._core.backends import register_backends
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import like, sharded_like, summed_to
 from jax_fmha._quantized.formats.decode import decode
-from jax_fmha._quantized.matmul import cuda, explicit, groups, portable
-from jax_fmha._quantized.matmul.operands import Operands, Options
+from jax_fmha._quantized.matmul import cuda, explicit, groups, order, portable
+from jax_fmha._quantized.matmul.operands import INPUTS, Matmul, Operands, Options
 
 quantized_matmul_p = Primitive("jax_fmha_quantized_product")
 
@@ -33,18 +33,25 @@ def _result_aval(*avals: ShapedArray, options: Options) -> ShapedArray:
     return explicit.placement_of(operands, options)[0].aval("y", options.result_type(operands), operands.x)
 
 
-def _sharded(backend: portable.Matmul, operands: Operands, options: Options) -> Array:
+def _sharded(backend: Matmul, operands: Operands, options: Options, takes_order: bool = False) -> Array:
     """Runs a back end on each shard, with M flattened to one dim."""
 
     def local(operands: Operands, options: Options) -> Array:
         x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.m, operands.x.shape[-1])
         return backend(operands._replace(x=x), options).reshape(options.result_type(operands).shape)
 
+    if operands.input_order is not None and not takes_order:
+        return order.around(functools.partial(explicit.on_each_shard, local), operands, options)
     return explicit.on_each_shard(local, operands, options)
 
 
 def _lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
-    return _sharded(cuda.matmul if uses_kernels else portable.matmul, options.named(arrays), options)
+    operands = options.named(arrays)
+    if not uses_kernels:
+        return _sharded(portable.matmul, operands, options)
+    placement, _ = explicit.placement_of(jax.tree.map(jax.typeof, operands), options)
+    takes_order = placement.shards(INPUTS) == 1 and cuda.takes_order(operands, options)
+    return _sharded(cuda.matmul, operands, options, takes_order)
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) -> tuple[Array, int]:

@@ -57,8 +57,10 @@ FMHA_DEVICE u32 pick_halves(u32 first, int i, u32 second, int j) {
 
 FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) {
   u32 picked = 0;
-  for (int i = 0; i < 4; ++i)
-    picked |= u32((u64(high) << 32 | low) >> (digits >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  for (int i = 0; i < 4; ++i, digits >>= 4) {
+    const u32 byte = (u64(high) << 32 | low) >> (digits & 7) * 8 & 0xff;
+    picked |= (digits & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
   return picked;
 }
 

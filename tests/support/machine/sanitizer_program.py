@@ -60,8 +60,12 @@ SHORT = [
         max_score=True,
     ),
 ]
-# Split-K, and tails on every side.
-PRODUCTS = [Product(3, 2100, 150, "nf4", bias="float16"), Product(150, 300, 37, "flat8")]
+# Split-K, tails on every side, and an input order.
+PRODUCTS = [
+    Product(3, 2100, 150, "nf4", bias="float16"),
+    Product(150, 300, 37, "flat8"),
+    Product(5, 264, 40, "int4+zeros+order", 32),
+]
 
 
 def program(forced):

@@ -13,7 +13,29 @@ Needs needs_of(const QuantizedProblem& p) {
 
 i64 bytes_per_split(const QuantizedProblem& problem) { return problem.tiles(2, 2) * sizeof(AccumVector); }
 
+KernelPlan plan_reorder(const QuantizedProblem& p, const Device& device, const Target& target) {
+  constexpr int kParts = 4;
+  const i64 rows = p.batches * p.m;
+  const bool has_idle_sms = rows * kParts <= device.multiprocessors;
+  const ReorderConfig config{.scatters = p.transposed,
+                             .vectors = ceil_div(p.inputs(), ReorderConfig::kStepColumns),
+                             .parts = has_idle_sms && !p.transposed ? kParts : 1,
+                             .batch_runs = p.batch_runs};
+  return instantiate(
+      {"quantized_matmul_reorder", "gemm/auxiliary/reorder.h", "ReorderColumns", source_of(config)}, target,
+      rows * config.parts, config.kThreads, config.vectors * config.kStepColumns * sizeof(u16),
+      {.start = p.transposed ? Start::kEarly : Start::kAfterPrevious});
+}
+
 }  // namespace
+
+std::vector<KernelPlan> QuantizedPlan::kernels() const {
+  std::vector all{matmul};
+  for (const auto& other : {split_k_reduce, reorder}) {
+    if (other) all.push_back(*other);
+  }
+  return all;
+}
 
 WeightFormat QuantizedProblem::format() const {
   const int block = block_size ? int(block_size) : WeightFormat::kWholeRow;
@@ -64,6 +86,10 @@ void check_supported(const QuantizedProblem& p) {
           "blocks must have 16 inputs or more, but got " + to_string(p.block_size));
   require(p.skew == 0 || (p.skew > 0 && p.skew < p.block_size && p.block_size <= 1 << 16),
           "blocks that straddle rows can have up to 65536 inputs, but got " + to_string(p.block_size));
+  require(!p.has_order || (!p.groups && p.inputs() % ReorderConfig::kVectorColumns == 0 &&
+                           p.inputs() <= ReorderConfig::kMostColumns),
+          "the kernels take an input order only for a multiple of 8 inputs, up to " +
+              to_string(ReorderConfig::kMostColumns) + ", and without groups");
   check_forced(needs_of(p));
 }
 
@@ -77,7 +103,9 @@ i64 quantized_scratch_bytes(QuantizedProblem problem) {
 QuantizedPlan plan_quantized(const QuantizedProblem& problem, const Device& device) {
   check_supported(problem);
   const Choice choice = dispatch(needs_of(problem), device);
-  return matmul_family(choice).quantized.plan(problem, choice, device);
+  QuantizedPlan plan = matmul_family(choice).quantized.plan(problem, choice, device);
+  if (problem.has_order) plan.reorder = plan_reorder(problem, device, choice.target);
+  return plan;
 }
 
 QuantizedTiling base_tiling(const QuantizedProblem& problem, int tile_m, int tile_k) {

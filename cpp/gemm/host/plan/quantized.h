@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "gemm/params/quantized.h"
+#include "gemm/params/reorder.h"
 #include "host/dispatch.h"
 
 namespace fmha {
@@ -18,7 +19,7 @@ struct QuantizedProblem {
   DType scale_dtype;
   i64 block_size;  // Zero for one scale an output.
   i64 skew;
-  bool transposed;
+  bool transposed, has_order;
   std::string forced;  // The family or the atom that `implementation` names.
   int batch_runs;      // The most runs in any operand's BatchMap.
   i64 scratch_bytes;   // What the call has. With less than `quantized_scratch_bytes`, a plan may be slower.
@@ -27,6 +28,7 @@ struct QuantizedProblem {
   auto operator<=>(const QuantizedProblem&) const = default;
 
   WeightFormat format() const;
+  i64 inputs() const { return transposed ? n : k; }  // Of the weight.
   // What a tile should have room for: all rows, or somewhat more than the mean group's.
   int usual_rows() const;
   // These allow for any sizes of the groups.
@@ -42,10 +44,9 @@ struct QuantizedPlan {
   int k_splits, halved;
   KernelPlan matmul;
   std::optional<KernelPlan> split_k_reduce = {};  // Where split-K goes through global memory.
+  std::optional<KernelPlan> reorder = {};         // For an input order.
 
-  std::vector<KernelPlan> kernels() const {
-    return split_k_reduce ? std::vector{matmul, *split_k_reduce} : std::vector{matmul};
-  }
+  std::vector<KernelPlan> kernels() const;
 };
 
 // These throw std::invalid_argument, with a message for the user. The first refuses what no device takes.
