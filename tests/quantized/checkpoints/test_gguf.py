@@ -28,16 +28,14 @@ def loaded_and_decoded(folder, type_name, blocks):
 @pytest.mark.parametrize("type_name", BLOCK_TYPES)
 def test_stack_of_wide_weights_decodes(type_name, tmp_path):
     weight = loaded_and_decoded(tmp_path, type_name, gguf_blocks(type_name, (2, 2050, 512)))
-    assert weight.scales.dtype == {"Q5_1": np.float32, "MXFP4": np.uint8}.get(type_name, np.float16)
+    assert weight.scales.dtype == (np.uint8 if type_name == "MXFP4" else np.float16)
 
 
 @pytest.mark.parametrize(
     ("type_name", "size", "dtype"),
     [
         *((type_name, 6e4, "float32") for type_name in ("Q4_K", "Q5_K", "Q6_K")),
-        ("Q4_K", 2e-7, "float16"),
-        ("Q5_K", 2e-7, "float32"),
-        ("Q5_1", 2e-7, "float32"),
+        *((type_name, 2e-7, "float16") for type_name in ("Q4_K", "Q5_K", "Q5_1")),
     ],
 )
 def test_scales_that_float16_cannot_hold(type_name, size, dtype, tmp_path):

@@ -54,14 +54,8 @@ def _q5_0(x: np.ndarray) -> Parts:
     return _five_bits(x[:, 2:]) + (128 - 16), _half(x, 0)
 
 
-# The kernels take an unsigned code relative to 128, in 16 bits, so five bits are spread over the byte.
-_SPREAD = 8
-
-
 def _q5_1(x: np.ndarray) -> Parts:
-    # An eighth of a small float16 is not a float16.
-    scales, offsets = (_half(x, at).astype(np.float32) for at in (0, 2))
-    return _five_bits(x[:, 4:]) * _SPREAD, scales / _SPREAD, offsets
+    return _five_bits(x[:, 4:]), _half(x, 0), _half(x, 2)
 
 
 def _q8_0(x: np.ndarray) -> Parts:
@@ -85,9 +79,8 @@ def _q4_k(x: np.ndarray) -> Parts:
 
 
 def _q5_k(x: np.ndarray) -> Parts:
-    scales, offsets = _scales_and_offsets(x)
     codes = _planes(x[:, 16:48], 1, run=32) * 16 | _planes(x[:, 48:], 4, run=32)
-    return codes * _SPREAD, scales / _SPREAD, offsets
+    return codes, *_scales_and_offsets(x)
 
 
 def _q6_k(x: np.ndarray) -> Parts:
