@@ -303,6 +303,37 @@ def test_rounding_of_offsets_does_not_add_up_over_positive_inputs(format, dtype,
     assert not products.violations(backend, np.abs(x), weight, None, np.abs(d_y))
 
 
+@pytest.mark.parametrize(("dtype", "stored"), [("bfloat16", "float16"), ("float16", "float32")])
+@pytest.mark.parametrize(
+    ("format", "block_size", "spread"),
+    [
+        ("int8", 128, 1),
+        ("int8", 32, 1),
+        ("uint8", 16, 1),
+        ("uint8", 128, 0.05),  # Zero is far outside the block.
+        ("int4", 128, 1),
+        ("uint4", 32, 1),
+        ("uint4", 128, 0.1),
+        ("uint4", 128, 0.01),
+        ("nf4", 64, 1),
+        ("nvfp4", 16, 1),
+    ],
+)
+@pytest.mark.slow_except("int8-128-1-bfloat16")
+def test_rounding_of_scales_does_not_add_up_over_blocks_that_cancel(
+    format, block_size, spread, dtype, stored, backend
+):
+    case, backend = backend.fit(Product(4, 2048, 64, dtype=dtype, seed=1))
+    (x, _, _, d_y), rng = case.operands(), np.random.default_rng(1)
+    means = np.where(np.arange(case.inputs)[:, None] // 128 % 2, 2, -2)
+    values = np.float32(means + spread * rng.standard_normal((case.inputs, case.outputs)))
+    weight = jax_fmha.quantize(values, format, block_size=block_size)
+    if format != "nvfp4":
+        scales, offsets = jax.tree.map(lambda a: a.astype(stored), (weight.scales, weight.offsets))
+        weight = dataclasses.replace(weight, scales=scales, offsets=offsets)
+    assert not products.violations(backend, np.abs(x), weight, None, np.abs(d_y))
+
+
 @pytest.mark.parametrize("entry", [0x7F800000, 0x7FFFFFFF], ids=["inf", "nan"])
 @pytest.mark.slow
 def test_table_entry_that_is_not_finite_reaches_its_outputs(entry, backend):

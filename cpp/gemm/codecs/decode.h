@@ -4,7 +4,7 @@
 // adjacent in the stored weight, which needs no repacking.
 #pragma once
 
-#include "gemm/codecs/levels.h"
+#include "gemm/codecs/scaling.h"
 #include "gemm/codecs/stage.h"
 #include "tile/staged.h"
 
@@ -53,10 +53,12 @@ class Decoder {
                                         kFormat.skew == 0 &&
                                         kFormat.scale_granularity() >= fragment::kWarpRows;
   // Otherwise the four lanes of a quad have the same scales, and with small blocks each prepares one of four.
-  static constexpr bool kQuadsShare = !kTiling.transposed && kFormat.is_integer() && kFormat.skew == 0 &&
-                                      kFormat.block_size <= 64 && kTiling.k % (4 * kFormat.block_size) == 0;
+  static constexpr bool kQuadsShare = !kTiling.transposed && !kTiling.scales_in_float32() &&
+                                      kFormat.is_integer() && kFormat.skew == 0 && kFormat.block_size <= 64 &&
+                                      kTiling.k % (4 * kFormat.block_size) == 0;
   static constexpr int kShareK = kQuadsShare ? 4 * kFormat.block_size : kWarpK;
-  using Factors = typename Levels<kTiling>::Factors;
+  using Scale = Scaling<kTiling>;
+  using Factors = typename Scale::Factors;
 
  public:
   FMHA_DEVICE Decoder(const QuantizedStage<kTiling>& stage, WeightOrigin origin,
@@ -66,11 +68,11 @@ class Decoder {
     if constexpr (kSharesScales) {
 #pragma unroll
       for (int i = 0; i < kTiling.k / kWarpK; ++i)
-        shares_[i] = levels.factors(stage.affine(scale_row(place.first_n, 0), i * kWarpK + 2 * ptx::lane()));
+        shares_[i] = factors(scale_row(place.first_n, 0), i * kWarpK + 2 * ptx::lane());
     } else if constexpr (kQuadsShare) {
 #pragma unroll
       for (int i = 0; i < kTiling.k / kShareK; ++i)
-        shares_[i] = levels.factors(stage.affine(4 * i + ptx::lane() % 4, place.first_n | lane_n(0)));
+        shares_[i] = factors(4 * i + ptx::lane() % 4, place.first_n | lane_n(0));
     }
   }
 
@@ -82,20 +84,14 @@ class Decoder {
     for (int i = 0; i < kK / 4; i += 2) {
       const int k = first + i * 4;
       if constexpr (kSharesScales) {
-        const Factors share = shares_[k / kWarpK];
-        const Factors own = Factors::of(
-            [&](auto member) { return ptx::shuffle(share.*member, k % kWarpK / 2 + ptx::lane() % 4); });
-        to.x[i] = levels_.weights(levels(k, 0), own), to.x[i + 1] = levels_.weights(levels(k, 1), own);
+        const Factors own = shares_[k / kWarpK].of_lane(k % kWarpK / 2 + ptx::lane() % 4);
+        to.x[i] = Scale::weights(levels(k, 0), own), to.x[i + 1] = Scale::weights(levels(k, 1), own);
       } else if constexpr (kQuadsShare) {
-        const Factors share = shares_[k / kShareK];
-        if (i == 0 || k % kFormat.block_size == 0) {
-          block = Factors::of([&](auto member) {
-            return ptx::shuffle(share.*member, (ptx::lane() & ~3) + k / kFormat.block_size % 4);
-          });
-        }
+        if (i == 0 || k % kFormat.block_size == 0)
+          block = shares_[k / kShareK].of_lane((ptx::lane() & ~3) + k / kFormat.block_size % 4);
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          to.x[i + half] = levels_.weights(levels(k, half), levels_.picked(block, half, block, half));
+          to.x[i + half] = Scale::weights(levels(k, half), Scale::picked(block, half, block, half));
       } else {
         to.x[i] = weights(k, 0), to.x[i + 1] = weights(k, 1);
       }
@@ -145,6 +141,10 @@ class Decoder {
     return kOneRow ? 0 : kLocalFormat.scale_row(kAligned ? 0 : origin_.input, input, origin_.output + output);
   }
 
+  FMHA_DEVICE Factors factors(int row, int output) const {
+    return Scale::factors(stage_.affine(row, output), levels_.unit());
+  }
+
   // Reads a scale for every value. Where values share one, the compiler merges the loads.
   FMHA_DEVICE u32 weights(int k, int half) const {
     Factors pairs[2];
@@ -155,9 +155,9 @@ class Decoder {
       const int input = kTiling.transposed ? n | half : lane_k | i;
       const int output = kTiling.transposed ? lane_k : n;
       which[i] = kTiling.transposed ? i : half;
-      pairs[i] = levels_.factors(stage_.affine(scale_row(input, output + which[i]), output));
+      pairs[i] = factors(scale_row(input, output + which[i]), output);
     }
-    return levels_.weights(levels(k, half), levels_.picked(pairs[0], which[0], pairs[1], which[1]));
+    return Scale::weights(levels(k, half), Scale::picked(pairs[0], which[0], pairs[1], which[1]));
   }
 
   const QuantizedStage<kTiling>& stage_;

@@ -13,6 +13,10 @@ using FloatPair = Vector<float, 2>;
 template <int kValueBytes>
 using StoredPair = Conditional<kValueBytes == 4, FloatPair, Conditional<kValueBytes == 2, u32, u16>>;
 
+constexpr int kExponentMask = 0x7f800000;  // Of a float32.
+template <DType kType>
+constexpr int kFractionBits = kType == DType::kFloat16 ? 10 : 7;
+
 struct Affine {
   FloatPair scales, shifts = {}, offsets = {};
 };
@@ -26,7 +30,19 @@ FMHA_DEVICE FloatPair widened(StoredPair<bytes_of(kType)> pair) {
   }
 }
 
+template <DType kType>
+FMHA_DEVICE u32 packed(FloatPair x) {
+  return ptx::pack<kType>(x.x[0], x.x[1]);
+}
+
+FMHA_DEVICE FloatPair times(FloatPair x, float factor) { return {x.x[0] * factor, x.x[1] * factor}; }
+
 FMHA_DEVICE FloatPair widened_e4m3(u16 pair) { return widened<DType::kFloat16>(ptx::e4m3_to_float16(pair)); }
+
+// Integer conversions are slow, so the byte goes into the mantissa of 2^23.
+FMHA_DEVICE float byte_as_float(u32 word, int byte) {
+  return ptx::from_bits(ptx::byte_perm(word, 0x4b, 0x4550 + byte)) - 0x1p23f;
+}
 
 // Each has `level(code, table)` and `affine(scales, extras)`.
 template <WeightFormat kFormat, Codec = kFormat.codec>
@@ -74,11 +90,8 @@ struct CodecOf<kFormat, Codec::kOffsets> : IntegerLevels {
 template <WeightFormat kFormat>
 struct CodecOf<kFormat, Codec::kZeroPoints> : IntegerLevels {
   static FMHA_DEVICE Affine affine(auto scales, u16 zero_points) {
-    // Integer conversions are slow, so the byte goes into the mantissa of 2^23.
-    const auto shift = [&](int i) {
-      return 0x1p23f - ptx::from_bits(ptx::byte_perm(zero_points, 0x4b, 0x4550 + i));
-    };
-    return {widened<kFormat.scale_dtype>(scales), {shift(0), shift(1)}};
+    return {widened<kFormat.scale_dtype>(scales),
+            {-byte_as_float(zero_points, 0), -byte_as_float(zero_points, 1)}};
   }
 };
 

@@ -69,8 +69,18 @@ struct QuantizedTiling {
   FMHA_CONSTEXPR bool uses_lookup_table() const {
     return !format.is_integer() && format.codec != Codec::kFp8;
   }
-  // Otherwise two levels are scaled at once, in 16 bits.
-  FMHA_CONSTEXPR bool scales_in_float32() const { return format.bits == 8 && !format.is_integer(); }
+  // Whether x's dtype lacks digits for the stored scales and offsets. Those of 4-bit floats do not count:
+  // their levels have so few digits that a block's weights round alike in any case.
+  FMHA_CONSTEXPR bool has_wide_scales() const {
+    return format.scale_dtype != dtype &&
+           (format.scale_dtype == DType::kFloat16 || format.scale_dtype == DType::kFloat32);
+  }
+  // Otherwise two levels are scaled at once, in 16 bits. Those cannot hold both 8-bit levels and the steps of
+  // a wide offset.
+  FMHA_CONSTEXPR bool scales_in_float32() const {
+    return format.bits == 8 &&
+           (!format.is_integer() || (format.codec == Codec::kOffsets && has_wide_scales()));
+  }
   // Decoded weights are multiplied by this, and the epilogue divides by it. Otherwise a small scale or offset
   // would be subnormal in float16, and all of its block's weights would err the same way. The scales of
   // integers need less, since their levels are small; see Levels.
