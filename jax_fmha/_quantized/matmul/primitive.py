@@ -47,11 +47,11 @@ def _sharded(backend: Matmul, operands: Operands, options: Options, takes_order:
 
 def _lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
     operands = options.named(arrays)
-    if not uses_kernels:
-        return _sharded(portable.matmul, operands, options)
-    placement, _ = explicit.placement_of(jax.tree.map(jax.typeof, operands), options)
-    takes_order = placement.shards(INPUTS) == 1 and cuda.takes_order(operands, options)
-    return _sharded(cuda.matmul, operands, options, takes_order)
+    takes_order = uses_kernels and operands.input_order is not None and cuda.takes_order(operands, options)
+    if takes_order:
+        placement, _ = explicit.placement_of(jax.tree.map(jax.typeof, operands), options)
+        takes_order = placement.shards(INPUTS) == 1
+    return _sharded(cuda.matmul if uses_kernels else portable.matmul, operands, options, takes_order)
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, options: Options) -> tuple[Array, int]:
