@@ -125,8 +125,9 @@ FMHA_DEVICE u32 pick_halves(u32 first, int i, u32 second, int j) {
 // prmt: each hexadecimal digit of `digits` picks a byte, 0 to 3 from `low` and 4 to 7 from `high`. With 8
 // added, it repeats that byte's top bit.
 FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(digits));
-  return low;
+  u32 picked;  // In place, it makes the ptxas of CUDA 13.5 serialise a wgmma that takes the result.
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(digits));
+  return picked;
 }
 
 // One byte of `word`, times a `factor` below 256, plus `base`: a single instruction on most GPUs.
