@@ -125,21 +125,26 @@ class Placement:
         arrays = {
             name: jax.reshard(x, NamedSharding(self.mesh, in_specs[name])) for name, x in arrays.items()
         }
+        # With none named, JAX takes every axis but those that a `vmap` holds, which it refuses by name.
+        names = set() if self.mesh.are_all_axes_explicit else set(self.mesh.explicit_axes)
         whole = jax.shard_map(
-            local,
-            mesh=self.mesh,
-            in_specs=(in_specs,),
-            out_specs=out_specs,
-            axis_names=set(self.mesh.explicit_axes),
+            local, mesh=self.mesh, in_specs=(in_specs,), out_specs=out_specs, axis_names=names
         )
         return whole(arrays)
+
+
+def _may_be_sharded(aval: ShapedArray) -> bool:
+    """A `vmap` hides the dim that it maps, which may be sharded. In `shard_map` the type alone decides, since
+    JAX cannot differentiate or map `auto_axes` there."""
+    mesh = aval.sharding.mesh
+    return any(spec_of(aval)) or bool(mesh.explicit_axes and not mesh.manual_axes)
 
 
 def sharded_like(model: Array, function: Callable[..., Tree], *arrays: Any) -> Tree:
     """Calls plain JAX that has no sharding rule for Explicit axes, under `auto_axes`. Results that have the
     rank of `model` are sharded like it, and the others are replicated."""
     aval, avals = jax.typeof(model), map(jax.typeof, jax.tree.leaves((model, arrays)))
-    if (mesh := next((x.sharding.mesh for x in avals if any(spec_of(x))), None)) is None:
+    if (mesh := next((x.sharding.mesh for x in avals if _may_be_sharded(x)), None)) is None:
         return function(*arrays)
     placement = Placement({"model": aval}, {"model": tuple(range(aval.ndim))})
 

@@ -439,6 +439,25 @@ def test_explicit_axes_of_rows_and_of_sizes_and_the_gradient_of_scales(cpu_dot):
         assert_near((run(cpu_dot, x, w, sizes, bias, d_y), gradients), want)
 
 
+@pytest.mark.parametrize(
+    ("kind", "experts"), [("nf4", None), ("nf4", "b"), ("fp8", None), ("int4+zeros+order", "b")]
+)
+@pytest.mark.slow_except("nf4-b")
+def test_vmap_over_an_explicit_axis(kind, experts):
+    def program(dot, x, w, sizes, floats):
+        return jax.vmap(lambda *own: (dot(*own[:3]), weight_gradients(dot, *own)))(x, w, sizes, floats)
+
+    x, w, sizes, _, _ = stacked(Ragged(kind=kind), *SIZES[:2])
+    floats, mesh = float_arrays(w), programs.mesh_of(jax.devices("cpu"), "explicit", a=2, b=2)
+    one = jax.jit(lambda *own: (dense(*own[:3]), weight_gradients(dense, *own)))
+    each = [one(*jax.tree.map(lambda a, i=i: a[i], (x, w, sizes, floats))) for i in range(2)]
+    with jax.set_mesh(mesh):
+        x, sizes = jax.device_put((x, sizes), jax.P("a"))
+        w, floats = jax.device_put((w, floats), jax.P("a", experts))
+        got = jax.jit(functools.partial(program, quantized_ragged_dot))(x, w, sizes, floats)
+    assert_near(got, jax.tree.map(lambda *arrays: np.stack(arrays), *each))
+
+
 @pytest.mark.parametrize("kind", ["nf4", "int4+zeros+order"])
 @pytest.mark.slow_except("xla-nf4")
 def test_experts_under_shard_map(kind, cpu_dot):

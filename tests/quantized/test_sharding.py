@@ -133,6 +133,21 @@ def test_quantize_of_a_sharded_stack_gives_the_same_floats(format, mode, axis):
     assert mode == "auto" or all(x.sharding.is_equivalent_to(sharding, 3) for x in (weight.codes, decoded))
 
 
+@pytest.mark.parametrize("format", ["nf4", "fp8", "nvfp4"])
+@pytest.mark.slow_except("nf4")
+def test_quantize_and_dequantize_under_vmap_over_an_explicit_axis(format):
+    kernels = np.random.default_rng(0).standard_normal((2, 128, 32), np.float32)
+
+    def rounded(x):
+        return jax_fmha.dequantize(jax_fmha.quantize(x, format))
+
+    with jax.set_mesh(programs.mesh_of(jax.devices("cpu"), "explicit", model=2)):
+        got = jax.vmap(rounded)(jax.device_put(kernels, jax.P("model")))
+    assert got.sharding.spec[0] == "model"
+    with jax.default_device("cpu"):
+        assert_same(got, rounded(kernels))
+
+
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4"])
 @pytest.mark.slow
 def test_each_shard_quantizes_its_own_weights(format):

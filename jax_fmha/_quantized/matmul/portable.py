@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards
 from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.dtypes import sum_dtype
-from jax_fmha._core.sharding import sharded_like
+from jax_fmha._core.sharding import sharded_like, varying_alike
 from jax_fmha._quantized.formats.decode import decode
 from jax_fmha._quantized.matmul import groups
 from jax_fmha._quantized.matmul.operands import Matmul, Operands, Options
@@ -112,7 +112,8 @@ def _tile_by_tile(multiply: Matmul, operands: Operands, options: Options) -> Arr
         return jnp.zeros_like(x, shape=(tile_rows, options.n))
 
     most_tiles, used = jax.core.min_dim(count, m) + m // tile_rows, tiles.sum(dtype=np.int32)
-    all_tiles = jnp.arange(most_tiles, dtype=np.int32)
+    # Under shard_map, JAX can only vmap a `cond` whose operands vary as its predicate does.
+    all_tiles = varying_alike(jnp.arange(most_tiles, dtype=np.int32), used)
     # Without the checkpoint, the gradient of the scales would keep a decoded weight for each tile.
     parts = lax.map(jax.checkpoint(lambda tile: lax.cond(tile < used, multiply_tile, skip, tile)), all_tiles)
     rows = jnp.arange(m, dtype=np.int32)

@@ -74,8 +74,11 @@ def _tangent_through_weight(operands: Operands, tangents: dict[str, Array], opti
         y = jnp.matmul(x, weight.mT if options.transposed else weight, precision=options.precision)
         return y.astype(operands.x.dtype)
 
+    def on_one_shard(operands: Operands, options: Options) -> Array:
+        return sharded_like(operands.x, functools.partial(decoded, options=options), operands)
+
     def multiply(moving: dict[str, Array]) -> Array:
-        return _sharded(decoded, operands._replace(**moving, bias=None), options)
+        return _sharded(on_one_shard, operands._replace(**moving, bias=None), options)
 
     return jax.jvp(multiply, ({name: getattr(operands, name) for name in tangents},), (tangents,))[1]
 
