@@ -125,7 +125,7 @@ def _checked_matmul(
 def _run(operands: Operands, options: Options) -> Array:
     x = operands.x
     operands = operands._replace(x=x[None] if operands.is_ragged else x)
-    if options.needs_cuda and 0 not in (x.size, options.n, *operands.batch):
+    if options.needs_cuda:
         cuda.check_supported(operands, options)  # Raises at trace time, not when lowering.
     y = matmul(operands, options)
     return y[0] if operands.is_ragged else y

@@ -77,6 +77,10 @@ def custom_call(operands: Operands, options: Options) -> CustomCall:
     )
 
 
+def _is_empty(operands: Operands, options: Options) -> bool:
+    return 0 in (*operands.x.shape, *operands.batch, options.n)
+
+
 def check_supported(operands: Operands, options: Options) -> None:
     """Raises ValueError if no GPU's kernels would take the call."""
 
@@ -84,7 +88,8 @@ def check_supported(operands: Operands, options: Options) -> None:
         x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.m, -1)
         custom_call(operands._replace(x=x, input_order=None), options).dry_run()
 
-    jax.eval_shape(check, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands))
+    if not _is_empty(operands, options):
+        jax.eval_shape(check, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands))
 
 
 def fused(operands: Operands, options: Options) -> Array:
@@ -105,10 +110,6 @@ def _max_fused_m_on_hopper(operands: Operands, options: Options) -> int:
     if options.layout.bits == 4 or not (has_table or options.transposed):
         return 8192
     return MAX_FUSED_M if has_table and options.transposed else 2560
-
-
-def _is_empty(operands: Operands, options: Options) -> bool:
-    return 0 in (*operands.x.shape, *operands.batch, options.n)
 
 
 def _takes_kernels(operands: Operands, options: Options) -> bool:
