@@ -17,11 +17,12 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// Only the dense GEMM takes the types after kFloat32.
-enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32 };
+// The types after kFloat32 are for the dense GEMM and for 8-bit KV caches.
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32, kFloat8E4M3 };
 
 FMHA_CONSTEXPR int bytes_of(DType type) {
-  return type < DType::kFloat32 ? 2 : type == DType::kFloat64 ? 8 : type == DType::kInt8 ? 1 : 4;
+  if (type == DType::kInt8 || type == DType::kFloat8E4M3) return 1;
+  return type < DType::kFloat32 ? 2 : type == DType::kFloat64 ? 8 : 4;
 }
 
 template <class Stored, class Accumulated = float>
@@ -37,6 +38,8 @@ template <>
 struct ElementOf<DType::kFloat64> : ElementTypes<double, double> {};
 template <>
 struct ElementOf<DType::kInt8> : ElementTypes<signed char, int> {};
+template <>
+struct ElementOf<DType::kFloat8E4M3> : ElementTypes<unsigned char> {};
 template <>
 struct ElementOf<DType::kInt32> : ElementTypes<int, int> {};
 template <DType kType>

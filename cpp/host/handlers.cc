@@ -23,6 +23,7 @@ Array array_of(const ffi::AnyBuffer& buffer) {
   if (type == ffi::F64) array.known_type = DType::kFloat64;
   if (type == ffi::S8) array.known_type = DType::kInt8;
   if (type == ffi::S32) array.known_type = DType::kInt32;
+  if (type == ffi::F8E4M3FN) array.known_type = DType::kFloat8E4M3;
   return array;
 }
 

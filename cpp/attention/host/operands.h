@@ -64,6 +64,14 @@ inline constexpr Operand kAttentionOperands[] = {
     bias_operand("bias1", "has_bias1"),
     bias_operand("bias2", "has_bias2"),
     bias_operand("bias3", "has_bias3"),
+
+    // The rest are for the forward call alone.
+    // A flat batch: the examples of the last batch dim share one query and one output, which have size 1
+    // there. An example's rows are from its start up to its query length in `bounds`, in rising order.
+    {.name = "query_starts", .axes = "", .dtype = "int32", .announced_by = "has_query_starts"},
+    // What a stored key and value are multiplied by. The query heads of a group have the same.
+    {.name = "key_scale", .axes = "N", .dtype = "float32", .announced_by = "has_key_scale"},
+    {.name = "value_scale", .axes = "N", .dtype = "float32", .announced_by = "has_value_scale"},
 };
 
 // One that a call lacks is zero, so for a new one zero must mean what calls did before.

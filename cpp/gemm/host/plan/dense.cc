@@ -42,7 +42,7 @@ Schedule DenseProblem::schedule(const DenseConfig& config) const {
 void check_supported(const DenseProblem& p) {
   constexpr i64 kMostSize = 1 << 30;
   require(std::min({p.batches, p.m, p.n, p.k}) > 0, "the CUDA kernels take no empty array");
-  require(p.dtype != DType::kInt32 && p.result_dtype != DType::kInt8, "gemm's kernels take no such dtypes");
+  require(p.dtype < DType::kInt32 && p.result_dtype != DType::kInt8, "gemm's kernels take no such dtypes");
   const i64 size = std::max({p.batches, p.m, p.n, p.k});
   require(size <= kMostSize, "gemm's kernels take sizes up to 2^30, but got " + std::to_string(size));
   require(double(p.batches) * ceil_div(p.m, 64) * ceil_div(p.n, 64) <= kMostSize,
