@@ -26,7 +26,7 @@ REPORTS = 20
 def make_parser() -> argparse.ArgumentParser:
     parser = options.model_parser("finetune", __doc__)
     add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: Python's language reference)")
+    add("--text", type=Path, metavar="FILE", help="in UTF-8 or UTF-16 (default: Python's language reference)")
     add("--out", type=Path, default=Path("adapters.safetensors"), metavar="FILE", help="default: %(default)s")
     add("--format", choices=options.FORMATS[1:], help=f"for an unquantized model (default: {DEFAULT_FORMAT})")
     add("--rank", type=arguments.positive, default=8, help="of the adapters (default: %(default)s)")

@@ -15,7 +15,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = options.model_parser("perplexity", __doc__)
     add = parser.add_argument
     add("--formats", nargs="+", choices=options.FORMATS, help="for an unquantized model (default: all)")
-    add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: Python's language reference)")
+    add("--text", type=Path, metavar="FILE", help="in UTF-8 or UTF-16 (default: Python's language reference)")
     add("--context", type=arguments.positive, default=1024, help="tokens a window (default: %(default)s)")
     add("--windows", type=arguments.positive, default=8, help="the most to score (default: %(default)s)")
     add("--like-llama-cpp", action="store_true", help="score each window's second half, as llama-perplexity")

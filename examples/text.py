@@ -1,5 +1,7 @@
 """Loads the examples' text: as one string, or as documents of bytes packed into random training batches."""
 
+import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,10 +27,14 @@ class Batch(NamedTuple):
 
 def read_prose(path: Path | None) -> str:
     """A file, or the topics of the Python reference."""
+    if path is None:
+        return "".join(topics.values())
+    data = path.read_bytes()
     try:
-        return path.read_text("utf-8-sig") if path else "".join(topics.values())
+        # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart. The wrapper translates the line ends.
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} must be saved as UTF-8: {error}") from error
+        raise ValueError(f"{path} must be saved as UTF-8 or UTF-16: {error}") from error
 
 
 def load_text(path: Path | None, context: int, separator: re.Pattern[bytes] = BLANK_LINES) -> Text:
