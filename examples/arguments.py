@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 
 
@@ -22,6 +23,11 @@ def seed(text: str) -> int:
     if not 0 <= int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"must be from 0 to 2^31 - 1, but got {text}")
     return int(text)
+
+
+def report(message: str) -> None:
+    """Prints to stderr, so that stdout has only the generated text."""
+    print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

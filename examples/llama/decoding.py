@@ -19,7 +19,7 @@ COMPILER_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 @functools.partial(jax.jit, static_argnames="temperature")
-def _sample(logits: Array, key: Array, position: Array, temperature: float) -> Array:
+def sample(logits: Array, key: Array, position: Array, temperature: float) -> Array:
     if temperature:
         logits += temperature * jax.random.gumbel(jax.random.fold_in(key, position), logits.shape)
     return logits.argmax(-1, keepdims=True).astype(jnp.int32)
@@ -29,7 +29,7 @@ def _next_token(
     model: Llama, tokens: Array, cache: Cache, key: Array, temperature: float
 ) -> tuple[Array, Cache]:
     logits, cache = model.extend(tokens, cache)
-    return _sample(logits, key, cache.length, temperature), cache
+    return sample(logits, key, cache.length, temperature), cache
 
 
 # It takes the model as leaves, because flattening the modules would take longer than a GPU's step.

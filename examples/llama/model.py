@@ -77,26 +77,32 @@ class Block(nnx.Module):
         gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
         return self.down(jax.nn.silu(gate) * up, *group_sizes)
 
-    @functools.partial(jax.jit, static_argnames="attend", donate_argnames="cached")
-    def __call__(
-        self, x: Array, rotations: Array, cached: KeysAndValues | None, start: Array | None, attend: Attend
-    ) -> tuple[Array, KeysAndValues | None]:
+    def before_attention(self, x: Array, rotations: Array) -> tuple[Array, Array, Array]:
+        """The query, key and value, each `[batch, length, heads, head dim]`."""
         config = self.config
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, config.head_dim)
         query, key, value = jnp.split(heads, [config.query_heads, config.query_heads + config.key_heads], 2)
         if self.query_norm and self.key_norm:
             query, key = self.query_norm(query), self.key_norm(key)
-        query, key = _apply_rope(query, rotations), _apply_rope(key, rotations)
+        return _apply_rope(query, rotations), _apply_rope(key, rotations), value
+
+    def after_attention(self, x: Array, attended: Array) -> Array:
+        x += self.mix(attended.reshape(*x.shape[:2], -1))
+        h = self.mlp_norm(x)
+        return x + (mix_experts(h, self.router(h), self.experts, self._mlp) if self.experts else self._mlp(h))
+
+    @functools.partial(jax.jit, static_argnames="attend", donate_argnames="cached")
+    def __call__(
+        self, x: Array, rotations: Array, cached: KeysAndValues | None, start: Array | None, attend: Attend
+    ) -> tuple[Array, KeysAndValues | None]:
+        query, key, value = self.before_attention(x, rotations)
         if cached is not None:
             assert start is not None
             key, value = cached = (
                 jax.lax.dynamic_update_slice_in_dim(cached[0], key, start, axis=1),
                 jax.lax.dynamic_update_slice_in_dim(cached[1], value, start, axis=1),
             )
-        x += self.mix(attend(query, key, value, start).reshape(*x.shape[:2], -1))
-        h = self.mlp_norm(x)
-        x += mix_experts(h, self.router(h), self.experts, self._mlp) if self.experts else self._mlp(h)
-        return x, cached
+        return self.after_attention(x, attend(query, key, value, start)), cached
 
 
 class Ends(nnx.Module):
@@ -119,8 +125,10 @@ class Ends(nnx.Module):
 
     @jax.jit
     def embed(self, tokens: Array, start: Array | None) -> tuple[Array, Array]:
+        return self.embed_at(tokens, jnp.arange(tokens.shape[1]) + (0 if start is None else start))
+
+    def embed_at(self, tokens: Array, positions: Array) -> tuple[Array, Array]:
         """The token embeddings, and RoPE's cosines and sines `[2, length, head dim / 2]`."""
-        positions = jnp.arange(tokens.shape[1]) + (0 if start is None else start)
         angles = jnp.outer(positions.astype(jnp.float32), jnp.asarray(self.config.rope_frequencies))
         # Without the barrier, XLA computes them again in every block.
         rotations = jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))

@@ -119,7 +119,7 @@ def test_rate_counts_the_steps_that_it_times(model, calls, monkeypatch, stops):
 
 def test_sampling_follows_the_tempered_distribution():
     logits, key = jnp.broadcast_to(jnp.log(jnp.array([1.0, 2.0, 3.0])), (10_000, 3)), jax.random.key(0)
-    first, second = (np.asarray(decoding._sample(logits, key, position, 0.5))[:, 0] for position in (1, 2))
+    first, second = (np.asarray(decoding.sample(logits, key, position, 0.5))[:, 0] for position in (1, 2))
     np.testing.assert_allclose(np.bincount(first) / len(first), np.array([1, 4, 9]) / 14, atol=0.02)
     assert (first != second).any()
 
@@ -301,8 +301,8 @@ def test_damaged_checkpoint_is_explained(file, damage, message, folder, capsys):
         (generate, ["\udcff"], "can't encode"),
         (generate, ["--temperature", "nan"], "but got nan"),
         (generate, ["--tokens", "1", "--block-size", "8"], "block_size must be"),
-        (generate, ["--adapters", f"model/{SHARD}"], "must hold adapters"),
-        (perplexity, ["--text", "utf-16"], "utf-16 must be saved as UTF-8"),
+        (generate, ["--tokens", "1", "--adapters", f"model/{SHARD}"], "must hold adapters"),
+        (perplexity, ["--text", "cp1252"], "cp1252 must be saved as UTF-8"),
         (perplexity, ["--text", "short", "--context", "6"], "has 6 tokens, but a context of 6 needs 7"),
         (perplexity, ["--text", "short", "--context", "7", "--like-llama-cpp"], "text's 6 tokens, but is 7"),
         (perplexity, ["--context", "129"], "holds 128 tokens"),
@@ -312,7 +312,7 @@ def test_damaged_checkpoint_is_explained(file, damage, message, folder, capsys):
 )
 def test_bad_argument_is_explained(command, arguments, message, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder.parent)
-    (folder.parent / "utf-16").write_text("short", "utf-16")
+    (folder.parent / "cp1252").write_text("café", "cp1252")
     (folder.parent / "short").write_text("short")
     assert message in refusal(command, capsys, "--model", folder, *IN_FLOAT32, *arguments)
 
