@@ -1,10 +1,11 @@
 """Fused attention and quantized matmuls for JAX."""
 
 from jax_fmha import flax
-from jax_fmha._attention.api import attention, paged_attention, qkv_attention, ring_attention
+from jax_fmha._attention.api import attention, qkv_attention, ring_attention
 from jax_fmha._attention.autodiff.primitives import CHECKPOINT_NAME, checkpoint_policy
 from jax_fmha._attention.explain import Explanation, explain
 from jax_fmha._attention.merge import merge_attention
+from jax_fmha._attention.paged import paged_attention, write_pages
 from jax_fmha._core.runtime import DISABLED_EXPORT_CHECKS
 from jax_fmha._gemm.api import gemm
 from jax_fmha._quantized.formats.decode import dequantize
@@ -38,4 +39,5 @@ __all__ = [
     "quantized_ragged_dot",
     "ring_attention",
     "to_state_dict",
+    "write_pages",
 ]

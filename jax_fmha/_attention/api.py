@@ -18,7 +18,7 @@ from jax_fmha._attention.cuda import calls
 from jax_fmha._attention.layout import QKV, Layout
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.mods.trace import Mods, traced
-from jax_fmha._attention.operands import BIASES, key_count
+from jax_fmha._attention.operands import BIASES, SCALES, Shaped, key_count
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import explicit
 from jax_fmha._core.backends import (
@@ -51,6 +51,8 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: Array | None = None,
     broadcast_dropout: bool = False,
@@ -68,8 +70,9 @@ def attention(
     Args:
         query: `[..., T, N, H]`; float16, bfloat16, float32, or float64, which has no kernels: it runs as
             plain JAX on every platform, and all that is otherwise float32 is then float64.
-        key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`.
-        value: `[..., S, K, Hv]`.
+        key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`. It has the query's dtype or,
+            for a 16-bit query, float8_e4m3fn or int8, which gets no gradient.
+        value: `[..., S, K, Hv]`, likewise.
         bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded. Of a
             tuple of up to four such arrays, all are added, and each has its own gradient.
         mask: bools that broadcast likewise; True keeps a key.
@@ -90,6 +93,8 @@ def attention(
         softcap: replaces each score with `softcap * tanh(score / softcap)`.
         alibi_slopes: `[N]`: adds `-slope * abs(p - j)`.
         sinks: `[N]`: one more logit in each row's softmax, with a value of zero.
+        key_scale, value_scale: a scalar or `[K]`, which may be traced: a stored key or value stands for
+            itself times its scale. The product is never rounded to 16 bits.
         dropout_rate: the share of weights to drop, from 0 to 1. The rest are divided by `1 - dropout_rate`.
         dropout_rng: a JAX key. It gives the same pattern on every back end.
         broadcast_dropout: share one pattern over the batch and the heads.
@@ -99,7 +104,8 @@ def attention(
         layout: with `"BNTH"`, the query, key, value and output have their heads before their length, and
             the residual is `[..., N, T]`. Nothing is copied. The other arrays keep their shapes.
         precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
-        reproducible: make gradients equal bit for bit from run to run. The output always is.
+        reproducible: make gradients equal bit for bit from run to run, as the output always is. Outside a
+            derivative, an example's results then also do not depend on the rest of the batch.
         implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"`
             forces one. On CUDA, a call that the kernels do not take raises rather than falls back.
             `"cuda:NAME"` also forces a family (`sm90`, `warp`) or one of the warp family's atoms (`ampere`,
@@ -108,7 +114,7 @@ def attention(
     `explain` says which kernels a call would run.
 
     Returns:
-        The output, `[..., T, N, Hv]` in the inputs' dtype, or a tuple of it and those of the residual and the
+        The output, `[..., T, N, Hv]` in the query's dtype, or a tuple of it and those of the residual and the
         max score that are asked for. A row that sees no key gives zeros, zero gradients and a residual
         of `-inf`.
 
@@ -126,18 +132,19 @@ def qkv_attention(qkv: ArrayLike, *, key_heads: int | None = None, **options: An
         qkv: `[..., T, N + 2K, H]`, or `[..., N + 2K, T, H]` with `layout="BNTH"`: the query's heads, then the
             key's, then the value's.
         key_heads: `K`; a third of the heads by default.
-        **options: those of `attention`.
+        **options: those of `attention`, except `key_scale` and `value_scale`.
 
     Returns:
         What `attention` would return for the three parts.
     """
     if parts := [name for name in QKV if name in options]:
         raise TypeError(f"qkv_attention takes {parts[0]} from qkv; for separate arrays, use attention")
-    given = _with_defaults(None, None, None, **options)
+    given = with_defaults(None, None, None, **options)
+    checks.no_cache("qkv_attention", key_scale=given.key_scale, value_scale=given.value_scale)
     layout = checks.layout(given.layout)
     qkv = checks.operand("qkv", qkv, layout.heads_first)
     count = checks.key_heads(key_heads, layout.swapped_axes("qkv", qkv.shape)[-2])
-    return _attend_to({"qkv": qkv}, dataclasses.replace(layout, qkv_key_heads=count), given)
+    return attend_to({"qkv": qkv}, dataclasses.replace(layout, qkv_key_heads=count), given)
 
 
 def ring_attention(
@@ -148,16 +155,20 @@ def ring_attention(
     Keys and values go round the devices while these compute, so each needs memory for its own rows only.
 
     Args:
-        query, key, value: this device's rows, as `attention` takes them.
+        query, key, value: this device's rows, as `attention` takes them, but not in 8 bits.
         axis_name: the mesh axis, or a tuple of them in the mesh's order.
-        **options: those of `attention`, except `bias`, `mask` and dropout. Lengths, the window and the offset
-            count in the whole sequence, and `segment_ids` are this device's own.
+        **options: those of `attention`, except `bias`, `mask`, dropout, `key_scale` and `value_scale`.
+            Lengths, the window and the offset count in the whole sequence, and `segment_ids` are this
+            device's own.
 
     Returns:
         This device's rows of what `attention` would return for the whole sequence. The max score is the whole
         sequence's, on every device.
     """
-    given = _with_defaults(query, key, value, **options)
+    given = with_defaults(query, key, value, **options)
+    checks.no_cache(
+        "ring_attention", key=key, value=value, key_scale=given.key_scale, value_scale=given.value_scale
+    )
     checks.ring(
         axis_name,
         bias=given.bias is not None,
@@ -167,46 +178,7 @@ def ring_attention(
     return _attend(given, axis_name)
 
 
-def paged_attention(
-    query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike,
-    page_table: ArrayLike,
-    lengths: ArrayLike,
-    **options: Any,
-) -> Any:
-    """Causal `attention` of each example's last `T` positions, over a cache that lies in pages.
-
-    Args:
-        query: `[..., T, N, H]`: one token, a few, or a long chunk. Their keys are already in the cache.
-        key_pages: `[pages, page_size, K, H]`, for all examples. `page_size` is a multiple of 16.
-        value_pages: `[pages, page_size, K, Hv]`.
-        page_table: ints `[..., max_pages]`: each example's pages, in order. Numbers are clamped to the pool.
-        lengths: ints `[...]`: how many keys each example has, clamped to `S = max_pages * page_size`. What
-            lies past a length, or before the first query's window, reaches no result, NaN included.
-        **options: those of `attention`, except `is_causal=False`, `key_value_seq_lengths` and `query_offset`.
-            With `query_seq_lengths`, an example's first so many rows are its last positions.
-
-    Returns:
-        What `attention` would return for the gathered cache. Derivatives do gather it.
-    """
-    checks.paged_options(options)
-    query = checks.operand("query", query)
-    batch, queries = query.shape[:-3], query.shape[-3]
-    key_pages, value_pages = checks.pools(query, key_pages, value_pages)
-    table = array_options.page_table(page_table, batch)
-    page_size = key_pages.shape[1]
-    given = _with_defaults(query, key_pages, value_pages, **options | {"is_causal": True})
-
-    filled = array_options.lengths("lengths", lengths, batch, table.shape[-1] * page_size)
-    new = given.query_seq_lengths
-    new = queries if new is None else array_options.lengths("query_seq_lengths", new, batch, queries)
-    given.key_value_seq_lengths, given.query_offset = filled, filled - new
-    operands = {"query": query, "key": key_pages, "value": value_pages, "page_table": table}
-    return _attend_to(operands, Layout(), given, page_size=page_size)
-
-
-def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
+def with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
     signature = inspect.signature(attention)
     if unknown := kwargs.keys() - signature.parameters.keys():
         raise TypeError(
@@ -217,9 +189,12 @@ def _with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
     return SimpleNamespace(**arguments.arguments)
 
 
-def _optional_arrays(given: SimpleNamespace, query: Any, keys: int, drops: bool, in_ring: bool) -> Named:
+def _optional_arrays(given: SimpleNamespace, shapes: Shaped, keys: int, drops: bool, in_ring: bool) -> Named:
+    query, key_heads, is_flat = shapes["query"], shapes["key"].shape[-2], "query_starts" in shapes
     batch, (queries, heads), wide = query.shape[:-3], query.shape[-3:-1], sum_dtype(query.dtype)
-    query_segments, key_segments = array_options.segments(given.segment_ids, batch, queries, keys, in_ring)
+    query_segments, key_segments = array_options.segments(
+        given.segment_ids, batch, queries, keys, in_ring, is_flat
+    )
     shared = checks.flag("broadcast_dropout", given.broadcast_dropout)
     arrays = {
         **array_options.biases(given.bias),
@@ -231,6 +206,10 @@ def _optional_arrays(given: SimpleNamespace, query: Any, keys: int, drops: bool,
         "key_segments": key_segments,
         "slopes": array_options.per_head("alibi_slopes", given.alibi_slopes, batch, heads, wide),
         "sinks": array_options.per_head("sinks", given.sinks, batch, heads, wide),
+        **{
+            name: array_options.cache_scale(name, getattr(given, name), query, key_heads)
+            for name in SCALES.values()
+        },
         "seeds": array_options.dropout_seeds(given.dropout_rng, batch, heads, shared) if drops else None,
     }
     return {name: x for name, x in arrays.items() if x is not None}
@@ -239,24 +218,29 @@ def _optional_arrays(given: SimpleNamespace, query: Any, keys: int, drops: bool,
 def _attend(given: SimpleNamespace, ring_axis: Hashable | None = None) -> Any:
     """`given` has the arguments of `attention`."""
     layout = checks.layout(given.layout)
-    operands = {name: checks.operand(name, getattr(given, name), layout.heads_first) for name in QKV}
+    operands = {
+        name: checks.operand(name, getattr(given, name), layout.heads_first, name != "query") for name in QKV
+    }
     checks.operands_agree(*layout.unpacked_shapes(operands).values())
-    return _attend_to(operands, layout, given, ring_axis)
+    return attend_to(operands, layout, given, ring_axis)
 
 
-def _attend_to(
+def attend_to(
     operands: Named,
     layout: Layout,
     given: SimpleNamespace,
     ring_axis: Hashable | None = None,
     page_size: int = 0,
+    value_dim: int = 0,
 ) -> Any:
     """`operands` are checked, and take the place of those in `given`."""
     check_implementation(given.implementation)
     shapes, window = layout.unpacked_shapes(operands), checks.window_sides(given.local_window_size)
+    if "query_starts" in shapes:  # The options are checked as if each example had all the rows.
+        shapes["query"] = shapes["query"].update(shape=shapes["query_starts"].shape + shapes["query"].shape)
     query, rate, scale = shapes["query"], checks.dropout_rate(given.dropout_rate), given.scale
     keys = key_count(shapes, page_size)
-    extras = _optional_arrays(given, query, keys, rate > 0, ring_axis is not None)
+    extras = _optional_arrays(given, shapes, keys, rate > 0, ring_axis is not None)
     if (sides := array_options.traced_window(window, query.shape[:-3])) is not None:
         extras["window"] = sides
     mods = Mods()
@@ -282,6 +266,7 @@ def _attend_to(
         mods=mods,
         layout=layout,
         page_size=page_size,
+        value_dim=value_dim,
     )
     asked = {
         "lse": checks.flag("return_residual", given.return_residual),
@@ -308,7 +293,11 @@ def _with_batch_dims(operands: Named, options: Options) -> Named:
             return jax.lax.expand_dims(jax.lax.collapse(x, 0, 2), range(len(batch)))
         return x.reshape(*(1,) * len(batch), x.size) if name in TABLES else x
 
-    return {name: reshaped(name, x) for name, x in operands.items()}
+    arrays = {name: reshaped(name, x) for name, x in operands.items()}
+    if "query_starts" in arrays:
+        shared = arrays.keys() & {*QKV, *BIASES, "mask", *TABLES}
+        arrays |= {name: jax.lax.expand_dims(arrays[name], [0]) for name in sorted(shared)}
+    return arrays
 
 
 def _max_over_rows(scores: Array, options: Options) -> Array:
@@ -336,6 +325,8 @@ def _run(
             found["lse"] = found["lse"].mT
         if "max_score" in returned:
             found["max_score"] = _max_over_rows(found["max_score"], options)
+        if "query_starts" in arrays:
+            found = {name: x.squeeze(0) for name, x in found.items()}
         return tuple(found[name] for name in returned) if returned[1:] else found["output"]
 
     return (jax.jit(jax.checkpoint(run, prevent_cse=False)) if recomputes else run)()

@@ -12,10 +12,16 @@ from jax_fmha._attention import checks
 from jax_fmha._attention.operands import BIASES
 from jax_fmha._attention.xla import dropout
 from jax_fmha._core.arguments import broadcasts_to, in_jax
-from jax_fmha._core.sharding import Shape, sharded_like
+from jax_fmha._core.dtypes import sum_dtype
+from jax_fmha._core.sharding import Shape, replicated, sharded_like
 
 _INT32 = np.iinfo(np.int32)
-_DTYPES = {"floats": jnp.floating, "integers": jnp.integer, "bools": jnp.bool_}
+_DTYPES = {
+    "floats": (jnp.floating,),
+    "integers": (jnp.integer,),
+    "numbers": (jnp.floating, jnp.integer),
+    "bools": (jnp.bool_,),
+}
 
 
 def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
@@ -25,7 +31,7 @@ def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
         array = in_jax(x) if is_jax else np.asarray(x)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}") from error
-    if not jnp.issubdtype(array.dtype, _DTYPES[holding]):
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in _DTYPES[holding]):
         came = array.dtype if array.dtype.kind not in "OUS" else type(x).__name__
         raise TypeError(f"{name} must be an array of {holding}, but got {came}")
     return array
@@ -102,6 +108,16 @@ def page_table(x: Any, batch: Shape) -> Array:
     return _aligned("page_table", table, (*batch, table.shape[-1]), "[..., max_pages]")
 
 
+def query_starts(x: Any, tokens: int) -> Array:
+    """Clamped, so that the examples' rows follow one another."""
+    starts = _saturated("query_starts", x)
+    if starts.ndim != 1 or starts.shape[0] == 0:
+        raise ValueError(
+            f"query_starts must have shape [B + 1], with the end of the last example, but got {starts.shape}"
+        )
+    return jax.lax.cummax(replicated(starts).clip(0, tokens))
+
+
 def query_offset(x: Any, batch: Shape) -> Array | None:
     return None if isinstance(x, int | np.integer) and x == 0 else per_example("query_offset", x, batch)
 
@@ -120,6 +136,27 @@ def per_head(name: str, x: Any, batch: Shape, heads: int, dtype: np.dtype) -> Ar
     return _aligned(name, array, (*batch, heads), "[..., N]", whole_last_axis=True)
 
 
+def per_key_head(name: str, x: Any, heads: int, dtype: np.dtype) -> Array | None:
+    """A scale of stored keys or values, as [K]."""
+    if x is None:
+        return None
+    scales = jnp.asarray(_array(name, x, "numbers")).astype(dtype)
+    if scales.shape not in ((), (1,), (heads,)):
+        raise ValueError(
+            f"{name} must be a scalar or have shape [K], {(heads,)}, with one for each key head, but got "
+            f"shape {scales.shape}"
+        )
+    return jnp.broadcast_to(scales, (heads,))
+
+
+def cache_scale(name: str, x: Any, query: Any, key_heads: int) -> Array | None:
+    """With one for each query head."""
+    if (scales := per_key_head(name, x, key_heads, sum_dtype(query.dtype))) is None:
+        return None
+    repeated = jnp.broadcast_to(scales[:, None], (key_heads, query.shape[-2] // key_heads)).reshape(-1)
+    return jax.lax.expand_dims(repeated, range(query.ndim - 3))
+
+
 def _segment_ids(name: str, x: Any, shape: Shape, meaning: str) -> Array:
     array = _array(name, x, "integers")
     if isinstance(array, np.ndarray) and (lost := array[array != array.astype(np.int32)]).size:
@@ -128,11 +165,13 @@ def _segment_ids(name: str, x: Any, shape: Shape, meaning: str) -> Array:
     return _aligned(name, ids, shape, meaning, whole_last_axis=True)
 
 
-def segments(x: Any, batch: Shape, queries: int, keys: int, in_ring: bool) -> tuple[Array | None, ...]:
+def segments(
+    x: Any, batch: Shape, queries: int, keys: int, in_ring: bool, is_flat: bool
+) -> tuple[Array | None, ...]:
     """The int32 ids of the queries and of the keys. Wider ones are replaced by their ranks."""
     if x is None:
         return None, None
-    pair = _segment_pair(x, batch, queries, keys)
+    pair = _segment_pair(x, batch, queries, keys, is_flat)
     if all(np.can_cast(ids.dtype, np.int32) for ids in pair):
         return tuple(ids.astype(jnp.int32) for ids in pair)
     if in_ring or pair[0].dtype != pair[1].dtype:
@@ -146,7 +185,7 @@ def _ranks(*pair: Array) -> tuple[Array, ...]:
     return tuple(jnp.where(ids < 0, -1, jnp.searchsorted(every, ids).astype(jnp.int32)) for ids in pair)
 
 
-def _segment_pair(x: Any, batch: Shape, queries: int, keys: int) -> tuple[Array, Array]:
+def _segment_pair(x: Any, batch: Shape, queries: int, keys: int, is_flat: bool) -> tuple[Array, Array]:
     if isinstance(x, tuple | list):
         # A nested list could be either a pair or a batch of two.
         if len(x) != 2 or not all(hasattr(ids, "shape") for ids in x):
@@ -154,11 +193,12 @@ def _segment_pair(x: Any, batch: Shape, queries: int, keys: int) -> tuple[Array,
                 f"segment_ids must be an array or a pair of arrays, but got a {type(x).__name__} of "
                 f"{len(x)} items: {', '.join(sorted({type(item).__name__ for item in x}))}"
             )
+        rows = ((1, queries), "[tokens]") if is_flat else ((*batch, queries), "[..., T]")
         return (
-            _segment_ids("segment_ids[0]", x[0], (*batch, queries), "[..., T]"),
+            _segment_ids("segment_ids[0]", x[0], *rows),
             _segment_ids("segment_ids[1]", x[1], (*batch, keys), "[..., S]"),
         )
-    if queries != keys:
+    if is_flat or queries != keys:
         raise ValueError(
             f"segment_ids must be a pair, for {queries} queries and for {keys} keys, but got one array"
         )

@@ -1,7 +1,6 @@
 """Checks of `attention`'s arguments. Each error names the argument, what came and what is allowed."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_fmha import _extension
 from jax_fmha._attention.layout import Layout
 from jax_fmha._attention.operands import MAX_OFFSET
 from jax_fmha._core.arguments import array, in_jax
 from jax_fmha._core.dtypes import sum_dtype
-from jax_fmha._core.sharding import spec_of
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
+CACHE_DTYPES = ("float8_e4m3fn", "int8")  # Further ones for keys and values.
 # No key lies further than this from a query's position, and it fits in int32.
 MAX_DISTANCE = 2 * MAX_OFFSET
 
@@ -30,17 +28,18 @@ def layout(x: Any) -> Layout:
     return Layout(heads_first=x == "BNTH")
 
 
-def _rows(name: str, x: Any, axes: str = "length, heads") -> Array:
+def _rows(name: str, x: Any, axes: str = "length, heads", is_cache: bool = False) -> Array:
     x = array(name, x)
-    if x.dtype.name not in DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}")
+    if x.dtype.name not in DTYPES + CACHE_DTYPES * is_cache:
+        narrow = f", or in 8 bits {' or '.join(CACHE_DTYPES)}" * is_cache
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64{narrow}, but got {x.dtype}")
     if x.ndim < 3:
         raise ValueError(f"{name} must have shape [..., {axes}, head_dim], but got {x.shape}")
     return x
 
 
-def operand(name: str, x: Any, heads_first: bool = False) -> Array:
-    x = _rows(name, x, "heads, length") if heads_first else _rows(name, x)
+def operand(name: str, x: Any, heads_first: bool = False, is_cache: bool = False) -> Array:
+    x = _rows(name, x, "heads, length" if heads_first else "length, heads", is_cache)
     fixed = x.shape[-3 if heads_first else -2], x.shape[-1]
     if any(map(jax.export.is_symbolic_dim, fixed)):
         raise ValueError(
@@ -62,7 +61,7 @@ def key_heads(x: Any, heads: int) -> int:
                 "heads, give key_heads"
             )
         return heads // 3
-    count = int(_concrete_scalar("key_heads", x, "iu", "an int"))
+    count = integer("key_heads", x)
     fitting = [n for n in range(1, heads // 3 + 1) if heads % n == 0]
     if count not in fitting:
         remedy = f"key_heads can be {', '.join(map(str, fitting))}" if fitting else "it needs 3 or more"
@@ -81,7 +80,7 @@ def operand_type(name: str, x: Any) -> jax.ShapeDtypeStruct:
 
 
 def operands_agree(query: Any, key: Any, value: Any) -> None:
-    _heads_agree(query, key, value, "key", "value")
+    heads_agree(query, key, value, "key", "value")
     for name, x in (("key", key), ("value", value)):
         if x.shape[:-3] != query.shape[:-3]:
             raise ValueError(
@@ -89,9 +88,15 @@ def operands_agree(query: Any, key: Any, value: Any) -> None:
             )
 
 
-def _heads_agree(query: Array, key: Array, value: Array, key_name: str, value_name: str) -> None:
+def heads_agree(query: Array, key: Array, value: Array, key_name: str, value_name: str) -> None:
     for name, x in ((key_name, key), (value_name, value)):
-        if x.dtype != query.dtype:
+        if x.dtype.name in CACHE_DTYPES:
+            if query.dtype.itemsize != 2:
+                raise TypeError(
+                    f"{name} of {x.dtype} needs a float16 or bfloat16 query, but got {query.dtype}; "
+                    "cast the query"
+                )
+        elif x.dtype != query.dtype:
             raise TypeError(f"{name} must have query's dtype, {query.dtype}, but got {x.dtype}")
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(f"{key_name} must have query's head dim, {query.shape[-1]}, but got {key.shape[-1]}")
@@ -103,55 +108,6 @@ def _heads_agree(query: Array, key: Array, value: Array, key_name: str, value_na
     if query.shape[-2] % key.shape[-2]:
         raise ValueError(
             f"query's heads must be a multiple of {key_name}'s, {key.shape[-2]}, but got {query.shape[-2]}"
-        )
-
-
-def pools(query: Array, key_pages: Any, value_pages: Any) -> tuple[Array, Array]:
-    step, most = _extension.PAGE_SIZE_STEP, _extension.MAX_LENGTH
-    for name, x in (("key_pages", key_pages), ("value_pages", value_pages)):
-        shape = getattr(x, "shape", None)
-        if shape is not None and (len(shape) != 4 or shape[0] == 0):
-            raise ValueError(
-                f"{name} must have shape [pages, page_size, heads, head_dim], with a page or more, "
-                f"but got {shape}"
-            )
-    key, value = operand("key_pages", key_pages), operand("value_pages", value_pages)
-    for name, spec in (
-        ("key_pages", spec_of(jax.typeof(key))),
-        ("value_pages", spec_of(jax.typeof(value))),
-    ):
-        if any(axes for i, axes in enumerate(spec) if i != 2):
-            raise ValueError(
-                f"{name} can be sharded over its heads, but got {spec}; for a pool on each device, use "
-                f"shard_map"
-            )
-    pages, size = key.shape[:2]
-    if jax.export.is_symbolic_dim(size) or size == 0 or size % step:
-        raise ValueError(
-            f"key_pages must have a page size that is a multiple of {step}, but got shape {key.shape}"
-        )
-    if value.shape[:2] != key.shape[:2]:
-        raise ValueError(
-            f"value_pages must have key_pages's pages and page size, {key.shape[:2]}, "
-            f"but got {value.shape[:2]}"
-        )
-    if not jax.export.is_symbolic_dim(pages) and pages * size > most:
-        raise ValueError(f"key_pages can have up to {most} rows in all, but got {pages} pages of {size}")
-    _heads_agree(query, key, value, "key_pages", "value_pages")
-    return key, value
-
-
-def paged_options(options: Mapping[str, Any]) -> None:
-    if not flag("is_causal", options.get("is_causal", True)):
-        raise ValueError("paged_attention is always causal, but got is_causal=False")
-    if layout(options.get("layout", "BTNH")).heads_first:
-        raise ValueError(
-            'paged_attention takes only layout="BTNH", as its pages are [pages, page_size, heads, head_dim]; '
-            "swap the query's axes"
-        )
-    if names := [name for name in ("key_value_seq_lengths", "query_offset") if name in options]:
-        raise TypeError(
-            f"paged_attention takes no {' or '.join(names)}: lengths says where the keys and queries end"
         )
 
 
@@ -211,6 +167,10 @@ def flag(name: str, x: Any) -> bool:
     return bool(_concrete_scalar(name, x, "biu", "a bool"))
 
 
+def integer(name: str, x: Any) -> int:
+    return int(_concrete_scalar(name, x, "iu", "an int"))
+
+
 def finite_number(name: str, x: Any) -> float:
     number = float(_concrete_scalar(name, x, "fiu", "a number"))
     if not math.isfinite(number) or abs(number) > float(np.finfo(np.float32).max):
@@ -267,6 +227,18 @@ def dropout_rate(x: Any) -> float:
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must be from 0 to 1, but got {rate}")
     return rate
+
+
+def no_cache(function: str, **given: Any) -> None:
+    """For the functions that take neither 8-bit keys and values nor their scales."""
+    for name, x in given.items():
+        is_scale = name.endswith("_scale")
+        if x is not None and (is_scale or str(getattr(x, "dtype", "")) in CACHE_DTYPES):
+            raise TypeError(
+                f"{function} takes no 8-bit keys or values and no scales for them, but got "
+                f"{name if is_scale else f'a {name} of {x.dtype}'}; widen and scale them first, or use "
+                "attention"
+            )
 
 
 def ring(axis_name: Any, **given: bool) -> None:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from jax_fmha import _extension
 from jax_fmha._attention import checks, passes
-from jax_fmha._attention.api import attention, paged_attention, qkv_attention
-from jax_fmha._attention.autodiff import cancellation
+from jax_fmha._attention.api import attention, qkv_attention
+from jax_fmha._attention.autodiff import cancellation, plain_call
 from jax_fmha._attention.autodiff.primitives import forward_p
 from jax_fmha._attention.layout import QKV
 from jax_fmha._attention.operands import Names, Shaped, primal, result_types, summing_like
 from jax_fmha._attention.options import Options
+from jax_fmha._attention.paged import paged_attention
 from jax_fmha._core.backends import is_concrete
 from jax_fmha._core.custom_call import equations, plans_of
 
@@ -121,8 +122,8 @@ def explain(
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s. With only one, it explains `qkv_attention`.
         *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
             kernels are those that also give the gradients of a bias, a traced scale and what `score_mod`
-            reads. With the keywords `page_table` and `lengths` they are those of `paged_attention`,
-            which has only a forward pass.
+            reads. With the keywords `page_table` and `lengths` they are those of `paged_attention`.
+            For that, and for 8-bit or scaled keys and values, only the forward pass is explained.
         device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
             By default, the one that the query is committed to, or else JAX's default device.
 
@@ -133,7 +134,10 @@ def explain(
     if key is None and value is None:
         arrays, options = _trace(qkv_attention, checks.operand_type("qkv", query), *args, **kwargs)
     else:
-        operands = map(checks.operand_type, QKV, (query, key, value))
+        operands = [
+            None if x is None and "page_table" in kwargs else checks.operand_type(name, x)
+            for name, x in zip(QKV, (query, key, value), strict=True)
+        ]
         arrays, options = _trace(
             paged_attention if "page_table" in kwargs else attention, *operands, *args, **kwargs
         )
@@ -150,7 +154,7 @@ def explain(
         return Explanation("xla", None, "an array is empty, so the results are constants")
     wanted = "output", "lse", *["max_score"] * bool(kwargs.get("return_max_score"))
     (forward,) = _plans(passes.forward, arrays, wanted, options, gpu)
-    backward = [] if options.page_size else _backward_plans(arrays, options, gpu)
+    backward = _backward_plans(arrays, options, gpu) if plain_call.is_plain(arrays, options) else []
     choice = forward.choice
     return Explanation(
         choice.family, choice.instruction, choice.reason, _kernels([forward]), _kernels(backward)

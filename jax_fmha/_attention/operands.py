@@ -31,6 +31,7 @@ MAX_OFFSET = _extension.MAX_LENGTH
 # The columns of the kernels' `bounds`. A back end clamps them to [0, T], to [0, S] and to +-MAX_OFFSET.
 BOUNDS = "query_lengths", "key_lengths", "query_offset"
 BIASES = "bias", "bias1", "bias2", "bias3"  # A call has the first so many.
+SCALES = {"key": "key_scale", "value": "value_scale"}
 BIAS_GRADIENTS = tuple(f"d_{name}" for name in BIASES)
 
 _ROWS = _extension.operation(runtime.ATTENTION_BACKWARD).operands
@@ -74,7 +75,10 @@ def batch_rank(arrays: Shaped) -> int:
 
 
 def labels_of(arrays: Shaped, wanted: Iterable[str]) -> dict[str, Labels]:
-    return {name: (*range(batch_rank(arrays)), *own_labels(name)) for name in (*arrays, *wanted)}
+    """The examples of a flat batch have none, for they share their rows."""
+    rank = batch_rank(arrays)
+    batch = (*range(rank - 1), None) if "query_starts" in arrays else range(rank)
+    return {name: (*batch, *own_labels(name)) for name in (*arrays, *wanted)}
 
 
 def batch_of(arrays: Shaped) -> Shape:
@@ -84,6 +88,10 @@ def batch_of(arrays: Shaped) -> Shape:
 
 def key_count(arrays: Shaped, page_size: int) -> int:
     return arrays["page_table"].shape[-1] * page_size if page_size else arrays["key"].shape[-3]
+
+
+def value_dim_of(arrays: Shaped, options: Options) -> int:
+    return options.value_dim or arrays["value"].shape[-1]
 
 
 def window_of(arrays: Named, options: Options) -> tuple[Array | int, Array | int]:
@@ -119,13 +127,17 @@ def summing_like(options: Options, gradients: Shaped) -> Options:
 
 
 def result_types(arrays: Shaped, wanted: Iterable[str], options: Options) -> dict[str, jax.ShapeDtypeStruct]:
-    """Each example has its own results, except that the gradient of a bias or of a table may be a sum."""
+    """Each example has its own results, except in a flat batch. A bias's or table's gradient may be a sum."""
     batch, query = batch_of(arrays), arrays["query"]
+    if "query_starts" in arrays:
+        batch = *batch[:-1], 1
     sums = dict(options.bias_sums) | dict.fromkeys(TABLES, options.table_sums)
 
     def type_of(name: str) -> jax.ShapeDtypeStruct:
         if AXES[name] == "TNV":
-            return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1], arrays["value"].shape[-1]), query.dtype)
+            return jax.ShapeDtypeStruct(
+                (*batch, *query.shape[-3:-1], value_dim_of(arrays, options)), query.dtype
+            )
         if AXES[name] == "TN":
             return jax.ShapeDtypeStruct((*batch, *query.shape[-3:-1]), sum_dtype(query.dtype))
         shape = [*batch, *arrays[name].shape[len(batch) :]]

@@ -27,6 +27,7 @@ class Options(BackendOptions):
     mods: Mods = dataclasses.field(default_factory=Mods)
     layout: Layout = dataclasses.field(default_factory=Layout)
     page_size: int = 0  # With the operand `page_table`, the key and the value are pools of such pages.
+    value_dim: int = 0  # Unless it is zero, both are one pool, whose first so many columns are the values.
     # For each bias by name, the batch and head axes, from the end, that its gradient is summed over.
     bias_sums: tuple[tuple[str, tuple[int, ...]], ...] = ()
     table_sums: tuple[int, ...] = ()  # Those for all the tables of `mods`.

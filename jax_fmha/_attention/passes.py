@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from jax_fmha._attention import flat
 from jax_fmha._attention.cuda import calls
 from jax_fmha._attention.layout import QKV, in_parts, with_parts_joined
 from jax_fmha._attention.lse import initial_lse
-from jax_fmha._attention.operands import BIASES, Names, primal, result_types, unshared
+from jax_fmha._attention.operands import BIASES, Names, batch_of, primal, result_types, unshared
 from jax_fmha._attention.options import Options
-from jax_fmha._attention.xla import pages, portable
+from jax_fmha._attention.xla import portable, tiles
 from jax_fmha._core.sharding import Named
 
 # Its first argument is whether to use the kernels. It may give more than is wanted, and in more bits.
@@ -24,16 +25,24 @@ def zeros(arrays: Named, wanted: Names, options: Options) -> Named:
     return {name: jnp.zeros(x.shape, x.dtype) for name, x in result_types(arrays, wanted, options).items()}
 
 
+def _takes_tiles(wanted: Names, options: Options) -> bool:
+    """Tiles would gather a batch that Auto axes shard. The derivatives, which ask for `lse_lo`, need scores
+    that are rounded as theirs are."""
+    may_take = options.auto_axes.devices == 1 and "lse_lo" not in wanted
+    return bool(options.page_size) or (options.reproducible and may_take)
+
+
 def forward(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:
-    if uses_kernels and not is_empty(arrays):
-        return calls.forward(arrays, wanted, options)
-    if options.page_size:
-        arrays, options = pages.gathered(arrays, options)
-    arrays = unshared(arrays)
     if is_empty(arrays):
-        lse = initial_lse(arrays["query"].shape[:-1], arrays)
+        lse = initial_lse((*batch_of(arrays), *arrays["query"].shape[-3:-1]), arrays)
+        if "query_starts" in arrays:
+            lse = flat.merged(lse, flat.owned_rows(arrays), -jnp.inf)
         return zeros(arrays, wanted, options) | {"lse": lse, "max_score": jnp.full_like(lse, -jnp.inf)}
-    return portable.forward(arrays, options)
+    if uses_kernels:
+        return calls.forward(arrays, wanted, options)
+    if _takes_tiles(wanted, options):
+        return tiles.forward(arrays, wanted, options)
+    return portable.forward(unshared(arrays), options)
 
 
 def tangent(uses_kernels: bool, arrays: Named, wanted: Names, options: Options) -> Named:

@@ -54,6 +54,11 @@ def _resharded(x: Array, aval: ShapedArray) -> Array:
     return jax.reshard(x, own.update(spec=aval.sharding.spec) if aval.sharding.mesh.empty else aval.sharding)
 
 
+def replicated(x: Array) -> Array:
+    aval = jax.typeof(x)
+    return jax.reshard(x, aval.sharding.update(spec=jax.P())) if any(spec_of(aval)) else x
+
+
 def like(tangent: Array, primal: Array) -> Array:
     """A tangent must have its primal's shape and sharding, though it may depend on fewer operands."""
     return _resharded(jnp.broadcast_to(tangent, primal.shape), jax.typeof(primal))

@@ -21,14 +21,13 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_fmha._attention import passes
-from jax_fmha._attention.autodiff import cancellation, row_terms
+from jax_fmha._attention.autodiff import cancellation, plain_call, row_terms
 from jax_fmha._attention.mods.program import TABLES
 from jax_fmha._attention.operands import Names, result_types, summing_like
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import explicit, ring
 from jax_fmha._attention.parallel.batching import batch
 from jax_fmha._attention.passes import Pass
-from jax_fmha._attention.xla import pages
 from jax_fmha._core.backends import register_backends
 from jax_fmha._core.sharding import Named, summed_to, varying_alike
 
@@ -103,15 +102,19 @@ def _jvp_of(function: Callable[..., Any], primals: Sequence[Array], tangents: Se
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, given: Names, wanted: Names, options: Options
 ) -> tuple[Sequence[Array], Sequence[Any]]:
-    if options.page_size:
-
-        def without_pages(*operands: Array) -> list[Array]:
-            arrays, unpaged = pages.gathered(dict(zip(given, operands, strict=True)), options)
-            return list(_bind(forward_p, arrays, wanted, unpaged).values())
-
-        return _jvp_of(without_pages, primals, tangents)
-
     arrays = dict(zip(given, primals, strict=True))
+    if not plain_call.is_plain(arrays, options):
+
+        def as_plain_call(*operands: Array) -> list[Array]:
+            found = plain_call.run(
+                lambda plain, its_options: _bind(forward_p, plain, wanted, its_options),
+                dict(zip(given, operands, strict=True)),
+                options,
+            )
+            return list(found.values())
+
+        return _jvp_of(as_plain_call, primals, tangents)
+
     # A row with one key then gives that key's value exactly, and its score's gradient cancels to zero.
     unscaled = ["unscaled_output"] if options.dropout_rate else []
     needed = dict.fromkeys((*wanted, "lse_lo", *unscaled))

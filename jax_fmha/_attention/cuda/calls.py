@@ -64,6 +64,8 @@ def _call(
         table_gradients=options.mods.gradient_code([primal(name) for name in gradients]),
         mask_mod=options.mods.code("mask"),
     )
+    attributes.pop("value_dim", None)  # Left out if zero, as in programs that were exported without it.
+    attributes |= {"value_dim": options.value_dim} if options.value_dim else {}
     return CustomCall(
         target, _operands(arrays, options), results, attributes | stored.attributes(arrays, options.layout)
     )

@@ -17,7 +17,7 @@ from jax_fmha._attention.mods.code import is_float
 from jax_fmha._attention.mods.flatten import flattened
 from jax_fmha._attention.mods.program import ARGS, TABLES, Constant, Program
 from jax_fmha._core.arguments import in_jax
-from jax_fmha._core.sharding import Named, spec_of
+from jax_fmha._core.sharding import Named, replicated
 
 _MAX_KERNEL_READS = 4  # Per table and score. Each read accumulates its gradient in registers.
 
@@ -115,8 +115,7 @@ def _replicated_table(x: Any, score_dtype: np.dtype) -> Array:
             f"the kernels have no float64, but score_mod or mask_mod reads float64{list(x.shape)}; cast it "
             f"to float32 or to integers"
         )
-    aval = jax.typeof(x)
-    return jax.reshard(x, aval.sharding.update(spec=jax.P())) if any(spec_of(aval)) else in_jax(x)
+    return replicated(in_jax(x))
 
 
 def traced(

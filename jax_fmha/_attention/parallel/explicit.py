@@ -19,6 +19,11 @@ def placement_of(avals: Mapping[str, Any], wanted: Names) -> Placement:
     labels = labels_of(avals, wanted)
     for name, aval in avals.items():
         if any(label is None and axes for label, axes in zip(labels[name], spec_of(aval), strict=False)):
+            if "query_starts" in avals:
+                raise ValueError(
+                    f"a flat batch can be sharded only over its heads, but {name} has {aval.sharding.spec} "
+                    f"for shape {aval.shape}; reshard it, or give each device its own batch with shard_map"
+                )
             raise ValueError(
                 f"{name} can be sharded over its batch dims and heads, but got {aval.sharding.spec} "
                 f"for shape {aval.shape}; reshard it, or use ring_attention for a sharded sequence"

@@ -93,6 +93,8 @@ class Grid:
         self.cell_rank = query.ndim + 1
         self.arrays, self.options = arrays, options
         self.scale = for_each_cell(arrays["scale"]) if "scale" in arrays else options.scale
+        if "key_scale" in arrays:
+            self.scale = self.scale * self.for_each_head(arrays["key_scale"])
 
     def zeros(self, like: Array | jax.ShapeDtypeStruct, dim: int | None = None) -> Array:
         return jnp.zeros(like.shape if dim is None else (*like.shape[:-1], dim), self.sum_dtype)
@@ -140,6 +142,9 @@ class Grid:
     def grouped(self, x: Array) -> Array:
         """[..., N|1, rows, columns] -> [..., K|1, N / K|1, rows, columns]."""
         return x.reshape(*x.shape[:-3], min(self.key_heads, x.shape[-3]), -1, *x.shape[-2:])
+
+    def for_each_head(self, x: Array) -> Array:
+        return self.grouped(x[..., None, None])
 
     def _windows(self, x: Array, rows: Array, columns: Array) -> tuple[list[Array], list[int], list[Any]]:
         whole = [(jnp.int32(0), extent, None) for extent in x.shape[:-2]]
@@ -229,6 +234,10 @@ class Grid:
 
         return lax.scan(step, varying_alike(carry, self.arrays), (jnp.arange(self.queries.count), blocks))
 
+    def key_blocks(self, rows: Array) -> tuple[Array | int, Array | int]:
+        """The first and the end of those that `rows` might see."""
+        return 0, self.keys.count
+
     def fold_keys(self, body: Callable[[Carry, Array, Place], Carry], carry: Carry, rows: Array) -> Carry:
         """Folds `body(carry, block, place)` over the blocks of keys of which `rows` see any."""
 
@@ -237,4 +246,4 @@ class Grid:
             place = Place(rows, columns, self.visible(rows, columns))
             return lax.cond(place.visible.any(), lambda c: body(c, block, place), lambda c: c, carry)
 
-        return lax.fori_loop(0, self.keys.count, step, varying_alike(carry, self.arrays))
+        return lax.fori_loop(*self.key_blocks(rows), step, varying_alike(carry, self.arrays))

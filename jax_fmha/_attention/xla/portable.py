@@ -19,34 +19,40 @@ from jax_fmha._core.sharding import Named
 Arrays = tuple[Array, ...]
 
 
+def attend_rows(
+    grid: Grid, rows: Array, q: Array, sink: Array, load: Callable[[Array], Arrays], value_dim: int
+) -> Arrays:
+    """The online softmax of a block of queries. `load` gives a block of keys and its values, by its number.
+    Returns the output with and without dropout's scale, the row's maximum, the log of its sum, and its
+    largest score, none of them rounded."""
+
+    def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
+        (row_max, total, output, top), (key, value) = carry, load(block)
+        scores = Scores(grid, place, q, key)
+        top = jnp.maximum(top, scores.values.max(-1, keepdims=True))
+        new_max = jnp.maximum(row_max, top)
+        weights, rescale = weights_from(scores.values, new_max), weights_from(row_max, new_max)
+        total = total * rescale + weights.sum(-1, keepdims=True)
+        return new_max, total, output * rescale + grid.sum_over_keys(scores.dropped(weights), value), top
+
+    lowest = jnp.full_like(sink, -jnp.inf)
+    start: Arrays = (sink, weights_from(sink, sink), grid.zeros(q, value_dim), lowest)
+    row_max, total, output, top = grid.fold_keys(key_block, start, rows)
+    top = jnp.where(jnp.isnan(total) & (top != jnp.inf), total, top)  # On a CPU, `max` may skip NaN.
+    total = jnp.where(total == 0, 1, total)
+    if "value_scale" in grid.arrays:
+        output *= grid.for_each_head(grid.arrays["value_scale"])
+    return output * grid.options.kept_scale / total, output / total, row_max, jnp.log(total), top
+
+
 def forward(arrays: Named, options: Options) -> Named:
     query, key, value, grid = arrays["query"], arrays["key"], arrays["value"], Grid(arrays, options)
     keys, values = grid.split_keys(key), grid.split_keys(value)
 
     def query_block(_: None, rows: Array, blocks: Arrays) -> tuple[None, Arrays]:
         q, sink = blocks
-
-        def key_block(carry: Arrays, block: Array, place: Place) -> Arrays:
-            row_max, total, output, top = carry
-            scores = Scores(grid, place, q, keys[block])
-            top = jnp.maximum(top, scores.values.max(-1, keepdims=True))
-            new_max = jnp.maximum(row_max, top)
-            weights, rescale = weights_from(scores.values, new_max), weights_from(row_max, new_max)
-            total = total * rescale + weights.sum(-1, keepdims=True)
-            return (
-                new_max,
-                total,
-                output * rescale + grid.sum_over_keys(scores.dropped(weights), values[block]),
-                top,
-            )
-
-        lowest = jnp.full_like(sink, -jnp.inf)
-        start: Arrays = (sink, weights_from(sink, sink), grid.zeros(q, value.shape[-1]), lowest)
-        row_max, total, output, top = grid.fold_keys(key_block, start, rows)
-        top = jnp.where(jnp.isnan(total) & (top != jnp.inf), total, top)  # On a CPU, `max` may skip NaN.
-        total = jnp.where(total == 0, 1, total)
-        outputs = ((output * scale / total).astype(query.dtype) for scale in (options.kept_scale, 1))
-        return None, (*outputs, row_max, jnp.log(total), top)
+        found = attend_rows(grid, rows, q, sink, lambda block: (keys[block], values[block]), value.shape[-1])
+        return None, (*(x.astype(query.dtype) for x in found[:2]), *found[2:])
 
     blocks = tuple(map(grid.split_queries, (query, initial_lse(query.shape[:-1], arrays)[..., None])))
     output, unscaled, row_max, log_total, top = map(

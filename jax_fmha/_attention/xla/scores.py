@@ -66,7 +66,7 @@ class Scores:
     def biased(self, x: Array, arrays: Named) -> Array:
         """Adds ALiBi and the biases. It is linear, so it serves their tangents too."""
         if "slopes" in arrays:
-            x += self.grid.grouped(arrays["slopes"][..., None, None]) * self.alibi()
+            x += self.grid.for_each_head(arrays["slopes"]) * self.alibi()
         if biases := biases_in(arrays):
             x += self.grid.sum_of_cells(biases, self.place.rows, self.place.columns)
         return x
