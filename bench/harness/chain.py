@@ -31,7 +31,8 @@ _LAUNCH_SECONDS = 2e-6
 _IN_ORDER = {"xla_gpu_command_buffer_scheduling_mode": "SERIALIZE"}
 
 Operand = Any  # A weight or a cache, in a contender's own encoding.
-Link = Callable[[Array, Operand], Array]
+Arrays = Any  # An activation or a result: one array, or a tree of them.
+Link = Callable[[Arrays, Operand], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +47,16 @@ class Plan:
 
 
 def plan_chain(
-    read_bytes: float, moved_bytes: float, flops: float = 0, overhead: float = _LAUNCH_SECONDS
+    read_bytes: float,
+    moved_bytes: float,
+    flops: float = 0,
+    overhead: float = _LAUNCH_SECONDS,
+    fewest_operands: int = _FEWEST_CALLS,
 ) -> Plan:
     """From what one call reads of its operand, its memory traffic, its arithmetic, and its other seconds."""
     seconds = overhead + max(moved_bytes / _BYTES_A_SECOND, flops / _FLOPS_A_SECOND)
-    operands = math.ceil(max(_FEWEST_CALLS, L2_OVERFLOWS * L2_BYTES / read_bytes))
-    length = operands * math.ceil(_LAP_SECONDS / (operands * seconds))
+    operands = math.ceil(max(fewest_operands, L2_OVERFLOWS * L2_BYTES / read_bytes))
+    length = operands * math.ceil(max(_FEWEST_CALLS / operands, _LAP_SECONDS / (operands * seconds)))
     return Plan(operands, length, laps=math.ceil(_DISPATCH_SECONDS / (length * seconds)))
 
 
@@ -62,7 +67,7 @@ class Chain(Protocol):
     @property
     def temporary_bytes(self) -> int | None: ...
 
-    def bind(self, xs: Sequence[Array], operands: Sequence[Operand]) -> Runner:
+    def bind(self, xs: Sequence[Arrays], operands: Sequence[Operand]) -> Runner:
         """The operands must outlive the runner."""
 
 
@@ -71,11 +76,11 @@ def unwritten(like: jax.ShapeDtypeStruct) -> Array:
 
 
 def run_laps(
-    link: Link, laps: int, xs: list[Array], operands: list[Operand], results: list[Array]
-) -> list[Array]:
+    link: Link, laps: int, xs: list[Arrays], operands: list[Operand], results: list[Arrays]
+) -> list[Arrays]:
     """`results` is only donated. A barrier launches nothing, but XLA moves and merges nothing across it."""
 
-    def lap(index: Array, results: list[Array]) -> list[Array]:
+    def lap(index: Array, results: list[Arrays]) -> list[Arrays]:
         # The first call depends on the lap's index, so XLA cannot hoist any call out of the loop.
         done = [index]
         for _, (x, operand) in zip(results, itertools.cycle(zip(xs, operands, strict=True))):
@@ -92,7 +97,7 @@ class JaxChain:
     def __init__(
         self,
         link: Link,
-        x_type: jax.ShapeDtypeStruct,
+        x_type: Arrays,
         operand_type: Operand,
         plan: Plan,
         options: Mapping[str, Any],
@@ -105,11 +110,11 @@ class JaxChain:
         self.compiled = jitted.lower(link, plan.laps, *types).compile({**options, **_IN_ORDER})
         self.temporary_bytes = temporary_bytes(self.compiled)
 
-    def bind(self, xs: Sequence[Array], operands: Sequence[Operand]) -> Runner:
+    def bind(self, xs: Sequence[Arrays], operands: Sequence[Operand]) -> Runner:
         inputs = list(xs), list(operands)
-        results = [unwritten(self._result) for _ in range(self.plan.length)]
+        results = [jax.tree.map(unwritten, self._result) for _ in range(self.plan.length)]
 
-        def call() -> list[Array]:
+        def call() -> list[Arrays]:
             nonlocal results
             results = self.compiled(*inputs, results)
             return results

@@ -16,6 +16,7 @@ SUITES = {
     "functions": ("functions", "score_mod and mask_mod, against the built-in options and flex_attention"),
     "reproducible": ("throughput", "what reproducible=True adds to the time of training"),
     "decode": ("decode", "speed of attention over a KV cache: contiguous, paged and partly filled"),
+    "serving": ("serving", "time of a server's steps: mixed batches, 8-bit pools, MLA and top-k keys"),
     "quantized": ("quantized", "speed of matmuls with quantized weights, against 16-bit ones"),
     "imported": ("imported", "time of matmuls with the weights of checkpoints, against nf4 and int8"),
     "dispatch": ("dispatch", "time of chains of small calls that Python dispatches once a step"),

@@ -20,9 +20,8 @@ from bench.harness.report import GB_A_SECOND, Line, table, times, title, versus
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite
 from bench.suites.attention.reference import TOLERANCE
+from bench.suites.kv_cache import DTYPE, PAGE_SIZE, attend_contiguous, dense_output, shuffled_table
 
-DTYPE = "bfloat16"
-PAGE_SIZE = 16
 DISPATCHES = 16  # Of about 10 ms.
 PAGED, EIGHTH = f"{OURS} paged", f"{OURS} 1/8 full"
 
@@ -64,25 +63,19 @@ _CASES = [
 ]
 
 
-def _page_table(batch: int, pages: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(batch, -1)
-
-
 @jax.jit
 def _in_shuffled_pages(cache: Cache) -> Cache:
     key, value = (x.reshape(-1, PAGE_SIZE, *x.shape[2:]) for x in cache)
-    order = np.argsort(_page_table(len(cache.key), len(key)), axis=None)
+    order = np.argsort(shuffled_table(len(cache.key), len(key)), axis=None)
     return Cache(key[order], value[order])
 
 
 def _ours(query: Array, cache: Cache, lengths: Array) -> Array:
-    return jax_fmha.attention(
-        query, *cache, is_causal=True, query_offset=lengths - query.shape[1], key_value_seq_lengths=lengths
-    )
+    return attend_contiguous(query, *cache, lengths)
 
 
 def _ours_paged(query: Array, pages: Cache, lengths: Array) -> Array:
-    return jax_fmha.paged_attention(query, *pages, _page_table(len(query), len(pages.key)), lengths)
+    return jax_fmha.paged_attention(query, *pages, shuffled_table(len(query), len(pages.key)), lengths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,17 +111,8 @@ PEERS = {"cudnn": _jax_peer("cudnn"), "xla": _jax_peer("xla")}
 
 @functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
 def _error(result: Array, query: Array, cache: Cache, filled: int, causal: bool) -> Array:
-    """Against dense float32 attention, which shares no code with any contender."""
-    batch, queries, _, head_dim = query.shape
-    grouped = query.reshape(batch, queries, cache.key.shape[2], -1, head_dim)
-    grouped, key, value = (x.astype(jnp.float32) for x in (grouped, cache.key, cache.value))
-    scores = jnp.einsum("btkgh,bskh->btkgs", grouped, key, precision="highest") * head_dim**-0.5
-    ends = filled - causal * jnp.arange(queries)[None, ::-1]
-    visible = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 4) < ends[..., None, None, None]
-    expected = jnp.einsum(
-        "btkgs,bskh->btkgh", jax.nn.softmax(scores, where=visible), value, precision="highest"
-    )
-    return relative_error(result, expected.reshape(result.shape))
+    ends = filled - causal * jnp.arange(query.shape[1])[::-1]
+    return relative_error(result, dense_output(query, *cache, ends))
 
 
 def _compile(case: DecodeCase, contender: Contender) -> JaxChain:

@@ -1,0 +1,1 @@
+"""The cases, contenders and race of the `serving` suite."""
