@@ -1,11 +1,14 @@
 """Each recipe of docs/guide/recipes.md gives what its dense definition does.
 
-tests/bench/test_functions.py checks that the module tested here holds the page's functions.
+tests/bench/test_functions.py checks that the module tested here holds the page's functions. The recipes for
+decoding are taken from the page itself.
 """
 
+import ast
 import decimal
 import functools
 import itertools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,8 @@ import pytest
 import jax_fmha
 from bench.suites.attention import recipes
 from tests.support.attention.dense import dense_attention
+from tests.support.pages import Page
+from tests.support.paths import ROOT
 
 BATCH, HEIGHT, WIDTH, HEADS, HEAD_DIM = 2, 13, 21, 2, 16
 LENGTH = HEIGHT * WIDTH
@@ -153,3 +158,80 @@ def test_mask_keeps_the_cells_of_its_definition(name):
 def test_masked_attention(name, implementation):
     options, mask = MASKS[name]()
     assert_accurate(both_passes(lambda: options, implementation), functools.partial(dense, mask=mask))
+
+
+@pytest.fixture(scope="module")
+def shown():
+    """The page's functions, without running its examples."""
+    blocks = Page(ROOT / "docs/guide/recipes.md").blocks
+    module, names = ast.parse("".join(x.text for x in blocks if x.language == "python")), {}
+    module.body = [x for x in module.body if isinstance(x, ast.Import | ast.ImportFrom | ast.FunctionDef)]
+    exec(compile(module, "recipes.md", "exec"), names)
+    return SimpleNamespace(**names)
+
+
+PAGE_SIZE, CACHED = 16, 160
+PAGE_TABLE = np.random.default_rng(6).permutation(BATCH * CACHED // PAGE_SIZE).reshape(BATCH, -1)
+CACHE = [x[:, :CACHED] for x in INPUTS[1:3]]
+PARENTS, COMMITTED = [-1, 0, 0, 1, 1, 2, 5, -1, 7], np.array([3, 124])
+NODES = len(PARENTS)
+
+
+def in_pages(cache, lengths):
+    """With NaN past the lengths."""
+    cache = np.where((np.arange(CACHED) < lengths[:, None])[..., None, None], cache, np.nan)
+    return cache.reshape(-1, PAGE_SIZE, HEADS, HEAD_DIM)[np.argsort(PAGE_TABLE, axis=None)]
+
+
+def over_cache(query, mask):
+    """The definition, for a mask of [B, T, S]."""
+    cotangents = np.zeros_like(query), np.zeros(query.shape[:-1], np.float32)
+    return functools.partial(dense_attention, query, *CACHE, *cotangents, mask=mask[:, None])
+
+
+def path_to(node):
+    return [] if node < 0 else [*path_to(PARENTS[node]), node]
+
+
+@pytest.mark.parametrize("flat", [False, True], ids=["batched", "flat"])
+@pytest.mark.slow_except("xla-batched")
+def test_node_of_a_draft_tree_sees_the_cache_and_its_own_path(flat, implementation, shown):
+    query, mask = INPUTS[0][:, :NODES], np.zeros((BATCH, NODES, CACHED), bool)
+    for b, node in np.ndindex(BATCH, NODES):
+        mask[b, node, [*range(COMMITTED[b]), *(COMMITTED[b] + path_to(node))]] = True
+    counts = np.array([4 if flat else NODES, NODES])
+    real, lengths = np.arange(NODES) < counts[:, None], COMMITTED + counts
+
+    @jax.jit
+    def verify(query, pools, committed):
+        options = {"mask_mod": shown.draft_tree(PARENTS, committed), "implementation": implementation}
+        options |= {"query_starts": np.cumsum([0, *counts])} if flat else {}
+        return jax_fmha.paged_attention(query, *pools, PAGE_TABLE, lengths, **options)
+
+    output = verify(query[real] if flat else query, [in_pages(x, lengths) for x in CACHE], COMMITTED)
+    assert_accurate(
+        {"output": output.reshape(-1, HEADS, HEAD_DIM)},
+        lambda dtype: {"output": over_cache(query, mask)(dtype=dtype)["output"][real]},
+    )
+
+
+def test_kept_path_follows_the_committed_keys(shown):
+    key, paths = CACHE[0], [path_to(6), path_to(8)]
+    drafted = np.stack([own[first : first + NODES] for own, first in zip(key, COMMITTED, strict=True)])
+    padded = np.array([np.pad(path, (0, 4 - len(path))) for path in paths])
+    pages = jax.jit(shown.keep_path)(in_pages(key, COMMITTED + NODES), drafted, padded, PAGE_TABLE, COMMITTED)
+    kept = np.asarray(pages)[PAGE_TABLE].reshape(key.shape)
+    for b, (first, path) in enumerate(zip(COMMITTED, paths, strict=True)):
+        np.testing.assert_array_equal(kept[b, : first + len(path)], key[b, [*range(first), *(first + path)]])
+
+
+def test_query_sees_only_its_top_keys(implementation, shown):
+    lengths, queries, k = np.array([22, 150]), 5, 20  # The first queries have fewer than k keys.
+    query, positions = INPUTS[0][:, :queries], lengths[:, None] + np.arange(-queries, 0)
+    causal = np.arange(CACHED) <= positions[..., None]
+    relevance = np.where(causal, draw(7, BATCH, queries, CACHED), -np.inf)
+    attend = jax.jit(functools.partial(shown.attend_to_chosen, implementation=implementation))
+    pools, chosen = [in_pages(x, lengths) for x in CACHE], jax.lax.top_k(relevance, k)[1]
+    output = attend(query, *pools, PAGE_TABLE, chosen, np.minimum(positions + 1, k))
+    mask = causal & (relevance >= np.sort(relevance)[..., -k, None])
+    assert_accurate({"output": output}, over_cache(query, mask))
