@@ -38,8 +38,9 @@ template <>
 struct ElementOf<DType::kFloat64> : ElementTypes<double, double> {};
 template <>
 struct ElementOf<DType::kInt8> : ElementTypes<signed char, int> {};
+enum class E4m3 : unsigned char {};
 template <>
-struct ElementOf<DType::kFloat8E4M3> : ElementTypes<unsigned char> {};
+struct ElementOf<DType::kFloat8E4M3> : ElementTypes<E4m3> {};
 template <>
 struct ElementOf<DType::kInt32> : ElementTypes<int, int> {};
 template <DType kType>

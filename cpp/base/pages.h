@@ -5,9 +5,6 @@
 
 namespace fmha {
 
-// Page sizes are multiples of this, so no copy of 16 rows spans two pages.
-constexpr int kPageSizeStep = 16;
-
 struct PageTable {
   const int* pages;  // [batch, entry]
   int entries, pool_pages;

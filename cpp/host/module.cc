@@ -52,7 +52,6 @@ void bind_planner(nb::module_& m) {
   m.attr("UNLIMITED_WINDOW") = Band::kUnlimited;
   m.attr("MAX_LENGTH") = kMaxLength;
   m.attr("ALWAYS_SHORT") = kAlwaysShort;
-  m.attr("PAGE_SIZE_STEP") = kPageSizeStep;
   m.attr("MOST_REORDERED_INPUTS") = ReorderConfig::kMostColumns;
   m.def("forcible_names", &forcible_names);
   m.def("described_devices", &described_devices, nb::rv_policy::copy);

@@ -178,7 +178,7 @@ TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragg
   const i64 strides[] = {
       ragged ? vector_bytes : extents.head_stride * vector_bytes, row_bytes,
       ragged ? MapRows::ragged_batch_stride(row_bytes) : extents.batch_stride * vector_bytes};
-  const int box_sizes[] = {box.columns, 1, box.rows, 1}, steps[] = {1, 1, 1, 1};
+  const int box_sizes[] = {box.columns, box.heads, box.rows, 1}, steps[] = {1, 1, 1, 1};
   const int unsigned_type = box.value_bytes / 2;  // CUtensorMapDataType: UINT8 = 0, UINT16 = 1, UINT32 = 2.
   const int swizzle = !box.swizzled ? kSwizzleNone : box.row_bytes() == 64 ? kSwizzle64B : kSwizzle128B;
   TensorMap map;

@@ -44,7 +44,7 @@ struct ArrayShape {
   Extents extents = Extents::dense(rows, heads);
 };
 
-// A TMA descriptor (CUtensorMap) for such an array, with a box of one head. MapRows explains "ragged".
+// A TMA descriptor (CUtensorMap) for such an array. MapRows explains "ragged".
 TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragged = false);
 
 }  // namespace fmha::runtime

@@ -43,14 +43,16 @@ class ChunkedGemm {
   }
 
   // The first chunk must be loading already. `load_next(stage)` starts the load that follows the last chunk.
+  // A warp that `only_copies` leaves `acc` as it is.
   template <class Pipeline, class StreamedRows, class LoadNext>
   FMHA_DEVICE void add_all_chunks(Acc& acc, int warp, Pipeline& pipeline, StreamedRows streamed,
-                                  LoadNext load_next) const {
+                                  LoadNext load_next, bool only_copies = false) const {
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       char* stage = pipeline.advance(
-          [&](char* next) { chunk + 1 < kChunks ? load(next, streamed, chunk + 1) : load_next(next); });
-      if (!is_copy_warp<kTiling>(warp)) add(acc, warp, stage, chunk);
+          [&](char* next) { chunk + 1 < kChunks ? load(next, streamed, chunk + 1) : load_next(next); },
+          [](char* landed) { StreamedTile{landed}.template widen<kThreads, kChunk, StreamedRows>(); });
+      if (!only_copies) add(acc, warp, stage, chunk);
     }
   }
 

@@ -45,6 +45,13 @@ class GlobalRows {
   int count_;  // Up to the array's end.
 };
 
+// A warp prefetches `count` values, from `first` on, of a row of `size`.
+template <class T>
+FMHA_DEVICE void prefetch_run(const T* row, int size, int first, int count) {
+  const int own = ptx::lane() * 8;
+  if (own < count) ptx::prefetch(row + least(first + own, size - 1));
+}
+
 // One batch's rows of one head in a paged KV cache. Rows outside `wanted` count as absent.
 template <class T, int kRowDim, int kPageSize>
 struct PagedRows {
@@ -60,13 +67,12 @@ struct PagedRows {
   FMHA_DEVICE bool has(int row) const { return wanted.contains(first + row); }
   FMHA_DEVICE T* at(int row) const { return pool.at(table.row_in_pool(first + row, kPageSize)); }
   FMHA_DEVICE i64 stride() const { return pool.stride(); }
-};
 
-// A warp prefetches `count` values, from `first` on, of a row of `size`.
-template <class T>
-FMHA_DEVICE void prefetch_run(const T* row, int size, int first, int count) {
-  const int own = ptx::lane() * 8;
-  if (own < count) ptx::prefetch(row + least(first + own, size - 1));
-}
+  // A warp prefetches the page numbers of so many rows, which may start before the first.
+  FMHA_DEVICE void prefetch_pages(int rows) const {
+    prefetch_run(table.pages, table.entries, floor_div(greatest(first, 0), kPageSize),
+                 ceil_div(rows, kPageSize));
+  }
+};
 
 }  // namespace fmha

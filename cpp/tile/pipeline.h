@@ -11,9 +11,10 @@ template <int kStages>
 struct PipelineBarriers {
   ptx::Mbarrier full[kStages], empty[kStages];
 
-  FMHA_DEVICE void init(int consumer_warps) {
+  FMHA_DEVICE void init(int consumer_warps, int producer_threads = 1) {
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) full[stage].init(1), empty[stage].init(consumer_warps);
+    for (int stage = 0; stage < kStages; ++stage)
+      full[stage].init(producer_threads), empty[stage].init(consumer_warps);
   }
 };
 
@@ -44,10 +45,20 @@ class Pipeline {
   FMHA_DEVICE u32 phase() const { return state_.phase(); }
   FMHA_DEVICE Stage& current() const { return stages_[state_.stage()]; }
 
+  // Producer: waits for an empty stage. If several threads fill it, each then calls one of the commits.
+  FMHA_DEVICE Stage& acquire() {
+    barriers_.empty[state_.stage()].wait(state_.phase() ^ 1);
+    return current();
+  }
+  FMHA_DEVICE void commit() { barriers_.full[state_.stage()].arrive(), state_.advance(); }
+  FMHA_DEVICE void commit_after_copies() {
+    barriers_.full[state_.stage()].arrive_after_copies(), state_.advance();
+  }
+
   // Producer: waits for an empty stage and calls `write(stage, full)` in one lane, which must arrive once.
   template <class Write>
   FMHA_DEVICE void fill(Write write) {
-    barriers_.empty[state_.stage()].wait(state_.phase() ^ 1);
+    acquire();
     if (ptx::elect_one()) write(current(), barriers_.full[state_.stage()]);
     state_.advance();
   }

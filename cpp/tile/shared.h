@@ -44,7 +44,7 @@ struct SharedView {
 // Columns are padded with zeros to a multiple of 16, the K of a wgmma.
 template <DType kType, int kRows, int kDataColumns>
 struct alignas(swizzle::kPeriodBytes) SharedTile {
-  static constexpr int kColumns = round_up(kDataColumns, 16);
+  static constexpr int kHeight = kRows, kColumns = round_up(kDataColumns, 16);
   static constexpr int kBytes = swizzle::tile_bytes(kRows, kColumns);
   char bytes[kBytes];
 

@@ -1,4 +1,4 @@
-// Tiles in shared memory that a block's own threads fill, and their pipeline. The warp family uses them.
+// Tiles in shared memory that a block's own threads fill, and their pipeline.
 #pragma once
 
 #include "base/operand.h"
@@ -6,6 +6,7 @@
 #include "ptx/memory.h"
 #include "ptx/target.h"
 #include "tile/global.h"
+#include "tile/widen.h"
 
 namespace fmha {
 
@@ -58,32 +59,100 @@ struct StagedTile {
   }
 
   // All kThreads threads start to copy kColumns columns from `first_column` on. What lies outside the array
-  // arrives as zeros.
+  // arrives as zeros. An array of 8-bit values for a 16-bit tile also needs `widen`.
   template <int kThreads, int kColumns, class Rows>
   FMHA_DEVICE void load(Rows rows, int first_column) const {
-    // Adjacent threads share a cache line of one row.
-    constexpr int kDim = Rows::kDim, kRunBytes = access_bytes(kDim * kValueBytes);
-    constexpr int kLineThreads = least((kColumns * kValueBytes <= 64 ? 64 : 128) / kRunBytes, kThreads);
-    constexpr int kLineColumns = kLineThreads * kRunBytes / kValueBytes,
-                  kRowsAtOnce = kThreads / kLineThreads;
-    const int own_row = floor_div(ptx::thread_index(), kLineThreads);
-    const int own_column = (ptx::thread_index() & (kLineThreads - 1)) * (kRunBytes / kValueBytes);
+    using Share = CopyShare<kThreads, kColumns, Rows>;
+    constexpr int kDim = Rows::kDim, kRun = least(Rows::kRun, kRows & -kRows);
+    const int own_row = Share::row(), own_column = Share::column();
     const auto source_of = [&](int row) { return rows.at(row + own_row) + first_column + own_column; };
-    const Element<kType>* source = source_of(0);
+    const typename Rows::Value* source = source_of(0);
     // Narrow copies are many, and unrolling them all would only slow the compiler.
-#pragma unroll(kRunBytes == 16 ? kRows : 2)
-    for (int row = 0; row < kRows; row += kRowsAtOnce, source += kRowsAtOnce * rows.stride()) {
-      if (kRows % kRowsAtOnce != 0 && row + own_row >= kRows) break;
-      if (Rows::kRun < kRows && row > 0 && row % Rows::kRun == 0) source = source_of(row);
+#pragma unroll(Share::kCopyBytes == 16 ? kRows : 2)
+    for (int row = 0; row < kRows; row += Share::kRowsAtOnce, source += Share::kRowsAtOnce * rows.stride()) {
+      if (kRows % Share::kRowsAtOnce != 0 && row + own_row >= kRows) break;
+      if (kRun < kRows && row > 0 && row % kRun == 0) source = source_of(row);
 #pragma unroll
-      for (int column = 0; column < kColumns; column += kLineColumns) {
-        if (column + kLineColumns > kColumns && column + own_column >= kColumns) break;
-        const bool inside = rows.from(row).has(own_row) &&
-                            (kDim % kColumns == 0 || first_column + column + own_column < kDim);
-        copy_async<kRunBytes>(from(row & ~7, column).cell(own_row + (row & 7), own_column), source + column,
-                              inside);
+      for (int column = 0; column < kColumns; column += Share::kLineColumns) {
+        if (column + Share::kLineColumns > kColumns && column + own_column >= kColumns) break;
+#pragma unroll(Share::kCopyBytes == 1 ? 1 : 8)
+        for (int byte = 0; byte < Share::kOwnBytes; byte += Share::kCopyBytes) {
+          const bool inside = rows.from(row).has(own_row) &&
+                              (kDim % kColumns == 0 || first_column + column + own_column + byte < kDim);
+          copy_async<Share::kCopyBytes>(copied_to<Share>(row, column) + byte, source + column + byte, inside);
+        }
       }
     }
+  }
+
+  // Once a thread's own copies have landed, this widens them in place. It needs no barrier before it, since
+  // the bytes that a warp overwrites are those that it copied.
+  template <int kThreads, int kColumns, class Rows>
+  FMHA_DEVICE void widen() const {
+    using Share = CopyShare<kThreads, kColumns, Rows>;
+    if constexpr (Share::kWidens) {
+      constexpr int kLines = ceil_div(kColumns, Share::kLineColumns),
+                    kRuns = ceil_div(kRows, Share::kRowsAtOnce) * kLines, kAtOnce = least(kRuns, 2);
+      const int own_row = Share::row(), own_column = Share::column();
+      // A line's second slab has the banks of its first, so those threads store their halves in reverse.
+      const bool reverses = own_column >= kSlabColumns;
+      const auto row_of = [](int run) { return run / kLines * Share::kRowsAtOnce; };
+      const auto column_of = [](int run) { return run % kLines * Share::kLineColumns; };
+      const auto exists = [&](int run) {
+        return run < kRuns && (kRows % Share::kRowsAtOnce == 0 || row_of(run) + own_row < kRows) &&
+               (column_of(run) + Share::kLineColumns <= kColumns || column_of(run) + own_column < kColumns);
+      };
+#pragma unroll
+      for (int first = 0; first < kRuns; first += kAtOnce) {
+        Vector<u32, 4> runs[kAtOnce] = {};
+#pragma unroll
+        for (int run = first; run < first + kAtOnce; ++run) {
+          if (exists(run))
+            runs[run - first] =
+                *reinterpret_cast<Vector<u32, 4>*>(copied_to<Share>(row_of(run), column_of(run)));
+        }
+        ptx::sync_warp();
+#pragma unroll
+        for (int i = 0; i < 2 * kAtOnce; ++i) {
+          const int run = first + i / 2, row = row_of(run);
+          const bool upper = i % 2 != reverses;
+          const u32* words = runs[i / 2].x;
+          char* to = from(row & ~7, column_of(run))
+                         .cell(own_row + (row & 7), own_column % kSlabColumns + 8 * upper) +
+                     reverses * kRows * swizzle::kRowBytes;
+          if (exists(run)) {
+            *reinterpret_cast<Vector<u32, 4>*>(to) = widened<kType, typename Rows::Value>(
+                upper ? words[2] : words[0], upper ? words[3] : words[1]);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  // A thread's share of a copy. Adjacent threads share a cache line of one row.
+  template <int kThreads, int kColumns, class Rows>
+  struct CopyShare {
+    static constexpr int kStoredBytes = sizeof(typename Rows::Value);
+    static constexpr bool kWidens = kStoredBytes < kValueBytes;
+    static constexpr int kCopyBytes = access_bytes(Rows::kDim * kStoredBytes),
+                         kOwnBytes = kWidens ? 16 : kCopyBytes;
+    static constexpr int kLineThreads =
+        least((kColumns * kStoredBytes <= 64 ? 64 : 128) / kOwnBytes, kThreads);
+    static constexpr int kLineColumns = kLineThreads * kOwnBytes / kStoredBytes,
+                         kRowsAtOnce = kThreads / kLineThreads;
+
+    static FMHA_DEVICE int row() { return floor_div(ptx::thread_index(), kLineThreads); }
+    static FMHA_DEVICE int column() {
+      return (ptx::thread_index() & (kLineThreads - 1)) * (kOwnBytes / kStoredBytes);
+    }
+  };
+
+  // Where this thread copies to, for the lines with that corner. A line of 8-bit values stays in one piece,
+  // in the first of the two slabs that it will fill.
+  template <class Share>
+  FMHA_DEVICE char* copied_to(int row, int column) const {
+    return from(row & ~7, column).cell(Share::row() + (row & 7), Share::column() >> Share::kWidens);
   }
 };
 
@@ -133,10 +202,12 @@ class CpAsyncPipeline {
     }
   }
 
-  // Waits for the next stage, calls `fill(stage)` on the one that was in use, and returns the next.
-  template <class Fill>
-  FMHA_DEVICE char* advance(Fill fill) {
+  // Waits for the next stage, calls `fill(stage)` on the one that was in use, and returns the next. Each
+  // thread may first work on its own copies, in `landed(stage)`.
+  template <class Fill, class... Landed>
+  FMHA_DEVICE char* advance(Fill fill, Landed... landed) {
     wait_for_all_but<kCount - 2>();
+    (landed(filling()), ...);
     ptx::sync_block();
     char* ready = filling();
     if constexpr (kCount == 2) {

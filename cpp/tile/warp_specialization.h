@@ -11,7 +11,8 @@ namespace fmha {
 // Runs `init()` in one thread, then `produce()` in one warp and `consume(warp)` in all the consumers' warps,
 // which are numbered from zero. The producer is a whole warp so that its state can live in uniform registers:
 // it has very few others. The other warps of its warpgroup, which have as few, can run `help(index)`.
-template <int kConsumers, class Init, class Produce, class Consume, class... Help>
+template <int kConsumers, int kProducerRegisters = sm90::producer_registers(kConsumers), class Init,
+          class Produce, class Consume, class... Help>
 FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consume, Help... help) {
   const int warp = ptx::warp_index();
   if (ptx::thread_index() == 0) {
@@ -20,14 +21,14 @@ FMHA_DEVICE void run_warp_specialized(Init init, Produce produce, Consume consum
   }
   ptx::sync_block();
   if (warp < kWarpgroupWarps) {
-    ptx::warpgroup_reg_dealloc<sm90::producer_registers(kConsumers)>();
+    ptx::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == 0) {
       produce();
     } else {
       (help(warp - 1), ...);
     }
   } else {
-    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers, sm90::producer_registers(kConsumers))>();
+    ptx::warpgroup_reg_alloc<sm90::consumer_registers(kConsumers, kProducerRegisters)>();
     consume(warp - kWarpgroupWarps);
   }
 }

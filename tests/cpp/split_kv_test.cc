@@ -17,7 +17,7 @@ void check_split(const SplitKv& split_kv, const std::vector<int>& blocks) {
     const int splits = split_kv.splits_of(own, all);
     int covered = 0;
     for (int index = 0; index < splits; ++index) {
-      const Span share = KvSplit{0, index, {partials, partials + splits}}.blocks_among({7, 7 + own});
+      const Span share = blocks_of_split({7, 7 + own}, index, splits);
       CHECK(share.begin == 7 + covered && !share.empty());
       CHECK(share.size() <= 2 * greatest(ceil_div(all, split_kv.partials), split_kv.fewest_blocks));
       covered += share.size();
@@ -33,7 +33,7 @@ int main() {
   for (int trial = 0; trial < 3000; ++trial) {
     std::vector<int> blocks(1 + random() % 40);
     for (int& count : blocks) count = 1 + random() % (1 << random() % (trial % 2 ? 6 : 25));
-    check_split({int(2 + random() % 200), int(1 + random() % 4), nullptr, nullptr, nullptr}, blocks);
+    check_split({int(2 + random() % 200), int(1 + random() % 4), nullptr}, blocks);
   }
   report();
 }

@@ -18,10 +18,13 @@ MAY_INCLUDE = {
     "attention/params": {"base"},
     "attention/mods": TILE,
     "attention/softmax": {*TILE, "attention/params", "attention/mods"},
-    "attention/tangent": {*TILE, "attention/params", "attention/softmax"},
+    **dict.fromkeys(
+        ("attention/forward", "attention/tangent"),
+        frozenset({*TILE, "attention/params", "attention/softmax"}),
+    ),
     **dict.fromkeys(
         ("attention/sm90", "attention/warp", "attention/auxiliary"),
-        frozenset({*TILE, "attention/params", "attention/softmax", "attention/tangent"}),
+        frozenset({*TILE, "attention/params", "attention/softmax", "attention/forward", "attention/tangent"}),
     ),
     "gemm/params": {"base"},
     **dict.fromkeys(("gemm/auxiliary", "gemm/codecs", "gemm/scheduler"), frozenset({*TILE, "gemm/params"})),

@@ -1,6 +1,7 @@
 // The split-KV reduction (combine) kernel: merges the partial results in a fixed order, and stores O and LSE.
 #pragma once
 
+#include "attention/params/split_kv_reduce.h"
 #include "attention/softmax/lse.h"
 
 namespace fmha {
@@ -9,7 +10,7 @@ template <SplitKvReduceConfig kConfig>
 class SplitKvReduce {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Features kFeatures = kConfig.features;
-  static constexpr int kRun = SplitKv::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
+  static constexpr int kRun = Partials::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
   static constexpr int kSplitsAtOnce = 8;  // Their loads are in flight together.
   using Row = SoftmaxRow<kFeatures>;
   using Run = Vector<float, kRun>;
@@ -46,28 +47,42 @@ class SplitKvReduce {
 
   static FMHA_DEVICE void run(const Params& params) {
     const Extras& extras = params.extras;
-    const u32 lanes = params.column_lanes, row_warps = ceil_div(kRuns, lanes);
-    const u32 warp = ptx::block_index() * SplitKvReduceConfig::kWarps + ptx::warp_index(),
-              index = warp / row_warps;
-    const int head = index % extras.heads, query = index / extras.heads % extras.queries,
-              batch = index / extras.heads / extras.queries;
-    if (batch >= params.batches) return;
-    const int length = kFeatures.bounds ? load_operand(extras.bounds + batch).queries : extras.queries;
-    ptx::wait_for_previous_kernel();
-    const Span partials = params.split_kv.partials_used[batch];
-    if (partials.size() == 1) return;
+    const u32 row_warps = ceil_div(kRuns, params.column_lanes), query_warps = extras.heads * row_warps;
+    u32 warp = ptx::block_index() * SplitKvReduceConfig::kWarps + ptx::warp_index();
+    if constexpr (kFeatures.listed) {
+      ptx::wait_for_previous_kernel();
+      const u32 end = params.list.counts->split_queries * query_warps;
+      for (; warp < end; warp += ptx::block_count() * SplitKvReduceConfig::kWarps)
+        reduce(params, params.list.split_queries[warp / query_warps], warp / row_warps % extras.heads,
+               warp % row_warps);
+    } else {
+      const int head = warp / row_warps % extras.heads, query = warp / query_warps % extras.queries,
+                batch = warp / query_warps / extras.queries;
+      if (batch >= params.batches) return;
+      ptx::wait_for_previous_kernel();
+      const Span used = params.partials_used[batch];
+      if (used.size() == 1) return;
+      reduce(params, {batch, query, used.begin * extras.queries + query, used.size(), extras.queries}, head,
+             warp % row_warps);
+    }
+  }
 
-    const int run = warp % row_warps * lanes + ptx::lane() % lanes, first_split = ptx::lane() / lanes;
-    const Run* outputs = reinterpret_cast<const Run*>(params.split_kv.outputs) + least(run, kRuns - 1);
+ private:
+  static FMHA_DEVICE void reduce(const Params& params, SplitQuery own, int head, int row_warp) {
+    const Extras& extras = params.extras;
+    const int length = kFeatures.bounds ? load_operand(extras.bounds + own.batch).queries : extras.queries;
+    const u32 lanes = params.column_lanes;
+    const int run = row_warp * lanes + ptx::lane() % lanes, first_split = ptx::lane() / lanes;
+    const Run* outputs = reinterpret_cast<const Run*>(params.partials.outputs) + least(run, kRuns - 1);
     const int step = kWarpSize / lanes;
     Partial merged;
-    for (int first = partials.begin + first_split; first < partials.end; first += kSplitsAtOnce * step) {
+    for (int first = first_split; first < own.splits; first += kSplitsAtOnce * step) {
       Partial splits[kSplitsAtOnce];
 #pragma unroll
       for (int i = 0; i < kSplitsAtOnce; ++i) {
-        const i64 stored = extras.query_index(first + i * step, query, head);
-        if (first + i * step < partials.end)
-          splits[i] = {params.split_kv.totals[stored], outputs[stored * kRuns]};
+        const i64 stored = extras.query_index(0, own.first_row + (first + i * step) * own.row_stride, head);
+        if (first + i * step < own.splits)
+          splits[i] = {params.partials.totals[stored], outputs[stored * kRuns]};
       }
 #pragma unroll
       for (const Partial& split : splits) merged.add(split);
@@ -75,13 +90,15 @@ class SplitKvReduce {
     for (int bit = lanes; bit < kWarpSize; bit *= 2) merged.add(merged.shuffled(bit));
     if (first_split > 0) return;
 
-    Row row{extras, batch, query, head, merged.totals};
+    Row row{extras, own.batch, own.query, head, merged.totals};
     if (kFeatures.max_score && run == 0) row.store_max_score();
     const float normaliser = row.finalize(length);
     if (run == 0) row.store_lse(params.lse);
     const auto store_run = [&](void* array, float factor) {
-      Element<kType>* output = static_cast<Element<kType>*>(array) +
-                               params.output_extents.index(batch, query, head) * kDim + run * kRun;
+      Element<kType>* output =
+          static_cast<Element<kType>*>(array) +
+          params.output_extents.index(extras.result_batch<kFeatures>(own.batch), own.query, head) * kDim +
+          run * kRun;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         if (run * kRun + i < kDim) output[i] = rounded(merged.output.x[i] * factor);
@@ -92,7 +109,6 @@ class SplitKvReduce {
       store_run(params.unscaled_output, Row::unscaled(normaliser, extras));
   }
 
- private:
   static FMHA_DEVICE Element<kType> rounded(float x) {
     if constexpr (kType == DType::kFloat32) {
       return x;

@@ -17,7 +17,8 @@ struct Gradients {
 
 AttentionCall backward_call(Call& call) {
   AttentionCall given(call);
-  require(!given.problem.page_size, "the backward kernels take no pages");
+  require(!given.problem.is_forward_only(),
+          "the backward kernels take no pages, and no scaled or 8-bit cache");
   return given;
 }
 

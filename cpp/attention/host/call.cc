@@ -7,19 +7,25 @@
 
 namespace fmha {
 
-TensorMap Side::tensor_map(const Array& array, int box_rows) const {
+TensorMap Side::tensor_map(const Array& array, int box_rows, int box_heads) const {
   return runtime::make_tensor_map(array.data,
                                   {array.size() / (array.last(3) * array.last(2) * array.last(1)),
                                    array.last(3), array.last(2), array.last(1), array.extents()},
-                                  {box_rows, swizzle::kSlabColumns, 2, true}, ragged);
+                                  {.rows = box_rows,
+                                   .columns = swizzle::kSlabColumns,
+                                   .value_bytes = 2,
+                                   .swizzled = true,
+                                   .heads = box_heads},
+                                  ragged);
 }
 
 AttentionCall::AttentionCall(Call& call)
     : attributes(call.attributes<AttentionAttributes>()),
       layout(call.attributes<HeadLayout>()),
       stream(call.stream),
-      call_(call),
-      batch_(call.results.at(0).batch(3)) {
+      call_(call) {
+  const std::span<const i64> result_batch = call.results.at(0).batch(3);
+  batch_.assign(result_batch.begin(), result_batch.end());
   const auto select = [&](OperandName<kAttentionOperands> name, HeadLayout::Part part) {
     layout.select(call.operands[name.row], part);
   };
@@ -29,6 +35,15 @@ AttentionCall::AttentionCall(Call& call)
 
   const AttentionCall& self = *this;
   const Array &query = self["query"], &value = self["value"];
+  const bool flat = self["query_starts"].present();
+  if (flat) {
+    require(!batch_.empty() && batch_.back() == 1 && query.last(4) == 1,
+            "a flat batch's examples share their rows");
+    batch_.back() = self["query_starts"].last(1);
+  }
+  int64_t latent_dim = 0;
+  call.read("value_dim", &latent_dim);
+  require(attributes.page_size >= 0 && attributes.page_size <= kMaxLength, "the page size is out of range");
   const i64 keys = attributes.page_size ? self["page_table"].last(1) * attributes.page_size : value.last(3);
   call.check_operands(kAttentionOperands, batch_, {{'S', keys}});
   problem = {.dtype = query.dtype(),
@@ -38,10 +53,11 @@ AttentionCall::AttentionCall(Call& call)
              .query_heads = query.last(2),
              .key_heads = value.last(2),
              .head_dim = query.last(1),
-             .value_dim = value.last(1),
+             .value_dim = latent_dim ? latent_dim : value.last(1),
              .window_left = attributes.window_left,
              .window_right = attributes.window_right,
-             .page_size = attributes.page_size,
+             .kv = {self["key"].dtype(), value.dtype(), int(attributes.page_size), latent_dim != 0},
+             .flat_examples = flat ? batch_.back() : 0,
              .fused_qkv = layout.qkv_key_heads != 0,
              .causal = attributes.causal,
              .reproducible = attributes.reproducible,
@@ -88,6 +104,9 @@ Features AttentionCall::features() const {
           .traced_scale = self["scale"].present(),
           .centers_keys = self["key_center"].present(),
           .key_flags = self["key_flags"].present(),
+          .flat = self["query_starts"].present(),
+          .key_scale = self["key_scale"].present(),
+          .value_scale = self["value_scale"].present(),
           .bias = biases};
 }
 
@@ -108,7 +127,10 @@ Extras AttentionCall::extras() const {
                 .kept_scale = attributes.kept_scale,
                 .origins = self["origins"].as<Origin>(),
                 .scales = self["scale"].as<float>(),
-                .windows = self["window"].as<Window>()};
+                .windows = self["window"].as<Window>(),
+                .key_scales = self["key_scale"].as<float>(),
+                .value_scales = self["value_scale"].as<float>(),
+                .flat_examples = int(problem.flat_examples)};
   for (int i = 0; i < problem.features.bias.count(); ++i)
     extras.biases[i] = {.values = bias(i).data, .layout = layout_of(bias(i))};
   for (int i = 0; i < Tables::kMost && table(i).present(); ++i)
@@ -119,8 +141,10 @@ Extras AttentionCall::extras() const {
 Lengths AttentionCall::lengths() const {
   const AttentionCall& self = *this;
   return {call_.results[0].batch_size(3), self["query"].last_size(3),
-          problem.page_size ? self["page_table"].last_size(1) * problem.page_size : self["key"].last_size(3),
-          self["mask"].present() ? self["mask"].batch_size(3) : 0};
+          attributes.page_size ? self["page_table"].last_size(1) * attributes.page_size
+                               : self["key"].last_size(3),
+          self["mask"].present() ? self["mask"].batch_size(3) : 0,
+          problem.features.flat ? self["query_starts"].last_size(1) : 0};
 }
 
 BatchMap AttentionCall::batches_of(const Array& array, int own_dims) const {
@@ -189,7 +213,8 @@ Extras AttentionCall::with_block_mask(Extras extras, const ScheduledKernel& kern
     launch(*plan->pack_mask, stream,
            PackMaskParams{(*this)["mask"].as<bool>(), extras.mask_layout, extras.mask, needed});
   }
-  launch(plan->kernel, stream,
+  if (!plan->kernel) return extras;
+  launch(*plan->kernel, stream,
          BlockMaskParams{extras, band, plan->tiles, plan->heads, plan->heads_per_list, kernel.stationary_rows,
                          kernel.block_rows, needed, tile_counter});
   if (plan->rank_tiles)

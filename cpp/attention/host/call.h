@@ -7,7 +7,6 @@
 #include "attention/params/forward.h"
 #include "attention/params/split_kv.h"
 #include "attention/params/tangent.h"
-#include "base/pages.h"
 
 namespace fmha {
 
@@ -18,14 +17,15 @@ struct Side {
   bool ragged;  // TMA stops at each batch's own length; see MapRows.
 
   SideExtents extents() const { return {qk.extents(), vdo.extents()}; }
-  TensorMap qk_map(int box_rows) const { return tensor_map(qk, box_rows); }
-  TensorMap vdo_map(int box_rows) const { return tensor_map(vdo, box_rows); }
+  TensorMap qk_map(int box_rows, int box_heads = 1) const { return tensor_map(qk, box_rows, box_heads); }
+  TensorMap vdo_map(int box_rows) const { return tensor_map(vdo, box_rows, 1); }
 
  private:
-  TensorMap tensor_map(const Array& array, int box_rows) const;
+  TensorMap tensor_map(const Array& array, int box_rows, int box_heads) const;
 };
 
-// The first result has the call's batch dims. The call's operands become the views that HeadLayout gives.
+// The first result has the call's batch dims, but for a flat batch's last. The call's operands become the
+// views that HeadLayout gives.
 class AttentionCall {
  public:
   explicit AttentionCall(Call& call);
@@ -61,7 +61,7 @@ class AttentionCall {
   Features features() const;
 
   const Call& call_;
-  const std::span<const i64> batch_;
+  std::vector<i64> batch_;
 };
 
 // What a family's launch function gets.
@@ -70,7 +70,7 @@ struct ForwardLaunch {
   const ScheduledKernel& scheduled;
   Side queries, keys;
   ForwardJob job;
-  PageTable pages;
+  KvArrays kv;
   SplitKv split;
   void* unscaled_output;
 };

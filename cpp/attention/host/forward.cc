@@ -9,7 +9,7 @@ namespace fmha {
 namespace {
 
 PageTable page_table(const AttentionCall& given) {
-  const i64 page_size = given.problem.page_size, pool_rows = given["value"].last(3);
+  const i64 page_size = given.problem.kv.page_size, pool_rows = given["value"].last(3);
   if (!page_size) return {};
   require(page_size <= pool_rows && pool_rows <= kMaxLength,
           "a pool must have from one page to " + std::to_string(kMaxLength) + " rows");
@@ -27,7 +27,7 @@ void attention_forward(Call& call) {
   if (!plan) return;
 
   given.layout.select(call.results[0], HeadLayout::kWhole);
-  const i64 rows = problem.batches * problem.queries * problem.query_heads;
+  const i64 rows = problem.result_batches() * problem.queries * problem.query_heads;
   const i64 output_bytes = rows * problem.value_dim * bytes_of(problem.dtype);
   const bool wants_unscaled = call.results.size() > 4u + problem.features.max_score;
   require(!wants_unscaled || problem.features.dropout, "only a call with dropout has an unscaled output");
@@ -43,14 +43,25 @@ void attention_forward(Call& call) {
   // The queries are not ragged: one past the length reaches only its own row, which must be written.
   const Side queries = given.query_side(call.results[0], false), keys = given.key_side();
   const ScheduledKernel& scheduled = plan->scheduled;
-  const ForwardJob job = given.forward_job(scheduled, queries, lse, extras, scratch);
-  const SplitKv split = plan->split_kv ? plan->split_kv->in(scratch + plan->split_kv_offset) : SplitKv{};
-  family_of(plan->choice)
-      .launch_forward({given, scheduled, queries, keys, job, page_table(given), split, unscaled_output});
-  if (plan->split_kv) {
-    launch(plan->split_kv->reduce, call.stream,
-           SplitKvReduceParams{output, job.output_extents, lse, job.extras, split, int(problem.batches),
-                               plan->split_kv->column_lanes, unscaled_output});
+  ForwardJob job = given.forward_job(scheduled, queries, lse, extras, scratch);
+  char* splits = scratch + plan->split_kv_offset;
+  const ReducePlan* reduce = plan->reduce();
+  if (reduce) job.partials = reduce->in(splits);
+  if (plan->list) {
+    job.list = plan->list->in(splits), job.tile_counter = reinterpret_cast<u32*>(scratch);
+    launch(plan->list->kernel, call.stream,
+           TileListParams{job.extras, job.band, given["query_starts"].as<int>(), int(problem.batches),
+                          job.schedule.heads, job.group, plan->list->limits, job.list, job.tile_counter});
+  }
+  SplitKv split{};
+  if (plan->split_kv)
+    split = {plan->split_kv->partials, plan->split_kv->fewest_blocks, reinterpret_cast<Span*>(splits)};
+  const KvArrays kv{keys.qk.data, keys.vdo.data, page_table(given)};
+  family_of(plan->choice).launch_forward({given, scheduled, queries, keys, job, kv, split, unscaled_output});
+  if (reduce) {
+    launch(reduce->kernel, call.stream,
+           SplitKvReduceParams{output, job.output_extents, lse, job.extras, job.partials, split.partials_used,
+                               int(problem.batches), job.list, reduce->column_lanes, unscaled_output});
   }
 }
 

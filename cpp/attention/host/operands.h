@@ -12,11 +12,12 @@ constexpr Operand bias_operand(const char* name, const char* announced_by) {
 }
 
 // T queries and S keys; N query heads and K key heads; head dims H and V. R is S, or the rows of a page pool.
-// Q, K, V and O may be stored in other ways; see HeadLayout.
+// Q, K, V and O may be stored in other ways; see HeadLayout. With the attribute `value_dim`, the key
+// and the value are one latent pool, whose first so many columns are the values.
 inline constexpr Operand kAttentionOperands[] = {
     {.name = "query", .axes = "TNH", .dtype = "first", .required = true, .broadcasts = true},
-    {.name = "key", .axes = "RKH", .dtype = "first", .required = true, .broadcasts = true},
-    {.name = "value", .axes = "RKV", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "key", .axes = "RKH", .dtype = "any", .required = true, .broadcasts = true},
+    {.name = "value", .axes = "RKV", .dtype = "any", .required = true, .broadcasts = true},
     {"bounds", "3", "int32"},  // The query length, the key length and the query offset.
     {"query_segments", "T", "int32"},
     {"key_segments", "S", "int32"},

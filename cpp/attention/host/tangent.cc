@@ -55,14 +55,14 @@ TangentPlan plan_tangent(const TangentProblem& problem, const Device& device) {
     for_warps.forced = kWarp.name;
     return plan_tangent(for_warps, device);
   }
-  return {choice,
-          schedule_query_tiles(problem, *tiled, 1, 2 * problem.key_and_value_bytes(), device, choice)};
+  return {choice, schedule_query_tiles(problem, *tiled, 2 * problem.key_and_value_bytes(), device, choice)};
 }
 
 // The results are the tangents of the output and of the LSE.
 void attention_tangent(Call& call) {
   const AttentionCall given(call);
-  require(!given.problem.page_size, "the tangent kernels take no pages");
+  require(!given.problem.is_forward_only(),
+          "the tangent kernels take no pages, and no scaled or 8-bit cache");
   const auto operand = [&](OperandName<kTangentOperands> name) -> Array& { return call.operands[name.row]; };
   Array &d_query = operand("d_query"), &d_key = operand("d_key"), &d_value = operand("d_value");
   given.layout.select(d_query, HeadLayout::kQuery);

@@ -65,9 +65,10 @@ template <bool kHasList>
 struct TileBlocks {
   Span positions;
   const int* list;
+  bool all_partial = false;  // Without a list.
 
   FMHA_CONSTEXPR Block at(int position) const {
-    return kHasList ? block_list::at(list, position) : Block{position, false};
+    return kHasList ? block_list::at(list, position) : Block{position, all_partial};
   }
 
   // The positions of those of its blocks that are in `blocks`.

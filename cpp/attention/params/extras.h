@@ -47,13 +47,17 @@ struct Features {
   bool scale_gradient;  // From the shift pass.
   bool key_flags;       // The shift pass takes only flagged heads, and corrects delta itself.
   bool max_score;       // The forward pass also stores each row's largest score.
+  bool flat;            // The examples of a flat batch share their queries' and their results' arrays.
+  bool listed;          // The tiles come from a TileList.
+  bool key_scale, value_scale;
   BiasFeatures bias;
   ModFeatures mods;
   Sharing sharing;
   // See attention/softmax/pack_gqa.h.
   int packed_gqa_heads = 1;
   FMHA_FIELDS(Features, bounds, traced_window, segments, mask, softcap, alibi, sinks, dropout, traced_scale,
-              centers_keys, scale_gradient, key_flags, max_score, bias, mods, sharing, packed_gqa_heads);
+              centers_keys, scale_gradient, key_flags, max_score, flat, listed, key_scale, value_scale, bias,
+              mods, sharing, packed_gqa_heads);
 
   FMHA_CONSTEXPR bool has_block_mask() const { return segments || mask || mods.mask; }
   FMHA_CONSTEXPR bool only_adds_to_scores() const { return !softcap && !mods.score; }
@@ -112,8 +116,16 @@ struct Extras {
   BlockMask block_mask;
   const Origin* origins;  // [batch, head]
   Tables tables;
-  const float* scales;    // [batch]
-  const Window* windows;  // [batch]
+  const float* scales;                     // [batch]
+  const Window* windows;                   // [batch]
+  const float *key_scales, *value_scales;  // [batch, head]
+  int flat_examples;
+
+  // An example's batch in the output and the LSE.
+  template <Features kFeatures>
+  FMHA_CONSTEXPR int result_batch(int batch) const {
+    return kFeatures.flat ? floor_div(batch, flat_examples) : batch;
+  }
 
   FMHA_CONSTEXPR i64 head_index(int batch, int head) const { return i64(batch) * heads + head; }
   FMHA_CONSTEXPR i64 query_index(int batch, int query, int head) const {

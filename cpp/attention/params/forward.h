@@ -1,12 +1,29 @@
 // The parameters of either family's forward kernel, besides the addresses of Q, K, V and O.
 #pragma once
 
-#include "attention/params/extras.h"
+#include "attention/params/tile_list.h"
+#include "base/pages.h"
 #include "base/schedule.h"
 #include "base/tensor.h"
 
 namespace fmha {
 
+// How the keys and values are stored.
+struct KvFormat {
+  DType key, value;  // The queries' type, or an 8-bit one.
+  int page_size;     // Zero without paging.
+  bool latent;       // The values are the keys' first columns.
+  FMHA_FIELDS(KvFormat, key, value, page_size, latent);
+
+  FMHA_CONSTEXPR bool is_8_bit() const { return bytes_of(key) == 1 || bytes_of(value) == 1; }
+};
+
+struct KvArrays {
+  const void *key, *value;
+  PageTable pages;
+};
+
+// With a tile list, a WorkTile's `tile` is its index there.
 struct ForwardJob {
   float* lse;
   Schedule schedule;
@@ -17,19 +34,54 @@ struct ForwardJob {
   Extras extras;
   BatchMap query_batches, key_batches, value_batches;
   Extents query_extents, key_extents, output_extents;  // The key's are also the value's, and may be a pool's.
+  TileList list;
+  Partials partials;
 
   FMHA_CONSTEXPR int key_head(WorkTile work) const { return floor_div(work.head, group); }
 
   template <Features kFeatures>
+  FMHA_CONSTEXPR WorkTile tile_at(int index) const {
+    if constexpr (!kFeatures.listed) return schedule.at(index);
+    if (index >= list.counts->tiles) return WorkTile::none();
+    return {index, list.tiles[index].head, list.tiles[index].batch};
+  }
+
+  // A tile of the schedule may reach past the array's end.
+  template <Features kFeatures>
+  FMHA_CONSTEXPR Span queries_of(WorkTile work, int tile_queries) const {
+    if constexpr (kFeatures.listed) return list.tiles[work.tile].queries;
+    return {work.tile * tile_queries, (work.tile + 1) * tile_queries};
+  }
+
+  template <Features kFeatures>
+  FMHA_CONSTEXPR float scale_of(WorkTile work) const {
+    const float own = extras.scale_of<kFeatures>(work.batch, scale);
+    if constexpr (!kFeatures.key_scale) return own;
+    const i64 head = extras.head_index(work.batch, work.head * kFeatures.packed_gqa_heads);
+    return own * load_operand(extras.key_scales + head);
+  }
+
+  template <Features kFeatures>
   FMHA_CONSTEXPR Band band_of(WorkTile work) const {
-    return extras.band_of<kFeatures, false>(band, work.batch);
+    Band own = extras.band_of<kFeatures, false>(band, work.batch);
+    if constexpr (kFeatures.listed) {
+      own.rows = list.tiles[work.tile].length;
+      if (list.tiles[work.tile].blocks.empty()) own.columns = 0;
+    }
+    return own;
   }
 
   // Never empty: a tile that sees no key visits one fully masked block, and so writes its zeros.
   template <Features kFeatures>
   FMHA_CONSTEXPR auto blocks_of(WorkTile work, int tile_queries, int block_keys) const {
-    auto blocks = extras.blocks_of<kFeatures>(band_of<kFeatures>(work), work.batch, work.head, work.tile,
-                                              tile_queries, block_keys);
+    auto blocks = [&] {
+      if constexpr (kFeatures.listed) {
+        return TileBlocks<false>{list.tiles[work.tile].blocks, nullptr, kFeatures.has_block_mask()};
+      } else {
+        return extras.blocks_of<kFeatures>(band_of<kFeatures>(work), work.batch, work.head, work.tile,
+                                           tile_queries, block_keys);
+      }
+    }();
     blocks.positions.end = greatest(blocks.positions.end, blocks.positions.begin + 1);
     return blocks;
   }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/params/extras.h"
-#include "base/tensor.h"
 
 namespace fmha {
 
@@ -13,17 +12,38 @@ struct alignas(16) RowTotals {
   float max_score;         // With that feature. `row_max` may be stale.
 };
 
+// Where splits leave their results. A partial row is one query's, in one split.
+struct Partials {
+  static constexpr int kRun = 4;  // Outputs are padded to, and reduced in, runs of this many.
+
+  RowTotals* totals;  // [partial row, head]
+  float* outputs;     // [partial row, head, column], not normalised.
+};
+
+// A query whose keys are split, and its partial rows.
+struct SplitQuery {
+  int batch, query;
+  int first_row, splits, row_stride;
+};
+
+// One split's share of a tile's blocks. It is empty if there are fewer blocks than splits.
+FMHA_CONSTEXPR Span blocks_of_split(Span all, int split, int splits) {
+  const int each = floor_div(all.size(), splits), longer = all.size() - each * splits;
+  const int begin = all.begin + split * each + least(split, longer);
+  return {begin, begin + each + (split < longer)};
+}
+
+// For batches of one tile each, whose thread blocks find their own splits. That spares a short decoding step
+// the kernel that builds a TileList.
+//
 // Each split writes a partial result, unless it is its batch's only one. Splits take the grid's indices in
 // the order of their batches, so the idle blocks come last, and delay no other.
 struct SplitKv {
   static constexpr int kMostBatches = 512;  // Every block of the grid reads the bounds of all.
-  static constexpr int kRun = 4;  // Partial outputs are padded to, and reduced in, runs of this many.
 
   int partials;         // How many partial results the scratch memory holds.
   int fewest_blocks;    // In a split.
   Span* partials_used;  // [batch]
-  RowTotals* totals;    // [partial, query, head]
-  float* outputs;       // [partial, query, head, column], not normalised.
 
   // A batch's splits, from its number of blocks (at least one) and that of all batches.
   FMHA_CONSTEXPR int splits_of(int blocks, int all_blocks) const {
@@ -41,34 +61,6 @@ struct KvSplit {
 
   FMHA_CONSTEXPR bool exists() const { return index < partials.size(); }
   FMHA_CONSTEXPR int partial() const { return partials.begin + index; }
-
-  // This split's share of a tile's blocks. It is empty if the block mask left fewer blocks than splits.
-  FMHA_CONSTEXPR Span blocks_among(Span all) const {
-    const int each = floor_div(all.size(), partials.size()), longer = all.size() - each * partials.size();
-    const int begin = all.begin + index * each + least(index, longer);
-    return {begin, begin + each + (index < longer)};
-  }
-};
-
-// The kernel that reduces the partial results. A warp takes some columns of one row.
-struct SplitKvReduceConfig {
-  static constexpr int kWarps = 8;
-
-  DType dtype;
-  int value_dim;
-  Features features;
-  FMHA_FIELDS(SplitKvReduceConfig, dtype, value_dim, features);
-};
-
-struct SplitKvReduceParams {
-  void* output;
-  Extents output_extents;
-  float* lse;
-  Extras extras;
-  SplitKv split_kv;
-  int batches;
-  int column_lanes;       // A power of two. A warp's other lanes take other splits of the same columns.
-  void* unscaled_output;  // The output before dropout's scale, or null.
 };
 
 }  // namespace fmha

@@ -9,6 +9,14 @@
 
 namespace fmha {
 
+// The producer's threads copy K and V by themselves, where TMA cannot.
+FMHA_CONSTEXPR bool is_gathered(const KvFormat& kv) { return kv.page_size > 0 || kv.is_8_bit(); }
+
+// A consumer's rows hold whole queries, with all their packed GQA heads. Any others are unused.
+FMHA_CONSTEXPR int consumer_queries(const Features& features) {
+  return fragment::kWarpgroupRows / features.packed_gqa_heads;
+}
+
 struct Sm90ForwardConfig {
   DType dtype;
   int head_dim, value_dim;
@@ -20,18 +28,46 @@ struct Sm90ForwardConfig {
   int staging_columns;  // How many columns of O a warp's staging buffer holds. With none, O is stored
                         // directly.
   Features features;
+  KvFormat kv;
   FMHA_FIELDS(Sm90ForwardConfig, dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers, block_keys,
-              query_stages, key_stages, value_stages, queries_in_registers, staging_columns, features);
+              query_stages, key_stages, value_stages, queries_in_registers, staging_columns, features, kv);
 
-  FMHA_CONSTEXPR int tile_queries() const { return consumers * fragment::kWarpgroupRows; }
+  FMHA_CONSTEXPR int tile_rows() const { return consumers * fragment::kWarpgroupRows; }
+  FMHA_CONSTEXPR int tile_queries() const { return consumers * consumer_queries(features); }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice_dim); }
+  FMHA_CONSTEXPR bool gathers() const { return is_gathered(kv); }
 
   FMHA_CONSTEXPR int shared_bytes() const {
-    return round_up(query_stages * swizzle::tile_bytes(tile_queries(), head_dim) +
+    return round_up(query_stages * swizzle::tile_bytes(tile_rows(), head_dim) +
                         key_stages * swizzle::tile_bytes(block_keys, key_chunk_dim) +
                         value_stages * swizzle::tile_bytes(block_keys, slice_dim) +
-                        swizzle::tile_bytes(tile_queries(), staging_columns) +
-                        features.bias.stages * swizzle::tile_bytes(tile_queries(), block_keys) +
+                        swizzle::tile_bytes(tile_rows(), staging_columns) +
+                        features.bias.stages * swizzle::tile_bytes(tile_rows(), block_keys) +
+                        sm90::kControlBytes,
+                    swizzle::kPeriodBytes);
+  }
+};
+
+// The forward kernel for a latent cache. Both consumers have the tile's rows, and each half of O's columns.
+struct Sm90LatentConfig {
+  static constexpr int kConsumers = 2, kBlockKeys = 64;
+  // A thread's share of P, and two factors.
+  static constexpr int kHandoverBytes = kWarpgroupSize * (kBlockKeys + 2 * sizeof(float));
+
+  DType dtype;
+  int head_dim, value_dim;
+  int stages;
+  Features features;
+  KvFormat kv;
+  FMHA_FIELDS(Sm90LatentConfig, dtype, head_dim, value_dim, stages, features, kv);
+
+  FMHA_CONSTEXPR int slice_dim() const {
+    return round_up(ceil_div(value_dim, kConsumers), swizzle::kSlabColumns);
+  }
+  FMHA_CONSTEXPR int stage_dim() const { return greatest(head_dim, kConsumers * slice_dim()); }
+  FMHA_CONSTEXPR int shared_bytes() const {
+    return round_up(swizzle::tile_bytes(fragment::kWarpgroupRows, head_dim) +
+                        stages * swizzle::tile_bytes(kBlockKeys, stage_dim()) + kHandoverBytes +
                         sm90::kControlBytes,
                     swizzle::kPeriodBytes);
   }
@@ -40,6 +76,7 @@ struct Sm90ForwardConfig {
 struct Sm90ForwardParams {
   TensorMap query, key, value, output_map, bias;
   ForwardJob job;
+  KvArrays kv;
   void* output;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };

@@ -1,6 +1,9 @@
 // The forward kernel for Hopper; docs/internals/forward-kernel.md explains its schedule.
 #pragma once
 
+#include "attention/forward/gather.h"
+#include "attention/forward/kv_rows.h"
+#include "attention/forward/output.h"
 #include "attention/sm90/bias.h"
 #include "attention/sm90/config.h"
 #include "attention/sm90/forward_pipelines.h"
@@ -15,26 +18,26 @@ class ForwardSm90 {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kConsumers = kConfig.consumers, kBlockKeys = kConfig.block_keys;
-  static constexpr int kTileQueries = kConfig.tile_queries();
+  static constexpr int kTileQueries = kConfig.tile_queries(), kConsumerQueries = consumer_queries(kFeatures),
+                       kHeads = kFeatures.packed_gqa_heads;
   static constexpr int kKeyChunks = ceil_div(kConfig.head_dim, kConfig.key_chunk_dim),
                        kSlices = kConfig.slices();
-  static constexpr bool kStagesOutput = kConfig.staging_columns > 0;
-  static_assert(kStagesOutput || !kConfig.queries_in_registers, "the staging's fence covers the reads of Q");
+  static constexpr bool kStagesOutput = kConfig.staging_columns > 0, kGathers = kConfig.gathers();
 
   using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
   using KeyTile = SharedTile<kType, kBlockKeys, kConfig.key_chunk_dim>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.slice_dim>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
-  using Biases = BiasPipeline<Frag, kTileQueries>;
+  using Biases = BiasPipeline<Frag, kConfig.tile_rows()>;
   using Pipelines = ForwardPipelines<kConsumers, QueryTile, kConfig.query_stages, KeyTile, kConfig.key_stages,
-                                     ValueTile, kConfig.value_stages, Biases>;
+                                     ValueTile, kConfig.value_stages, Biases, kGathers>;
   using Softmax = OnlineSoftmax<kType, Frag>;
   using Output = Accumulator<ValueTile::kColumns>;
 
   struct Storage {
     typename Pipelines::Tiles tiles;
     // The bias and the staging buffers, in the kernels that have them. An array cannot be empty.
-    char optional[Biases::kBytes + swizzle::tile_bytes(kTileQueries, kConfig.staging_columns) + 16];
+    char optional[Biases::kBytes + swizzle::tile_bytes(kConfig.tile_rows(), kConfig.staging_columns) + 16];
     typename Pipelines::Barriers barriers;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
@@ -45,7 +48,8 @@ class ForwardSm90 {
   static FMHA_DEVICE void run(const Params& params) {
     ForwardSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     self.pipelines_.template run<kConfig.queries_in_registers>(
-        self.job_, [&](WorkTile work) { return self.loads_of(work); }, [&](int warp) { self.consume(warp); });
+        [&](int index) { return self.tile_at(index); }, self.job_.tile_counter,
+        [&](WorkTile work) { return self.loads_of(work); }, [&](int warp) { self.consume(warp); });
   }
 
  private:
@@ -53,51 +57,128 @@ class ForwardSm90 {
       : params_(params),
         job_(params.job),
         shared_(shared),
-        pipelines_(shared.tiles, shared.optional, shared.barriers) {}
+        pipelines_(shared.tiles, shared.optional, shared.barriers),
+        landed_k_(pipelines_.k),
+        landed_v_(pipelines_.v) {}
 
-  FMHA_DEVICE auto blocks_of(WorkTile work) const {
-    return job_.blocks_of<kFeatures>({query_tile(work), work.head, work.batch}, kTileQueries, kBlockKeys);
+  // There is a work tile for each slice of the output's columns. Each of them computes the scores again.
+  FMHA_DEVICE WorkTile tile_at(int index) const {
+    if constexpr (!kFeatures.listed) return job_.schedule.at(index);
+    const WorkTile work = job_.tile_at<kFeatures>(floor_div(index, kSlices));
+    return {work.exists() ? index : work.tile, work.head, work.batch};
   }
-
-  // The schedule has a tile for each slice of the output's columns. Each of them computes the scores again.
-  static FMHA_DEVICE int query_tile(WorkTile work) { return floor_div(work.tile, kSlices); }
+  static FMHA_DEVICE WorkTile query_tile(WorkTile work) {
+    return {floor_div(work.tile, kSlices), work.head, work.batch};
+  }
   static FMHA_DEVICE int first_column(WorkTile work) { return u32(work.tile) % kSlices * kConfig.slice_dim; }
 
+  FMHA_DEVICE Span queries_of(WorkTile work) const {
+    return job_.queries_of<kFeatures>(query_tile(work), kTileQueries);
+  }
+  FMHA_DEVICE Band band_of(WorkTile work) const { return job_.band_of<kFeatures>(query_tile(work)); }
+  FMHA_DEVICE auto blocks_of(WorkTile work) const {
+    return job_.blocks_of<kFeatures>(query_tile(work), kTileQueries, kBlockKeys);
+  }
+
+  FMHA_DEVICE Frag frag_of(WorkTile work, int warp) const {
+    const Span queries = queries_of(work);
+    const int consumer = floor_div(warp, kWarpgroupWarps),
+              unused = consumer * (fragment::kWarpgroupRows % kHeads);
+    return {job_.extras, work.batch, work.head * kHeads,
+            queries.begin * kHeads + warp * fragment::kWarpRows - unused,
+            least(queries.end, queries.begin + (consumer + 1) * kConsumerQueries)};
+  }
+
   FMHA_DEVICE auto loads_of(WorkTile work) {
-    const auto key_rows = [&](const BatchMap& batches) {
-      return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
-                                           job_.key_extents, job_.band_of<kFeatures>(work).columns);
+    const auto blocks = blocks_of(work);
+    const Span queries = queries_of(work);
+    const auto first_query = [=, this](int consumer) {
+      const int first = queries.begin + consumer * kConsumerQueries;
+      // A consumer with no rows of its own gets zeros, on which the tensor cores draw less power.
+      return kFeatures.listed && first >= queries.end ? job_.extras.queries : first;
     };
-    const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
-    const int query_batch = job_.query_batches.of_operand<kFeatures.sharing>(work.batch);
-    const int key_head = job_.key_head(work),
-              bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
-    const auto first_query = [=](int consumer) {
-      return query_tile(work) * kTileQueries + consumer * fragment::kWarpgroupRows;
+    const auto prefetch_q = [=, this](int consumer) {
+      QueryTile::prefetch(params_.query, job_.query_batches.of_operand<kFeatures.sharing>(work.batch),
+                          first_query(consumer), work.head * kHeads);
     };
-    const Frag frag{job_.extras, work.batch, work.head, first_query(0)};
-    const KeyBiases<Frag> key_biases(frag);
-    return TileLoads{blocks_of(work),
-                     [=, this](int consumer) {
-                       QueryTile::prefetch(params_.query, query_batch, first_query(consumer), work.head);
-                     },
-                     [=, this](auto pipeline, int consumer) {
-                       pipeline.load(params_.query, query_batch, first_query(consumer), work.head);
-                     },
-                     [=, this](Block block) {
+    const auto load_q = [=, this](auto pipeline, int consumer) {
+      load_queries<kFeatures>(pipeline, params_.query, job_, work, first_query(consumer));
+    };
+    if constexpr (kGathers) {
+      const KvRows<kConfig.kv, kFeatures, kConfig.head_dim, kConfig.value_dim> kv(job_, params_.kv, work,
+                                                                                  band_of(work), queries);
+      const int first = blocks.at(blocks.positions.end - 1).index,
+                last = blocks.at(blocks.positions.begin).index;
+      return TileLoads{
+          blocks, prefetch_q, load_q,
+          [=, this, keys = kv.keys()](Block block) { gather_keys(keys, block.index, block.index == first); },
+          [=, this, keys = kv.keys(), values = kv.values()](Block block) {
+            gather_values(keys, values.from(block.index * kBlockKeys), first_column(work),
+                          block.index == first, block.index == last);
+          }};
+    } else {
+      const auto key_rows = [&](const BatchMap& batches) {
+        return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
+                                             job_.key_extents, band_of(work).columns);
+      };
+      const MapRows keys = key_rows(job_.key_batches), values = key_rows(job_.value_batches);
+      const int key_head = job_.key_head(work),
+                bias_matrix = Biases::matrix(job_.extras, work.batch, work.head);
+      const Frag frag = frag_of(work, 0);
+      const KeyBiases<Frag> key_biases(frag);
+      return TileLoads{blocks, prefetch_q, load_q,
+                       [=, this](Block block) {
 #pragma unroll
-                       for (int chunk = 0; chunk < kKeyChunks; ++chunk)
-                         pipelines_.k.load(params_.key, keys.batch, block.index * kBlockKeys + keys.shift,
-                                           keys.head(key_head), chunk * kConfig.key_chunk_dim);
-                     },
-                     [=, this](Block block) {
-                       if (kFeatures.segments && block.partial) prefetch_segments(frag, kTileQueries, block);
-                       key_biases.prefetch(frag, block);
-                       if constexpr (kConfig.value_stages == 1) prefetch_block(work, keys, values, block);
-                       pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work), block.index);
-                       pipelines_.v.load(params_.value, values.batch, block.index * kBlockKeys + keys.shift,
-                                         values.head(key_head), first_column(work));
-                     }};
+                         for (int chunk = 0; chunk < kKeyChunks; ++chunk)
+                           pipelines_.k.load(params_.key, keys.batch, block.index * kBlockKeys + keys.shift,
+                                             keys.head(key_head), chunk * kConfig.key_chunk_dim);
+                       },
+                       [=, this](Block block) {
+                         if (kFeatures.segments && !kFeatures.listed && block.partial)
+                           prefetch_segments(frag, kTileQueries, block);
+                         key_biases.prefetch(frag, block);
+                         if constexpr (kConfig.value_stages == 1) prefetch_block(work, keys, values, block);
+                         pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work).tile, block.index);
+                         pipelines_.v.load(params_.value, values.batch, block.index * kBlockKeys + keys.shift,
+                                           values.head(key_head), first_column(work));
+                       }};
+    }
+  }
+
+  // To keep loads in flight, 8-bit stages are widened a block late. A tile's last block is not, because the
+  // next tile's Q waits for the consumers.
+  using Gatherer = Gather<kType, kConfig.kv>;
+  static constexpr bool kWidensLate =
+      Gatherer::kStores && kKeyChunks == 1 && kConfig.key_stages > 1 && kConfig.value_stages > 1;
+
+  template <class Rows, class Pipeline>
+  static FMHA_DEVICE void widen_late(Pipeline& landed, bool exists) {
+    ptx::cp_async_commit_and_wait<2>();
+    if (exists) Gatherer::template finish<Rows>(landed);
+  }
+
+  template <class Keys>
+  FMHA_DEVICE void gather_keys(Keys keys, int block, bool is_first) {
+    if constexpr (kConfig.kv.page_size > 0) keys.from((block - 1) * kBlockKeys).prefetch_pages(kBlockKeys);
+    if constexpr (kWidensLate) {
+      Gatherer::start(pipelines_.k.acquire(), keys.from(block * kBlockKeys)), pipelines_.k.advance();
+      widen_late<Keys>(landed_k_, !is_first);
+    } else {
+#pragma unroll 1
+      for (int chunk = 0; chunk < kKeyChunks; ++chunk)
+        Gatherer::fill(pipelines_.k, keys.from(block * kBlockKeys), chunk * kConfig.key_chunk_dim);
+    }
+  }
+
+  template <class Keys, class Values>
+  FMHA_DEVICE void gather_values(Keys, Values values, int column, bool is_first, bool is_last) {
+    if constexpr (kWidensLate) {
+      Gatherer::start(pipelines_.v.acquire(), values, column), pipelines_.v.advance();
+      widen_late<Values>(landed_v_, !is_first);
+      if (is_last) widen_late<Keys>(landed_k_, true), widen_late<Values>(landed_v_, true);
+    } else {
+      Gatherer::fill(pipelines_.v, values, column);
+    }
   }
 
   // With so few stages, a load that misses L2 stalls the consumers. The tiles of a head go through the blocks
@@ -179,9 +260,7 @@ class ForwardSm90 {
     while (work.exists()) {
       const auto blocks = blocks_of(work);
       const Span positions = blocks.positions;
-      const int first_row = query_tile(work) * kTileQueries + warp * fragment::kWarpRows;
-      Softmax softmax({job_.extras, work.batch, work.head, first_row}, job_.band_of<kFeatures>(work),
-                      job_.extras.scale_of<kFeatures>(work.batch, job_.scale));
+      Softmax softmax(frag_of(work, warp), band_of(work), job_.scale_of<kFeatures>(work));
       const auto release_QK = [&](int position) {
         pipelines_.k.release();
         if (position == (kConfig.queries_in_registers ? positions.end - 1 : positions.begin))
@@ -209,35 +288,43 @@ class ForwardSm90 {
       const WorkTile next = pipelines_.scheduler.receive();
       if (next.exists()) wait_for_Q(), pipelines_.k.wait();
       float normalisers[2];
-      start_PV_and_QK(positions.size() > 1, next.exists(), [&] { softmax.finalize(normalisers, job_.lse); });
-      epilogue(warp, work, first_row, softmax, acc_O, normalisers);
+      const ListedTile* listed = job_.list.tiles + query_tile(work).tile;
+      const bool is_split = kFeatures.listed && listed->is_split();
+      start_PV_and_QK(positions.size() > 1, next.exists(), [&] {
+        is_split ? softmax.store_partial(job_.partials, listed->partial_row_of_query_0())
+                 : softmax.finalize(normalisers, job_.lse);
+      });
+      const OutputStore<kType, kConfig.value_dim, Frag> store(job_, softmax.frag(), first_column(work));
+      if (is_split) {
+        store.partial(listed->partial_row_of_query_0(), acc_O);
+      } else {
+        if constexpr (kStagesOutput) {
+          staging_of(warp).store(params_.output_map, work.batch, softmax.frag().first_row, work.head, acc_O,
+                                 normalisers);
+        } else {
+          store.normalised(params_.output, acc_O, normalisers);
+        }
+        store.unscaled(params_.unscaled_output, acc_O, normalisers);
+      }
+      if constexpr (kConfig.queries_in_registers && !kStagesOutput) ptx::fence_async_proxy_as_warp();
       wait_for_mma<0>(acc_S);
       work = next;
     }
     wait_for_staging();
   }
 
-  FMHA_DEVICE void epilogue(int warp, WorkTile work, int first_row, const Softmax& softmax,
-                            const Output& acc_O, const float (&normalisers)[2]) const {
-    const auto rows_of = [&](void* array) {
-      return GlobalRows<Element<kType>, kConfig.value_dim>(array, job_.output_extents, work.batch, first_row,
-                                                           work.head);
-    };
-    if constexpr (kStagesOutput) {
-      auto* staging =
-          reinterpret_cast<OutputStaging<kType, kConfig.staging_columns>*>(shared_.optional + Biases::kBytes);
-      staging[warp].store(params_.output_map, work.batch, first_row, work.head, acc_O, normalisers);
-    } else {
-      store<kType>(rows_of(params_.output), first_column(work), acc_O, normalisers);
-    }
-    if (kFeatures.dropout && params_.unscaled_output)
-      softmax.store_unscaled(rows_of(params_.unscaled_output), first_column(work), acc_O, normalisers);
+  FMHA_DEVICE auto& staging_of(int warp) const {
+    using Staging = OutputStaging<kType, greatest(kConfig.staging_columns, swizzle::kSlabColumns)>;
+    return reinterpret_cast<Staging*>(shared_.optional + Biases::kBytes)[warp];
   }
 
   const Params& params_;
   const ForwardJob& job_;
   Storage& shared_;
   Pipelines pipelines_;
+  // They trail the pipelines, for `widen_late`.
+  decltype(Pipelines::k) landed_k_;
+  decltype(Pipelines::v) landed_v_;
 };
 
 }  // namespace fmha

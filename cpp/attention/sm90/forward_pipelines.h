@@ -1,7 +1,7 @@
 // The pipelines of the kernels that keep Q stationary and stream K and V, and the order of their loads.
 #pragma once
 
-#include "attention/params/forward.h"
+#include "attention/sm90/config.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
 
@@ -17,10 +17,25 @@ struct TileLoads {
   LoadBiasAndV bias_and_v;  // (block)
 };
 
-// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers.
+// Fills a stage with a consumer's rows of Q. The map's box has its queries, and their packed heads.
+template <Features kFeatures, class Queries, int kStages>
+FMHA_DEVICE void load_queries(Pipeline<Queries, kStages>& pipeline, const TensorMap& map,
+                              const ForwardJob& job, WorkTile work, int first_query) {
+  constexpr int kHeads = kFeatures.packed_gqa_heads;
+  const int batch = job.query_batches.of_operand<kFeatures.sharing>(work.batch);
+  pipeline.fill([&](Queries& tile, ptx::Mbarrier& full) {
+    full.arrive_expect_tx(swizzle::tile_bytes(consumer_queries(kFeatures) * kHeads, Queries::kColumns));
+    tile.load(map, batch, first_query, work.head * kHeads, full);
+  });
+}
+
+// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers. With
+// `kGathers`, all four warps of the producer's warpgroup take part in each load of K and V.
 template <int kConsumers, class Queries, int kQueryStages, class Keys, int kKeyStages, class Values,
-          int kValueStages, class Biases>
+          int kValueStages, class Biases, bool kGathers = false>
 class ForwardPipelines {
+  static constexpr int kHelpers = kGathers ? kWarpgroupWarps - 1 : 1;
+
  public:
   using QueryPipeline = Pipeline<Queries, kQueryStages>;
 
@@ -40,7 +55,9 @@ class ForwardPipelines {
     FMHA_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpgroupWarps;
       for (auto& barriers : queries) barriers.init(kWarpgroupWarps);
-      keys.init(kWarps), values.init(kWarps), bias.init(kWarps), scheduler.barriers.init(kWarps + 1);
+      constexpr int kLoaders = kGathers ? kWarpgroupSize : 1;
+      keys.init(kWarps, kLoaders), values.init(kWarps, kLoaders), bias.init(kWarps);
+      scheduler.barriers.init(kWarps + kHelpers);
     }
   };
 
@@ -57,14 +74,16 @@ class ForwardPipelines {
   }
 
   // Gives each warp of the thread block its role. `loads_of(work)` gives TileLoads.
-  template <bool kQueriesInRegisters, class LoadsOf, class Consume>
-  FMHA_DEVICE void run(const ForwardJob& job, LoadsOf loads_of, Consume consume) {
-    run_warp_specialized<kConsumers>([&] { barriers_.init(); },
-                                     [&] { load_queries_and_keys<kQueriesInRegisters>(job, loads_of); },
-                                     consume,
-                                     [&](int helper) {
-                                       if (helper == 0) load_biases_and_values(loads_of);
-                                     });
+  template <bool kQueriesInRegisters, class TileAt, class LoadsOf, class Consume>
+  FMHA_DEVICE void run(TileAt tile_at, u32* tile_counter, LoadsOf loads_of, Consume consume) {
+    constexpr int kRegisters =
+        kGathers ? sm90::gathering_producer_registers(kConsumers) : sm90::producer_registers(kConsumers);
+    run_warp_specialized<kConsumers, kRegisters>(
+        [&] { barriers_.init(); },
+        [&] { load_queries_and_keys<kQueriesInRegisters>(tile_at, tile_counter, loads_of); }, consume,
+        [&](int helper) {
+          if (helper < kHelpers) load_biases_and_values(loads_of);
+        });
   }
 
   TileScheduler scheduler;
@@ -75,8 +94,8 @@ class ForwardPipelines {
  private:
   // K/V blocks go from last to first. A causal mask cuts the last, and the first one visited must compute the
   // row max anyway, so only one block takes the slow path.
-  template <bool kQueriesInRegisters, class LoadsOf>
-  FMHA_DEVICE void load_queries_and_keys(const ForwardJob& job, LoadsOf loads_of) {
+  template <bool kQueriesInRegisters, class TileAt, class LoadsOf>
+  FMHA_DEVICE void load_queries_and_keys(TileAt tile_at, u32* tile_counter, LoadsOf loads_of) {
     // While the tile before still runs. Otherwise K would wait behind Q.
     constexpr bool kQueryStageIsFree = kQueriesInRegisters || kQueryStages > 1;
     const auto load_tile = [&](WorkTile work, auto prefetch_next) {
@@ -98,9 +117,11 @@ class ForwardPipelines {
         if (position == positions.begin) prefetch_next();
         loads.k(loads.blocks.at(position));
         if (!kQueryStageIsFree && position == positions.end - 1) load_queries();
+        if constexpr (kGathers) loads.bias_and_v(loads.blocks.at(position));
       }
     };
-    scheduler.produce([&](int index) { return job.schedule.at(index); }, job.tile_counter, load_tile);
+    scheduler.produce(tile_at, tile_counter, load_tile);
+    if constexpr (kGathers) ptx::cp_async_commit_and_wait();
   }
 
   // For a helper warp. If the producer waited for V's stages, it would start the next tile too late.
@@ -110,9 +131,12 @@ class ForwardPipelines {
       const auto loads = loads_of(work);
       const Span positions = loads.blocks.positions;
 #pragma unroll 1
-      for (int position = positions.end - 1; position >= positions.begin; --position)
+      for (int position = positions.end - 1; position >= positions.begin; --position) {
+        if constexpr (kGathers) loads.k(loads.blocks.at(position));
         loads.bias_and_v(loads.blocks.at(position));
+      }
     }
+    if constexpr (kGathers) ptx::cp_async_commit_and_wait();
   }
 
   Tiles& tiles_;

@@ -61,7 +61,8 @@ class TangentSm90 {
   static FMHA_DEVICE void run(const Params& params) {
     TangentSm90 self(params, *reinterpret_cast<Storage*>(ptx::dynamic_shared()));
     self.pipelines_.template run<kConfig.queries_in_registers>(
-        self.job_, [&](WorkTile work) { return self.loads_of(work); }, [&](int warp) { self.consume(warp); });
+        [&](int index) { return self.job_.schedule.at(index); }, self.job_.tile_counter,
+        [&](WorkTile work) { return self.loads_of(work); }, [&](int warp) { self.consume(warp); });
   }
 
  private:

@@ -26,7 +26,7 @@ struct SoftmaxRow {
   // Before `finalize`, which adds the sink. fmaxf skips a score of NaN, but the sum does not.
   FMHA_DEVICE void store_max_score() const {
     const float top = totals.max_score * (kNatural ? 1 : kLn2), sum = totals.sum;
-    const i64 index = extras.head_index(batch, head) * extras.queries + query;
+    const i64 index = extras.head_index(extras.result_batch<kFeatures>(batch), head) * extras.queries + query;
     extras.max_scores[index] = sum == 0 ? -ptx::infinity() : sum != sum && top != ptx::infinity() ? sum : top;
   }
 
@@ -34,6 +34,8 @@ struct SoftmaxRow {
   // has no sink. `length` is the batch's query length.
   FMHA_DEVICE float finalize(int length) {
     float factor = kFeatures.dropout ? extras.kept_scale : 1;
+    if constexpr (kFeatures.value_scale)
+      factor *= load_operand(extras.value_scales + extras.head_index(batch, head));
     if constexpr (kFeatures.sinks) {
       const float sink = query < length
                              ? load_operand(extras.sinks + extras.head_index(batch, head)) * kFromNatural
@@ -53,7 +55,7 @@ struct SoftmaxRow {
 
   // After `finalize`. The LSE is in base e, and `lse_lo` gets its rounding error.
   FMHA_DEVICE void store_lse(float* array) const {
-    const i64 index = extras.query_index(batch, query, head);
+    const i64 index = extras.query_index(extras.result_batch<kFeatures>(batch), query, head);
     const float log_sum = ptx::log2(totals.sum), row_max = totals.row_max;
     const float lse = kNatural ? fmaf(log_sum, kLn2, row_max) : (row_max + log_sum) * kLn2;
     array[index] = lse;

@@ -19,9 +19,11 @@ struct ScoreFragment {
 
   const Extras& extras;
   int batch, first_head, first_row;  // The head is the query's.
+  int listed_end = 0;
 
-  // The arrays' sizes, whatever the batch's lengths.
-  FMHA_DEVICE int rows() const { return kTransposed ? extras.keys : extras.queries; }
+  // The arrays' sizes, whatever the batch's lengths. For a listed tile, the rows end with its own.
+  FMHA_DEVICE int rows() const { return kFeatures.listed ? listed_end : array_rows(); }
+  FMHA_DEVICE int array_rows() const { return kTransposed ? extras.keys : extras.queries; }
   FMHA_DEVICE int columns() const { return kTransposed ? extras.queries : extras.keys; }
 
   // The warp's rows, up to the array's end.
@@ -40,7 +42,7 @@ struct ScoreFragment {
   FMHA_DEVICE int clamped_row(int half) const { return least(row(half), rows() - 1); }
 
   FMHA_DEVICE const int* row_segments() const {
-    return (kTransposed ? extras.key_segments : extras.query_segments) + i64(batch) * rows();
+    return (kTransposed ? extras.key_segments : extras.query_segments) + i64(batch) * array_rows();
   }
   FMHA_DEVICE const int* column_segments() const {
     return (kTransposed ? extras.query_segments : extras.key_segments) + i64(batch) * columns();

@@ -5,7 +5,6 @@
 #include "attention/softmax/lse.h"
 #include "attention/softmax/mask.h"
 #include "attention/softmax/score.h"
-#include "tile/store.h"
 
 namespace fmha {
 
@@ -94,18 +93,13 @@ class OnlineSoftmax {
     if (stores(own)) own.store_lse(lse);
   }
 
-  // After `finalize`, stores the output as it is before dropout's scale.
-  template <class Rows, class Output>
-  FMHA_DEVICE void store_unscaled(Rows to, int first_column, const Output& acc_O,
-                                  const float (&normalisers)[2]) const {
-    store<kType>(to, first_column, acc_O,
-                 {Row::unscaled(normalisers[0], frag_.extras), Row::unscaled(normalisers[1], frag_.extras)});
-  }
+  FMHA_DEVICE const Frag& frag() const { return frag_; }
 
-  // In place of `finalize`, for one split of split-KV. `totals` is [partial, query, head].
-  FMHA_DEVICE void store_partial(RowTotals* totals, int partial) const {
+  // In place of `finalize`, for one split of split-KV. Query 0 would have `partial_row`.
+  FMHA_DEVICE void store_partial(const Partials& partials, int partial_row) const {
     const Row own = own_row();
-    if (stores(own)) totals[frag_.extras.query_index(partial, own.query, own.head)] = own.totals;
+    if (stores(own))
+      partials.totals[frag_.extras.query_index(0, partial_row + own.query, own.head)] = own.totals;
   }
 
  private:
@@ -129,6 +123,15 @@ class OnlineSoftmax {
     return {frag_.extras, frag_.batch, frag_.row(half), frag_.head(half), half ? second : first};
   }
   FMHA_DEVICE bool stores(const Row& own) const { return own.query < frag_.rows() && ptx::lane() % 4 < 2; }
+
+  // Whether it holds for either of any lane's rows. Past a listed tile's end lie other examples' queries, or
+  // stale data, which must not choose how this tile's weights are rounded.
+  FMHA_DEVICE bool any_above(float limit, float first, float second) const {
+    const auto own = [&](float x, int half) {
+      return !kFeatures.listed || frag_.packed_row(half) < frag_.rows() * Frag::kHeads ? x : 0;
+    };
+    return ptx::any_lane(fmaxf(own(first, 0), own(second, 1)) > limit);
+  }
 
   FMHA_DEVICE void fill_masked(Scores& acc_S, const Prepared& next) const {
     (kMaskAhead ? next.mask : mask_.cells(frag_, next.block)).fill_masked(acc_S, -ptx::infinity());
@@ -163,7 +166,7 @@ class OnlineSoftmax {
       if constexpr (kFeatures.max_score) excess_[half] = greatest(excess_[half], int(ptx::to_bits(exponent)));
       return sum[half].add(ptx::exp2(exponent));
     });
-    if (ptx::any_lane(fmaxf(sum[0].exact, sum[1].exact) > kLargestSum)) return false;
+    if (any_above(kLargestSum, sum[0].exact, sum[1].exact)) return false;
     row_sum_[0].add(sum[0]), row_sum_[1].add(sum[1]);
     return true;
   }
@@ -192,8 +195,7 @@ class OnlineSoftmax {
       if constexpr (kFeatures.max_score) rebase_excess(half, row_max);
       row_max_[half] = row_max;
     }
-    max_is_small_ =
-        !ptx::any_lane(fmaxf(fabsf(row_max_[0]), fabsf(row_max_[1])) > kLargestPlainScore / kToBase2);
+    max_is_small_ = !any_above(kLargestPlainScore / kToBase2, fabsf(row_max_[0]), fabsf(row_max_[1]));
     P.assign(acc_S,
              [&](float score, int half) { return row_sum_[half].add(Row::weight(score, row_max_[half])); });
   }

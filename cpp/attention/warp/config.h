@@ -3,8 +3,6 @@
 
 #include "attention/params/backward.h"
 #include "attention/params/forward.h"
-#include "attention/params/split_kv.h"
-#include "base/pages.h"
 #include "base/warp_tiling.h"
 
 namespace fmha {
@@ -16,12 +14,12 @@ struct WarpForwardConfig {
   int value_dim;
   int slice;  // How many columns of O a block computes. Each slice recomputes S.
   Features features;
-  int page_size;  // Zero unless the KV cache is paged.
-  bool split_kv;
+  KvFormat kv;
+  bool split_kv;   // As SplitKv says, with no tile list.
   bool one_block;  // It holds all the keys, in one chunk. So there is no loop, and V is loaded along with K.
-  FMHA_FIELDS(WarpForwardConfig, tiling, qk, value_dim, slice, features, page_size, split_kv, one_block);
+  FMHA_FIELDS(WarpForwardConfig, tiling, qk, value_dim, slice, features, kv, split_kv, one_block);
 
-  // Packed GQA heads need not divide the tile, since there is then only one tile.
+  // Packed GQA heads need not divide the tile, since it is then the only one, or listed.
   FMHA_CONSTEXPR int tile_queries() const { return tiling.stationary_rows() / features.packed_gqa_heads; }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice); }
   FMHA_CONSTEXPR int stage_bytes() const {
@@ -31,10 +29,10 @@ struct WarpForwardConfig {
 };
 
 struct WarpForwardParams {
-  const void *query, *key, *value;
+  const void* query;
+  KvArrays kv;
   void* output;
   ForwardJob job;
-  PageTable pages;
   SplitKv split_kv;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };

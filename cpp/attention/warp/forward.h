@@ -2,11 +2,12 @@
 // docs/guide/decoding.md explain it.
 #pragma once
 
+#include "attention/forward/kv_rows.h"
+#include "attention/forward/output.h"
 #include "attention/softmax/softmax.h"
 #include "attention/warp/config.h"
 #include "attention/warp/find_split.h"
 #include "tile/chunked_gemm.h"
-#include "tile/store.h"
 
 namespace fmha {
 
@@ -23,10 +24,11 @@ class ForwardWarp {
   static constexpr int kStagesOffset = kConfig.qk.resident_bytes(kTiling),
                        kStageBytes = kConfig.stage_bytes();
   static constexpr int kHeadDim = kConfig.qk.dim, kValueDim = kConfig.value_dim,
-                       kPageSize = kConfig.page_size;
+                       kPageSize = kConfig.kv.page_size;
   static constexpr bool kSplitKv = kConfig.split_kv, kOneBlock = kConfig.one_block;
 
-  using Softmax = OnlineSoftmax<kType, ScoreFragment<kFeatures, kBlockKeys>, kTiling.atom == Atom::kTf32>;
+  using Frag = ScoreFragment<kFeatures, kBlockKeys>;
+  using Softmax = OnlineSoftmax<kType, Frag, kTiling.atom == Atom::kTf32>;
   using ValueTile = StagedTile<kType, kBlockKeys>;
   using Output = Accumulator<kConfig.slice>;
 
@@ -50,7 +52,8 @@ class ForwardWarp {
         params.split_kv.partials_used[split.batch] = split.partials;
       ForwardWarp(params, {0, head, split.batch}, split).mainloop();
     } else {
-      ForwardWarp(params, job.schedule.at(index), {}).mainloop();
+      const WorkTile work = job.tile_at<kFeatures>(index);
+      if (!kFeatures.listed || work.exists()) ForwardWarp(params, work, {}).mainloop();
     }
   }
 
@@ -61,47 +64,36 @@ class ForwardWarp {
         work_(work),
         split_(split),
         band_(job_.band_of<kFeatures>(work)),
+        queries_(job_.queries_of<kFeatures>(work, kTileQueries)),
         first_column_(u32(ptx::block_index()) % kSlices * kConfig.slice),
         warp_(ptx::warp_index()) {}
 
   FMHA_DEVICE int first_row(int tile) const {
-    return work_.tile * kTileRows + warp_ * kWarpRows + tile * fragment::kWarpRows;
-  }
-  FMHA_DEVICE int batch_in(const BatchMap& batches) const {
-    return batches.of_operand<kFeatures.sharing>(work_.batch);
+    return queries_.begin * kHeads + warp_ * kWarpRows + tile * fragment::kWarpRows;
   }
 
-  template <class T, int kDim, class Void>
-  FMHA_DEVICE auto query_rows(Void* array, const Extents& extents, int batch, int row) const {
-    return PackGqa<kHeads>::rows(GlobalRows<T, kDim>(array, extents, batch, 0, work_.head * kHeads),
-                                 extents.head_stride)
-        .from(row);
-  }
-
-  // A masked key's weight is zero, but 0 * NaN in V is NaN. So rows past the length load as zeros, and so do
-  // those of pages that the window has left behind, which may be another batch's by now.
-  template <int kDim>
-  FMHA_DEVICE auto kv_rows(const void* array, const BatchMap& batches, bool ends_at_length) const {
-    const GlobalRows<const Element<kType>, kDim> rows(array, job_.key_extents, batch_in(batches), 0,
-                                                      job_.key_head(work_));
-    if constexpr (kPageSize > 0) {
-      const Span seen = band_.seen_by_any({work_.tile * kTileQueries, (work_.tile + 1) * kTileQueries});
-      return PagedRows<const Element<kType>, kDim, kPageSize>{rows, params_.pages.of(work_.batch), seen, 0};
-    } else {
-      return rows.shortened(ends_at_length ? job_.band.columns - band_.columns : 0);
-    }
+  FMHA_DEVICE auto query_rows() const {
+    Extents extents = job_.query_extents;
+    if constexpr (kFeatures.listed) extents.rows = queries_.end;
+    const GlobalRows<const Element<kType>, kHeadDim> first_head(
+        params_.query, extents, job_.query_batches.of_operand<kFeatures.sharing>(work_.batch), 0,
+        work_.head * kHeads);
+    return PackGqa<kHeads>::rows(first_head, extents.head_stride).from(queries_.begin * kHeads);
   }
 
   FMHA_DEVICE void mainloop() const {
     const auto blocks = job_.blocks_of<kFeatures>(work_, kTileQueries, kBlockKeys);
-    const Span positions = kOneBlock  ? Span{0, 1}
-                           : kSplitKv ? split_.blocks_among(blocks.positions)
-                                      : blocks.positions;
+    const Span positions = kOneBlock ? Span{0, 1}
+                           : kSplitKv
+                               ? blocks_of_split(blocks.positions, split_.index, split_.partials.size())
+                               : blocks.positions;
     const auto first_key = [&](int position) { return blocks.at(position).index * kBlockKeys; };
-    const auto keys = kv_rows<kHeadDim>(params_.key, job_.key_batches, false);
-    const auto values = kv_rows<kValueDim>(params_.value, job_.value_batches, true);
-    auto queries = query_rows<const Element<kType>, kHeadDim>(
-        params_.query, job_.query_extents, batch_in(job_.query_batches), work_.tile * kTileRows);
+    const KvRows<kConfig.kv, kFeatures, kHeadDim, kValueDim> kv(job_, params_.kv, work_, band_, queries_);
+    auto keys = kv.keys();
+    auto values = kv.values();
+    auto queries = query_rows();
+    const bool only_copies =
+        is_copy_warp<kTiling>(warp_) || (kFeatures.listed && first_row(0) >= queries_.end * kHeads);
 
     using GemmS = ChunkedGemm<kTiling, kConfig.qk, decltype(queries)>;
     const GemmS gemm_S(ptx::dynamic_shared(), queries);
@@ -116,8 +108,8 @@ class ForwardWarp {
     }
 
     auto softmax = per_tile<kTiles>([&](int tile) {
-      return Softmax({job_.extras, work_.batch, work_.head * kHeads, first_row(tile)}, band_,
-                     job_.extras.scale_of<kFeatures>(work_.batch, job_.scale));
+      return Softmax({job_.extras, work_.batch, work_.head * kHeads, first_row(tile), queries_.end}, band_,
+                     job_.scale_of<kFeatures>(work_));
     });
     Output acc_O[kTiles] = {};
     // From last to first, so that the block that a causal mask cuts is the one that computes the row max.
@@ -126,14 +118,24 @@ class ForwardWarp {
       const Block block = blocks.at(position);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) softmax.of[tile].load_ahead(block);
+      // With small pages, each block's numbers would come from L2, and hold up its copies.
+      if constexpr (kPageSize > 0 && kPageSize < 16)
+        keys.from((block.index - 1) * kBlockKeys).prefetch_pages(kBlockKeys);
       typename GemmS::Acc acc_S = {};
-      gemm_S.add_all_chunks(acc_S, warp_, pipeline, keys.from(block.index * kBlockKeys), [&](char* stage) {
-        if constexpr (!kOneBlock) load_values(stage, block.index * kBlockKeys);
-      });
-      const ValueTile value_tile{pipeline.advance([&](char* stage) {
-        if (position > positions.begin) gemm_S.load(stage, keys.from(first_key(position - 1)));
-      })};
-      if (is_copy_warp<kTiling>(warp_)) continue;
+      gemm_S.add_all_chunks(
+          acc_S, warp_, pipeline, keys.from(block.index * kBlockKeys),
+          [&](char* stage) {
+            if constexpr (!kOneBlock) load_values(stage, block.index * kBlockKeys);
+          },
+          only_copies);
+      const ValueTile value_tile{pipeline.advance(
+          [&](char* stage) {
+            if (position > positions.begin) gemm_S.load(stage, keys.from(first_key(position - 1)));
+          },
+          [](char* landed) {
+            ValueTile{landed}.template widen<kTiling.threads(), kConfig.slice, decltype(values)>();
+          })};
+      if (only_copies) continue;
       typename Softmax::Weights P[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
@@ -142,30 +144,27 @@ class ForwardWarp {
       warp_mma<kTiling.atom>(acc_O, P, value_tile);
     }
 
-    if (is_copy_warp<kTiling>(warp_)) return;
+    if (only_copies) return;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) epilogue(first_row(tile), softmax.of[tile], acc_O[tile]);
+    for (int tile = 0; tile < kTiles; ++tile) epilogue(softmax.of[tile], acc_O[tile]);
   }
 
   // Every slice stores the same LSE, or the same partial totals.
-  FMHA_DEVICE void epilogue(int row, const Softmax& softmax, const Output& acc_O) const {
-    if constexpr (kSplitKv) {
-      if (split_.partials.size() > 1) {
-        softmax.store_partial(params_.split_kv.totals, split_.partial());
-        const auto rows = query_rows<float, round_up(kValueDim, SplitKv::kRun)>(
-            params_.split_kv.outputs, Extents::dense(job_.band.rows, job_.extras.heads), split_.partial(),
-            row);
-        return store<DType::kFloat32>(rows, first_column_, acc_O, {1, 1});
-      }
+  FMHA_DEVICE void epilogue(const Softmax& softmax, const Output& acc_O) const {
+    const OutputStore<kType, kValueDim, Frag> store(job_, softmax.frag(), first_column_);
+    const auto store_partial = [&](int row) {
+      softmax.store_partial(job_.partials, row), store.partial(row, acc_O);
+    };
+    if constexpr (kFeatures.listed) {
+      const ListedTile& listed = job_.list.tiles[work_.tile];
+      if (listed.is_split()) return store_partial(listed.partial_row_of_query_0());
+    } else if constexpr (kSplitKv) {
+      if (split_.partials.size() > 1) return store_partial(split_.partial() * job_.extras.queries);
     }
     float normalisers[2];
     softmax.finalize(normalisers, job_.lse);
-    const auto rows_of = [&](void* array) {
-      return query_rows<Element<kType>, kValueDim>(array, job_.output_extents, work_.batch, row);
-    };
-    store<kType>(rows_of(params_.output), first_column_, acc_O, normalisers);
-    if (kFeatures.dropout && params_.unscaled_output)
-      softmax.store_unscaled(rows_of(params_.unscaled_output), first_column_, acc_O, normalisers);
+    store.normalised(params_.output, acc_O, normalisers);
+    store.unscaled(params_.unscaled_output, acc_O, normalisers);
   }
 
   const Params& params_;
@@ -173,6 +172,7 @@ class ForwardWarp {
   WorkTile work_;  // Its head counts groups of packed GQA heads.
   KvSplit split_;
   Band band_;
+  Span queries_;
   int first_column_, warp_;
 };
 

@@ -59,14 +59,30 @@ std::vector<int> widths(DType dtype) {
 
 int padded_rows(i64 rows) { return std::bit_ceil<u32>(round_up(rows, fragment::kWarpRows)); }
 
+// How many GQA heads a forward tile packs and, unless it is one of the usual tiles, how many rows it needs.
+struct ForwardRows {
+  int packed_heads, rows;
+};
+
+ForwardRows forward_rows(const AttentionProblem& problem) {
+  if (!problem.features.flat) {
+    const int heads = problem.short_packed_gqa_heads();
+    return {heads, problem.is_short() ? int(problem.queries) * heads : 0};
+  }
+  // A mix of prefills and decodes gets a tile between theirs.
+  const int heads = problem.packed_gqa_heads(kMostShortRows);
+  return {heads, problem.only_decodes() ? heads : greatest(heads, kMostShortQueries)};
+}
+
 // A short problem's tile has only the warps that its rows and its copies need, and its block only the keys.
 std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom atom, int slice) {
   std::vector<WarpTiling> found = tilings(problem.dtype, atom, slice, 1);
-  if (!problem.is_short()) return found;
+  const int rows = forward_rows(problem).rows;
+  if (!rows) return found;
   std::erase_if(found, [](WarpTiling tiling) { return tiling.row_tiles > 1; });
   constexpr int kMostCopiers = 4, kBytesOfACopier = 8192;
   for (WarpTiling& tiling : found) {
-    tiling.warps = padded_rows(problem.queries * problem.packed_gqa_heads()) / fragment::kWarpRows;
+    tiling.warps = padded_rows(rows) / fragment::kWarpRows;
     tiling.block_rows = least(tiling.block_rows, padded_rows(problem.keys));
     const int copiers = std::bit_floor<u32>(least(tiling.block_bytes(slice) / kBytesOfACopier, kMostCopiers));
     // The FMA atom is compute-bound, and needs the registers for warps that multiply.
@@ -75,17 +91,18 @@ std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom at
   return found;
 }
 
-WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice, bool split_kv) {
+WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& choice, Tiles tiles) {
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Features features = problem.features;
-  features.packed_gqa_heads = problem.packed_gqa_heads();
+  const ForwardRows shape = forward_rows(problem);
+  features.packed_gqa_heads = shape.packed_heads, features.listed = tiles == Tiles::kListed;
   for (const int slice_width : widths(problem.dtype)) {
     const int slice = piece(value_dim, slice_width, problem.dtype);
     const std::vector<WarpTiling> candidates = forward_tilings(problem, choice.atom, slice);
     for (const bool resident : {true, false}) {
       for (const WarpTiling tiling : candidates) {
         // A short problem is bound by reading the keys, which each slice does again.
-        const bool may_run_alone = problem.is_short() && tiling.block_rows == candidates.back().block_rows;
+        const bool may_run_alone = shape.rows && tiling.block_rows == candidates.back().block_rows;
         for (const int chunk_width : widths(problem.dtype)) {
           const Chunking qk{head_dim, piece(head_dim, chunk_width, problem.dtype), resident};
           const WarpForwardConfig config{.tiling = tiling,
@@ -93,11 +110,11 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
                                          .value_dim = value_dim,
                                          .slice = slice,
                                          .features = features,
-                                         .page_size = int(problem.page_size),
-                                         .split_kv = split_kv,
+                                         .kv = problem.kv,
+                                         .split_kv = tiles == Tiles::kSplitByBlocks,
                                          .one_block = problem.is_short() &&
                                                       problem.keys <= tiling.block_rows && qk.chunks() == 1 &&
-                                                      !split_kv};
+                                                      tiles == Tiles::kScheduled};
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
             return config;
@@ -168,12 +185,13 @@ TiledKernel tiled(KernelClass kernel, const Config& config) {
           .block_rows = tiling.block_rows,
           .slices = config.slices(),
           .threads = tiling.threads(),
-          .shared_bytes = config.shared_bytes()};
+          .shared_bytes = config.shared_bytes(),
+          .packed_gqa_heads = config.features.packed_gqa_heads};
 }
 
-TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice, bool split_kv) {
+TiledKernel warp_forward(const AttentionProblem& problem, const Choice& choice, Tiles tiles) {
   return tiled({"attention_forward_warp", "attention/warp/forward.h", "ForwardWarp"},
-               choose_forward(problem, choice, split_kv));
+               choose_forward(problem, choice, tiles));
 }
 
 std::optional<TiledKernel> warp_backward(const AttentionProblem& problem, const Choice& choice, Pass pass) {
@@ -221,10 +239,9 @@ std::optional<TiledKernel> warp_short_backward(const AttentionProblem& problem, 
 }
 
 void launch_warp_forward(const ForwardLaunch& given) {
-  const Side &queries = given.queries, &keys = given.keys;
   launch(given.scheduled.kernel, given.call.stream,
-         WarpForwardParams{queries.qk.data, keys.qk.data, keys.vdo.data, queries.vdo.data, given.job,
-                           given.pages, given.split, given.unscaled_output});
+         WarpForwardParams{given.queries.qk.data, given.kv, given.queries.vdo.data, given.job, given.split,
+                           given.unscaled_output});
 }
 
 void launch_warp_backward(const BackwardLaunch& given) {

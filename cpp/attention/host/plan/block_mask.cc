@@ -27,6 +27,11 @@ Size mask_bits_bytes(const PairShape& mask, const Lengths& lengths, bool kv_stat
          (MaskBits::kGroupColumns / 8);
 }
 
+MaskBits bits_of(const PairShape& mask, bool kv_stationary) {
+  return {nullptr, int(mask.batches * mask.heads), int(kv_stationary ? mask.keys : mask.queries),
+          int(kv_stationary ? mask.queries : mask.keys)};
+}
+
 std::optional<KernelPlan> plan_pack_mask(const MaskBits& bits, bool kv_stationary, const Target& target) {
   if (bits.matrices == 0) return std::nullopt;
   constexpr int kThreads = PackMaskConfig::kWarps * kWarpSize;
@@ -40,6 +45,7 @@ std::optional<KernelPlan> plan_pack_mask(const MaskBits& bits, bool kv_stationar
 
 Size block_mask_bytes(const AttentionProblem& problem, const Lengths& lengths) {
   if (!problem.features.has_block_mask()) return 0;
+  if (problem.features.flat) return mask_bits_bytes(problem.mask, lengths, false);
   const auto bytes = [&](bool kv_stationary, Size stationary, Size streamed) {
     // Room for each example's own lists, so that the memory for some examples adds up to enough for all.
     const Size lists =
@@ -74,9 +80,7 @@ std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bo
   const KernelClass kernel{"attention_build_block_mask", "attention/auxiliary/build_block_mask.h",
                            "BuildBlockMask", source_of(BlockMaskConfig{masks, kv_stationary}),
                            problem.mods.definitions(masks.mods)};
-  const PairShape& mask = problem.mask;
-  const MaskBits bits{nullptr, int(mask.batches * mask.heads), int(kv_stationary ? mask.keys : mask.queries),
-                      int(kv_stationary ? mask.queries : mask.keys)};
+  const MaskBits bits = bits_of(problem.mask, kv_stationary);
   std::optional<KernelPlan> rank_tiles;
   if (ranks) {
     rank_tiles = instantiate(
@@ -92,8 +96,14 @@ std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bo
       heads,
       heads_per_list,
       {nullptr, batches > 1 ? heads * head_words : 0, by_head ? head_words : 0, words, ranks},
-      mask_bits_bytes(mask, problem.lengths(), kv_stationary).value,
+      mask_bits_bytes(problem.mask, problem.lengths(), kv_stationary).value,
       rank_tiles};
+}
+
+std::optional<BlockMaskPlan> plan_mask_bits(const AttentionProblem& problem, const Target& target) {
+  if (!problem.features.mask) return std::nullopt;
+  const MaskBits bits = bits_of(problem.mask, false);
+  return BlockMaskPlan{plan_pack_mask(bits, false, target), bits};
 }
 
 }  // namespace fmha

@@ -13,7 +13,7 @@ namespace fmha {
 struct BlockMaskPlan {
   std::optional<KernelPlan> pack_mask;
   MaskBits bits;
-  KernelPlan kernel;
+  std::optional<KernelPlan> kernel;  // Builds the lists.
   int tiles, heads, heads_per_list;
   BlockMask lists;
   i64 lists_offset;
@@ -28,5 +28,8 @@ Size block_mask_bytes(const AttentionProblem& problem, const Lengths& lengths);
 std::optional<BlockMaskPlan> plan_block_mask(const AttentionProblem& problem, bool kv_stationary,
                                              int stationary_rows, int tile_heads, bool ranks,
                                              const Target& target);
+
+// For listed tiles, which have no lists of blocks, but visit all that the band leaves.
+std::optional<BlockMaskPlan> plan_mask_bits(const AttentionProblem& problem, const Target& target);
 
 }  // namespace fmha

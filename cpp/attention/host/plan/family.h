@@ -29,7 +29,11 @@ struct TiledKernel {
   bool takes_several_examples = false;
   bool may_persist = false;  // It has slices, but its thread blocks go round-robin through any that are left.
   int scheduled_slices = 1;  // Of a persistent kernel, whose schedule has a tile for each.
+  int packed_gqa_heads = 1;
 };
+
+// Where a forward kernel's tiles come from.
+enum class Tiles { kScheduled, kSplitByBlocks /* as SplitKv says */, kListed };
 
 struct ForwardLaunch;
 struct BackwardLaunch;
@@ -39,12 +43,13 @@ struct Tangents;
 struct AttentionFamily {
   const Family* family;
   Start start = Start::kAfterPrevious;  // Of its kernels.
-  bool decodes;                         // Its forward kernel packs GQA heads, and can split KV.
+  bool decodes;    // It packs GQA heads and splits KV for a short problem, with no tile list.
   bool orders_dq;  // Its tiles start in order, so they can add to dQ in order, as `reproducible` needs.
   bool streams_both_sides =
       false;  // It has the passes that store and load scores, and that sum a bias's gradient.
+  bool lists_latent_tiles = false;  // It has a kernel for latent caches, which takes only listed tiles.
   Verdict (*verdict)(const AttentionProblem&);  // Null for the warp family.
-  TiledKernel (*forward)(const AttentionProblem&, const Choice&, bool split_kv);
+  TiledKernel (*forward)(const AttentionProblem&, const Choice&, Tiles);
   // Empty if the pass does not fit the registers or the shared memory.
   std::optional<TiledKernel> (*backward)(const AttentionProblem&, const Choice&, Pass);
   void (*launch_forward)(const ForwardLaunch&);
@@ -56,6 +61,8 @@ struct AttentionFamily {
   // delta itself, and gives all three gradients. It is launched as a pass for dQ is, and told where dK goes.
   std::optional<TiledKernel> (*short_backward)(const AttentionProblem&, const Choice&) = nullptr;
   void (*launch_short_backward)(const BackwardLaunch&, void* key_gradient, Extents) = nullptr;
+
+  bool may_take(const AttentionProblem& problem) const { return !verdict || verdict(problem).takes; }
 };
 
 extern const AttentionFamily kSm90Attention, kWarpAttention;

@@ -3,17 +3,27 @@
 namespace fmha {
 
 Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths) {
-  return kForwardBlockMaskOffset + block_mask_bytes(problem, lengths) + split_kv_bytes(problem, lengths);
+  const Size listed = tile_list_bytes(problem, lengths);
+  const Size splits = problem.features.flat  ? listed
+                      : listed.may_exceed(0) ? greatest(listed, split_kv_bytes(problem, lengths))
+                                             : split_kv_bytes(problem, lengths);
+  return kForwardBlockMaskOffset + block_mask_bytes(problem, lengths) + splits;
+}
+
+const ReducePlan* ForwardPlan::reduce() const {
+  return split_kv ? &split_kv->reduce : list && list->reduce ? &*list->reduce : nullptr;
 }
 
 std::vector<KernelPlan> ForwardPlan::kernels() const {
   std::vector<KernelPlan> all = scheduled.kernels();
-  if (split_kv) all.push_back(split_kv->reduce);
+  if (list) all.insert(all.end() - 1, list->kernel);
+  if (reduce()) all.push_back(reduce()->kernel);
   return all;
 }
 
-ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKernel tiled, int packed_heads,
-                                     i64 bytes_per_key, const Device& device, const Choice& choice) {
+ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKernel tiled, i64 bytes_per_key,
+                                     const Device& device, const Choice& choice) {
+  const int packed_heads = tiled.packed_gqa_heads;
   tiled.kernel.definitions = problem.mods.definitions(problem.features.mods);
   const TileGrid grid{.tiles = ceil_div(problem.queries, tiled.stationary_rows) * tiled.scheduled_slices,
                       .heads = int(problem.query_heads / packed_heads),
@@ -27,23 +37,50 @@ ScheduledKernel schedule_query_tiles(const AttentionProblem& problem, TiledKerne
   return scheduled;
 }
 
+namespace {
+
+// Of its schedule, only the heads count.
+ScheduledKernel schedule_listed_tiles(const AttentionProblem& problem, TiledKernel tiled,
+                                      const TileListPlan& list, const Device& device, const Target& target) {
+  tiled.kernel.definitions = problem.mods.definitions(problem.features.mods);
+  const i64 tiles = i64(list.limits.tiles) * tiled.scheduled_slices;
+  const i64 blocks = tiled.slices ? tiles * tiled.slices : std::min<i64>(tiles, device.multiprocessors);
+  return {
+      instantiate(tiled.kernel, target, blocks, tiled.threads, tiled.shared_bytes, {.start = Start::kEarly}),
+      tiled.stationary_rows,
+      tiled.block_rows,
+      {.heads = int(problem.query_heads / tiled.packed_gqa_heads)},
+      false,
+      plan_mask_bits(problem, target)};
+}
+
+}  // namespace
+
 ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) {
   const Choice choice = dispatch(problem, device);
   const AttentionFamily& family = family_of(choice);
-  const i64 split_kv_offset = kForwardBlockMaskOffset + block_mask_bytes(problem, problem.lengths()).value;
-  problem.require_scratch(split_kv_offset);
-  TiledKernel tiled = family.forward(problem, choice, false);
+  const i64 offset = kForwardBlockMaskOffset + block_mask_bytes(problem, problem.lengths()).value;
+  problem.require_scratch(offset);
+  const i64 bytes = problem.scratch_bytes - offset;
+
+  const bool needs_list = needs_tile_list(problem, family);
+  if (needs_list || gains_by_tile_list(problem, family, device.multiprocessors)) {
+    const TiledKernel tiled = family.forward(problem, choice, Tiles::kListed);
+    if (const auto list = plan_tile_list(problem, tiled, bytes, device, choice.target))
+      return {choice, schedule_listed_tiles(problem, tiled, *list, device, choice.target), offset, {}, list};
+    require(!needs_list, "the call has too little scratch memory for its tile list");
+  }
+
+  TiledKernel tiled = family.forward(problem, choice, Tiles::kScheduled);
   std::optional<SplitKvPlan> split;
-  if (family.decodes)
-    split = plan_split_kv(problem, tiled, problem.scratch_bytes - split_kv_offset, device, choice.target);
-  if (split) tiled = family.forward(problem, choice, true);
+  if (family.decodes) split = plan_split_kv(problem, tiled, bytes, device, choice.target);
+  if (split) tiled = family.forward(problem, choice, Tiles::kSplitByBlocks);
   ScheduledKernel scheduled =
-      schedule_query_tiles(problem, tiled, family.decodes ? problem.packed_gqa_heads() : 1,
-                           problem.key_and_value_bytes(), device, choice);
+      schedule_query_tiles(problem, tiled, problem.key_and_value_bytes(), device, choice);
   if (split)
     scheduled.kernel.blocks =
         SplitKv::most_splits(split->partials, problem.batches) * scheduled.schedule.heads * tiled.slices;
-  return {choice, scheduled, split, split_kv_offset};
+  return {choice, scheduled, offset, split};
 }
 
 }  // namespace fmha

@@ -1,7 +1,6 @@
 #include "attention/host/plan/problem.h"
 
 #include "attention/host/plan/family.h"
-#include "base/pages.h"
 
 namespace fmha {
 namespace {
@@ -26,27 +25,40 @@ void check_limits(const AttentionProblem& p) {
   for (const BiasFormat& bias : p.features.bias.of) widest = std::max(widest, bias.dtype);
   require(widest <= DType::kFloat32, "attention takes float16, bfloat16 and float32");
   require(p.query_heads % p.key_heads == 0, "the query heads must be a multiple of the key heads");
-  require(p.page_size >= 0 && p.page_size % kPageSizeStep == 0,
-          "the page size must be a multiple of " + to_string(kPageSizeStep));
+  for (const DType stored : {p.kv.key, p.kv.value}) {
+    require(stored == p.dtype || (bytes_of(stored) == 1 && bytes_of(p.dtype) == 2),
+            "the key and the value must have the query's dtype, or 8 bits beside its 16");
+  }
+  require(!p.features.flat || (p.kv.page_size && p.features.bounds && !p.features.dropout),
+          "a flat batch needs pages and lengths, and takes no dropout");
+  require(!p.kv.latent || (p.kv.page_size && p.value_dim <= p.head_dim),
+          "a latent cache needs pages, and its values must be some of the keys' columns");
   const i64 dim = std::max(p.head_dim, p.value_dim), length = std::max(p.queries, p.keys);
   if (dim > kMaxHeadDim) refuse("head dims up to " + to_string(kMaxHeadDim), to_string(dim));
   if (length > kMaxLength) refuse("lengths up to " + to_string(kMaxLength), to_string(length));
   // A ragged tensor map counts the rows of all batches and heads in an int.
   const i64 heads_with_query = p.query_heads + p.fused_qkv * 2 * p.key_heads;
   for (const auto& [rows, heads] : {std::pair{p.queries, heads_with_query}, {p.keys, p.key_heads}}) {
-    if (p.features.bounds && !p.page_size && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
+    if (p.features.bounds && !p.kv.page_size && (double(p.batches) * rows + 1) * heads >= 1ll << 31) {
       refuse("(batch * length + 1) * heads under 2^31 with lengths or an offset",
              "(" + to_string(p.batches) + " * " + to_string(rows) + " + 1) * " + to_string(heads));
     }
   }
   // Blocks, warps and steps are counted in ints, and none covers less than 8 padded rows x 256 columns.
   // A paged call has only a forward pass, whose grid does not grow with the keys.
-  const i64 rows = (p.page_size ? p.queries : length) + 256;
-  const double padded_rows = double(p.batches) * double(p.query_heads) * double(rows);
+  const i64 rows = (p.kv.page_size ? p.queries : length) + 256;
+  const double padded_rows = double(p.result_batches()) * double(p.query_heads) * double(rows);
   if (padded_rows * ceil_div(dim, 256) > double(1ll << 33)) {
     refuse("batch * heads * (length + 256) * ceil(head_dim / 256) up to 2^33",
-           to_string(p.batches) + " * " + to_string(p.query_heads) + " * " + to_string(rows) + " * " +
-               to_string(ceil_div(dim, 256)));
+           to_string(p.result_batches()) + " * " + to_string(p.query_heads) + " * " + to_string(rows) +
+               " * " + to_string(ceil_div(dim, 256)));
+  }
+  // A tile list counts packed rows, and tiles, in ints.
+  if ((p.features.flat || p.kv.latent) &&
+      double(p.result_batches()) * (p.queries + p.flat_examples + 2) * p.query_heads >= 1 << 30) {
+    refuse("(tokens + examples) * heads under 2^30 with query_starts or value_dim",
+           "(" + to_string(p.result_batches() * p.queries) + " + " + to_string(p.batches) + ") * " +
+               to_string(p.query_heads));
   }
 }
 
@@ -78,11 +90,21 @@ bool AttentionProblem::may_stage_bias() const {
   return features.bias.stageable() >= 0 && misaligned == Misaligned::kNone;
 }
 
-int AttentionProblem::packed_gqa_heads() const {
-  if (!is_short() || features.dropout) return 1;  // Dropout draws for 16 queries of one head at once.
-  int heads = least(group(), kMostShortRows / queries);
+int AttentionProblem::most_keys_seen() const {
+  const Band all = band();
+  if (!features.bounds) return all.seen_by_any({0, all.rows}).size();
+  return int(std::min(keys, i64(all.high) - all.low + all.rows));
+}
+
+int AttentionProblem::packed_gqa_heads(int most) const {
+  if (features.dropout) return 1;  // It draws for 16 queries of one head at once.
+  int heads = least(group(), most);
   while (group() % heads != 0) --heads;
   return heads;
+}
+
+int AttentionProblem::short_packed_gqa_heads() const {
+  return is_short() ? packed_gqa_heads(kMostShortRows / queries) : 1;
 }
 
 Features AttentionProblem::backward_features(Pass pass) const {

@@ -5,6 +5,7 @@
 
 #include "attention/host/plan/mod_code.h"
 #include "attention/params/backward.h"
+#include "attention/params/forward.h"
 #include "host/dispatch.h"
 #include "host/size.h"
 
@@ -12,6 +13,7 @@ namespace fmha {
 
 constexpr int kMaxHeadDim = 1 << 16;
 constexpr int kMostShortQueries = 64, kMostShortRows = 128;
+constexpr int kLongContext = 1024;  // From so many keys on, a tile list takes little time beside them.
 
 // Of a bias or a dense mask. Each size is the problem's or 1, but the batches are zero if it is absent.
 struct PairShape {
@@ -31,9 +33,12 @@ struct SharedBias {
 
 // The sizes that an exported program may leave symbolic.
 struct Lengths {
-  Size batches, queries, keys, mask_batches;
+  Size batches, queries, keys, mask_batches;  // The batches are the results'.
+  Size flat_examples;
 
-  bool are_known() const { return batches.is_known() && queries.is_known() && keys.is_known(); }
+  bool are_known() const {
+    return batches.is_known() && queries.is_known() && keys.is_known() && flat_examples.is_known();
+  }
 };
 
 // No size is zero: an empty problem needs no kernel.
@@ -41,8 +46,9 @@ struct AttentionProblem {
   DType dtype;
   i64 batches, queries, keys, query_heads, key_heads, head_dim, value_dim;
   i64 window_left, window_right;
-  i64 page_size;   // Zero without paging.
-  bool fused_qkv;  // Q, K and V are the heads of one array.
+  KvFormat kv;
+  i64 flat_examples;  // So many of the batches share their queries' array, or zero if the batch is not flat.
+  bool fused_qkv;     // Q, K and V are the heads of one array.
   bool causal, reproducible;
   bool full_precision;  // No TF32.
   std::string forced;   // The family or the atom that `implementation` names.
@@ -61,21 +67,34 @@ struct AttentionProblem {
   void allow(const BatchMap& map) {
     features.sharing.runs = greatest(features.sharing.runs, map.run_count());
   }
-  Lengths lengths() const { return {batches, queries, keys, mask.batches}; }
+  i64 result_batches() const { return features.flat ? batches / flat_examples : batches; }
+  Lengths lengths() const { return {result_batches(), queries, keys, mask.batches, flat_examples}; }
   int group() const { return int(query_heads / key_heads); }
   bool windowed() const {
     return features.traced_window || window_left < Band::kUnlimited || window_right < Band::kUnlimited;
   }
   // Its queries fit one tile, so that it is bound by reading K and V, as decoding is.
-  bool is_short() const { return queries <= kMostShortQueries; }
+  bool is_short() const { return !features.flat && queries <= kMostShortQueries; }
+  // A flat batch with a row for each example is most likely all decodes, and takes no longer if it is not.
+  // With `reproducible`, the number of rows must not choose the kernel.
+  bool only_decodes() const { return features.flat && queries <= flat_examples && !reproducible; }
+  // The backward and tangent kernels take none of these.
+  bool is_forward_only() const {
+    return kv.page_size || kv.is_8_bit() || kv.latent || features.flat || features.key_scale ||
+           features.value_scale;
+  }
   // No thread has the registers for a whole row of a result.
   bool is_wide() const { return head_dim > 256 || value_dim > 256; }
-  i64 key_and_value_bytes() const { return (head_dim + value_dim) * bytes_of(dtype); }
+  i64 key_and_value_bytes() const {
+    return head_dim * bytes_of(kv.key) + !kv.latent * value_dim * bytes_of(kv.value);
+  }
   void require_scratch(i64 bytes) const;
   Band band() const;
-  int typical_keys() const;     // About how many a query sees, going by the band alone.
-  bool may_stage_bias() const;  // Whether TMA can copy the blocks of one.
-  int packed_gqa_heads() const;
+  int typical_keys() const;                     // About how many a query sees, going by the band alone.
+  bool may_stage_bias() const;                  // Whether TMA can copy the blocks of one.
+  int most_keys_seen() const;                   // By all of an example's queries together.
+  int packed_gqa_heads(int most) const;         // The most that divide a group.
+  int short_packed_gqa_heads() const;           // For one tile that has all the queries.
   Features backward_features(Pass pass) const;  // A kernel is compiled only for what it uses.
 };
 

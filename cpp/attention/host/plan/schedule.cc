@@ -15,9 +15,10 @@ TileGrid::Longest longest_tile(const AttentionProblem& problem, bool kv_stationa
 
 std::vector<KernelPlan> ScheduledKernel::kernels() const {
   if (!block_mask) return {kernel};
-  std::vector<KernelPlan> all{block_mask->kernel};
-  if (block_mask->pack_mask) all.insert(all.begin(), *block_mask->pack_mask);
-  if (block_mask->rank_tiles) all.push_back(*block_mask->rank_tiles);
+  std::vector<KernelPlan> all;
+  for (const auto& before : {block_mask->pack_mask, block_mask->kernel, block_mask->rank_tiles}) {
+    if (before) all.push_back(*before);
+  }
   all.push_back(kernel);
   return all;
 }

@@ -11,36 +11,21 @@ namespace {
 
 // A thread may have 255 registers, which leaves a multiprocessor room for this many warps.
 constexpr int kResidentWarps = 8;
-constexpr int kMostMultiprocessors = 192;
 constexpr int kMostWaves = 4, kLongSplitKeys = 512;
-constexpr i64 kMostSplitBytes = 32 << 20;
 
-int tile_rows(const AttentionProblem& problem) { return problem.queries * problem.packed_gqa_heads(); }
+int tile_rows(const AttentionProblem& problem) { return problem.queries * problem.short_packed_gqa_heads(); }
 i64 tiles_of_a_batch(const AttentionProblem& problem) {
-  return problem.query_heads / problem.packed_gqa_heads();
+  return problem.query_heads / problem.short_packed_gqa_heads();
 }
 
 // A split's float32 outputs should be small beside the keys and values that it reads.
 int fewest_keys(const AttentionProblem& problem) { return greatest(64, 2 * tile_rows(problem)); }
 
-int most_keys_seen(const AttentionProblem& problem) {
-  const Band band = problem.band();
-  if (!problem.features.bounds) return band.seen_by_any({0, band.rows}).size();
-  return int(std::min(problem.keys, i64(band.high) - band.low + band.rows));
-}
-
 i64 table_bytes(const AttentionProblem& problem) {
   return round_up(problem.batches * sizeof(Span), sizeof(RowTotals));
 }
 
-i64 partial_totals_bytes(const AttentionProblem& problem) {
-  return problem.queries * problem.query_heads * sizeof(RowTotals);
-}
-
-i64 partial_bytes(const AttentionProblem& problem) {
-  const i64 outputs = problem.queries * problem.query_heads * round_up(problem.value_dim, SplitKv::kRun);
-  return partial_totals_bytes(problem) + outputs * sizeof(float);
-}
+i64 partial_bytes(const AttentionProblem& problem) { return problem.queries * partial_row_bytes(problem); }
 
 // How many partial results to make, on a GPU that runs this many tiles at once. Zero means no split.
 //
@@ -48,8 +33,8 @@ i64 partial_bytes(const AttentionProblem& problem) {
 // cannot nearly fill a wave, or the batches overflow it, a few tiles would run on alone. Several waves of
 // shorter, but still long, splits shorten that tail.
 int count_partials(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes) {
-  if (!problem.is_short() || problem.batches > SplitKv::kMostBatches) return 0;
-  const int keys = most_keys_seen(problem);
+  if (!problem.is_short() || problem.reproducible || problem.batches > SplitKv::kMostBatches) return 0;
+  const int keys = problem.most_keys_seen();
   const bool countable = problem.batches * ceil_div(problem.keys, 16) <= std::numeric_limits<int>::max();
   if (keys < 2 * fewest_keys(problem) || !countable) return 0;
   const i64 wave = tiles_at_once / tiles_of_a_batch(problem);
@@ -65,26 +50,44 @@ int count_partials(const AttentionProblem& problem, i64 tiles_at_once, i64 bytes
   return partials < (problem.features.bounds ? 2 : 2 * problem.batches) ? 0 : int(partials);
 }
 
-KernelPlan plan_reduce(const AttentionProblem& problem, int column_lanes, const Target& target) {
-  Features features = problem.features;
-  features.traced_window = features.segments = features.mask = features.mods.mask = false,
-  features.sharing = {};
-  const SplitKvReduceConfig config{problem.dtype, int(problem.value_dim), features};
-  const i64 warps = problem.batches * problem.queries * problem.query_heads *
-                    ceil_div(problem.value_dim, column_lanes * SplitKv::kRun);
-  constexpr int kWarps = SplitKvReduceConfig::kWarps;
-  return instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h", "SplitKvReduce",
-                      source_of(config)},
-                     target, (warps + kWarps - 1) / kWarps, kWarps * kWarpSize, 0,
-                     {.start = Start::kOverlapping});
-}
-
 }  // namespace
 
-SplitKv SplitKvPlan::in(char* memory) const {
-  return {partials, fewest_blocks, reinterpret_cast<Span*>(memory),
-          reinterpret_cast<RowTotals*>(memory + totals_offset),
+i64 partial_row_bytes(const AttentionProblem& problem) {
+  return problem.query_heads *
+         (sizeof(RowTotals) + round_up(problem.value_dim, Partials::kRun) * sizeof(float));
+}
+
+int tiles_at_once(const TiledKernel& tiled, const Device& device, const Target& target) {
+  if (!tiled.slices) return greatest(device.multiprocessors / tiled.scheduled_slices, 1);
+  const int resident =
+      least(target.resident_blocks(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
+  return device.multiprocessors * resident / tiled.slices;
+}
+
+Partials ReducePlan::in(char* memory) const {
+  return {reinterpret_cast<RowTotals*>(memory + totals_offset),
           reinterpret_cast<float*>(memory + outputs_offset)};
+}
+
+ReducePlan plan_reduce(const AttentionProblem& problem, Tiles tiles, i64 queries, int splits, i64 rows,
+                       i64 offset, const Target& target) {
+  Features features = problem.features;
+  features.traced_window = features.segments = features.mask = features.mods.mask = features.key_scale =
+      false;
+  features.sharing = {}, features.listed = tiles == Tiles::kListed;
+  // A lane has four splits or more to add, and adjacent lanes read at least 64 bytes.
+  const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(splits / 4, 1, 8));
+  const i64 warps =
+      queries * problem.query_heads * ceil_div(problem.value_dim, column_lanes * Partials::kRun);
+  constexpr int kWarps = SplitKvReduceConfig::kWarps;
+  // A list may have no split at all, and the blocks that find nothing to do should be few.
+  const i64 blocks = (warps + kWarps - 1) / kWarps, most_listed_blocks = 3 * kMostMultiprocessors;
+  const SplitKvReduceConfig config{problem.dtype, int(problem.value_dim), features};
+  return {instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h", "SplitKvReduce",
+                       source_of(config)},
+                      target, features.listed ? std::min(blocks, most_listed_blocks) : blocks,
+                      kWarps * kWarpSize, 0, {.start = Start::kOverlapping}),
+          column_lanes, offset, offset + rows * problem.query_heads * i64(sizeof(RowTotals))};
 }
 
 Size split_kv_bytes(const AttentionProblem& problem, const Lengths& lengths) {
@@ -100,18 +103,12 @@ Size split_kv_bytes(const AttentionProblem& problem, const Lengths& lengths) {
 
 std::optional<SplitKvPlan> plan_split_kv(const AttentionProblem& problem, const TiledKernel& tiled, i64 bytes,
                                          const Device& device, const Target& target) {
-  const int resident =
-      least(target.resident_blocks(tiled.shared_bytes), kResidentWarps * kWarpSize / tiled.threads);
-  const int partials = count_partials(problem, device.multiprocessors * resident / tiled.slices, bytes);
+  const int partials = count_partials(problem, tiles_at_once(tiled, device, target), bytes);
   if (partials == 0) return std::nullopt;
-  // A lane has four splits or more to add, and adjacent lanes read at least 64 bytes.
-  const int column_lanes = kWarpSize / std::bit_floor<u32>(clamp(partials / problem.batches / 4, 1, 8));
-  return SplitKvPlan{partials,
-                     ceil_div(fewest_keys(problem), tiled.block_rows),
-                     table_bytes(problem),
-                     table_bytes(problem) + partials * partial_totals_bytes(problem),
-                     plan_reduce(problem, column_lanes, target),
-                     column_lanes};
+  return SplitKvPlan{
+      partials, ceil_div(fewest_keys(problem), tiled.block_rows),
+      plan_reduce(problem, Tiles::kSplitByBlocks, problem.batches * problem.queries,
+                  partials / problem.batches, partials * problem.queries, table_bytes(problem), target)};
 }
 
 }  // namespace fmha

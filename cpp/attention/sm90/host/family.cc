@@ -5,6 +5,15 @@ namespace fmha {
 namespace {
 
 constexpr int kWidestHead = 576;  // A tile of Q then takes most of the shared memory.
+constexpr int kWidestLatentValue = 512;
+
+// A short call that may have a backward pass stays with the family that has the short one.
+bool is_bound_by_memory(const AttentionProblem& problem) {
+  if (!problem.is_short() && !problem.only_decodes()) return false;
+  const i64 rows = (problem.features.flat ? 1 : problem.queries) * problem.group();
+  return !problem.is_forward_only() || rows <= fragment::kWarpgroupRows || problem.reproducible ||
+         problem.features.dropout || problem.most_keys_seen() < kLongContext;
+}
 
 Verdict sm90_verdict(const AttentionProblem& problem) {
   const auto refuse = [](const std::string& why) { return Verdict{&kSm90, false, why}; };
@@ -15,10 +24,15 @@ Verdict sm90_verdict(const AttentionProblem& problem) {
     if (dim % 8 != 0 || dim > kWidestHead)
       return refuse("the sm90 kernels take head dims that are " + dims + ", not " + std::to_string(dim));
   }
-  if (problem.page_size) return refuse("the sm90 kernels take no pages");
-  if (problem.is_short() && problem.forced != kSm90.name)
-    return refuse("up to " + std::to_string(kMostShortQueries) +
-                  " queries would leave most of an sm90 tile empty");
+  if (problem.kv.latent && (problem.value_dim > kWidestLatentValue || problem.features.dropout)) {
+    return refuse("the sm90 kernel for a latent cache takes a value_dim up to " +
+                  std::to_string(kWidestLatentValue) + ", and no dropout");
+  }
+  if (problem.forced != kSm90.name && !problem.kv.latent && is_bound_by_memory(problem)) {
+    return refuse((problem.features.flat ? "one query for each example"
+                                         : "up to " + std::to_string(kMostShortQueries) + " queries") +
+                  std::string(" would leave most of an sm90 tile empty"));
+  }
   return {&kSm90, true, "the values are 16-bit, and the head dims are " + dims};
 }
 
@@ -29,6 +43,7 @@ const AttentionFamily kSm90Attention{.family = &kSm90,
                                      .decodes = false,
                                      .orders_dq = true,
                                      .streams_both_sides = true,
+                                     .lists_latent_tiles = true,
                                      .verdict = sm90_verdict,
                                      .forward = sm90_forward,
                                      .backward = sm90_backward,

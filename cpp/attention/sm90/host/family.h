@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, bool split_kv);
+TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, Tiles tiles);
 std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const Choice& choice, Pass pass);
 std::optional<TiledKernel> sm90_tangent(const AttentionProblem& problem, const Choice& choice,
                                         const Tangents& tangents);

@@ -6,8 +6,16 @@
 namespace fmha {
 namespace {
 
+Features features_of(const AttentionProblem& problem, Tiles tiles) {
+  Features features = problem.features;
+  features.listed = tiles == Tiles::kListed;
+  if (features.listed) features.packed_gqa_heads = problem.packed_gqa_heads(fragment::kWarpgroupRows);
+  return features;
+}
+
 // Q leaves room for little more than one block of K and V, and none for staging.
-Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Target& target) {
+Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Features& features,
+                                      const Target& target) {
   const int slabs = swizzle::slabs(problem.head_dim), chunk_slabs = slabs % 2 == 0   ? 2
                                                                     : slabs % 3 == 0 ? 3
                                                                                      : 1;
@@ -21,7 +29,8 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Tar
                            .query_stages = 1,
                            .key_stages = slabs / chunk_slabs,
                            .value_stages = 1,
-                           .features = problem.features};
+                           .features = features,
+                           .kv = problem.kv};
   const auto fits = [&] { return config.shared_bytes() <= target.shared_bytes; };
   if (!fits()) config.block_keys = 48;
   if (++config.value_stages; !fits()) --config.value_stages;
@@ -30,8 +39,9 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Tar
   return config;
 }
 
-Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& target) {
-  if (problem.is_wide()) return choose_wide_forward(problem, target);
+Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features& features,
+                                 const Target& target) {
+  if (problem.is_wide()) return choose_wide_forward(problem, features, target);
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Sm90ForwardConfig config{.dtype = problem.dtype,
                            .head_dim = head_dim,
@@ -45,49 +55,83 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Target& 
                            .value_stages = 2,
                            .queries_in_registers = head_dim <= 128 && value_dim <= 128,
                            .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
-                           .features = problem.features};
+                           .features = features,
+                           .kv = problem.kv};
+  if (features.listed) {
+    // Its rows are not a box for TMA to store. The staging's memory goes to stages, which decoding needs.
+    config.staging_columns = 0;
+    if (config.shared_bytes() > target.shared_bytes) config.block_keys = 64;
+    while (config.shared_bytes() <= target.shared_bytes && config.key_stages <= 4)
+      config.value_stages = ++config.key_stages;
+    config.value_stages = --config.key_stages;
+    return config;
+  }
   if (head_dim <= 96 && value_dim <= 80) {
     // Exponentials and loads take as long as the MMAs here. More consumers overlap the first better, and
     // share the second. With three, a row takes an eighth longer than with four, but fewer may be padding.
+    // Four leave too few registers for a producer that gathers.
     const auto padded = [&](int consumers) {
       return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows));
     };
-    config.consumers = 9 * padded(3) < 8 * padded(4) ? 3 : 4;
+    config.consumers = config.gathers() || 9 * padded(3) < 8 * padded(4) ? 3 : 4;
     config.block_keys = value_dim <= 64 ? 64 : 48;
     config.query_stages = head_dim <= 64 && value_dim <= 64 && !problem.may_stage_bias() ? 2 : 1;
     config.key_stages = config.value_stages = 4;
     config.queries_in_registers = false;
   }
-  config.features.bias.stages = problem.may_stage_bias();
+  config.features.bias.stages = problem.may_stage_bias() && !config.gathers();
   if (config.shared_bytes() > target.shared_bytes) config.staging_columns = swizzle::kSlabColumns;
   if (config.shared_bytes() > target.shared_bytes) config.block_keys = least(config.block_keys, 64);
-  return with_bias_stages(config, problem, target);
+  return config.gathers() ? config : with_bias_stages(config, problem, target);
+}
+
+TiledKernel latent_forward(const AttentionProblem& problem, const Features& features, const Target& target) {
+  Sm90LatentConfig config{problem.dtype, int(problem.head_dim), int(problem.value_dim), 4, features,
+                          problem.kv};
+  while (config.shared_bytes() > target.shared_bytes) --config.stages;
+  return {.kernel = {"attention_latent_sm90", "attention/sm90/latent.h", "LatentSm90", source_of(config)},
+          .stationary_rows = consumer_queries(features),
+          .block_rows = config.kBlockKeys,
+          .slices = 0,
+          .threads = sm90::threads(config.kConsumers),
+          .shared_bytes = config.shared_bytes(),
+          .packed_gqa_heads = features.packed_gqa_heads};
 }
 
 }  // namespace
 
-TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, bool) {
-  const Sm90ForwardConfig config = choose_forward(problem, choice.target);
+TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, Tiles tiles) {
+  const Features features = features_of(problem, tiles);
+  if (problem.kv.latent) return latent_forward(problem, features, choice.target);
+  const Sm90ForwardConfig config = choose_forward(problem, features, choice.target);
   return {.kernel = {"attention_forward_sm90", "attention/sm90/forward.h", "ForwardSm90", source_of(config)},
           .stationary_rows = config.tile_queries(),
           .block_rows = config.block_keys,
           .slices = 0,
           .threads = sm90::threads(config.consumers),
           .shared_bytes = config.shared_bytes(),
-          .scheduled_slices = config.slices()};
+          .scheduled_slices = config.slices(),
+          .packed_gqa_heads = features.packed_gqa_heads};
 }
 
 void launch_sm90_forward(const ForwardLaunch& given) {
   const ScheduledKernel& scheduled = given.scheduled;
-  launch(scheduled.kernel, given.call.stream,
-         Sm90ForwardParams{.query = given.queries.qk_map(fragment::kWarpgroupRows),
-                           .key = given.keys.qk_map(scheduled.block_rows),
-                           .value = given.keys.vdo_map(scheduled.block_rows),
-                           .output_map = given.queries.vdo_map(fragment::kWarpRows),
-                           .bias = given.call.bias_map(scheduled.stationary_rows),
-                           .job = given.job,
-                           .output = given.queries.vdo.data,
-                           .unscaled_output = given.unscaled_output});
+  const AttentionProblem& problem = given.call.problem;
+  const int packed_heads = problem.query_heads / scheduled.schedule.heads;
+  Sm90ForwardParams params{
+      .query = given.queries.qk_map(fragment::kWarpgroupRows / packed_heads, packed_heads),
+      .job = given.job,
+      .kv = given.kv,
+      .output = given.queries.vdo.data,
+      .unscaled_output = given.unscaled_output};
+  if (!is_gathered(problem.kv))
+    params.key = given.keys.qk_map(scheduled.block_rows),
+    params.value = given.keys.vdo_map(scheduled.block_rows);
+  if (!given.job.list.tiles) {
+    params.output_map = given.queries.vdo_map(fragment::kWarpRows);
+    params.bias = given.call.bias_map(scheduled.stationary_rows);
+  }
+  launch(scheduled.kernel, given.call.stream, params);
 }
 
 }  // namespace fmha

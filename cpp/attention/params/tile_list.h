@@ -1,0 +1,59 @@
+// A list of the forward kernel's tiles, which a kernel builds from the examples' lengths. It serves flat
+// batches, and splits the keys of examples that have any number of tiles.
+#pragma once
+
+#include "attention/params/split_kv.h"
+
+namespace fmha {
+
+struct alignas(16) ListedTile {
+  int batch, head;  // The head counts groups of packed GQA heads.
+  Span queries;     // The rows that it stores.
+  Span blocks;      // If there are none, it sees no key.
+  int length;       // Rows from this one on are padding.
+  int partial_row;  // Of its first query, or -1 if its keys are not split.
+
+  FMHA_CONSTEXPR bool is_split() const { return partial_row >= 0; }
+  FMHA_CONSTEXPR int partial_row_of_query_0() const { return partial_row - queries.begin; }
+};
+
+struct TileList {
+  struct Counts {
+    int tiles, split_queries;
+  };
+
+  Counts* counts;
+  ListedTile* tiles;
+  SplitQuery* split_queries;
+};
+
+struct TileListConfig {
+  static constexpr int kWarps = 8, kSharedBytes = kWarps * sizeof(float);
+  // With `reproducible`, an example's splits times its queries are at most this many.
+  static constexpr int kMostOwnRows = 32;
+
+  Features features;
+  int tile_queries, block_keys;
+  bool reproducible;  // An example's splits depend on it alone.
+  FMHA_FIELDS(TileListConfig, features, tile_queries, block_keys, reproducible);
+};
+
+// What a list has room for, and the GPU that it is balanced for.
+struct TileListLimits {
+  int tiles, partial_rows;
+  int fewest_blocks;  // In a split.
+  int tiles_at_once;
+  int l2_blocks;  // How many blocks of keys and values a section of the schedule may stream.
+};
+
+struct TileListParams {
+  Extras extras;
+  Band band;
+  const int* query_starts;    // [batch], of a flat batch.
+  int batches, heads, group;  // The last two as in ForwardJob.
+  TileListLimits limits;
+  TileList list;
+  u32* tile_counter;  // It is zeroed.
+};
+
+}  // namespace fmha
