@@ -14,12 +14,12 @@ unexport PYTHONDONTWRITEBYTECODE
 CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo generate finetune test test-slow test-exhaustive test-install test-fusion test-soak bench lint format
+.PHONY: demo generate serve finetune test test-slow test-exhaustive test-install test-fusion test-soak bench lint format
 
 demo: .venv/installed
 	$(BIN)/python -m examples.train_transformer $(ARGS)
 
-generate finetune: .venv/installed
+generate serve finetune: .venv/installed
 	$(BIN)/python -m examples.$@ $(ARGS)
 
 test: MARKS := not slow
