@@ -3,17 +3,15 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fmha._attention import array_options, cache_checks, checks
+from jax_fmha._attention import array_options, cache_checks, checks, page_writes
 from jax_fmha._attention.api import attend_to, with_defaults
 from jax_fmha._attention.layout import Layout
 from jax_fmha._core.dtypes import sum_dtype
-from jax_fmha._core.eager import one_program
-from jax_fmha._core.sharding import Shape, sharded_like
+from jax_fmha._core.sharding import Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +106,7 @@ def write_pages(
 
     Args:
         pages: the pool, `[pages, page_size, K, H]`. If it is donated, it is updated in place.
+            On a CPU, XLA still converts all of a bfloat16 or FP8 pool and back.
         new: `[..., T, K, H]`, or `[tokens, K, H]` with `query_starts`: floats, or of the pool's dtype.
         page_table: ints `[..., max_pages]`.
         lengths: ints `[...]`, which count the new rows.
@@ -124,59 +123,4 @@ def write_pages(
     table = array_options.page_table(page_table, rows.batch)
     filled = array_options.lengths("lengths", lengths, rows.batch, np.iinfo(np.int32).max)
     scales = array_options.per_key_head("scale", scale, pages.shape[2], sum_dtype(new.dtype))
-    return _write(pages, new, table, filled, rows.starts, rows.ends, scales)
-
-
-def _as_stored(new: Array, scales: Array | None, dtype: np.dtype) -> Array:
-    if scales is not None:
-        new = new.astype(scales.dtype) / lax.expand_dims(scales[:, None], range(new.ndim - 2))
-    if new.dtype == dtype or dtype.itemsize > 1:
-        return new.astype(dtype)
-    wide = new.astype(sum_dtype(new.dtype))
-    if dtype == jnp.int8:
-        return jnp.rint(wide).clip(-128, 127).astype(dtype)
-    most = float(jnp.finfo(dtype).max)
-    return wide.clip(-most, most).astype(dtype)
-
-
-@one_program()
-def _write(
-    pages: Array,
-    new: Array,
-    table: Array,
-    lengths: Array,
-    starts: Array | None,
-    ends: Array | None,
-    scales: Array | None,
-) -> Array:
-    if not new.size or not table.size:
-        return pages
-    return sharded_like(pages, _scatter, pages, new, table, lengths, starts, ends, scales)
-
-
-def _scatter(
-    pages: Array,
-    new: Array,
-    table: Array,
-    lengths: Array,
-    starts: Array | None,
-    ends: Array | None,
-    scales: Array | None,
-) -> Array:
-    (count, size), shape = pages.shape[:2], new.shape[:-2]
-    rows = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
-    if starts is None or ends is None:
-        end, length = shape[-1] if ends is None else ends[..., None], lengths[..., None]
-        positions, is_owned = length - (end - rows), rows < end
-        numbers = jnp.take_along_axis(table, positions // size, -1, mode="clip")
-    else:
-        examples = (ends[None, :] <= rows[:, None]).sum(-1, jnp.int32)
-        end, length = (jnp.take(x, examples, mode="clip") for x in (ends, lengths))
-        positions, is_owned = length - (end - rows), (starts[0] <= rows) & (rows < end)
-        numbers = table.at[examples, positions // size].get(mode="clip")
-    in_table = (positions >= 0) & (positions // size < table.shape[-1])
-    writes = is_owned & in_table & (numbers >= 0) & (numbers < count)
-    # Each dropped row gets a page of its own past the pool, so that XLA needs no atomics.
-    numbers = jnp.where(writes, numbers, count + jnp.arange(rows.size, dtype=jnp.int32).reshape(shape))
-    stored = _as_stored(new, scales, pages.dtype)
-    return pages.at[numbers, positions % size].set(stored, mode="drop", unique_indices=True)
+    return page_writes.write(pages, new, page_writes.Examples(table, filled, rows.starts, rows.ends), scales)

@@ -16,6 +16,7 @@ _DTYPES = {
     "bf16": _extension.DType.bfloat16,
     "f32": _extension.DType.float32,
     "f64": _extension.DType.float64,
+    "f8E4M3FN": _extension.DType.float8_e4m3fn,
     "i8": _extension.DType.int8,
     "i32": _extension.DType.int32,
 }

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jax_fmha._attention import flat
 from jax_fmha._attention.layout import QKV, Layout
-from jax_fmha._attention.operands import SCALES, Shaped, batch_of, window_of
+from jax_fmha._attention.operands import SCALES, Shaped, batch_of, for_each_example, window_of
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._core.dtypes import sum_dtype
@@ -29,7 +29,7 @@ def _gathered(arrays: Named, options: Options) -> tuple[Named, Options]:
     def rows(pool: Array, table: Array, first_seen: Array) -> Array:
         *shared, length, heads, dim = pool.shape
         pages = pool.reshape(*shared, length // size, size, heads, dim)
-        numbers = jnp.broadcast_to(table, (*batch, table.shape[-1])).clip(0, length // size - 1)
+        numbers = for_each_example(table, batch).clip(0, length // size - 1)
         own = jnp.take_along_axis(pages, numbers[..., None, None, None], len(batch), mode="promise_in_bounds")
         own = own.reshape(*batch, table.shape[-1] * size, heads, dim)
         if options.window is None:
@@ -39,7 +39,10 @@ def _gathered(arrays: Named, options: Options) -> tuple[Named, Options]:
         return jnp.where(lax.broadcasted_iota(jnp.int32, own.shape, len(batch)) >= first_seen, own, 0)
 
     rest = dict(arrays)
-    first_position = arrays["query_offset"] + arrays.get("query_starts", 0)
+    first_row = arrays.get("query_starts", 0)
+    if "query_lengths" in arrays:  # The pages of an example with no queries may hold anything.
+        rest["key_lengths"] = jnp.where(arrays["query_lengths"] > first_row, arrays["key_lengths"], 0)
+    first_position = arrays["query_offset"] + first_row
     table, first_seen = rest.pop("page_table"), first_position - window_of(arrays, options)[0]
     for name in ("key", "value"):
         rest[name] = sharded_like(arrays["query"], rows, arrays[name], table, first_seen)

@@ -64,8 +64,6 @@ def _call(
         table_gradients=options.mods.gradient_code([primal(name) for name in gradients]),
         mask_mod=options.mods.code("mask"),
     )
-    attributes.pop("value_dim", None)  # Left out if zero, as in programs that were exported without it.
-    attributes |= {"value_dim": options.value_dim} if options.value_dim else {}
     return CustomCall(
         target, _operands(arrays, options), results, attributes | stored.attributes(arrays, options.layout)
     )
@@ -75,7 +73,8 @@ def _forward_call(arrays: Named, names: Names, wanted: Names, options: Options) 
     types = result_types(arrays, wanted, options)
     results = [stored.result(name, types, arrays, options.layout) for name in names]
     call = _call(runtime.ATTENTION_FORWARD, arrays, results, options)
-    announced = {"has_max_score": True} if "max_score" in names else {}
+    announced: dict[str, int] = {"has_max_score": True} if "max_score" in names else {}
+    announced |= {"value_dim": options.value_dim} if options.value_dim else {}
     return dataclasses.replace(call, attributes={**call.attributes, **announced})
 
 
