@@ -141,10 +141,7 @@ def test_a_whole_pool_with_few_heads_is_not_copied_under_auto_axes(sizes):
 def test_a_table_may_be_far_longer_than_the_pool():
     query, pool = (jax.ShapeDtypeStruct(x, "bfloat16") for x in ((1024, 1, 64, 128), (20000, 16, 32, 128)))
     table, lengths = (jax.ShapeDtypeStruct(x, "int32") for x in ((1024, 2**16), (1024,)))
-    assert (
-        jax_fmha.explain(query, pool, pool, page_table=table, lengths=lengths, device="sm_90").family
-        == "warp"
-    )
+    assert jax_fmha.explain(query, pool, pool, page_table=table, lengths=lengths, device="sm_90").forward
 
 
 def test_export_with_symbolic_batch_pool_and_table():
@@ -166,15 +163,16 @@ def test_empty_tables_and_queries(implementation):
 
 def test_explain_takes_pages():
     explanation = jax_fmha.explain(*OPERANDS[:3], page_table=TABLE, lengths=LENGTHS, device="sm_90")
-    assert "pages" in explanation.reason and ".page_size = 16" in explanation.forward[0].source
+    assert any(".page_size = 16" in kernel.source for kernel in explanation.forward)
+    assert not explanation.backward
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         (
-            {"key_pages": KEY_PAGES[:, :8], "value_pages": VALUE_PAGES[:, :8]},
-            "page size that is a multiple of 16",
+            {"key_pages": KEY_PAGES[:, :0], "value_pages": VALUE_PAGES[:, :0]},
+            "page size of 1 or more",
         ),
         ({"key_pages": KEY_PAGES[0]}, r"key_pages must have shape \[pages, page_size, heads, head_dim\]"),
         ({"value_pages": VALUE_PAGES[:0]}, "value_pages must .* a page or more"),
@@ -189,7 +187,6 @@ def test_explain_takes_pages():
         ({"is_causal": False}, "always causal"),
         ({"query_offset": 3}, "takes no query_offset"),
         ({"mask": np.ones((3, 16), bool)}, r"mask must broadcast to .*\(4, 4, 3, 48\)"),
-        ({"implementation": "cuda:sm90"}, "the sm90 kernels take no pages"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
