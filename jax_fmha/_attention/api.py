@@ -105,7 +105,8 @@ def attention(
             the residual is `[..., N, T]`. Nothing is copied. The other arrays keep their shapes.
         precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
         reproducible: make gradients equal bit for bit from run to run, as the output always is. Outside a
-            derivative, an example's results then also do not depend on the rest of the batch.
+            derivative, an example's results then also do not depend on the rest of the batch. With the
+            kernels they do depend on `T`, but not on the number of rows in a flat batch.
         implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"`
             forces one. On CUDA, a call that the kernels do not take raises rather than falls back.
             `"cuda:NAME"` also forces a family (`sm90`, `warp`) or one of the warp family's atoms (`ampere`,

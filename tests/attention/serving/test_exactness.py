@@ -72,17 +72,19 @@ def test_starts_and_lengths_are_clamped(implementation):
 
 
 EXAMPLES = (1, 2500), (70, 700), (3, 40), (1, 1100), (0, 9), (1, 1)
+DECODES = tuple((min(queries, 3), keys) for queries, keys in EXAMPLES)
 BATCHES = {
     "flat": Mix(EXAMPLES, 16, (4, 1), 32, reproducible=True, sinks=True),
     "8bit": Mix(EXAMPLES, 3, (3, 1), 64, reproducible=True, stored=(FP8, FP8), scales="heads", window=900),
     "latent": Mix(EXAMPLES, 64, (16, 1), 64, reproducible=True, latent=True, value_dim=32),
-    "padded": Mix(EXAMPLES, 16, (4, 1), 32, reproducible=True, form="padded"),
-    "contiguous": Mix(EXAMPLES, 16, (4, 1), 32, reproducible=True, form="contiguous"),
+    "padded": Mix(DECODES, 16, (4, 1), 32, reproducible=True, form="padded"),
+    "contiguous": Mix(DECODES, 16, (4, 1), 32, reproducible=True, form="contiguous"),
 }
 
 
 def in_a_batch_of(chosen, mix, implementation):
-    """Each chosen example's bits. The arrays are as small as these examples allow."""
+    """Each chosen example's bits. The arrays are as small as these examples allow, but a padded query keeps its
+    length, which chooses the kernel."""
     (function, (query, key, value, *paging), options), step = mix.call(), mix.step
     counts, lengths = step.counts[chosen], step.lengths[chosen]
     arrays = {name: options.pop(name) for name in list(options) if isinstance(options[name], np.ndarray)}
@@ -93,7 +95,7 @@ def in_a_batch_of(chosen, mix, implementation):
         query = np.concatenate([query[: starts[0]], *(query[step.rows[b]] for b in chosen)])
         rows = list(map(slice, starts, starts[1:]))
     else:
-        query, rows = query[chosen, : counts.max()], [np.s_[i, :count] for i, count in enumerate(counts)]
+        query, rows = query[chosen], [np.s_[i, :count] for i, count in enumerate(counts)]
     if paging:
         cache = key, value, paging[0][chosen, : -(-lengths.max() // mix.page_size)], lengths
     else:

@@ -119,6 +119,8 @@ class _Step:
         spread = _SPREAD.get(dtype, 3) if mix.scales else 1
         numbers = (self._normal(pages, mix.page_size, key_heads, dim) * spread).clip(-128, 127)
         scale = self.rng.uniform(0.5, 1.5, key_heads if mix.scales == "heads" else ()) / spread
+        if mix.precision != "highest":  # The plain formula then rounds the same numbers to TF32.
+            scale = 2 ** np.round(np.log2(scale))
         return numbers.astype(jnp.dtype(dtype)), np.asarray(scale, np.float32) if mix.scales else None
 
     def _fill_cache(self):
