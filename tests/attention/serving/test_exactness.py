@@ -83,8 +83,8 @@ BATCHES = {
 
 
 def in_a_batch_of(chosen, mix, implementation):
-    """Each chosen example's bits. The arrays are as small as these examples allow, but a padded query keeps its
-    length, which chooses the kernel."""
+    """Each chosen example's bits. The arrays are as small as these examples allow, but a padded query keeps
+    its length, which chooses the kernel."""
     (function, (query, key, value, *paging), options), step = mix.call(), mix.step
     counts, lengths = step.counts[chosen], step.lengths[chosen]
     arrays = {name: options.pop(name) for name in list(options) if isinstance(options[name], np.ndarray)}
