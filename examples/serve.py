@@ -116,9 +116,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ValueError(f"every prompt in {args.prompts} was refused")
         engine = start_engine(answering.load_model(checkpoint, args), scheduler, args)
 
+    escape = sys.stdout.encoding != "utf-8"  # Other encodings lack some characters.
     for request in serve(engine, scheduler):
         answer = "".join(tokenizer.stream(request.prompt, request.answer))
-        print(json.dumps({"prompt": texts[request], "answer": answer}, ensure_ascii=False), flush=True)
+        print(json.dumps({"prompt": texts[request], "answer": answer}, ensure_ascii=escape), flush=True)
     if len(texts) < len(prompts):
         report(f"refused: {len(prompts) - len(texts):,} of {len(prompts):,} prompts, which are named above")
         sys.exit(1)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import types
 
 import jax
@@ -113,6 +114,12 @@ def test_requests_that_cannot_fit_are_named_and_the_others_finish(prompts, folde
     assert re.search(r"refused line 1, 'x{40}\.\.\.': .*context holds 128 tokens, but 129 .*; shorten", err)
     assert re.search(r"refused line 5, 'y{40}\.\.\.': the cache holds 56 .*; raise --cache-tokens", err)
     assert "refused: 2 of 7 prompts" in err
+
+
+def test_answers_survive_an_ascii_locale(prompts, folder, capsys):
+    sys.stdout.reconfigure(encoding="ascii")
+    run(prompts, folder)
+    assert [x["prompt"] for x in printed_answers(capsys.readouterr().out)] == PROMPTS
 
 
 def test_default_cache_holds_the_longest_requests_that_can_run(folder):
