@@ -1,5 +1,6 @@
 """A published checkpoint gives what transformers gives."""
 
+import json
 import os
 from pathlib import Path
 
@@ -7,13 +8,16 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+from examples import serve
 from examples.llama.checkpoint import DEFAULT_MODEL, Checkpoint
 from examples.llama.decoding import Generation
 from examples.llama.layers import Quantization
 from examples.llama.scoring import cut_into_windows, perplexity
 from examples.text import read_prose
+from tests.examples.serving import paged_logits
 from tests.pretrained import make_gguf
 from tests.support.paths import ROOT
 
@@ -66,3 +70,43 @@ def test_8_bits_keep_the_perplexity_within_1_percent(checkpoint, format):
     windows = cut_into_windows(checkpoint.tokenizer().encode(read_prose(None)), 1024)[:4]
     plain, quantized = (perplexity(checkpoint.load(dtype, q), windows) for q in (None, Quantization(format)))
     assert quantized == pytest.approx(plain, rel=0.01)
+
+
+def test_served_answers_are_those_of_each_prompt_alone(folder, checkpoint, capsys):
+    limit = 32
+    serve.main(["--model", str(folder), "--format=none", "--dtype=float32", f"--tokens={limit}"])
+    out, err = capsys.readouterr()
+    served = [json.loads(line) for line in out.splitlines()]
+    model, tokenizer = checkpoint.load("float32"), checkpoint.tokenizer()
+    prompts = [tokenizer.encode_chat(x["prompt"]) for x in served]
+    print(f"{err}\nprompts of {min(map(len, prompts))} to {max(map(len, prompts))} tokens")
+
+    def alone(prompt):
+        """With a plain cache, of one size for all, so that only the prompt's step compiles again."""
+        tokens, cache = prompt, model.empty_cache(1, max(map(len, prompts)) + limit)
+        for _ in range(limit):
+            logits, cache = model.extend(jnp.array([tokens], jnp.int32), cache)
+            if (tokens := logits.argmax(-1).tolist())[0] in tokenizer.stop_tokens:
+                return
+            yield tokens[0]
+
+    assert len(served) == 32
+    assert [x["answer"] for x in served] == ["".join(tokenizer.stream(x, alone(x))) for x in prompts]
+
+
+def test_fp8_cache_keeps_the_perplexity_within_2_percent(checkpoint):
+    model = checkpoint.load("bfloat16")
+    windows = cut_into_windows(checkpoint.tokenizer().encode(read_prose(None)), 1024)[:8]
+
+    def paged_perplexity(cache_dtype):
+        steps = paged_logits(model, windows[:, :-1], cache_dtype, rows=256)
+        targets = windows[:, 1:].reshape(-1, 256)
+        losses = [
+            optax.softmax_cross_entropy_with_integer_labels(*x) for x in zip(steps, targets, strict=True)
+        ]
+        return np.exp(np.mean(losses))
+
+    unpaged, plain, fp8 = perplexity(model, windows), *map(paged_perplexity, ["bfloat16", "float8_e4m3fn"])
+    print(f"no cache {unpaged:.3f}, bfloat16 {plain:.3f}, FP8 {fp8:.3f} ({fp8 / plain - 1:+.2%})")
+    assert plain == pytest.approx(unpaged, rel=0.005)
+    assert fp8 == pytest.approx(plain, rel=0.02)
