@@ -112,13 +112,17 @@ FMHA_DEVICE u32 e4m3_to_float16(u16 pair) {
   return wide;
 }
 
-// The low (0) or high (1) half of each of two pairs, as a pair. Unlike a prmt, ptxas can fold it into the
-// operand of a 16-bit instruction.
+// The low (0) or high (1) half of a pair. Unlike a shift or a prmt, ptxas can fold it into the operand of a
+// 16-bit instruction.
+FMHA_DEVICE u16 half_of(u32 pair, int which) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  return halves[which];
+}
+
+// Such a half of each of two pairs, as a pair.
 FMHA_DEVICE u32 pick_halves(u32 first, int i, u32 second, int j) {
-  u16 a[2], b[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(a[0]), "=h"(a[1]) : "r"(first));
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(b[0]), "=h"(b[1]) : "r"(second));
-  asm("mov.b32 %0, {%1, %2};" : "=r"(first) : "h"(a[i]), "h"(b[j]));
+  asm("mov.b32 %0, {%1, %2};" : "=r"(first) : "h"(half_of(first, i)), "h"(half_of(second, j)));
   return first;
 }
 

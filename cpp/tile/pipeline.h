@@ -11,10 +11,10 @@ template <int kStages>
 struct PipelineBarriers {
   ptx::Mbarrier full[kStages], empty[kStages];
 
-  FMHA_DEVICE void init(int consumer_warps, int producer_threads = 1) {
+  FMHA_DEVICE void init(int consumer_warps, int producer_warps = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage)
-      full[stage].init(producer_threads), empty[stage].init(consumer_warps);
+      full[stage].init(producer_warps), empty[stage].init(consumer_warps);
   }
 };
 
@@ -45,15 +45,16 @@ class Pipeline {
   FMHA_DEVICE u32 phase() const { return state_.phase(); }
   FMHA_DEVICE Stage& current() const { return stages_[state_.stage()]; }
 
-  // Producer: waits for an empty stage. If several threads fill it, each then calls one of the commits.
+  // Producer: waits for an empty stage. A warp whose lanes fill it then calls one of the commits.
   FMHA_DEVICE Stage& acquire() {
     barriers_.empty[state_.stage()].wait(state_.phase() ^ 1);
     return current();
   }
-  FMHA_DEVICE void commit() { barriers_.full[state_.stage()].arrive(), state_.advance(); }
-  FMHA_DEVICE void commit_after_copies() {
-    barriers_.full[state_.stage()].arrive_after_copies(), state_.advance();
+  FMHA_DEVICE void commit() {
+    ptx::sync_warp(), arrive_as_warp(barriers_.full[state_.stage()]), state_.advance();
   }
+  // The stage is full only once the warp's cp.async copies have landed.
+  FMHA_DEVICE void commit_with_copies() { barriers_.full[state_.stage()].expect_copies(), commit(); }
 
   // Producer: waits for an empty stage and calls `write(stage, full)` in one lane, which must arrive once.
   template <class Write>

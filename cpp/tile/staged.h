@@ -63,23 +63,24 @@ struct StagedTile {
   template <int kThreads, int kColumns, class Rows>
   FMHA_DEVICE void load(Rows rows, int first_column) const {
     using Share = CopyShare<kThreads, kColumns, Rows>;
-    constexpr int kDim = Rows::kDim, kRun = least(Rows::kRun, kRows & -kRows);
+    constexpr int kDim = Rows::kDim;
     const int own_row = Share::row(), own_column = Share::column();
-    const auto source_of = [&](int row) { return rows.at(row + own_row) + first_column + own_column; };
-    const typename Rows::Value* source = source_of(0);
+    RowCursor<Rows, Share::kRowsAtOnce, greatest(kWarpSize / Share::kLineThreads, 1)> cursor{
+        rows, own_row, first_column + own_column};
     // Narrow copies are many, and unrolling them all would only slow the compiler.
 #pragma unroll(Share::kCopyBytes == 16 ? kRows : 2)
-    for (int row = 0; row < kRows; row += Share::kRowsAtOnce, source += Share::kRowsAtOnce * rows.stride()) {
+    for (int row = 0; row < kRows; row += Share::kRowsAtOnce) {
       if (kRows % Share::kRowsAtOnce != 0 && row + own_row >= kRows) break;
-      if (kRun < kRows && row > 0 && row % kRun == 0) source = source_of(row);
+      const bool has_row = cursor.move_to(row);
 #pragma unroll
       for (int column = 0; column < kColumns; column += Share::kLineColumns) {
         if (column + Share::kLineColumns > kColumns && column + own_column >= kColumns) break;
 #pragma unroll(Share::kCopyBytes == 1 ? 1 : 8)
         for (int byte = 0; byte < Share::kOwnBytes; byte += Share::kCopyBytes) {
-          const bool inside = rows.from(row).has(own_row) &&
-                              (kDim % kColumns == 0 || first_column + column + own_column + byte < kDim);
-          copy_async<Share::kCopyBytes>(copied_to<Share>(row, column) + byte, source + column + byte, inside);
+          const bool inside =
+              has_row && (kDim % kColumns == 0 || first_column + column + own_column + byte < kDim);
+          copy_async<Share::kCopyBytes>(copied_to<Share>(row, column) + byte, cursor.source + column + byte,
+                                        inside);
         }
       }
     }
@@ -92,10 +93,12 @@ struct StagedTile {
     using Share = CopyShare<kThreads, kColumns, Rows>;
     if constexpr (Share::kWidens) {
       constexpr int kLines = ceil_div(kColumns, Share::kLineColumns),
-                    kRuns = ceil_div(kRows, Share::kRowsAtOnce) * kLines, kAtOnce = least(kRuns, 2);
+                    kRuns = ceil_div(kRows, Share::kRowsAtOnce) * kLines, kAtOnce = least(kRuns, 4);
       const int own_row = Share::row(), own_column = Share::column();
-      // A line's second slab has the banks of its first, so those threads store their halves in reverse.
-      const bool reverses = own_column >= kSlabColumns;
+      // A line's second slab has the banks of its first, and so do the halves that adjacent rows read. To
+      // avoid conflicts, half of the threads take the upper half of their run first.
+      const bool second_slab = own_column >= kSlabColumns;
+      const int upper_first = Share::kLineThreads == 8 ? second_slab ^ (own_row & 1) : 0;
       const auto row_of = [](int run) { return run / kLines * Share::kRowsAtOnce; };
       const auto column_of = [](int run) { return run % kLines * Share::kLineColumns; };
       const auto exists = [&](int run) {
@@ -104,26 +107,22 @@ struct StagedTile {
       };
 #pragma unroll
       for (int first = 0; first < kRuns; first += kAtOnce) {
-        Vector<u32, 4> runs[kAtOnce] = {};
+        Vector<u32, 2> halves[2 * kAtOnce] = {};
 #pragma unroll
-        for (int run = first; run < first + kAtOnce; ++run) {
-          if (exists(run))
-            runs[run - first] =
-                *reinterpret_cast<Vector<u32, 4>*>(copied_to<Share>(row_of(run), column_of(run)));
+        for (int i = 0; i < 2 * kAtOnce; ++i) {
+          const int run = first + i / 2;
+          const char* own = copied_to<Share>(row_of(run), column_of(run)) + 8 * (i % 2 ^ upper_first);
+          if (exists(run)) halves[i] = *reinterpret_cast<const Vector<u32, 2>*>(own);
         }
         ptx::sync_warp();
 #pragma unroll
         for (int i = 0; i < 2 * kAtOnce; ++i) {
-          const int run = first + i / 2, row = row_of(run);
-          const bool upper = i % 2 != reverses;
-          const u32* words = runs[i / 2].x;
-          char* to = from(row & ~7, column_of(run))
-                         .cell(own_row + (row & 7), own_column % kSlabColumns + 8 * upper) +
-                     reverses * kRows * swizzle::kRowBytes;
-          if (exists(run)) {
-            *reinterpret_cast<Vector<u32, 4>*>(to) = widened<kType, typename Rows::Value>(
-                upper ? words[2] : words[0], upper ? words[3] : words[1]);
-          }
+          const int run = first + i / 2, row = row_of(run),
+                    column = own_column % kSlabColumns + 8 * (i % 2 ^ upper_first);
+          char* to = from(row & ~7, column_of(run)).cell(own_row + (row & 7), column) +
+                     second_slab * kRows * swizzle::kRowBytes;
+          if (exists(run))
+            *reinterpret_cast<Vector<u32, 4>*>(to) = widened_bytes<kType, typename Rows::Value>(halves[i]);
         }
       }
     }

@@ -65,7 +65,7 @@ def paged_attention(
             is no dropout.
         key_scale, value_scale: as in `attention`.
         value_dim: the values are the first so many columns of `key_pages`, which is read once, as in latent
-            attention (MLA). Only `value_scale` scales them.
+            attention (MLA). `value_scale` is then `key_scale` by default.
         **options: those of `attention`, except `is_causal=False`, `key_value_seq_lengths` and `query_offset`.
             With `query_seq_lengths`, an example's first so many rows are its last positions.
 
@@ -76,6 +76,8 @@ def paged_attention(
     cache_checks.paged_options(options, is_flat=query_starts is not None)
     query = checks.operand("query", query)
     keys, values, value_dim = cache_checks.pools(query, key_pages, value_pages, value_dim)
+    if value_dim and value_scale is None:
+        value_scale = key_scale
     options |= {"is_causal": True, "key_scale": key_scale, "value_scale": value_scale}
     given = with_defaults(query, keys, values, **options)
     rows = _Rows.of("query", query, query_starts, given.query_seq_lengths)

@@ -168,6 +168,36 @@ def test_decoding_keeps_its_tiles_in_registers(kernel, tmp_path):
     assert local_bytes(compile_log(kernel, tmp_path)) <= 64
 
 
+def serving_kernels():
+    """Of flat batches, 8-bit pools and latent ones. A Hopper's main cases may not spill at all."""
+    found = {}
+    for name, device, tokens, heads, head_dim, stored, page_size, spill in [
+        ("mixed", "sm_90", 2048, (32, 8), 128, "bfloat16", 16, 0),
+        ("latent", "sm_90", 64, (128, 1), 576, "bfloat16", 64, 0),
+        ("mixed", "sm_90", 2048, (28, 4), 128, "float8_e4m3fn", 1, 64),
+        ("mixed", "sm_90", 2048, (8, 4), 256, "bfloat16", 16, 64),
+        ("latent", "sm_90", 64, (16, 1), 576, "float8_e4m3fn", 1, 64),
+        ("decodes", "sm_90", 64, (32, 8), 128, "float8_e4m3fn", 16, 64),
+        ("mixed", "sm_86", 2048, (32, 8), 128, "int8", 3, 64),
+        ("decodes", "sm_61", 64, (32, 8), 64, "float8_e4m3fn", 16, 64),
+    ]:
+        query = jax.ShapeDtypeStruct((tokens, heads[0], head_dim), "bfloat16")
+        pool = jax.ShapeDtypeStruct((9999, page_size, heads[1], head_dim), stored)
+        ints = {"page_table": (64, 4096 // page_size), "lengths": (64,), "query_starts": (65,)}
+        options = {name: jax.ShapeDtypeStruct(shape, "int32") for name, shape in ints.items()}
+        options |= {"value_dim": 512} if name == "latent" else {"value": pool}
+        for kernel in jax_fmha.explain(query, pool, **options, device=device).forward:
+            label = f"{device}-{name}-{kernel.name.removeprefix('attention_')}-{stored}-{head_dim}"
+            found.setdefault(kernel.source, pytest.param(kernel, spill, id=label))
+    return list(found.values())
+
+
+@pytest.mark.parametrize(("kernel", "spill"), serving_kernels())
+@pytest.mark.slow_except("sm_90 and bfloat16-128", "bfloat16-576")
+def test_serving_spills_no_tile_and_serialises_no_wgmma(kernel, spill, tmp_path):
+    assert local_bytes(compile_log(kernel, tmp_path)) <= spill
+
+
 def short_requests():
     shared_bias = plans.extras(bias=(1, 16, 49, 49), bias_gradient=True)
     for device, dtype, length, head_dim, fields in [

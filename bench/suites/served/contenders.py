@@ -1,4 +1,4 @@
-"""The ways to serve a step. Tables, lengths and scales are arguments of the program, as in a server."""
+"""The ways to serve a step. Tables and scales are arguments of the program, as in a server."""
 
 import dataclasses
 import math
@@ -17,12 +17,10 @@ from bench.suites.served.pools import FP8, Pool, PoolType
 
 
 class Batch(NamedTuple):
-    """What one call gets beside the pool."""
+    """What one call gets beside the pool and the lengths."""
 
     query: Array
     table: Array
-    lengths: Array
-    query_starts: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,25 +72,29 @@ class Contender:
         return self.table(step)[:, page] * size + row
 
     def batches(self, step: Step, query: Array) -> list[Batch]:
-        table, lengths, starts = self.table(step), step.lengths, step.query_starts
+        table, starts = self.table(step), step.query_starts
         if self.flat:
-            return [Batch(query, *map(jnp.asarray, (table, lengths, starts)))]
+            return [Batch(query, jnp.asarray(table))]
 
         def batch(run: slice) -> Batch:
             rows = query[starts[run.start] : starts[run.stop]]
-            rows = rows.reshape(run.stop - run.start, -1, *query.shape[1:])
-            return Batch(rows, jnp.asarray(table[run]), jnp.asarray(lengths[run]))
+            return Batch(rows.reshape(run.stop - run.start, -1, *query.shape[1:]), jnp.asarray(table[run]))
 
         return list(map(batch, step.runs))
 
     def serve(self, step: Step, batches: list[Batch], pool: Pool) -> list[Array]:
+        """The calls of a chain share their lengths, as a model's layers do. Kernels read them at run time."""
         # In a compiled program this reshape copies nothing.
         key, value = jax.tree.map(lambda x: x.reshape(*self._pages(step), *x.shape[1:]), pool[:2])
-        return [self.attend(step, batch, pool._replace(key=key, value=value)) for batch in batches]
+        pages, runs = pool._replace(key=key, value=value), [slice(None)] if self.flat else step.runs
+        return [
+            self.attend(step, batch, jnp.asarray(step.lengths[run]), pages)
+            for batch, run in zip(batches, runs, strict=True)
+        ]
 
-    def attend(self, step: Step, batch: Batch, pages: Pool) -> Array:
+    def attend(self, step: Step, batch: Batch, lengths: Array, pages: Pool) -> Array:
         given = {
-            "query_starts": batch.query_starts,
+            "query_starts": step.query_starts if self.flat else None,
             "key_scale": pages.key_scale,
             "value_scale": pages.value_scale,
             "value_dim": step.value_dim,
@@ -100,7 +102,7 @@ class Contender:
             "implementation": self.implementation,
         }
         options: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
-        query, table, lengths, _ = batch
+        query, table = batch
         if self.page_size:
             return jax_fmha.paged_attention(query, pages.key, pages.value, table, lengths, **options)
         assert pages.value is not None, "latents lie in pages"
@@ -122,7 +124,7 @@ class JaxPeer(Contender):
     def is_causal(self, step: Step) -> bool:
         return step.requests[0].queries == step.longest
 
-    def attend(self, step: Step, batch: Batch, pages: Pool) -> Array:
+    def attend(self, step: Step, batch: Batch, lengths: Array, pages: Pool) -> Array:
         assert pages.value is not None
         return jax.nn.dot_product_attention(
             batch.query,

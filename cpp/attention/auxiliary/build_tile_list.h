@@ -3,7 +3,7 @@
 
 #include "attention/params/tile_list.h"
 #include "base/schedule.h"
-#include "ptx/memory.h"
+#include "tile/global.h"
 #include "tile/registers.h"
 
 namespace fmha {
@@ -29,7 +29,6 @@ class BuildTileList {
     Span queries;
     Band band;
 
-    FMHA_DEVICE int tiles() const { return ceil_div(queries.size(), kTileQueries); }
     FMHA_DEVICE Span queries_of(int tile) const {
       const int first = queries.begin + tile * kTileQueries;
       return {first, least(first + kTileQueries, queries.end)};
@@ -37,12 +36,6 @@ class BuildTileList {
     FMHA_DEVICE Span blocks_of(Span some) const {
       return blocks_touching(band.seen_by_any(some), kBlockKeys);
     }
-    // Of a tile of its last queries, which see the most.
-    FMHA_DEVICE int blocks() const {
-      if (queries.empty()) return 0;
-      return blocks_of({greatest(band.rows - kTileQueries, queries.begin), band.rows}).size();
-    }
-    FMHA_DEVICE bool is_memory_bound() const { return queries.size() * kFeatures.packed_gqa_heads <= 32; }
   };
 
   // A tile gets `blocks * per_block + rounding` splits, rounded down.
@@ -50,14 +43,27 @@ class BuildTileList {
     float per_block, rounding;
   };
 
+  // What the sums need of a piece.
+  struct alignas(16) Size {
+    int queries, tiles;
+    int blocks;  // Of a tile of its last queries, which see the most.
+    int most_splits;
+
+    FMHA_DEVICE int splits(SplitRule rule) const {
+      return kConfig.reproducible ? most_splits
+                                  : clamp(int(blocks * rule.per_block + rule.rounding), 1, most_splits);
+    }
+    FMHA_DEVICE float split_blocks(int splits) const { return blocks * ptx::reciprocal(splits); }
+    FMHA_DEVICE bool is_memory_bound() const { return queries * kFeatures.packed_gqa_heads <= 32; }
+  };
+
   struct Sums {
     int compute_bound, memory_bound;  // Tiles, for each head.
     int partial_rows, split_queries;
 
-    FMHA_DEVICE void add(const Piece& piece, int splits) {
-      const int tiles = piece.tiles() * splits, queries = splits > 1 ? piece.queries.size() : 0;
-      memory_bound += piece.is_memory_bound() ? tiles : 0,
-          compute_bound += piece.is_memory_bound() ? 0 : tiles;
+    FMHA_DEVICE void add(Size size, int splits) {
+      const int tiles = size.tiles * splits, queries = splits > 1 ? size.queries : 0;
+      memory_bound += size.is_memory_bound() ? tiles : 0, compute_bound += size.is_memory_bound() ? 0 : tiles;
       partial_rows += queries * splits, split_queries += queries;
     }
     FMHA_DEVICE Sums over_warp() const {
@@ -67,11 +73,19 @@ class BuildTileList {
     FMHA_DEVICE int tiles() const { return compute_bound + memory_bound; }
   };
 
+  // The forward kernel waits for this one, whose time is that of its longest chain of instructions. So the
+  // first pieces are measured only once, in parallel.
+  struct Storage {
+    Size sizes[kThreads];
+    float times[kWarps];
+  };
+  static_assert(sizeof(Storage) == TileListConfig::kSharedBytes);
+
   FMHA_DEVICE explicit BuildTileList(const Params& params)
       : params_(params),
         limits_(params.limits),
-        pieces_(params.batches + 2 * kFeatures.flat * params.extras.result_batch<kFeatures>(params.batches)) {
-  }
+        shared_(*reinterpret_cast<Storage*>(ptx::dynamic_shared())),
+        pieces_(params.pieces) {}
 
   FMHA_DEVICE Piece piece_at(int index) const {
     const Extras& extras = params_.extras;
@@ -87,78 +101,105 @@ class BuildTileList {
     return {batch, {start, band.rows}, band};
   }
 
-  template <class Visit>
-  FMHA_DEVICE void for_lanes_pieces(Visit visit) const {
-    for (int index = ptx::lane(); index < pieces_; index += kWarpSize) visit(index, piece_at(index));
+  FMHA_DEVICE Size size_of(const Piece& piece) const {
+    const int queries = piece.queries.size(), end = piece.band.rows;
+    const int blocks =
+        queries ? piece.blocks_of({greatest(end - kTileQueries, piece.queries.begin), end}).size() : 0;
+    int most_splits = floor_div(blocks, kConfig.fewest_blocks);
+    if constexpr (kConfig.reproducible)
+      most_splits = least(most_splits, floor_div(TileListConfig::kMostOwnRows, greatest(queries, 1)));
+    return {queries, ceil_div(queries, kTileQueries), blocks, greatest(most_splits, 1)};
   }
 
-  FMHA_DEVICE int splits_of(const Piece& piece, SplitRule rule) const {
-    const int blocks = piece.blocks();
-    const int wanted = kConfig.reproducible
-                           ? floor_div(TileListConfig::kMostOwnRows, greatest(piece.queries.size(), 1))
-                           : int(blocks * rule.per_block + rule.rounding);
-    return greatest(least(wanted, floor_div(blocks, limits_.fewest_blocks)), 1);
+  // A warp calls `visit(index, size)` for each piece, in one of its lanes.
+  template <class Visit>
+  FMHA_DEVICE void for_each_piece(Visit visit) const {
+#pragma unroll 1
+    for (int index = ptx::lane(); index < least(pieces_, kThreads); index += kWarpSize)
+      visit(index, shared_.sizes[index]);
+#pragma unroll 1
+    for (int index = kThreads + ptx::lane(); index < pieces_; index += kWarpSize)
+      visit(index, size_of(piece_at(index)));
   }
 
   // No splits, or so many that the tiles fill from one to four waves, with each count rounded down or to the
   // nearest. The first kind cannot overflow a wave, and the second does not leave a tile twice as long.
   FMHA_DEVICE SplitRule candidate(int index, float all_blocks) const {
-    const int waves = (index + 1) / 2;
-    return {waves * limits_.tiles_at_once / (params_.heads * all_blocks), index % 2 ? 1e-3f : 0.5f};
+    const int waves = floor_div(index + 1, 2);
+    return {waves * limits_.tiles_at_once * ptx::reciprocal(params_.heads * all_blocks),
+            index % 2 ? 1e-3f : 0.5f};
   }
 
-  // An upper bound, in blocks: that of whole waves of the longest tile, or that of any greedy schedule.
+  // In blocks: whole waves of the longest tile or, if that is less, an even share and one more tile.
   FMHA_DEVICE float time_with(SplitRule rule, float all_blocks) const {
     Sums sums{};
-    int longest = 0;
-    for_lanes_pieces([&](int, const Piece& piece) {
-      const int splits = splits_of(piece, rule);
-      sums.add(piece, splits), longest = greatest(longest, ceil_div(piece.blocks(), splits));
+    float longest = 0;
+    for_each_piece([&](int, Size size) {
+      const int splits = size.splits(rule);
+      sums.add(size, splits), longest = fmaxf(longest, size.split_blocks(splits));
     });
     sums = sums.over_warp();
 #pragma unroll
-    for (int bit = 1; bit < kWarpSize; bit *= 2) longest = greatest(longest, ptx::shuffle_xor(longest, bit));
+    for (int bit = 1; bit < kWarpSize; bit *= 2) longest = fmaxf(longest, ptx::shuffle_xor(longest, bit));
     if (i64(sums.tiles()) * params_.heads > limits_.tiles || sums.partial_rows > limits_.partial_rows)
       return ptx::infinity();
-    const float tile = longest + kOverheadBlocks;
-    const float in_waves = ceil_div(sums.tiles() * params_.heads, limits_.tiles_at_once) * tile;
-    const float mean = (all_blocks + kOverheadBlocks * sums.tiles()) * params_.heads / limits_.tiles_at_once;
-    return (in_waves < mean + tile ? in_waves : mean + tile) + (sums.split_queries > 0) * kOverheadBlocks;
+    const float tile = longest + kOverheadBlocks,
+                share = params_.heads * ptx::reciprocal(limits_.tiles_at_once);
+    const float in_waves = ceilf(sums.tiles() * share - 1e-4f) * tile;
+    const float all = all_blocks + kOverheadBlocks * sums.tiles();
+    const float uneven = fmaxf(all * (share + ptx::reciprocal(greatest(sums.tiles(), 1))), tile);
+    // To write and read a packed row's partial result takes about as long as two keys.
+    const float reduction = sums.partial_rows * share * (2.f * kFeatures.packed_gqa_heads / kBlockKeys);
+    return fminf(in_waves, uneven) + reduction + (sums.split_queries > 0) * kOverheadBlocks;
   }
 
   // Each warp tries one candidate.
   FMHA_DEVICE SplitRule fastest_rule() const {
     float all_blocks = 0;
-    for_lanes_pieces([&](int, const Piece& piece) { all_blocks += float(piece.tiles()) * piece.blocks(); });
+    for_each_piece([&](int, Size size) { all_blocks += float(size.tiles) * size.blocks; });
     all_blocks = fmaxf(warp_sum(all_blocks), 1);
-    float* times = reinterpret_cast<float*>(ptx::dynamic_shared());
     const int warp = ptx::warp_index();
     const float time = time_with(candidate(warp, all_blocks), all_blocks);
-    if (ptx::lane() == 0) times[warp] = time;
+    if (ptx::lane() == 0) shared_.times[warp] = time;
     ptx::sync_block();
     int best = 0;
+    float shortest = shared_.times[0];
 #pragma unroll
-    for (int other = 1; other < kWarps; ++other) best = times[other] < times[best] ? other : best;
+    for (int other = 1; other < kWarps; ++other) {
+      if (shared_.times[other] < shortest) best = other, shortest = shared_.times[other];
+    }
     return candidate(best, all_blocks);
   }
 
   FMHA_DEVICE void build() const {
+    const int first = ptx::block_index() * params_.block_pieces,
+              end = least(first + params_.block_pieces, pieces_);
+    Piece piece = piece_at(first);
+    if (ptx::thread_index() < pieces_)
+      shared_.sizes[ptx::thread_index()] = size_of(piece_at(ptx::thread_index()));
+    ptx::sync_block();
     const SplitRule rule = kConfig.reproducible ? SplitRule{} : fastest_rule();
-    const Span own = blocks_of_split({0, pieces_}, ptx::block_index(), ptx::block_count());
+
+    // The pieces with the longest tiles go first. That takes a pass for each, so very many keep their order.
+    const auto priority = [&](Size size) {
+      return params_.block_pieces == 1 ? int(size.split_blocks(size.splits(rule))) : 0;
+    };
+    Size own = size_of(piece);
+    const int own_priority = priority(own);
     Sums all{}, before{};
-    for_lanes_pieces([&](int index, const Piece& piece) {
-      const int splits = splits_of(piece, rule);
-      all.add(piece, splits);
-      if (index < own.begin) before.add(piece, splits);
+    for_each_piece([&](int index, Size size) {
+      all.add(size, size.splits(rule));
+      if (priority(size) + (index < first) > own_priority) before.add(size, size.splits(rule));
     });
     all = all.over_warp(), before = before.over_warp();
-    if (ptx::block_index() == 0 && ptx::thread_index() == 0)
+    if (first == 0 && ptx::thread_index() == 0)
       *params_.list.counts = {all.tiles() * params_.heads, all.split_queries}, *params_.tile_counter = 0;
-    for (int index = own.begin; index < own.end; ++index) {
-      const Piece piece = piece_at(index);
-      const int splits = splits_of(piece, rule);
-      list(piece, splits, before, all);
-      before.add(piece, splits);
+#pragma unroll 1
+    for (int next = first + 1;; ++next) {
+      list(piece, own, own.splits(rule), before, all);
+      if (next == end) return;
+      before.add(own, own.splits(rule));
+      piece = piece_at(next), own = size_of(piece);
     }
   }
 
@@ -170,26 +211,29 @@ class BuildTileList {
     return index + int((u64(index + 1) * all.compute_bound + all.memory_bound - 1) / all.memory_bound);
   }
 
-  FMHA_DEVICE void list(const Piece& piece, int splits, const Sums& before, const Sums& all) const {
-    const int heads = params_.heads, queries = piece.queries.size();
+  FMHA_DEVICE void list(const Piece& piece, Size size, int splits, const Sums& before,
+                        const Sums& all) const {
+    const int heads = params_.heads, queries = size.queries;
     // With one tile, no keys are read again, and adjacent heads read adjacent memory.
-    const int fit = piece.tiles() > 1 ? floor_div(limits_.l2_blocks, greatest(piece.blocks(), 1)) : heads;
+    const int fit = size.tiles > 1 ? floor_div(limits_.l2_blocks, greatest(size.blocks, 1)) : heads;
     const int section = clamp(fit, 1, floor_div(heads, params_.group)) * params_.group;
-    const Schedule schedule{piece.tiles() * splits, heads, 1, section, 2 * section, true};
-    const int first = (piece.is_memory_bound() ? before.memory_bound : before.compute_bound) * heads;
+    const Schedule schedule{size.tiles * splits, heads, 1, section, 2 * section, true};
+    const int first = (size.is_memory_bound() ? before.memory_bound : before.compute_bound) * heads;
+#pragma unroll 1
     for (int i = ptx::thread_index(); i < schedule.size(); i += kThreads) {
       const WorkTile work = schedule.at(i);
       const int tile = floor_div(work.tile, splits), split = work.tile - tile * splits;
       const Span rows = piece.queries_of(tile),
                  blocks = blocks_of_split(piece.blocks_of(rows), split, splits);
-      params_.list.tiles[place_of(first + i, piece.is_memory_bound(), all)] = {
+      params_.list.tiles[place_of(first + i, size.is_memory_bound(), all)] = {
           .batch = piece.batch,
           .head = work.head,
           .queries = rows,
           .blocks = blocks.empty() ? Span{0, 0} : blocks,
-          .length = piece.band.rows,
+          .band = blocks.empty() ? Band{piece.band.rows, 0, 0, 0} : piece.band,
           .partial_row = splits > 1 ? before.partial_rows + split * queries + tile * kTileQueries : -1};
     }
+#pragma unroll 1
     for (int i = ptx::thread_index(); splits > 1 && i < queries; i += kThreads) {
       params_.list.split_queries[before.split_queries + i] = {piece.batch, piece.queries.begin + i,
                                                               before.partial_rows + i, splits, queries};
@@ -198,6 +242,7 @@ class BuildTileList {
 
   const Params& params_;
   const TileListLimits& limits_;
+  Storage& shared_;
   int pieces_;
 };
 

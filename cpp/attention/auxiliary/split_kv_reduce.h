@@ -11,7 +11,7 @@ class SplitKvReduce {
   static constexpr DType kType = kConfig.dtype;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kRun = Partials::kRun, kDim = kConfig.value_dim, kRuns = ceil_div(kDim, kRun);
-  static constexpr int kSplitsAtOnce = 8;  // Their loads are in flight together.
+  static constexpr int kSplitsAtOnce = kConfig.splits_at_once;
   using Row = SoftmaxRow<kFeatures>;
   using Run = Vector<float, kRun>;
 
@@ -51,14 +51,19 @@ class SplitKvReduce {
     u32 warp = ptx::block_index() * SplitKvReduceConfig::kWarps + ptx::warp_index();
     if constexpr (kFeatures.listed) {
       ptx::wait_for_previous_kernel();
-      const u32 end = params.list.counts->split_queries * query_warps;
-      for (; warp < end; warp += ptx::block_count() * SplitKvReduceConfig::kWarps)
-        reduce(params, params.list.split_queries[warp / query_warps], warp / row_warps % extras.heads,
-               warp % row_warps);
+      const int count = params.list.counts->split_queries;
+#pragma unroll 1
+      for (; warp / query_warps < params.most_queries;
+           warp += ptx::block_count() * SplitKvReduceConfig::kWarps) {
+        const SplitQuery own =
+            params.list.split_queries[warp / query_warps];  // It does not wait for the count.
+        if ((int(warp / query_warps) >= count) | (own.splits == 0)) return;
+        reduce(params, own, warp / row_warps % extras.heads, warp % row_warps);
+      }
     } else {
       const int head = warp / row_warps % extras.heads, query = warp / query_warps % extras.queries,
                 batch = warp / query_warps / extras.queries;
-      if (batch >= params.batches) return;
+      if (warp / query_warps >= params.most_queries) return;
       ptx::wait_for_previous_kernel();
       const Span used = params.partials_used[batch];
       if (used.size() == 1) return;
@@ -76,6 +81,7 @@ class SplitKvReduce {
     const Run* outputs = reinterpret_cast<const Run*>(params.partials.outputs) + least(run, kRuns - 1);
     const int step = kWarpSize / lanes;
     Partial merged;
+#pragma unroll 1
     for (int first = first_split; first < own.splits; first += kSplitsAtOnce * step) {
       Partial splits[kSplitsAtOnce];
 #pragma unroll

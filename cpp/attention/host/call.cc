@@ -169,7 +169,7 @@ Side AttentionCall::query_side(const Array& vdo, bool ragged) const {
 
 Side AttentionCall::key_side() const {
   const Array &key = (*this)["key"], &value = (*this)["value"];
-  return {key, value, {batches_of(key), batches_of(value)}, problem.features.bounds};
+  return {key, value, {batches_of(key), batches_of(value)}, problem.features.bounds && !problem.kv.page_size};
 }
 
 // Each [query, key] matrix of the staged bias is a batch of the map.

@@ -13,6 +13,8 @@ PageTable page_table(const AttentionCall& given) {
   if (!page_size) return {};
   require(page_size <= pool_rows && pool_rows <= kMaxLength,
           "a pool must have from one page to " + std::to_string(kMaxLength) + " rows");
+  require(given.problem.key_heads * std::max(given.problem.head_dim, given.problem.value_dim) < 1 << 30,
+          "a pool must have under 2^30 values for each position");
   return {given["page_table"].as<int>(), int(given["page_table"].last(1)), int(pool_rows / page_size)};
 }
 
@@ -50,8 +52,9 @@ void attention_forward(Call& call) {
   if (plan->list) {
     job.list = plan->list->in(splits), job.tile_counter = reinterpret_cast<u32*>(scratch);
     launch(plan->list->kernel, call.stream,
-           TileListParams{job.extras, job.band, given["query_starts"].as<int>(), int(problem.batches),
-                          job.schedule.heads, job.group, plan->list->limits, job.list, job.tile_counter});
+           TileListParams{job.extras, job.band, given["query_starts"].as<int>(), plan->list->pieces,
+                          plan->list->block_pieces, job.schedule.heads, job.group, plan->list->limits,
+                          job.list, job.tile_counter});
   }
   SplitKv split{};
   if (plan->split_kv)
@@ -61,7 +64,7 @@ void attention_forward(Call& call) {
   if (reduce) {
     launch(reduce->kernel, call.stream,
            SplitKvReduceParams{output, job.output_extents, lse, job.extras, job.partials, split.partials_used,
-                               int(problem.batches), job.list, reduce->column_lanes, unscaled_output});
+                               job.list, u32(reduce->queries), reduce->column_lanes, unscaled_output});
   }
 }
 

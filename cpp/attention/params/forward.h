@@ -16,6 +16,11 @@ struct KvFormat {
   FMHA_FIELDS(KvFormat, key, value, page_size, latent);
 
   FMHA_CONSTEXPR bool is_8_bit() const { return bytes_of(key) == 1 || bytes_of(value) == 1; }
+  // How many rows one of a warp's TMA copies takes from a page, or zero if TMA cannot load such blocks.
+  FMHA_CONSTEXPR int page_box_rows(int block_keys) const {
+    const int sizes = page_size | block_keys / kWarpgroupWarps, rows = sizes & -sizes;
+    return page_size > 0 && rows >= 8 && !is_8_bit() ? rows : 0;
+  }
 };
 
 struct KvArrays {
@@ -42,8 +47,9 @@ struct ForwardJob {
   template <Features kFeatures>
   FMHA_CONSTEXPR WorkTile tile_at(int index) const {
     if constexpr (!kFeatures.listed) return schedule.at(index);
-    if (index >= list.counts->tiles) return WorkTile::none();
-    return {index, list.tiles[index].head, list.tiles[index].batch};
+    // Neither load waits for the other.
+    const ListedTile& listed = list.tiles[least(index, list.capacity - 1)];
+    return {index < list.counts->tiles ? index : WorkTile::none().tile, listed.head, listed.batch};
   }
 
   // A tile of the schedule may reach past the array's end.
@@ -63,12 +69,8 @@ struct ForwardJob {
 
   template <Features kFeatures>
   FMHA_CONSTEXPR Band band_of(WorkTile work) const {
-    Band own = extras.band_of<kFeatures, false>(band, work.batch);
-    if constexpr (kFeatures.listed) {
-      own.rows = list.tiles[work.tile].length;
-      if (list.tiles[work.tile].blocks.empty()) own.columns = 0;
-    }
-    return own;
+    if constexpr (kFeatures.listed) return list.tiles[work.tile].band;
+    return extras.band_of<kFeatures, false>(band, work.batch);
   }
 
   // Never empty: a tile that sees no key visits one fully masked block, and so writes its zeros.

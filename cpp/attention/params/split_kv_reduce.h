@@ -12,8 +12,9 @@ struct SplitKvReduceConfig {
 
   DType dtype;
   int value_dim;
+  int splits_at_once;  // Their loads are in flight together.
   Features features;
-  FMHA_FIELDS(SplitKvReduceConfig, dtype, value_dim, features);
+  FMHA_FIELDS(SplitKvReduceConfig, dtype, value_dim, splits_at_once, features);
 };
 
 struct SplitKvReduceParams {
@@ -22,9 +23,9 @@ struct SplitKvReduceParams {
   float* lse;
   Extras extras;
   Partials partials;
-  const Span* partials_used;  // As in SplitKv, for so many batches.
-  int batches;
-  TileList list;          // Or its split queries.
+  const Span* partials_used;  // As in SplitKv.
+  TileList list;              // Or its split queries.
+  u32 most_queries;
   int column_lanes;       // A power of two. A warp's other lanes take other splits of the same columns.
   void* unscaled_output;  // The output before dropout's scale, or null.
 };

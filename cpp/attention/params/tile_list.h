@@ -9,8 +9,8 @@ namespace fmha {
 struct alignas(16) ListedTile {
   int batch, head;  // The head counts groups of packed GQA heads.
   Span queries;     // The rows that it stores.
-  Span blocks;      // If there are none, it sees no key.
-  int length;       // Rows from this one on are padding.
+  Span blocks;
+  Band band;        // With no columns if it has no blocks, and no rows if its rows are spare.
   int partial_row;  // Of its first query, or -1 if its keys are not split.
 
   FMHA_CONSTEXPR bool is_split() const { return partial_row >= 0; }
@@ -25,23 +25,24 @@ struct TileList {
   Counts* counts;
   ListedTile* tiles;
   SplitQuery* split_queries;
+  int capacity;  // Of `tiles`.
 };
 
 struct TileListConfig {
-  static constexpr int kWarps = 8, kSharedBytes = kWarps * sizeof(float);
+  static constexpr int kWarps = 8, kSharedBytes = kWarps * (kWarpSize * 16 + sizeof(float));
   // With `reproducible`, an example's splits times its queries are at most this many.
   static constexpr int kMostOwnRows = 32;
 
   Features features;
   int tile_queries, block_keys;
+  int fewest_blocks;  // In a split.
   bool reproducible;  // An example's splits depend on it alone.
-  FMHA_FIELDS(TileListConfig, features, tile_queries, block_keys, reproducible);
+  FMHA_FIELDS(TileListConfig, features, tile_queries, block_keys, fewest_blocks, reproducible);
 };
 
 // What a list has room for, and the GPU that it is balanced for.
 struct TileListLimits {
   int tiles, partial_rows;
-  int fewest_blocks;  // In a split.
   int tiles_at_once;
   int l2_blocks;  // How many blocks of keys and values a section of the schedule may stream.
 };
@@ -49,8 +50,10 @@ struct TileListLimits {
 struct TileListParams {
   Extras extras;
   Band band;
-  const int* query_starts;    // [batch], of a flat batch.
-  int batches, heads, group;  // The last two as in ForwardJob.
+  const int* query_starts;  // [batch], of a flat batch.
+  int pieces,
+      block_pieces;  // The examples and a flat batch's runs of spare rows: all, and for each thread block.
+  int heads, group;  // As in ForwardJob.
   TileListLimits limits;
   TileList list;
   u32* tile_counter;  // It is zeroed.

@@ -64,10 +64,16 @@ struct Sm90LatentConfig {
   FMHA_CONSTEXPR int slice_dim() const {
     return round_up(ceil_div(value_dim, kConsumers), swizzle::kSlabColumns);
   }
-  FMHA_CONSTEXPR int stage_dim() const { return greatest(head_dim, kConsumers * slice_dim()); }
+  FMHA_CONSTEXPR int padded_dim() const {
+    return greatest(round_up(head_dim, swizzle::kSlabColumns), kConsumers * slice_dim());
+  }
+  // A block comes in chunks of columns, so that Q K^T can start before the last has landed.
+  FMHA_CONSTEXPR int chunks() const {
+    return swizzle::slabs(padded_dim()) % 3 == 0 && !kv.is_8_bit() ? 3 : 1;
+  }
   FMHA_CONSTEXPR int shared_bytes() const {
-    return round_up(swizzle::tile_bytes(fragment::kWarpgroupRows, head_dim) +
-                        stages * swizzle::tile_bytes(kBlockKeys, stage_dim()) + kHandoverBytes +
+    return round_up(swizzle::tile_bytes(fragment::kWarpgroupRows, padded_dim()) +
+                        stages * swizzle::tile_bytes(kBlockKeys, padded_dim()) + kHandoverBytes +
                         sm90::kControlBytes,
                     swizzle::kPeriodBytes);
   }

@@ -1,12 +1,12 @@
 // The forward kernel for Hopper; docs/internals/forward-kernel.md explains its schedule.
 #pragma once
 
-#include "attention/forward/gather.h"
 #include "attention/forward/kv_rows.h"
 #include "attention/forward/output.h"
 #include "attention/sm90/bias.h"
 #include "attention/sm90/config.h"
 #include "attention/sm90/forward_pipelines.h"
+#include "attention/sm90/gather.h"
 #include "attention/softmax/softmax.h"
 #include "tile/epilogue_staging.h"
 #include "tile/warpgroup_mma.h"
@@ -109,13 +109,19 @@ class ForwardSm90 {
                                                                                   band_of(work), queries);
       const int first = blocks.at(blocks.positions.end - 1).index,
                 last = blocks.at(blocks.positions.begin).index;
-      return TileLoads{
-          blocks, prefetch_q, load_q,
-          [=, this, keys = kv.keys()](Block block) { gather_keys(keys, block.index, block.index == first); },
-          [=, this, keys = kv.keys(), values = kv.values()](Block block) {
-            gather_values(keys, values.from(block.index * kBlockKeys), first_column(work),
-                          block.index == first, block.index == last);
-          }};
+      const auto pool = [&](const TensorMap& map, const BatchMap& batches) {
+        return PoolMap{map, batches.of_operand<kFeatures.sharing>(work.batch), job_.key_head(work)};
+      };
+      const PoolMap key_pool = pool(params_.key, job_.key_batches),
+                    value_pool = pool(params_.value, job_.value_batches);
+      return TileLoads{blocks, prefetch_q, load_q,
+                       [=, this, keys = kv.keys()](Block block) {
+                         gather_keys(keys, key_pool, block.index, block.index == first);
+                       },
+                       [=, this, keys = kv.keys(), values = kv.values()](Block block) {
+                         gather_values(keys, values.from(block.index * kBlockKeys), value_pool,
+                                       first_column(work), block.index == first, block.index == last);
+                       }};
     } else {
       const auto key_rows = [&](const BatchMap& batches) {
         return MapRows::of<kFeatures.bounds>(batches.of_operand<kFeatures.sharing>(work.batch),
@@ -158,7 +164,7 @@ class ForwardSm90 {
   }
 
   template <class Keys>
-  FMHA_DEVICE void gather_keys(Keys keys, int block, bool is_first) {
+  FMHA_DEVICE void gather_keys(Keys keys, PoolMap pool, int block, bool is_first) {
     if constexpr (kConfig.kv.page_size > 0) keys.from((block - 1) * kBlockKeys).prefetch_pages(kBlockKeys);
     if constexpr (kWidensLate) {
       Gatherer::start(pipelines_.k.acquire(), keys.from(block * kBlockKeys)), pipelines_.k.advance();
@@ -166,18 +172,18 @@ class ForwardSm90 {
     } else {
 #pragma unroll 1
       for (int chunk = 0; chunk < kKeyChunks; ++chunk)
-        Gatherer::fill(pipelines_.k, keys.from(block * kBlockKeys), chunk * kConfig.key_chunk_dim);
+        Gatherer::fill(pipelines_.k, keys.from(block * kBlockKeys), pool, chunk * kConfig.key_chunk_dim);
     }
   }
 
   template <class Keys, class Values>
-  FMHA_DEVICE void gather_values(Keys, Values values, int column, bool is_first, bool is_last) {
+  FMHA_DEVICE void gather_values(Keys, Values values, PoolMap pool, int column, bool is_first, bool is_last) {
     if constexpr (kWidensLate) {
       Gatherer::start(pipelines_.v.acquire(), values, column), pipelines_.v.advance();
       widen_late<Values>(landed_v_, !is_first);
       if (is_last) widen_late<Keys>(landed_k_, true), widen_late<Values>(landed_v_, true);
     } else {
-      Gatherer::fill(pipelines_.v, values, column);
+      Gatherer::fill(pipelines_.v, values, pool, column);
     }
   }
 
@@ -218,6 +224,9 @@ class ForwardSm90 {
       Q_view = pipeline_q.current().view();
       if constexpr (kKeyChunks > 1) Q_view = Q_view.opaque();
     };
+    const auto fence_stages = [] {
+      if constexpr (kGathers) Gatherer::before_mma();
+    };
     const auto start_QK = [&](const KeyTile& keys, int chunk) {
       if constexpr (kConfig.queries_in_registers) {
         start_mma(acc_S, Q, keys.view().transposed());
@@ -232,6 +241,7 @@ class ForwardSm90 {
 #pragma unroll
       for (int chunk = 1; chunk < kKeyChunks; ++chunk) {
         if (exists) pipelines_.k.wait_for_next();
+        fence_stages();
         start_QK(pipelines_.k.next(), chunk);
         wait_for_mma<1>();
         // If the stage depended on `exists`, ptxas would keep the descriptors in ordinary registers.
@@ -241,6 +251,7 @@ class ForwardSm90 {
     const auto start_PV_and_QK = [&](bool accumulate, bool exists, auto meanwhile) {
       locate_Q();
       const auto values = pipelines_.v.wait().view();
+      fence_stages();
       ping_pong.wait();
       start_mma(acc_O, P, values, accumulate);
       start_QK(pipelines_.k.current(), 0);
@@ -252,8 +263,10 @@ class ForwardSm90 {
     };
 
     WorkTile work = pipelines_.scheduler.receive();
+    if (kFeatures.listed && !work.exists()) return;  // A list may be shorter than the grid.
     wait_for_Q(), locate_Q();
-    start_QK(pipelines_.k.wait(), 0), start_other_chunks(true);
+    pipelines_.k.wait(), fence_stages();
+    start_QK(pipelines_.k.current(), 0), start_other_chunks(true);
     if constexpr (kConfig.queries_in_registers) ptx::fence_async_proxy_as_warp();
     wait_for_mma<0>(acc_S);
 

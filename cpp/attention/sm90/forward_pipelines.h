@@ -55,7 +55,7 @@ class ForwardPipelines {
     FMHA_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpgroupWarps;
       for (auto& barriers : queries) barriers.init(kWarpgroupWarps);
-      constexpr int kLoaders = kGathers ? kWarpgroupSize : 1;
+      constexpr int kLoaders = kGathers ? kWarpgroupWarps : 1;
       keys.init(kWarps, kLoaders), values.init(kWarps, kLoaders), bias.init(kWarps);
       scheduler.barriers.init(kWarps + kHelpers);
     }

@@ -1,10 +1,10 @@
 // The forward kernel for a latent cache (MLA) on Hopper; docs/internals/serving-kernels.md explains it.
 #pragma once
 
-#include "attention/forward/gather.h"
 #include "attention/forward/kv_rows.h"
 #include "attention/forward/output.h"
 #include "attention/sm90/forward_pipelines.h"
+#include "attention/sm90/gather.h"
 #include "attention/softmax/softmax.h"
 #include "tile/warpgroup_mma.h"
 
@@ -19,9 +19,12 @@ class LatentSm90 {
   static constexpr int kConsumers = kConfig.kConsumers, kBlockKeys = kConfig.kBlockKeys,
                        kSlice = kConfig.slice_dim(), kTileQueries = consumer_queries(kFeatures),
                        kHeads = kFeatures.packed_gqa_heads;
+  static constexpr int kChunks = kConfig.chunks(), kChunkDim = kConfig.padded_dim() / kChunks,
+                       kKeyStages = kConfig.stages * kChunks;
 
-  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.head_dim>;
-  using KeyTile = SharedTile<kType, kBlockKeys, kConfig.stage_dim()>;
+  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.padded_dim()>;
+  using KeyChunk = SharedTile<kType, kBlockKeys, kChunkDim>;
+  using Gatherer = Gather<kType, kConfig.kv>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Softmax = OnlineSoftmax<kType, Frag>;
   using Weights = typename Softmax::Weights;
@@ -36,10 +39,10 @@ class LatentSm90 {
 
   struct Storage {
     QueryTile queries[1];
-    KeyTile keys[kConfig.stages];
+    KeyChunk keys[kKeyStages];
     Handover handover[1];
     PipelineBarriers<1> query_barriers, handover_barriers;
-    PipelineBarriers<kConfig.stages> key_barriers;
+    PipelineBarriers<kKeyStages> key_barriers;
     TileScheduler::Storage scheduler;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
@@ -61,8 +64,8 @@ class LatentSm90 {
         [&] {
           constexpr int kWarps = kConsumers * kWarpgroupWarps;
           shared.query_barriers.init(kWarpgroupWarps);
-          shared.handover_barriers.init(kWarpgroupWarps, kWarpgroupSize);
-          shared.key_barriers.init(kWarps, kWarpgroupSize);
+          shared.handover_barriers.init(kWarpgroupWarps, kWarpgroupWarps);
+          shared.key_barriers.init(kWarps, kWarpgroupWarps);
           shared.scheduler.barriers.init(kWarps + kWarpgroupWarps - 1);
         },
         [&] { self.produce(); },
@@ -95,11 +98,15 @@ class LatentSm90 {
     const auto keys = KvRows<kConfig.kv, kFeatures, kConfig.head_dim, kConfig.value_dim>(
                           job_, params_.kv, work, job_.band_of<kFeatures>(work), queries_of(work))
                           .values();
+    const PoolMap pool{params_.key, job_.key_batches.of_operand<kFeatures.sharing>(work.batch),
+                       job_.key_head(work)};
     const Span blocks = blocks_of(work).positions;
 #pragma unroll 1
     for (int block = blocks.end - 1; block >= blocks.begin; --block) {
       keys.from((block - 1) * kBlockKeys).prefetch_pages(kBlockKeys);
-      Gather<kType, kConfig.kv>::fill(k_, keys.from(block * kBlockKeys));
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        Gatherer::fill(k_, keys.from(block * kBlockKeys), pool, chunk * kChunkDim);
       then(block == blocks.end - 1, block == blocks.begin);
     }
   }
@@ -122,6 +129,18 @@ class LatentSm90 {
     ptx::cp_async_commit_and_wait();
   }
 
+  // Calls `use(keys, chunk)` as each lands. The pipeline stays at the block's first chunk.
+  template <class Use>
+  FMHA_DEVICE void wait_for_chunks(Use use) const {
+    auto ahead = k_;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk, ahead.advance()) {
+      const KeyChunk& keys = ahead.wait();
+      Gatherer::before_mma();
+      use(keys, chunk);
+    }
+  }
+
   FMHA_DEVICE void lead(int warp) {
     const int thread = warp * kWarpSize + ptx::lane();
     typename Softmax::Scores acc_S{};
@@ -130,19 +149,25 @@ class LatentSm90 {
     for (WorkTile work = scheduler_.receive(); work.exists(); work = scheduler_.receive()) {
       const auto blocks = blocks_of(work);
       Softmax softmax(frag_of(work, warp), job_.band_of<kFeatures>(work), job_.scale_of<kFeatures>(work));
+      // A warp with no rows multiplies zeros, on which the tensor cores draw less power.
+      const bool has_rows = softmax.frag().first_row < softmax.frag().rows() * kHeads;
+      P = {};
       q_.wait();
 #pragma unroll 1
       for (int position = blocks.positions.end - 1; position >= blocks.positions.begin; --position) {
         const Block block = blocks.at(position);
         softmax.load_ahead(block);
-        start_mma(acc_S, q_.current().view().opaque(),
-                  k_.wait().view().template columns<QueryTile::kColumns>(0).transposed());
+        const auto Q = q_.current().view().opaque();
+        wait_for_chunks([&](const KeyChunk& keys, int chunk) {
+          start_mma(acc_S, Q.template columns<kChunkDim>(chunk * kChunkDim), keys.view().transposed(),
+                    chunk > 0);
+        });
         const auto prepared = softmax.prepare(block);
         Handover& handover = handover_.acquire();
         wait_for_mma<0>(acc_S);
         if (position == blocks.positions.begin) q_.release();
         Rescaling rescaling;
-        softmax.add(acc_S, prepared, P, rescaling);
+        if (has_rows) softmax.add(acc_S, prepared, P, rescaling);
 #pragma unroll
         for (int i = 0; i < Weights::kSize; i += 4)
           handover.weights[i / 4][thread] = {P.x[i], P.x[i + 1], P.x[i + 2], P.x[i + 3]};
@@ -173,7 +198,7 @@ class LatentSm90 {
       const int blocks = blocks_of(work).positions.size();
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
-        k_.wait();
+        wait_for_chunks([](const KeyChunk&, int) {});
         const Handover& handover = handover_.wait();
 #pragma unroll
         for (int i = 0; i < Weights::kSize; i += 4) {
@@ -193,7 +218,8 @@ class LatentSm90 {
     if (ptx::any_lane(rescaling[0] != 1 || rescaling[1] != 1)) acc_O.scale_rows(rescaling);
     start_mma(acc_O, P, k_.current().view().template columns<kSlice>(first_column), !is_first);
     wait_for_mma<0>(acc_O);
-    k_.release();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) k_.release();
   }
 
   FMHA_DEVICE void store(WorkTile work, const Frag& frag, int first_column, const Output& acc_O,
@@ -209,7 +235,7 @@ class LatentSm90 {
   const ForwardJob& job_;
   TileScheduler scheduler_;
   Pipeline<QueryTile, 1> q_;
-  Pipeline<KeyTile, kConfig.stages> k_;
+  Pipeline<KeyChunk, kKeyStages> k_;
   Pipeline<Handover, 1> handover_;
 };
 

@@ -15,7 +15,7 @@ struct PackGqa {
   template <class T, int kRowDim>
   struct Rows {
     using Value = T;
-    static constexpr int kDim = kRowDim, kRun = 1;
+    static constexpr int kDim = kRowDim;
 
     GlobalRows<T, kDim> first_head;
     int head_stride, first;
@@ -25,7 +25,6 @@ struct PackGqa {
     FMHA_DEVICE T* at(int row) const {
       return first_head.at(query(first + row)) + i64(head(first + row)) * head_stride * kDim;
     }
-    FMHA_DEVICE i64 stride() const { return 0; }
   };
 
   template <class T, int kDim>

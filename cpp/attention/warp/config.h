@@ -17,7 +17,8 @@ struct WarpForwardConfig {
   KvFormat kv;
   bool split_kv;   // As SplitKv says, with no tile list.
   bool one_block;  // It holds all the keys, in one chunk. So there is no loop, and V is loaded along with K.
-  FMHA_FIELDS(WarpForwardConfig, tiling, qk, value_dim, slice, features, kv, split_kv, one_block);
+  int stages = kWarpStages;  // Only a head dim of one chunk may have more.
+  FMHA_FIELDS(WarpForwardConfig, tiling, qk, value_dim, slice, features, kv, split_kv, one_block, stages);
 
   // Packed GQA heads need not divide the tile, since it is then the only one, or listed.
   FMHA_CONSTEXPR int tile_queries() const { return tiling.stationary_rows() / features.packed_gqa_heads; }
@@ -25,7 +26,7 @@ struct WarpForwardConfig {
   FMHA_CONSTEXPR int stage_bytes() const {
     return greatest(qk.stage_bytes(tiling), tiling.block_bytes(slice));
   }
-  FMHA_CONSTEXPR int shared_bytes() const { return qk.resident_bytes(tiling) + kWarpStages * stage_bytes(); }
+  FMHA_CONSTEXPR int shared_bytes() const { return qk.resident_bytes(tiling) + stages * stage_bytes(); }
 };
 
 struct WarpForwardParams {

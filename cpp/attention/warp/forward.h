@@ -1,5 +1,5 @@
 // The forward kernel for any GPU and any head dim, and for decoding; docs/internals/warp-kernels.md and
-// docs/guide/decoding.md explain it.
+// docs/internals/serving-kernels.md explain it.
 #pragma once
 
 #include "attention/forward/kv_rows.h"
@@ -97,13 +97,21 @@ class ForwardWarp {
 
     using GemmS = ChunkedGemm<kTiling, kConfig.qk, decltype(queries)>;
     const GemmS gemm_S(ptx::dynamic_shared(), queries);
-    CpAsyncPipeline<kStageBytes> pipeline(ptx::dynamic_shared() + kStagesOffset);
+    CpAsyncPipeline<kStageBytes, kConfig.stages> pipeline(ptx::dynamic_shared() + kStagesOffset);
     const auto load_values = [&](char* stage, int first) {
       ValueTile{stage}.template load<kTiling.threads(), kConfig.slice>(values.from(first), first_column_);
     };
+    // A block's K and its V each take a stage. This starts the load that comes so many after a block's K.
+    const auto load_after = [&](char* stage, int position, int loads) {
+      position -= loads / 2;
+      if (loads > 1 && position < positions.begin) return;
+      loads % 2 ? load_values(stage, first_key(position))
+                : gemm_S.load(stage, keys.from(first_key(position)));
+    };
     if (!kSplitKv || !positions.empty()) {
       gemm_S.load_resident();
-      gemm_S.load(pipeline.filling(), keys.from(first_key(positions.end - 1)));
+      int loads = 0;
+      pipeline.start([&](char* stage) { load_after(stage, positions.end - 1, loads++); });
       if constexpr (kOneBlock) load_values(pipeline.filling() + kStageBytes, 0);
     }
 
@@ -120,18 +128,16 @@ class ForwardWarp {
       for (int tile = 0; tile < kTiles; ++tile) softmax.of[tile].load_ahead(block);
       // With small pages, each block's numbers would come from L2, and hold up its copies.
       if constexpr (kPageSize > 0 && kPageSize < 16)
-        keys.from((block.index - 1) * kBlockKeys).prefetch_pages(kBlockKeys);
+        keys.from((block.index - (kConfig.stages + 1) / 2) * kBlockKeys).prefetch_pages(kBlockKeys);
       typename GemmS::Acc acc_S = {};
       gemm_S.add_all_chunks(
           acc_S, warp_, pipeline, keys.from(block.index * kBlockKeys),
           [&](char* stage) {
-            if constexpr (!kOneBlock) load_values(stage, block.index * kBlockKeys);
+            if constexpr (!kOneBlock) load_after(stage, position, kConfig.stages - 1);
           },
           only_copies);
       const ValueTile value_tile{pipeline.advance(
-          [&](char* stage) {
-            if (position > positions.begin) gemm_S.load(stage, keys.from(first_key(position - 1)));
-          },
+          [&](char* stage) { load_after(stage, position, kConfig.stages); },
           [](char* landed) {
             ValueTile{landed}.template widen<kTiling.threads(), kConfig.slice, decltype(values)>();
           })};

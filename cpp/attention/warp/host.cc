@@ -74,6 +74,14 @@ ForwardRows forward_rows(const AttentionProblem& problem) {
   return {heads, problem.only_decodes() ? heads : greatest(heads, kMostShortQueries)};
 }
 
+// An 8-bit stage has half the bytes in flight, and its thread block waits while it is widened. So a tile of
+// few rows gets a third stage, and smaller blocks, of which more thread blocks fit.
+constexpr int kMost8BitBlockBytes = 16 << 10;
+bool streams_8_bits(const AttentionProblem& problem) {
+  const int rows = forward_rows(problem).rows;
+  return problem.kv.is_8_bit() && rows > 0 && rows <= 2 * fragment::kWarpRows;
+}
+
 // A short problem's tile has only the warps that its rows and its copies need, and its block only the keys.
 std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom atom, int slice) {
   std::vector<WarpTiling> found = tilings(problem.dtype, atom, slice, 1);
@@ -83,7 +91,9 @@ std::vector<WarpTiling> forward_tilings(const AttentionProblem& problem, Atom at
   constexpr int kMostCopiers = 4, kBytesOfACopier = 8192;
   for (WarpTiling& tiling : found) {
     tiling.warps = padded_rows(rows) / fragment::kWarpRows;
-    tiling.block_rows = least(tiling.block_rows, padded_rows(problem.keys));
+    if (!problem.ignores_capacity()) tiling.block_rows = least(tiling.block_rows, padded_rows(problem.keys));
+    if (streams_8_bits(problem))
+      while (tiling.block_bytes(slice) > kMost8BitBlockBytes) tiling.block_rows /= 2;
     const int copiers = std::bit_floor<u32>(least(tiling.block_bytes(slice) / kBytesOfACopier, kMostCopiers));
     // The FMA atom is compute-bound, and needs the registers for warps that multiply.
     if (atom != Atom::kFma) tiling.copying_warps = greatest(copiers - tiling.warps, 0);
@@ -105,6 +115,10 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
         const bool may_run_alone = shape.rows && tiling.block_rows == candidates.back().block_rows;
         for (const int chunk_width : widths(problem.dtype)) {
           const Chunking qk{head_dim, piece(head_dim, chunk_width, problem.dtype), resident};
+          const bool one_block = problem.is_short() && problem.keys <= tiling.block_rows &&
+                                 qk.chunks() == 1 && tiles == Tiles::kScheduled;
+          const bool third_stage = streams_8_bits(problem) && !one_block && qk.chunks() == 1 &&
+                                   choice.target.instruction_set >= 80;
           const WarpForwardConfig config{.tiling = tiling,
                                          .qk = qk,
                                          .value_dim = value_dim,
@@ -112,9 +126,8 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
                                          .features = features,
                                          .kv = problem.kv,
                                          .split_kv = tiles == Tiles::kSplitByBlocks,
-                                         .one_block = problem.is_short() &&
-                                                      problem.keys <= tiling.block_rows && qk.chunks() == 1 &&
-                                                      tiles == Tiles::kScheduled};
+                                         .one_block = one_block,
+                                         .stages = kWarpStages + third_stage};
           if (tiling.row_tiles == 2 && !resident) continue;  // Their addresses would spill.
           if (fits(may_run_alone ? 1 : blocks_wanted(tiling), config.shared_bytes(), choice.target))
             return config;

@@ -14,7 +14,9 @@ EVERY_OPTION = {name: True for name in ("alibi", "sinks", "bias", "mask", "segme
 NAMED = {
     "flat": Mix(STEP, 3, (6, 2), spare_rows=(2, 5), window=50, sinks=True),
     "8bit": Mix(STEP, 8, stored=(FP8, INT8), scales="heads", softcap=2.5),
-    "latent": Mix(((2, 130), (1, 9), (4, 40)), 1, (7, 1), 21, "float16", value_dim=13, latent=True),
+    "latent": Mix(
+        ((2, 130), (1, 9), (4, 40)), 1, (7, 1), 21, "float16", value_dim=13, latent=True, scales="scalar"
+    ),
     "options": Mix(STEP, 48, mods="every-index", spare_rows=(1, 1), scales="scalar", **EVERY_OPTION),
     "split": Mix(((1, 9), (2, 2100), (70, 80), (1, 1500)), 256, (4, 1), stored=(INT8, FP8), scales="scalar"),
     "contiguous": Mix(((5, 200), (2, 33)), head_dim=21, form="contiguous", stored=(FP8, FP8), scales="heads"),

@@ -51,8 +51,10 @@ FMHA_DEVICE u32 e4m3_to_float16(u16 pair) {
   return pack<DType::kFloat16>(value(pair & 0xff), value(pair >> 8));
 }
 
+FMHA_DEVICE u16 half_of(u32 pair, int which) { return pair >> 16 * which; }
+
 FMHA_DEVICE u32 pick_halves(u32 first, int i, u32 second, int j) {
-  return u16(first >> 16 * i) | second >> 16 * j << 16;
+  return half_of(first, i) | u32(half_of(second, j)) << 16;
 }
 
 FMHA_DEVICE u32 byte_perm(u32 low, u32 high, u32 digits) {

@@ -88,6 +88,7 @@ class _Step:
         self.counts, self.lengths = np.array(mix.examples, np.int32).T
         self.width = max(-(-self.lengths.max() // mix.page_size), 1) + (mix.form != "full")
         self.keys = int(self.width * mix.page_size)
+        self.has_one_scale = mix.latent and mix.scales == "scalar"
         self._place_rows()
         self._fill_cache()
         self._draw_options()
@@ -135,7 +136,7 @@ class _Step:
         key = self._pool(pages, mix.head_dim, mix.stored[0])
         value = self._pool(pages, mix.value_dim or mix.head_dim, mix.stored[not mix.latent])
         self.pools = key[0], key[0][..., : mix.value_dim] if mix.latent else value[0]
-        self.scales = key[1], value[1]
+        self.scales = key[1], key[1] if self.has_one_scale else value[1]
 
     def _draw_options(self):
         """Those of the cells have the rows first, so that `self.rows` indexes them."""
@@ -181,6 +182,7 @@ class _Step:
         options |= {"reproducible": mix.reproducible}
         options |= {"segment_ids": tuple(self.segments)} if mix.segments else {}
         options |= dict(zip(("key_scale", "value_scale"), self.scales, strict=True)) if mix.scales else {}
+        options |= {"value_scale": None} if self.has_one_scale else {}
         options |= {"value_dim": mix.value_dim} if mix.latent else {}
         if mix.form == "flat":
             options["query_starts"] = self.starts

@@ -12,6 +12,7 @@ from tests.support import products
 from tests.support.attention import functions, paging
 from tests.support.attention.calls import as_called
 from tests.support.attention.case import Case
+from tests.support.attention.mixes import FP8, INT8, Mix
 from tests.support.backends import adapted
 from tests.support.products import Product
 
@@ -59,6 +60,15 @@ SHORT = [
         sinks=True,
         max_score=True,
     ),
+]
+# Listed tiles with splits, NaN in unused slots and wild page numbers. Pages by TMA and by cp.async, 8-bit pools
+# with one stage and with several in flight, and latent ones.
+STEP = (1, 700), (0, 20), (70, 90), (0, 0), (2, 1500)
+MIXES = [
+    Mix(STEP, 16, (6, 2), 64, spare_rows=(2, 5), window=600, sinks=True, softcap=2.5, mask=True),
+    Mix(STEP, 3, (4, 1), 72, stored=(FP8, INT8), scales="heads", reproducible=True),
+    Mix(((1, 700), (1, 9)), 1, (8, 2), 128, form="padded", stored=(FP8, FP8), scales="scalar"),
+    Mix(((2, 600), (1, 9)), 8, (16, 1), 192, value_dim=128, latent=True),
 ]
 # Split-K, tails on every side, and an input order.
 PRODUCTS = [
@@ -114,8 +124,10 @@ def program(forced):
         ]
 
     def everything(inputs, operands, pages, matrices):
-        family = "warp" if forced == "sm90" else forced
-        paged = jax_fmha.paged_attention(*pages, **paged_options, implementation=f"cuda:{family}")
+        paged = [
+            jax_fmha.paged_attention(*given, **functions.closed(chosen), implementation=f"cuda:{forced}")
+            for given, chosen in zip(pages, paged_options, strict=True)
+        ]
         return (
             list(map(both_passes, cases, inputs, options)),
             [product(*each) for each in operands],
@@ -126,7 +138,8 @@ def program(forced):
     with jax.default_device("cpu"):
         options = [case.options() for case in cases]
         operands = [case.operands() for case in PRODUCTS if forced in ("sm90", *products.FORCED)]
-    pages, paged_options = paging.paged(cases[-1], cases[-1].inputs(), 48)
+    mixes = [adapted(mix, forced).call()[1:] for mix in (MIXES if forced in ("sm90", "warp") else MIXES[:2])]
+    pages, paged_options = zip(paging.paged(cases[-1], cases[-1].inputs(), 48), *mixes, strict=True)
     dtypes = {"tf32": ["float32"], "sm90": ["float16"], "volta": ["float16"]}.get(forced, ["float16", "int8"])
     matrices = [np.ones((136, 200) if forced == "sm90" else (131, 203), dtype) for dtype in dtypes]
     inputs = [case.inputs()[:4] for case in cases]

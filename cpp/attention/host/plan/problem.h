@@ -78,6 +78,8 @@ struct AttentionProblem {
   // A flat batch with a row for each example is most likely all decodes, and takes no longer if it is not.
   // With `reproducible`, the number of rows must not choose the kernel.
   bool only_decodes() const { return features.flat && queries <= flat_examples && !reproducible; }
+  // With lengths, the arrays' number of keys is the batch's, and so must not choose the kernel.
+  bool ignores_capacity() const { return reproducible && features.bounds; }
   // The backward and tangent kernels take none of these.
   bool is_forward_only() const {
     return kv.page_size || kv.is_8_bit() || kv.latent || features.flat || features.key_scale ||

@@ -81,13 +81,15 @@ ReducePlan plan_reduce(const AttentionProblem& problem, Tiles tiles, i64 queries
       queries * problem.query_heads * ceil_div(problem.value_dim, column_lanes * Partials::kRun);
   constexpr int kWarps = SplitKvReduceConfig::kWarps;
   // A list may have no split at all, and the blocks that find nothing to do should be few.
-  const i64 blocks = (warps + kWarps - 1) / kWarps, most_listed_blocks = 3 * kMostMultiprocessors;
-  const SplitKvReduceConfig config{problem.dtype, int(problem.value_dim), features};
-  return {instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h", "SplitKvReduce",
-                       source_of(config)},
-                      target, features.listed ? std::min(blocks, most_listed_blocks) : blocks,
-                      kWarps * kWarpSize, 0, {.start = Start::kOverlapping}),
-          column_lanes, offset, offset + rows * problem.query_heads * i64(sizeof(RowTotals))};
+  const i64 blocks = (warps + kWarps - 1) / kWarps, most_listed_blocks = 512;
+  const SplitKvReduceConfig config{problem.dtype, int(problem.value_dim),
+                                   features.listed && splits <= 4 ? 4 : 8, features};
+  return {
+      instantiate({"attention_split_kv_reduce", "attention/auxiliary/split_kv_reduce.h", "SplitKvReduce",
+                   source_of(config)},
+                  target, features.listed ? std::min(blocks, most_listed_blocks) : blocks, kWarps * kWarpSize,
+                  0, {.resident = config.splits_at_once == 4 ? 4 : 1, .start = Start::kOverlapping}),
+      int(queries), column_lanes, offset, offset + rows * problem.query_heads * i64(sizeof(RowTotals))};
 }
 
 Size split_kv_bytes(const AttentionProblem& problem, const Lengths& lengths) {

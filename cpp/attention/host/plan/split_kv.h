@@ -16,7 +16,7 @@ int tiles_at_once(const TiledKernel& tiled, const Device& device, const Target& 
 // The partial results and their reduction. Their memory has the totals, and then the outputs.
 struct ReducePlan {
   KernelPlan kernel;
-  int column_lanes;  // As in SplitKvReduceParams.
+  int queries, column_lanes;  // As in SplitKvReduceParams.
   i64 totals_offset, outputs_offset;
 
   Partials in(char* memory) const;

@@ -5,7 +5,7 @@
 namespace fmha {
 namespace {
 
-constexpr int kCountsBytes = 16, kFewestSplitKeys = 128, kMostSplitTiles = 4096, kMostListingBlocks = 128;
+constexpr int kCountsBytes = 16, kFewestSplitKeys = 128, kMostSplitTiles = 4096, kMostListingBlocks = 264;
 // No listed tile has fewer packed rows, unless it has all of an example's queries or the batch only decodes.
 constexpr int kFewestTileRows = 32;
 
@@ -43,7 +43,7 @@ static_assert(sizeof(SplitQuery) <= 2 * kSplitQueryBytes);
 
 TileList TileListPlan::in(char* memory) const {
   return {reinterpret_cast<TileList::Counts*>(memory), reinterpret_cast<ListedTile*>(memory + kCountsBytes),
-          reinterpret_cast<SplitQuery*>(memory + split_queries_offset)};
+          reinterpret_cast<SplitQuery*>(memory + split_queries_offset), limits.tiles};
 }
 
 bool needs_tile_list(const AttentionProblem& problem, const AttentionFamily& family) {
@@ -51,13 +51,12 @@ bool needs_tile_list(const AttentionProblem& problem, const AttentionFamily& fam
 }
 
 bool gains_by_tile_list(const AttentionProblem& problem, const AttentionFamily& family, int multiprocessors) {
-  if (problem.features.dropout || problem.batches * problem.queries * problem.query_heads >= 1 << 24)
-    return false;
-  const int keys = problem.most_keys_seen();
+  if (problem.features.dropout || problem.batches * problem.query_heads >= 1 << 25) return false;
   if (problem.reproducible) {
     return 2 * problem.queries <= TileListConfig::kMostOwnRows &&
-           most_partial_rows(problem, problem.lengths()).value > 0;
+           (problem.ignores_capacity() || most_partial_rows(problem, problem.lengths()).value > 0);
   }
+  const int keys = problem.most_keys_seen();
   if (problem.is_short()) return !family.decodes && keys >= kLongContext;
   // A chunk of a long context, whose tiles are too few for the GPU. With lengths, even two waves may be
   // uneven.
@@ -105,19 +104,20 @@ std::optional<TileListPlan> plan_tile_list(const AttentionProblem& problem, cons
   const TileListLimits limits{
       .tiles = int(tiles),
       .partial_rows = int(partial_rows),
-      .fewest_blocks = ceil_div(split_keys, tiled.block_rows),
       .tiles_at_once = at_once,
       .l2_blocks = int(device.l2_bytes / 3 / (tiled.block_rows * problem.key_and_value_bytes()))};
   const Features features{.bounds = problem.features.bounds,
                           .traced_window = problem.features.traced_window,
                           .flat = problem.features.flat,
                           .packed_gqa_heads = tiled.packed_gqa_heads};
-  const TileListConfig config{features, tiled.stationary_rows, tiled.block_rows, problem.reproducible};
+  const TileListConfig config{features, tiled.stationary_rows, tiled.block_rows,
+                              ceil_div(split_keys, tiled.block_rows), problem.reproducible};
+  const int block_pieces = ceil_div(pieces, kMostListingBlocks);
   TileListPlan plan{instantiate({"attention_build_tile_list", "attention/auxiliary/build_tile_list.h",
                                  "BuildTileList", source_of(config)},
-                                target, std::min<i64>(pieces, kMostListingBlocks), config.kWarps * kWarpSize,
+                                target, ceil_div(pieces, block_pieces), config.kWarps * kWarpSize,
                                 config.kSharedBytes, {.start = Start::kEarly}),
-                    limits, split_queries_offset};
+                    int(pieces), block_pieces, limits, split_queries_offset};
   if (partial_rows > 1) {
     // The order of the reduction's sum follows from this guess, so with `reproducible` it is fixed.
     const i64 fewest_tiles = heads * std::max(problem.batches, rows / tiled.stationary_rows);

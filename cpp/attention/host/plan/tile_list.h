@@ -9,6 +9,7 @@ namespace fmha {
 // The memory has the counts, the tiles, the split queries, and then the partial results.
 struct TileListPlan {
   KernelPlan kernel;
+  int pieces, block_pieces;  // As in TileListParams.
   TileListLimits limits;
   i64 split_queries_offset;
   std::optional<ReducePlan> reduce;

@@ -94,13 +94,14 @@ TiledKernel scores_kernel(const AttentionProblem& problem, Pass pass) {
                           problem.backward_features(pass)};
   BiasFeatures& bias = config.features.bias;
   bias.stages = pass.sums_bias && problem.may_stage_bias() && bias.stageable() == problem.shared_bias.index;
-  return {.kernel = {"attention_backward_sm90", "attention/sm90/scores.h", "ScoresSm90", source_of(config)},
-          .stationary_rows = config.kRows,
-          .block_rows = config.kRows,
-          .slices = pass.sums_bias ? ceil_div(problem.keys, config.kRows) : 1,
-          .threads = sm90::threads(config.kConsumers),
-          .shared_bytes = config.shared_bytes(),
-          .may_persist = pass.sums_bias};
+  return {
+      .kernel = {"attention_backward_sm90", "attention/sm90/wide/scores.h", "ScoresSm90", source_of(config)},
+      .stationary_rows = config.kRows,
+      .block_rows = config.kRows,
+      .slices = pass.sums_bias ? ceil_div(problem.keys, config.kRows) : 1,
+      .threads = sm90::threads(config.kConsumers),
+      .shared_bytes = config.shared_bytes(),
+      .may_persist = pass.sums_bias};
 }
 
 TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {
@@ -111,13 +112,13 @@ TiledKernel gradients_kernel(const AttentionProblem& problem, Pass pass) {
       slice_dim(greatest(problem.head_dim, pass.value_gradient * problem.value_dim)),
       pass,
       problem.backward_features(pass)};
-  return {
-      .kernel = {"attention_backward_sm90", "attention/sm90/gradients.h", "GradientsSm90", source_of(config)},
-      .stationary_rows = config.kRows,
-      .block_rows = config.kStepRows,
-      .slices = config.slices(),
-      .threads = sm90::threads(config.kConsumers),
-      .shared_bytes = config.shared_bytes()};
+  return {.kernel = {"attention_backward_sm90", "attention/sm90/wide/gradients.h", "GradientsSm90",
+                     source_of(config)},
+          .stationary_rows = config.kRows,
+          .block_rows = config.kStepRows,
+          .slices = config.slices(),
+          .threads = sm90::threads(config.kConsumers),
+          .shared_bytes = config.shared_bytes()};
 }
 
 TensorMap scores_map(const BackwardLaunch& given) {

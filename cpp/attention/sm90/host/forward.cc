@@ -58,12 +58,12 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
                            .features = features,
                            .kv = problem.kv};
   if (features.listed) {
-    // Its rows are not a box for TMA to store. The staging's memory goes to stages, which decoding needs.
-    config.staging_columns = 0;
+    config.staging_columns = 0;  // Its rows are not a box for TMA to store.
     if (config.shared_bytes() > target.shared_bytes) config.block_keys = 64;
-    while (config.shared_bytes() <= target.shared_bytes && config.key_stages <= 4)
-      config.value_stages = ++config.key_stages;
-    config.value_stages = --config.key_stages;
+    // Decoding needs more loads in flight, but a chunk is faster without them.
+    const int most_stages = features.flat || problem.is_short() ? 4 : 2;
+    config.key_stages = config.value_stages = most_stages;
+    while (config.shared_bytes() > target.shared_bytes) config.value_stages = --config.key_stages;
     return config;
   }
   if (head_dim <= 96 && value_dim <= 80) {
@@ -124,9 +124,9 @@ void launch_sm90_forward(const ForwardLaunch& given) {
       .kv = given.kv,
       .output = given.queries.vdo.data,
       .unscaled_output = given.unscaled_output};
-  if (!is_gathered(problem.kv))
-    params.key = given.keys.qk_map(scheduled.block_rows),
-    params.value = given.keys.vdo_map(scheduled.block_rows);
+  if (const int rows =
+          is_gathered(problem.kv) ? problem.kv.page_box_rows(scheduled.block_rows) : scheduled.block_rows)
+    params.key = given.keys.qk_map(rows), params.value = given.keys.vdo_map(rows);
   if (!given.job.list.tiles) {
     params.output_map = given.queries.vdo_map(fragment::kWarpRows);
     params.bias = given.call.bias_map(scheduled.stationary_rows);
