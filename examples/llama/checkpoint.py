@@ -3,7 +3,7 @@
 from jax.typing import DTypeLike
 
 from examples.llama.folder import Folder
-from examples.llama.gguf_file import GgufFile
+from examples.llama.gguf_files.reader import GgufFile
 from examples.llama.layers import Quantization
 from examples.llama.model import Llama
 from examples.llama.tokenizer import Tokenizer

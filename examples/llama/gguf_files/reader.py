@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fmha
-from examples.llama import gguf_tokenizer, hub, weights
+from examples.llama import hub, weights
 from examples.llama.config import Config
+from examples.llama.gguf_files.tokenizer import from_metadata
 from examples.llama.tokenizer import Tokenizer
 from examples.llama.weights import Weight
 
@@ -102,4 +103,4 @@ class GgufFile:
         return weights.take_outputs(weight, pairs.mT.ravel())
 
     def tokenizer(self, vocabulary: int) -> Tokenizer:
-        return gguf_tokenizer.from_metadata(self.path, self._entries.config, vocabulary)
+        return from_metadata(self.path, self._entries.config, vocabulary)

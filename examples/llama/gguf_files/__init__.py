@@ -1,0 +1,1 @@
+"""Models that are stored as GGUF files."""
