@@ -112,6 +112,11 @@ class CustomCall:
             """Term by term, since JAX cancels a division only if every term allows it."""
             if size.operation == "+":
                 return sum(map(in_lines, size.operands))
+            if size.operation == "max":
+                return jax.core.max_dim(*map(in_lines, size.operands))
+            if size.operation == "*" and isinstance(each := evaluated(size.operands[1]), int):
+                count, (lines, rest) = evaluated(size.operands[0]), divmod(each, _LINE_BYTES)
+                return count * lines - (-count * rest // _LINE_BYTES)
             return -(-evaluated(size) // _LINE_BYTES)
 
         total = evaluated(found.scratch_bytes)

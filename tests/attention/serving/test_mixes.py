@@ -44,6 +44,15 @@ def test_random_mixes_with_a_long_example(seed, family):
     assert not check(mix, family), mix
 
 
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.slow
+@pytest.mark.exhaustive_for("standin:")
+def test_more_examples_than_the_tile_list_has_thread_blocks(reproducible, backend):
+    """Those that are split come late, where the list's shared memory no longer has their sizes."""
+    examples = *((0, 9), (1, 30), (0, 0), (2, 2)) * 68, (1, 1500), (40, 60), (2, 1100), (1, 5)
+    assert not check(Mix(examples, 16, (2, 1), 8, reproducible=reproducible), backend)
+
+
 def latent(heads, *counts, **changes):
     examples = tuple(zip(counts, (3000, 70, 513, 4), strict=False))
     return Mix(examples, 64, (heads, 1), 576, value_dim=512, latent=True, **changes)
