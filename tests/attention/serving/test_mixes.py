@@ -10,6 +10,8 @@ from tests.support.backends import UnderJax
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
 STEP = (1, 70), (0, 20), (37, 90), (3, 3), (0, 0), (1, 300)
+# Those that are split come late, where the tile list's shared memory no longer has their sizes.
+CROWD = *((0, 9), (1, 30), (0, 0), (2, 2)) * 68, (1, 1500), (40, 60), (2, 1100), (1, 5)
 EVERY_OPTION = {name: True for name in ("alibi", "sinks", "bias", "mask", "segments", "max_score")}
 NAMED = {
     "flat": Mix(STEP, 3, (6, 2), spare_rows=(2, 5), window=50, sinks=True),
@@ -46,11 +48,8 @@ def test_random_mixes_with_a_long_example(seed, family):
 
 @pytest.mark.parametrize("reproducible", [False, True])
 @pytest.mark.slow
-@pytest.mark.exhaustive_for("standin:")
-def test_more_examples_than_the_tile_list_has_thread_blocks(reproducible, backend):
-    """Those that are split come late, where the list's shared memory no longer has their sizes."""
-    examples = *((0, 9), (1, 30), (0, 0), (2, 2)) * 68, (1, 1500), (40, 60), (2, 1100), (1, 5)
-    assert not check(Mix(examples, 16, (2, 1), 8, reproducible=reproducible), backend)
+def test_more_examples_than_the_tile_list_has_thread_blocks(reproducible, on_cpu):
+    assert not check(Mix(CROWD, 16, (2, 1), 8, reproducible=reproducible), on_cpu)
 
 
 def latent(heads, *counts, **changes):
@@ -72,6 +71,7 @@ LARGE = {
     "chunk-paged": chunk(100, 5001, "padded", max_score=True),
     "chunks-paged": Mix(((257, 4200), (130, 130)), 48, (3, 1), 64, form="padded", sinks=True),
     "step": Mix(((1, 4096), (700, 900), *[(1, 333)] * 12, (0, 64)), 16, (8, 2), 128),
+    "crowd": Mix(CROWD, 16, (8, 2), 64),
     "top-k": Mix(((1, 2048),) * 3, 1, (8, 2), 128, form="padded"),
 }
 
