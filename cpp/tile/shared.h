@@ -51,12 +51,14 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   FMHA_DEVICE auto view() const { return SharedView<kType, kRows, kColumns, kRows>::at(bytes); }
 
   // Starts a copy of one head's rows, to `first_row` on. The map's box has those rows, and one slab.
+  template <bool kEvictFirst = false>
   FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Mbarrier& done,
                         int first_column = 0, int first_row = 0) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
-      ptx::tma_load(bytes + first_row * swizzle::kRowBytes + swizzle::offset(kRows, 0, column), map,
-                    {batch, row, head, first_column + column}, done);
+      char* to = bytes + first_row * swizzle::kRowBytes + swizzle::offset(kRows, 0, column);
+      const ptx::BoxOrigin at{batch, row, head, first_column + column};
+      kEvictFirst ? ptx::tma_load_evict_first(to, map, at, done) : ptx::tma_load(to, map, at, done);
     }
   }
 

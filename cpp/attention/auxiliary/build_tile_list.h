@@ -14,6 +14,7 @@ class BuildTileList {
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kWarps = TileListConfig::kWarps, kThreads = kWarps * kWarpSize;
   static constexpr int kTileQueries = kConfig.tile_queries, kBlockKeys = kConfig.block_keys;
+  static constexpr bool kReproducible = kConfig.own_rows > 0;
   // A tile's start and end take about as long as this many blocks, and so does the reduction.
   static constexpr float kOverheadBlocks = 2;
 
@@ -50,8 +51,8 @@ class BuildTileList {
     int most_splits;
 
     FMHA_DEVICE int splits(SplitRule rule) const {
-      return kConfig.reproducible ? most_splits
-                                  : clamp(int(blocks * rule.per_block + rule.rounding), 1, most_splits);
+      return kReproducible ? most_splits
+                           : clamp(int(fmaf(blocks, rule.per_block, rule.rounding)), 1, most_splits);
     }
     FMHA_DEVICE float split_blocks(int splits) const { return blocks * ptx::reciprocal(splits); }
     FMHA_DEVICE bool is_memory_bound() const { return queries * kFeatures.packed_gqa_heads <= 32; }
@@ -106,8 +107,8 @@ class BuildTileList {
     const int blocks =
         queries ? piece.blocks_of({greatest(end - kTileQueries, piece.queries.begin), end}).size() : 0;
     int most_splits = floor_div(blocks, kConfig.fewest_blocks);
-    if constexpr (kConfig.reproducible)
-      most_splits = least(most_splits, floor_div(TileListConfig::kMostOwnRows, greatest(queries, 1)));
+    if constexpr (kReproducible)
+      most_splits = least(most_splits, floor_div(kConfig.own_rows, greatest(queries, 1)));
     return {queries, ceil_div(queries, kTileQueries), blocks, greatest(most_splits, 1)};
   }
 
@@ -178,7 +179,7 @@ class BuildTileList {
     if (ptx::thread_index() < pieces_)
       shared_.sizes[ptx::thread_index()] = size_of(piece_at(ptx::thread_index()));
     ptx::sync_block();
-    const SplitRule rule = kConfig.reproducible ? SplitRule{} : fastest_rule();
+    const SplitRule rule = kReproducible ? SplitRule{} : fastest_rule();
 
     // The pieces with the longest tiles go first. That takes a pass for each, so very many keep their order.
     const auto priority = [&](Size size) {

@@ -30,14 +30,14 @@ struct TileList {
 
 struct TileListConfig {
   static constexpr int kWarps = 8, kSharedBytes = kWarps * (kWarpSize * 16 + sizeof(float));
-  // With `reproducible`, an example's splits times its queries are at most this many.
-  static constexpr int kMostOwnRows = 32;
 
   Features features;
   int tile_queries, block_keys;
   int fewest_blocks;  // In a split.
-  bool reproducible;  // An example's splits depend on it alone.
-  FMHA_FIELDS(TileListConfig, features, tile_queries, block_keys, fewest_blocks, reproducible);
+  // With `reproducible`, an example's splits depend on it alone, and have at most so many partial rows.
+  // Otherwise it is zero.
+  int own_rows;
+  FMHA_FIELDS(TileListConfig, features, tile_queries, block_keys, fewest_blocks, own_rows);
 };
 
 // What a list has room for, and the GPU that it is balanced for.

@@ -57,19 +57,16 @@ struct Sm90LatentConfig {
   DType dtype;
   int head_dim, value_dim;
   int stages;
+  bool reads_once;  // No two tiles are expected to have the same keys, so L2 need not keep them.
   Features features;
   KvFormat kv;
-  FMHA_FIELDS(Sm90LatentConfig, dtype, head_dim, value_dim, stages, features, kv);
+  FMHA_FIELDS(Sm90LatentConfig, dtype, head_dim, value_dim, stages, reads_once, features, kv);
 
   FMHA_CONSTEXPR int slice_dim() const {
     return round_up(ceil_div(value_dim, kConsumers), swizzle::kSlabColumns);
   }
   FMHA_CONSTEXPR int padded_dim() const {
     return greatest(round_up(head_dim, swizzle::kSlabColumns), kConsumers * slice_dim());
-  }
-  // A block comes in chunks of columns, so that Q K^T can start before the last has landed.
-  FMHA_CONSTEXPR int chunks() const {
-    return swizzle::slabs(padded_dim()) % 3 == 0 && !kv.is_8_bit() ? 3 : 1;
   }
   FMHA_CONSTEXPR int shared_bytes() const {
     return round_up(swizzle::tile_bytes(fragment::kWarpgroupRows, padded_dim()) +
@@ -83,6 +80,7 @@ struct Sm90ForwardParams {
   TensorMap query, key, value, output_map, bias;
   ForwardJob job;
   KvArrays kv;
+  int batches;
   void* output;
   void* unscaled_output;  // The output before dropout's scale, or null.
 };

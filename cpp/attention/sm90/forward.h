@@ -118,9 +118,10 @@ class ForwardSm90 {
                        [=, this, keys = kv.keys()](Block block) {
                          gather_keys(keys, key_pool, block.index, block.index == first);
                        },
-                       [=, this, keys = kv.keys(), values = kv.values()](Block block) {
-                         gather_values(keys, values.from(block.index * kBlockKeys), value_pool,
-                                       first_column(work), block.index == first, block.index == last);
+                       [=, this, values = kv.values()](Block block) {
+                         gather_values<decltype(kv.keys())>(values.from(block.index * kBlockKeys), value_pool,
+                                                            first_column(work), block.index == first,
+                                                            block.index == last);
                        }};
     } else {
       const auto key_rows = [&](const BatchMap& batches) {
@@ -177,7 +178,7 @@ class ForwardSm90 {
   }
 
   template <class Keys, class Values>
-  FMHA_DEVICE void gather_values(Keys, Values values, PoolMap pool, int column, bool is_first, bool is_last) {
+  FMHA_DEVICE void gather_values(Values values, PoolMap pool, int column, bool is_first, bool is_last) {
     if constexpr (kWidensLate) {
       Gatherer::start(pipelines_.v.acquire(), values, column), pipelines_.v.advance();
       widen_late<Values>(landed_v_, !is_first);

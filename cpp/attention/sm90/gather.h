@@ -15,7 +15,7 @@ struct PoolMap {
 };
 
 // The producer's whole warpgroup calls these, and each of its warps arrives once. A stage is a SharedTile.
-template <DType kType, KvFormat kFormat>
+template <DType kType, KvFormat kFormat, bool kEvictFirst = false>
 struct Gather {
   // The threads store to a stage themselves, and so wait for its copies before they commit it.
   static constexpr bool kStores = kFormat.is_8_bit() || kMisalignedOperands;
@@ -70,8 +70,8 @@ struct Gather {
       full.arrive_expect_tx(Stage::kBytes / kWarpgroupWarps);
 #pragma unroll
       for (int row = 0; row < kWarpRows; row += kBoxRows)
-        stage.load(pool.map, pool.batch, pool_rows[row / kBoxRows], pool.head, full, first_column,
-                   first_row + row);
+        stage.template load<kEvictFirst>(pool.map, pool.batch, pool_rows[row / kBoxRows], pool.head, full,
+                                         first_column, first_row + row);
     });
   }
 };

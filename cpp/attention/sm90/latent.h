@@ -19,12 +19,10 @@ class LatentSm90 {
   static constexpr int kConsumers = kConfig.kConsumers, kBlockKeys = kConfig.kBlockKeys,
                        kSlice = kConfig.slice_dim(), kTileQueries = consumer_queries(kFeatures),
                        kHeads = kFeatures.packed_gqa_heads;
-  static constexpr int kChunks = kConfig.chunks(), kChunkDim = kConfig.padded_dim() / kChunks,
-                       kKeyStages = kConfig.stages * kChunks;
 
   using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kConfig.padded_dim()>;
-  using KeyChunk = SharedTile<kType, kBlockKeys, kChunkDim>;
-  using Gatherer = Gather<kType, kConfig.kv>;
+  using KeyTile = SharedTile<kType, kBlockKeys, kConfig.padded_dim()>;
+  using Gatherer = Gather<kType, kConfig.kv, kConfig.reads_once>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Softmax = OnlineSoftmax<kType, Frag>;
   using Weights = typename Softmax::Weights;
@@ -33,16 +31,16 @@ class LatentSm90 {
   // The consumers' threads have the same rows, so these stay in the order of their registers.
   struct Handover {
     Vector<u32, 4> weights[Weights::kSize / 4][kWarpgroupSize];
-    Vector<float, 2>
-        factors[kWarpgroupSize];  // For O: a block's rescaling or, after the last, the normalisers.
+    // For O: a block's rescaling or, after the last, the normalisers.
+    Vector<float, 2> factors[kWarpgroupSize];
   };
 
   struct Storage {
     QueryTile queries[1];
-    KeyChunk keys[kKeyStages];
+    KeyTile keys[kConfig.stages];
     Handover handover[1];
     PipelineBarriers<1> query_barriers, handover_barriers;
-    PipelineBarriers<kKeyStages> key_barriers;
+    PipelineBarriers<kConfig.stages> key_barriers;
     TileScheduler::Storage scheduler;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
@@ -60,6 +58,8 @@ class LatentSm90 {
   static FMHA_DEVICE void run(const Params& params) {
     Storage& shared = *reinterpret_cast<Storage*>(ptx::dynamic_shared());
     LatentSm90 self(params, shared);
+    self.prefetch_likely_block();
+    ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
     run_warp_specialized<kConsumers, sm90::gathering_producer_registers(kConsumers)>(
         [&] {
           constexpr int kWarps = kConsumers * kWarpgroupWarps;
@@ -92,6 +92,28 @@ class LatentSm90 {
             queries.end};
   }
 
+  // The previous kernel builds the tile list, and has itself waited for the operands. The memory is idle
+  // meanwhile, so each thread block prefetches a block with which tiles start if the examples are alike.
+  FMHA_DEVICE void prefetch_likely_block() const {
+    constexpr int kBoxRows = kConfig.kv.page_box_rows(kBlockKeys);
+    if constexpr (kBoxRows > 0) {
+      const int heads = job_.schedule.heads, row = ptx::warp_index() * kBoxRows;
+      const int splits = greatest(floor_div(ptx::block_count(), params_.batches * heads), 1);
+      const int tile = floor_div(ptx::block_index(), heads), batch = floor_div(tile, splits);
+      const WorkTile work{0, ptx::block_index() - tile * heads, batch};
+      if (row >= kBlockKeys || batch >= params_.batches) return;
+      const Band band = job_.extras.band_of<kFeatures, false>(job_.band, batch);
+      const Span blocks = blocks_of_split(blocks_touching(band.seen_by(band.rows - 1), kBlockKeys),
+                                          tile - batch * splits, splits);
+      const int block = blocks.end - 1 - work.head % job_.group;
+      if (block < blocks.begin) return;
+      KeyTile::prefetch(
+          params_.key, job_.key_batches.of_operand<kFeatures.sharing>(batch),
+          params_.kv.pages.of(batch).row_in_pool(block * kBlockKeys + row, kConfig.kv.page_size),
+          job_.key_head(work));
+    }
+  }
+
   // Calls `then(is_first, is_last)` after each block's copies have started.
   template <class Then>
   FMHA_DEVICE void gather_keys(WorkTile work, Then then) {
@@ -104,9 +126,7 @@ class LatentSm90 {
 #pragma unroll 1
     for (int block = blocks.end - 1; block >= blocks.begin; --block) {
       keys.from((block - 1) * kBlockKeys).prefetch_pages(kBlockKeys);
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk)
-        Gatherer::fill(k_, keys.from(block * kBlockKeys), pool, chunk * kChunkDim);
+      Gatherer::fill(k_, keys.from(block * kBlockKeys), pool);
       then(block == blocks.end - 1, block == blocks.begin);
     }
   }
@@ -129,16 +149,9 @@ class LatentSm90 {
     ptx::cp_async_commit_and_wait();
   }
 
-  // Calls `use(keys, chunk)` as each lands. The pipeline stays at the block's first chunk.
-  template <class Use>
-  FMHA_DEVICE void wait_for_chunks(Use use) const {
-    auto ahead = k_;
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk, ahead.advance()) {
-      const KeyChunk& keys = ahead.wait();
-      Gatherer::before_mma();
-      use(keys, chunk);
-    }
+  FMHA_DEVICE const KeyTile& wait_for_keys() {
+    const KeyTile& keys = k_.wait();
+    return Gatherer::before_mma(), keys;
   }
 
   FMHA_DEVICE void lead(int warp) {
@@ -157,11 +170,7 @@ class LatentSm90 {
       for (int position = blocks.positions.end - 1; position >= blocks.positions.begin; --position) {
         const Block block = blocks.at(position);
         softmax.load_ahead(block);
-        const auto Q = q_.current().view().opaque();
-        wait_for_chunks([&](const KeyChunk& keys, int chunk) {
-          start_mma(acc_S, Q.template columns<kChunkDim>(chunk * kChunkDim), keys.view().transposed(),
-                    chunk > 0);
-        });
+        start_mma(acc_S, q_.current().view().opaque(), wait_for_keys().view().transposed());
         const auto prepared = softmax.prepare(block);
         Handover& handover = handover_.acquire();
         wait_for_mma<0>(acc_S);
@@ -198,7 +207,7 @@ class LatentSm90 {
       const int blocks = blocks_of(work).positions.size();
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
-        wait_for_chunks([](const KeyChunk&, int) {});
+        wait_for_keys();
         const Handover& handover = handover_.wait();
 #pragma unroll
         for (int i = 0; i < Weights::kSize; i += 4) {
@@ -218,8 +227,7 @@ class LatentSm90 {
     if (ptx::any_lane(rescaling[0] != 1 || rescaling[1] != 1)) acc_O.scale_rows(rescaling);
     start_mma(acc_O, P, k_.current().view().template columns<kSlice>(first_column), !is_first);
     wait_for_mma<0>(acc_O);
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) k_.release();
+    k_.release();
   }
 
   FMHA_DEVICE void store(WorkTile work, const Frag& frag, int first_column, const Output& acc_O,
@@ -235,7 +243,7 @@ class LatentSm90 {
   const ForwardJob& job_;
   TileScheduler scheduler_;
   Pipeline<QueryTile, 1> q_;
-  Pipeline<KeyChunk, kKeyStages> k_;
+  Pipeline<KeyTile, kConfig.stages> k_;
   Pipeline<Handover, 1> handover_;
 };
 

@@ -116,7 +116,8 @@ WarpForwardConfig choose_forward(const AttentionProblem& problem, const Choice& 
         for (const int chunk_width : widths(problem.dtype)) {
           const Chunking qk{head_dim, piece(head_dim, chunk_width, problem.dtype), resident};
           const bool one_block = problem.is_short() && problem.keys <= tiling.block_rows &&
-                                 qk.chunks() == 1 && tiles == Tiles::kScheduled;
+                                 qk.chunks() == 1 && tiles == Tiles::kScheduled &&
+                                 !problem.ignores_capacity();
           const bool third_stage = streams_8_bits(problem) && !one_block && qk.chunks() == 1 &&
                                    choice.target.instruction_set >= 80;
           const WarpForwardConfig config{.tiling = tiling,

@@ -73,12 +73,15 @@ def test_starts_and_lengths_are_clamped(implementation):
 
 EXAMPLES = (1, 2500), (70, 700), (3, 40), (1, 1100), (0, 9), (1, 1)
 DECODES = tuple((min(queries, 3), keys) for queries, keys in EXAMPLES)
+DRAFTS = (17, 60), (17, 700), (3, 40), (1, 100), (0, 9), (1, 1)
 BATCHES = {
     "flat": Mix(EXAMPLES, 16, (4, 1), 32, reproducible=True, sinks=True),
     "8bit": Mix(EXAMPLES, 3, (3, 1), 64, reproducible=True, stored=(FP8, FP8), scales="heads", window=900),
     "latent": Mix(EXAMPLES, 64, (16, 1), 64, reproducible=True, latent=True, value_dim=32),
     "padded": Mix(DECODES, 16, (4, 1), 32, reproducible=True, form="padded"),
     "contiguous": Mix(DECODES, 16, (4, 1), 32, reproducible=True, form="contiguous"),
+    # Alone, the first has a table of one block.
+    "drafts": Mix(DRAFTS, 4, (1, 1), 64, reproducible=True, form="padded", stored=(FP8, FP8)),
 }
 
 
@@ -106,7 +109,7 @@ def in_a_batch_of(chosen, mix, implementation):
 
 @pytest.mark.parametrize("name", BATCHES)
 @pytest.mark.slow_except("xla-flat")
-@pytest.mark.exhaustive_for("8bit", "latent", "padded", "standin-contiguous")
+@pytest.mark.exhaustive_for("8bit", "latent", "padded", "standin-contiguous", "xla-drafts")
 def test_an_examples_bits_do_not_depend_on_its_batch(name, implementation):
     together = in_a_batch_of([0, 1, 2, 3, 4, 5], BATCHES[name], implementation)
     for chosen in ([0], [2, 1], [3, 5, 2, 3, 3, 0, 4, 3, 3]):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import re
 
 import jax
 import pytest
@@ -90,6 +91,23 @@ def test_every_step_gets_a_plan_that_fits(name):
         for kernel in step.explain(name).forward:  # The planner itself checks the scratch memory.
             assert kernel.shared_bytes <= device.shared_bytes_per_block, step
             assert kernel.blocks > 0 and 0 < kernel.threads <= 1024, step
+
+
+@pytest.mark.parametrize("queries", [1, 17, 300])
+@pytest.mark.parametrize("dims", [(64, 64), (192, 128)])
+@pytest.mark.parametrize("options", [(), ("bias",)])
+def test_a_reproducible_steps_blocks_do_not_depend_on_the_caches_size(queries, dims, options):
+    """A row's bits depend on how its keys are cut into blocks. Only some sizes let TMA load a bias."""
+    step = Step(
+        "contiguous", 2, queries, 1, 0, (2, 2), dims, ("bfloat16",) * 3, False, ("reproducible", *options)
+    )
+
+    def blocks(keys):
+        kernels = dataclasses.replace(step, page_size=keys).explain("sm_90").forward
+        (source,) = (kernel.source for kernel in kernels if kernel.name.startswith("attention_forward"))
+        return re.findall(r"\.(?:block_keys|block_rows|one_block) = \w+", source)
+
+    assert blocks(1000) and blocks(40) == blocks(1000) == blocks(1001)
 
 
 @pytest.mark.parametrize("is_flat", [True, False])

@@ -61,8 +61,8 @@ SHORT = [
         max_score=True,
     ),
 ]
-# Listed tiles with splits, NaN in unused slots and wild page numbers. Pages by TMA and by cp.async, 8-bit pools
-# with one stage and with several in flight, and latent ones.
+# Listed tiles with splits, NaN in unused slots and wild page numbers. Pages by TMA and by cp.async, 8-bit
+# pools with one stage and with several in flight, and latent ones.
 STEP = (1, 700), (0, 20), (70, 90), (0, 0), (2, 1500)
 MIXES = [
     Mix(STEP, 16, (6, 2), 64, spare_rows=(2, 5), window=600, sinks=True, softcap=2.5, mask=True),

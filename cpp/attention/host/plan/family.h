@@ -30,6 +30,7 @@ struct TiledKernel {
   bool may_persist = false;  // It has slices, but its thread blocks go round-robin through any that are left.
   int scheduled_slices = 1;  // Of a persistent kernel, whose schedule has a tile for each.
   int packed_gqa_heads = 1;
+  bool waits_for_list = false;  // By itself, so that it can work until the tile list is built.
 };
 
 // Where a forward kernel's tiles come from.

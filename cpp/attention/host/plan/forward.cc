@@ -45,13 +45,13 @@ ScheduledKernel schedule_listed_tiles(const AttentionProblem& problem, TiledKern
   tiled.kernel.definitions = problem.mods.definitions(problem.features.mods);
   const i64 tiles = i64(list.limits.tiles) * tiled.scheduled_slices;
   const i64 blocks = tiled.slices ? tiles * tiled.slices : std::min<i64>(tiles, device.multiprocessors);
-  return {
-      instantiate(tiled.kernel, target, blocks, tiled.threads, tiled.shared_bytes, {.start = Start::kEarly}),
-      tiled.stationary_rows,
-      tiled.block_rows,
-      {.heads = int(problem.query_heads / tiled.packed_gqa_heads)},
-      false,
-      plan_mask_bits(problem, target)};
+  return {instantiate(tiled.kernel, target, blocks, tiled.threads, tiled.shared_bytes,
+                      {.start = tiled.waits_for_list ? Start::kOverlapping : Start::kEarly}),
+          tiled.stationary_rows,
+          tiled.block_rows,
+          {.heads = int(problem.query_heads / tiled.packed_gqa_heads)},
+          false,
+          plan_mask_bits(problem, target)};
 }
 
 }  // namespace

@@ -12,6 +12,12 @@ constexpr int kFewestTileRows = 32;
 // Such splits are made however full the GPU is, so their partial results must be small beside their keys.
 int reproducible_split_keys(const AttentionProblem& problem) { return 16 * clamp(problem.group(), 32, 128); }
 
+// As in TileListConfig. An example's take about 2 MiB at most.
+constexpr int kMostOwnRows = 32;
+int own_rows(const AttentionProblem& problem) {
+  return problem.reproducible ? std::clamp<i64>((2 << 20) / partial_row_bytes(problem), 8, kMostOwnRows) : 0;
+}
+
 // The examples, and a flat batch's two runs of spare rows.
 Size pieces_of(const AttentionProblem& problem, const Lengths& lengths) {
   return problem.features.flat ? lengths.batches * (lengths.flat_examples + 2) : lengths.batches;
@@ -27,7 +33,7 @@ Size most_partial_rows(const AttentionProblem& problem, const Lengths& lengths) 
   }
   const Size splits = (keys + 2 * kMostShortRows) / reproducible_split_keys(problem);
   if (!splits.may_exceed(1)) return 0;
-  return least(rows * splits, pieces_of(problem, lengths) * TileListConfig::kMostOwnRows);
+  return least(rows * splits, pieces_of(problem, lengths) * own_rows(problem));
 }
 
 // The tiles that splits may add.
@@ -53,7 +59,7 @@ bool needs_tile_list(const AttentionProblem& problem, const AttentionFamily& fam
 bool gains_by_tile_list(const AttentionProblem& problem, const AttentionFamily& family, int multiprocessors) {
   if (problem.features.dropout || problem.batches * problem.query_heads >= 1 << 25) return false;
   if (problem.reproducible) {
-    return 2 * problem.queries <= TileListConfig::kMostOwnRows &&
+    return 2 * problem.queries <= kMostOwnRows &&
            (problem.ignores_capacity() || most_partial_rows(problem, problem.lengths()).value > 0);
   }
   const int keys = problem.most_keys_seen();
@@ -111,7 +117,7 @@ std::optional<TileListPlan> plan_tile_list(const AttentionProblem& problem, cons
                           .flat = problem.features.flat,
                           .packed_gqa_heads = tiled.packed_gqa_heads};
   const TileListConfig config{features, tiled.stationary_rows, tiled.block_rows,
-                              ceil_div(split_keys, tiled.block_rows), problem.reproducible};
+                              ceil_div(split_keys, tiled.block_rows), own_rows(problem)};
   const int block_pieces = ceil_div(pieces, kMostListingBlocks);
   TileListPlan plan{instantiate({"attention_build_tile_list", "attention/auxiliary/build_tile_list.h",
                                  "BuildTileList", source_of(config)},

@@ -9,8 +9,8 @@ constexpr int kWidestLatentValue = 512;
 
 // A short call that may have a backward pass stays with the family that has the short one.
 bool is_bound_by_memory(const AttentionProblem& problem) {
-  if (!problem.is_short() && !problem.only_decodes()) return false;
-  const i64 rows = (problem.features.flat ? 1 : problem.queries) * problem.group();
+  if (!problem.is_short()) return problem.only_decodes();
+  const i64 rows = problem.queries * problem.packed_gqa_heads(fragment::kWarpgroupRows);
   return !problem.is_forward_only() || rows <= fragment::kWarpgroupRows || problem.reproducible ||
          problem.features.dropout || problem.most_keys_seen() < kLongContext;
 }

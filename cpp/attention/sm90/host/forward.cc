@@ -79,15 +79,23 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
     config.key_stages = config.value_stages = 4;
     config.queries_in_registers = false;
   }
-  config.features.bias.stages = problem.may_stage_bias() && !config.gathers();
+  // Whether a bias can be staged depends on the number of keys.
+  const bool leaves_room = problem.may_stage_bias() || (problem.ignores_capacity() && features.bias.count());
+  config.features.bias.stages = leaves_room && !config.gathers();
   if (config.shared_bytes() > target.shared_bytes) config.staging_columns = swizzle::kSlabColumns;
   if (config.shared_bytes() > target.shared_bytes) config.block_keys = least(config.block_keys, 64);
   return config.gathers() ? config : with_bias_stages(config, problem, target);
 }
 
 TiledKernel latent_forward(const AttentionProblem& problem, const Features& features, const Target& target) {
-  Sm90LatentConfig config{problem.dtype, int(problem.head_dim), int(problem.value_dim), 4, features,
-                          problem.kv};
+  const i64 rows = (problem.only_decodes() ? 1 : problem.queries) * problem.group();
+  Sm90LatentConfig config{.dtype = problem.dtype,
+                          .head_dim = int(problem.head_dim),
+                          .value_dim = int(problem.value_dim),
+                          .stages = 4,
+                          .reads_once = rows <= fragment::kWarpgroupRows,
+                          .features = features,
+                          .kv = problem.kv};
   while (config.shared_bytes() > target.shared_bytes) --config.stages;
   return {.kernel = {"attention_latent_sm90", "attention/sm90/latent.h", "LatentSm90", source_of(config)},
           .stationary_rows = consumer_queries(features),
@@ -95,7 +103,8 @@ TiledKernel latent_forward(const AttentionProblem& problem, const Features& feat
           .slices = 0,
           .threads = sm90::threads(config.kConsumers),
           .shared_bytes = config.shared_bytes(),
-          .packed_gqa_heads = features.packed_gqa_heads};
+          .packed_gqa_heads = features.packed_gqa_heads,
+          .waits_for_list = true};
 }
 
 }  // namespace
@@ -122,6 +131,7 @@ void launch_sm90_forward(const ForwardLaunch& given) {
       .query = given.queries.qk_map(fragment::kWarpgroupRows / packed_heads, packed_heads),
       .job = given.job,
       .kv = given.kv,
+      .batches = int(problem.batches),
       .output = given.queries.vdo.data,
       .unscaled_output = given.unscaled_output};
   if (const int rows =
