@@ -14,9 +14,12 @@ class Mbarrier {
   FMHA_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
-  // The phase will also wait for this thread's earlier cp.async copies.
-  FMHA_DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  FMHA_DEVICE void arrive(u32 count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+  // Arrives once this thread's earlier cp.async copies have landed.
+  FMHA_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
   FMHA_DEVICE void arrive_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)

@@ -11,10 +11,10 @@ template <int kStages>
 struct PipelineBarriers {
   ptx::Mbarrier full[kStages], empty[kStages];
 
-  FMHA_DEVICE void init(int consumer_warps, int producer_warps = 1) {
+  FMHA_DEVICE void init(int consumer_warps, int producers = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage)
-      full[stage].init(producer_warps), empty[stage].init(consumer_warps);
+      full[stage].init(producers), empty[stage].init(consumer_warps);
   }
 };
 
@@ -53,8 +53,9 @@ class Pipeline {
   FMHA_DEVICE void commit() {
     ptx::sync_warp(), arrive_as_warp(barriers_.full[state_.stage()]), state_.advance();
   }
-  // The stage is full only once the warp's cp.async copies have landed.
-  FMHA_DEVICE void commit_with_copies() { barriers_.full[state_.stage()].expect_copies(), commit(); }
+  // For a barrier that counts threads. Each arrives once its cp.async copies have landed.
+  FMHA_DEVICE void commit_with_copies() { full().arrive_after_copies(), state_.advance(); }
+  FMHA_DEVICE ptx::Mbarrier& full() const { return barriers_.full[state_.stage()]; }
 
   // Producer: waits for an empty stage and calls `write(stage, full)` in one lane, which must arrive once.
   template <class Write>

@@ -29,8 +29,10 @@ class ForwardSm90 {
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.slice_dim>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Biases = BiasPipeline<Frag, kConfig.tile_rows()>;
-  using Pipelines = ForwardPipelines<kConsumers, QueryTile, kConfig.query_stages, KeyTile, kConfig.key_stages,
-                                     ValueTile, kConfig.value_stages, Biases, kGathers>;
+  using Gatherer = Gather<kType, kConfig.kv>;
+  using Pipelines =
+      ForwardPipelines<kConsumers, QueryTile, kConfig.query_stages, KeyTile, kConfig.key_stages, ValueTile,
+                       kConfig.value_stages, Biases, Conditional<kGathers, Gatherer, TmaLoader>>;
   using Softmax = OnlineSoftmax<kType, Frag>;
   using Output = Accumulator<ValueTile::kColumns>;
 
@@ -154,22 +156,31 @@ class ForwardSm90 {
 
   // To keep loads in flight, 8-bit stages are widened a block late. A tile's last block is not, because the
   // next tile's Q waits for the consumers.
-  using Gatherer = Gather<kType, kConfig.kv>;
   static constexpr bool kWidensLate =
       Gatherer::kStores && kKeyChunks == 1 && kConfig.key_stages > 1 && kConfig.value_stages > 1;
 
+  // With two stages, the next one is free only after the consumers' turn on the one that has landed.
+  static constexpr bool kWidensFirst = kConfig.key_stages == 2;
+
   template <class Rows, class Pipeline>
-  static FMHA_DEVICE void widen_late(Pipeline& landed, bool exists) {
-    ptx::cp_async_commit_and_wait<2>();
+  static FMHA_DEVICE void widen(Pipeline& landed, bool exists = true) {
+    ptx::cp_async_commit_and_wait<kWidensFirst ? 1 : 2>();
     if (exists) Gatherer::template finish<Rows>(landed);
+  }
+
+  template <class Rows, class Pipeline>
+  static FMHA_DEVICE void start_and_widen_previous(Pipeline& pipeline, Pipeline& landed, Rows rows,
+                                                   int column, bool is_first) {
+    if constexpr (kWidensFirst) widen<Rows>(landed, !is_first);
+    Gatherer::start(pipeline.acquire(), rows, column), pipeline.advance();
+    if constexpr (!kWidensFirst) widen<Rows>(landed, !is_first);
   }
 
   template <class Keys>
   FMHA_DEVICE void gather_keys(Keys keys, PoolMap pool, int block, bool is_first) {
     if constexpr (kConfig.kv.page_size > 0) keys.from((block - 1) * kBlockKeys).prefetch_pages(kBlockKeys);
     if constexpr (kWidensLate) {
-      Gatherer::start(pipelines_.k.acquire(), keys.from(block * kBlockKeys)), pipelines_.k.advance();
-      widen_late<Keys>(landed_k_, !is_first);
+      start_and_widen_previous(pipelines_.k, landed_k_, keys.from(block * kBlockKeys), 0, is_first);
     } else {
 #pragma unroll 1
       for (int chunk = 0; chunk < kKeyChunks; ++chunk)
@@ -180,9 +191,8 @@ class ForwardSm90 {
   template <class Keys, class Values>
   FMHA_DEVICE void gather_values(Values values, PoolMap pool, int column, bool is_first, bool is_last) {
     if constexpr (kWidensLate) {
-      Gatherer::start(pipelines_.v.acquire(), values, column), pipelines_.v.advance();
-      widen_late<Values>(landed_v_, !is_first);
-      if (is_last) widen_late<Keys>(landed_k_, true), widen_late<Values>(landed_v_, true);
+      start_and_widen_previous(pipelines_.v, landed_v_, values, column, is_first);
+      if (is_last) widen<Keys>(landed_k_), widen<Values>(landed_v_);
     } else {
       Gatherer::fill(pipelines_.v, values, pool, column);
     }
@@ -336,7 +346,7 @@ class ForwardSm90 {
   const ForwardJob& job_;
   Storage& shared_;
   Pipelines pipelines_;
-  // They trail the pipelines, for `widen_late`.
+  // They trail the pipelines, for `widen`.
   decltype(Pipelines::k) landed_k_;
   decltype(Pipelines::v) landed_v_;
 };

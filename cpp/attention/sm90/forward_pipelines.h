@@ -29,11 +29,17 @@ FMHA_DEVICE void load_queries(Pipeline<Queries, kStages>& pipeline, const Tensor
   });
 }
 
-// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers. With
-// `kGathers`, all four warps of the producer's warpgroup take part in each load of K and V.
+// One lane loads each stage of K and V. With a Gather in its place, all the producer's warpgroup does.
+struct TmaLoader {
+  static constexpr int kArrivals = 1;
+  static FMHA_CONSTEXPR int registers(int consumers) { return sm90::producer_registers(consumers); }
+};
+
+// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers.
 template <int kConsumers, class Queries, int kQueryStages, class Keys, int kKeyStages, class Values,
-          int kValueStages, class Biases, bool kGathers = false>
+          int kValueStages, class Biases, class Loader = TmaLoader>
 class ForwardPipelines {
+  static constexpr bool kGathers = Loader::kArrivals > 1;
   static constexpr int kHelpers = kGathers ? kWarpgroupWarps - 1 : 1;
 
  public:
@@ -55,8 +61,7 @@ class ForwardPipelines {
     FMHA_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpgroupWarps;
       for (auto& barriers : queries) barriers.init(kWarpgroupWarps);
-      constexpr int kLoaders = kGathers ? kWarpgroupWarps : 1;
-      keys.init(kWarps, kLoaders), values.init(kWarps, kLoaders), bias.init(kWarps);
+      keys.init(kWarps, Loader::kArrivals), values.init(kWarps, Loader::kArrivals), bias.init(kWarps);
       scheduler.barriers.init(kWarps + kHelpers);
     }
   };
@@ -76,9 +81,7 @@ class ForwardPipelines {
   // Gives each warp of the thread block its role. `loads_of(work)` gives TileLoads.
   template <bool kQueriesInRegisters, class TileAt, class LoadsOf, class Consume>
   FMHA_DEVICE void run(TileAt tile_at, u32* tile_counter, LoadsOf loads_of, Consume consume) {
-    constexpr int kRegisters =
-        kGathers ? sm90::gathering_producer_registers(kConsumers) : sm90::producer_registers(kConsumers);
-    run_warp_specialized<kConsumers, kRegisters>(
+    run_warp_specialized<kConsumers, Loader::registers(kConsumers)>(
         [&] { barriers_.init(); },
         [&] { load_queries_and_keys<kQueriesInRegisters>(tile_at, tile_counter, loads_of); }, consume,
         [&](int helper) {

@@ -14,11 +14,18 @@ struct PoolMap {
   int batch, head;
 };
 
-// The producer's whole warpgroup calls these, and each of its warps arrives once. A stage is a SharedTile.
+// The producer's whole warpgroup calls these, and all of it arrives. A stage is a SharedTile.
 template <DType kType, KvFormat kFormat, bool kEvictFirst = false>
 struct Gather {
   // The threads store to a stage themselves, and so wait for its copies before they commit it.
   static constexpr bool kStores = kFormat.is_8_bit() || kMisalignedOperands;
+
+  // At a stage's barrier: one for each warp or, since a copy arrives for its own thread, for each thread.
+  static constexpr int kArrivals = kStores ? kWarpgroupWarps : kWarpgroupSize;
+  // A thread holds addresses, and any values that it widens.
+  static FMHA_CONSTEXPR int registers(int consumers) {
+    return consumers == 2 && !kFormat.is_8_bit() ? 40 : 56;
+  }
 
   // For a consumer that has waited for a stage. In the producer, this fence would wait for its later copies.
   static FMHA_DEVICE void before_mma() {
@@ -66,13 +73,16 @@ struct Gather {
 #pragma unroll
     for (int row = 0; row < kWarpRows; row += kBoxRows)
       pool_rows[row / kBoxRows] = rows.pool_row(first_row + row);
-    pipeline.fill([&](Stage& stage, ptx::Mbarrier& full) {
-      full.arrive_expect_tx(Stage::kBytes / kWarpgroupWarps);
+    Stage& stage = pipeline.acquire();
+    if (ptx::elect_one()) {
+      pipeline.full().arrive_expect_tx(Stage::kBytes / kWarpgroupWarps);
 #pragma unroll
       for (int row = 0; row < kWarpRows; row += kBoxRows)
-        stage.template load<kEvictFirst>(pool.map, pool.batch, pool_rows[row / kBoxRows], pool.head, full,
-                                         first_column, first_row + row);
-    });
+        stage.template load<kEvictFirst>(pool.map, pool.batch, pool_rows[row / kBoxRows], pool.head,
+                                         pipeline.full(), first_column, first_row + row);
+      pipeline.full().arrive(kWarpSize - 1);
+    }
+    pipeline.advance();
   }
 };
 

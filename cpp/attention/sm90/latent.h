@@ -60,12 +60,12 @@ class LatentSm90 {
     LatentSm90 self(params, shared);
     self.prefetch_likely_block();
     ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
-    run_warp_specialized<kConsumers, sm90::gathering_producer_registers(kConsumers)>(
+    run_warp_specialized<kConsumers, Gatherer::registers(kConsumers)>(
         [&] {
           constexpr int kWarps = kConsumers * kWarpgroupWarps;
           shared.query_barriers.init(kWarpgroupWarps);
           shared.handover_barriers.init(kWarpgroupWarps, kWarpgroupWarps);
-          shared.key_barriers.init(kWarps, kWarpgroupWarps);
+          shared.key_barriers.init(kWarps, Gatherer::kArrivals);
           shared.scheduler.barriers.init(kWarps + kWarpgroupWarps - 1);
         },
         [&] { self.produce(); },
