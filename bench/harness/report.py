@@ -59,7 +59,7 @@ def paragraphs(*texts: str) -> str:
 
 def cell(row: Row, name: str, unit: Unit) -> str:
     if name not in row.entries:
-        return "FAILED" if name.startswith(OURS) else "-"
+        return "FAILED" if name.startswith(OURS) and name in row.skipped else "-"
     return f"{unit.of(row.entries[name]):{unit.format}}" + (" †" if row.wrong_results(name) else "")
 
 

@@ -90,6 +90,11 @@ def test_a_failure_leaves_the_others_in_the_table(run, capsys):
     ]
 
 
+def test_a_contender_of_another_case_has_not_failed(run, capsys):
+    run("serving", [ServingCase(x.name, CHUNKS, (x,)) for x in (PAGED, CONTIGUOUS)], peers=())
+    assert "FAILED" not in capsys.readouterr().out
+
+
 def test_check_sees_the_mask_the_table_and_each_token(monkeypatch):
     monkeypatch.setattr(reference, "BLOCK_ROWS", 8)
     query, pool, slots = MIXED.query(0), PAGED.pool_type(MIXED).make(0), PAGED.slots(MIXED)
