@@ -89,6 +89,7 @@ class Probe {
         [&](int i) { return ptx::unpack<DType::kBFloat16>(in_.bits.x[i], i % 2); });  // float from bfloat16:
     const u32* bits = in_.bits.x;
     each_special([&](int i) { return ptx::pick_halves(bits[i], i % 2, bits[i ^ 1], i / 4); });  // halves:
+    each_special([&](int i) { return u32(ptx::half_of(bits[i], i % 2)); });                     // a half:
     each_special([&](int i) {
       return ptx::unpack<DType::kFloat16>(ptx::e4m3_to_float16(bits[i]), i % 2);
     });  // float from e4m3:
