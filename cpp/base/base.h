@@ -17,11 +17,11 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// The types after kFloat32 are for the dense GEMM and for 8-bit KV caches.
-enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32, kFloat8E4M3 };
+// The types after kFloat32 are for the dense GEMM, for 8-bit KV caches and for 8-bit MMAs.
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32, kFloat8E4M3, kFloat8E5M2 };
 
 FMHA_CONSTEXPR int bytes_of(DType type) {
-  if (type == DType::kInt8 || type == DType::kFloat8E4M3) return 1;
+  if (type == DType::kInt8 || type >= DType::kFloat8E4M3) return 1;
   return type < DType::kFloat32 ? 2 : type == DType::kFloat64 ? 8 : 4;
 }
 
@@ -41,6 +41,9 @@ struct ElementOf<DType::kInt8> : ElementTypes<signed char, int> {};
 enum class E4m3 : unsigned char {};
 template <>
 struct ElementOf<DType::kFloat8E4M3> : ElementTypes<E4m3> {};
+enum class E5m2 : unsigned char {};
+template <>
+struct ElementOf<DType::kFloat8E5M2> : ElementTypes<E5m2> {};
 template <>
 struct ElementOf<DType::kInt32> : ElementTypes<int, int> {};
 template <DType kType>

@@ -8,6 +8,9 @@ namespace fmha::fragment {
 constexpr int kWarpRows = 16;
 constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
 
+// The K of one MMA: 32 bytes of any type.
+FMHA_CONSTEXPR int mma_k(DType type) { return 32 / bytes_of(type); }
+
 // A lane holds two rows, 8 apart; `half` says which. In each it holds two adjacent columns of every eight.
 FMHA_CONSTEXPR int half_of(int element) { return element / 2 % 2; }
 FMHA_CONSTEXPR int row(int lane, int half) { return lane / 4 + 8 * half; }

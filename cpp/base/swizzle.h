@@ -11,6 +11,7 @@ constexpr int kRowBytes = 128;
 constexpr int kSlabColumns = kRowBytes / 2;  // Of 16-bit values.
 constexpr int kPeriodBytes = 8 * kRowBytes;  // The pattern repeats; wgmma needs tiles aligned to that.
 
+FMHA_CONSTEXPR int slab_columns(int value_bytes) { return kRowBytes / value_bytes; }
 FMHA_CONSTEXPR int slabs(int columns, int value_bytes = 2) {
   return ceil_div(columns * value_bytes, kRowBytes);
 }
@@ -25,9 +26,11 @@ FMHA_CONSTEXPR int in_row(int row, int byte) {
   return byte ^ ((row & 7) / (kRowBytes / kBytes) * 16);
 }
 
-// The byte offset of a 16-bit cell in a tile of `rows` rows.
-FMHA_CONSTEXPR int offset(int rows, int row, int column) {
-  return (floor_div(column, kSlabColumns) * rows + row) * kRowBytes + in_row(row, (column & 63) * 2);
+// The byte offset of a cell in a tile of `rows` rows.
+FMHA_CONSTEXPR int offset(int rows, int row, int column, int value_bytes = 2) {
+  const int columns = slab_columns(value_bytes);
+  return (floor_div(column, columns) * rows + row) * kRowBytes +
+         in_row(row, (column & (columns - 1)) * value_bytes);
 }
 
 }  // namespace fmha::swizzle

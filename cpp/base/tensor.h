@@ -49,10 +49,11 @@ struct MapRows {
 // A rectangle of an array that one copy brings to shared memory.
 struct Box {
   int rows, columns, value_bytes;
-  bool swizzled;              // As base/swizzle.h says; the box is then one slab wide, or half of one.
-  bool pairs_rows = false;    // Each 8 rows are stored in the order 0, 4, 1, 5, 2, 6, 3, 7. Not with TMA.
-  bool fetches_lines = true;  // TMA brings whole lines to L2. That is slower if other blocks read the rest.
-  int heads = 1;              // With TMA, each row is there for so many adjacent heads.
+  bool swizzled;                // As base/swizzle.h says; the box is then one slab wide, or half of one.
+  bool pairs_rows = false;      // Each 8 rows are stored in the order 0, 4, 1, 5, 2, 6, 3, 7. Not with TMA.
+  bool fetches_lines = true;    // TMA brings whole lines to L2. That is slower if other blocks read the rest.
+  int heads = 1;                // With TMA, each row is there for so many adjacent heads.
+  bool rounds_to_tf32 = false;  // TMA rounds float32 values to the nearest, which wgmma would truncate.
 
   FMHA_CONSTEXPR int row_bytes() const { return columns * value_bytes; }
   FMHA_CONSTEXPR int bytes() const { return rows * row_bytes(); }

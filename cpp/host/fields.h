@@ -28,8 +28,8 @@ inline std::string source_of(bool value) { return value ? "true" : "false"; }
 inline std::string source_of(int value) { return std::to_string(value); }
 
 inline std::string source_of(DType value) {
-  constexpr const char* kNames[] = {"kFloat16", "kBFloat16", "kFloat32",   "kFloat64",
-                                    "kInt8",    "kInt32",    "kFloat8E4M3"};
+  constexpr const char* kNames[] = {"kFloat16", "kBFloat16", "kFloat32",    "kFloat64",
+                                    "kInt8",    "kInt32",    "kFloat8E4M3", "kFloat8E5M2"};
   return std::string("DType::") + kNames[int(value)];
 }
 

@@ -24,6 +24,7 @@ Array array_of(const ffi::AnyBuffer& buffer) {
   if (type == ffi::S8) array.known_type = DType::kInt8;
   if (type == ffi::S32) array.known_type = DType::kInt32;
   if (type == ffi::F8E4M3FN) array.known_type = DType::kFloat8E4M3;
+  if (type == ffi::F8E5M2) array.known_type = DType::kFloat8E5M2;
   return array;
 }
 

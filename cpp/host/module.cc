@@ -29,7 +29,8 @@ void bind_planner(nb::module_& m) {
       .value("float64", DType::kFloat64)
       .value("int8", DType::kInt8)
       .value("int32", DType::kInt32)
-      .value("float8_e4m3fn", DType::kFloat8E4M3);
+      .value("float8_e4m3fn", DType::kFloat8E4M3)
+      .value("float8_e5m2", DType::kFloat8E5M2);
   nb::class_<Device>(m, "Device")
       .def(nb::init<int, int, int, int, int>(), "compute_capability"_a, "multiprocessors"_a,
            "shared_bytes_per_block"_a, "l2_bytes"_a, "largest_cluster"_a = Device{}.largest_cluster)

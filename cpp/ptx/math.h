@@ -68,6 +68,24 @@ FMHA_DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+// Rounds four values to the nearest of int8 or, from sm_89 on, of e4m3. Those past its range saturate, and in
+// int8 a NaN gives zero.
+template <DType kType>
+FMHA_DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+  u32 word;
+  if constexpr (kType == DType::kInt8) {
+    asm("{.reg .b32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, high;}"
+        : "=r"(word)
+        : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)), "r"(__float2int_rn(d)));
+  } else {
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+  }
+  return word;
+}
+
 // The low (0) or high (1) value of a pair.
 template <DType kType>
 FMHA_DEVICE float unpack(u32 pair, int which) {

@@ -1,4 +1,5 @@
-// wgmma, Hopper's asynchronous warpgroup MMA: 64 x N x 16, accumulated in float32.
+// wgmma, Hopper's asynchronous warpgroup MMA: 64 x N x 32 bytes, accumulated in float32 or, for int8, in
+// int32.
 #pragma once
 
 #include "base/swizzle.h"
@@ -12,8 +13,8 @@ FMHA_DEVICE u64 matrix_descriptor(u32 address_over_16, u32 slab_bytes) {
   return (address_over_16 + (slab_bytes / 16 << 16)) | u64(swizzle::kPeriodBytes / 16) << 32 | kSwizzle128;
 }
 
-// Describes an unswizzled, K-major operand. It is made of 8 x 8 squares, each of 128 contiguous bytes, which
-// lie these distances apart along K and along the rows.
+// Describes an unswizzled, K-major operand. It is made of squares of 8 rows, each of 128 contiguous bytes,
+// which lie these distances apart along K and along the rows.
 FMHA_DEVICE u64 narrow_matrix_descriptor(const void* first, u32 k_bytes, u32 row_bytes) {
   return (address_over_16(first) + (k_bytes / 16 << 16)) | u64(row_bytes / 16) << 32;
 }
@@ -28,6 +29,7 @@ FMHA_DEVICE void wgmma_wait() {
 
 // Stops the compiler from moving a use of `x` across the fence or wait beside this call.
 FMHA_DEVICE void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+FMHA_DEVICE void fence_operand(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 FMHA_DEVICE void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // A store of four registers that never happens, though ptxas cannot tell.
@@ -37,6 +39,35 @@ FMHA_DEVICE void pretend_to_use(const u32* x) {
       "%1, %2, %3};}" ::"r"(x[0]),
       "r"(x[1]), "r"(x[2]), "r"(x[3]));
 }
+
+// The instruction's text between its N and its operands. Float32 values are truncated to TF32.
+template <DType kA, DType kB>
+struct WgmmaTypes;
+#define FMHA_TYPES(a, b, text)            \
+  template <>                             \
+  struct WgmmaTypes<DType::a, DType::b> { \
+    static constexpr char kText[] = text; \
+  }
+FMHA_TYPES(kFloat16, kFloat16, "k16.f32.f16.f16");
+FMHA_TYPES(kBFloat16, kBFloat16, "k16.f32.bf16.bf16");
+FMHA_TYPES(kFloat32, kFloat32, "k8.f32.tf32.tf32");
+FMHA_TYPES(kInt8, kInt8, "k32.s32.s8.s8");
+FMHA_TYPES(kFloat8E4M3, kFloat8E4M3, "k32.f32.e4m3.e4m3");
+FMHA_TYPES(kFloat8E4M3, kFloat8E5M2, "k32.f32.e4m3.e5m2");
+FMHA_TYPES(kFloat8E5M2, kFloat8E4M3, "k32.f32.e5m2.e4m3");
+FMHA_TYPES(kFloat8E5M2, kFloat8E5M2, "k32.f32.e5m2.e5m2");
+
+// The text after its operands: the signs of a float a and b, and whether each 16-bit operand in shared memory
+// is MN-major.
+template <DType kType, bool... kMnMajor>
+struct WgmmaImmediates {
+  static_assert(bytes_of(kType) == 2 || !(kMnMajor || ...), "only 16-bit operands may be MN-major");
+  static constexpr int kCount = kType == DType::kInt8 ? 0 : 2 + (bytes_of(kType) == 2) * sizeof...(kMnMajor);
+  static constexpr bool kValues[4] = {true, true, kMnMajor...};
+#define FMHA_IMMEDIATE(i) i < kCount ? ',' : ' ', i < kCount ? '0' + kValues[i] : ' '
+  static constexpr char kText[] = {FMHA_IMMEDIATE(0), FMHA_IMMEDIATE(1), FMHA_IMMEDIATE(2), FMHA_IMMEDIATE(3),
+                                   0};
+};
 
 // d = a * b, or d += a * b. `a` is a descriptor or four registers. In an MN-major operand, K runs down the
 // rows.
@@ -85,28 +116,30 @@ struct Wgmma;
 #define FMHA_ACCUMULATORS_256(F) FMHA_ACCUMULATORS_240(F) FMHA_EACH(F, FMHA_NUMBERS_240)
 
 #define FMHA_TEXT(i) ", %" #i
-#define FMHA_OPERAND(i) , "+f"(d[i])
-#define FMHA_ASM(width, type, add, inputs, ...)                                                       \
+#define FMHA_FLOAT(i) , "+f"(d[i])
+#define FMHA_INT(i) , "+r"(d[i])
+#define FMHA_ASM(width, first, OTHER, types, immediates, add, inputs, ...)                            \
   asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add ", 0; "                                     \
-               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type                    \
-               " {%0" FMHA_ACCUMULATORS_##width(FMHA_TEXT) "}, " inputs ";}"                          \
-               : "+f"(d[0]) FMHA_ACCUMULATORS_##width(FMHA_OPERAND) : __VA_ARGS__)
+               "wgmma.mma_async.sync.aligned.m64n" #width "%" #types                                  \
+               " {%0" FMHA_ACCUMULATORS_##width(FMHA_TEXT) "}, " inputs ", add %" #immediates ";}"    \
+               : first(d[0]) FMHA_ACCUMULATORS_##width(OTHER)                                         \
+               : "C"(WgmmaTypes<kA, kB>::kText), "C"(Immediates::kText), __VA_ARGS__)
 #define FMHA_TYPED_ASM(width, ...)                                                                    \
-  if constexpr (kType == DType::kFloat16) FMHA_ASM(width, "f16", __VA_ARGS__);                        \
-  else FMHA_ASM(width, "bf16", __VA_ARGS__)
+  if constexpr (kA == DType::kInt8) FMHA_ASM(width, "+r", FMHA_INT, __VA_ARGS__);                     \
+  else FMHA_ASM(width, "+f", FMHA_FLOAT, __VA_ARGS__)
 #define FMHA_DEFINE(width, i0, i1, i2, i3, i4, i5, i6, i7)                                            \
   template <>                                                                                         \
   struct Wgmma<width> {                                                                               \
-    template <DType kType, bool kMnMajorA, bool kMnMajorB>                                            \
-    static FMHA_DEVICE void run(float* d, u64 a, u64 b, bool add) {                                   \
-      FMHA_TYPED_ASM(width, i0, "%" #i1 ", %" #i2 ", add, 1, 1, %" #i3 ", %" #i4,                     \
-                     "r"(int(add)), "l"(a), "l"(b), "n"(int(kMnMajorA)), "n"(int(kMnMajorB)));        \
+    template <DType kA, DType kB, bool kMnMajorA, bool kMnMajorB>                                     \
+    static FMHA_DEVICE void run(AccumOf<kA>* d, u64 a, u64 b, bool add) {                             \
+      using Immediates = WgmmaImmediates<kA, kMnMajorA, kMnMajorB>;                                   \
+      FMHA_TYPED_ASM(width, i0, i1, i2, "%" #i3 ", %" #i4, "r"(int(add)), "l"(a), "l"(b));            \
     }                                                                                                 \
-    template <DType kType, bool kMnMajorB>                                                            \
-    static FMHA_DEVICE void run(float* d, const u32* a, u64 b, bool add) {                            \
-      FMHA_TYPED_ASM(width, i0, "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", add, 1, 1, %" #i6, \
-                     "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),               \
-                     "n"(int(kMnMajorB)));                                                            \
+    template <DType kA, DType kB, bool kMnMajorB>                                                     \
+    static FMHA_DEVICE void run(AccumOf<kA>* d, const u32* a, u64 b, bool add) {                      \
+      using Immediates = WgmmaImmediates<kA, kMnMajorB>;                                              \
+      FMHA_TYPED_ASM(width, i0, i1, i2, "{%" #i3 ", %" #i4 ", %" #i5 ", %" #i6 "}, %" #i7,            \
+                     "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));              \
     }                                                                                                 \
   };
 #define FMHA_WIDTH(width) FMHA_APPLY(FMHA_DEFINE, width, FMHA_NUMBERS_##width)

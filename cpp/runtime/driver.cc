@@ -179,10 +179,11 @@ TensorMap make_tensor_map(const void* data, ArrayShape shape, Box box, bool ragg
       ragged ? vector_bytes : extents.head_stride * vector_bytes, row_bytes,
       ragged ? MapRows::ragged_batch_stride(row_bytes) : extents.batch_stride * vector_bytes};
   const int box_sizes[] = {box.columns, box.heads, box.rows, 1}, steps[] = {1, 1, 1, 1};
-  const int unsigned_type = box.value_bytes / 2;  // CUtensorMapDataType: UINT8 = 0, UINT16 = 1, UINT32 = 2.
+  // CUtensorMapDataType: UINT8 = 0, UINT16 = 1, UINT32 = 2, TFLOAT32 = 11.
+  const int type = box.rounds_to_tf32 ? 11 : box.value_bytes / 2;
   const int swizzle = !box.swizzled ? kSwizzleNone : box.row_bytes() == 64 ? kSwizzle64B : kSwizzle128B;
   TensorMap map;
-  encode(&map, unsigned_type, 4, data, sizes, strides, box_sizes, steps, kInterleaveNone, swizzle,
+  encode(&map, type, 4, data, sizes, strides, box_sizes, steps, kInterleaveNone, swizzle,
          box.fetches_lines ? kL2Promotion128B : kL2PromotionNone, kFillZeros);
   return map;
 }

@@ -34,11 +34,19 @@ struct Accumulator {
   }
 };
 
-// The A operand of an MMA in registers: 16-bit values, packed in pairs.
+// The A operand of an MMA in registers, of any type: four registers for each 32 bytes along K. Register i has
+// four adjacent bytes of row `i % 2`, from byte `16 * (i / 2) + 4 * (lane % 4)` on. Only with 16-bit values
+// is that the accumulator's layout.
 template <DType kType, int kColumns>
-struct FragmentA {
-  static constexpr int kSize = kColumns / 4;
+struct RegisterOperand {
+  static constexpr int kSize = kColumns * bytes_of(kType) / 8;
   u32 x[kSize];
+};
+
+// One that is made from an accumulator: 16-bit values, packed in pairs.
+template <DType kType, int kColumns>
+struct FragmentA : RegisterOperand<kType, kColumns> {
+  using FragmentA::RegisterOperand::kSize, FragmentA::RegisterOperand::x;
 
   // Sets each value to `f(source's value, half)`.
   template <class F>

@@ -1,4 +1,4 @@
-// Tiles of 16-bit values in shared memory that TMA loads and stores, and wgmma reads.
+// Tiles in shared memory that TMA loads and stores, and wgmma reads.
 #pragma once
 
 #include "base/swizzle.h"
@@ -10,6 +10,7 @@ namespace fmha {
 // A kRows x kColumns view of a tile of kTileRows rows, as a wgmma operand.
 template <DType kType, int kRows, int kColumns, int kTileRows, bool kTransposed = false>
 struct SharedView {
+  static constexpr int kSlabColumns = swizzle::slab_columns(bytes_of(kType));
   u32 address_over_16;
 
   static FMHA_DEVICE SharedView at(const char* bytes) { return {ptx::address_over_16(bytes)}; }
@@ -20,7 +21,7 @@ struct SharedView {
 
   // `first` is a multiple of the view's width, which is a power of two.
   FMHA_DEVICE SharedView from_column(int first) const {
-    return {address_over_16 + swizzle::offset(kTileRows, 0, first) / 16};
+    return {address_over_16 + swizzle::offset(kTileRows, 0, first, bytes_of(kType)) / 16};
   }
   // `first` is a multiple of 8.
   template <int kCount>
@@ -30,23 +31,26 @@ struct SharedView {
   // `first` starts a slab.
   template <int kCount>
   FMHA_DEVICE SharedView<kType, kRows, kCount, kTileRows> columns(int first) const {
-    return {address_over_16 +
-            floor_div(first, swizzle::kSlabColumns) * (kTileRows * swizzle::kRowBytes / 16)};
+    return {address_over_16 + floor_div(first, kSlabColumns) * (kTileRows * swizzle::kRowBytes / 16)};
   }
-  FMHA_DEVICE auto slab(int index) const {
-    return columns<swizzle::kSlabColumns>(index * swizzle::kSlabColumns);
-  }
+  FMHA_DEVICE auto slab(int index) const { return columns<kSlabColumns>(index * kSlabColumns); }
   FMHA_DEVICE SharedView<kType, kRows, kColumns, kTileRows, !kTransposed> transposed() const {
     return {address_over_16};
   }
 };
 
-// Columns are padded with zeros to a multiple of 16, the K of a wgmma.
+// Columns are padded with zeros to a multiple of 16, and of the K of a wgmma.
 template <DType kType, int kRows, int kDataColumns>
 struct alignas(swizzle::kPeriodBytes) SharedTile {
-  static constexpr int kHeight = kRows, kColumns = round_up(kDataColumns, 16);
-  static constexpr int kBytes = swizzle::tile_bytes(kRows, kColumns);
+  static constexpr int kHeight = kRows,
+                       kColumns = round_up(kDataColumns, greatest(fragment::mma_k(kType), 16));
+  static constexpr int kSlabColumns = swizzle::slab_columns(bytes_of(kType)),
+                       kBytes = swizzle::tile_bytes(kRows, kColumns, bytes_of(kType));
   char bytes[kBytes];
+
+  static FMHA_CONSTEXPR int offset(int row, int column) {
+    return swizzle::offset(kRows, row, column, bytes_of(kType));
+  }
 
   FMHA_DEVICE auto view() const { return SharedView<kType, kRows, kColumns, kRows>::at(bytes); }
 
@@ -55,8 +59,8 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   FMHA_DEVICE void load(const TensorMap& map, int batch, int row, int head, ptx::Mbarrier& done,
                         int first_column = 0, int first_row = 0) {
 #pragma unroll
-    for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
-      char* to = bytes + first_row * swizzle::kRowBytes + swizzle::offset(kRows, 0, column);
+    for (int column = 0; column < kColumns; column += kSlabColumns) {
+      char* to = bytes + first_row * swizzle::kRowBytes + offset(0, column);
       const ptx::BoxOrigin at{batch, row, head, first_column + column};
       kEvictFirst ? ptx::tma_load_evict_first(to, map, at, done) : ptx::tma_load(to, map, at, done);
     }
@@ -66,7 +70,7 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   static FMHA_DEVICE void prefetch(const TensorMap& map, int batch, int row, int head) {
     if (!ptx::elect_one()) return;
 #pragma unroll
-    for (int column = 0; column < kColumns; column += swizzle::kSlabColumns) {
+    for (int column = 0; column < kColumns; column += kSlabColumns) {
       ptx::tma_prefetch(map, {batch, row, head, column});
     }
   }
@@ -75,13 +79,12 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   template <int kCount>
   FMHA_DEVICE void store(const TensorMap& map, ptx::BoxOrigin at) const {
 #pragma unroll
-    for (int column = 0; column < kCount; column += swizzle::kSlabColumns) {
-      ptx::tma_store(map, {at.batch, at.row, at.head, at.column + column},
-                     bytes + swizzle::offset(kRows, 0, column));
+    for (int column = 0; column < kCount; column += kSlabColumns) {
+      ptx::tma_store(map, {at.batch, at.row, at.head, at.column + column}, bytes + offset(0, column));
     }
   }
 
-  // Writes the first kCount columns of 16 rows, where `pair(i)` gives register i of their FragmentA.
+  // Writes the first kCount 16-bit columns of 16 rows, where `pair(i)` gives register i of their FragmentA.
   template <int kCount, class Pair>
   FMHA_DEVICE void write(Pair pair) {
 #pragma unroll
@@ -92,14 +95,14 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   }
 
   // Reads the warp's 16 rows, from `first_row` on.
-  FMHA_DEVICE void read(FragmentA<kType, kColumns>& to, int first_row) const {
+  FMHA_DEVICE void read(RegisterOperand<kType, kColumns>& to, int first_row) const {
 #pragma unroll
-    for (int i = 0; i < kColumns / 16; ++i) {
-      ptx::ldmatrix(to.x + 4 * i, bytes + own_offset(first_row, 16 * i));
+    for (int i = 0; i < to.kSize / 4; ++i) {
+      ptx::ldmatrix(to.x + 4 * i, bytes + own_offset(first_row, fragment::mma_k(kType) * i));
     }
   }
 
-  // Reads 16 columns, from `first_column` on, as the warp's 16 rows.
+  // Reads 16 columns of 16-bit values, from `first_column` on, as the warp's 16 rows.
   FMHA_DEVICE void read_transposed(FragmentA<kType, kRows>& to, int first_column) const {
     const char* first = bytes + own_transposed_offset(first_column);
 #pragma unroll
@@ -116,12 +119,12 @@ struct alignas(swizzle::kPeriodBytes) SharedTile {
   }
 
  private:
-  // The address that this lane gives when a warp moves the 16 x 16 square with this corner.
+  // The address that this lane gives when a warp moves the 16 rows of 32 bytes with this corner.
   static FMHA_DEVICE int own_offset(int row, int column) {
-    return swizzle::offset(kRows, row + ptx::lane() % 16, column + ptx::lane() / 16 * 8);
+    return offset(row + ptx::lane() % 16, column + ptx::lane() / 16 * (fragment::mma_k(kType) / 2));
   }
   static FMHA_DEVICE int own_transposed_offset(int column) {
-    return swizzle::offset(kRows, ptx::lane() % 8 + ptx::lane() / 16 * 8, column + ptx::lane() / 8 % 2 * 8);
+    return offset(ptx::lane() % 8 + ptx::lane() / 16 * 8, column + ptx::lane() / 8 % 2 * 8);
   }
 };
 

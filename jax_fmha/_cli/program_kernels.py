@@ -17,6 +17,7 @@ _DTYPES = {
     "f32": _extension.DType.float32,
     "f64": _extension.DType.float64,
     "f8E4M3FN": _extension.DType.float8_e4m3fn,
+    "f8E5M2": _extension.DType.float8_e5m2,
     "i8": _extension.DType.int8,
     "i32": _extension.DType.int32,
 }

@@ -70,6 +70,11 @@ class Probe {
     return ptx::multiply_add<kType>(pairs.x[i] | (in_.bits.x[i] & 0x1f001f), pairs.x[i ^ 1], pairs.x[i ^ 2]);
   }
 
+  template <DType kType>
+  FMHA_DEVICE u32 pack_bytes(int i) const {
+    return ptx::pack_bytes<kType>(in_.special[i], in_.special[i ^ 1], in_.special[i ^ 2], in_.special[i ^ 3]);
+  }
+
   FMHA_DEVICE void math() {
     const float* x = in_.special;
     each_special([&](int i) { return ptx::exp2(x[i]); });                 // approximate exp2:
@@ -87,6 +92,8 @@ class Probe {
         [&](int i) { return ptx::unpack<DType::kFloat16>(in_.bits.x[i], i % 2); });  // float from float16:
     each_special(
         [&](int i) { return ptx::unpack<DType::kBFloat16>(in_.bits.x[i], i % 2); });  // float from bfloat16:
+    each_special([&](int i) { return pack_bytes<DType::kInt8>(i); });                 // pack int8:
+    each_special([&](int i) { return pack_bytes<DType::kFloat8E4M3>(i); });           // pack e4m3:
     const u32* bits = in_.bits.x;
     each_special([&](int i) { return ptx::pick_halves(bits[i], i % 2, bits[i ^ 1], i / 4); });  // halves:
     each_special([&](int i) { return u32(ptx::half_of(bits[i], i % 2)); });                     // a half:

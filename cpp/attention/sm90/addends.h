@@ -36,7 +36,7 @@ struct AddendSelectors {
   template <int kColumns>
   FMHA_DEVICE void add(Accumulator<kColumns>& acc, const ColumnAddends<kColumns>& addends,
                        lse_delta::Kind kind) const {
-    ptx::Wgmma<kColumns>::template run<DType::kBFloat16, false, false>(
+    ptx::Wgmma<kColumns>::template run<DType::kBFloat16, DType::kBFloat16, false, false>(
         acc.x, ptx::narrow_matrix_descriptor(rows[kind], (lse_delta::kPerQuery - kind) * sizeof(rows[0]), 0),
         ptx::narrow_matrix_descriptor(&addends, 0, sizeof(rows[0])), true);
   }

@@ -30,6 +30,18 @@ FMHA_DEVICE u32 pack(float low, float high) {
 }
 
 template <DType kType>
+FMHA_DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+  const auto byte = [](float x) -> u32 {
+    if (kType == DType::kInt8) return x != x ? 0 : int(rintf(fminf(fmaxf(x, -128), 127))) & 0xff;
+    if (x != x) return 0x7f;
+    const float size = fminf(fabsf(x), 448);
+    const int exponent = greatest(int(to_bits(size) >> 23) - 127, -6);
+    return (to_bits(x) >> 31 << 7) + (exponent + 6) * 8 + int(rintf(size * exp2f(3 - exponent)));
+  };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
+template <DType kType>
 FMHA_DEVICE float unpack(u32 pair, int which) {
   return standin::widen(pair >> 16 * which, kType);
 }

@@ -1,4 +1,4 @@
-// The table of the matmuls' kernel families. A family is a folder, whose host.cc defines its row.
+// The table of the matmuls' kernel families. A family is a folder, whose host code defines its row.
 #pragma once
 
 #include "gemm/host/plan/dense.h"
