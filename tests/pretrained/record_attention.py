@@ -5,7 +5,7 @@ Run it from the checkout's root: `python -m tests.pretrained.record_attention`.
 
 import numpy as np
 
-from tests.pretrained.language_models import GPT2, T5, log_softmax
+from tests.pretrained.numpy_models import GPT2, T5, log_softmax
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "tests/data/pretrained_attention"
