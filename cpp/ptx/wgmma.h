@@ -116,8 +116,8 @@ struct Wgmma;
 #define FMHA_ACCUMULATORS_256(F) FMHA_ACCUMULATORS_240(F) FMHA_EACH(F, FMHA_NUMBERS_240)
 
 #define FMHA_TEXT(i) ", %" #i
-#define FMHA_FLOAT(i) , "+f"(d[i])
-#define FMHA_INT(i) , "+r"(d[i])
+#define FMHA_FLOAT_SUM(i) , "+f"(d[i])
+#define FMHA_INT_SUM(i) , "+r"(d[i])
 #define FMHA_ASM(width, first, OTHER, types, immediates, add, inputs, ...)                            \
   asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add ", 0; "                                     \
                "wgmma.mma_async.sync.aligned.m64n" #width "%" #types                                  \
@@ -125,8 +125,8 @@ struct Wgmma;
                : first(d[0]) FMHA_ACCUMULATORS_##width(OTHER)                                         \
                : "C"(WgmmaTypes<kA, kB>::kText), "C"(Immediates::kText), __VA_ARGS__)
 #define FMHA_TYPED_ASM(width, ...)                                                                    \
-  if constexpr (kA == DType::kInt8) FMHA_ASM(width, "+r", FMHA_INT, __VA_ARGS__);                     \
-  else FMHA_ASM(width, "+f", FMHA_FLOAT, __VA_ARGS__)
+  if constexpr (kA == DType::kInt8) FMHA_ASM(width, "+r", FMHA_INT_SUM, __VA_ARGS__);                 \
+  else FMHA_ASM(width, "+f", FMHA_FLOAT_SUM, __VA_ARGS__)
 #define FMHA_DEFINE(width, i0, i1, i2, i3, i4, i5, i6, i7)                                            \
   template <>                                                                                         \
   struct Wgmma<width> {                                                                               \

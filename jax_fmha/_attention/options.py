@@ -23,6 +23,7 @@ class Options(BackendOptions):
     window: tuple[int, int] | None = None
     softcap: float = 0.0  # Zero for none.
     dropout_rate: float = 0.0
+    eight_bit: bool = False  # The forward kernel may multiply Q and K in int8.
     ring_axis: Hashable | None = None  # The axis of `shard_map` that the sequence is sharded over.
     mods: Mods = dataclasses.field(default_factory=Mods)
     layout: Layout = dataclasses.field(default_factory=Layout)

@@ -5,6 +5,7 @@
 #include "attention/host/operands.h"
 #include "attention/host/plan/schedule.h"
 #include "attention/params/forward.h"
+#include "attention/params/int8_scores.h"
 #include "attention/params/split_kv.h"
 #include "attention/params/tangent.h"
 
@@ -73,6 +74,7 @@ struct ForwardLaunch {
   KvArrays kv;
   SplitKv split;
   void* unscaled_output;
+  Int8Params int8;  // Its codes are null unless they take the place of Q and K.
 };
 
 struct TangentLaunch {

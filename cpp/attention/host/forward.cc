@@ -18,12 +18,24 @@ PageTable page_table(const AttentionCall& given) {
   return {given["page_table"].as<int>(), int(given["page_table"].last(1)), int(pool_rows / page_size)};
 }
 
+Int8Params round_to_int8(const AttentionCall& given, const Int8ScoresPlan& plan, char* scratch) {
+  const auto side = [](const Array& x) { return Int8Side{x.data, x.extents(), int(x.last(2))}; };
+  Int8Params params{.queries = side(given["query"]),
+                    .keys = side(given["key"]),
+                    .bounds = given["bounds"].as<Bounds>(),
+                    .query_blocks = plan.query_blocks};
+  place_int8_scores(given.problem, scratch + int8_scores_offset(given.problem), params);
+  launch(plan.statistics, given.stream, params), launch(plan.rounding, given.stream, params);
+  return params;
+}
+
 // The results are the output, the LSE and lse_lo, with dropout perhaps the output before its scale, and with
 // the attribute `has_max_score` each row's largest score, as [..., head, query].
 void attention_forward(Call& call) {
   AttentionCall given(call);
   AttentionProblem& problem = given.problem;
   call.read("has_max_score", &problem.features.max_score);
+  call.read("eight_bit", &problem.eight_bit);
   const ForwardPlan* plan = plan_to_launch<plan_forward>(call, problem);
   if (call.dry_run) call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths());
   if (!plan) return;
@@ -45,6 +57,7 @@ void attention_forward(Call& call) {
   // The queries are not ragged: one past the length reaches only its own row, which must be written.
   const Side queries = given.query_side(call.results[0], false), keys = given.key_side();
   const ScheduledKernel& scheduled = plan->scheduled;
+  const Int8Params int8 = plan->int8 ? round_to_int8(given, *plan->int8, scratch) : Int8Params{};
   ForwardJob job = given.forward_job(scheduled, queries, lse, extras, scratch);
   char* splits = scratch + plan->split_kv_offset;
   const ReducePlan* reduce = plan->reduce();
@@ -60,7 +73,8 @@ void attention_forward(Call& call) {
   if (plan->split_kv)
     split = {plan->split_kv->partials, plan->split_kv->fewest_blocks, reinterpret_cast<Span*>(splits)};
   const KvArrays kv{keys.qk.data, keys.vdo.data, page_table(given)};
-  family_of(plan->choice).launch_forward({given, scheduled, queries, keys, job, kv, split, unscaled_output});
+  family_of(plan->choice)
+      .launch_forward({given, scheduled, queries, keys, job, kv, split, unscaled_output, int8});
   if (reduce) {
     launch(reduce->kernel, call.stream,
            SplitKvReduceParams{output, job.output_extents, lse, job.extras, job.partials, split.partials_used,

@@ -3,6 +3,7 @@
 
 #include "attention/params/backward.h"
 #include "attention/params/forward.h"
+#include "attention/params/int8_scores.h"
 #include "base/fragment.h"
 #include "base/sm90_block.h"
 #include "base/swizzle.h"
@@ -19,6 +20,7 @@ FMHA_CONSTEXPR int consumer_queries(const Features& features) {
 
 struct Sm90ForwardConfig {
   DType dtype;
+  DType qk_dtype;  // That, or int8.
   int head_dim, value_dim;
   int key_chunk_dim, slice_dim;  // The columns of a stage of K, and of V. Up to 256, they are all of them.
   int consumers;                 // Each takes 64 of the tile's queries.
@@ -29,8 +31,9 @@ struct Sm90ForwardConfig {
                         // directly.
   Features features;
   KvFormat kv;
-  FMHA_FIELDS(Sm90ForwardConfig, dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers, block_keys,
-              query_stages, key_stages, value_stages, queries_in_registers, staging_columns, features, kv);
+  FMHA_FIELDS(Sm90ForwardConfig, dtype, qk_dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers,
+              block_keys, query_stages, key_stages, value_stages, queries_in_registers, staging_columns,
+              features, kv);
 
   FMHA_CONSTEXPR int tile_rows() const { return consumers * fragment::kWarpgroupRows; }
   FMHA_CONSTEXPR int tile_queries() const { return consumers * consumer_queries(features); }
@@ -38,8 +41,12 @@ struct Sm90ForwardConfig {
   FMHA_CONSTEXPR bool gathers() const { return is_gathered(kv); }
 
   FMHA_CONSTEXPR int shared_bytes() const {
-    return round_up(query_stages * swizzle::tile_bytes(tile_rows(), head_dim) +
-                        key_stages * swizzle::tile_bytes(block_keys, key_chunk_dim) +
+    const int qk_bytes = bytes_of(qk_dtype),
+              terms = qk_dtype == DType::kInt8
+                          ? round_up(block_keys * sizeof(RowTerms), swizzle::kPeriodBytes)
+                          : 0;
+    return round_up(query_stages * swizzle::tile_bytes(tile_rows(), head_dim, qk_bytes) +
+                        key_stages * (swizzle::tile_bytes(block_keys, key_chunk_dim, qk_bytes) + terms) +
                         value_stages * swizzle::tile_bytes(block_keys, slice_dim) +
                         swizzle::tile_bytes(tile_rows(), staging_columns) +
                         features.bias.stages * swizzle::tile_bytes(tile_rows(), block_keys) +
@@ -83,6 +90,8 @@ struct Sm90ForwardParams {
   int batches;
   void* output;
   void* unscaled_output;  // The output before dropout's scale, or null.
+  Int8Side int8_queries;
+  TensorMap key_terms;
 };
 
 struct Sm90BackwardConfig {

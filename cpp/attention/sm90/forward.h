@@ -1,6 +1,7 @@
 // The forward kernel for Hopper; docs/internals/forward-kernel.md explains its schedule.
 #pragma once
 
+#include "attention/forward/dequantize.h"
 #include "attention/forward/kv_rows.h"
 #include "attention/forward/output.h"
 #include "attention/sm90/bias.h"
@@ -15,17 +16,22 @@ namespace fmha {
 
 template <Sm90ForwardConfig kConfig>
 class ForwardSm90 {
-  static constexpr DType kType = kConfig.dtype;
+  static constexpr DType kType = kConfig.dtype, kQkType = kConfig.qk_dtype;
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kConsumers = kConfig.consumers, kBlockKeys = kConfig.block_keys;
   static constexpr int kTileQueries = kConfig.tile_queries(), kConsumerQueries = consumer_queries(kFeatures),
                        kHeads = kFeatures.packed_gqa_heads;
   static constexpr int kKeyChunks = ceil_div(kConfig.head_dim, kConfig.key_chunk_dim),
                        kSlices = kConfig.slices();
-  static constexpr bool kStagesOutput = kConfig.staging_columns > 0, kGathers = kConfig.gathers();
+  static constexpr bool kStagesOutput = kConfig.staging_columns > 0, kGathers = kConfig.gathers(),
+                        kInt8 = kQkType == DType::kInt8;
 
-  using QueryTile = SharedTile<kType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
-  using KeyTile = SharedTile<kType, kBlockKeys, kConfig.key_chunk_dim>;
+  using QueryTile = SharedTile<kQkType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
+  using PlainKeyTile = SharedTile<kQkType, kBlockKeys, kConfig.key_chunk_dim>;
+  struct Int8KeyTile : PlainKeyTile {
+    RowTerms terms[kBlockKeys];
+  };
+  using KeyTile = Conditional<kInt8, Int8KeyTile, PlainKeyTile>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.slice_dim>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Biases = BiasPipeline<Frag, kConfig.tile_rows()>;
@@ -137,10 +143,11 @@ class ForwardSm90 {
       const KeyBiases<Frag> key_biases(frag);
       return TileLoads{blocks, prefetch_q, load_q,
                        [=, this](Block block) {
-#pragma unroll
-                         for (int chunk = 0; chunk < kKeyChunks; ++chunk)
-                           pipelines_.k.load(params_.key, keys.batch, block.index * kBlockKeys + keys.shift,
-                                             keys.head(key_head), chunk * kConfig.key_chunk_dim);
+                         if constexpr (kInt8) {
+                           load_int8_keys(work.batch, key_head, block.index * kBlockKeys);
+                         } else {
+                           load_keys(keys, key_head, block);
+                         }
                        },
                        [=, this](Block block) {
                          if (kFeatures.segments && !kFeatures.listed && block.partial)
@@ -152,6 +159,21 @@ class ForwardSm90 {
                                            values.head(key_head), first_column(work));
                        }};
     }
+  }
+
+  FMHA_DEVICE void load_keys(MapRows keys, int head, Block block) {
+#pragma unroll
+    for (int chunk = 0; chunk < kKeyChunks; ++chunk)
+      pipelines_.k.load(params_.key, keys.batch, block.index * kBlockKeys + keys.shift, keys.head(head),
+                        chunk * kConfig.key_chunk_dim);
+  }
+
+  FMHA_DEVICE void load_int8_keys(int batch, int head, int first) {
+    pipelines_.k.fill([&](Int8KeyTile& tile, ptx::Mbarrier& full) {
+      full.arrive_expect_tx(tile.kBytes + sizeof(tile.terms));
+      tile.load(params_.key, batch, first, head, full);
+      ptx::tma_load(tile.terms, params_.key_terms, {batch, 0, head, 2 * first}, full);
+    });
   }
 
   // To keep loads in flight, 8-bit stages are widened a block late. A tile's last block is not, because the
@@ -217,8 +239,8 @@ class ForwardSm90 {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const PingPong<kConsumers> ping_pong(consumer);
     auto pipeline_q = pipelines_.q_of(consumer);
-    FragmentA<kType, QueryTile::kColumns> Q;
-    typename Softmax::Scores acc_S;
+    RegisterOperand<kQkType, QueryTile::kColumns> Q;
+    Accumulator<kBlockKeys, AccumOf<kQkType>> acc_S;
     typename Softmax::Weights P;
     Output acc_O{};  // Left uninitialised, it makes NVRTC 12.8 serialise the wgmmas.
 
@@ -291,10 +313,15 @@ class ForwardSm90 {
           pipeline_q.release();
       };
 
+      // It reads K's stage, which is then released only after the softmax has used what it read.
+      const Dequantizer<Frag, kInt8> dequantize(params_.int8_queries, softmax.frag());
+
       softmax.load_ahead(blocks.at(positions.end - 1));
-      release_QK(positions.end - 1);
+      if (!kInt8) release_QK(positions.end - 1);
       const auto first = softmax.prepare(blocks.at(positions.end - 1));
-      softmax.add_first(acc_S, first, P, pipelines_.bias.take(warp));
+      auto&& first_scores = dequantize(acc_S, pipelines_.k.current());
+      softmax.add_first(first_scores, first, P, pipelines_.bias.take(warp));
+      if (kInt8) release_QK(positions.end - 1);
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
         const Block block = blocks.at(position);
@@ -304,8 +331,10 @@ class ForwardSm90 {
         const auto prepared = softmax.prepare(block);
         const auto bias = pipelines_.bias.take(warp);
         wait_for_mma<0>(acc_S);
-        release_QK(position);
-        softmax.add(acc_S, prepared, P, acc_O, bias);
+        if (!kInt8) release_QK(position);
+        auto&& scores = dequantize(acc_S, pipelines_.k.current());
+        softmax.template add<kInt8>(scores, prepared, P, acc_O, bias);
+        if (kInt8) release_QK(position);
       }
 
       // After the last tile, S is of stale data and unused: ptxas would serialise a conditional wgmma.

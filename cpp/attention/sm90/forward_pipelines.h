@@ -24,7 +24,7 @@ FMHA_DEVICE void load_queries(Pipeline<Queries, kStages>& pipeline, const Tensor
   constexpr int kHeads = kFeatures.packed_gqa_heads;
   const int batch = job.query_batches.of_operand<kFeatures.sharing>(work.batch);
   pipeline.fill([&](Queries& tile, ptx::Mbarrier& full) {
-    full.arrive_expect_tx(swizzle::tile_bytes(consumer_queries(kFeatures) * kHeads, Queries::kColumns));
+    full.arrive_expect_tx(Queries::kBytes / Queries::kHeight * consumer_queries(kFeatures) * kHeads);
     tile.load(map, batch, first_query, work.head * kHeads, full);
   });
 }

@@ -69,12 +69,15 @@ class OnlineSoftmax {
     drop(P, next.block);
   }
 
-  // Computes the block's P, and rescales `acc_O` if the row max changes.
-  template <class Output>
+  // Computes the block's P, and rescales `acc_O` if the row max changes. With `kSpeculates` no branch comes
+  // before the exponentials, so that they overlap the caller's own work on the scores.
+  template <bool kSpeculates = false, class Output>
   FMHA_DEVICE void add(Scores& acc_S, const Prepared& next, Weights& P, Output& acc_O,
                        const StagedBias& bias = {}) {
     alter(acc_S, next, bias);
-    if (!max_is_small_ || (!kMaskAhead && mask_.is_partial(next.block)) || !try_stale_max(acc_S, next, P)) {
+    const bool may_be_stale = max_is_small_ && (kMaskAhead || !mask_.is_partial(next.block));
+    if (!(may_be_stale || (kSpeculates && !kFeatures.max_score)) ||
+        !try_stale_max(acc_S, next, P, may_be_stale)) {
       float rescale[2];
       add_with_new_max(acc_S, next, P, rescale);
       acc_O.scale_rows(rescale);
@@ -152,7 +155,7 @@ class OnlineSoftmax {
     }
   }
 
-  FMHA_DEVICE bool try_stale_max(Scores& acc_S, const Prepared& next, Weights& P) {
+  FMHA_DEVICE bool try_stale_max(Scores& acc_S, const Prepared& next, Weights& P, bool may_be_stale) {
     if (kMaskAhead && mask_.is_partial(next.block)) {
       if (!kNatural && !(scale_ > 0x1p-126f)) return false;  // The scale must keep -inf as it is.
       fill_masked(acc_S, next);
@@ -166,7 +169,7 @@ class OnlineSoftmax {
       if constexpr (kFeatures.max_score) excess_[half] = greatest(excess_[half], int(ptx::to_bits(exponent)));
       return sum[half].add(ptx::exp2(exponent));
     });
-    if (any_above(kLargestSum, sum[0].exact, sum[1].exact)) return false;
+    if (any_above(kLargestSum, sum[0].exact, sum[1].exact) || !may_be_stale) return false;
     row_sum_[0].add(sum[0]), row_sum_[1].add(sum[1]);
     return true;
   }

@@ -75,6 +75,7 @@ def _forward_call(arrays: Named, names: Names, wanted: Names, options: Options) 
     call = _call(runtime.ATTENTION_FORWARD, arrays, results, options)
     announced: dict[str, int] = {"has_max_score": True} if "max_score" in names else {}
     announced |= {"value_dim": options.value_dim} if options.value_dim else {}
+    announced |= {"eight_bit": True} if options.eight_bit else {}
     return dataclasses.replace(call, attributes={**call.attributes, **announced})
 
 

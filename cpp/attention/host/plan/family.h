@@ -49,6 +49,7 @@ struct AttentionFamily {
   bool streams_both_sides =
       false;  // It has the passes that store and load scores, and that sum a bias's gradient.
   bool lists_latent_tiles = false;  // It has a kernel for latent caches, which takes only listed tiles.
+  bool has_int8_scores = false;
   Verdict (*verdict)(const AttentionProblem&);  // Null for the warp family.
   TiledKernel (*forward)(const AttentionProblem&, const Choice&, Tiles);
   // Empty if the pass does not fit the registers or the shared memory.

@@ -7,7 +7,8 @@ Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengt
   const Size splits = problem.features.flat  ? listed
                       : listed.may_exceed(0) ? greatest(listed, split_kv_bytes(problem, lengths))
                                              : split_kv_bytes(problem, lengths);
-  return kForwardBlockMaskOffset + block_mask_bytes(problem, lengths) + splits;
+  return kForwardBlockMaskOffset + block_mask_bytes(problem, lengths) + int8_scores_bytes(problem, lengths) +
+         splits;
 }
 
 const ReducePlan* ForwardPlan::reduce() const {
@@ -16,6 +17,7 @@ const ReducePlan* ForwardPlan::reduce() const {
 
 std::vector<KernelPlan> ForwardPlan::kernels() const {
   std::vector<KernelPlan> all = scheduled.kernels();
+  if (int8) all.insert(all.begin(), {int8->statistics, int8->rounding});
   if (list) all.insert(all.end() - 1, list->kernel);
   if (reduce()) all.push_back(reduce()->kernel);
   return all;
@@ -54,12 +56,9 @@ ScheduledKernel schedule_listed_tiles(const AttentionProblem& problem, TiledKern
           plan_mask_bits(problem, target)};
 }
 
-}  // namespace
-
-ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) {
-  const Choice choice = dispatch(problem, device);
+ForwardPlan plan_tiles(const AttentionProblem& problem, const Choice& choice, const Device& device) {
   const AttentionFamily& family = family_of(choice);
-  const i64 offset = kForwardBlockMaskOffset + block_mask_bytes(problem, problem.lengths()).value;
+  const i64 offset = int8_scores_offset(problem) + int8_scores_bytes(problem, problem.lengths()).value;
   problem.require_scratch(offset);
   const i64 bytes = problem.scratch_bytes - offset;
 
@@ -81,6 +80,27 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Device& device) 
     scheduled.kernel.blocks =
         SplitKv::most_splits(split->partials, problem.batches) * scheduled.schedule.heads * tiled.slices;
   return {choice, scheduled, offset, split};
+}
+
+}  // namespace
+
+i64 int8_scores_offset(const AttentionProblem& problem) {
+  return kForwardBlockMaskOffset + block_mask_bytes(problem, problem.lengths()).value;
+}
+
+ForwardPlan plan_forward(const AttentionProblem& asked, const Device& device) {
+  AttentionProblem problem = asked;
+  Choice choice = dispatch(problem, device);
+  if (problem.eight_bit) {
+    const std::string obstacle = family_of(choice).has_int8_scores
+                                     ? obstacle_to_int8_scores(problem)
+                                     : std::string("the ") + choice.family->name + " family has no 8-bit MMA";
+    problem.eight_bit = obstacle.empty();
+    choice.reason += problem.eight_bit ? "; Q K^T is in int8" : "; nothing is in 8 bits, because " + obstacle;
+  }
+  ForwardPlan plan = plan_tiles(problem, choice, device);
+  if (problem.eight_bit) plan.int8 = plan_int8_scores(problem, choice.target);
+  return plan;
 }
 
 }  // namespace fmha

@@ -51,6 +51,7 @@ struct AttentionProblem {
   bool fused_qkv;     // Q, K and V are the heads of one array.
   bool causal, reproducible;
   bool full_precision;  // No TF32.
+  bool eight_bit;       // The forward pass may multiply Q and K in int8.
   std::string forced;   // The family or the atom that `implementation` names.
   Features features;
   PairShape mask;

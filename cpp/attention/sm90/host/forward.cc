@@ -20,6 +20,7 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Fea
                                                                     : slabs % 3 == 0 ? 3
                                                                                      : 1;
   Sm90ForwardConfig config{.dtype = problem.dtype,
+                           .qk_dtype = problem.dtype,
                            .head_dim = int(problem.head_dim),
                            .value_dim = int(problem.value_dim),
                            .key_chunk_dim = chunk_slabs * swizzle::kSlabColumns,
@@ -44,6 +45,7 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
   if (problem.is_wide()) return choose_wide_forward(problem, features, target);
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Sm90ForwardConfig config{.dtype = problem.dtype,
+                           .qk_dtype = problem.eight_bit ? DType::kInt8 : problem.dtype,
                            .head_dim = head_dim,
                            .value_dim = value_dim,
                            .key_chunk_dim = head_dim,
@@ -66,7 +68,9 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
     while (config.shared_bytes() > target.shared_bytes) config.value_stages = --config.key_stages;
     return config;
   }
-  if (head_dim <= 96 && value_dim <= 80) {
+  if (problem.eight_bit) {
+    config.key_stages = 3;  // Each is held until its keys' terms have been used.
+  } else if (head_dim <= 96 && value_dim <= 80) {
     // Exponentials and loads take as long as the MMAs here. More consumers overlap the first better, and
     // share the second. With three, a row takes an eighth longer than with four, but fewer may be padding.
     // Four leave too few registers for a producer that gathers.
@@ -107,6 +111,24 @@ TiledKernel latent_forward(const AttentionProblem& problem, const Features& feat
           .waits_for_list = true};
 }
 
+TensorMap code_map(const Int8Side& side, const AttentionProblem& problem, int box_rows, int box_heads = 1) {
+  const runtime::ArrayShape shape{problem.batches, side.extents.rows, side.heads,
+                                  round_up(problem.head_dim, Int8Config::kRotatedColumns),
+                                  side.code_extents()};
+  return runtime::make_tensor_map(side.codes, shape,
+                                  {.rows = box_rows,
+                                   .columns = swizzle::kRowBytes,
+                                   .value_bytes = 1,
+                                   .swizzled = true,
+                                   .heads = box_heads});
+}
+
+// A head's terms are one row of floats.
+TensorMap terms_map(const Int8Side& side, const AttentionProblem& problem, int box_rows) {
+  return runtime::make_tensor_map(side.terms, {problem.batches, 1, side.heads, 2 * i64(side.padded_rows())},
+                                  {1, 2 * box_rows, sizeof(float), false});
+}
+
 }  // namespace
 
 TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, Tiles tiles) {
@@ -137,6 +159,12 @@ void launch_sm90_forward(const ForwardLaunch& given) {
   if (const int rows =
           is_gathered(problem.kv) ? problem.kv.page_box_rows(scheduled.block_rows) : scheduled.block_rows)
     params.key = given.keys.qk_map(rows), params.value = given.keys.vdo_map(rows);
+  if (const Int8Params& int8 = given.int8; int8.keys.codes) {
+    params.query = code_map(int8.queries, problem, fragment::kWarpgroupRows / packed_heads, packed_heads);
+    params.key = code_map(int8.keys, problem, scheduled.block_rows);
+    params.int8_queries = int8.queries,
+    params.key_terms = terms_map(int8.keys, problem, scheduled.block_rows);
+  }
   if (!given.job.list.tiles) {
     params.output_map = given.queries.vdo_map(fragment::kWarpRows);
     params.bias = given.call.bias_map(scheduled.stationary_rows);

@@ -1,4 +1,4 @@
-#include "attention/host/plan/split_kv.h"
+#include "attention/host/plan/forward/split_kv.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,7 @@
 // Plans the tile list: which problems have one, and its memory.
 #pragma once
 
-#include "attention/host/plan/split_kv.h"
+#include "attention/host/plan/forward/split_kv.h"
 #include "attention/params/tile_list.h"
 
 namespace fmha {

@@ -1,4 +1,4 @@
-#include "attention/host/plan/tile_list.h"
+#include "attention/host/plan/forward/tile_list.h"
 
 #include <algorithm>
 
