@@ -26,19 +26,23 @@ struct Sm90ForwardConfig {
   int consumers;                 // Each takes 64 of the tile's queries.
   int block_keys;
   int query_stages, key_stages, value_stages;
+  int transposed_stages;  // Of V in TF32.
   bool queries_in_registers;
   int staging_columns;  // How many columns of O a warp's staging buffer holds. With none, O is stored
                         // directly.
   Features features;
   KvFormat kv;
   FMHA_FIELDS(Sm90ForwardConfig, dtype, qk_dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers,
-              block_keys, query_stages, key_stages, value_stages, queries_in_registers, staging_columns,
+              block_keys, query_stages, key_stages, value_stages, transposed_stages, queries_in_registers, staging_columns,
               features, kv);
 
   FMHA_CONSTEXPR int tile_rows() const { return consumers * fragment::kWarpgroupRows; }
   FMHA_CONSTEXPR int tile_queries() const { return consumers * consumer_queries(features); }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice_dim); }
   FMHA_CONSTEXPR bool gathers() const { return is_gathered(kv); }
+  FMHA_CONSTEXPR int transposed_bytes() const {
+    return transposed_stages * swizzle::tile_bytes(round_up(slice_dim, kWarpSize), block_keys, sizeof(float));
+  }
 
   FMHA_CONSTEXPR int shared_bytes() const {
     const int qk_bytes = bytes_of(qk_dtype),
@@ -47,7 +51,7 @@ struct Sm90ForwardConfig {
                           : 0;
     return round_up(query_stages * swizzle::tile_bytes(tile_rows(), head_dim, qk_bytes) +
                         key_stages * (swizzle::tile_bytes(block_keys, key_chunk_dim, qk_bytes) + terms) +
-                        value_stages * swizzle::tile_bytes(block_keys, slice_dim) +
+                        value_stages * swizzle::tile_bytes(block_keys, slice_dim, bytes_of(dtype)) + transposed_bytes() +
                         swizzle::tile_bytes(tile_rows(), staging_columns) +
                         features.bias.stages * swizzle::tile_bytes(tile_rows(), block_keys) +
                         sm90::kControlBytes,

@@ -38,14 +38,14 @@ class ForwardSm90 {
   using Gatherer = Gather<kType, kConfig.kv>;
   using Pipelines =
       ForwardPipelines<kConsumers, QueryTile, kConfig.query_stages, KeyTile, kConfig.key_stages, ValueTile,
-                       kConfig.value_stages, Biases, Conditional<kGathers, Gatherer, TmaLoader>>;
-  using Softmax = OnlineSoftmax<kType, Frag>;
+                       kConfig.value_stages, Biases, Conditional<kGathers, Gatherer, TmaLoader>, kConfig.transposed_stages>;
+  using Softmax = OnlineSoftmax<kType, Frag, kType == DType::kFloat32>;
   using Output = Accumulator<ValueTile::kColumns>;
 
   struct Storage {
     typename Pipelines::Tiles tiles;
-    // The bias and the staging buffers, in the kernels that have them. An array cannot be empty.
-    char optional[Biases::kBytes + swizzle::tile_bytes(kConfig.tile_rows(), kConfig.staging_columns) + 16];
+    // The bias, and the staging buffers or the transposed values, in the kernels that have them. An array cannot be empty.
+    char optional[Biases::kBytes + swizzle::tile_bytes(kConfig.tile_rows(), kConfig.staging_columns) + kConfig.transposed_bytes() + 16];
     typename Pipelines::Barriers barriers;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
@@ -153,7 +153,7 @@ class ForwardSm90 {
                          if (kFeatures.segments && !kFeatures.listed && block.partial)
                            prefetch_segments(frag, kTileQueries, block);
                          key_biases.prefetch(frag, block);
-                         if constexpr (kConfig.value_stages == 1) prefetch_block(work, keys, values, block);
+                         if constexpr (kConfig.value_stages == 1 && !kConfig.transposed_stages) prefetch_block(work, keys, values, block);
                          pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work).tile, block.index);
                          pipelines_.v.load(params_.value, values.batch, block.index * kBlockKeys + keys.shift,
                                            values.head(key_head), first_column(work));
@@ -283,15 +283,15 @@ class ForwardSm90 {
     };
     const auto start_PV_and_QK = [&](bool accumulate, bool exists, auto meanwhile) {
       locate_Q();
-      const auto values = pipelines_.v.wait().view();
+      const auto values = pipelines_.values().wait().view();
       fence_stages();
       ping_pong.wait();
-      start_mma(acc_O, P, values, accumulate);
+      start_mma(acc_O, as_operand(P), values, accumulate);
       start_QK(pipelines_.k.current(), 0);
       if constexpr (kKeyChunks == 1) ping_pong.signal_next();
       meanwhile();
       wait_for_mma<1>(acc_O);
-      pipelines_.v.release();
+      pipelines_.values().release();
       if constexpr (kKeyChunks > 1) start_other_chunks(exists), ping_pong.signal_next();
     };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/sm90/config.h"
+#include "tile/tf32_operands.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
 
@@ -35,12 +36,15 @@ struct TmaLoader {
   static FMHA_CONSTEXPR int registers(int consumers) { return sm90::producer_registers(consumers); }
 };
 
-// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers.
+// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers. In TF32, the
+// producer's last two warps pass V on through kTransposedStages.
 template <int kConsumers, class Queries, int kQueryStages, class Keys, int kKeyStages, class Values,
-          int kValueStages, class Biases, class Loader = TmaLoader>
+          int kValueStages, class Biases, class Loader = TmaLoader, int kTransposedStages = 0>
 class ForwardPipelines {
   static constexpr bool kGathers = Loader::kArrivals > 1;
-  static constexpr int kHelpers = kGathers ? kWarpgroupWarps - 1 : 1;
+  static constexpr int kHelpers = kGathers ? kWarpgroupWarps - 1 : 1, kTransposers = kTransposedStages ? 2 : 0;
+  using Transposed = TransposedTile<Values::kHeight, Values::kColumns>;
+  using TransposedTiles = Transposed[greatest(kTransposedStages, 1)];
 
  public:
   using QueryPipeline = Pipeline<Queries, kQueryStages>;
@@ -57,20 +61,24 @@ class ForwardPipelines {
     PipelineBarriers<kValueStages> values;
     typename Biases::Barriers bias;
     TileScheduler::Storage scheduler;
+    PipelineBarriers<greatest(kTransposedStages, 1)> transposed;
 
     FMHA_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpgroupWarps;
       for (auto& barriers : queries) barriers.init(kWarpgroupWarps);
-      keys.init(kWarps, Loader::kArrivals), values.init(kWarps, Loader::kArrivals), bias.init(kWarps);
-      scheduler.barriers.init(kWarps + kHelpers);
+      keys.init(kWarps, Loader::kArrivals), values.init(kTransposers ? kTransposers : kWarps, Loader::kArrivals), bias.init(kWarps);
+      scheduler.barriers.init(kWarps + kHelpers + kTransposers);
+      if constexpr (kTransposers > 0) transposed.init(kWarps, kTransposers);
     }
   };
 
-  FMHA_DEVICE ForwardPipelines(Tiles& tiles, char* bias_tiles, Barriers& barriers)
+  // The bias's tiles and then the transposed ones are at `optional`.
+  FMHA_DEVICE ForwardPipelines(Tiles& tiles, char* optional, Barriers& barriers)
       : scheduler(barriers.scheduler),
         k(tiles.keys, barriers.keys),
         v(tiles.values, barriers.values),
-        bias(bias_tiles, barriers.bias),
+        bias(optional, barriers.bias),
+        transposed_(*reinterpret_cast<TransposedTiles*>(optional + Biases::kBytes), barriers.transposed),
         tiles_(tiles),
         barriers_(barriers) {}
 
@@ -78,14 +86,28 @@ class ForwardPipelines {
     return {tiles_.queries[consumer], barriers_.queries[consumer], loaded_queries_};
   }
 
+  // V as the consumers get it.
+  FMHA_DEVICE auto& values() {
+    if constexpr (kTransposers > 0) {
+      return transposed_;
+    } else {
+      return v;
+    }
+  }
+
   // Gives each warp of the thread block its role. `loads_of(work)` gives TileLoads.
   template <bool kQueriesInRegisters, class TileAt, class LoadsOf, class Consume>
   FMHA_DEVICE void run(TileAt tile_at, u32* tile_counter, LoadsOf loads_of, Consume consume) {
-    run_warp_specialized<kConsumers, Loader::registers(kConsumers)>(
+    // A transposing warp has 16 words in flight.
+    constexpr int kRegisters = kTransposers && kConsumers == 2 ? 40 : Loader::registers(kConsumers);
+    run_warp_specialized<kConsumers, kRegisters>(
         [&] { barriers_.init(); },
         [&] { load_queries_and_keys<kQueriesInRegisters>(tile_at, tile_counter, loads_of); }, consume,
         [&](int helper) {
           if (helper < kHelpers) load_biases_and_values(loads_of);
+          if constexpr (kTransposers > 0) {
+ if (helper >= kHelpers) transpose_values(loads_of, helper - kHelpers);
+}
         });
   }
 
@@ -142,6 +164,16 @@ class ForwardPipelines {
     if constexpr (kGathers) ptx::cp_async_commit_and_wait();
   }
 
+  template <class LoadsOf>
+  FMHA_DEVICE void transpose_values(LoadsOf loads_of, int warp) {
+    for (WorkTile work = scheduler.receive(); work.exists(); work = scheduler.receive()) {
+#pragma unroll 1
+      for (int left = loads_of(work).blocks.positions.size(); left > 0; --left)
+        transpose_next<kTransposers>(v, transposed_, warp);
+    }
+  }
+
+  Pipeline<Transposed, greatest(kTransposedStages, 1)> transposed_;
   Tiles& tiles_;
   Barriers& barriers_;
   PipelineState<kQueryStages> loaded_queries_;

@@ -75,9 +75,9 @@ class OnlineSoftmax {
   FMHA_DEVICE void add(Scores& acc_S, const Prepared& next, Weights& P, Output& acc_O,
                        const StagedBias& bias = {}) {
     alter(acc_S, next, bias);
-    const bool may_be_stale = max_is_small_ && (kMaskAhead || !mask_.is_partial(next.block));
-    if (!(may_be_stale || (kSpeculates && !kFeatures.max_score)) ||
-        !try_stale_max(acc_S, next, P, may_be_stale)) {
+    constexpr bool kTriesFirst = kSpeculates && !kFeatures.max_score;
+    const auto needs_max = [&] { return !max_is_small_ || (!kMaskAhead && mask_.is_partial(next.block)); };
+    if ((!kTriesFirst && needs_max()) || !try_stale_max(acc_S, next, P, kTriesFirst && needs_max())) {
       float rescale[2];
       add_with_new_max(acc_S, next, P, rescale);
       acc_O.scale_rows(rescale);
@@ -155,7 +155,7 @@ class OnlineSoftmax {
     }
   }
 
-  FMHA_DEVICE bool try_stale_max(Scores& acc_S, const Prepared& next, Weights& P, bool may_be_stale) {
+  FMHA_DEVICE bool try_stale_max(Scores& acc_S, const Prepared& next, Weights& P, bool is_in_vain) {
     if (kMaskAhead && mask_.is_partial(next.block)) {
       if (!kNatural && !(scale_ > 0x1p-126f)) return false;  // The scale must keep -inf as it is.
       fill_masked(acc_S, next);
@@ -169,7 +169,7 @@ class OnlineSoftmax {
       if constexpr (kFeatures.max_score) excess_[half] = greatest(excess_[half], int(ptx::to_bits(exponent)));
       return sum[half].add(ptx::exp2(exponent));
     });
-    if (any_above(kLargestSum, sum[0].exact, sum[1].exact) || !may_be_stale) return false;
+    if (any_above(kLargestSum, sum[0].exact, sum[1].exact) || is_in_vain) return false;
     row_sum_[0].add(sum[0]), row_sum_[1].add(sum[1]);
     return true;
   }

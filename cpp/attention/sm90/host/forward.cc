@@ -40,6 +40,17 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Fea
   return config;
 }
 
+// Transposing V loads the shared memory as much as one more consumer would, so three share it where they fit.
+Sm90ForwardConfig fit_tf32_forward(Sm90ForwardConfig config, const AttentionProblem& problem, const Target& target) {
+  const bool is_narrow = config.head_dim <= 64 && config.value_dim <= 64;
+  const auto padded = [&](int consumers) { return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows)); };
+  config.consumers = is_narrow && !config.features.listed && 8 * padded(3) <= 9 * padded(2) ? 3 : 2;
+  config.block_keys = 64, config.staging_columns = 0;
+  config.key_stages = config.transposed_stages = is_narrow ? 3 : 2;
+  if (config.shared_bytes() > target.shared_bytes) config.value_stages = 1;
+  return config;
+}
+
 Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features& features,
                                  const Target& target) {
   if (problem.is_wide()) return choose_wide_forward(problem, features, target);
@@ -59,6 +70,7 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
                            .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
                            .features = features,
                            .kv = problem.kv};
+  if (problem.dtype == DType::kFloat32) return fit_tf32_forward(config, problem, target);
   if (features.listed) {
     config.staging_columns = 0;  // Its rows are not a box for TMA to store.
     if (config.shared_bytes() > target.shared_bytes) config.block_keys = 64;

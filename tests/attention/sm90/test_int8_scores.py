@@ -1,0 +1,228 @@
+"""precision="8bit": when it multiplies Q and K in int8, and how far that moves the results."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fmha
+from jax_fmha._cli.program_kernels import kernels_of
+from tests.support import plans, ptxas
+from tests.support.attention import combinations, int8
+from tests.support.attention.case import Case
+from tests.support.backends import UnderJax
+from tests.support.paths import ROOT
+
+# Naming the family also takes the sizes that gain nothing.
+in_int8 = functools.partial(jax_fmha.attention, precision="8bit", implementation="cuda:sm90")
+
+
+def explained(queries=8192, keys=8192, dim=128, dtype="bfloat16", batches=(2, 2), device="sm_90", **options):
+    query = jax.ShapeDtypeStruct((batches[0], queries, 8, dim), dtype)
+    key = jax.ShapeDtypeStruct((batches[1], keys, 2, dim), dtype)
+    return jax_fmha.explain(query, key, key, **({"precision": "8bit"} | options), device=device)
+
+
+def test_only_the_forward_pass_changes_and_only_when_asked():
+    asked, usual = explained(is_causal=True), explained(is_causal=True, precision=None)
+    assert asked.reason == f"{usual.reason}; Q K^T is in int8"
+    assert [x.name for x in asked.forward] == [
+        "attention_channel_statistics", "attention_round_to_int8", "attention_forward_sm90"
+    ]  # fmt: skip
+    assert asked.backward == usual.backward and "kInt8" not in usual.forward[-1].source
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"device": "sm_86"}, "the warp family has no 8-bit MMA"),
+        ({"queries": 1}, "the warp family has no 8-bit MMA"),
+        ({"queries": 512, "keys": 512}, "rounding the operands would take longer"),
+        ({"local_window_size": 256}, "rounding the operands would take longer"),
+        ({"dim": 512}, "a head dim is over 256"),
+        ({"key_scale": 0.5}, "the keys are in pages, or scaled"),
+    ],
+)
+def test_elsewhere_it_runs_as_usual_and_says_why(changes, why):
+    asked, usual = explained(**changes), explained(**changes, precision=None)
+    assert asked.forward == usual.forward
+    assert asked.reason.startswith(f"{usual.reason}; nothing is in 8 bits, because {why}")
+
+
+def test_plain_jax_runs_as_usual():
+    operands = Case(70, 90, 32).inputs()[:3]
+    found, usual = (jax_fmha.attention(*operands, precision=x, implementation="xla") for x in ("8bit", None))
+    np.testing.assert_array_equal(found, usual)
+
+
+def test_a_program_with_symbolic_sizes_has_the_scratch_memory():
+    def arguments(*sizes):
+        return [jax.ShapeDtypeStruct((*sizes, 4, 128), "bfloat16")] * 3
+
+    attend = jax.jit(functools.partial(jax_fmha.attention, precision="8bit"))
+    export = jax.export.export(attend, platforms=["cuda"], disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS)
+    call = jax.jit(export(*arguments(*jax.export.symbolic_shape("b, t"))).call)
+    for length, count in (300, 1), (8191, 3):
+        text = call.trace(*arguments(3, length)).lower(lowering_platforms=("cuda",)).as_text()
+        assert len(kernels_of(text.encode(), plans.H100)) == count
+
+
+@pytest.mark.parametrize("dim", [128, 72, 256])
+@pytest.mark.slow_except("128")
+def test_no_spill_and_no_serialised_wgmma(dim, tmp_path):
+    for kernel in explained(dim=dim, implementation="cuda:sm90").forward:
+        log = ptxas.log(kernel, tmp_path)
+        assert " 0 bytes stack frame" in log and not re.search(r"warning|\(C75\d\d\)", log), log
+
+
+def hard_operands(kind, queries, keys, dim):
+    rng = np.random.default_rng(0)
+    query, key, value = (
+        rng.standard_normal((1, *x, dim), np.float32) for x in ((queries, 4), (keys, 2), (keys, 2))
+    )
+    if kind == "outlier-channels":
+        query[..., 3::50] /= 100
+        key[..., 3::50] *= 100
+        query[..., 7] *= 30
+        key[..., 7] /= 30
+    if kind == "common-parts":
+        query += rng.standard_normal((1, 1, 2, dim), np.float32).repeat(2, 2) * 2
+        key += rng.standard_normal((1, 1, 2, dim), np.float32) * 30
+    if kind == "outlier-keys":
+        query[..., 0] = np.abs(query[..., 0]) + 1
+        key[:, 5::97, :, 0] = -1000  # No row attends to them.
+    return [x.astype(jnp.bfloat16) for x in (query, key, value)]
+
+
+KINDS = "plain", "outlier-channels", "common-parts", "outlier-keys"
+
+# The stand-in gives a kernel two arrays, so one has Q and K, and the other all the results.
+ON_STANDIN = """#define FMHA_INSTRUCTION_SET 90
+#include "attention/auxiliary/channel_statistics.h"
+#include "attention/auxiliary/round_to_int8.h"
+using namespace fmha;
+constexpr Int8Config kConfig{{DType::kBFloat16, {dim}}};
+constexpr int kRows = {rows}, kColumns = kConfig.columns();
+struct Kernel {{ struct Params {{ const u16* operands; signed char* codes; }}; }};
+extern "C" __global__ void kernel(const Kernel::Params x) {{
+  auto* terms = reinterpret_cast<RowTerms*>(x.codes + 6 * kRows * kColumns);
+  const auto side = [&](int heads, int before) {{
+    return Int8Side{{x.operands + before * {dim}, Extents::dense(kRows, heads), heads,
+                    x.codes + before * kColumns, terms + before}};
+  }};
+  {kernel}<kConfig>::run({{side(4, 0), side(2, 4 * kRows), (ChannelStatistics*)(terms + 6 * kRows), nullptr,
+                          4 * ceil_div(kRows, kConfig.block_rows())}});
+}}
+"""
+
+
+@pytest.mark.slow
+def test_the_rounding_kernels_on_the_standin(standin):
+    rows, dim, columns = 270, 72, 96
+    query, key, _ = hard_operands("common-parts", rows, rows, dim)
+    operands = np.concatenate([query.ravel(), key.ravel()])
+    results = np.full(6 * rows * (columns + 8) + 2 * columns * 16, -1, np.int8)
+    for kernel, blocks, threads in ("FindChannelStatistics", 2, 512), ("RoundToInt8", 12, 256):
+        source = ON_STANDIN.format(kernel=kernel, rows=rows, dim=dim)
+        launch = {"blocks": blocks, "threads": threads, "shared_bytes": 2**14}
+        standin.call("kernel", [operands], [results], name="kernel", source=source, **launch)
+    codes, terms, _ = np.split(results, [6 * rows * columns, 6 * rows * (columns + 8)])
+    codes, terms = np.float64(codes).reshape(6, rows, -1), terms.view(np.float32).reshape(6, rows, 2)
+    for head, own_key in enumerate([4, 4, 5, 5]):
+        found = (codes[head] @ codes[own_key].T * terms[head, :, :1] + terms[own_key, :, 1]) * terms[
+            own_key, :, 0
+        ]
+        exact, emulated = (
+            np.float64(q[0, :, head]) @ np.float64(k[0, :, head // 2]).T
+            for q, k in ((query, key), int8.rounded(query, key))
+        )
+        # Only a value at a tie may round the other way.
+        assert np.linalg.norm(found + terms[head, :, 1:] - emulated) < np.linalg.norm(emulated - exact) / 10
+
+
+def on(implementation):
+    return (
+        functools.partial(int8.float32_attention, in_int8=True) if implementation == "emulated" else in_int8
+    )
+
+
+each_implementation = pytest.mark.parametrize(
+    "implementation", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+@each_implementation
+@pytest.mark.parametrize("model", ["smollm", "vit"])
+@pytest.mark.slow_except("smollm")
+def test_the_hardest_heads_of_real_models(model, implementation):
+    with np.load(ROOT / f"tests/data/pretrained_attention/{model}.npz") as file:
+        operands, is_causal = [file[name] for name in ("query", "key", "value")], model == "smollm"
+    found = on(implementation)(*operands, is_causal=is_causal)
+    errors = int8.errors(found, int8.float32_attention(*operands, is_causal))
+    assert 0.002 < errors.max() < int8.BOUND, errors
+
+
+@each_implementation
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
+def test_outliers_and_common_parts(kind, implementation):
+    operands = hard_operands(kind, 300, 2000, 128)
+    errors = int8.errors(on(implementation)(*operands), int8.float32_attention(*operands))
+    assert errors.max() < int8.BOUND, errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("kind", KINDS)
+def test_128k_keys(kind, dim):
+    operands = hard_operands(kind, 200, 2**17, dim)
+    found = in_int8(*operands)
+    errors = int8.errors(found, int8.float32_attention(*operands))
+    print(f"off by up to {errors.max():.2%}")
+    assert errors.max() < int8.BOUND, errors
+    assert int8.errors(found, int8.float32_attention(*operands, in_int8=True)).max() < errors.max() / 2
+
+
+@pytest.mark.gpu
+def test_a_hidden_nan_reaches_no_other_key():
+    query, key, value = hard_operands("plain", 300, 300, 128)
+    key[:, ::75] = np.nan  # The sample has these.
+    options = {"mask": np.arange(300) % 75 > 0}
+    found = in_int8(query, key, value, **options)
+    assert int8.errors(found, jax_fmha.attention(query, key, value, **options)).max() < int8.BOUND
+    assert np.isnan(np.float32(in_int8(query, key, value))).all()
+
+
+DIMS = [(64, None), (128, None), (128, None), (256, None), (72, 200), (192, 128)]
+CASES = [
+    *(
+        dataclasses.replace(x, dtype="float16") if x.dtype == "float32" else x
+        for x in combinations.drawn(8, 24, DIMS)
+    ),
+    Case(380, 260, 128, heads=(30, 6), batch=(5,)),
+    Case(130, 5000, 128, heads=(8, 2), batch=(1,), lengths="k"),
+    Case(300, 300, 128, mods="every-index"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_option_and_gradient_is_near_that_in_16_bits(case):
+    backend, inputs = UnderJax("cuda:sm90"), case.inputs()
+    found, usual = (
+        backend.run(dataclasses.replace(case, precision=x), inputs, **case.options())
+        for x in ("8bit", "default")
+    )
+    for name in found:
+        got, want = np.float64(found[name]), np.float64(usual[name])
+        finite = np.isfinite(want)
+        np.testing.assert_array_equal(got[~finite], want[~finite], name)
+        # The other gradients are a few sums of terms that cancel.
+        if name in ("output", "residual", "max_score", "d_query", "d_key", "d_value"):
+            assert np.linalg.norm(got[finite] - want[finite]) <= int8.BOUND * np.linalg.norm(want[finite]), (
+                name
+            )

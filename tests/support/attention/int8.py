@@ -1,0 +1,57 @@
+"""The rounding of Q and K under precision="8bit", in plain JAX; docs/internals/8-bit-attention.md has it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+SAMPLES, ROTATED = 128, 32
+BOUND = 0.03  # On the error of a head's output, in norm.
+
+
+def _moments(x):
+    """Of [batch, row, key head, group, column]."""
+    index = np.arange(SAMPLES)
+    sample = jnp.moveaxis(x, 3, 2)[:, index * x.shape[1] // SAMPLES, index % x.shape[3]][:, :, :, None]
+    variance = sample.var(1, keepdims=True)
+    return sample.mean(1, keepdims=True), variance / variance.mean(-1, keepdims=True) + 2.0**-12
+
+
+def _rounded(x):
+    x = jnp.pad(x, [(0, 0)] * 4 + [(0, -x.shape[-1] % ROTATED)])
+    x = x @ np.kron(np.eye(x.shape[-1] // ROTATED), scipy.linalg.hadamard(ROTATED) / ROTATED**0.5)
+    scale = jnp.abs(x).max(-1, keepdims=True) / 127 + 1e-30
+    return jnp.rint(x / scale) * scale
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def rounded(query, key):
+    """Float32 arrays, with two more columns, whose dot products are those that the kernels get."""
+    batch, _, heads, dim = key.shape
+    query, key = (x.astype(jnp.float32).reshape(batch, x.shape[1], heads, -1, dim) for x in (query, key))
+    (query_mean, query_variance), (key_mean, key_variance) = _moments(query), _moments(key)
+    balance, key = (key_variance / query_variance) ** 0.25, key - key_mean
+    of_query, of_key = ((x * y).sum(-1, keepdims=True) for x, y in ((query, key_mean), (key, query_mean)))
+    sides = (
+        [_rounded((query - query_mean) * balance), of_query, jnp.ones_like(of_query)],
+        [_rounded(key / balance), jnp.ones_like(of_key), of_key],
+    )
+    return [jax.lax.collapse(jnp.concatenate(parts, -1), 2, 4) for parts in sides]
+
+
+@jax.default_matmul_precision("highest")
+def float32_attention(query, key, value, is_causal=False, *, in_int8=False):
+    scale = query.shape[-1] ** -0.5
+    query, key = rounded(query, key) if in_int8 else (query, key)
+    query, key, value = (jnp.asarray(x, jnp.float32) for x in (query, key, value))
+    key, value = (x.repeat(query.shape[2] // x.shape[2], 2) for x in (key, value))
+    scores = jnp.einsum("btnh,bsnh->bnts", query, key) * scale
+    visible = jnp.tri(*scores.shape[2:], dtype=bool) if is_causal else None
+    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores, where=visible), value)
+
+
+def errors(found, expected):
+    """Each head's, relative and in norm."""
+    found, expected = (np.asarray(x, np.float64) for x in (found, expected))
+    return np.sqrt(np.square(found - expected).sum((0, 1, 3)) / np.square(expected).sum((0, 1, 3)))
