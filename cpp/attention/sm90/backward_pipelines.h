@@ -3,9 +3,9 @@
 #pragma once
 
 #include "attention/sm90/addends.h"
+#include "attention/sm90/backward_config.h"
 #include "attention/sm90/bias.h"
 #include "attention/sm90/centered_keys.h"
-#include "attention/sm90/config.h"
 #include "attention/sm90/dq_writer.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"

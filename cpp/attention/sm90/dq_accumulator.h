@@ -1,7 +1,7 @@
 // Computes each backward step's partial dQ.
 #pragma once
 
-#include "attention/sm90/config.h"
+#include "attention/sm90/backward_config.h"
 #include "tile/epilogue_staging.h"
 #include "tile/pipeline.h"
 #include "tile/warpgroup_mma.h"

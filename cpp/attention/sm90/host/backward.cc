@@ -1,6 +1,6 @@
 // The sm90 backward kernels' tile sizes and launches.
 #include "attention/host/plan/backward/scratch.h"
-#include "attention/sm90/config.h"
+#include "attention/sm90/backward_config.h"
 #include "attention/sm90/host/family.h"
 #include "host/launch.h"
 

@@ -2,7 +2,7 @@
 // dO. See docs/internals/wide-heads.md.
 #pragma once
 
-#include "attention/sm90/config.h"
+#include "attention/sm90/backward_config.h"
 #include "attention/softmax/row_sums.h"
 #include "tile/pipeline.h"
 #include "tile/warp_specialization.h"

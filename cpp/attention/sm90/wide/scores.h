@@ -2,8 +2,8 @@
 // it stores them for gradients.h, or is the shift pass. For a bias that examples share, it sums dS over them.
 #pragma once
 
+#include "attention/sm90/backward_config.h"
 #include "attention/sm90/bias.h"
-#include "attention/sm90/config.h"
 #include "attention/softmax/row_sums.h"
 #include "tile/epilogue_staging.h"
 #include "tile/pipeline.h"
