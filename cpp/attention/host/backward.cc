@@ -19,6 +19,7 @@ AttentionCall backward_call(Call& call) {
   AttentionCall given(call);
   require(!given.problem.is_forward_only(),
           "the backward kernels take no pages, and no scaled or 8-bit cache");
+  given.problem.direction = Direction::kBackward;
   return given;
 }
 

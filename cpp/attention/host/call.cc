@@ -8,14 +8,16 @@
 namespace fmha {
 
 TensorMap Side::tensor_map(const Array& array, int box_rows, int box_heads) const {
+  const int value_bytes = bytes_of(array.dtype());
   return runtime::make_tensor_map(array.data,
                                   {array.size() / (array.last(3) * array.last(2) * array.last(1)),
                                    array.last(3), array.last(2), array.last(1), array.extents()},
                                   {.rows = box_rows,
-                                   .columns = swizzle::kSlabColumns,
-                                   .value_bytes = 2,
+                                   .columns = swizzle::slab_columns(value_bytes),
+                                   .value_bytes = value_bytes,
                                    .swizzled = true,
-                                   .heads = box_heads},
+                                   .heads = box_heads,
+                                   .rounds_to_tf32 = array.dtype() == DType::kFloat32},
                                   ragged);
 }
 

@@ -76,6 +76,7 @@ void attention_tangent(Call& call) {
                           .value = d_value.present(),
                           .scale = operand("d_scale").present(),
                           .slopes = operand("d_slopes").present()}};
+  problem.direction = Direction::kTangent;
   Tangents& tangents = problem.tangents;
   Extras d_extras = given.extras();
   d_extras.scales = operand("d_scale").as<float>(), d_extras.slopes = operand("d_slopes").as<float>();

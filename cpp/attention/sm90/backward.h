@@ -23,6 +23,8 @@ class BackwardSm90 {
                         kIsShiftPass = kPass.gives_shift_gradient();
   static constexpr bool kCentersTile = kConfig.centers_tile(),
                         kCentersRows = kFeatures.centers_keys && !kKvStationary;
+  static constexpr bool kTransposes = kConfig.transposed_stages > 0;
+  static_assert(!kTransposes || (kComputesDqk && !kAccumulatesDq));
   // Packing P early then keeps ptxas from serialising the wgmmas. Elsewhere it only lengthens the softmax.
   static constexpr bool kLacksRegisters =
       kAccumulatesDq ? !kConfig.addends && greatest(kConfig.head_dim, kConfig.value_dim) > 64
@@ -33,6 +35,8 @@ class BackwardSm90 {
   using Frag = typename Pipelines::Frag;
   using Dq = typename Pipelines::Dq;
   using Scores = typename Frag::Scores;
+  using Operand =
+      Conditional<kType == DType::kFloat32, Tf32FragmentA<kBlockRows>, FragmentA<kType, kBlockRows>>;
   using Center = KeyCenter<kType, kConfig.head_dim>;
 
   // What a consumer's warp keeps from tile to tile.
@@ -53,6 +57,8 @@ class BackwardSm90 {
     Mainloop mainloop;
     MainloopState state;
     RowLseDelta lse_delta;
+    RegisterOperand<kType, Pipelines::StationaryQkTile::kColumns> qk;
+    RegisterOperand<kType, Pipelines::StationaryVdoTile::kColumns> vdo;
     Accumulator<Pipelines::StationaryQkTile::kColumns> acc_dQK;
     Accumulator<Pipelines::StationaryVdoTile::kColumns> acc_dV;
     DsRowSums<kType, Frag> dS_row_sums;
@@ -65,7 +71,7 @@ class BackwardSm90 {
 
   static FMHA_DEVICE void run(const Params& params) {
     if (params.job.is_idle<kFeatures>()) return;
-    char* shared = kAccumulatesDq ? ptx::unclustered_shared() : ptx::dynamic_shared();
+    char* shared = kAccumulatesDq || kTransposes ? ptx::unclustered_shared() : ptx::dynamic_shared();
     BackwardSm90 self(params, *reinterpret_cast<typename Pipelines::Storage*>(shared));
     self.pipelines_.run([&](int warp) { self.consume(warp); });
   }
@@ -121,22 +127,62 @@ class BackwardSm90 {
     if constexpr (kIsShiftPass) tile.dS_row_sums.store(job_, work, tile.first_row);
   }
 
+  FMHA_DEVICE void wait_for_stationary(const Consumer& self, Tile& tile) {
+    const auto take = [&](auto& pipeline, auto& registers) {
+      pipeline.current().read(registers, self.warp * fragment::kWarpRows);
+      ptx::fence_async_proxy_as_warp(), pipeline.release();
+    };
+    pipelines_.stationary_qk.wait();
+    if constexpr (kNeedsDs) pipelines_.stationary_vdo.wait();
+    if constexpr (kConfig.qk_in_registers) take(pipelines_.stationary_qk, tile.qk);
+    if constexpr (kConfig.vdo_in_registers) take(pipelines_.stationary_vdo, tile.vdo);
+  }
+
   // Starts S or, for kDelta, dP.
   template <lse_delta::Kind kKind>
-  FMHA_DEVICE void start_scores(const Consumer& self, Scores& acc) const {
+  FMHA_DEVICE void start_scores(const Consumer& self, const Tile& tile, Scores& acc) const {
     const auto start = [&](const auto& stationary, const auto& streamed) {
-      constexpr int kRows = fragment::kWarpgroupRows;
-      start_mma(acc, stationary.view().template rows<kRows>(self.index * kRows), streamed.view().transposed(),
-                false, [&] {
-                  if constexpr (kConfig.addends)
-                    shared_.selectors.add(acc, shared_.lse_delta[pipelines_.streamed_qk.stage()], kKind);
-                });
+      start_mma(acc, stationary, streamed.current().view().transposed(), false, [&] {
+        if constexpr (kConfig.addends)
+          shared_.selectors.add(acc, shared_.lse_delta[pipelines_.streamed_qk.stage()], kKind);
+      });
     };
-    if constexpr (kKind == lse_delta::kLse) {
-      start(pipelines_.stationary_qk.current(), pipelines_.streamed_qk.current());
+    const auto own_rows = [&](const auto& stationary) {
+      constexpr int kRows = fragment::kWarpgroupRows;
+      const auto rows = stationary.current().view().template rows<kRows>(self.index * kRows);
+      return kTransposes ? rows.opaque() : rows;
+    };
+    if constexpr (kKind == lse_delta::kLse && kConfig.qk_in_registers) {
+      start(tile.qk, pipelines_.streamed_qk);
+    } else if constexpr (kKind == lse_delta::kLse) {
+      start(own_rows(pipelines_.stationary_qk), pipelines_.streamed_qk);
+    } else if constexpr (kConfig.vdo_in_registers) {
+      start(tile.vdo, pipelines_.streamed_vdo);
     } else {
-      start(pipelines_.stationary_vdo.current(), pipelines_.streamed_vdo.current());
+      start(own_rows(pipelines_.stationary_vdo), pipelines_.streamed_vdo);
     }
+  }
+
+  // Where the gradients' GEMMs get the streamed tiles.
+  FMHA_DEVICE auto& gradient_qk() {
+    if constexpr (kTransposes)
+      return pipelines_.transposed_qk;
+    else
+      return pipelines_.streamed_qk;
+  }
+  FMHA_DEVICE auto& gradient_vdo() {
+    if constexpr (kTransposes)
+      return pipelines_.transposed_vdo;
+    else
+      return pipelines_.streamed_vdo;
+  }
+
+  // After the softmax, which is the last to need the streamed stage, for its LSE and delta.
+  FMHA_DEVICE void change_to_transposed() {
+    if constexpr (kKvStationary) ptx::fence_async_proxy_as_warp();
+    pipelines_.streamed_qk.release();
+    pipelines_.transposed_qk.wait();
+    if constexpr (kComputesDv) pipelines_.transposed_vdo.wait();
   }
 
   // What is left to subtract after `start_scores`.
@@ -178,10 +224,10 @@ class BackwardSm90 {
     KeyBiases<Frag> key_biases(fragment_of(tile), {});  // They depend on the head, but not on the block.
     Scores acc_S, acc_dP;
     typename Dq::AccDq acc_dQ;
-    pipelines_.stationary_qk.wait(), pipelines_.stationary_vdo.wait();
+    wait_for_stationary(self, tile);
     pipelines_.streamed_qk.wait(), pipelines_.streamed_vdo.wait();
     self.ping_pong.wait();
-    start_scores<lse_delta::kLse>(self, acc_S), start_scores<lse_delta::kDelta>(self, acc_dP);
+    start_scores<lse_delta::kLse>(self, tile, acc_S), start_scores<lse_delta::kDelta>(self, tile, acc_dP);
     self.ping_pong.signal_next();
     if constexpr (kCentersTile)
       shared_.centering.write(shared_.centered_keys(), pipelines_.stationary_qk.current(), self.warp);
@@ -193,7 +239,7 @@ class BackwardSm90 {
       const bool last = tile.state.steps_left == 1;
       if (last) pipelines_.stationary_vdo.release();
       if (last && kCentersTile) pipelines_.stationary_qk.release();
-      FragmentA<kType, kBlockRows> P, dS;
+      Operand P, dS;
       SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(tile), tile.block(), tile.scale,
                                                 key_biases);
       if (kConfig.addends && self.large_scores) subtract_delta(tile, acc_dP);
@@ -218,11 +264,11 @@ class BackwardSm90 {
       if (last) break;
       wait_for_mma<1>(tile.acc_dQK);
       pipelines_.streamed_qk.release(), pipelines_.streamed_qk.wait();
-      start_scores<lse_delta::kLse>(self, acc_S);
+      start_scores<lse_delta::kLse>(self, tile, acc_S);
       pipelines_.streamed_vdo.wait_for_next();
       wait_for_mma<1>(tile.acc_dV);
       pipelines_.streamed_vdo.release();
-      start_scores<lse_delta::kDelta>(self, acc_dP);
+      start_scores<lse_delta::kDelta>(self, tile, acc_dP);
       self.ping_pong.signal_next();
       tile.mainloop.advance(tile.state);
       if (job_.group > 1) key_biases = {fragment_of(tile), {}};
@@ -251,25 +297,26 @@ class BackwardSm90 {
 
   // With fewer GEMMs there is one turn for S and dP and, except in the shift pass, one for the gradients.
   FMHA_DEVICE void two_turn_steps(Consumer& self, Tile& tile) {
-    pipelines_.stationary_qk.wait();
-    if constexpr (kNeedsDs) pipelines_.stationary_vdo.wait();
+    wait_for_stationary(self, tile);
 #pragma unroll 1
     for (; tile.state.steps_left > 0; tile.mainloop.advance(tile.state)) {
       const bool last = tile.state.steps_left == 1;
       SoftmaxGradient<kType, Frag> softmax_grad(job_, fragment_of(tile), tile.block(), tile.scale);
       Scores acc_S, acc_dP;
-      FragmentA<kType, kBlockRows> P, dS;
-      const auto streamed_qk = pipelines_.streamed_qk.wait().view();
-      const auto streamed_vdo = pipelines_.streamed_vdo.current().view();
+      Operand P, dS;
+      pipelines_.streamed_qk.wait();
+      const auto streamed_qk = gradient_qk().current().view();
+      const auto streamed_vdo = gradient_vdo().current().view();
       const auto lse = read(tile, lse_delta::kLse);  // Later, it would queue behind the GEMMs' reads.
       self.ping_pong.wait();
-      start_scores<lse_delta::kLse>(self, acc_S);
-      if constexpr (kNeedsDs) pipelines_.streamed_vdo.wait(), start_scores<lse_delta::kDelta>(self, acc_dP);
+      start_scores<lse_delta::kLse>(self, tile, acc_S);
+      if constexpr (kNeedsDs)
+        pipelines_.streamed_vdo.wait(), start_scores<lse_delta::kDelta>(self, tile, acc_dP);
       self.ping_pong.signal_next();
 
       const auto bias = pipelines_.bias.take(self.warp);
       wait_for_mma<kNeedsDs>(acc_S);
-      if (last) pipelines_.stationary_qk.release();
+      if (last && !kConfig.qk_in_registers) pipelines_.stationary_qk.release();
       Scores raw_S;
       if constexpr (kFeatures.scale_gradient) raw_S = acc_S;
       softmax_grad.recompute_P(acc_S, lse, tile.mask, self.large_scores, bias);
@@ -277,8 +324,8 @@ class BackwardSm90 {
       if constexpr (kNeedsDs) {
         wait_for_mma<0>(acc_dP);
         const auto delta = read(tile, lse_delta::kDelta);
-        if (last) pipelines_.stationary_vdo.release();
-        if constexpr (!kComputesDv) pipelines_.streamed_vdo.release();
+        if (last && !kConfig.vdo_in_registers) pipelines_.stationary_vdo.release();
+        if constexpr (!kComputesDv || kTransposes) pipelines_.streamed_vdo.release();
         if constexpr (kIsShiftPass) {
           pipelines_.streamed_qk.release();
           tile.dS_row_sums.add(softmax_grad, acc_dP, acc_S, raw_S, delta);
@@ -296,14 +343,17 @@ class BackwardSm90 {
       }
       if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
       if constexpr (kLacksRegisters) compute_now(P), compute_now(dS);
-      if constexpr (kKvStationary && kComputesDqk) ptx::fence_async_proxy_as_warp();
+      if constexpr (kTransposes)
+        change_to_transposed();
+      else if constexpr (kKvStationary && kComputesDqk)
+        ptx::fence_async_proxy_as_warp();
 
       self.ping_pong.wait();
       if constexpr (kComputesDv) start_mma(tile.acc_dV, P, streamed_vdo, true);
       if constexpr (kComputesDqk) start_mma(tile.acc_dQK, dS, streamed_qk, true);
       self.ping_pong.signal_next();
-      if constexpr (kComputesDv) wait_for_mma<kComputesDqk>(tile.acc_dV), pipelines_.streamed_vdo.release();
-      if constexpr (kComputesDqk) wait_for_mma<0>(tile.acc_dQK), pipelines_.streamed_qk.release();
+      if constexpr (kComputesDv) wait_for_mma<kComputesDqk>(tile.acc_dV), gradient_vdo().release();
+      if constexpr (kComputesDqk) wait_for_mma<0>(tile.acc_dQK), gradient_qk().release();
     }
   }
 

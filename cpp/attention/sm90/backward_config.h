@@ -23,9 +23,13 @@ struct Sm90BackwardConfig {
   bool rotates;       // Tiles start at different blocks, so that they do not all wait for one store.
   bool addends;       // The GEMMs subtract the LSE and delta; see addends.h.
   bool counts_tiles;  // So that the postprocess kernel can start on the heads that are complete.
+  // Whether the consumers keep a stationary tile in registers, which saves reading it in each step.
+  bool qk_in_registers, vdo_in_registers;
+  int transposed_stages;  // In TF32, of the streamed tiles' K-major copies, which the gradients' GEMMs take.
   Features features;
   FMHA_FIELDS(Sm90BackwardConfig, dtype, head_dim, value_dim, pass, block_rows, stationary_qk_stages,
-              streamed_vdo_stages, stores_first, rotates, addends, counts_tiles, features);
+              streamed_vdo_stages, stores_first, rotates, addends, counts_tiles, qk_in_registers,
+              vdo_in_registers, transposed_stages, features);
 
   FMHA_CONSTEXPR bool centers_tile() const { return features.centers_keys && pass.accumulates_dq(); }
 
@@ -40,14 +44,21 @@ struct Sm90BackwardConfig {
   }
 
   FMHA_CONSTEXPR int shared_bytes() const {
+    const auto tile_bytes = [&](int rows, int columns) {
+      return swizzle::tile_bytes(rows, columns, bytes_of(dtype));
+    };
+    const auto transposed_bytes = [&](int dim) {
+      return tile_bytes(round_up(dim, swizzle::slab_columns(4)), block_rows);
+    };
     int bytes =
-        stationary_qk_stages * swizzle::tile_bytes(kStationaryRows, head_dim) +
-        kStreamedQkStages * swizzle::tile_bytes(block_rows, head_dim) +
-        streamed_vdo_stages * swizzle::tile_bytes(block_rows, value_dim) +
+        stationary_qk_stages * tile_bytes(kStationaryRows, head_dim) +
+        kStreamedQkStages * tile_bytes(block_rows, head_dim) +
+        streamed_vdo_stages * tile_bytes(block_rows, value_dim) +
+        transposed_stages * (transposed_bytes(head_dim) + pass.value_gradient * transposed_bytes(value_dim)) +
         kStreamedQkStages * block_rows * (addends ? sizeof(lse_delta::Addends) : lse_delta::kBytesPerQuery) +
         kControlBytes;
     if (addends) bytes += 3 * 8 * sizeof(lse_delta::Addends);
-    if (pass.needs_score_gradient()) bytes += swizzle::tile_bytes(kStationaryRows, value_dim);
+    if (pass.needs_score_gradient()) bytes += tile_bytes(kStationaryRows, value_dim);
     bytes += features.bias.stages * (pass.kv_stationary() ? swizzle::tile_bytes(block_rows, kStationaryRows)
                                                           : swizzle::tile_bytes(kStationaryRows, block_rows));
     if (centers_tile()) bytes += swizzle::tile_bytes(kStationaryRows, head_dim) + head_dim * 2;

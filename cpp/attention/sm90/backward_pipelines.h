@@ -1,5 +1,5 @@
 // The backward kernel's shared memory and pipelines, and the warps that move its data: the producer, which
-// loads, and the helpers, which write dQ.
+// loads, and the helpers, which write dQ or, in TF32, transpose the streamed tiles.
 #pragma once
 
 #include "attention/sm90/addends.h"
@@ -7,6 +7,7 @@
 #include "attention/sm90/bias.h"
 #include "attention/sm90/centered_keys.h"
 #include "attention/sm90/dq_writer.h"
+#include "tile/tf32_operands.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
 
@@ -21,12 +22,20 @@ class BackwardPipelines {
                        kBlockRows = kConfig.block_rows;
   static constexpr bool kKvStationary = kPass.kv_stationary(), kAccumulatesDq = kPass.accumulates_dq();
   static constexpr bool kNeedsDs = kPass.needs_score_gradient(), kCentersTile = kConfig.centers_tile();
+  static constexpr bool kTransposesQk = kConfig.transposed_stages > 0,
+                        kTransposesVdo = kTransposesQk && kPass.value_gradient;
+  static constexpr int kTransposedStages = greatest(kConfig.transposed_stages, 1),
+                       kHelpers = kWarpgroupWarps - 1;
+  // A transposing warp has 16 words in flight.
+  static constexpr int kProducerRegisters = kTransposesQk ? 40 : sm90::producer_registers(kConsumers);
 
  public:
   using StationaryQkTile = SharedTile<kType, kStationaryRows, kConfig.head_dim>;
   using StationaryVdoTile = SharedTile<kType, kStationaryRows, kConfig.value_dim>;
   using StreamedQkTile = SharedTile<kType, kBlockRows, kConfig.head_dim>;
   using StreamedVdoTile = SharedTile<kType, kBlockRows, kConfig.value_dim>;
+  using TransposedQkTile = TransposedTile<kBlockRows, kConfig.head_dim>;
+  using TransposedVdoTile = TransposedTile<kBlockRows, kConfig.value_dim>;
   using Frag = ScoreFragment<kFeatures, kBlockRows, kKvStationary>;
   using Biases = BiasPipeline<Frag, kStationaryRows>;
   using Centered = CenteredKeys<kType, kStationaryRows, kConfig.head_dim>;
@@ -35,10 +44,15 @@ class BackwardPipelines {
   struct Storage {
     StreamedQkTile streamed_qk[kConfig.kStreamedQkStages];
     StreamedVdoTile streamed_vdo[kConfig.streamed_vdo_stages];
-    // The bias, the stationary V or dO, the centered keys and dQ's buffers, in the kernels that have them. As
-    // members they would each take a swizzle period even when absent. An array cannot be empty, hence the 16.
+    // The bias, the stationary V or dO, the centered keys, the transposed tiles and dQ's buffers, in the
+    // kernels that have them. As members they would each take a swizzle period even when absent. An array
+    // cannot be empty, hence the 16.
     static constexpr int kCenteredAt = Biases::kBytes + kNeedsDs * sizeof(StationaryVdoTile),
-                         kDqAccumAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile);
+                         kTransposedQkAt = kCenteredAt + kCentersTile * sizeof(StationaryQkTile),
+                         kTransposedVdoAt =
+                             kTransposedQkAt + kTransposesQk * kTransposedStages * sizeof(TransposedQkTile),
+                         kDqAccumAt = kTransposedVdoAt +
+                                      kTransposesVdo * kTransposedStages * sizeof(TransposedVdoTile);
     char optional[kDqAccumAt + kAccumulatesDq * sizeof(typename Dq::Storage) + 16];
     Conditional<kConfig.addends, AddendSelectors, char> selectors;
     Conditional<kConfig.addends, ColumnAddends<kBlockRows>, ColumnLseDelta<kBlockRows>>
@@ -52,6 +66,7 @@ class BackwardPipelines {
     typename Biases::Barriers bias_barriers;
     TileScheduler::Storage scheduler;
     Conditional<kCentersTile, Centered, char> centering;
+    PipelineBarriers<kTransposedStages> transposed_qk_barriers, transposed_vdo_barriers;
     // Last, since compute-sanitizer ignores the zero strides of the addends' operands, and checks 4 KiB from
     // each.
     StationaryQkTile stationary_qk[kConfig.stationary_qk_stages];
@@ -60,6 +75,12 @@ class BackwardPipelines {
       return reinterpret_cast<StationaryVdoTile(&)[1]>(optional[Biases::kBytes]);
     }
     FMHA_DEVICE auto& centered_keys() { return reinterpret_cast<StationaryQkTile&>(optional[kCenteredAt]); }
+    FMHA_DEVICE auto& transposed_qk() {
+      return reinterpret_cast<TransposedQkTile(&)[kTransposedStages]>(optional[kTransposedQkAt]);
+    }
+    FMHA_DEVICE auto& transposed_vdo() {
+      return reinterpret_cast<TransposedVdoTile(&)[kTransposedStages]>(optional[kTransposedVdoAt]);
+    }
     FMHA_DEVICE auto& dq_accum() { return reinterpret_cast<typename Dq::Storage&>(optional[kDqAccumAt]); }
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes());
@@ -70,6 +91,8 @@ class BackwardPipelines {
         stationary_vdo(shared.stationary_vdo(), shared.stationary_vdo_barriers),
         streamed_qk(shared.streamed_qk, shared.streamed_qk_barriers),
         streamed_vdo(shared.streamed_vdo, shared.streamed_vdo_barriers),
+        transposed_qk(shared.transposed_qk(), shared.transposed_qk_barriers),
+        transposed_vdo(shared.transposed_vdo(), shared.transposed_vdo_barriers),
         bias(shared.optional, shared.bias_barriers),
         params_(params),
         job_(params.job),
@@ -78,8 +101,9 @@ class BackwardPipelines {
   // Gives each warp of the thread block its role.
   template <class Consume>
   FMHA_DEVICE void run(Consume consume) {
-    run_warp_specialized<kConsumers>([&] { init(); }, [&] { produce(); }, consume,
-                                     [&](int helper) { write_dq(helper); });
+    run_warp_specialized<kConsumers, kProducerRegisters>(
+        [&] { init(); }, [&] { produce(); }, consume,
+        [&](int helper) { write_dq(helper), transpose(helper); });
   }
 
   FMHA_DEVICE auto blocks_of(WorkTile work) const {
@@ -97,6 +121,8 @@ class BackwardPipelines {
   Pipeline<StationaryVdoTile, 1> stationary_vdo;
   Pipeline<StreamedQkTile, kConfig.kStreamedQkStages> streamed_qk;
   Pipeline<StreamedVdoTile, kConfig.streamed_vdo_stages> streamed_vdo;
+  Pipeline<TransposedQkTile, kTransposedStages> transposed_qk;
+  Pipeline<TransposedVdoTile, kTransposedStages> transposed_vdo;
   Biases bias;
 
  private:
@@ -104,12 +130,14 @@ class BackwardPipelines {
     constexpr int kWarps = kConsumers * kWarpgroupWarps;
     shared_.stationary_qk_barriers.init(kWarps);
     shared_.stationary_vdo_barriers.init(kWarps);
-    shared_.streamed_qk_barriers.init(kWarps);
-    shared_.streamed_vdo_barriers.init(kWarps);
+    shared_.streamed_qk_barriers.init(kWarps + kTransposesQk * kHelpers);
+    shared_.streamed_vdo_barriers.init(kWarps + kTransposesVdo * kHelpers);
+    if constexpr (kTransposesQk) shared_.transposed_qk_barriers.init(kWarps, kHelpers);
+    if constexpr (kTransposesVdo) shared_.transposed_vdo_barriers.init(kWarps, kHelpers);
     if constexpr (kAccumulatesDq) shared_.dq_accum_barriers.init(), shared_.releaser.init();
     if constexpr (kConfig.addends) shared_.selectors.init(job_.scratch.header->has_large_scores);
     shared_.bias_barriers.init(kWarps);
-    shared_.scheduler.barriers.init(kWarps + kAccumulatesDq * kConsumers);
+    shared_.scheduler.barriers.init(kWarps + kAccumulatesDq * kConsumers + kTransposesQk * kHelpers);
   }
 
   FMHA_DEVICE void produce() {
@@ -195,6 +223,19 @@ class BackwardPipelines {
         writer.finish_tile(job_.scratch, work.batch, job_.first_streamed_head(kPass, work));
       }
       writer.finish();
+    }
+  }
+
+  FMHA_DEVICE void transpose(int helper) {
+    if constexpr (kTransposesQk) {
+      for (WorkTile work = scheduler.receive(); work.exists(); work = scheduler.receive()) {
+#pragma unroll 1
+        for (int steps = job_.mainloop_start(kPass, work, blocks_of(work).positions).steps_left; steps > 0;
+             --steps) {
+          transpose_next<kHelpers>(streamed_qk, transposed_qk, helper);
+          if constexpr (kTransposesVdo) transpose_next<kHelpers>(streamed_vdo, transposed_vdo, helper);
+        }
+      }
     }
   }
 

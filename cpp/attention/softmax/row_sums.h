@@ -39,7 +39,8 @@ class DsRowSums {
   }
 
   // For a pass that computes dQ with centered keys.
-  FMHA_DEVICE void add_rounded(const FragmentA<kType, Frag::kColumns>& dS) {
+  template <class Operand>
+  FMHA_DEVICE void add_rounded(const Operand& dS) {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) sums_[fragment::half_of(i)] += dS.get(i);
   }

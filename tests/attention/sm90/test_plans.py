@@ -1,4 +1,4 @@
-"""How the planner shares out the sm90 pass with five GEMMs. This needs no GPU."""
+"""How the planner shares out the sm90 pass with five GEMMs, and what it gives float32. This needs no GPU."""
 
 import pytest
 
@@ -38,3 +38,43 @@ def test_short_uneven_tiles_leave_multiprocessors_to_the_postprocess_kernel():
 def test_long_equal_tiles_take_no_more_waves_than_they_need(batches):
     tiles, blocks = batches * 16 * 40, main_pass(5120, 5120, batches=batches).blocks
     assert -(-tiles // blocks) == -(-tiles // plans.H100.multiprocessors)
+
+
+def float32_passes(head_dim=64, **changes):
+    kernels = plans.backward_kernels(plans.problem("float32", head_dim, **changes))
+    return [kernel.name.removeprefix("attention_backward_") for kernel in kernels[1:]]
+
+
+@pytest.mark.parametrize("head_dim", [8, 64, 128])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"reproducible": True}, {"extras": plans.extras(bias=(1, 16, 4096, 4096), bias_gradient=True)}],
+    ids=["plain", "reproducible", "shared-bias"],
+)
+def test_tf32_has_a_pass_for_dq_and_one_for_dk_and_dv(head_dim, changes):
+    assert float32_passes(head_dim, **changes) == ["sm90_shift", "sm90_dq", "sm90_dk_dv"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"full_precision": True}, 'precision="highest" forbids'),
+        ({"head_dim": 136}, "up to 128 in float32, not 136"),
+        ({"value_dim": 20}, "multiples of 8 up to 128 in float32, not 20"),
+    ],
+)
+def test_other_float32_backward_passes_stay_with_the_warp_family(changes, reason):
+    assert all(name.startswith("warp") for name in float32_passes(**changes))
+    with pytest.raises(ValueError, match=reason):
+        float32_passes(**changes, forced="sm90")
+
+
+def test_float32_tangent_stays_with_the_warp_family():
+    (kernel,) = plans.tangent_kernels(plans.problem("float32", 64))
+    assert kernel.name == "attention_tangent_warp"
+
+
+def test_delta_rounds_the_cotangent_just_where_the_passes_do():
+    for fields, rounds in (({}, True), ({"forced": "warp"}, True), ({"full_precision": True}, False)):
+        prepare = plans.backward_kernels(plans.problem("float32", 64, **fields))[0]
+        assert (".tf32 = true" in prepare.source) == rounds

@@ -41,6 +41,9 @@ struct Lengths {
   }
 };
 
+// Each of the three calls chooses its family by itself.
+enum class Direction { kForward, kBackward, kTangent };
+
 // No size is zero: an empty problem needs no kernel.
 struct AttentionProblem {
   DType dtype;
@@ -61,6 +64,7 @@ struct AttentionProblem {
   int dkv_splits = 1;  // Above 1, dK and dV are that many float32 partial sums, which the caller adds.
   bool shares_bias_gradients = false;  // Some are wanted, and each of those is a sum over examples.
   SharedBias shared_bias = {};
+  Direction direction = Direction::kForward;
 
   auto operator<=>(const AttentionProblem&) const = default;
 

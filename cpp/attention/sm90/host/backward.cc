@@ -89,6 +89,32 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
   return std::nullopt;
 }
 
+std::optional<Sm90BackwardConfig> choose_tf32_backward(const AttentionProblem& problem, Pass pass,
+                                                       const Target& target) {
+  Sm90BackwardConfig config{.dtype = problem.dtype,
+                            .head_dim = int(problem.head_dim),
+                            .value_dim = int(problem.value_dim),
+                            .pass = pass,
+                            .stationary_qk_stages = 1,
+                            .streamed_vdo_stages = 2,
+                            .features = problem.backward_features(pass)};
+  const int transposes = pass.gives_qk_gradient();
+  const Features& features = config.features;
+  const int qk = round_up(problem.head_dim, 16) / 2, vdo = round_up(problem.value_dim, 16) / 2;
+  const int quarters = 4 + 2 * (features.alters_scores() || features.dropout) + 2 * features.scale_gradient;
+  for (int rows = 64; rows >= 16; rows -= 16) {
+    for (const int stages : {2, 1}) {
+      int free = 196 - transposes * qk - pass.value_gradient * vdo - rows * quarters / 4;
+      if (free < 0) continue;
+      config.block_rows = rows, config.transposed_stages = transposes * stages;
+      config.qk_in_registers = qk <= free, free -= config.qk_in_registers * qk;
+      config.vdo_in_registers = vdo <= free;
+      if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
+    }
+  }
+  return std::nullopt;
+}
+
 TiledKernel scores_kernel(const AttentionProblem& problem, Pass pass) {
   Sm90ScoresConfig config{problem.dtype, int(problem.head_dim), int(problem.value_dim), pass,
                           problem.backward_features(pass)};
@@ -138,7 +164,9 @@ TensorMap scores_map(const BackwardLaunch& given) {
 std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const Choice& choice, Pass pass) {
   if (pass.loads_scores) return gradients_kernel(problem, pass);
   if (pass.sums_bias || problem.is_wide()) return scores_kernel(problem, pass);
-  const std::optional<Sm90BackwardConfig> config = choose_backward(problem, pass, choice.target);
+  const std::optional<Sm90BackwardConfig> config =
+      (problem.dtype == DType::kFloat32 ? choose_tf32_backward : choose_backward)(problem, pass,
+                                                                                  choice.target);
   if (!config) return std::nullopt;
   return TiledKernel{
       .kernel = {"attention_backward_sm90", "attention/sm90/backward.h", "BackwardSm90", source_of(*config)},

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kWidestHead = 576;  // A tile of Q then takes most of the shared memory.
 constexpr int kWidestLatentValue = 512;
+constexpr int kWidestTf32Head = 128;  // The backward pass's two stationary tiles then take most of it.
 
 // A short call that may have a backward pass stays with the family that has the short one.
 bool is_bound_by_memory(const AttentionProblem& problem) {
@@ -17,11 +18,17 @@ bool is_bound_by_memory(const AttentionProblem& problem) {
 
 Verdict sm90_verdict(const AttentionProblem& problem) {
   const auto refuse = [](const std::string& why) { return Verdict{&kSm90, false, why}; };
-  if (problem.dtype == DType::kFloat32)
-    return refuse("the sm90 kernels take float16 and bfloat16, not float32");
-  const std::string dims = "multiples of 8 up to " + std::to_string(kWidestHead);
+  const bool tf32 = problem.dtype == DType::kFloat32;
+  if (tf32 && problem.direction == Direction::kForward)
+    return refuse("the sm90 forward kernel takes no float32");
+  if (tf32 && problem.direction == Direction::kTangent)
+    return refuse("the sm90 tangent kernel takes no float32");
+  if (tf32 && problem.full_precision)
+    return refuse("the sm90 kernels round float32 to TF32, which precision=\"highest\" forbids");
+  const int widest = tf32 ? kWidestTf32Head : kWidestHead;
+  const std::string dims = "multiples of 8 up to " + std::to_string(widest) + (tf32 ? " in float32" : "");
   for (const i64 dim : {problem.head_dim, problem.value_dim}) {
-    if (dim % 8 != 0 || dim > kWidestHead)
+    if (dim % 8 != 0 || dim > widest)
       return refuse("the sm90 kernels take head dims that are " + dims + ", not " + std::to_string(dim));
   }
   if (problem.kv.latent && (problem.value_dim > kWidestLatentValue || problem.features.dropout)) {
@@ -33,7 +40,9 @@ Verdict sm90_verdict(const AttentionProblem& problem) {
                                          : "up to " + std::to_string(kMostShortQueries) + " queries") +
                   std::string(" would leave most of an sm90 tile empty"));
   }
-  return {&kSm90, true, "the values are 16-bit, and the head dims are " + dims};
+  return {&kSm90, true,
+          std::string(tf32 ? "the precision allows TF32" : "the values are 16-bit") +
+              ", and the head dims are " + dims};
 }
 
 }  // namespace

@@ -9,7 +9,8 @@ using Ways = std::vector<std::vector<Pass>>;
 
 // Atomic additions for each score cost more than computing the scores again, but the pass makes some too.
 bool has_bias_pass(const AttentionProblem& problem, const AttentionFamily& family) {
-  return family.streams_both_sides && problem.shared_bias.examples >= 4 && !problem.features.mods.score;
+  return family.streams_both_sides && bytes_of(problem.dtype) == 2 && problem.shared_bias.examples >= 4 &&
+         !problem.features.mods.score;
 }
 
 // The ways to share the three gradients out among passes, by their number of GEMMs: five, six, seven, eight.
@@ -118,13 +119,14 @@ int blocks_beside_finish(const AttentionProblem& problem, const ScheduledKernel&
 KernelPlan plan_prepare(const AttentionProblem& problem, const Choice& choice, int padded_queries,
                         int dq_accum_dims, bool addends) {
   const Sharing sharing = problem.features.sharing;
-  const PrepareConfig config{.dtype = problem.dtype,
-                             .tf32 = choice.atom == Atom::kTf32,
-                             .value_dim = int(problem.value_dim),
-                             .dq_accum_dims = dq_accum_dims,
-                             .sharing = sharing.operands ? sharing : Sharing{},
-                             .dropout = problem.features.dropout,
-                             .addends = addends};
+  const PrepareConfig config{
+      .dtype = problem.dtype,
+      .tf32 = problem.dtype == DType::kFloat32 && (choice.family != &kWarp || choice.atom == Atom::kTf32),
+      .value_dim = int(problem.value_dim),
+      .dq_accum_dims = dq_accum_dims,
+      .sharing = sharing.operands ? sharing : Sharing{},
+      .dropout = problem.features.dropout,
+      .addends = addends};
   const i64 blocks = problem.batches * problem.query_heads * (padded_queries / PrepareConfig::kQueries);
   return instantiate({"attention_backward_prepare", "attention/auxiliary/backward_prepare.h",
                       "BackwardPrepare", source_of(config)},
