@@ -19,8 +19,7 @@ bool is_bound_by_memory(const AttentionProblem& problem) {
 Verdict sm90_verdict(const AttentionProblem& problem) {
   const auto refuse = [](const std::string& why) { return Verdict{&kSm90, false, why}; };
   const bool tf32 = problem.dtype == DType::kFloat32;
-  if (tf32 && problem.direction == Direction::kForward)
-    return refuse("the sm90 forward kernel takes no float32");
+  if (tf32 && problem.kv.page_size) return refuse("the sm90 kernels take no pages of float32");
   if (tf32 && problem.direction == Direction::kTangent)
     return refuse("the sm90 tangent kernel takes no float32");
   if (tf32 && problem.full_precision)
