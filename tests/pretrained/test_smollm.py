@@ -19,6 +19,7 @@ from examples.llama.scoring import cut_into_windows, perplexity
 from examples.text import read_prose
 from tests.examples.serving import paged_logits
 from tests.pretrained import make_gguf
+from tests.support.attention import int8
 from tests.support.paths import ROOT
 
 # It downloads 270 MB. `make test` holds a tiny model to transformers instead, in test_llama.py.
@@ -70,6 +71,23 @@ def test_8_bits_keep_the_perplexity_within_1_percent(checkpoint, format):
     windows = cut_into_windows(checkpoint.tokenizer().encode(read_prose(None)), 1024)[:4]
     plain, quantized = (perplexity(checkpoint.load(dtype, q), windows) for q in (None, Quantization(format)))
     assert quantized == pytest.approx(plain, rel=0.01)
+
+
+def test_8_bit_attention_keeps_the_perplexity_within_3_percent(checkpoint, monkeypatch):
+    """Without a Hopper, plain JAX rounds the queries and keys as the kernels do."""
+
+    def attend(query, key, value, start):
+        if jax.default_backend() == "gpu":
+            return int8.on_hopper(query, key, value, is_causal=True)
+        return int8.float32_attention(query, key, value, is_causal=True, in_int8=True)
+
+    model = checkpoint.load("bfloat16" if jax.default_backend() == "gpu" else "float32")
+    windows = cut_into_windows(checkpoint.tokenizer().encode(read_prose(None)), 1024)[:4]
+    plain = perplexity(model, windows)
+    monkeypatch.setattr("examples.llama.model.causal_attention", attend)
+    rounded = perplexity(model, windows)
+    print(f"{plain:.3f} as usual, {rounded:.3f} in 8 bits ({rounded / plain - 1:+.2%})")
+    assert rounded == pytest.approx(plain, rel=0.03) and rounded != plain
 
 
 def test_served_answers_are_those_of_each_prompt_alone(folder, checkpoint, capsys):

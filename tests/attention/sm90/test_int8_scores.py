@@ -17,9 +17,6 @@ from tests.support.attention.case import Case
 from tests.support.backends import UnderJax
 from tests.support.paths import ROOT
 
-# Naming the family also takes the sizes that gain nothing.
-in_int8 = functools.partial(jax_fmha.attention, precision="8bit", implementation="cuda:sm90")
-
 
 def explained(queries=8192, keys=8192, dim=128, dtype="bfloat16", batches=(2, 2), device="sm_90", **options):
     query = jax.ShapeDtypeStruct((batches[0], queries, 8, dim), dtype)
@@ -146,7 +143,9 @@ def test_the_rounding_kernels_on_the_standin(standin):
 
 def on(implementation):
     return (
-        functools.partial(int8.float32_attention, in_int8=True) if implementation == "emulated" else in_int8
+        functools.partial(int8.float32_attention, in_int8=True)
+        if implementation == "emulated"
+        else int8.on_hopper
     )
 
 
@@ -180,7 +179,7 @@ def test_outliers_and_common_parts(kind, implementation):
 @pytest.mark.parametrize("kind", KINDS)
 def test_128k_keys(kind, dim):
     operands = hard_operands(kind, 200, 2**17, dim)
-    found = in_int8(*operands)
+    found = int8.on_hopper(*operands)
     errors = int8.errors(found, int8.float32_attention(*operands))
     print(f"off by up to {errors.max():.2%}")
     assert errors.max() < int8.BOUND, errors
@@ -192,9 +191,9 @@ def test_a_hidden_nan_reaches_no_other_key():
     query, key, value = hard_operands("plain", 300, 300, 128)
     key[:, ::75] = np.nan  # The sample has these.
     options = {"mask": np.arange(300) % 75 > 0}
-    found = in_int8(query, key, value, **options)
+    found = int8.on_hopper(query, key, value, **options)
     assert int8.errors(found, jax_fmha.attention(query, key, value, **options)).max() < int8.BOUND
-    assert np.isnan(np.float32(in_int8(query, key, value))).all()
+    assert np.isnan(np.float32(int8.on_hopper(query, key, value))).all()
 
 
 DIMS = [(64, None), (128, None), (128, None), (256, None), (72, 200), (192, 128)]

@@ -1,12 +1,19 @@
 """The rounding of Q and K under precision="8bit", in plain JAX; docs/internals/8-bit-attention.md has it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
+import jax_fmha
+
 SAMPLES, ROTATED = 128, 32
 BOUND = 0.03  # On the error of a head's output, in norm.
+
+# Naming the family also takes the sizes that gain nothing.
+on_hopper = functools.partial(jax_fmha.attention, precision="8bit", implementation="cuda:sm90")
 
 
 def _moments(x):
