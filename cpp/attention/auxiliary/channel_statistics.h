@@ -34,13 +34,13 @@ class FindChannelStatistics {
     ptx::sync_block();
     if (warp > 0) return;
     const Moments queries = moments_of(sums), keys = moments_of(sums + kSideWarps);
-    if (column() >= kColumns) return;
+    if (column() >= kConfig.channels()) return;
+    ChannelStatistics* own = params.statistics + i64(ptx::block_index()) * kConfig.channels();
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       // It gives the channel the same spread on both sides.
       const float balance = sqrtf(sqrtf(keys.variance[i] / queries.variance[i]));
-      params.statistics[i64(ptx::block_index()) * kColumns + column() + i] = {queries.mean[i], keys.mean[i],
-                                                                              balance, 1 / balance};
+      own[kConfig.place_of(column() + i)] = {queries.mean[i], keys.mean[i], balance, 1 / balance};
     }
   }
 

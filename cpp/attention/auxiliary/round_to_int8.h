@@ -1,4 +1,4 @@
-// Centers, balances and rotates the queries and the keys, and rounds each row to int8 with its own scale.
+// Centers, balances and rotates the queries and the keys, and rounds them to int8.
 #pragma once
 
 #include "attention/params/int8_scores.h"
@@ -11,94 +11,124 @@ namespace fmha {
 template <Int8Config kConfig>
 class RoundToInt8 {
   static constexpr int kColumns = kConfig.kLaneColumns, kLanes = kConfig.row_lanes(), kRun = 8;
-  static constexpr int kRowsAtOnce = kConfig.kThreads / kLanes, kInFlight = 4;
-  static_assert(kConfig.kRotatedColumns == 2 * kColumns);
-
-  struct Stored {
-    Vector<u32, kRun / 2> runs[kColumns / kRun];
-  };
+  static constexpr int kRowsAtOnce = kConfig.rows_at_once(), kRows = kConfig.block_rows() / kRowsAtOnce;
+  static_assert(kConfig.kRotatedColumns == 2 * kColumns && kRowsAtOnce % 8 == 0);
+  static constexpr float kLargestCode = 127, kTiny = 0x1p-100f;
+  // Of the integers that are added to kIntegerOrigin, less room for the codes' rounding.
+  static constexpr float kLargestSum = 0x1p22f * 0.99f;
 
  public:
   using Params = Int8Params;
 
   static FMHA_DEVICE void run(const Params& params) {
-    const bool of_keys = ptx::block_index() >= params.query_blocks;
-    const Int8Side& side = of_keys ? params.keys : params.queries;
-    const int index = ptx::block_index() - of_keys * params.query_blocks, head = index % side.heads,
-              chunks = ceil_div(side.extents.rows, kConfig.block_rows()), batch = index / side.heads / chunks;
-    // A key past the length is masked, whatever its codes and terms.
-    const int first = index / side.heads % chunks * kConfig.block_rows(),
-              rows = of_keys ? params.length<kConfig>(batch, true) : side.extents.rows;
-    const i64 key_head = i64(batch) * params.keys.heads + head / (side.heads / params.keys.heads);
-    const RoundToInt8 self(params.statistics + key_head * kConfig.columns(), of_keys);
-
-    const GlobalRows<const u16, kConfig.head_dim> source(side.source, side.extents, batch, 0, head);
-    const GlobalRows<signed char, kConfig.columns()> codes(side.codes, side.code_extents(), batch, 0, head);
-    RowTerms* terms = side.terms_of(batch, head);
-#pragma unroll 1
-    for (int done = first; done < least(first + kConfig.block_rows(), rows);
-         done += kInFlight * kRowsAtOnce) {
-      const auto row = [&](int i) { return done + i * kRowsAtOnce + floor_div(ptx::thread_index(), kLanes); };
-      Stored stored[kInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-#pragma unroll
-        for (int j = 0; j < kColumns; j += kRun) {
-          const auto* run = reinterpret_cast<const Vector<u32, kRun / 2>*>(source.at(row(i)) + column() + j);
-          if (row(i) < rows && column() + j < kConfig.head_dim) stored[i].runs[j / kRun] = load_operand(run);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        Vector<u32, 4> own;
-        const RowTerms found = self.round(stored[i], own);
-        if (row(i) >= rows || column() >= kConfig.columns()) continue;
-        *reinterpret_cast<Vector<u32, 4>*>(codes.at(row(i)) + column()) = own;
-        if (column() == 0) terms[row(i)] = found;
-      }
+    const int key_block = ptx::block_index() - params.query_blocks;
+    if (key_block < 0) {
+      RoundToInt8(params, false, ptx::block_index()).round_queries();
+    } else {
+      RoundToInt8(params, true, key_block).round_keys();
     }
   }
 
  private:
-  FMHA_DEVICE RoundToInt8(const ChannelStatistics* channels, bool of_keys) : of_keys_(of_keys) {
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      const ChannelStatistics own =
-          column() < kConfig.columns() ? channels[column() + i] : ChannelStatistics{};
-      mean_[i] = of_keys ? own.key_mean : own.query_mean,
-      other_mean_[i] = of_keys ? own.query_mean : own.key_mean;
-      factor_[i] = of_keys ? own.inverse_balance : own.balance;
-      if (!of_keys) product_of_means_ += own.query_mean * own.key_mean;
-    }
+  FMHA_DEVICE RoundToInt8(const Params& params, bool of_keys, int index)
+      : side_(of_keys ? params.keys : params.queries), head_(index % side_.heads) {
+    const int blocks = ceil_div(side_.extents.rows, kConfig.block_rows());
+    batch_ = index / side_.heads / blocks, first_row_ = index / side_.heads % blocks * kConfig.block_rows();
+    length_ = params.length<kConfig>(batch_, of_keys);
+    const i64 key_head = i64(batch_) * params.keys.heads + head_ / (side_.heads / params.keys.heads);
+    channels_ = params.statistics + key_head * kConfig.channels() + kConfig.place_of(column());
   }
 
   static FMHA_DEVICE int column() { return ptx::lane() % kLanes * kColumns; }
+  static FMHA_DEVICE int own_row() { return floor_div(ptx::thread_index(), kLanes); }
+  FMHA_DEVICE int row(int i) const { return first_row_ + i * kRowsAtOnce + own_row(); }
 
-  FMHA_DEVICE RowTerms round(const Stored& stored, Vector<u32, 4>& codes) const {
-    float x[kColumns], addend = product_of_means_, largest = 0x1p-100f;
+  FMHA_DEVICE void round_queries() {
+    load();
+    float addends[kRows] = {}, squares[kRows] = {}, square_of_mean = 0;
 #pragma unroll
-    for (int i = 0; i < kColumns; i += kRun) read_floats<kConfig.dtype, kRun>(x + i, stored.runs + i / kRun);
-    // The addend also carries the row's NaN, which the codes cannot.
+    for (int j = 0; j < kColumns; ++j) {
+      const ChannelStatistics channel = channels_[j * kLanes];
+      const float factor = channel.balance / kConfig.kRotatedColumns, mean = channel.query_mean * factor;
+      square_of_mean += mean * mean;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) x[i] -= mean_[i], addend += x[i] * other_mean_[i], x[i] *= factor_[i];
-    rotate(x);
-#pragma unroll
-    for (const float value : x) largest = fmaxf(largest, fabsf(value));
-#pragma unroll
-    for (int bit = 1; bit < kLanes; bit *= 2)
-      largest = fmaxf(largest, ptx::shuffle_xor(largest, bit)), addend += ptx::shuffle_xor(addend, bit);
-    const float scale = largest * (1.f / 127), inverse = ptx::reciprocal(scale);
-#pragma unroll
-    for (int i = 0; i < kColumns; i += 4) {
-      codes.x[i / 4] = ptx::pack_bytes<DType::kInt8>(x[i] * inverse, x[i + 1] * inverse, x[i + 2] * inverse,
-                                                     x[i + 3] * inverse);
+      for (int i = 0; i < kRows; ++i) {
+        float& x = x_[i][j];
+        addends[i] += x * channel.key_mean, x = fmaf(x, factor, -mean), squares[i] += x * x;
+      }
     }
-    return of_keys_ ? RowTerms{scale, addend * inverse} : RowTerms{scale / kConfig.kRotatedColumns, addend};
+    const float norm_of_mean = sqrtf(row_sum(square_of_mean));
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      // By Cauchy and Schwarz, no key then takes a sum out of range.
+      const float bound = (sqrtf(row_sum(squares[i])) + norm_of_mean) *
+                          (kLargestCode * sqrtf(kConfig.kRotatedColumns * kConfig.columns()) / kLargestSum);
+      const float scale = fmaxf(rotate(x_[i]) / kLargestCode, bound);
+      // The addend also carries the row's NaN, which the codes cannot.
+      const QueryTerms terms{ptx::from_bits(ptx::to_bits(ptx::reciprocal(scale)) & 0xffff0000),
+                             row_sum(addends[i])};
+      store(i, terms.inverse_scale, terms);
+    }
+  }
+
+  FMHA_DEVICE void round_keys() {
+    if (first_row_ >= length_) return;  // They are masked, whatever their codes and terms.
+    load();
+    float addends[kRows] = {};
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) {
+      const ChannelStatistics channel = channels_[j * kLanes];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        float& x = x_[i][j];
+        x -= channel.key_mean, addends[i] += x * channel.query_mean, x *= channel.inverse_balance;
+      }
+    }
+    // Positive floats compare like their bits, and a NaN's are the greatest. So the scale carries it.
+    int largest = ptx::to_bits(kTiny);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const u32 rounded_up = (ptx::to_bits(rotate(x_[i]) / kLargestCode) + 0xffff) & 0xffff0000;
+      addends[i] = row_sum(addends[i]);
+      if (row(i) < length_)
+        largest = greatest(largest, ptx::to_bits(fabsf(fmaf(addends[i], 0, ptx::from_bits(rounded_up)))));
+    }
+    const u32 scale = over_sharers(largest);
+    const float inverse = ptx::reciprocal(ptx::from_bits(scale));
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      KeyTerms terms{.origin = u16(ptx::to_bits(kIntegerOrigin) >> 16), .scale = u16(scale >> 16)};
+      float left = row(i) < length_ ? addends[i] * inverse : 0;
+#pragma unroll
+      for (u16& part : terms.addend)
+        part = ptx::to_bits(left) >> 16, left -= ptx::unpack<DType::kBFloat16>(part, 0);
+      store(i, inverse, terms);
+    }
+  }
+
+  FMHA_DEVICE void load() {
+    using Run = Vector<u32, kRun / 2>;
+    const GlobalRows<const u16, kConfig.head_dim> source(side_.source, side_.extents, batch_, 0, head_);
+    Run runs[kRows][kColumns / kRun] = {};
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; j += kRun) {
+        if (row(i) < length_ && column() + j < kConfig.head_dim)
+          runs[i][j / kRun] = load_operand(reinterpret_cast<const Run*>(source.at(row(i)) + column() + j));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; j += kRun)
+        read_floats<kConfig.dtype, kRun>(x_[i] + j, runs[i] + j / kRun);
+    }
   }
 
   // A Hadamard transform over two lanes. It spreads an outlier channel, and multiplies dot products by its
-  // size.
-  static FMHA_DEVICE void rotate(float (&x)[kColumns]) {
+  // size. Returns the row's largest magnitude.
+  static FMHA_DEVICE float rotate(float (&x)[kColumns]) {
 #pragma unroll
     for (int bit = 1; bit < kColumns; bit *= 2) {
 #pragma unroll
@@ -109,13 +139,52 @@ class RoundToInt8 {
       }
     }
     const float sign = ptx::lane() % 2 ? -1 : 1;
+    float largest = kTiny;
 #pragma unroll
-    for (float& value : x) value = fmaf(value, sign, ptx::shuffle_xor(value, 1));
+    for (float& value : x)
+      value = fmaf(value, sign, ptx::shuffle_xor(value, 1)), largest = fmaxf(largest, fabsf(value));
+#pragma unroll
+    for (int bit = 1; bit < kLanes; bit *= 2) largest = fmaxf(largest, ptx::shuffle_xor(largest, bit));
+    return largest;
   }
 
-  bool of_keys_;
-  float mean_[kColumns], other_mean_[kColumns], factor_[kColumns];
-  float product_of_means_ = 0;  // This lane's share. Only the queries' addends have it.
+  static FMHA_DEVICE float row_sum(float x) {
+#pragma unroll
+    for (int bit = 1; bit < kLanes; bit *= 2) x += ptx::shuffle_xor(x, bit);
+    return x;
+  }
+
+  // The greatest over the threads whose keys share a scale: two adjacent rows of every eight.
+  static FMHA_DEVICE int over_sharers(int own) {
+    int* of_rows = reinterpret_cast<int*>(ptx::dynamic_shared());
+    if (column() == 0) of_rows[own_row()] = own;
+    ptx::sync_block();
+#pragma unroll
+    for (int slot = 0; slot < kRowsAtOnce / 4; ++slot)
+      own = greatest(own, of_rows[fragment::column(own_row() / 2, slot)]);
+    return own;
+  }
+
+  template <class Terms>
+  FMHA_DEVICE void store(int i, float factor, const Terms& terms) const {
+    if (row(i) >= side_.extents.rows || column() >= kConfig.columns()) return;
+    Vector<u32, 4> codes;
+#pragma unroll
+    for (int j = 0; j < kColumns; j += 4) {
+      const float* x = x_[i] + j;
+      codes.x[j / 4] =
+          ptx::pack_bytes<DType::kInt8>(x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor);
+    }
+    const GlobalRows<signed char, kConfig.columns()> to(side_.codes, side_.head_major(), batch_, row(i),
+                                                        head_);
+    *reinterpret_cast<Vector<u32, 4>*>(to.at(0) + column()) = codes;
+    if (column() == 0) side_.terms_of<Terms>(batch_, head_)[row(i)] = terms;
+  }
+
+  const Int8Side& side_;
+  int head_, batch_, first_row_, length_;
+  const ChannelStatistics* channels_;  // This lane's first.
+  float x_[kRows][kColumns];
 };
 
 }  // namespace fmha

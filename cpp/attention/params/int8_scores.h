@@ -6,10 +6,19 @@
 
 namespace fmha {
 
-// With a query's terms q and a key's k, and the dot product of their codes, their own dot product is
-// (codes * q.scale + k.addend) * k.scale + q.addend.
-struct alignas(8) RowTerms {
-  float scale, addend;
+// A float within 2^22 of this has its difference from it in its low bits, so integers can be added to it.
+constexpr float kIntegerOrigin = 0x1.8p23f;
+
+// With the dot product of their codes, that of a query q and a key k is
+// (codes + q.inverse_scale * k.addend) * k.scale / q.inverse_scale + q.addend.
+struct alignas(8) QueryTerms {
+  float inverse_scale;  // It is exact in bfloat16.
+  float addend;
+};
+// In bfloat16, as a row of an MMA's operand.
+struct alignas(16) KeyTerms {
+  u16 origin, addend[3];  // The addend is their sum.
+  u16 scale, zeros[3];
 };
 
 // Of one channel of a key head, and of its group of query heads.
@@ -23,7 +32,7 @@ struct Int8Config {
   // For the kernel that finds the statistics. Half of its warps sample each side.
   static constexpr int kSamplingWarps = 16, kWarpSamples = 16;
   // For the one that rounds.
-  static constexpr int kThreads = 256, kLaneColumns = 16, kLaneRows = 8;
+  static constexpr int kThreads = 256, kLaneColumns = 16;
 
   DType dtype;
   int head_dim;
@@ -32,7 +41,14 @@ struct Int8Config {
 
   FMHA_CONSTEXPR int columns() const { return round_up(head_dim, kRotatedColumns); }
   FMHA_CONSTEXPR int row_lanes() const { return columns() <= 64 ? 4 : columns() <= 128 ? 8 : 16; }
-  FMHA_CONSTEXPR int block_rows() const { return kThreads / row_lanes() * kLaneRows; }
+  // Among so many keys, those that one lane of the forward kernel has share a scale.
+  FMHA_CONSTEXPR int block_rows() const { return columns() <= 128 ? 128 : 64; }
+  FMHA_CONSTEXPR int rows_at_once() const { return kThreads / row_lanes(); }
+  FMHA_CONSTEXPR int channels() const { return row_lanes() * kLaneColumns; }
+  // Adjacent lanes of the rounding kernel read adjacent statistics.
+  FMHA_CONSTEXPR int place_of(int column) const {
+    return column % kLaneColumns * row_lanes() + column / kLaneColumns;
+  }
   FMHA_CONSTEXPR int sampling_shared_bytes() const {
     return kSamplingWarps * (2 * columns() + 1) * sizeof(float);
   }
@@ -44,18 +60,18 @@ struct Int8Side {
   Extents extents;
   int heads;
   signed char* codes;  // [batch, head, row, column]
-  RowTerms* terms;     // [batch, head, padded row]
+  void* terms;         // [batch, head, row]
 
-  FMHA_CONSTEXPR int padded_rows() const { return round_up(extents.rows, 2); }  // For TMA.
-  FMHA_CONSTEXPR Extents code_extents() const { return Extents::dense(extents.rows, heads, true); }
-  FMHA_CONSTEXPR RowTerms* terms_of(int batch, int head) const {
-    return terms + (i64(batch) * heads + head) * padded_rows();
+  FMHA_CONSTEXPR Extents head_major() const { return Extents::dense(extents.rows, heads, true); }
+  template <class Terms>
+  FMHA_CONSTEXPR Terms* terms_of(int batch, int head) const {
+    return static_cast<Terms*>(terms) + head_major().index(batch, 0, head);
   }
 };
 
 struct Int8Params {
   Int8Side queries, keys;
-  ChannelStatistics* statistics;  // [batch, key head, column]
+  ChannelStatistics* statistics;  // [batch, key head, channel]
   const Bounds* bounds;
   int query_blocks;  // The rounding kernel's other thread blocks take keys.
 

@@ -32,8 +32,8 @@ struct Sm90ForwardConfig {
   Features features;
   KvFormat kv;
   FMHA_FIELDS(Sm90ForwardConfig, dtype, qk_dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers,
-              block_keys, query_stages, key_stages, value_stages, transposed_stages, queries_in_registers, staging_columns,
-              features, kv);
+              block_keys, query_stages, key_stages, value_stages, transposed_stages, queries_in_registers,
+              staging_columns, features, kv);
 
   FMHA_CONSTEXPR int tile_rows() const { return consumers * fragment::kWarpgroupRows; }
   FMHA_CONSTEXPR int tile_queries() const { return consumers * consumer_queries(features); }
@@ -46,12 +46,12 @@ struct Sm90ForwardConfig {
   FMHA_CONSTEXPR int shared_bytes() const {
     const int qk_bytes = bytes_of(qk_dtype),
               terms = qk_dtype == DType::kInt8
-                          ? round_up(block_keys * sizeof(RowTerms), swizzle::kPeriodBytes)
+                          ? round_up(block_keys * sizeof(KeyTerms), swizzle::kPeriodBytes)
                           : 0;
     return round_up(query_stages * swizzle::tile_bytes(tile_rows(), head_dim, qk_bytes) +
                         key_stages * (swizzle::tile_bytes(block_keys, key_chunk_dim, qk_bytes) + terms) +
-                        value_stages * swizzle::tile_bytes(block_keys, slice_dim, bytes_of(dtype)) + transposed_bytes() +
-                        swizzle::tile_bytes(tile_rows(), staging_columns) +
+                        value_stages * swizzle::tile_bytes(block_keys, slice_dim, bytes_of(dtype)) +
+                        transposed_bytes() + swizzle::tile_bytes(tile_rows(), staging_columns) +
                         features.bias.stages * swizzle::tile_bytes(tile_rows(), block_keys) +
                         sm90::kControlBytes,
                     swizzle::kPeriodBytes);

@@ -1,7 +1,7 @@
 // The forward kernel for Hopper; docs/internals/forward-kernel.md explains its schedule.
 #pragma once
 
-#include "attention/forward/dequantize.h"
+#include "attention/forward/int8_scores.h"
 #include "attention/forward/kv_rows.h"
 #include "attention/forward/output.h"
 #include "attention/sm90/bias.h"
@@ -27,25 +27,24 @@ class ForwardSm90 {
                         kInt8 = kQkType == DType::kInt8;
 
   using QueryTile = SharedTile<kQkType, fragment::kWarpgroupRows, kKeyChunks * kConfig.key_chunk_dim>;
-  using PlainKeyTile = SharedTile<kQkType, kBlockKeys, kConfig.key_chunk_dim>;
-  struct Int8KeyTile : PlainKeyTile {
-    RowTerms terms[kBlockKeys];
-  };
-  using KeyTile = Conditional<kInt8, Int8KeyTile, PlainKeyTile>;
+  using KeyTile = Conditional<kInt8, Int8KeyTile<kBlockKeys, kConfig.key_chunk_dim>,
+                              SharedTile<kType, kBlockKeys, kConfig.key_chunk_dim>>;
   using ValueTile = SharedTile<kType, kBlockKeys, kConfig.slice_dim>;
   using Frag = ScoreFragment<kFeatures, kBlockKeys>;
   using Biases = BiasPipeline<Frag, kConfig.tile_rows()>;
   using Gatherer = Gather<kType, kConfig.kv>;
-  using Pipelines =
-      ForwardPipelines<kConsumers, QueryTile, kConfig.query_stages, KeyTile, kConfig.key_stages, ValueTile,
-                       kConfig.value_stages, Biases, Conditional<kGathers, Gatherer, TmaLoader>, kConfig.transposed_stages>;
-  using Softmax = OnlineSoftmax<kType, Frag, kType == DType::kFloat32>;
+  using Pipelines = ForwardPipelines<kConsumers, QueryTile, kConfig.query_stages, KeyTile, kConfig.key_stages,
+                                     ValueTile, kConfig.value_stages, Biases,
+                                     Conditional<kGathers, Gatherer, TmaLoader>, kConfig.transposed_stages>;
+  using Softmax = OnlineSoftmax<kType, Frag, kType == DType::kFloat32, kInt8>;
   using Output = Accumulator<ValueTile::kColumns>;
 
   struct Storage {
     typename Pipelines::Tiles tiles;
-    // The bias, and the staging buffers or the transposed values, in the kernels that have them. An array cannot be empty.
-    char optional[Biases::kBytes + swizzle::tile_bytes(kConfig.tile_rows(), kConfig.staging_columns) + kConfig.transposed_bytes() + 16];
+    // The bias, and the staging buffers or the transposed values, in the kernels that have them. An array
+    // cannot be empty.
+    char optional[Biases::kBytes + swizzle::tile_bytes(kConfig.tile_rows(), kConfig.staging_columns) +
+                  kConfig.transposed_bytes() + 16];
     typename Pipelines::Barriers barriers;
   };
   static_assert(sizeof(Storage) == kConfig.shared_bytes());
@@ -153,7 +152,8 @@ class ForwardSm90 {
                          if (kFeatures.segments && !kFeatures.listed && block.partial)
                            prefetch_segments(frag, kTileQueries, block);
                          key_biases.prefetch(frag, block);
-                         if constexpr (kConfig.value_stages == 1 && !kConfig.transposed_stages) prefetch_block(work, keys, values, block);
+                         if constexpr (kConfig.value_stages == 1 && !kConfig.transposed_stages)
+                           prefetch_block(work, keys, values, block);
                          pipelines_.bias.load(params_.bias, bias_matrix, query_tile(work).tile, block.index);
                          pipelines_.v.load(params_.value, values.batch, block.index * kBlockKeys + keys.shift,
                                            values.head(key_head), first_column(work));
@@ -169,10 +169,10 @@ class ForwardSm90 {
   }
 
   FMHA_DEVICE void load_int8_keys(int batch, int head, int first) {
-    pipelines_.k.fill([&](Int8KeyTile& tile, ptx::Mbarrier& full) {
+    pipelines_.k.fill([&](auto& tile, ptx::Mbarrier& full) {
       full.arrive_expect_tx(tile.kBytes + sizeof(tile.terms));
       tile.load(params_.key, batch, first, head, full);
-      ptx::tma_load(tile.terms, params_.key_terms, {batch, 0, head, 2 * first}, full);
+      ptx::tma_load(tile.terms, params_.key_terms, {batch, first, head, 0}, full);
     });
   }
 
@@ -240,12 +240,14 @@ class ForwardSm90 {
     const PingPong<kConsumers> ping_pong(consumer);
     auto pipeline_q = pipelines_.q_of(consumer);
     RegisterOperand<kQkType, QueryTile::kColumns> Q;
-    Accumulator<kBlockKeys, AccumOf<kQkType>> acc_S;
+    typename Softmax::Scores acc_S;
+    Int8Scores<Frag> int8;
     typename Softmax::Weights P;
     Output acc_O{};  // Left uninitialised, it makes NVRTC 12.8 serialise the wgmmas.
 
     // The release of Q needs a proxy fence. The first tile has its own, and the others the epilogue's.
-    const auto wait_for_Q = [&] {
+    const auto wait_for_Q = [&](WorkTile work) {
+      if constexpr (kInt8) int8.load_terms(params_.int8_queries, frag_of(work, warp));
       const QueryTile& tile = pipeline_q.wait();
       if constexpr (kConfig.queries_in_registers) {
         tile.read(Q, (warp & 3) * fragment::kWarpRows);
@@ -260,12 +262,28 @@ class ForwardSm90 {
     const auto fence_stages = [] {
       if constexpr (kGathers) Gatherer::before_mma();
     };
-    const auto start_QK = [&](const KeyTile& keys, int chunk) {
-      if constexpr (kConfig.queries_in_registers) {
+    const auto start_origins = [&] {
+      if constexpr (kInt8) int8.start_origins(acc_S, pipelines_.k.current().terms);
+    };
+    // It is kLater GEMMs after `start_origins`.
+    const auto start_QK = [&]<int kLater = 0>(const KeyTile& keys, int chunk) {
+      if constexpr (kInt8 && kConfig.queries_in_registers) {
+        int8.template start_products<kLater>(acc_S, Q, keys.view().transposed());
+      } else if constexpr (kInt8) {
+        int8.template start_products<kLater>(acc_S, Q_view, keys.view().transposed());
+      } else if constexpr (kConfig.queries_in_registers) {
         start_mma(acc_S, Q, keys.view().transposed());
       } else {
         start_mma(acc_S, Q_view.template columns<KeyTile::kColumns>(chunk * KeyTile::kColumns),
                   keys.view().transposed(), chunk > 0);
+      }
+    };
+    const auto wait_for_QK = [&] { kInt8 ? int8.finish(acc_S) : wait_for_mma<0>(acc_S); };
+    const auto score_map = [&] {
+      if constexpr (kInt8) {
+        return int8.map(pipelines_.k.current().terms);
+      } else {
+        return ScoreMap{};
       }
     };
     // A wide head's K block comes in chunks of columns, each of which is refilled as soon as it has been
@@ -282,12 +300,12 @@ class ForwardSm90 {
       }
     };
     const auto start_PV_and_QK = [&](bool accumulate, bool exists, auto meanwhile) {
-      locate_Q();
+      locate_Q(), start_origins();
       const auto values = pipelines_.values().wait().view();
       fence_stages();
       ping_pong.wait();
       start_mma(acc_O, as_operand(P), values, accumulate);
-      start_QK(pipelines_.k.current(), 0);
+      start_QK.template operator()<1>(pipelines_.k.current(), 0);
       if constexpr (kKeyChunks == 1) ping_pong.signal_next();
       meanwhile();
       wait_for_mma<1>(acc_O);
@@ -297,11 +315,11 @@ class ForwardSm90 {
 
     WorkTile work = pipelines_.scheduler.receive();
     if (kFeatures.listed && !work.exists()) return;  // A list may be shorter than the grid.
-    wait_for_Q(), locate_Q();
+    wait_for_Q(work), locate_Q();
     pipelines_.k.wait(), fence_stages();
-    start_QK(pipelines_.k.current(), 0), start_other_chunks(true);
+    start_origins(), start_QK(pipelines_.k.current(), 0), start_other_chunks(true);
     if constexpr (kConfig.queries_in_registers) ptx::fence_async_proxy_as_warp();
-    wait_for_mma<0>(acc_S);
+    wait_for_QK();
 
     while (work.exists()) {
       const auto blocks = blocks_of(work);
@@ -313,14 +331,11 @@ class ForwardSm90 {
           pipeline_q.release();
       };
 
-      // It reads K's stage, which is then released only after the softmax has used what it read.
-      const Dequantizer<Frag, kInt8> dequantize(params_.int8_queries, softmax.frag());
-
+      // The score map is read from K's stage, which is then released only after the softmax has used it.
       softmax.load_ahead(blocks.at(positions.end - 1));
       if (!kInt8) release_QK(positions.end - 1);
-      const auto first = softmax.prepare(blocks.at(positions.end - 1));
-      auto&& first_scores = dequantize(acc_S, pipelines_.k.current());
-      softmax.add_first(first_scores, first, P, pipelines_.bias.take(warp));
+      const auto first = softmax.prepare(blocks.at(positions.end - 1), score_map());
+      softmax.add_first(acc_S, first, P, pipelines_.bias.take(warp));
       if (kInt8) release_QK(positions.end - 1);
 #pragma unroll 1
       for (int position = positions.end - 2; position >= positions.begin; --position) {
@@ -328,18 +343,17 @@ class ForwardSm90 {
         softmax.load_ahead(block);
         pipelines_.k.wait();
         start_PV_and_QK(position != positions.end - 2, true, [] {});
-        const auto prepared = softmax.prepare(block);
+        const auto prepared = softmax.prepare(block, score_map());
         const auto bias = pipelines_.bias.take(warp);
-        wait_for_mma<0>(acc_S);
+        wait_for_QK();
         if (!kInt8) release_QK(position);
-        auto&& scores = dequantize(acc_S, pipelines_.k.current());
-        softmax.template add<kInt8>(scores, prepared, P, acc_O, bias);
+        softmax.add(acc_S, prepared, P, acc_O, bias);
         if (kInt8) release_QK(position);
       }
 
       // After the last tile, S is of stale data and unused: ptxas would serialise a conditional wgmma.
       const WorkTile next = pipelines_.scheduler.receive();
-      if (next.exists()) wait_for_Q(), pipelines_.k.wait();
+      if (next.exists()) wait_for_Q(next), pipelines_.k.wait();
       float normalisers[2];
       const ListedTile* listed = job_.list.tiles + query_tile(work).tile;
       const bool is_split = kFeatures.listed && listed->is_split();
@@ -360,7 +374,7 @@ class ForwardSm90 {
         store.unscaled(params_.unscaled_output, acc_O, normalisers);
       }
       if constexpr (kConfig.queries_in_registers && !kStagesOutput) ptx::fence_async_proxy_as_warp();
-      wait_for_mma<0>(acc_S);
+      wait_for_QK();
       work = next;
     }
     wait_for_staging();

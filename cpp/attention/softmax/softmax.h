@@ -26,9 +26,23 @@ struct WeightSum {
   FMHA_DEVICE void scale(float factor) { exact *= factor, rounded *= factor; }
 };
 
+// What turns a block's accumulators into Q K^T, for each of a lane's rows. The scales are positive.
+struct ScoreMap {
+  float scale[2], offset[2];
+
+  FMHA_DEVICE ScoreMap times(float factor) const {
+    return {{scale[0] * factor, scale[1] * factor}, {offset[0] * factor, offset[1] * factor}};
+  }
+  template <class Scores>
+  FMHA_DEVICE void apply(Scores& acc_S) const {
+    acc_S.for_each([&](float& x, int half, int) { x = fmaf(x, scale[half], offset[half]); });
+  }
+};
+
 // P = exp(S - row_max). Any offset gives the same softmax as long as nothing overflows, so `row_max_` may be
 // stale: it is the maximum as of some earlier block, and most blocks compute no maximum and rescale nothing.
-template <DType kType, class Frag, bool kTf32 = false>
+// With `kMapped`, each block has a ScoreMap.
+template <DType kType, class Frag, bool kTf32 = false, bool kMapped = false>
 class OnlineSoftmax {
   static constexpr Features kFeatures = Frag::kFeatures;
   using Row = SoftmaxRow<kFeatures>;
@@ -53,13 +67,14 @@ class OnlineSoftmax {
     Block block;
     KeyValues key_biases;
     CellMask mask;
+    ScoreMap map;
   };
 
   // Each block takes these two and then an `add`. They need no scores, so they can overlap Q K^T.
   FMHA_DEVICE void load_ahead(Block block) { key_biases_.load(frag_, block); }
-  FMHA_DEVICE Prepared prepare(Block block) const {
+  FMHA_DEVICE Prepared prepare(Block block, const ScoreMap& map = {}) const {
     return {block, kValuesAhead ? key_biases_.values() : KeyValues{},
-            kMaskAhead && mask_.is_partial(block) ? mask_.cells(frag_, block) : CellMask{}};
+            kMaskAhead && mask_.is_partial(block) ? mask_.cells(frag_, block) : CellMask{}, map};
   }
 
   FMHA_DEVICE void add_first(Scores& acc_S, const Prepared& next, Weights& P, const StagedBias& bias = {}) {
@@ -69,15 +84,12 @@ class OnlineSoftmax {
     drop(P, next.block);
   }
 
-  // Computes the block's P, and rescales `acc_O` if the row max changes. With `kSpeculates` no branch comes
-  // before the exponentials, so that they overlap the caller's own work on the scores.
-  template <bool kSpeculates = false, class Output>
+  // Computes the block's P, and rescales `acc_O` if the row max changes.
+  template <class Output>
   FMHA_DEVICE void add(Scores& acc_S, const Prepared& next, Weights& P, Output& acc_O,
                        const StagedBias& bias = {}) {
     alter(acc_S, next, bias);
-    constexpr bool kTriesFirst = kSpeculates && !kFeatures.max_score;
-    const auto needs_max = [&] { return !max_is_small_ || (!kMaskAhead && mask_.is_partial(next.block)); };
-    if ((!kTriesFirst && needs_max()) || !try_stale_max(acc_S, next, P, kTriesFirst && needs_max())) {
+    if (!max_is_small_ || (!kMaskAhead && mask_.is_partial(next.block)) || !try_stale_max(acc_S, next, P)) {
       float rescale[2];
       add_with_new_max(acc_S, next, P, rescale);
       acc_O.scale_rows(rescale);
@@ -142,6 +154,7 @@ class OnlineSoftmax {
 
   FMHA_DEVICE void alter(Scores& acc_S, const Prepared& next, const StagedBias& bias) const {
     ScoreSlopes<kType, Frag> unused;
+    if constexpr (kNatural && kMapped) next.map.apply(acc_S);
     if constexpr (kNatural)
       alter_scores<kType>(acc_S, frag_, next.block, scale_,
                           kValuesAhead ? next.key_biases : key_biases_.values(), bias, unused);
@@ -155,21 +168,25 @@ class OnlineSoftmax {
     }
   }
 
-  FMHA_DEVICE bool try_stale_max(Scores& acc_S, const Prepared& next, Weights& P, bool is_in_vain) {
+  FMHA_DEVICE bool try_stale_max(Scores& acc_S, const Prepared& next, Weights& P) {
+    const ScoreMap scaled = next.map.times(scale_);
     if (kMaskAhead && mask_.is_partial(next.block)) {
-      if (!kNatural && !(scale_ > 0x1p-126f)) return false;  // The scale must keep -inf as it is.
+      // The scale must keep -inf as it is.
+      const float scale = kMapped ? fminf(scaled.scale[0], scaled.scale[1]) : scale_;
+      if (!kNatural && (kMapped ? ptx::any_lane(!(scale > 0x1p-126f)) : !(scale > 0x1p-126f))) return false;
       fill_masked(acc_S, next);
     }
     WeightSum<kTf32> sum[2];
     P.assign(acc_S, [&](float score, int half) {
       const float exponent =
-          kNatural && kType == DType::kFloat32
+          kMapped && !kNatural ? fmaf(score, scaled.scale[half], scaled.offset[half] - row_max_[half])
+          : kNatural && kType == DType::kFloat32
               ? (score - row_max_[half]) * kToBase2
               : score_minus<kType>(row_max_[half] * kToBase2, score, kNatural ? kLog2E : scale_);
       if constexpr (kFeatures.max_score) excess_[half] = greatest(excess_[half], int(ptx::to_bits(exponent)));
       return sum[half].add(ptx::exp2(exponent));
     });
-    if (any_above(kLargestSum, sum[0].exact, sum[1].exact) || is_in_vain) return false;
+    if (any_above(kLargestSum, sum[0].exact, sum[1].exact)) return false;
     row_sum_[0].add(sum[0]), row_sum_[1].add(sum[1]);
     return true;
   }
@@ -183,7 +200,8 @@ class OnlineSoftmax {
 
   FMHA_DEVICE void add_with_new_max(Scores& acc_S, const Prepared& next, Weights& P, float (&rescale)[2]) {
     // The scale goes before the mask and the maximum because it may be zero or negative.
-    if constexpr (!kNatural)
+    if constexpr (!kNatural && kMapped) next.map.times(scale_).apply(acc_S);
+    if constexpr (!kNatural && !kMapped)
       acc_S.for_each([&](float& score, int, int) { score = ptx::mul_rn(score, scale_); });
     if (mask_.is_partial(next.block)) fill_masked(acc_S, next);
     // Two dependency chains for each row hide the latency.

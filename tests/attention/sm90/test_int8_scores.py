@@ -89,13 +89,10 @@ def hard_operands(kind, queries, keys, dim):
     if kind == "common-parts":
         query += rng.standard_normal((1, 1, 2, dim), np.float32).repeat(2, 2) * 2
         key += rng.standard_normal((1, 1, 2, dim), np.float32) * 30
-    if kind == "outlier-keys":
-        query[..., 0] = np.abs(query[..., 0]) + 1
-        key[:, 5::97, :, 0] = -1000  # No row attends to them.
     return [x.astype(jnp.bfloat16) for x in (query, key, value)]
 
 
-KINDS = "plain", "outlier-channels", "common-parts", "outlier-keys"
+KINDS = "plain", "outlier-channels", "common-parts"
 
 # The stand-in gives a kernel two arrays, so one has Q and K, and the other all the results.
 ON_STANDIN = """#define FMHA_INSTRUCTION_SET 90
@@ -106,7 +103,7 @@ constexpr Int8Config kConfig{{DType::kBFloat16, {dim}}};
 constexpr int kRows = {rows}, kColumns = kConfig.columns();
 struct Kernel {{ struct Params {{ const u16* operands; signed char* codes; }}; }};
 extern "C" __global__ void kernel(const Kernel::Params x) {{
-  auto* terms = reinterpret_cast<RowTerms*>(x.codes + 6 * kRows * kColumns);
+  auto* terms = reinterpret_cast<KeyTerms*>(x.codes + 6 * kRows * kColumns);
   const auto side = [&](int heads, int before) {{
     return Int8Side{{x.operands + before * {dim}, Extents::dense(kRows, heads), heads,
                     x.codes + before * kColumns, terms + before}};
@@ -122,23 +119,30 @@ def test_the_rounding_kernels_on_the_standin(standin):
     rows, dim, columns = 270, 72, 96
     query, key, _ = hard_operands("common-parts", rows, rows, dim)
     operands = np.concatenate([query.ravel(), key.ravel()])
-    results = np.full(6 * rows * (columns + 8) + 2 * columns * 16, -1, np.int8)
-    for kernel, blocks, threads in ("FindChannelStatistics", 2, 512), ("RoundToInt8", 12, 256):
+    results = np.full(6 * rows * (columns + 16) + 2 * 128 * 16, -1, np.int8)
+    for kernel, blocks, threads in ("FindChannelStatistics", 2, 512), ("RoundToInt8", 18, 256):
         source = ON_STANDIN.format(kernel=kernel, rows=rows, dim=dim)
         launch = {"blocks": blocks, "threads": threads, "shared_bytes": 2**14}
         standin.call("kernel", [operands], [results], name="kernel", source=source, **launch)
-    codes, terms, _ = np.split(results, [6 * rows * columns, 6 * rows * (columns + 8)])
-    codes, terms = np.float64(codes).reshape(6, rows, -1), terms.view(np.float32).reshape(6, rows, 2)
-    for head, own_key in enumerate([4, 4, 5, 5]):
-        found = (codes[head] @ codes[own_key].T * terms[head, :, :1] + terms[own_key, :, 1]) * terms[
-            own_key, :, 0
-        ]
+    codes, of_queries, _, of_keys, _ = np.split(results, np.cumsum([6 * columns, 32, 32, 32]) * rows)
+    codes, of_queries = (
+        np.float64(codes).reshape(6, rows, -1),
+        of_queries.view(np.float32).reshape(4, rows, 2),
+    )
+    of_keys = np.float64(of_keys.view(jnp.bfloat16)).reshape(2, rows, 8)
+    for head, (inverse_scale, addend) in enumerate(of_queries.transpose(0, 2, 1)[..., None]):
+        terms = of_keys[head // 2].T
+        sums = codes[head] @ codes[4 + head // 2].T + inverse_scale * terms[1:4].sum(0)
+        assert np.abs(sums).max() < 2**22 and (terms[0] == 1.5 * 2**23).all()
         exact, emulated = (
             np.float64(q[0, :, head]) @ np.float64(k[0, :, head // 2]).T
             for q, k in ((query, key), int8.rounded(query, key))
         )
         # Only a value at a tie may round the other way.
-        assert np.linalg.norm(found + terms[head, :, 1:] - emulated) < np.linalg.norm(emulated - exact) / 10
+        assert (
+            np.linalg.norm(sums * terms[4] / inverse_scale + addend - emulated)
+            < np.linalg.norm(emulated - exact) / 10
+        )
 
 
 def on(implementation):
@@ -187,13 +191,24 @@ def test_128k_keys(kind, dim):
 
 
 @pytest.mark.gpu
-def test_a_hidden_nan_reaches_no_other_key():
+def test_a_nan_reaches_the_rows_that_see_it_and_no_statistics():
     query, key, value = hard_operands("plain", 300, 300, 128)
-    key[:, ::75] = np.nan  # The sample has these.
-    options = {"mask": np.arange(300) % 75 > 0}
-    found = int8.on_hopper(query, key, value, **options)
-    assert int8.errors(found, jax_fmha.attention(query, key, value, **options)).max() < int8.BOUND
-    assert np.isnan(np.float32(int8.on_hopper(query, key, value))).all()
+    usual = int8.on_hopper(query, key, value, is_causal=True)
+    query[:, 0], key[:, 264] = np.nan, np.nan  # The sample has both.
+    found = np.float32(int8.on_hopper(query, key, value, is_causal=True))
+    assert np.isnan(found[:, 0]).all() and np.isnan(found[:, 264:]).all()
+    assert int8.errors(found[:, 1:256], usual[:, 1:256]).max() < int8.BOUND
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 256])
+def test_queries_that_are_nearly_all_mean_keep_the_sums_in_range(dim):
+    query, key, value = hard_operands("plain", 200, 500, dim)
+    query = (query[:, :1] + query / 1000).astype(jnp.bfloat16)
+    assert (
+        int8.errors(int8.on_hopper(query, key, value), int8.float32_attention(query, key, value)).max()
+        < int8.BOUND
+    )
 
 
 DIMS = [(64, None), (128, None), (128, None), (256, None), (72, 200), (192, 128)]

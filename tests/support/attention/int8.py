@@ -24,10 +24,28 @@ def _moments(x):
     return sample.mean(1, keepdims=True), variance / variance.mean(-1, keepdims=True) + 2.0**-12
 
 
-def _rounded(x):
+def _rotated(x):
     x = jnp.pad(x, [(0, 0)] * 4 + [(0, -x.shape[-1] % ROTATED)])
-    x = x @ np.kron(np.eye(x.shape[-1] // ROTATED), scipy.linalg.hadamard(ROTATED) / ROTATED**0.5)
-    scale = jnp.abs(x).max(-1, keepdims=True) / 127 + 1e-30
+    return x @ np.kron(np.eye(x.shape[-1] // ROTATED), scipy.linalg.hadamard(ROTATED))
+
+
+def _bfloat16(x, upward=False):
+    return ((x.view(jnp.uint32) + 0xFFFF * upward) >> 16 << 16).view(jnp.float32)
+
+
+def _rounded_queries(x, mean):
+    norm = functools.partial(jnp.linalg.norm, axis=-1, keepdims=True)
+    bound = (norm(x) + norm(mean)) * 127 * x.shape[-1] ** 0.5 / (2**22 * 0.99)
+    inverse = _bfloat16(1 / jnp.maximum(jnp.abs(x).max(-1, keepdims=True) / 127, bound))
+    return jnp.rint(x * inverse) / inverse
+
+
+def _rounded_keys(x):
+    keys, block = np.arange(x.shape[1]), 128 if x.shape[-1] <= 128 else 64
+    sharers = keys // block * 4 + keys % 8 // 2
+    own = jnp.abs(x).max(-1, keepdims=True).swapaxes(0, 1)
+    largest = jax.ops.segment_max(own, sharers, sharers.max() + 1)[sharers].swapaxes(0, 1)
+    scale = _bfloat16(largest / 127, upward=True)
     return jnp.rint(x / scale) * scale
 
 
@@ -40,9 +58,10 @@ def rounded(query, key):
     (query_mean, query_variance), (key_mean, key_variance) = _moments(query), _moments(key)
     balance, key = (key_variance / query_variance) ** 0.25, key - key_mean
     of_query, of_key = ((x * y).sum(-1, keepdims=True) for x, y in ((query, key_mean), (key, query_mean)))
+    query, query_mean = (_rotated(x * balance / ROTATED) for x in (query - query_mean, query_mean))
     sides = (
-        [_rounded((query - query_mean) * balance), of_query, jnp.ones_like(of_query)],
-        [_rounded(key / balance), jnp.ones_like(of_key), of_key],
+        [_rounded_queries(query, query_mean), of_query, jnp.ones_like(of_query)],
+        [_rounded_keys(_rotated(key / balance)), jnp.ones_like(of_key), of_key],
     )
     return [jax.lax.collapse(jnp.concatenate(parts, -1), 2, 4) for parts in sides]
 

@@ -41,9 +41,12 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Fea
 }
 
 // Transposing V loads the shared memory as much as one more consumer would, so three share it where they fit.
-Sm90ForwardConfig fit_tf32_forward(Sm90ForwardConfig config, const AttentionProblem& problem, const Target& target) {
+Sm90ForwardConfig fit_tf32_forward(Sm90ForwardConfig config, const AttentionProblem& problem,
+                                   const Target& target) {
   const bool is_narrow = config.head_dim <= 64 && config.value_dim <= 64;
-  const auto padded = [&](int consumers) { return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows)); };
+  const auto padded = [&](int consumers) {
+    return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows));
+  };
   config.consumers = is_narrow && !config.features.listed && 8 * padded(3) <= 9 * padded(2) ? 3 : 2;
   config.block_keys = 64, config.staging_columns = 0;
   config.key_stages = config.transposed_stages = is_narrow ? 3 : 2;
@@ -70,6 +73,8 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
                            .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
                            .features = features,
                            .kv = problem.kv};
+  if (problem.eight_bit)
+    config.block_keys = least(config.block_keys, Int8Config{.head_dim = head_dim}.block_rows());
   if (problem.dtype == DType::kFloat32) return fit_tf32_forward(config, problem, target);
   if (features.listed) {
     config.staging_columns = 0;  // Its rows are not a box for TMA to store.
@@ -125,8 +130,7 @@ TiledKernel latent_forward(const AttentionProblem& problem, const Features& feat
 
 TensorMap code_map(const Int8Side& side, const AttentionProblem& problem, int box_rows, int box_heads = 1) {
   const runtime::ArrayShape shape{problem.batches, side.extents.rows, side.heads,
-                                  round_up(problem.head_dim, Int8Config::kRotatedColumns),
-                                  side.code_extents()};
+                                  round_up(problem.head_dim, Int8Config::kRotatedColumns), side.head_major()};
   return runtime::make_tensor_map(side.codes, shape,
                                   {.rows = box_rows,
                                    .columns = swizzle::kRowBytes,
@@ -135,10 +139,10 @@ TensorMap code_map(const Int8Side& side, const AttentionProblem& problem, int bo
                                    .heads = box_heads});
 }
 
-// A head's terms are one row of floats.
-TensorMap terms_map(const Int8Side& side, const AttentionProblem& problem, int box_rows) {
-  return runtime::make_tensor_map(side.terms, {problem.batches, 1, side.heads, 2 * i64(side.padded_rows())},
-                                  {1, 2 * box_rows, sizeof(float), false});
+TensorMap terms_map(const Int8Side& keys, const AttentionProblem& problem, int box_rows) {
+  return runtime::make_tensor_map(
+      keys.terms, {problem.batches, problem.keys, keys.heads, sizeof(KeyTerms), keys.head_major()},
+      {box_rows, sizeof(KeyTerms), 1, false});
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 namespace fmha {
 namespace {
 
-// Up to this head dim the softmax takes longer than the MMAs, and dequantizing adds to it.
+// Up to this head dim the softmax takes longer than the MMAs.
 constexpr int kWidestSoftmaxBoundHead = 96;
 // Rounding a row takes as long as the MMAs save on so many of its scores.
 constexpr int kScoresForARow = 1536;
@@ -31,11 +31,12 @@ std::string fixed_obstacle(const AttentionProblem& problem) {
 
 // The queries' codes and terms, the keys', and the statistics.
 std::array<Size, 5> int8_array_bytes(const AttentionProblem& problem, const Lengths& lengths) {
-  const int columns = int8_config(problem).columns();
-  const Size queries = lengths.batches * problem.query_heads * round_up(lengths.queries, 2),
-             keys = lengths.batches * problem.key_heads * round_up(lengths.keys, 2);
-  return {queries * columns, queries * sizeof(RowTerms), keys * columns, keys * sizeof(RowTerms),
-          lengths.batches * (problem.key_heads * columns * sizeof(ChannelStatistics))};
+  const Int8Config config = int8_config(problem);
+  const Size queries = lengths.batches * problem.query_heads * lengths.queries,
+             keys = lengths.batches * problem.key_heads * lengths.keys;
+  return {queries * config.columns(), queries * sizeof(QueryTerms), keys * config.columns(),
+          keys * sizeof(KeyTerms),
+          lengths.batches * (problem.key_heads * config.channels() * sizeof(ChannelStatistics))};
 }
 
 }  // namespace
@@ -72,7 +73,7 @@ Int8ScoresPlan plan_int8_scores(const AttentionProblem& problem, const Target& t
                       config.sampling_shared_bytes(), {.start = Start::kEarly}),
           instantiate({"attention_round_to_int8", "attention/auxiliary/round_to_int8.h", "RoundToInt8",
                        source_of(config)},
-                      target, query_blocks + key_blocks, config.kThreads, 0,
+                      target, query_blocks + key_blocks, config.kThreads, config.rows_at_once() * sizeof(int),
                       {.resident = 2, .start = Start::kEarly}),
           int(query_blocks)};
 }
