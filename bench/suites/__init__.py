@@ -15,6 +15,7 @@ SUITES = {
     "training": ("training", "time and memory of scanned layers, jvp, wide heads and short sequences"),
     "functions": ("functions", "score_mod and mask_mod, against the built-in options and flex_attention"),
     "reproducible": ("throughput", "what reproducible=True adds to the time of training"),
+    "attention8": ("eight_bit.attention", 'speed of attention with precision="8bit", against FP8 cuDNN'),
     "decode": ("decode", "speed of attention over a KV cache: contiguous, paged and partly filled"),
     "serving": ("serving", "time of a server's steps: mixed batches, 8-bit pools, MLA and top-k keys"),
     "quantized": ("quantized", "speed of matmuls with quantized weights, against 16-bit ones"),

@@ -59,7 +59,7 @@ def attention(
     score_mod: Callable[..., Array] | None = None,
     mask_mod: Callable[..., Array] | None = None,
     layout: Literal["BTNH", "BNTH"] = "BTNH",
-    precision: jax.lax.PrecisionLike = None,
+    precision: jax.lax.PrecisionLike | Literal["8bit"] = None,
     reproducible: bool = False,
     implementation: Implementation | None = None,
 ) -> Any:
@@ -104,6 +104,8 @@ def attention(
         layout: with `"BNTH"`, the query, key, value and output have their heads before their length, and
             the residual is `[..., N, T]`. Nothing is copied. The other arrays keep their shapes.
         precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
+            With `"8bit"`, 16-bit queries and keys are multiplied in int8 where that is faster, which moves
+            the output by about 1%. A call that is differentiated stays in 16 bits.
         reproducible: make gradients equal bit for bit from run to run, as the output always is. Outside a
             derivative, an example's results then also do not depend on the rest of the batch. With the
             kernels they do depend on `T`, but not on the number of rows in a flat batch.

@@ -239,7 +239,7 @@ class ForwardSm90 {
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const PingPong<kConsumers> ping_pong(consumer);
     auto pipeline_q = pipelines_.q_of(consumer);
-    RegisterOperand<kQkType, QueryTile::kColumns> Q;
+    RegisterOperand<kType, QueryTile::kColumns> Q;
     typename Softmax::Scores acc_S;
     Int8Scores<Frag> int8;
     typename Softmax::Weights P;
@@ -267,9 +267,7 @@ class ForwardSm90 {
     };
     // It is kLater GEMMs after `start_origins`.
     const auto start_QK = [&]<int kLater = 0>(const KeyTile& keys, int chunk) {
-      if constexpr (kInt8 && kConfig.queries_in_registers) {
-        int8.template start_products<kLater>(acc_S, Q, keys.view().transposed());
-      } else if constexpr (kInt8) {
+      if constexpr (kInt8) {
         int8.template start_products<kLater>(acc_S, Q_view, keys.view().transposed());
       } else if constexpr (kConfig.queries_in_registers) {
         start_mma(acc_S, Q, keys.view().transposed());

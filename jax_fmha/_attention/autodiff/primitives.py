@@ -7,6 +7,7 @@ The parameters `given` and `wanted` name a call's operands and results, as in op
 zero or unwanted is left out. The tangent and backward primitives are linear in the operands named `d_*`.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -102,7 +103,8 @@ def _jvp_of(function: Callable[..., Any], primals: Sequence[Array], tangents: Se
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, given: Names, wanted: Names, options: Options
 ) -> tuple[Sequence[Array], Sequence[Any]]:
-    arrays = dict(zip(given, primals, strict=True))
+    # The backward pass takes its weights from its own scores and this LSE, so both must be rounded alike.
+    arrays, options = dict(zip(given, primals, strict=True)), dataclasses.replace(options, eight_bit=False)
     if not plain_call.is_plain(arrays, options):
 
         def as_plain_call(*operands: Array) -> list[Array]:

@@ -13,6 +13,7 @@ import jax_fmha
 from jax_fmha._cli.program_kernels import kernels_of
 from tests.support import plans, ptxas
 from tests.support.attention import combinations, int8
+from tests.support.attention.calls import as_called
 from tests.support.attention.case import Case
 from tests.support.backends import UnderJax
 from tests.support.paths import ROOT
@@ -48,6 +49,19 @@ def test_elsewhere_it_runs_as_usual_and_says_why(changes, why):
     asked, usual = explained(**changes), explained(**changes, precision=None)
     assert asked.forward == usual.forward
     assert asked.reason.startswith(f"{usual.reason}; nothing is in 8 bits, because {why}")
+
+
+def test_a_differentiated_call_stays_in_16_bits():
+    """With the LSE of int8 scores, the gradient of some of GPT-2's queries would be off by 60%."""
+
+    def lowered(precision):
+        def loss(x):
+            return jax_fmha.attention(x, x, x, precision=precision).astype("float32").sum()
+
+        traced = jax.jit(jax.value_and_grad(loss)).trace(jax.ShapeDtypeStruct((1, 8192, 2, 128), "bfloat16"))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    assert lowered("8bit") == lowered(None)
 
 
 def test_plain_jax_runs_as_usual():
@@ -225,18 +239,15 @@ CASES = [
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_every_option_and_gradient_is_near_that_in_16_bits(case):
-    backend, inputs = UnderJax("cuda:sm90"), case.inputs()
+def test_every_option_is_near_that_in_16_bits(case):
     found, usual = (
-        backend.run(dataclasses.replace(case, precision=x), inputs, **case.options())
+        UnderJax("cuda:sm90").forward(
+            dataclasses.replace(case, precision=x), as_called(case), *case.inputs()[:3], **case.options()
+        )
         for x in ("8bit", "default")
     )
     for name in found:
         got, want = np.float64(found[name]), np.float64(usual[name])
         finite = np.isfinite(want)
         np.testing.assert_array_equal(got[~finite], want[~finite], name)
-        # The other gradients are a few sums of terms that cancel.
-        if name in ("output", "residual", "max_score", "d_query", "d_key", "d_value"):
-            assert np.linalg.norm(got[finite] - want[finite]) <= int8.BOUND * np.linalg.norm(want[finite]), (
-                name
-            )
+        assert np.linalg.norm(got[finite] - want[finite]) <= int8.BOUND * np.linalg.norm(want[finite]), name

@@ -69,7 +69,7 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
                            .query_stages = 1,
                            .key_stages = 2,
                            .value_stages = 2,
-                           .queries_in_registers = head_dim <= 128 && value_dim <= 128,
+                           .queries_in_registers = head_dim <= 128 && value_dim <= 128 && !problem.eight_bit,
                            .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
                            .features = features,
                            .kv = problem.kv};

@@ -7,10 +7,10 @@
 namespace fmha {
 namespace {
 
-// Up to this head dim the softmax takes longer than the MMAs.
+// Up to this head dim the softmax takes about as long as the MMAs.
 constexpr int kWidestSoftmaxBoundHead = 96;
-// Rounding a row takes as long as the MMAs save on so many of its scores.
-constexpr int kScoresForARow = 1536;
+// Rounding a row takes nearly as long as the MMAs save on so many of its scores.
+constexpr int kScoresForARow = 1792;
 
 Int8Config int8_config(const AttentionProblem& problem) {
   return {problem.dtype, int(problem.head_dim), problem.features.bounds};
@@ -25,7 +25,7 @@ std::string fixed_obstacle(const AttentionProblem& problem) {
   if (problem.ignores_capacity())
     return "with lengths, reproducible=True keeps the cache's size from choosing";
   if (problem.forced.empty() && problem.head_dim <= kWidestSoftmaxBoundHead)
-    return "a head dim up to " + std::to_string(kWidestSoftmaxBoundHead) + " gains nothing";
+    return "a head dim up to " + std::to_string(kWidestSoftmaxBoundHead) + " gains too little";
   return "";
 }
 
