@@ -177,7 +177,7 @@ struct MmaAtom<Atom::kVolta, DType::kFloat16> {
   }
   template <int kRows>
   static FMHA_DEVICE Operand<false> load_b(StagedTile<DType::kFloat16, kRows, true> tile) {
-    return read_row(tile, bit(0) + 2 * bit(2) + 4 * bit(1) + 8 * bit(4));
+    return read_row(tile, own_column());
   }
   template <int kRows>
   static FMHA_DEVICE Operand<true> load_b(StagedTile<DType::kFloat16, kRows> tile) {
@@ -200,10 +200,12 @@ struct MmaAtom<Atom::kVolta, DType::kFloat16> {
     return ptx::shuffle(sum, (ptx::lane() & ~5) + bit(2) + 4 * bit(0));
   }
 
- private:
+ protected:
   static FMHA_DEVICE int bit(int which) { return ptx::lane() >> which & 1; }
   static FMHA_DEVICE int own_row() { return bit(0) + 2 * bit(3) + 4 * bit(4) + 8 * bit(1); }
+  static FMHA_DEVICE int own_column() { return bit(0) + 2 * bit(2) + 4 * bit(1) + 8 * bit(4); }
 
+ private:
   template <class Tile>
   static FMHA_DEVICE Operand<false> read_row(Tile tile, int row) {
     const auto a = *reinterpret_cast<const Vector<u32, 4>*>(tile.cell(row, 0));

@@ -14,12 +14,13 @@ struct MmaAtom<kAtom, DType::kInt8> {
   static constexpr bool kInterleaves = true;
   using Operand = Vector<u32, 4>;
 
-  template <int kRows, bool kTransposed>
-  static FMHA_DEVICE Operand load_a(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
+  // These load bytes of any type.
+  template <DType kType, int kRows, bool kTransposed>
+  static FMHA_DEVICE Operand load_a(StagedTile<kType, kRows, kTransposed> tile) {
     return kTransposed ? load_transposed(tile, true) : load_quarters<true, false>(tile);
   }
-  template <int kRows, bool kTransposed>
-  static FMHA_DEVICE Operand load_b(StagedTile<DType::kInt8, kRows, kTransposed> tile) {
+  template <DType kType, int kRows, bool kTransposed>
+  static FMHA_DEVICE Operand load_b(StagedTile<kType, kRows, kTransposed> tile) {
     return kTransposed ? load_quarters<false, false>(tile) : load_transposed(tile, false);
   }
 
@@ -70,9 +71,22 @@ struct MmaAtom<Atom::kAmpere, DType::kFloat64> {
   static FMHA_DEVICE double rearrange(double sum) { return sum; }
 };
 
+template <DType kType, int kRows, bool kTransposed>
+FMHA_DEVICE auto read_word(StagedTile<kType, kRows, kTransposed> tile, int line, int k) {
+  if constexpr (kType == DType::kFloat64) {
+    return tile.read(line, k);
+  } else if constexpr (kTransposed) {
+    const auto byte = [&](int i) { return u32(tile.template read<unsigned char>(line, k + i)) << 8 * i; };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+  } else {
+    return tile.template read<u32>(line, k);
+  }
+}
+
 // No tensor cores. An operand stays in shared memory, and the compiler merges the reads of one word.
 template <Atom kAtom, DType kType>
-  requires((kAtom == Atom::kFma || kAtom == Atom::kDp4a) && kType > DType::kFloat32)
+  requires((kAtom == Atom::kFma || kAtom == Atom::kDp4a) &&
+           (kType == DType::kFloat64 || kType == DType::kInt8))
 struct MmaAtom<kAtom, kType> {
   static constexpr int kK = kType == DType::kInt8 ? 32 : 8;
 
@@ -84,8 +98,8 @@ struct MmaAtom<kAtom, kType> {
     for (int k = 0; k < kK; k += kK / 8) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const auto x = word(a, fragment::row(ptx::lane(), fragment::half_of(i)), k),
-                   y = word(b, fragment::column(ptx::lane(), fragment::slot_of(i)), k);
+        const auto x = read_word(a, fragment::row(ptx::lane(), fragment::half_of(i)), k),
+                   y = read_word(b, fragment::column(ptx::lane(), fragment::slot_of(i)), k);
         if constexpr (kType == DType::kInt8) {
           acc[i] = ptx::dp4a(acc[i], x, y);
         } else {
@@ -95,19 +109,6 @@ struct MmaAtom<kAtom, kType> {
     }
   }
   static FMHA_DEVICE auto rearrange(AccumOf<kType> sum) { return sum; }
-
- private:
-  template <int kRows, bool kTransposed>
-  static FMHA_DEVICE auto word(StagedTile<kType, kRows, kTransposed> tile, int line, int k) {
-    if constexpr (kType == DType::kFloat64) {
-      return tile.read(line, k);
-    } else if constexpr (kTransposed) {
-      const auto byte = [&](int i) { return u32(tile.template read<unsigned char>(line, k + i)) << 8 * i; };
-      return byte(0) | byte(1) | byte(2) | byte(3);
-    } else {
-      return tile.template read<u32>(line, k);
-    }
-  }
 };
 
 }  // namespace fmha

@@ -91,9 +91,9 @@ class MmaFragments {
   template <class T>
   FMHA_DEVICE void mma_into(Accumulator<kN, T> (&acc)[kTiles]) const {
 #pragma unroll
-    for (int i = 0; i < kN / 16; ++i) {
+    for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) Mma::mma(acc[tile].x + 8 * i, a_[tile], b_[i]);
+      for (int i = 0; i < kN / 16; ++i) Mma::mma(acc[tile].x + 8 * i, a_[tile], b_[i]);
     }
   }
 

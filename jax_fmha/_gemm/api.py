@@ -14,11 +14,15 @@ from jax_fmha._core.backends import Implementation, check_implementation, curren
 from jax_fmha._core.eager import one_program
 from jax_fmha._core.sharding import Named, Shape, varying_alike
 from jax_fmha._gemm import cuda
-from jax_fmha._gemm.operands import Options
+from jax_fmha._gemm.operands import FLOAT8, Options
 from jax_fmha._gemm.primitive import matmul
 
 _FLOATS = "float16", "bfloat16", "float32"
-_RESULTS = {**dict.fromkeys(_FLOATS, _FLOATS), "float64": ("float64",), "int8": ("int32", *_FLOATS)}
+_RESULTS = {
+    **dict.fromkeys((*_FLOATS, *FLOAT8), _FLOATS),
+    "float64": ("float64",),
+    "int8": ("int32", *_FLOATS),
+}
 
 
 def gemm(
@@ -37,14 +41,16 @@ def gemm(
     """Computes `alpha * a @ b + beta * c` in one kernel. It accumulates in float32, float64 or int32.
 
     Args:
-        a: `[..., M, K]`; float16, bfloat16, float32, float64 or int8.
-        b: `[..., K, N]`, of the same dtype. The batch dims of the two broadcast.
+        a: `[..., M, K]`; float16, bfloat16, float32, float64, int8, float8_e4m3fn or float8_e5m2.
+        b: `[..., K, N]`, of the same dtype or, for FP8, of either. The batch dims of the two broadcast.
         c: broadcasts to `[..., M, N]`. It is not read if `beta` is the Python number 0, as by default.
-        alpha, beta: numbers, which may be traced. For int8, `alpha` may be a pair of scales, `[..., M]` for
-            the rows and `[..., N]` for the columns.
+        alpha, beta: numbers, which may be traced. For int8 and FP8, `alpha` may be a pair of scales,
+            `[..., M]` for the rows and `[..., N]` for the columns.
         transpose_a, transpose_b: the operand is stored with its last two dims swapped. It is not copied.
-        precision: for float32, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
+        precision: for float32, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`. For FP8,
+            `"highest"` keeps every sum in float32, which Hopper's FP8 instructions do not.
         out_dtype: the operands' by default. For int8 it is int32 or, with a pair of scales, bfloat16.
+            For FP8 it is bfloat16.
         implementation: as for `attention`, with one more atom, `dp4a`.
 
     Raises:
@@ -52,8 +58,9 @@ def gemm(
     """
     check_implementation(implementation)
     a, b = _matrix("a", a), _matrix("b", b)
-    if b.dtype != a.dtype:
-        raise TypeError(f"b must have a's dtype, {a.dtype}, but got {b.dtype}")
+    if b.dtype != a.dtype and not {a.dtype.name, b.dtype.name}.issubset(FLOAT8):
+        wanted = "an FP8 dtype, as a has" if a.dtype.name in FLOAT8 else f"a's dtype, {a.dtype}"
+        raise TypeError(f"b must have {wanted}, but got {b.dtype}")
     has_scales = isinstance(alpha, tuple | list)
     options = Options(
         precision=current_precision(precision),
@@ -97,7 +104,7 @@ def _matrix(name: str, x: Any) -> Array:
 def _result_dtype(dtype: np.dtype, given: DTypeLike | None, has_scales: bool) -> np.dtype:
     is_int8 = dtype == jnp.int8
     allowed = _FLOATS if is_int8 and has_scales else _RESULTS[dtype.name]
-    default = ("bfloat16" if has_scales else "int32") if is_int8 else dtype
+    default = "int32" if is_int8 and not has_scales else "bfloat16" if dtype.itemsize == 1 else dtype
     if (found := jnp.dtype(default if given is None else given)).name not in allowed:
         raise TypeError(f"out_dtype must be one of {', '.join(allowed)} for these operands, but got {found}")
     return found
@@ -157,9 +164,9 @@ def _scale(name: str, given: Any, shape: Shape, kept: Sequence[tuple[int, int]])
 
 
 def _scales(alpha: Any, a: Array, b: Array, shape: Shape, options: Options) -> Named:
-    if a.dtype != jnp.int8 or len(alpha) != 2:
+    if a.dtype.itemsize != 1 or len(alpha) != 2:
         raise TypeError(
-            f"alpha must be a number or, for int8, a pair, but got {len(alpha)} items for {a.dtype}"
+            f"alpha must be a number or, for int8 and FP8, a pair, but got {len(alpha)} items for {a.dtype}"
         )
     (*batch, m, n), rank = shape, len(shape)
     of_rows = _scale("alpha[0]", alpha[0], (*batch, m), [(a.ndim, -1 - options.transpose_a), (rank, -1)])

@@ -17,6 +17,7 @@ from jax_fmha._core.sharding import Labels, Named
 
 NAMES = "a", "b", "row_scales", "column_scales", "beta", "c"
 K = "k"
+FLOAT8 = "float8_e4m3fn", "float8_e5m2"
 
 
 @dataclasses.dataclass(frozen=True)

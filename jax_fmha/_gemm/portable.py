@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named
-from jax_fmha._gemm.operands import Options
+from jax_fmha._gemm.operands import FLOAT8, Options
 
 
 def matmul(arrays: Named, options: Options) -> Array:
@@ -13,6 +13,9 @@ def matmul(arrays: Named, options: Options) -> Array:
     b = arrays["b"].mT if options.transpose_b else arrays["b"]
     if a.dtype == jnp.int8:
         acc = lax.platform_dependent(a, b, cuda=_widened_dot, default=_dot)
+    elif a.dtype.name in FLOAT8:
+        # The barrier stops XLA from narrowing back to FP8, whose sums keep few bits on a GPU.
+        acc = _dot(*lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))))
     else:
         acc = _dot(a, b, options.precision if a.dtype == jnp.float32 else lax.Precision.DEFAULT)
     return epilogue(acc, arrays, options)

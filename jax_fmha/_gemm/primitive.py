@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -17,7 +18,7 @@ from jax_fmha._core.backends import register_backends
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.sharding import Named, Placement, like, sharded_like, summed_to
 from jax_fmha._gemm import cuda, int8_split_k, portable
-from jax_fmha._gemm.operands import K, Options, without_epilogue
+from jax_fmha._gemm.operands import FLOAT8, K, Options, without_epilogue
 
 Names = tuple[str, ...]
 _SCALES = "row_scales", "column_scales"
@@ -100,32 +101,38 @@ def _batch_as_k(arrays: Named, wanted: ShapedArray, options: Options) -> Named:
     }
 
 
+def _gradient_dtype(operand: np.dtype, cotangent: np.dtype) -> np.dtype:
+    """Of the GEMM for an operand's gradient. FP8 and float16 lack the range for another dtype's cotangent."""
+    if operand.name in FLOAT8:
+        return jnp.dtype(jnp.bfloat16)
+    return jnp.dtype(jnp.float32) if operand == jnp.float16 and cotangent != jnp.float16 else operand
+
+
 def _transpose(cotangent: Any, *operands: Any, given: Names, options: Options) -> list[Array | None]:
-    """Relies on float operands having no scale but the scalar alpha."""
+    """Relies on wider floats than FP8 having no scale but the scalar alpha."""
     arrays, cotangent = dict(zip(given, operands, strict=True)), ad.instantiate_zeros(cotangent)
     flip_a, flip_b = options.transpose_a, options.transpose_b
 
     def gradient(name: str, wanted: ShapedArray) -> Array:
         if name == "c":
             return summed_to(arrays["beta"] * cotangent.astype(arrays["beta"].dtype), wanted)
-        # float16 lacks the range for a cotangent of another dtype.
-        widens = wanted.dtype == jnp.float16 and cotangent.dtype != jnp.float16
-        d, other = (
-            x.astype(jnp.float32 if widens else wanted.dtype)
-            for x in (cotangent, arrays["b" if name == "a" else "a"])
-        )
+        d, scales = cotangent, {x: arrays[x] for x in _SCALES if x in arrays}
+        wide = _gradient_dtype(wanted.dtype, cotangent.dtype)
+        if "column_scales" in scales:  # One of the two lies along this GEMM's K.
+            d, scales = d.astype(jnp.float32) * scales["row_scales"] * scales["column_scales"], {}
+        d, other = d.astype(wide), arrays["b" if name == "a" else "a"].astype(wide)
         if name == "a":
             left, right, flips = (other, d, (flip_b, True)) if flip_a else (d, other, (False, not flip_b))
         else:
             left, right, flips = (d, other, (True, flip_a)) if flip_b else (other, d, (not flip_a, False))
         flipped = dataclasses.replace(options, transpose_a=flips[0], transpose_b=flips[1])
-        if widens and options.forced:
+        if wide != wanted.dtype and options.forced:
             flipped = dataclasses.replace(flipped, implementation="cuda")
-        factors = _batch_as_k(
-            {"a": left, "b": right} | {x: arrays[x] for x in _SCALES if x in arrays}, wanted, flipped
-        )
+        factors = _batch_as_k({"a": left, "b": right} | scales, wanted, flipped)
         is_summed = flipped.result_type(factors).shape != wanted.shape
-        dtype = options.epilogue_dtype(wanted.dtype) if is_summed else wanted.dtype
+        dtype = (
+            options.epilogue_dtype(wanted.dtype) if is_summed or wanted.dtype.name in FLOAT8 else wanted.dtype
+        )
         return summed_to(matmul(factors, flipped, out_dtype=dtype), wanted)
 
     return [gradient(name, x.aval) if ad.is_undefined_primal(x) else None for name, x in arrays.items()]

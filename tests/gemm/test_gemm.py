@@ -1,7 +1,6 @@
 """`gemm` matches NumPy for each dtype, layout and atom: integers exactly, and floats by the accuracy rule."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,11 @@ import pytest
 
 import jax_fmha
 from tests.support.backends import poisoned
-from tests.support.matrices import ATOMS, assert_matches, drawn, stored
+from tests.support.matrices import ATOMS, FLOAT8, LAYOUTS, assert_matches, drawn, result_dtype, stored
 from tests.support.xla import programs
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
 
-LAYOUTS = list(itertools.product((False, True), repeat=2))
 # M, N and K: rows of 16 bytes, then of every lesser alignment.
 SIZES = [(144, 80, 400), (1, 1, 1), (67, 133, 259), (130, 6, 36), (36, 200, 134)]
 
@@ -28,10 +26,11 @@ def every_kernel():
         if atom == "xla":
             yield pytest.param(dtype, atom, layout, [SIZES[2]], False, id=f"{name}-67x133x259")
             continue
+        run = max(8, 16 // jnp.dtype(dtype).itemsize)  # Makes rows of a multiple of 16 bytes.
         sizes = [
             SIZES[0],
-            (8, 8, 8),
-            (4040, 2040, 328),
+            (run, run, run),
+            (4032 + run, 2048 - run, 320 + run),
             *(() if atom == "sm90" else (*SIZES[1:], (2049, 2307, 133))),
         ]
         yield pytest.param(dtype, atom, layout, sizes, False, id=f"{name}-gpu", marks=pytest.mark.gpu)
@@ -50,10 +49,10 @@ def test_each_dtype_layout_and_atom(dtype, atom, layout, sizes, on_standin, requ
         np.random.default_rng(0),
         request.getfixturevalue("standin").as_gpu if on_standin else poisoned,
     )
-    tf32 = dtype == "float32" and atom in ("warp", "tf32")
+    tf32 = dtype == "float32" and atom in ("sm90", "warp", "tf32")
     options = {
         "implementation": atom if atom == "xla" else f"cuda:{atom}",
-        "precision": None if tf32 else "highest",
+        "precision": None if tf32 or dtype in FLOAT8 else "highest",
     }
     for rows, columns, depth in sizes:
         if dtype == "float64" and rows > 2000:
@@ -62,7 +61,7 @@ def test_each_dtype_layout_and_atom(dtype, atom, layout, sizes, on_standin, requ
         *operands, flips = stored(a, b, layout)
         with jax.enable_x64(dtype == "float64"), running() as calls:
             got = jax.jit(functools.partial(jax_fmha.gemm, **flips, **options))(*operands)
-        assert len(calls) == (atom != "xla") and got.dtype == ("int32" if dtype == "int8" else dtype)
+        assert len(calls) == (atom != "xla") and got.dtype == result_dtype(dtype)
         assert_matches(got, a, b, tf32=tf32)
 
 
@@ -305,6 +304,8 @@ HALF, BYTES = np.ones((4, 4), np.float16), np.ones((4, 4), np.int8)
     ("operands", "options", "message"),
     [
         ((HALF, BYTES), {}, "b must have a's dtype, float16, but got int8"),
+        ((HALF.astype(FLOAT8[0]), BYTES), {}, "b must have an FP8 dtype, as a has, but got int8"),
+        ((HALF.astype(FLOAT8[0]),) * 2, {"out_dtype": FLOAT8[0]}, "out_dtype must be one of float16"),
         ((HALF.astype(np.int32), HALF), {}, "a must be one of float16, .* but got int32"),
         ((HALF[0], HALF), {}, "a must have two dims or more"),
         (("a", HALF), {}, "a must be an array, but got str"),
@@ -314,12 +315,18 @@ HALF, BYTES = np.ones((4, 4), np.float16), np.ones((4, 4), np.int8)
         ((HALF, HALF, HALF[:3]), {"beta": 1}, r"c must broadcast to \(4, 4\)"),
         ((BYTES, BYTES, HALF), {"beta": 1}, "c must be one of int32"),
         ((BYTES, BYTES), {"alpha": 0.5}, "alpha must be an int32 for an int32 result"),
-        ((HALF, HALF), {"alpha": (1.0, 1.0)}, "alpha must be a number or, for int8, a pair"),
+        ((HALF, HALF), {"alpha": (1.0, 1.0)}, "alpha must be a number or, for int8 and FP8, a pair"),
         ((HALF, HALF), {"alpha": HALF[0]}, "alpha must be a number"),
         ((BYTES, BYTES), {"alpha": (HALF[0, :3], 1.0)}, r"alpha\[0\] must be a number or have shape"),
         ((HALF, HALF), {"out_dtype": "int32"}, "out_dtype must be one of float16"),
         ((HALF, HALF), {"implementation": "cuda:dp4a"}, "takes only int8"),
         ((HALF, HALF), {"implementation": "cuda:sm90"}, "a multiple of 8 values"),
+        ((BYTES, BYTES), {"implementation": "cuda:sm90"}, "a multiple of 16 values"),
+        (
+            (HALF.astype(np.float32),) * 2,
+            {"implementation": "cuda:sm90", "precision": "highest"},
+            'only below precision="highest"',
+        ),
         (
             (np.ones((2, 1) * 5 + (4, 4), np.float16), np.ones((2, 2) * 5 + (4, 4), np.float16)),
             {"implementation": "cuda"},

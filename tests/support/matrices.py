@@ -1,5 +1,7 @@
 """Operands for `gemm`, and the accuracy rule for it."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -8,10 +10,18 @@ from tests.support.attention.dense import to_tf32
 ATOMS = {
     "float16": ("sm90", "warp", "ampere", "turing", "volta", "fma"),
     "bfloat16": ("sm90", "ampere", "fma"),
-    "float32": ("warp", "tf32", "fma"),
-    "int8": ("warp", "ampere", "turing", "dp4a", "fma"),
+    "float32": ("sm90", "warp", "tf32", "fma"),
+    "int8": ("sm90", "warp", "ampere", "turing", "dp4a", "fma"),
     "float64": ("warp", "ampere", "fma"),
+    "float8_e4m3fn": ("sm90", "warp", "ampere", "turing", "volta", "fma"),
+    "float8_e5m2": ("sm90", "ampere"),
 }
+FLOAT8 = "float8_e4m3fn", "float8_e5m2"
+LAYOUTS = list(itertools.product((False, True), repeat=2))  # Whether a and b are transposed.
+
+
+def result_dtype(dtype):
+    return "int32" if dtype == "int8" else "bfloat16" if dtype in FLOAT8 else dtype
 
 
 def drawn(rng, shape, dtype):

@@ -11,7 +11,7 @@ namespace {
 
 constexpr Operand kDenseOperands[] = {
     {.name = "a", .axes = "MK", .dtype = "first", .required = true, .broadcasts = true},
-    {.name = "b", .axes = "KN", .dtype = "first", .required = true, .broadcasts = true},
+    {.name = "b", .axes = "KN", .dtype = "any", .required = true, .broadcasts = true},
     {.name = "row_scales", .axes = "m1", .dtype = "any", .broadcasts = true},
     {.name = "column_scales", .axes = "1n", .dtype = "any", .broadcasts = true},
     {.name = "beta", .axes = "11", .dtype = "any", .broadcasts = true},
@@ -50,7 +50,8 @@ void dense_gemm(Call& call) {
                .m = int(m),
                .n = int(n),
                .k = int(k)};
-  const DenseProblem problem{.dtype = a.dtype(),
+  const DenseProblem problem{.a_dtype = a.dtype(),
+                             .b_dtype = b.dtype(),
                              .result_dtype = result.dtype(),
                              .batches = batch.size(),
                              .m = m,
@@ -63,6 +64,9 @@ void dense_gemm(Call& call) {
                              .scales_rows = row_scales.present(),
                              .scales_columns = column_scales.present(),
                              .addend_dtype = c.present() ? std::optional(c.dtype()) : std::nullopt,
+                             .one_column_scale = job.column_scales.columns == 1,
+                             .one_addend_row = job.c.rows == 1,
+                             .one_addend_column = job.c.columns == 1,
                              .batch_runs = batch.runs(),
                              .misaligned = call.misaligned({&a, &b})};
   const DensePlan* plan = plan_to_launch<plan_dense>(call, problem);

@@ -7,7 +7,7 @@ namespace fmha {
 
 template <DenseConfig kConfig>
 struct DenseStage {
-  static constexpr int kOffsetOfB = kConfig.a.bytes(kConfig.dtype);
+  static constexpr int kOffsetOfB = kConfig.a.bytes();
   char bytes[kConfig.stage_bytes()];
 
   // The operands' batch indices. Computed once for a tile, since after each copy the compiler would reload
@@ -32,7 +32,7 @@ struct DenseStage {
   template <DenseOperand kOperand, class Matrix, class Copy>
   static FMHA_DEVICE void fill_operand(char* to, const Matrix& from, int batch, int tile, int k, Copy copy) {
     const int first_mn = tile * kOperand.mn;
-    copy.template operator()<kConfig.box_of(kOperand), kOperand.copy_bytes, kOperand.boxes(kConfig.dtype)>(
+    copy.template operator()<kConfig.box_of(kOperand), kOperand.copy_bytes, kOperand.boxes()>(
         to, from, batch, kOperand.mn_major ? k : first_mn, kOperand.mn_major ? first_mn : k);
   }
 };

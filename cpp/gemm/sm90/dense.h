@@ -1,9 +1,11 @@
-// The dense GEMM of 16-bit values on Hopper; see docs/internals/matmul-kernels.md.
+// The dense GEMM on Hopper; see docs/internals/matmul-kernels.md.
 #pragma once
 
-#include "gemm/epilogue/dense.h"
+#include "gemm/epilogue/dense_staging.h"
 #include "gemm/params/dense_stage.h"
 #include "gemm/sm90/mainloop.h"
+#include "gemm/sm90/mn_major.h"
+#include "tile/warp_mma.h"
 #include "tile/warp_specialization.h"
 
 namespace fmha {
@@ -11,26 +13,55 @@ namespace fmha {
 // A persistent kernel, so the next tile's first stages load during this one's epilogue.
 template <DenseConfig kConfig>
 class DenseGemmSm90 {
-  static constexpr DenseOperand kA = kConfig.a, kB = kConfig.b;
-  static constexpr int kK = kA.k, kChunkK = kK / 2, kStages = kConfig.stages;
+  using Stage = DenseStage<kConfig>;
+
+  // wgmma's A and B are a and b, or b and a to compute the result's transpose.
+  static constexpr bool kSwaps = kConfig.swaps_operands();
+  static constexpr DenseOperand kA = kSwaps ? kConfig.b : kConfig.a, kB = kSwaps ? kConfig.a : kConfig.b;
+  static constexpr int kOffsetOfA = kSwaps ? Stage::kOffsetOfB : 0,
+                       kOffsetOfB = Stage::kOffsetOfB - kOffsetOfA;
+  static constexpr bool kGathersA = !kA.suits_wgmma(), kTransposesB = !kB.suits_wgmma();
+  static constexpr bool kPromotes = kA.is_float8();
+
+  static constexpr int kK = kA.k, kChunkK = kPromotes ? kK : kK / 2, kStages = kConfig.stages;
   static constexpr int kRows = fragment::kWarpgroupRows, kConsumers = kConfig.kConsumers;
+  static constexpr int kHelpers = kWarpgroupWarps - 1;  // The producer's other warps, which transpose B.
+  static constexpr int kProducerRegisters = !kTransposesB ? sm90::producer_registers(kConsumers)
+                                            : kPromotes   ? 40
+                                                          : 56;
   static_assert(kA.mn == kConsumers * kRows);
 
-  using Stage = DenseStage<kConfig>;
   using StagePipeline = Pipeline<Stage, kStages>;
+  using Epilogue = DenseEpilogue<kConfig, kGathersA, kTransposesB>;
+  using Staging = DenseStaging<kConfig, Epilogue>;
 
-  // A kMn x kChunkK view, whichever way the tile is stored.
-  template <DenseOperand kOperand, int kMn>
-  static FMHA_DEVICE auto chunk_of(const char* bytes, int first_mn, int chunk) {
-    if constexpr (kOperand.mn_major) {
-      const auto tile = SharedView<kConfig.dtype, kK, kMn, kK>::at(bytes).from_column(first_mn);
-      return tile.template rows<kChunkK>(chunk * kChunkK).transposed();
-    } else {
-      const auto tile = SharedView<kConfig.dtype, kOperand.mn, kChunkK, kOperand.mn>::at(bytes);
-      return tile.from_column(chunk * kChunkK).template rows<kMn>(first_mn);
-    }
+  // A stage is transposed in place, so only `loaded` tells when it is empty.
+  struct Control {
+    PipelineBarriers<kStages> loaded, transposed;
+  };
+  static_assert(sizeof(Control) <= sm90::kControlBytes);
+
+ public:
+  using Params = Sm90DenseParams;
+
+  static FMHA_DEVICE void run(const Params& params) {
+    constexpr int kControlOffset = kStages * sizeof(Stage) + kConfig.staging_bytes();
+    char* shared = ptx::dynamic_shared();
+    auto& stages = *reinterpret_cast<Stage(*)[kStages]>(shared);
+    auto& control = *reinterpret_cast<Control*>(shared + kControlOffset);
+    const StagePipeline loaded(stages, control.loaded), transposed(stages, control.transposed);
+    run_warp_specialized<kConsumers, kProducerRegisters>(
+        [&] {
+          control.loaded.init(kConsumers * kWarpgroupWarps);
+          if constexpr (kTransposesB) control.transposed.init(1, kHelpers);
+        },
+        [&] { produce(params, loaded); }, [&](int warp) { consume(params, loaded, transposed, warp); },
+        [&](int helper) {
+          if constexpr (kTransposesB) transpose_b(params.job, loaded, transposed, helper);
+        });
   }
 
+ private:
   template <class Use>
   static FMHA_DEVICE void for_each_tile(const DenseJob& job, Use use) {
 #pragma unroll 1
@@ -38,20 +69,6 @@ class DenseGemmSm90 {
       use(job.schedule.at(index), KRange{0, kK, job.k});
   }
 
- public:
-  using Params = DenseParams<MappedMatrix>;
-
-  static FMHA_DEVICE void run(const Params& params) {
-    char* shared = ptx::dynamic_shared();
-    auto& barriers = *reinterpret_cast<PipelineBarriers<kStages>*>(shared + kStages * sizeof(Stage));
-    static_assert(sizeof(barriers) <= sm90::kControlBytes);
-    const StagePipeline pipeline(*reinterpret_cast<Stage(*)[kStages]>(shared), barriers);
-    run_warp_specialized<kConsumers>([&] { barriers.init(kConsumers * kWarpgroupWarps); },
-                                     [&] { produce(params, pipeline); },
-                                     [&](int warp) { consume(params.job, pipeline, warp); });
-  }
-
- private:
   static FMHA_DEVICE void produce(const Params& params, StagePipeline pipeline) {
     for_each_tile(params.job, [&](WorkTile work, KRange k_range) {
       const auto batches = Stage::batches_of(params, work);
@@ -68,20 +85,87 @@ class DenseGemmSm90 {
     });
   }
 
-  static FMHA_DEVICE void consume(const DenseJob& job, StagePipeline pipeline, int warp) {
-    using A = decltype(chunk_of<kA, kRows>(nullptr, 0, 0));
-    const int own_row = floor_div(warp, kWarpgroupWarps) * kRows;
-    for_each_tile(job, [&](WorkTile work, KRange k_range) {
-      Accumulator<kB.mn> acc = {};
-      consumer_mainloop<A>(acc, pipeline, k_range, [own_row](const Stage& stage, int) {
-        return [own_row, &stage](int chunk, A& a) {
-          a = chunk_of<kA, kRows>(stage.bytes, own_row, chunk);
-          return chunk_of<kB, kB.mn>(stage.bytes + Stage::kOffsetOfB, 0, chunk).transposed();
-        };
-      }).release();
-      DenseEpilogue<kConfig>::store(job, work.batch, work.head * kA.mn + warp * fragment::kWarpRows,
-                                    work.tile * kB.mn, acc);
+  // The helpers take boxes in turn, from one stage on into the next.
+  static FMHA_DEVICE void transpose_b(const DenseJob& job, StagePipeline loaded, StagePipeline transposed,
+                                      int box) {
+    using Transpose = BoxTranspose<kB.dtype>;
+    constexpr int kBoxes = kB.boxes();
+    for_each_tile(job, [&](WorkTile, KRange k_range) {
+#pragma unroll 1
+      for (int k = k_range.first; k < k_range.end; k += k_range.step, box -= kBoxes) {
+        char* tile = loaded.wait().bytes + kOffsetOfB;
+#pragma unroll 1
+        for (; box < kBoxes; box += kHelpers) Transpose::run(tile + box * Transpose::kBytes);
+        ptx::fence_async_proxy();
+        transposed.commit(), loaded.advance();
+      }
     });
+  }
+
+  // A kMn x kChunkK view of a tile in shared memory.
+  template <DenseOperand kOperand, int kMn>
+  static FMHA_DEVICE auto chunk_of(const char* bytes, int first_mn, int chunk) {
+    if constexpr (kOperand.mn_major && kOperand.suits_wgmma()) {
+      const auto tile = SharedView<kOperand.dtype, kK, kMn, kK>::at(bytes).from_column(first_mn);
+      return tile.template rows<kChunkK>(chunk * kChunkK).transposed();
+    } else {
+      const auto tile = SharedView<kOperand.dtype, kOperand.mn, kChunkK, kOperand.mn>::at(bytes);
+      return tile.from_column(chunk * kChunkK).template rows<kMn>(first_mn);
+    }
+  }
+
+  // With promotion, several MMAs take each A, so it is worth loading to registers however it is stored.
+  static FMHA_DEVICE auto chunk_of_a(char* bytes, int warp, int chunk) {
+    if constexpr (kGathersA || kPromotes) {
+      constexpr int kStep = fragment::mma_k(kA.dtype);
+      const StagedTile<kA.dtype, kGathersA ? kK : kA.mn, kGathersA> tile{bytes};
+      const auto own = operand_from(tile, warp * fragment::kWarpRows, 0).rebased();
+      RegisterOperand<kA.dtype, kChunkK> a;
+#pragma unroll
+      for (int step = 0; step < kChunkK / kStep; ++step) {
+        const Vector<u32, 4> words = load_fragment(operand_from(own, 0, chunk * kChunkK + step * kStep));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a.x[4 * step + i] = words.x[i];
+      }
+      return a;
+    } else {
+      return chunk_of<kA, kRows>(bytes, floor_div(warp, kWarpgroupWarps) * kRows, chunk);
+    }
+  }
+
+  static FMHA_DEVICE void consume(const Params& params, StagePipeline loaded, StagePipeline transposed,
+                                  int warp) {
+    using A = decltype(chunk_of_a(nullptr, 0, 0));
+    const auto open = [&](Stage& stage, int) {
+      if constexpr (kTransposesB) transposed.wait(), transposed.advance();
+      return [warp, &stage](int chunk, A& a) {
+        a = chunk_of_a(stage.bytes + kOffsetOfA, warp, chunk);
+        return chunk_of<kB, kB.mn>(stage.bytes + kOffsetOfB, 0, chunk).transposed();
+      };
+    };
+    for_each_tile(params.job, [&](WorkTile work, KRange k_range) {
+      Accumulator<kB.mn, AccumOf<kA.dtype>> acc = {};
+      if constexpr (kPromotes) {
+        promoting_mainloop<A>(acc, loaded, k_range, open);
+      } else {
+        consumer_mainloop<A>(acc, loaded, k_range, open).release();
+      }
+      store(params, work, warp, acc);
+    });
+    if constexpr (kConfig.stages_result) wait_for_staging();
+  }
+
+  static FMHA_DEVICE void store(const Params& params, WorkTile work, int warp, const auto& acc) {
+    const int row = work.head * kConfig.a.mn, column = work.tile * kConfig.b.mn,
+              own = warp * fragment::kWarpRows;
+    if constexpr (kSwaps) {
+      Epilogue::store_transposed(params.job, work.batch, row, column + own, acc);
+    } else if constexpr (kConfig.stages_result) {
+      Staging& staging = reinterpret_cast<Staging*>(ptx::dynamic_shared() + kStages * sizeof(Stage))[warp];
+      staging.store(params.job, params.result, work.batch, row + own, column, acc);
+    } else {
+      Epilogue::store(params.job, work.batch, row + own, column, acc);
+    }
   }
 };
 

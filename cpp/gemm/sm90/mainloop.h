@@ -50,4 +50,27 @@ FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_ra
   return trailing;
 }
 
+// The same for FP8, whose MMAs keep only about 14 bits of their sums. So each stage's sums start from zero,
+// and are then promoted: added to `acc` in float32. Registers allow that for 128 columns at a time, and the
+// other consumer's MMAs run meanwhile. A stage is one chunk, B is K-major, and every stage is released.
+template <class A, int kN, class Pipeline, class Open>
+FMHA_DEVICE void promoting_mainloop(Accumulator<kN>& acc, Pipeline& pipeline, KRange k_range, Open open) {
+  constexpr int kPartN = least(kN, 128), kParts = kN / kPartN;
+  Accumulator<kPartN> partial = {};
+#pragma unroll 1
+  for (int k = k_range.first; k < k_range.end; k += k_range.step) {
+    A a;
+    const auto b = open(pipeline.wait(), k)(0, a);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      fence_operand(acc), fence_operand(partial), fence_operand(a);
+      start_mma(partial, a, b.transposed().template rows<kPartN>(part * kPartN).transposed());
+      wait_for_mma<0>(partial, a);
+      if (part == kParts - 1) pipeline.release();
+#pragma unroll
+      for (int i = 0; i < partial.kSize; ++i) acc.x[part * partial.kSize + i] += partial.x[i];
+    }
+  }
+}
+
 }  // namespace fmha

@@ -4,14 +4,14 @@
 #include "gemm/epilogue/dense.h"
 #include "gemm/params/dense_stage.h"
 #include "gemm/warp/mainloop.h"
-#include "tile/atoms_int8_float64.h"
+#include "tile/atoms_float8.h"
 #include "tile/warp_mma.h"
 
 namespace fmha {
 
 template <DenseConfig kConfig>
 class DenseGemmWarp {
-  static constexpr DType kType = kConfig.dtype;
+  static constexpr DType kType = kConfig.a.dtype;
   static constexpr DenseOperand kA = kConfig.a, kB = kConfig.b;
   static constexpr int kK = kA.k, kWarpM = kA.mn / kConfig.kWarpsM, kWarpN = kB.mn / kConfig.kWarpsN,
                        kTiles = kWarpM / fragment::kWarpRows;
@@ -19,7 +19,8 @@ class DenseGemmWarp {
   static constexpr bool kInterleaves = requires { Mma::kInterleaves; };
   // Otherwise the fragments, or the addresses of narrow copies, leave no registers for double buffering.
   static constexpr bool kReadsAhead = (kConfig.atom == Atom::kAmpere || kConfig.atom == Atom::kTf32) &&
-                                      kType != DType::kFloat64 && least(kA.copy_bytes, kB.copy_bytes) == 16;
+                                      kType != DType::kFloat64 && !kA.is_float8() &&
+                                      least(kA.copy_bytes, kB.copy_bytes) == 16;
 
   using Stage = DenseStage<kConfig>;
   using Epilogue = DenseEpilogue<kConfig, kInterleaves && kA.mn_major, kInterleaves && kB.mn_major>;
@@ -27,7 +28,7 @@ class DenseGemmWarp {
   // An MN x K view, whichever way the tile is stored.
   template <DenseOperand kOperand>
   static FMHA_DEVICE auto operand_at(char* bytes, int first_mn) {
-    const StagedTile<kType, kOperand.mn_major ? kK : kOperand.mn, kOperand.mn_major> tile{bytes};
+    const StagedTile<kOperand.dtype, kOperand.mn_major ? kK : kOperand.mn, kOperand.mn_major> tile{bytes};
     return operand_from(tile, first_mn, 0).rebased();
   }
 

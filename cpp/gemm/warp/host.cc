@@ -57,7 +57,7 @@ DensePlan plan_warp_dense(const DenseProblem& problem, const Choice& choice, con
   const bool is_lean =
       choice.atom == Atom::kAmpere || choice.atom == Atom::kTuring || choice.atom == Atom::kTf32;
   const int most_area =
-      (is_lean ? 128 : 64) * DenseConfig::kThreads / (problem.dtype == DType::kFloat64 ? 2 : 1);
+      (is_lean ? 128 : 64) * DenseConfig::kThreads / (problem.a_dtype == DType::kFloat64 ? 2 : 1);
   std::vector<TileShape> tiles{{256, 128}, {128, 128}, {128, 64}, {64, 64}};
   std::erase_if(tiles, [&](TileShape tile) { return tile.m * tile.n > most_area; });
   const DenseConfig config = fastest_config(problem, choice, device, tiles, choice.target.shared_bytes);

@@ -5,26 +5,28 @@
 namespace fmha {
 namespace {
 
+// The warp family multiplies FP8 values as float16 ones.
 Needs needs_of(const DenseProblem& p) {
-  return {p.dtype, p.full_precision, p.forced, p.misaligned, matmul_verdicts(&MatmulFamily::dense, p)};
+  return {p.is_float8() ? DType::kFloat16 : p.a_dtype, p.full_precision, p.forced, p.misaligned,
+          matmul_verdicts(&MatmulFamily::dense, p)};
 }
 
 }  // namespace
 
 DenseConfig DenseProblem::config(Atom atom, TileShape tile) const {
-  const auto operand = [&](i64 mn, int tile_mn, bool mn_major) {
+  const auto operand = [&](DType dtype, i64 mn, int tile_mn, bool mn_major) {
     const i64 row_bytes = (mn_major ? mn : k) * bytes_of(dtype);
     const int copy_bytes = access_bytes(int(row_bytes % 16 + 16));  // `row_bytes` may not fit an int.
-    return DenseOperand{tile_mn, swizzle::kRowBytes / bytes_of(dtype), mn_major, copy_bytes};
+    return DenseOperand{dtype, tile_mn, swizzle::kRowBytes / bytes_of(dtype), mn_major, copy_bytes};
   };
   const int vector_width = n % 8 == 0 ? 8 : n % 2 == 0 ? 2 : 1;
-  return {.dtype = dtype,
-          .atom = atom,
-          .a = operand(m, tile.m, transpose_a),
-          .b = operand(n, tile.n, !transpose_b),
+  return {.atom = atom,
+          .a = operand(a_dtype, m, tile.m, transpose_a),
+          .b = operand(b_dtype, n, tile.n, !transpose_b),
           .stages = 2,
           .epilogue = {result_dtype, scales_rows, scales_columns, addend_dtype.has_value(),
-                       addend_dtype.value_or(result_dtype), vector_width},
+                       addend_dtype.value_or(result_dtype), one_column_scale, one_addend_row,
+                       one_addend_column, vector_width},
           .batch_runs = batch_runs};
 }
 
@@ -42,7 +44,9 @@ Schedule DenseProblem::schedule(const DenseConfig& config) const {
 void check_supported(const DenseProblem& p) {
   constexpr i64 kMostSize = 1 << 30;
   require(std::min({p.batches, p.m, p.n, p.k}) > 0, "the CUDA kernels take no empty array");
-  require(p.dtype < DType::kInt32 && p.result_dtype != DType::kInt8, "gemm's kernels take no such dtypes");
+  const bool operands_agree = p.is_float8() ? p.b_dtype >= DType::kFloat8E4M3 : p.b_dtype == p.a_dtype;
+  require(operands_agree && p.a_dtype != DType::kInt32 && bytes_of(p.result_dtype) > 1,
+          "gemm's kernels take no such dtypes");
   const i64 size = std::max({p.batches, p.m, p.n, p.k});
   require(size <= kMostSize, "gemm's kernels take sizes up to 2^30, but got " + std::to_string(size));
   require(double(p.batches) * ceil_div(p.m, 64) * ceil_div(p.n, 64) <= kMostSize,
@@ -52,7 +56,9 @@ void check_supported(const DenseProblem& p) {
 
 DensePlan plan_dense(const DenseProblem& problem, const Device& device) {
   check_supported(problem);
-  const Choice choice = dispatch(needs_of(problem), device);
+  Choice choice = dispatch(needs_of(problem), device);
+  if (problem.is_float8() && choice.family == &kWarp)
+    choice.reason += "; FP8 values are widened to 16 bits, and multiplied as float16";
   return matmul_family(choice).dense.plan(problem, choice, device);
 }
 
@@ -65,7 +71,7 @@ DenseConfig fastest_config(const DenseProblem& problem, const Choice& choice, co
   i64 least_time = std::numeric_limits<i64>::max();
   for (const TileShape tile : tiles) {
     DenseConfig config = problem.config(choice.atom, tile);
-    // The smallest MN-major int8 tile leaves half of its slab unused, so on the oldest GPUs K must shrink.
+    // The smallest MN-major 8-bit tile leaves half of its slab unused, so on the oldest GPUs K must shrink.
     if (config.a.mn_major && config.b.mn_major && !is_asynchronous && 2 * config.stage_bytes() > room)
       config.a.k = config.b.k /= 2;
     config.stages = least(room / config.stage_bytes(), is_asynchronous ? kMostStages : 2);

@@ -14,18 +14,20 @@ struct TileShape {
 
 // No size is zero: an empty problem needs no kernel.
 struct DenseProblem {
-  DType dtype, result_dtype;
+  DType a_dtype, b_dtype, result_dtype;
   i64 batches, m, n, k;
   bool transpose_a, transpose_b;
-  bool full_precision;  // No TF32.
+  bool full_precision;  // No TF32, and no FP8 MMA.
   std::string forced;   // The family or the atom that `implementation` names.
   bool scales_rows, scales_columns;
   std::optional<DType> addend_dtype;
+  bool one_column_scale, one_addend_row, one_addend_column;
   int batch_runs;  // The most runs in any operand's BatchMap.
   Misaligned misaligned;
 
   auto operator<=>(const DenseProblem&) const = default;
 
+  bool is_float8() const { return a_dtype >= DType::kFloat8E4M3; }
   DenseConfig config(Atom atom, TileShape tile) const;
   Schedule schedule(const DenseConfig& config) const;
 };

@@ -5,27 +5,59 @@
 namespace fmha {
 
 Verdict sm90_dense_verdict(const DenseProblem& problem) {
+  const int bytes = bytes_of(problem.a_dtype);
+  if (bytes == 8) return {&kSm90, false, "the sm90 kernel takes no float64"};
+  if (problem.full_precision && (bytes == 4 || problem.is_float8()))
+    return {&kSm90, false, "the sm90 kernel takes float32 and FP8 only below precision=\"highest\""};
   const DenseConfig config = problem.config({}, {});
-  if (bytes_of(problem.dtype) == 2 && least(config.a.copy_bytes, config.b.copy_bytes) == 16)
-    return {&kSm90, true, "and the values are 16-bit, in aligned rows"};
-  return {&kSm90, false, "the sm90 kernel takes float16 and bfloat16, in rows of a multiple of 8 values"};
+  if (least(config.a.copy_bytes, config.b.copy_bytes) < 16) {
+    return {&kSm90, false,
+            "the sm90 kernel takes rows of a multiple of " + std::to_string(16 / bytes) +
+                " values of this dtype"};
+  }
+  const std::string values = bytes == 4 ? "rounded to TF32" : std::to_string(8 * bytes) + "-bit";
+  return {&kSm90, true, "and the values are " + values + ", in aligned rows"};
 }
 
 DensePlan plan_sm90_dense(const DenseProblem& problem, const Choice& choice, const Device& device) {
-  const DenseConfig config = fastest_config(problem, choice, device, {{128, 256}, {128, 128}, {128, 64}},
-                                            choice.target.shared_bytes - sm90::kControlBytes);
+  DenseConfig untiled = problem.config({}, {});
+  const bool swaps = untiled.swaps_operands();
+  // Beside 16-bit MMAs the stores take too little time to gain by it.
+  untiled.stages_result =
+      bytes_of(problem.a_dtype) != 2 && !swaps && problem.n * bytes_of(problem.result_dtype) % 16 == 0;
+  const int other_bytes = untiled.staging_bytes() + sm90::kControlBytes;
+
+  std::vector<TileShape> tiles;
+  for (const int width : {256, 128, 64}) {
+    const bool has_whole_boxes = swaps || !untiled.b.mn_major || width >= untiled.b.box().columns;
+    if (has_whole_boxes) tiles.push_back(swaps ? TileShape{width, 128} : TileShape{128, width});
+  }
+  DenseConfig config =
+      fastest_config(problem, choice, device, tiles, choice.target.shared_bytes - other_bytes);
+  config.stages_result = untiled.stages_result;
   const Schedule schedule = problem.schedule(config);
-  return {
-      choice, config, schedule,
-      instantiate({"dense_gemm_sm90", "gemm/sm90/dense.h", "DenseGemmSm90", source_of(config)}, choice.target,
-                  least(schedule.size(), device.multiprocessors), sm90::threads(config.kConsumers),
-                  config.stages * config.stage_bytes() + sm90::kControlBytes)};
+  return {choice, config, schedule,
+          instantiate({"dense_gemm_sm90", "gemm/sm90/dense.h", "DenseGemmSm90", source_of(config)},
+                      choice.target, least(schedule.size(), device.multiprocessors),
+                      sm90::threads(config.kConsumers), config.stages * config.stage_bytes() + other_bytes)};
 }
 
 void launch_sm90_dense(const Call& call, const DensePlan& plan, const DenseParams<GlobalMatrix>& params) {
-  const Box a_box = plan.config.a.box(plan.config.dtype), b_box = plan.config.b.box(plan.config.dtype);
+  const DenseConfig& config = plan.config;
+  const DenseJob& job = params.job;
+  const auto operand = [](const GlobalMatrix& x, DenseOperand tile) {
+    Box box = tile.box();
+    box.rounds_to_tf32 = tile.dtype == DType::kFloat32;
+    return mapped(x, box);
+  };
+  TensorMap result{};
+  if (config.stages_result) {
+    const int bytes = bytes_of(config.epilogue.result_dtype);
+    result = runtime::make_tensor_map(job.result, {job.schedule.batches, job.m, 1, job.n},
+                                      {fragment::kWarpRows, swizzle::slab_columns(bytes), bytes, true});
+  }
   launch(plan.kernel, call.stream,
-         DenseParams<MappedMatrix>{mapped(params.a, a_box), mapped(params.b, b_box), params.job});
+         Sm90DenseParams{{operand(params.a, config.a), operand(params.b, config.b), job}, result});
 }
 
 }  // namespace fmha
