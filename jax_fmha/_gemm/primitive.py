@@ -126,8 +126,10 @@ def _transpose(cotangent: Any, *operands: Any, given: Names, options: Options) -
         else:
             left, right, flips = (d, other, (True, flip_a)) if flip_b else (other, d, (not flip_a, False))
         flipped = dataclasses.replace(options, transpose_a=flips[0], transpose_b=flips[1])
-        if wide != wanted.dtype and options.forced:
-            flipped = dataclasses.replace(flipped, implementation="cuda")
+        if wide != wanted.dtype and options.forced:  # What is forced may not take that dtype.
+            flipped = dataclasses.replace(
+                flipped, implementation="cuda" if options.forced == "sm90" else "cuda:warp"
+            )
         factors = _batch_as_k({"a": left, "b": right} | scales, wanted, flipped)
         is_summed = flipped.result_type(factors).shape != wanted.shape
         dtype = (

@@ -26,9 +26,7 @@ class DenseGemmSm90 {
   static constexpr int kK = kA.k, kChunkK = kPromotes ? kK : kK / 2, kStages = kConfig.stages;
   static constexpr int kRows = fragment::kWarpgroupRows, kConsumers = kConfig.kConsumers;
   static constexpr int kHelpers = kWarpgroupWarps - 1;  // The producer's other warps, which transpose B.
-  static constexpr int kProducerRegisters = !kTransposesB ? sm90::producer_registers(kConsumers)
-                                            : kPromotes   ? 40
-                                                          : 56;
+  static constexpr int kProducerRegisters = kTransposesB ? 56 : sm90::producer_registers(kConsumers);
   static_assert(kA.mn == kConsumers * kRows);
 
   using StagePipeline = Pipeline<Stage, kStages>;
@@ -90,16 +88,15 @@ class DenseGemmSm90 {
                                       int box) {
     using Transpose = BoxTranspose<kB.dtype>;
     constexpr int kBoxes = kB.boxes();
-    for_each_tile(job, [&](WorkTile, KRange k_range) {
+    const int tiles = ceil_div(job.schedule.size() - ptx::block_index(), ptx::block_count());
 #pragma unroll 1
-      for (int k = k_range.first; k < k_range.end; k += k_range.step, box -= kBoxes) {
-        char* tile = loaded.wait().bytes + kOffsetOfB;
+    for (i64 stages = i64(tiles) * ceil_div(job.k, kK); stages > 0; --stages, box -= kBoxes) {
+      char* tile = loaded.wait().bytes + kOffsetOfB;
 #pragma unroll 1
-        for (; box < kBoxes; box += kHelpers) Transpose::run(tile + box * Transpose::kBytes);
-        ptx::fence_async_proxy();
-        transposed.commit(), loaded.advance();
-      }
-    });
+      for (; box < kBoxes; box += kHelpers) Transpose::run(tile + box * Transpose::kBytes);
+      ptx::fence_async_proxy();
+      transposed.commit(), loaded.advance();
+    }
   }
 
   // A kMn x kChunkK view of a tile in shared memory.
