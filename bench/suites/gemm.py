@@ -18,7 +18,15 @@ from bench.harness.suite import Suite
 
 CHECKED_ROWS = 32
 # Of the norm of the error. TF32 has float16's digits.
-TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1e-3, "float64": 1e-13, "int8": 0.0}
+TOLERANCES = {
+    "float16": 1e-3,
+    "bfloat16": 8e-3,
+    "float32": 1e-3,
+    "float64": 1e-13,
+    "int8": 0.0,
+    "float8_e4m3fn": 8e-3,
+}
+RESULT_DTYPES = {"int8": jnp.int32, "float8_e4m3fn": jnp.bfloat16}  # Otherwise the operands'.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +57,11 @@ _CASES = [
     for dtype, precision in (*((x, "default") for x in TOLERANCES), ("float32", "highest"))
     for transpose_b in (False, True)
 ]
-_CASES += [GemmCase("bfloat16", transpose_b, transpose_a=True) for transpose_b in (False, True)]
+_CASES += [
+    GemmCase(dtype, transpose_b, transpose_a=True)
+    for dtype in ("bfloat16", "float32", "int8", "float8_e4m3fn")
+    for transpose_b in (False, True)
+]
 _CASES += [GemmCase("int8", True, atom="dp4a"), GemmCase("float64", False, atom="fma")]
 
 
@@ -66,8 +78,8 @@ def _ours(case: GemmCase, a: Array, b: Array) -> Array:
 
 
 def _xla(case: GemmCase, a: Array, b: Array) -> Array:
-    sums = jnp.int32 if case.dtype == "int8" else None
-    return jnp.dot(*case.untransposed(a, b), precision=case.precision, preferred_element_type=sums)
+    result = RESULT_DTYPES.get(case.dtype)
+    return jnp.dot(*case.untransposed(a, b), precision=case.precision, preferred_element_type=result)
 
 
 def _race(case: GemmCase, settings: Settings) -> Row:

@@ -4,8 +4,8 @@
 // + 8.
 #pragma once
 
-#include "ptx/hopper.h"
 #include "tile/atoms_int8_float64.h"
+#include "tile/shared.h"
 
 namespace fmha {
 
