@@ -36,7 +36,7 @@ def exact(a, b):
 
 
 # Tiles of each width, with tails on every side. In the last, a block has several tiles.
-@pytest.mark.parametrize("sizes", [(16, 48, 16), (1296, 1168, 144), (3600, 4112, 656)], ids=str)
+@pytest.mark.parametrize("sizes", [(16, 48, 16), (1296, 1168, 144), (3600, 4112, 592)], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("dtypes", [*((x, x) for x in DTYPES), (E5M2, E4M3)], ids="-".join)
 def test_small_integers_are_exact(dtypes, layout, sizes):
@@ -46,8 +46,16 @@ def test_small_integers_are_exact(dtypes, layout, sizes):
     np.testing.assert_array_equal(got, exact(a, b))
 
 
+@pytest.mark.parametrize("k", [16, 2832])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_stores_that_wait_for_the_next_tile(dtype, k):
+    rng = np.random.default_rng(6)
+    a, b = small_integers(rng, (2, 2040, k), dtype), small_integers(rng, (k, 4084), dtype)
+    np.testing.assert_array_equal(multiply(a, b, LAYOUTS[1]), exact(a, b))
+
+
 @pytest.mark.parametrize(("m", "n", "layout"), [(1, 80, 0), (67, 133, 1), (259, 134, 1), (48, 3, 3)])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, "bfloat16"])
 def test_a_k_major_operand_has_any_number_of_rows(dtype, m, n, layout):
     rng = np.random.default_rng(1)
     a, b, c = small_integers(rng, (m, 208), dtype), small_integers(rng, (208, n), dtype), np.arange(n) % 7
@@ -109,7 +117,7 @@ def test_int32_sums_wrap_round(layout):
 @pytest.mark.parametrize("mean", [0, 1])
 @pytest.mark.parametrize("k", [128, 4096, 65536])
 def test_the_error_of_fp8_sums_does_not_grow_with_k(k, mean):
-    """The instruction truncates its sums to about 14 bits, four times before each promotion."""
+    """The instruction truncates its sums to about 14 bits, up to eight times before each promotion."""
     rng = np.random.default_rng(5)
     a, b = ((mean + rng.standard_normal(shape)).astype(jnp.dtype(E4M3)) for shape in ((64, k), (k, 64)))
     want = a.astype(float) @ b.astype(float)

@@ -95,6 +95,7 @@ struct DenseParams {
 
 struct Sm90DenseParams : DenseParams<MappedMatrix> {
   TensorMap result;  // With `stages_result`.
+  int stage_bytes;   // That TMA loads.
 };
 
 }  // namespace fmha

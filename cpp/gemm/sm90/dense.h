@@ -22,6 +22,7 @@ class DenseGemmSm90 {
                        kOffsetOfB = Stage::kOffsetOfB - kOffsetOfA;
   static constexpr bool kGathersA = !kA.suits_wgmma(), kTransposesB = !kB.suits_wgmma();
   static constexpr bool kPromotes = kA.is_float8();
+  static constexpr int kPromotionStages = kGathersA ? 1 : 2;
 
   static constexpr int kK = kA.k, kChunkK = kPromotes ? kK : kK / 2, kStages = kConfig.stages;
   static constexpr int kRows = fragment::kWarpgroupRows, kConsumers = kConfig.kConsumers;
@@ -31,7 +32,11 @@ class DenseGemmSm90 {
 
   using StagePipeline = Pipeline<Stage, kStages>;
   using Epilogue = DenseEpilogue<kConfig, kGathersA, kTransposesB>;
-  using Staging = DenseStaging<kConfig, Epilogue>;
+  // Only the widest tiles of 32-bit results gain by held chunks, and only the plainest main loop has the
+  // registers.
+  static constexpr bool kHolds = kConfig.stages_result && !kGathersA && !kPromotes && kB.mn == 256 &&
+                                 bytes_of(kConfig.epilogue.result_dtype) == 4;
+  using Staging = DenseStaging<kConfig, Epilogue, kHolds ? 2 : 0>;
 
   // A stage is transposed in place, so only `loaded` tells when it is empty.
   struct Control {
@@ -70,7 +75,7 @@ class DenseGemmSm90 {
   static FMHA_DEVICE void produce(const Params& params, StagePipeline pipeline) {
     for_each_tile(params.job, [&](WorkTile work, KRange k_range) {
       const auto batches = Stage::batches_of(params, work);
-      producer_mainloop(pipeline, k_range, sizeof(Stage), [&](Stage& stage, int k, ptx::Mbarrier& full) {
+      producer_mainloop(pipeline, k_range, params.stage_bytes, [&](Stage& stage, int k, ptx::Mbarrier& full) {
         stage.fill(params, work, batches, k,
                    [&]<Box kBox, int, int kBoxes>(char* to, const MappedMatrix& from, int batch, int row,
                                                   int column) {
@@ -111,11 +116,10 @@ class DenseGemmSm90 {
     }
   }
 
-  // With promotion, several MMAs take each A, so it is worth loading to registers however it is stored.
   static FMHA_DEVICE auto chunk_of_a(char* bytes, int warp, int chunk) {
-    if constexpr (kGathersA || kPromotes) {
+    if constexpr (kGathersA) {
       constexpr int kStep = fragment::mma_k(kA.dtype);
-      const StagedTile<kA.dtype, kGathersA ? kK : kA.mn, kGathersA> tile{bytes};
+      const StagedTile<kA.dtype, kK, true> tile{bytes};
       const auto own = operand_from(tile, warp * fragment::kWarpRows, 0).rebased();
       RegisterOperand<kA.dtype, kChunkK> a;
 #pragma unroll
@@ -133,7 +137,14 @@ class DenseGemmSm90 {
   static FMHA_DEVICE void consume(const Params& params, StagePipeline loaded, StagePipeline transposed,
                                   int warp) {
     using A = decltype(chunk_of_a(nullptr, 0, 0));
-    const auto open = [&](Stage& stage, int) {
+    Staging staging(ptx::dynamic_shared() + kStages * sizeof(Stage) + warp * kConfig.kStagingBytes,
+                    params.result);
+    const auto open = [&](Stage& stage, int k) {
+      // The held chunks leave a few stages apart, or in the last one.
+      staging.send_held([&](int i) {
+        const int due = 6 + 10 * i + floor_div(warp, kWarpgroupWarps) * 4;
+        return k == least(due, floor_div(params.job.k - 1, kK)) * kK;
+      });
       if constexpr (kTransposesB) transposed.wait(), transposed.advance();
       return [warp, &stage](int chunk, A& a) {
         a = chunk_of_a(stage.bytes + kOffsetOfA, warp, chunk);
@@ -143,25 +154,26 @@ class DenseGemmSm90 {
     for_each_tile(params.job, [&](WorkTile work, KRange k_range) {
       Accumulator<kB.mn, AccumOf<kA.dtype>> acc = {};
       if constexpr (kPromotes) {
-        promoting_mainloop<A>(acc, loaded, k_range, open);
+        promoting_mainloop<A, kPromotionStages>(acc, loaded, k_range, open);
       } else {
         consumer_mainloop<A>(acc, loaded, k_range, open).release();
       }
-      store(params, work, warp, acc);
+      store(params.job, staging, work, warp, acc);
     });
+    staging.send_held([](int) { return true; });
     if constexpr (kConfig.stages_result) wait_for_staging();
   }
 
-  static FMHA_DEVICE void store(const Params& params, WorkTile work, int warp, const auto& acc) {
+  static FMHA_DEVICE void store(const DenseJob& job, Staging& staging, WorkTile work, int warp,
+                                const auto& acc) {
     const int row = work.head * kConfig.a.mn, column = work.tile * kConfig.b.mn,
               own = warp * fragment::kWarpRows;
     if constexpr (kSwaps) {
-      Epilogue::store_transposed(params.job, work.batch, row, column + own, acc);
+      Epilogue::store_transposed(job, work.batch, row, column + own, acc);
     } else if constexpr (kConfig.stages_result) {
-      Staging& staging = reinterpret_cast<Staging*>(ptx::dynamic_shared() + kStages * sizeof(Stage))[warp];
-      staging.store(params.job, params.result, work.batch, row + own, column, acc);
+      staging.store(job, work.batch, row + own, column, acc);
     } else {
-      Epilogue::store(params.job, work.batch, row + own, column, acc);
+      Epilogue::store(job, work.batch, row + own, column, acc);
     }
   }
 };

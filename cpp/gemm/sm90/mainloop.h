@@ -50,27 +50,40 @@ FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_ra
   return trailing;
 }
 
-// The same for FP8, whose MMAs keep only about 14 bits of their sums. So each stage's sums start from zero,
-// and are then promoted: added to `acc` in float32. Registers allow that for 128 columns at a time, and the
-// other consumer's MMAs run meanwhile. A stage is one chunk, B is K-major, and every stage is released.
-template <class A, int kN, class Pipeline, class Open>
+// The same for FP8, whose MMAs keep only about 14 bits of their sums. So the sums of each kGroup stages start
+// from zero, and are then promoted: added to `acc` in float32. Registers allow that for 128 columns at a
+// time, and the other consumer's MMAs run meanwhile. A stage is one chunk, B is K-major, and every stage is
+// released.
+template <class A, int kGroup, int kN, class Pipeline, class Open>
 FMHA_DEVICE void promoting_mainloop(Accumulator<kN>& acc, Pipeline& pipeline, KRange k_range, Open open) {
+  static_assert(kGroup <= 2);
   constexpr int kPartN = least(kN, 128), kParts = kN / kPartN;
+  Pipeline trailing = pipeline;
   Accumulator<kPartN> partial = {};
-#pragma unroll 1
-  for (int k = k_range.first; k < k_range.end; k += k_range.step) {
-    A a;
-    const auto b = open(pipeline.wait(), k)(0, a);
+  const auto add_stages = [&]<int kCount>(int k) {
+    A a[kCount];
+    decltype(open(pipeline.current(), k)(0, a[0])) b[kCount];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      fence_operand(acc), fence_operand(partial), fence_operand(a);
-      start_mma(partial, a, b.transposed().template rows<kPartN>(part * kPartN).transposed());
-      wait_for_mma<0>(partial, a);
-      if (part == kParts - 1) pipeline.release();
+      fence_operand(acc), fence_operand(partial);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (part == 0) b[i] = open(pipeline.wait(), k + i * k_range.step)(0, a[i]), pipeline.advance();
+        fence_operand(a[i]);
+        start_mma(partial, a[i], b[i].transposed().template rows<kPartN>(part * kPartN).transposed(), i > 0);
+      }
+      if (part == kParts - 1 && kCount == 2) wait_for_mma<1>(a[0]), trailing.release();
+      wait_for_mma<0>(partial, a[kCount - 1]);
+      if (part == kParts - 1) trailing.release();
 #pragma unroll
       for (int i = 0; i < partial.kSize; ++i) acc.x[part * partial.kSize + i] += partial.x[i];
     }
-  }
+  };
+  int k = k_range.first;
+#pragma unroll 1
+  for (; k + (kGroup - 1) * k_range.step < k_range.end; k += kGroup * k_range.step)
+    add_stages.template operator()<kGroup>(k);
+  if (kGroup == 2 && k < k_range.end) add_stages.template operator()<1>(k);
 }
 
 }  // namespace fmha

@@ -9,13 +9,12 @@
 
 namespace fmha {
 
-// The A fragment of one MMA, for the 16 lines at the view's corner. An 8-bit tile may also be K-major.
-template <DType kType, int kRows, bool kMnMajor>
-FMHA_DEVICE Vector<u32, 4> load_fragment(StagedTile<kType, kRows, kMnMajor> tile) {
+// The A fragment of one MMA, for the 16 lines at the view's corner.
+template <DType kType, int kRows>
+FMHA_DEVICE Vector<u32, 4> load_fragment(StagedTile<kType, kRows, true> tile) {
   if constexpr (bytes_of(kType) == 1) {
     return MmaAtom<Atom::kAmpere, DType::kInt8>::load_a(tile);
   } else {
-    static_assert(kMnMajor);
     // Half the lanes read their two k in the other order, which avoids bank conflicts.
     const int lane = ptx::lane(), swapped = lane / 8 % 2;
     const auto read = [&](int i) {

@@ -45,19 +45,23 @@ DensePlan plan_sm90_dense(const DenseProblem& problem, const Choice& choice, con
 void launch_sm90_dense(const Call& call, const DensePlan& plan, const DenseParams<GlobalMatrix>& params) {
   const DenseConfig& config = plan.config;
   const DenseJob& job = params.job;
-  const auto operand = [](const GlobalMatrix& x, DenseOperand tile) {
+  int stage_bytes = 0;
+  const auto operand = [&](const GlobalMatrix& x, DenseOperand tile) {
     Box box = tile.box();
+    // TMA is slow to fill rows with zeros. The rest of the stage is stale, but its results are not stored.
+    if (!tile.mn_major) box.rows = least(box.rows, x.rows);
+    stage_bytes += tile.boxes() * box.bytes();
     box.rounds_to_tf32 = tile.dtype == DType::kFloat32;
     return mapped(x, box);
   };
+  const MappedMatrix a = operand(params.a, config.a), b = operand(params.b, config.b);
   TensorMap result{};
   if (config.stages_result) {
     const int bytes = bytes_of(config.epilogue.result_dtype);
     result = runtime::make_tensor_map(job.result, {job.schedule.batches, job.m, 1, job.n},
                                       {fragment::kWarpRows, swizzle::slab_columns(bytes), bytes, true});
   }
-  launch(plan.kernel, call.stream,
-         Sm90DenseParams{{operand(params.a, config.a), operand(params.b, config.b), job}, result});
+  launch(plan.kernel, call.stream, Sm90DenseParams{{a, b, job}, result, stage_bytes});
 }
 
 }  // namespace fmha
