@@ -13,8 +13,11 @@ from tests.support.matrices import FLOAT8, LAYOUTS, result_dtype
 E4M3, E5M2 = FLOAT8
 
 
-def plan(a, b=None, layout=(False, True), sizes=(4096,) * 3, device="sm_90", scaled=False, highest=False):
+def plan(
+    a, b=None, layout=(False, True), sizes=(4096,) * 3, device="sm_90", scaled=False, highest=False, forced=""
+):
     _, operands, ((shape, _),), attributes = plans.dense(a, layout, sizes, full_precision=highest)
+    attributes["forced"] = forced
     operands["b"] = operands["b"][0], b or a
     if scaled:
         row, column = (1, 1, sizes[1]), (1, sizes[0], 1)
@@ -27,6 +30,18 @@ def plan(a, b=None, layout=(False, True), sizes=(4096,) * 3, device="sm_90", sca
 @pytest.mark.parametrize("dtype", ["float32", "int8", *FLOAT8])
 def test_hopper_uses_wgmma_in_every_layout(dtype):
     assert {plan(dtype, layout=layout).choice.instruction for layout in LAYOUTS} == {"wgmma"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes"), [(1, (256, 256, 256)), (0, (16384, 32, 4096)), (2, (512, 512, 8192))], ids=str
+)
+def test_small_products_use_the_warp_kernel_unless_sm90_is_forced_or_they_are_fp8(layout, sizes):
+    def family(dtype, forced=""):
+        return plan(dtype, layout=LAYOUTS[layout], sizes=sizes, forced=forced).choice.family
+
+    assert [family("float32"), family("int8"), family("int8", "sm90"), family(E4M3)] == ["warp"] * 2 + [
+        "sm90"
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ class DenseGemmSm90 {
                        kOffsetOfB = Stage::kOffsetOfB - kOffsetOfA;
   static constexpr bool kGathersA = !kA.suits_wgmma(), kTransposesB = !kB.suits_wgmma();
   static constexpr bool kPromotes = kA.is_float8();
-  static constexpr int kPromotionStages = kGathersA ? 1 : 2;
+  static constexpr int kPromotionStages = kTransposesB ? 1 : 2;  // The helpers take registers.
 
   static constexpr int kK = kA.k, kChunkK = kPromotes ? kK : kK / 2, kStages = kConfig.stages;
   static constexpr int kRows = fragment::kWarpgroupRows, kConsumers = kConfig.kConsumers;

@@ -64,8 +64,8 @@ DensePlan plan_dense(const DenseProblem& problem, const Device& device) {
 
 // A tile's MMAs take time in proportion to its area, and its loads in proportion to its edges.
 DenseConfig fastest_config(const DenseProblem& problem, const Choice& choice, const Device& device,
-                           const std::vector<TileShape>& tiles, int room) {
-  constexpr int kEdgeCost = 32, kMostStages = 4;
+                           const std::vector<TileShape>& tiles, int room, int most_stages) {
+  constexpr int kEdgeCost = 32;
   const bool is_asynchronous = choice.target.instruction_set >= 80;
   DenseConfig best{};
   i64 least_time = std::numeric_limits<i64>::max();
@@ -74,7 +74,7 @@ DenseConfig fastest_config(const DenseProblem& problem, const Choice& choice, co
     // The smallest MN-major 8-bit tile leaves half of its slab unused, so on the oldest GPUs K must shrink.
     if (config.a.mn_major && config.b.mn_major && !is_asynchronous && 2 * config.stage_bytes() > room)
       config.a.k = config.b.k /= 2;
-    config.stages = least(room / config.stage_bytes(), is_asynchronous ? kMostStages : 2);
+    config.stages = least(room / config.stage_bytes(), is_asynchronous ? most_stages : 2);
     const i64 count = problem.batches * ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n);
     const i64 waves = (count + device.multiprocessors - 1) / device.multiprocessors;
     const i64 time = waves * (tile.m * tile.n + kEdgeCost * (tile.m + tile.n));

@@ -47,6 +47,6 @@ DensePlan plan_dense(const DenseProblem& problem, const Device& device);
 
 // For the families. `tiles` has the largest first, and the stages may take `room` bytes of shared memory.
 DenseConfig fastest_config(const DenseProblem& problem, const Choice& choice, const Device& device,
-                           const std::vector<TileShape>& tiles, int room);
+                           const std::vector<TileShape>& tiles, int room, int most_stages = 4);
 
 }  // namespace fmha

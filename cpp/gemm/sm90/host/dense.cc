@@ -3,6 +3,22 @@
 #include "host/launch.h"
 
 namespace fmha {
+namespace {
+
+// Where the warp kernel was measured to be faster in TF32 and int8: its tiles go down to 64 x 64, it
+// transposes nothing, and the host makes no tensor maps for it.
+bool is_too_small(const DenseProblem& p, const DenseConfig& config) {
+  const int bytes = bytes_of(p.a_dtype);
+  if (bytes == 2 || p.is_float8() || p.forced == kSm90.name) return false;
+  const bool gathers_a = !config.a.suits_wgmma(), gathers_b = !config.b.suits_wgmma();
+  const double results = double(p.batches) * p.m * p.n, k_bytes = p.k * bytes;
+  const bool is_thin = (gathers_a && p.m <= 64) || (gathers_b && p.n <= 64);
+  const bool waits_for_transposes = gathers_a && gathers_b && results * bytes <= 1 << 21;
+  const bool waits_for_host = k_bytes <= 2048 && results <= 1 << 21 && results * k_bytes <= 1 << 30;
+  return is_thin || waits_for_transposes || waits_for_host;
+}
+
+}  // namespace
 
 Verdict sm90_dense_verdict(const DenseProblem& problem) {
   const int bytes = bytes_of(problem.a_dtype);
@@ -15,6 +31,7 @@ Verdict sm90_dense_verdict(const DenseProblem& problem) {
             "the sm90 kernel takes rows of a multiple of " + std::to_string(16 / bytes) +
                 " values of this dtype"};
   }
+  if (is_too_small(problem, config)) return {&kSm90, false, "the warp kernel is faster at this size"};
   const std::string values = bytes == 4 ? "rounded to TF32" : std::to_string(8 * bytes) + "-bit";
   return {&kSm90, true, "and the values are " + values + ", in aligned rows"};
 }
@@ -22,7 +39,7 @@ Verdict sm90_dense_verdict(const DenseProblem& problem) {
 DensePlan plan_sm90_dense(const DenseProblem& problem, const Choice& choice, const Device& device) {
   DenseConfig untiled = problem.config({}, {});
   const bool swaps = untiled.swaps_operands();
-  // Beside 16-bit MMAs the stores take too little time to gain by it.
+  // Beside 16-bit MMAs the stores take too little time to gain by staging.
   untiled.stages_result =
       bytes_of(problem.a_dtype) != 2 && !swaps && problem.n * bytes_of(problem.result_dtype) % 16 == 0;
   const int other_bytes = untiled.staging_bytes() + sm90::kControlBytes;
@@ -32,8 +49,10 @@ DensePlan plan_sm90_dense(const DenseProblem& problem, const Choice& choice, con
     const bool has_whole_boxes = swaps || !untiled.b.mn_major || width >= untiled.b.box().columns;
     if (has_whole_boxes) tiles.push_back(swaps ? TileShape{width, 128} : TileShape{128, width});
   }
+  // Narrow tiles leave room for more stages, which was measured to gain only in TF32.
+  const int most_stages = problem.a_dtype == DType::kFloat32 ? 8 : 4;
   DenseConfig config =
-      fastest_config(problem, choice, device, tiles, choice.target.shared_bytes - other_bytes);
+      fastest_config(problem, choice, device, tiles, choice.target.shared_bytes - other_bytes, most_stages);
   config.stages_result = untiled.stages_result;
   const Schedule schedule = problem.schedule(config);
   return {choice, config, schedule,
