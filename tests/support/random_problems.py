@@ -11,6 +11,7 @@ import random
 import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_fmha
@@ -84,14 +85,15 @@ class Gemm:
         a = matrices.drawn(rng, (*self.batches[0], rows, depth), self.dtype)
         b = matrices.drawn(rng, (*self.batches[1], depth, columns), self.dtype)
         *operands, flips = matrices.stored(a, b, self.layout)
-        out_dtype, alpha, beta, c = "int32" if self.dtype == "int8" else self.dtype, 1, 0, np.zeros(())
+        out_dtype, alpha, beta, c = matrices.result_dtype(self.dtype), 1, 0, np.zeros(())
         if self.c_axes:
             alpha, beta = rng.choice([-3, -1, 2, 5], 2).tolist()
             c = (8 * matrices.drawn(rng, np.where(self.c_axes, (rows, columns), 1), self.dtype)).astype(
                 out_dtype
             )
             operands.append(c)
-        options = {"precision": None if self.tf32 else "highest", "implementation": backend.implementation}
+        precision = "highest" if self.dtype == "float32" and not self.tf32 else None
+        options = {"precision": precision, "implementation": backend.implementation}
         with jax.enable_x64(self.dtype == "float64"), backend.running() as calls:
             got = jax.jit(functools.partial(jax_fmha.gemm, alpha=alpha, beta=beta, **flips, **options))(
                 *operands
@@ -207,8 +209,10 @@ def _quantized(rng, index):
 
 def _gemm(rng, index):
     kernels = [(dtype, atom) for dtype, atoms in matrices.ATOMS.items() for atom in atoms]
-    dtype, forced = kernels[index] if index < len(kernels) else (rng.choice(HALVES), "sm90")
-    alignments = [rng.choice([8, 16] if forced == "sm90" else [1, 2, 4, 16, 16]) for _ in range(3)]
+    on_sm90 = [kernel for kernel in kernels if kernel[1] == "sm90"]
+    dtype, forced = kernels[index] if index < len(kernels) else rng.choice(on_sm90)
+    aligned = [16 // jnp.dtype(dtype).itemsize, 16]
+    alignments = [rng.choice(aligned if forced == "sm90" else [1, 2, 4, 16, 16]) for _ in range(3)]
     most = 200 if dtype == "float64" else 500  # Its reference is slow.
     fixed = {
         "dtype": dtype,
@@ -234,7 +238,7 @@ OPERATIONS = {
     "decoding": (_decoding, 14, 24),
     "paged": (_paged, 12, 24),
     "quantized": (_quantized, 18, 20),
-    "gemm": (_gemm, 24, 24),
+    "gemm": (_gemm, 36, 16),
 }
 SEEDS = [f"{name}-{index}" for name, (_, groups, _) in OPERATIONS.items() for index in range(groups)]
 

@@ -140,8 +140,9 @@ def program(forced):
         operands = [case.operands() for case in PRODUCTS if forced in ("sm90", *products.FORCED)]
     mixes = [adapted(mix, forced).call()[1:] for mix in (MIXES if forced in ("sm90", "warp") else MIXES[:2])]
     pages, paged_options = zip(paging.paged(cases[-1], cases[-1].inputs(), 48), *mixes, strict=True)
-    dtypes = {"tf32": ["float32"], "sm90": ["float16"], "volta": ["float16"]}.get(forced, ["float16", "int8"])
-    matrices = [np.ones((136, 200) if forced == "sm90" else (131, 203), dtype) for dtype in dtypes]
+    usual = ["float16", "float8_e4m3fn", "int8"]
+    dtypes = {"tf32": ["float32"], "sm90": [*usual, "float32"], "volta": usual[:2]}.get(forced, usual)
+    matrices = [np.ones((144, 208) if forced == "sm90" else (131, 203), dtype) for dtype in dtypes]
     inputs = [case.inputs()[:4] for case in cases]
     for _, key, *_ in inputs:  # This flags a head, for the shift pass.
         key[..., 0, :] += key.dtype.type(8)
