@@ -25,6 +25,20 @@ struct Tf32FragmentA : RegisterOperand<DType::kFloat32, kColumns> {
   }
 };
 
+// Weights that are rounded already, in that order. Those of 16 bits are an operand as they are.
+template <DType kType, int kColumns>
+FMHA_DEVICE decltype(auto) as_operand(const FragmentA<kType, kColumns>& weights) {
+  if constexpr (kType == DType::kFloat32) {
+    RegisterOperand<kType, kColumns> operand;
+#pragma unroll
+    for (int i = 0; i < operand.kSize; ++i)
+      operand.x[i / 4 * 4 + i % 2 * 2 + fragment::half_of(i)] = ptx::to_bits(weights.x[i]);
+    return operand;
+  } else {
+    return weights;
+  }
+}
+
 // A K-major copy of a float32 tile, since wgmma transposes only 16-bit operands.
 template <int kRows, int kDataColumns>
 class TransposedTile {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params/forward.h"
+#include "attention/params/int8_scores.h"
 #include "base/fragment.h"
 #include "base/sm90_block.h"
 #include "base/swizzle.h"
@@ -18,29 +19,39 @@ FMHA_CONSTEXPR int consumer_queries(const Features& features) {
 
 struct Sm90ForwardConfig {
   DType dtype;
+  DType qk_dtype;  // That, or int8.
   int head_dim, value_dim;
   int key_chunk_dim, slice_dim;  // The columns of a stage of K, and of V. Up to 256, they are all of them.
   int consumers;                 // Each takes 64 of the tile's queries.
   int block_keys;
   int query_stages, key_stages, value_stages;
+  int transposed_stages;  // Of V in TF32.
   bool queries_in_registers;
   int staging_columns;  // How many columns of O a warp's staging buffer holds. With none, O is stored
                         // directly.
   Features features;
   KvFormat kv;
-  FMHA_FIELDS(Sm90ForwardConfig, dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers, block_keys,
-              query_stages, key_stages, value_stages, queries_in_registers, staging_columns, features, kv);
+  FMHA_FIELDS(Sm90ForwardConfig, dtype, qk_dtype, head_dim, value_dim, key_chunk_dim, slice_dim, consumers,
+              block_keys, query_stages, key_stages, value_stages, transposed_stages, queries_in_registers,
+              staging_columns, features, kv);
 
   FMHA_CONSTEXPR int tile_rows() const { return consumers * fragment::kWarpgroupRows; }
   FMHA_CONSTEXPR int tile_queries() const { return consumers * consumer_queries(features); }
   FMHA_CONSTEXPR int slices() const { return ceil_div(value_dim, slice_dim); }
   FMHA_CONSTEXPR bool gathers() const { return is_gathered(kv); }
+  FMHA_CONSTEXPR int transposed_bytes() const {
+    return transposed_stages * swizzle::tile_bytes(round_up(slice_dim, kWarpSize), block_keys, sizeof(float));
+  }
 
   FMHA_CONSTEXPR int shared_bytes() const {
-    return round_up(query_stages * swizzle::tile_bytes(tile_rows(), head_dim) +
-                        key_stages * swizzle::tile_bytes(block_keys, key_chunk_dim) +
-                        value_stages * swizzle::tile_bytes(block_keys, slice_dim) +
-                        swizzle::tile_bytes(tile_rows(), staging_columns) +
+    const int qk_bytes = bytes_of(qk_dtype),
+              terms = qk_dtype == DType::kInt8
+                          ? round_up(block_keys * sizeof(KeyTerms), swizzle::kPeriodBytes)
+                          : 0;
+    return round_up(query_stages * swizzle::tile_bytes(tile_rows(), head_dim, qk_bytes) +
+                        key_stages * (swizzle::tile_bytes(block_keys, key_chunk_dim, qk_bytes) + terms) +
+                        value_stages * swizzle::tile_bytes(block_keys, slice_dim, bytes_of(dtype)) +
+                        transposed_bytes() + swizzle::tile_bytes(tile_rows(), staging_columns) +
                         features.bias.stages * swizzle::tile_bytes(tile_rows(), block_keys) +
                         sm90::kControlBytes,
                     swizzle::kPeriodBytes);
@@ -82,6 +93,8 @@ struct Sm90ForwardParams {
   int batches;
   void* output;
   void* unscaled_output;  // The output before dropout's scale, or null.
+  Int8Side int8_queries;
+  TensorMap key_terms;
 };
 
 }  // namespace fmha

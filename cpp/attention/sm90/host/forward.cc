@@ -20,6 +20,7 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Fea
                                                                     : slabs % 3 == 0 ? 3
                                                                                      : 1;
   Sm90ForwardConfig config{.dtype = problem.dtype,
+                           .qk_dtype = problem.dtype,
                            .head_dim = int(problem.head_dim),
                            .value_dim = int(problem.value_dim),
                            .key_chunk_dim = chunk_slabs * swizzle::kSlabColumns,
@@ -39,11 +40,26 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Fea
   return config;
 }
 
+// Transposing V loads the shared memory as much as one more consumer would, so three share it where they fit.
+Sm90ForwardConfig fit_tf32_forward(Sm90ForwardConfig config, const AttentionProblem& problem,
+                                   const Target& target) {
+  const bool is_narrow = config.head_dim <= 64 && config.value_dim <= 64;
+  const auto padded = [&](int consumers) {
+    return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows));
+  };
+  config.consumers = is_narrow && !config.features.listed && 8 * padded(3) <= 9 * padded(2) ? 3 : 2;
+  config.block_keys = 64, config.staging_columns = 0;
+  config.key_stages = config.transposed_stages = is_narrow ? 3 : 2;
+  if (config.shared_bytes() > target.shared_bytes) config.value_stages = 1;
+  return config;
+}
+
 Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features& features,
                                  const Target& target) {
   if (problem.is_wide()) return choose_wide_forward(problem, features, target);
   const int head_dim = problem.head_dim, value_dim = problem.value_dim;
   Sm90ForwardConfig config{.dtype = problem.dtype,
+                           .qk_dtype = problem.eight_bit ? DType::kInt8 : problem.dtype,
                            .head_dim = head_dim,
                            .value_dim = value_dim,
                            .key_chunk_dim = head_dim,
@@ -57,6 +73,9 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
                            .staging_columns = least(round_up(value_dim, swizzle::kSlabColumns), 128),
                            .features = features,
                            .kv = problem.kv};
+  if (problem.eight_bit)
+    config.block_keys = least(config.block_keys, Int8Config{.head_dim = head_dim}.block_rows());
+  if (problem.dtype == DType::kFloat32) return fit_tf32_forward(config, problem, target);
   if (features.listed) {
     config.staging_columns = 0;  // Its rows are not a box for TMA to store.
     if (config.shared_bytes() > target.shared_bytes) config.block_keys = 64;
@@ -66,7 +85,9 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
     while (config.shared_bytes() > target.shared_bytes) config.value_stages = --config.key_stages;
     return config;
   }
-  if (head_dim <= 96 && value_dim <= 80) {
+  if (problem.eight_bit) {
+    config.key_stages = 3;  // Each is held until its keys' terms have been used.
+  } else if (head_dim <= 96 && value_dim <= 80) {
     // Exponentials and loads take as long as the MMAs here. More consumers overlap the first better, and
     // share the second. With three, a row takes an eighth longer than with four, but fewer may be padding.
     // Four leave too few registers for a producer that gathers.
@@ -107,6 +128,23 @@ TiledKernel latent_forward(const AttentionProblem& problem, const Features& feat
           .waits_for_list = true};
 }
 
+TensorMap code_map(const Int8Side& side, const AttentionProblem& problem, int box_rows, int box_heads = 1) {
+  const runtime::ArrayShape shape{problem.batches, side.extents.rows, side.heads,
+                                  round_up(problem.head_dim, Int8Config::kRotatedColumns), side.head_major()};
+  return runtime::make_tensor_map(side.codes, shape,
+                                  {.rows = box_rows,
+                                   .columns = swizzle::kRowBytes,
+                                   .value_bytes = 1,
+                                   .swizzled = true,
+                                   .heads = box_heads});
+}
+
+TensorMap terms_map(const Int8Side& keys, const AttentionProblem& problem, int box_rows) {
+  return runtime::make_tensor_map(
+      keys.terms, {problem.batches, problem.keys, keys.heads, sizeof(KeyTerms), keys.head_major()},
+      {box_rows, sizeof(KeyTerms), 1, false});
+}
+
 }  // namespace
 
 TiledKernel sm90_forward(const AttentionProblem& problem, const Choice& choice, Tiles tiles) {
@@ -137,6 +175,12 @@ void launch_sm90_forward(const ForwardLaunch& given) {
   if (const int rows =
           is_gathered(problem.kv) ? problem.kv.page_box_rows(scheduled.block_rows) : scheduled.block_rows)
     params.key = given.keys.qk_map(rows), params.value = given.keys.vdo_map(rows);
+  if (const Int8Params& int8 = given.int8; int8.keys.codes) {
+    params.query = code_map(int8.queries, problem, fragment::kWarpgroupRows / packed_heads, packed_heads);
+    params.key = code_map(int8.keys, problem, scheduled.block_rows);
+    params.int8_queries = int8.queries,
+    params.key_terms = terms_map(int8.keys, problem, scheduled.block_rows);
+  }
   if (!given.job.list.tiles) {
     params.output_map = given.queries.vdo_map(fragment::kWarpRows);
     params.bias = given.call.bias_map(scheduled.stationary_rows);
