@@ -21,7 +21,7 @@ struct Sm90BackwardConfig {
   int stationary_qk_stages, streamed_vdo_stages;
   bool stores_first;  // The first tile to reach a piece of dQ stores it, so that nothing has to zero it.
   bool rotates;       // Tiles start at different blocks, so that they do not all wait for one store.
-  bool addends;       // The GEMMs subtract the LSE and delta; see addends.h.
+  bool addends;       // The GEMMs subtract the LSE and delta; see backward/addends.h.
   bool counts_tiles;  // So that the postprocess kernel can start on the heads that are complete.
   // Whether the consumers keep a stationary tile in registers, which saves reading it in each step.
   bool qk_in_registers, vdo_in_registers;

@@ -69,6 +69,14 @@ def test_other_float32_backward_passes_stay_with_the_warp_family(changes, reason
         float32_passes(**changes, forced="sm90")
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "forced", "last"), [(32, "", "short"), (32, "sm90", "sm90_dk_dv"), (128, "", "sm90_dk_dv")]
+)
+def test_float32_keeps_the_short_pass_where_it_fits(head_dim, forced, last):
+    problem = plans.problem("float32", head_dim, queries=80, keys=80, forced=forced)
+    assert plans.backward_kernels(problem)[-1].name == f"attention_backward_{last}"
+
+
 def test_float32_tangent_stays_with_the_warp_family():
     (kernel,) = plans.tangent_kernels(plans.problem("float32", 64))
     assert kernel.name == "attention_tangent_warp"

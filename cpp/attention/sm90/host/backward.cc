@@ -89,26 +89,31 @@ std::optional<Sm90BackwardConfig> choose_backward(const AttentionProblem& proble
   return std::nullopt;
 }
 
+// Shared memory decides the block, and the stationary tiles get the registers that it leaves.
 std::optional<Sm90BackwardConfig> choose_tf32_backward(const AttentionProblem& problem, Pass pass,
                                                        const Target& target) {
-  Sm90BackwardConfig config{.dtype = problem.dtype,
-                            .head_dim = int(problem.head_dim),
-                            .value_dim = int(problem.value_dim),
-                            .pass = pass,
-                            .stationary_qk_stages = 1,
-                            .streamed_vdo_stages = 2,
-                            .features = problem.backward_features(pass)};
-  const int transposes = pass.gives_qk_gradient();
-  const Features& features = config.features;
+  constexpr int kTileRegisters = 192;
+  const Features features = problem.backward_features(pass);
+  const bool long_chain = features.alters_scores() || features.dropout || features.has_block_mask();
+  const int quarters = 4 + long_chain + 2 * features.scale_gradient;  // Of a register, for each streamed row.
+  // A stationary tile takes as many registers as its gradient.
   const int qk = round_up(problem.head_dim, 16) / 2, vdo = round_up(problem.value_dim, 16) / 2;
-  const int quarters = 4 + 2 * (features.alters_scores() || features.dropout) + 2 * features.scale_gradient;
-  for (int rows = 64; rows >= 16; rows -= 16) {
-    for (const int stages : {2, 1}) {
-      int free = 196 - transposes * qk - pass.value_gradient * vdo - rows * quarters / 4;
-      if (free < 0) continue;
-      config.block_rows = rows, config.transposed_stages = transposes * stages;
-      config.qk_in_registers = qk <= free, free -= config.qk_in_registers * qk;
-      config.vdo_in_registers = vdo <= free;
+  for (const int rows : {64, 48, 32}) {
+    const int free =
+        kTileRegisters - pass.gives_qk_gradient() * qk - pass.value_gradient * vdo - rows * quarters / 4;
+    const bool holds_qk = qk <= free;
+    for (const int transposed_stages : {2, 1}) {
+      const Sm90BackwardConfig config{.dtype = problem.dtype,
+                                      .head_dim = int(problem.head_dim),
+                                      .value_dim = int(problem.value_dim),
+                                      .pass = pass,
+                                      .block_rows = rows,
+                                      .stationary_qk_stages = 1,
+                                      .streamed_vdo_stages = 2,
+                                      .qk_in_registers = holds_qk,
+                                      .vdo_in_registers = holds_qk * qk + vdo <= free,
+                                      .transposed_stages = pass.gives_qk_gradient() * transposed_stages,
+                                      .features = features};
       if (config.shared_bytes() <= target.shared_bytes) return with_bias_stages(config, problem, target);
     }
   }
@@ -168,15 +173,15 @@ std::optional<TiledKernel> sm90_backward(const AttentionProblem& problem, const 
       (problem.dtype == DType::kFloat32 ? choose_tf32_backward : choose_backward)(problem, pass,
                                                                                   choice.target);
   if (!config) return std::nullopt;
-  return TiledKernel{
-      .kernel = {"attention_backward_sm90", "attention/sm90/backward.h", "BackwardSm90", source_of(*config)},
-      .stationary_rows = Sm90BackwardConfig::kStationaryRows,
-      .block_rows = config->block_rows,
-      .slices = 0,
-      .threads = sm90::threads(Sm90BackwardConfig::kConsumers),
-      .shared_bytes = config->shared_bytes(),
-      .dq_accum = config->dq_accum(),
-      .takes_addends = config->addends};
+  return TiledKernel{.kernel = {"attention_backward_sm90", "attention/sm90/backward/kernel.h", "BackwardSm90",
+                                source_of(*config)},
+                     .stationary_rows = Sm90BackwardConfig::kStationaryRows,
+                     .block_rows = config->block_rows,
+                     .slices = 0,
+                     .threads = sm90::threads(Sm90BackwardConfig::kConsumers),
+                     .shared_bytes = config->shared_bytes(),
+                     .dq_accum = config->dq_accum(),
+                     .takes_addends = config->addends};
 }
 
 void launch_sm90_backward(const BackwardLaunch& given) {

@@ -8,6 +8,7 @@ namespace {
 using Ways = std::vector<std::vector<Pass>>;
 
 // Atomic additions for each score cost more than computing the scores again, but the pass makes some too.
+// Its kernel takes only 16-bit operands.
 bool has_bias_pass(const AttentionProblem& problem, const AttentionFamily& family) {
   return family.streams_both_sides && bytes_of(problem.dtype) == 2 && problem.shared_bias.examples >= 4 &&
          !problem.features.mods.score;
@@ -229,6 +230,12 @@ BackwardPlan plan_backward(const AttentionProblem& problem, const Device& device
   }
   const Choice choice = dispatch(problem, device);
   if (const std::optional<BackwardPlan> plan = plan_short_pass(problem, device, choice)) return *plan;
+  // A short float32 problem is bound by memory, and the two passes would read each operand twice.
+  if (problem.dtype == DType::kFloat32 && choice.family != &kWarp && problem.forced.empty()) {
+    AttentionProblem for_warps = problem;
+    for_warps.forced = kWarp.name;
+    if (const auto plan = plan_short_pass(for_warps, device, dispatch(for_warps, device))) return *plan;
+  }
   return plan_passes(problem, device, choice, backward_ways(problem, family_of(choice)));
 }
 

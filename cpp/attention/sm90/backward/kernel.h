@@ -1,7 +1,7 @@
 // The backward kernel for Hopper; docs/internals/backward-kernel.md explains its passes and its schedule.
 #pragma once
 
-#include "attention/sm90/backward_pipelines.h"
+#include "attention/sm90/backward/pipelines.h"
 #include "attention/softmax/row_sums.h"
 #include "tile/warpgroup_mma.h"
 
@@ -57,6 +57,7 @@ class BackwardSm90 {
     Mainloop mainloop;
     MainloopState state;
     RowLseDelta lse_delta;
+    // The warp's rows of the stationary tiles, if the config keeps them in registers.
     RegisterOperand<kType, Pipelines::StationaryQkTile::kColumns> qk;
     RegisterOperand<kType, Pipelines::StationaryVdoTile::kColumns> vdo;
     Accumulator<Pipelines::StationaryQkTile::kColumns> acc_dQK;
@@ -150,7 +151,7 @@ class BackwardSm90 {
     const auto own_rows = [&](const auto& stationary) {
       constexpr int kRows = fragment::kWarpgroupRows;
       const auto rows = stationary.current().view().template rows<kRows>(self.index * kRows);
-      return kTransposes ? rows.opaque() : rows;
+      return kTransposes ? rows.opaque() : rows;  // TF32 has twice as many descriptors.
     };
     if constexpr (kKind == lse_delta::kLse && kConfig.qk_in_registers) {
       start(tile.qk, pipelines_.streamed_qk);
@@ -165,21 +166,22 @@ class BackwardSm90 {
 
   // Where the gradients' GEMMs get the streamed tiles.
   FMHA_DEVICE auto& gradient_qk() {
-    if constexpr (kTransposes)
+    if constexpr (kTransposes) {
       return pipelines_.transposed_qk;
-    else
+    } else {
       return pipelines_.streamed_qk;
+    }
   }
   FMHA_DEVICE auto& gradient_vdo() {
-    if constexpr (kTransposes)
+    if constexpr (kTransposes) {
       return pipelines_.transposed_vdo;
-    else
+    } else {
       return pipelines_.streamed_vdo;
+    }
   }
 
   // After the softmax, which is the last to need the streamed stage, for its LSE and delta.
   FMHA_DEVICE void change_to_transposed() {
-    if constexpr (kKvStationary) ptx::fence_async_proxy_as_warp();
     pipelines_.streamed_qk.release();
     pipelines_.transposed_qk.wait();
     if constexpr (kComputesDv) pipelines_.transposed_vdo.wait();
@@ -343,10 +345,8 @@ class BackwardSm90 {
       }
       if constexpr (kComputesDv) P.assign(acc_S), fence_operand(P);
       if constexpr (kLacksRegisters) compute_now(P), compute_now(dS);
-      if constexpr (kTransposes)
-        change_to_transposed();
-      else if constexpr (kKvStationary && kComputesDqk)
-        ptx::fence_async_proxy_as_warp();
+      if constexpr (kKvStationary && kComputesDqk) ptx::fence_async_proxy_as_warp();
+      if constexpr (kTransposes) change_to_transposed();
 
       self.ping_pong.wait();
       if constexpr (kComputesDv) start_mma(tile.acc_dV, P, streamed_vdo, true);

@@ -1,8 +1,8 @@
 // Adds each backward step's partial dQ to the float32 accumulator in global memory.
 #pragma once
 
-#include "attention/sm90/dq_accumulator.h"
-#include "attention/sm90/releaser.h"
+#include "attention/sm90/backward/dq_accumulator.h"
+#include "attention/sm90/backward/releaser.h"
 
 namespace fmha {
 

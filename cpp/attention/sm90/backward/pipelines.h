@@ -2,11 +2,11 @@
 // loads, and the helpers, which write dQ or, in TF32, transpose the streamed tiles.
 #pragma once
 
-#include "attention/sm90/addends.h"
+#include "attention/sm90/backward/addends.h"
+#include "attention/sm90/backward/centered_keys.h"
+#include "attention/sm90/backward/dq_writer.h"
 #include "attention/sm90/backward_config.h"
 #include "attention/sm90/bias.h"
-#include "attention/sm90/centered_keys.h"
-#include "attention/sm90/dq_writer.h"
 #include "tile/tf32_operands.h"
 #include "tile/tile_scheduler.h"
 #include "tile/warp_specialization.h"
