@@ -33,6 +33,8 @@ def sm90_requests():
         yield "sm_90", "bfloat16", head_dim, fields
     for head_dim in (8, 64, 72, 96, 128, 160):
         yield "sm_90", "float16", head_dim, {}
+    for head_dim, fields in ((32, {}), (64, {}), (64, ONE_KEY_HEAD), (96, {}), (128, {})):
+        yield "sm_90", "float32", head_dim, fields
     yield "sm_90", "bfloat16", 64, {"queries": 197, "keys": 197}
     yield "sm_90", "bfloat16", 128, {"queries": 1024, "keys": 1024}
     for head_dim, value_dim in ((192, 128), (256, 64), (24, 200), (512, 512), (576, 512)):
@@ -93,6 +95,7 @@ def option_requests():
     yield "sm_90", "bfloat16", 128, {"extras": plans.extras(max_score=True)}
     pair = plans.extras(bias=(1, 16, 4096, 4096), bias_gradient=True, key_bias=True)
     yield "sm_90", "bfloat16", 32, {"extras": pair}
+    yield "sm_90", "float32", 64, {"extras": plans.extras(bounds=True)}
     yield "sm_90", "float16", 256, {"extras": plans.extras(softcap=True, dropout=True)}
     yield (
         "sm_90",

@@ -26,7 +26,10 @@ MAY_INCLUDE = {
         ("attention/sm90", "attention/warp", "attention/auxiliary"),
         frozenset({*TILE, "attention/params", "attention/softmax", "attention/forward", "attention/tangent"}),
     ),
-    "attention/sm90/wide": {*TILE, "attention/params", "attention/softmax", "attention/sm90"},
+    **dict.fromkeys(
+        ("attention/sm90/backward", "attention/sm90/wide"),
+        frozenset({*TILE, "attention/params", "attention/softmax", "attention/sm90"}),
+    ),
     "gemm/params": {"base"},
     **dict.fromkeys(("gemm/auxiliary", "gemm/codecs", "gemm/scheduler"), frozenset({*TILE, "gemm/params"})),
     "gemm/epilogue": {*TILE, "gemm/params", "gemm/codecs"},

@@ -29,6 +29,9 @@ SM90 = [
     Case(130, 136, bias="nts", heads=(34, 2), batch=(4,)),  # More tiles than multiprocessors.
     Case(400, 400, segments="packed", batch=(1,)),
     Case(400, 400, is_causal=True, reproducible=True, batch=(1,)),
+    # TF32, with the stationary tiles in registers and not.
+    Case(270, 300, 64, "float32", is_causal=True, lengths="qk"),
+    Case(200, 170, 128, "float32", batch=(1,)),
 ]
 ODD = [Case(113, 203, 21, value_dim=6, batch=(1,)), Case(70, 130, 300, is_causal=True, batch=(1,))]
 # Wide and narrow loads of the bias, and every other array that a kernel may read.
