@@ -51,6 +51,15 @@ def index(name: str, x: Any, size: int) -> None:
         raise IndexError(f"{name} must be within a stack of {size}, but got {x}")
 
 
+def is_8bit(precision: Any) -> bool:
+    if precision is not None and not (isinstance(precision, str) and precision == "8bit"):
+        raise ValueError(
+            f'precision must be None or "8bit", but got {precision!r}; for a float32 x, choose the precision '
+            "with jax.default_matmul_precision"
+        )
+    return precision is not None
+
+
 def format_name(x: str) -> str:
     if x not in FORMATS:
         raise ValueError(

@@ -143,7 +143,9 @@ CODECS = {
 def quantized(dtype="float16", scale_dtype="float16", codec="table", **changes):
     sizes = {"batches": 1, "m": 16, "k": 4096, "n": 4096, "groups": 0, "shares_weight": False}
     stored = {"bits": 4, "block_size": 64, "skew": 0, "float_codes": "fp" in codec}
-    fields = sizes | stored | {"transposed": False, "forced": "", "has_order": False} | changes
+    fields = (
+        sizes | stored | {"transposed": False, "forced": "", "has_order": False, "eight_bit": False} | changes
+    )
     fields |= {"bits": int(codec[-1])} if "fp" in codec else {}
     scale_dtype = "uint8" if "fp4" in codec else scale_dtype
     return types.SimpleNamespace(dtype=dtype, scale_dtype=scale_dtype, codec=codec, **fields)

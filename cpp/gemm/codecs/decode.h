@@ -43,7 +43,7 @@ struct LanePlace {
 template <QuantizedTiling kTiling>
 class Decoder {
   static constexpr WeightFormat kFormat = kTiling.format;
-  static constexpr DType kType = kTiling.dtype;
+  static constexpr DType kType = kTiling.decoded_dtype();
   static constexpr int kWordK = 8 * kFormat.codes_in_byte(), kWords = kTiling.k / kWordK;
   static constexpr int kOutputs = kTiling.outputs(), kWarpK = 2 * kWarpSize;
   // In the transpose, scales change with every K. If a warp's rows have the same 16-bit ones, its lanes each
@@ -96,6 +96,32 @@ class Decoder {
         to.x[i] = weights(k, 0), to.x[i + 1] = weights(k, 1);
       }
     }
+  }
+
+  // The same for 8-bit MMAs. A register has what two of the 16-bit fragment would, so of each 16 inputs a
+  // lane holds two pairs that are 8 apart. x was stored to match.
+  template <int kK>
+  FMHA_DEVICE void decode(RegisterOperand<kTiling.mma_dtype, kK>& to, int first) const
+    requires(kTiling.is_8bit())
+  {
+    FragmentA<kType, kK> pairs;
+    if constexpr (kTiling.rounds_weights()) decode(pairs, first);
+#pragma unroll
+    for (int i = 0; i < to.kSize; ++i) {
+      const int run = i / 2, half = i % 2;
+      if constexpr (kTiling.rounds_weights()) {
+        to.x[i] = ptx::byte_perm(pairs.x[4 * run + half], pairs.x[4 * run + 2 + half], 0x6420);
+      } else {
+        const u32* words = words_ + first / kWordK + 2 * run;
+        to.x[i] = ptx::byte_perm(words[0], words[1], half ? 0x7531 : 0x6420);
+        if constexpr (kFormat.is_integer()) to.x[i] ^= 0x80808080;
+      }
+    }
+  }
+
+  // Of the lane's two outputs, at this input.
+  FMHA_DEVICE FloatPair scales(int k) const {
+    return stage_.affine(scale_row(k, 0), place_.first_n | lane_n(0)).scales;
   }
 
  private:

@@ -26,7 +26,7 @@ struct IntegerPair {
 template <QuantizedTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
-  static constexpr DType kType = kTiling.dtype;
+  static constexpr DType kType = kTiling.decoded_dtype();
   static constexpr bool kInFloat32 = kTiling.scales_in_float32(), kHasTable = kFormat.has_table();
   static constexpr bool kLooksUp = kTiling.uses_lookup_table();
   static constexpr float kGain = kTiling.gain();
@@ -116,8 +116,9 @@ class Levels {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const FloatPair levels = times({high, low}, inverse_ * kJustUnder);
-        copies.x[i] =
-            ptx::pack<kType>(dithered<kType>(levels.x[0], 2 * i), dithered<kType>(levels.x[1], 2 * i + 1));
+        copies.x[i] = kTiling.is_8bit() ? packed<kType>(times({high, low}, inverse_))
+                                        : ptx::pack<kType>(dithered<kType>(levels.x[0], 2 * i),
+                                                           dithered<kType>(levels.x[1], 2 * i + 1));
       }
     }
     if (byte >= 256) return;
@@ -136,7 +137,7 @@ class Levels {
 #pragma unroll
       for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::shuffle_xor(exponent, bit));
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
-      if (ptx::any_lane(loses_digits(own))) inverse_ = ptx::infinity();
+      if (!kTiling.is_8bit() && ptx::any_lane(loses_digits(own))) inverse_ = ptx::infinity();
     } else {
       unit_ = OwnCodec::kUnit, inverse_ = 1.f / OwnCodec::kUnit;
     }

@@ -8,7 +8,7 @@ namespace fmha {
 template <QuantizedTiling kTiling>
 class Scaling {
   static constexpr WeightFormat kFormat = kTiling.format;
-  static constexpr DType kType = kTiling.dtype;
+  static constexpr DType kType = kTiling.decoded_dtype();
   static constexpr bool kInFloat32 = kTiling.scales_in_float32(),
                         kHasOffsets = kFormat.codec == Codec::kOffsets;
   static constexpr bool kRoundsScales = !kInFloat32 && kTiling.has_wide_scales();
@@ -82,7 +82,14 @@ class Scaling {
     return packed<kType>({weight(0), weight(1)});
   }
   static FMHA_DEVICE u32 weights(u32 levels, Packed x) {
-    return ptx::multiply_add<kType>(levels, x.scales, x.offsets);
+    if constexpr (kTiling.rounds_weights()) {
+      // Around 1,536, float16 counts in ones, and its low byte is the difference as an int8.
+      constexpr u32 kOnes = 0x3c003c00, k1536 = 0x66006600;
+      if constexpr (!kHasOffsets) return ptx::multiply_add<kType>(levels, x.scales, k1536);
+      return ptx::multiply_add<kType>(ptx::multiply_add<kType>(levels, x.scales, x.offsets), kOnes, k1536);
+    } else {
+      return ptx::multiply_add<kType>(levels, x.scales, x.offsets);
+    }
   }
   static FMHA_DEVICE u32 weights(IntegerPair pair, Packed x) {
     return weights(ptx::multiply_add<kType>(pair.codes, pair.steps, kShiftsVary ? x.shifts : pair.shifts), x);

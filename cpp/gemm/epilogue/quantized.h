@@ -76,7 +76,8 @@ class QuantizedEpilogue {
         not_finite[j] |= u32(exists & !is_finite(fabsf(left) + fabsf(right))) << i;
       }
     }
-    if ((not_finite[0] | not_finite[1]) == 0) return;
+    // In 8 bits no weight overflows.
+    if (kTiling.is_8bit() || (not_finite[0] | not_finite[1]) == 0) return;
 #pragma unroll 1
     for (int cell = 0; cell < kCount * 4; ++cell) {
       const int i = cell / 4, j = cell / 2 % 2, row = i * kPatchM + j, column = cell % 2;

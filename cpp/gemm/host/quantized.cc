@@ -1,5 +1,6 @@
 // The quantized matmul's operand table and handler.
 #include "gemm/host/matrix_batch.h"
+#include "gemm/host/plan/eight_bit.h"
 #include "gemm/host/plan/family.h"
 #include "host/launch.h"
 #include "host/operations.h"
@@ -44,9 +45,9 @@ using Given = Operands<kQuantizedOperands>;
 
 struct QuantizedAttributes {
   int64_t bits, block_size, skew;
-  bool transposed, float_codes;
+  bool transposed, float_codes, eight_bit;
   std::string_view forced;
-  FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, float_codes, forced);
+  FMHA_FIELDS(QuantizedAttributes, bits, block_size, skew, transposed, float_codes, eight_bit, forced);
 };
 
 // Also gives the extras that it takes.
@@ -125,17 +126,28 @@ void quantized_matmul(Call& call) {
                                  .skew = options.skew,
                                  .transposed = options.transposed,
                                  .has_order = order.present(),
+                                 .eight_bit = options.eight_bit,
+                                 .x_batches = job.operands.x.batches.batches(),
                                  .forced = std::string(options.forced),
                                  .batch_runs = batch.runs(),
                                  .scratch_bytes = scratch.bytes(),
                                  .misaligned = call.misaligned({&x, &codes, &scales, extras}, {&order})};
   if (call.dry_run && !call.is_symbolic()) call.dry_run->scratch_bytes = quantized_scratch_bytes(problem);
+  if (call.dry_run && call.is_symbolic() && problem.eight_bit && obstacle_to_8_bits(problem, false).empty()) {
+    const Size weights = y.batch_size(2) * (sizes.present() ? sizes.last_size(3) : 1);
+    call.dry_run->scratch_bytes = rounded_bytes(problem, (order.present() ? y : x).batch_size(1), weights);
+  }
   const QuantizedPlan* plan = plan_to_launch<plan_quantized>(call, problem);
   if (!plan) return;
 
   require(codes.last(1) % 16 == 0 && problem.k % 8 == 0, "the rows of x and of the codes must be padded");
   job.schedule = plan->schedule, job.k_splits = plan->k_splits, job.halved = plan->halved;
   if (plan->reorder && !options.transposed) launch(*plan->reorder, call.stream, reorder);
+  if (plan->rounding) {
+    job.rounded = rounded_operands(problem, scratch.rows_to_write<char>(rounded_bytes(problem)));
+    launch(*plan->rounding, call.stream, job);
+    job.operands.x.data = job.rounded.x, job.operands.x.columns = RoundedOperands::padded_k(job.k);
+  }
   matmul_family(plan->choice).quantized.launch(call, *plan, job);
   if (plan->reorder && options.transposed) launch(*plan->reorder, call.stream, reorder);
 }

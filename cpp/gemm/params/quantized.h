@@ -9,6 +9,7 @@
 #include "base/tensor.h"
 #include "base/vector.h"
 #include "base/warp_tiling.h"
+#include "gemm/params/rounding.h"
 #include "gemm/params/weight_format.h"
 
 namespace fmha {
@@ -20,10 +21,12 @@ constexpr int kPatchM = 8;
 
 struct QuantizedTiling {
   DType dtype;
+  DType mma_dtype;  // The same, or the 8-bit type that x has been rounded to.
   WeightFormat format;
   bool transposed, ragged;
   bool odd_n;          // Then y's pairs of columns are not aligned.
   bool halves;         // A tile that has only half of its rows takes about half the time.
+  bool paired;         // A cluster of two blocks takes adjacent tiles, and each loads half of x for both.
   bool one_tile_high;  // y is one row of tiles, which are then found without divisions.
   int m, n;            // Of a thread block's tile.
   int k;               // Of a stage.
@@ -31,14 +34,22 @@ struct QuantizedTiling {
   int stages;          // For each slice.
   int table_copies;    // With one for each lane, lookups have no bank conflicts.
   int batch_runs;      // As in Sharing.
-  FMHA_FIELDS(QuantizedTiling, dtype, format, transposed, ragged, odd_n, halves, one_tile_high, m, n, k,
-              slices, stages, table_copies, batch_runs);
+  FMHA_FIELDS(QuantizedTiling, dtype, mma_dtype, format, transposed, ragged, odd_n, halves, paired,
+              one_tile_high, m, n, k, slices, stages, table_copies, batch_runs);
+
+  FMHA_CONSTEXPR bool is_8bit() const { return bytes_of(mma_dtype) == 1; }
+  FMHA_CONSTEXPR bool rounds_weights() const { return is_8bit() && !format.has_mma_codes(); }
+  // Weights are rounded to int8 by way of float16.
+  FMHA_CONSTEXPR DType decoded_dtype() const { return is_8bit() ? DType::kFloat16 : dtype; }
+  FMHA_CONSTEXPR int blocks_together() const { return paired ? 2 : 1; }
 
   // Of the weight, in a stage.
   FMHA_CONSTEXPR int inputs() const { return transposed ? n : k; }
   FMHA_CONSTEXPR int outputs() const { return transposed ? k : n; }
 
-  FMHA_CONSTEXPR Box x_box() const { return {halves ? m / 2 : m, swizzle::kSlabColumns, 2, true}; }
+  FMHA_CONSTEXPR Box x_box() const {
+    return {halves ? m / 2 : m, swizzle::slab_columns(bytes_of(mma_dtype)), bytes_of(mma_dtype), true};
+  }
   FMHA_CONSTEXPR Box code_box() const {
     return {.rows = inputs() / format.codes_in_byte(),
             .columns = outputs(),
@@ -53,16 +64,20 @@ struct QuantizedTiling {
     return {format.is_asymmetric() ? scale_box().rows : 1, outputs(), format.extra_bytes(), false};
   }
 
-  FMHA_CONSTEXPR int codes_offset() const { return swizzle::tile_bytes(m, k); }
+  // As in RoundedOperands.
+  FMHA_CONSTEXPR int inverse_bytes() const { return rounds_weights() ? n * int(sizeof(float)) : 0; }
+
+  FMHA_CONSTEXPR int codes_offset() const { return swizzle::tile_bytes(m, k, bytes_of(mma_dtype)); }
   FMHA_CONSTEXPR int scales_offset() const { return codes_offset() + code_box().bytes(); }
   FMHA_CONSTEXPR int extras_offset() const {
     return round_up(scales_offset() + scale_box().bytes(), swizzle::kRowBytes);
   }
+  FMHA_CONSTEXPR int inverses_offset() const { return extras_offset() + extra_box().bytes(); }
   FMHA_CONSTEXPR int weight_bytes() const {
-    return code_box().bytes() + scale_box().bytes() + extra_box().bytes();
+    return code_box().bytes() + scale_box().bytes() + extra_box().bytes() + inverse_bytes();
   }
   FMHA_CONSTEXPR int stage_bytes() const {
-    return round_up(extras_offset() + extra_box().bytes(), swizzle::kPeriodBytes);
+    return round_up(inverses_offset() + inverse_bytes(), swizzle::kPeriodBytes);
   }
 
   // Other codes go straight into a float's bits.
@@ -70,9 +85,10 @@ struct QuantizedTiling {
     return !format.is_integer() && format.codec != Codec::kFp8;
   }
   // Whether x's dtype lacks digits for the stored scales and offsets. Those of 4-bit floats do not count:
-  // their levels have so few digits that a block's weights round alike in any case.
+  // their levels have so few digits that a block's weights round alike in any case. Nor do any on the way to
+  // int8.
   FMHA_CONSTEXPR bool has_wide_scales() const {
-    return format.scale_dtype != dtype &&
+    return !is_8bit() && format.scale_dtype != dtype &&
            (format.scale_dtype == DType::kFloat16 || format.scale_dtype == DType::kFloat32);
   }
   // Otherwise two levels are scaled at once, in 16 bits. Those cannot hold both 8-bit levels and the steps of
@@ -85,7 +101,7 @@ struct QuantizedTiling {
   // would be subnormal in float16, and all of its block's weights would err the same way. The scales of
   // integers need less, since their levels are small; see Levels.
   FMHA_CONSTEXPR float gain() const {
-    if (dtype != DType::kFloat16 || scales_in_float32()) return 1;
+    if (mma_dtype != DType::kFloat16 || scales_in_float32()) return 1;
     return !format.is_integer() ? 32 : format.bits == 8 || format.codec == Codec::kOffsets ? 8 : 1;
   }
 
@@ -142,6 +158,7 @@ struct QuantizedJob {
   Schedule schedule;  // Its tiles are those along N, and its heads those along M.
   int k_splits;       // Thread blocks for each tile of y.
   int halved;         // So many of the schedule's last tiles count as two each, to fill the last wave.
+  RoundedOperands rounded;
 
   FMHA_CONSTEXPR int tiles() const { return schedule.size() + halved; }
 
@@ -187,6 +204,15 @@ struct WarpQuantizedConfig {
   FMHA_CONSTEXPR int shared_bytes() const {
     return greatest(tiling.mainloop_bytes(), tiling.partial_sum_bytes(1));
   }
+};
+
+struct RoundingConfig {
+  DType dtype, mma_dtype;
+  WeightFormat format;
+  int threads;  // Of a block, which takes one row of x.
+  int runs;     // Of that row, for each thread.
+  int batch_runs;
+  FMHA_FIELDS(RoundingConfig, dtype, mma_dtype, format, threads, runs, batch_runs);
 };
 
 constexpr int kSplitKReduceThreads = 128;

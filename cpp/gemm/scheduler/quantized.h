@@ -46,7 +46,7 @@ FMHA_DEVICE QuantizedTile find_tile(const QuantizedJob& job, int index) {
     const int first = rows.begin + rank * kTiling.m;
     return Span{first, least(first + kTiling.m, rows.end)};
   };
-  const int first_n = work.tile * kTiling.n;
+  const int first_n = (kTiling.paired ? 2 * work.tile + (ptx::block_index() & 1) : work.tile) * kTiling.n;
   if constexpr (!kTiling.ragged) {
     Span rows = tile_of({0, job.m}, work.head);
     const int middle = least(rows.begin + kTiling.m / 2, rows.end);

@@ -1,9 +1,11 @@
-// The quantized matmul for Hopper; see docs/internals/matmul-kernels.md.
+// The quantized matmul for Hopper; see docs/internals/matmul-kernels.md and 8-bit-matmul.md.
 #pragma once
 
 #include "gemm/epilogue/partial_sums.h"
+#include "gemm/epilogue/rescaling.h"
 #include "gemm/scheduler/quantized.h"
-#include "gemm/sm90/mainloop.h"
+#include "gemm/sm90/block_scaled_mainloop.h"
+#include "tile/paired_pipeline.h"
 #include "tile/warp_specialization.h"
 
 namespace fmha {
@@ -26,10 +28,12 @@ class QuantizedMatmulSm90 {
   static constexpr int kStartBarrier = PingPong<kConsumers>::kFirstFreeBarrier,
                        kConsumersBarrier = kStartBarrier + 1;
   static constexpr int kStartThreads = kThreads + kSlices * kWarpSize;
+  static constexpr int kTogether = kTiling.blocks_together();
   static_assert(kSlices * kSliceWarps * kWarpSize == kThreads);
+  static_assert((kPersistent || !kTiling.is_8bit()) && (!kTiling.paired || (kPersistent && kTiling.halves)));
 
   using Stage = QuantizedStage<kTiling>;
-  using StagePipeline = Pipeline<Stage, kStages>;
+  using StagePipeline = Conditional<kTiling.paired, PairedPipeline<Stage, kStages>, Pipeline<Stage, kStages>>;
   using Sums = PartialSums<kTiling, kSplits>;
 
   struct Control {
@@ -76,20 +80,26 @@ class QuantizedMatmulSm90 {
     return {reinterpret_cast<Stage(*)[kStages]>(ptx::dynamic_shared())[slice], control().pipelines[slice]};
   }
 
+  template <int kM, int kK>
+  static FMHA_DEVICE auto x_of(const Stage& stage, int chunk) {
+    return SharedView<kTiling.mma_dtype, kM, kK, kTiling.m>::at(stage.bytes).from_column(chunk * kK);
+  }
+
   template <class Use>
   static FMHA_DEVICE void for_each_tile(const QuantizedJob& job, int slice, Use use) {
-    int index = floor_div(ptx::block_index(), kSplits);
+    int index = floor_div(ptx::block_index(), kSplits * kTogether);
     do {
       const QuantizedTile tile = find_tile<kTiling>(job, index);
       if ((kTiling.ragged || kTiling.halves) && tile.rows.empty()) continue;
       use(tile, KRange{(split() * kSlices + slice) * kTiling.k, kSplits * kSlices * kTiling.k, tile.k});
-    } while (kPersistent && (index += ptx::block_count()) < job.tiles());
+    } while (kPersistent && (index += floor_div(ptx::block_count(), kTogether)) < job.tiles());
   }
 
   static FMHA_DEVICE void produce(const Params& params, int slice) {
-    if (ptx::elect_one()) control().pipelines[slice].init(kSliceWarps), ptx::fence_async_proxy();
+    if (ptx::elect_one()) control().pipelines[slice].init(kSliceWarps * kTogether), ptx::fence_async_proxy();
     ptx::sync_warp();
     ptx::named_arrive(kStartBarrier, kStartThreads);
+    if constexpr (kTiling.paired) ptx::arrive_at_cluster(), ptx::wait_for_cluster();
 
     constexpr int kWeightBytes = kTiling.weight_bytes(), kBoxRows = kTiling.x_box().rows;
     const bool weight_read_once =
@@ -108,7 +118,8 @@ class QuantizedMatmulSm90 {
       const QuantizedOperands<Source> sources{source(maps.x, false), source(maps.codes, weight_read_once),
                                               source(maps.scales, weight_read_once),
                                               source(maps.extras, weight_read_once)};
-      const int bytes = kWeightBytes + Stage::x_boxes(tile) * least(params.job.m, kBoxRows) * kTiling.k * 2;
+      const int bytes = kWeightBytes + Stage::x_boxes(tile) * least(params.job.m, kBoxRows) * kTiling.k *
+                                           bytes_of(kTiling.mma_dtype);
       producer_mainloop(pipeline, k_range, bytes, [&](Stage& stage, int k, ptx::Mbarrier& full) {
         const auto load = [&]<Box>(char* to, Source from, int row, int column) {
           const ptx::BoxOrigin at{from.batch, row, 0, column};
@@ -118,9 +129,21 @@ class QuantizedMatmulSm90 {
         stage.fill_weight(sources, tile, k, load);
         // With more of the weight on its way by then, the gather's own loads would come late.
         if (kConfig.follows_gather && k == k_range.first) ptx::wait_for_previous_kernel();
-        stage.fill_x(sources.x, tile, k, load);
+        if constexpr (kTiling.paired) {
+          stage.fill_x(sources.x, tile, k, [&]<Box>(char* to, Source from, int row, int column) {
+            ptx::tma_load_to_pair(to, from.map, {from.batch, row, 0, column}, full);
+          });
+        } else {
+          stage.fill_x(sources.x, tile, k, load);
+        }
+        // A load by the consumers would hold up the first stage of each tile.
+        if constexpr (kTiling.rounds_weights()) {
+          const float* inverses = params.job.rounded.inverses_of(tile.batch, params.job.n) + tile.first_n;
+          ptx::tma_load_bytes(stage.bytes + Stage::kInverses, inverses, kTiling.n * sizeof(float), full);
+        }
       });
     });
+    if constexpr (kTiling.paired) pipeline.drain();
   }
 
   template <class... Turns>
@@ -132,6 +155,7 @@ class QuantizedMatmulSm90 {
       }
       if constexpr (!kSumsReuseStages) ptx::arrive_at_cluster();
     }
+    if constexpr (kTiling.paired) ptx::arrive_at_cluster(), ptx::wait_for_cluster();
     const int slice = kSlices > 1 ? floor_div(warp, kSliceWarps) : 0;
     const int first_n = (warp & (kSliceWarps - 1)) * fragment::kWarpRows;
     StagePipeline pipeline = pipeline_of(slice);
@@ -149,19 +173,26 @@ class QuantizedMatmulSm90 {
         levels.template fill<kThreads>(filled = table, thread);
         sync_consumers();
       }
+      const auto decoder_of = [&](const Stage& stage, int k) {
+        return Decoder<kTiling>(stage, stage.origin(tile, k), levels, place);
+      };
       const auto multiply = [&]<int kM>(Accumulator<kM> acc) {
-        using Weights = FragmentA<kTiling.dtype, kChunkK>;
-        const auto open = [&](const Stage& stage, int k) {
-          const Decoder<kTiling> decoder(stage, stage.origin(tile, k), levels, place);
-          return [decoder, &stage](int chunk, Weights& weights) {
-            decoder.decode(weights, chunk * kChunkK);
-            const auto x = SharedView<kTiling.dtype, kM, kChunkK, kTiling.m>::at(stage.bytes);
-            return x.from_column(chunk * kChunkK).transposed();
-          };
-        };
-        StagePipeline trailing = consumer_mainloop<Weights>(acc, pipeline, k_range, open, turns...);
+        if constexpr (!kTiling.is_8bit()) {
+          accumulate<FragmentA<kTiling.dtype, kChunkK>>(
+              acc, pipeline, k_range, decoder_of, [](auto&) {}, turns...);
+        } else if (tile.k > 0) {  // Rows of no group give zeros, even if their scales are NaN.
+          Rescaling<kTiling> rescaling(job, tile, lane_cells(tile, first_n), thread);
+          if constexpr (kTiling.mma_dtype == DType::kInt8) {
+            Accumulator<kM, int> sums = {};
+            accumulate<RegisterOperand<DType::kInt8, kChunkK>>(
+                sums, pipeline, k_range, decoder_of, [&](const auto& weights) { rescaling.count(weights); });
+            acc = rescaling.applied(sums);
+          } else {
+            accumulate_by_blocks(acc, pipeline, k_range, decoder_of);
+            acc = rescaling.applied(acc);
+          }
+        }
         if constexpr (kPersistent) {
-          if (tile.k > 0) trailing.release();
           epilogue.template finish<kM / kPatchM>([](int) { return true; },
                                                  [&](int i) { return patch_of(acc, i); });
         } else {
@@ -173,6 +204,35 @@ class QuantizedMatmulSm90 {
       }
       multiply(Accumulator<kTiling.m>{});
     });
+  }
+
+  // `see(weights)` gets each chunk's.
+  template <class Weights, int kM, class T, class DecoderOf, class See, class... Turns>
+  static FMHA_DEVICE void accumulate(Accumulator<kM, T>& acc, StagePipeline& pipeline, KRange k_range,
+                                     DecoderOf decoder_of, See see, Turns... turns) {
+    const auto open = [&](const Stage& stage, int k) {
+      return [decoder = decoder_of(stage, k), &stage, see](int chunk, Weights& weights) {
+        decoder.decode(weights, chunk * kChunkK), see(weights);
+        return x_of<kM, kChunkK>(stage, chunk).transposed();
+      };
+    };
+    StagePipeline trailing = consumer_mainloop<Weights>(acc, pipeline, k_range, open, turns...);
+    if (kPersistent && k_range.end > 0) trailing.release();
+  }
+
+  template <int kM, class DecoderOf>
+  static FMHA_DEVICE void accumulate_by_blocks(Accumulator<kM>& acc, StagePipeline& pipeline, KRange k_range,
+                                               DecoderOf decoder_of) {
+    constexpr int kBlockK = least(kTiling.format.scale_granularity(), kTiling.k);
+    using Weights = RegisterOperand<kTiling.mma_dtype, kBlockK>;
+    const auto open = [&](const Stage& stage, int k) {
+      return [decoder = decoder_of(stage, k), &stage](int block, Weights& weights, FloatPair& scales) {
+        decoder.decode(weights, block * kBlockK), scales = decoder.scales(block * kBlockK);
+        return x_of<kM, kBlockK>(stage, block);
+      };
+    };
+    block_scaled_mainloop<Weights, kTiling.k / kBlockK, (kM > 128 ? kM / 2 : kM)>(acc, pipeline, k_range,
+                                                                                  open);
   }
 
   static FMHA_DEVICE void reduce_split_k(const QuantizedEpilogue<kTiling>& epilogue, int source, int first_n,

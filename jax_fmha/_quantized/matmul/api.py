@@ -1,6 +1,6 @@
 """The public `quantized_matmul` and `quantized_ragged_dot`, and their argument checks."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,15 @@ from jax_fmha._quantized.matmul.operands import Operands, Options
 from jax_fmha._quantized.matmul.primitive import matmul
 from jax_fmha._quantized.weight import QuantizedWeight, arrays_of, checked_weight
 
+Precision = Literal["8bit"] | None
+
 
 def quantized_matmul(
     x: ArrayLike,
     w: QuantizedWeight,
     bias: ArrayLike | None = None,
     *,
+    precision: Precision = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `x @ dequantize(w) + bias`, accumulated in float32 and rounded once.
@@ -38,7 +41,10 @@ def quantized_matmul(
             multiplies them by decoded slabs of the weight. float64 is accumulated in float64.
         w: one weight, `[in, out]`. Use `jax.vmap` or `jax.lax.scan` over a stack of them.
         bias: `[out]`; any of these floats.
-        implementation: as in `attention`. `"cuda"` runs the kernels however many rows x has.
+        precision: `"8bit"` rounds each row of x to 8 bits, and multiplies in 8 bits, where the GPU, the format
+            and the size gain by it. `explain` says whether they do. Derivatives are as without it.
+        implementation: as in `attention`. `"cuda"` runs the kernels however many rows x has, and
+            `"cuda:sm90"` also takes `precision="8bit"` at any size.
 
     Returns:
         `[..., out]`, in x's dtype.
@@ -52,7 +58,7 @@ def quantized_matmul(
         raise ValueError(f"w must have shape [in, out], but got {w.shape}; use jax.vmap over a stack")
     if x.shape[-1:] != w.shape[:1]:
         raise ValueError(f"x must have shape [..., {w.shape[0]}] for a weight {w.shape}, but got {x.shape}")
-    return _checked_matmul(x, w, None, bias, implementation)
+    return _checked_matmul(x, w, None, bias, precision, implementation)
 
 
 def quantized_ragged_dot(
@@ -61,6 +67,7 @@ def quantized_ragged_dot(
     group_sizes: ArrayLike,
     bias: ArrayLike | None = None,
     *,
+    precision: Precision = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.lax.ragged_dot` for a stack of quantized experts: multiplies each group of rows by its own.
@@ -73,7 +80,7 @@ def quantized_ragged_dot(
         group_sizes: ints `[G]`, which may be traced. In a JAX array, a negative size counts as 0, and the
             groups are cut off at row M.
         bias: `[G, out]`.
-        implementation: as in `quantized_matmul`.
+        precision, implementation: as in `quantized_matmul`.
 
     Returns:
         `[M, out]`, in x's dtype.
@@ -88,7 +95,9 @@ def quantized_ragged_dot(
         raise ValueError(f"w must have shape [G, in, out], but got {w.shape}; use {remedy}")
     if x.shape[1:] != w.shape[1:2]:
         raise ValueError(f"x must have shape [M, {w.shape[1]}] for a weight {w.shape}, but got {x.shape}")
-    return _checked_matmul(x, w, _checked_sizes(group_sizes, w.shape[0], x.shape[0]), bias, implementation)
+    return _checked_matmul(
+        x, w, _checked_sizes(group_sizes, w.shape[0], x.shape[0]), bias, precision, implementation
+    )
 
 
 def _checked_sizes(given: Any, count: int, m: int) -> Array:
@@ -108,8 +117,14 @@ def _checked_sizes(given: Any, count: int, m: int) -> Array:
 
 
 def _checked_matmul(
-    x: Array, w: QuantizedWeight, sizes: Array | None, bias: Any, implementation: Implementation | None
+    x: Array,
+    w: QuantizedWeight,
+    sizes: Array | None,
+    bias: Any,
+    precision: Any,
+    implementation: Implementation | None,
 ) -> Array:
+    eight_bit = checks.is_8bit(precision)
     if bias is not None:
         bias = checks.float_array("bias", bias)
         if bias.shape != (shape := (*w.shape[:-2], w.shape[-1])):
@@ -118,7 +133,10 @@ def _checked_matmul(
     precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     implementation = implementation_for("x", x.dtype, implementation)
     operands = varying_alike(Operands(x, **arrays_of(w), group_sizes=sizes, bias=bias))
-    return _run(operands, Options(precision, implementation, w.format, w.layout, transposed=False))
+    return _run(
+        operands,
+        Options(precision, implementation, w.format, w.layout, transposed=False, eight_bit=eight_bit),
+    )
 
 
 @one_program("options")

@@ -11,7 +11,7 @@ from jax_fmha import _extension
 from jax_fmha._core import runtime
 from jax_fmha._core.auto_axes import AutoAxes, by_shards, common_shards, most_shards
 from jax_fmha._core.backends import is_concrete
-from jax_fmha._core.custom_call import CustomCall, attributes_from
+from jax_fmha._core.custom_call import CustomCall, attributes_from, plans_of
 from jax_fmha._core.sharding import Labels
 from jax_fmha._quantized.formats.named import format_of
 from jax_fmha._quantized.matmul import groups, portable
@@ -20,6 +20,7 @@ from jax_fmha._quantized.weight import ARRAY_FIELDS, MATRIX_FIELDS
 
 # Beyond this M, to decode the weight once for XLA's matmul is faster than to decode it for each tile of M.
 MAX_FUSED_M = 1536
+ROUNDING_KERNEL = "quantized_matmul_rounding"
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -81,15 +82,21 @@ def _is_empty(operands: Operands, options: Options) -> bool:
     return 0 in (*operands.x.shape, *operands.batch, options.n)
 
 
+def _as_matrices(operands: Operands) -> Operands:
+    """The operands' types, with M as one dim and no input order."""
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    shape = *operands.x.shape[: len(operands.batch)], operands.m, operands.x.shape[-1]
+    return types._replace(x=jax.ShapeDtypeStruct(shape, operands.x.dtype), input_order=None)
+
+
 def check_supported(operands: Operands, options: Options) -> None:
     """Raises ValueError if no GPU's kernels would take the call."""
 
     def check(operands: Operands) -> None:
-        x = operands.x.reshape(*operands.x.shape[: len(operands.batch)], operands.m, -1)
-        custom_call(operands._replace(x=x, input_order=None), options).dry_run()
+        custom_call(operands, options).dry_run()
 
     if not _is_empty(operands, options):
-        jax.eval_shape(check, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands))
+        jax.eval_shape(check, _as_matrices(operands))
 
 
 def fused(operands: Operands, options: Options) -> Array:
@@ -98,8 +105,9 @@ def fused(operands: Operands, options: Options) -> Array:
         operands = groups.with_starts(operands)
     adds_bias = splits[options.k_label] == 1  # Or each shard would add it.
     call = custom_call(operands if adds_bias else operands._replace(bias=None), options)
-    # Any amount of scratch memory gives the right result.
-    scratch_bytes = call.scratch_bytes({}) // math.prod(splits.values())
+    # Split-K can do with any amount of scratch memory, but each piece needs all of it for a rounded x.
+    pieces = math.prod(splits.values())
+    scratch_bytes = call.scratch_bytes(splits) if options.eight_bit else call.scratch_bytes({}) // pieces
     y, *_ = call.run(splits, scratch_bytes, in_place=ARRAY_FIELDS)
     return y if adds_bias else portable.with_bias(y, operands)
 
@@ -112,11 +120,21 @@ def _max_fused_m_on_hopper(operands: Operands, options: Options) -> int:
     return MAX_FUSED_M if has_table and options.transposed else 2560
 
 
+def _rounds_on_hopper(operands: Operands, options: Options) -> bool:
+    if not options.eight_bit or options.on_hopper is False or operands.x.dtype == jnp.float32:
+        return False
+    program = jax.make_jaxpr(lambda x: custom_call(x, options).run({}))(_as_matrices(operands))
+    (plan,) = plans_of(program, _extension.described_devices()["sm_90"])
+    return any(kernel.name == ROUNDING_KERNEL for kernel in plan.kernels)
+
+
 def _takes_kernels(operands: Operands, options: Options) -> bool:
     most = _max_fused_m_on_hopper(operands, options) if options.on_hopper else MAX_FUSED_M
     most *= options.auto_axes.shards((M, 0))
     is_large = not operands.is_ragged and is_concrete(operands.x) and operands.m > most
-    return options.needs_cuda or not (operands.x.dtype == jnp.float32 or is_large)
+    if options.needs_cuda or not (operands.x.dtype == jnp.float32 or is_large):
+        return True
+    return not _is_empty(operands, options) and _rounds_on_hopper(operands, options)
 
 
 def takes_order(operands: Operands, options: Options) -> bool:

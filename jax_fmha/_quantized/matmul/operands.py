@@ -65,8 +65,10 @@ class Options(BackendOptions):
     format: str
     layout: Layout
     transposed: bool  # Multiplies by the weight's transpose, as the gradient of x does.
+    eight_bit: bool = False  # Whether x may be rounded to 8 bits.
     present: tuple[bool, ...] = ()  # For each of the Operands; the primitive gets only these.
-    on_hopper: bool = True  # Known only when lowering. It may choose a route, for speed alone.
+    # Known only when lowering, and None for an exported program. It may choose a route, for speed alone.
+    on_hopper: bool | None = True
 
     def for_lowering(self, context: LoweringRuleContext) -> Self:
         """An exported program must suit any GPU. Otherwise it is Hopper unless another GPU is there, so that
@@ -74,8 +76,13 @@ class Options(BackendOptions):
         module: Any = context.module_context
         device = module.backend and module.backend.devices()[0]
         is_hopper = getattr(device, "compute_capability", "9.0") == "9.0"
-        on_hopper = is_hopper and not module.lowering_parameters.for_export
+        on_hopper = None if module.lowering_parameters.for_export else is_hopper
         return dataclasses.replace(super().for_lowering(context), on_hopper=on_hopper)
+
+    @property
+    def unrounded(self) -> Self:
+        """For derivatives. Rounding is not linear, and its own derivative is zero."""
+        return dataclasses.replace(self, eight_bit=False)
 
     @property
     def n(self) -> int:

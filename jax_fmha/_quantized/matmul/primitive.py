@@ -92,6 +92,7 @@ def _jvp(arrays: Sequence[Array], d_arrays: Sequence[Any], *, options: Options) 
     }
     d_x, d_bias = moving.pop("x", None), moving.pop("bias", None)
     y, terms = quantized_matmul_p.bind(*arrays, options=options), []
+    options = options.unrounded
     if d_x is not None or d_bias is not None:
         terms.append(matmul(operands._replace(x=ad.instantiate_zeros(tangents.x), bias=d_bias), options))
     if moving:
@@ -105,7 +106,7 @@ def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
     operands, d_y = options.named(arrays), ad.instantiate_zeros(d_y)
     cotangents: list[Array | None] = [None] * len(arrays)
     if ad.is_undefined_primal(operands.x):
-        reverse = dataclasses.replace(options, transposed=not options.transposed)
+        reverse = dataclasses.replace(options.unrounded, transposed=not options.transposed)
         cotangents[0] = summed_to(matmul(operands._replace(x=d_y, bias=None), reverse), operands.x.aval)
     if ad.is_undefined_primal(operands.bias):
         dtype = sum_dtype(d_y.dtype)

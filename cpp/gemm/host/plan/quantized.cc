@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "gemm/host/plan/eight_bit.h"
 #include "gemm/host/plan/family.h"
 
 namespace fmha {
@@ -31,7 +32,7 @@ KernelPlan plan_reorder(const QuantizedProblem& p, const Device& device, const T
 
 std::vector<KernelPlan> QuantizedPlan::kernels() const {
   std::vector all{matmul};
-  for (const auto& other : {split_k_reduce, reorder}) {
+  for (const auto& other : {split_k_reduce, reorder, rounding}) {
     if (other) all.push_back(*other);
   }
   return all;
@@ -58,7 +59,7 @@ int QuantizedProblem::tiles_along_m(int tile_m) const {
 Schedule QuantizedProblem::schedule(const QuantizedTiling& tiling) const {
   constexpr int kSectionM = 2048;
   const int rows = least(int(m / std::max<i64>(groups, 1)), kSectionM);
-  return {.tiles = ceil_div(n, tiling.n),
+  return {.tiles = ceil_div(n, tiling.n * tiling.blocks_together()),
           .heads = tiles_along_m(tiling.m),
           .batches = int(batches),
           .section = greatest(ceil_div(rows, tiling.m), 1),
@@ -97,19 +98,38 @@ i64 quantized_scratch_bytes(QuantizedProblem problem) {
   check_supported(problem);
   problem.scratch_bytes = 1ll << 62;
   const int splits = most_global_k_splits(problem);
-  return splits == 1 ? 0 : splits * bytes_per_split(problem);
+  const bool may_round = problem.eight_bit && obstacle_to_8_bits(problem).empty();
+  return std::max(splits == 1 ? 0 : splits * bytes_per_split(problem),
+                  may_round ? rounded_bytes(problem) : 0);
 }
 
 QuantizedPlan plan_quantized(const QuantizedProblem& problem, const Device& device) {
   check_supported(problem);
   const Choice choice = dispatch(needs_of(problem), device);
-  QuantizedPlan plan = matmul_family(choice).quantized.plan(problem, choice, device);
+  const std::string obstacle = choice.family != &kSm90 ? "only the sm90 kernels multiply in 8 bits"
+                               : !obstacle_to_8_bits(problem).empty() ? obstacle_to_8_bits(problem)
+                               : problem.scratch_bytes < rounded_bytes(problem)
+                                   ? "the call has no scratch memory for the rounded x"
+                                   : "";
+  QuantizedProblem allowed = problem;
+  allowed.eight_bit &= obstacle.empty();
+  QuantizedPlan plan = matmul_family(choice).quantized.plan(allowed, choice, device);
+  if (plan.tiling.is_8bit()) {
+    plan.rounding = plan_rounding(problem, choice.target);
+    plan.choice.reason += std::string("; it multiplies in 8 bits, as ") +
+                          (plan.tiling.mma_dtype == DType::kInt8 ? "int8" : "FP8");
+  } else if (problem.eight_bit) {
+    plan.choice.reason +=
+        "; it multiplies in 16 bits, because " +
+        (obstacle.empty() ? "at this size, rounding x would take longer than 8 bits save" : obstacle);
+  }
   if (problem.has_order) plan.reorder = plan_reorder(problem, device, choice.target);
   return plan;
 }
 
 QuantizedTiling base_tiling(const QuantizedProblem& problem, int tile_m, int tile_k) {
   return {.dtype = problem.dtype,
+          .mma_dtype = problem.dtype,
           .format = problem.format(),
           .transposed = problem.transposed,
           .ragged = problem.groups > 0,

@@ -20,6 +20,8 @@ struct QuantizedProblem {
   i64 block_size;  // Zero for one scale an output.
   i64 skew;
   bool transposed, has_order;
+  bool eight_bit;  // Whether x may be rounded to 8 bits.
+  i64 x_batches;
   std::string forced;  // The family or the atom that `implementation` names.
   int batch_runs;      // The most runs in any operand's BatchMap.
   i64 scratch_bytes;   // What the call has. With less than `quantized_scratch_bytes`, a plan may be slower.
@@ -45,6 +47,7 @@ struct QuantizedPlan {
   KernelPlan matmul;
   std::optional<KernelPlan> split_k_reduce = {};  // Where split-K goes through global memory.
   std::optional<KernelPlan> reorder = {};         // For an input order.
+  std::optional<KernelPlan> rounding = {};        // For 8-bit MMAs.
 
   std::vector<KernelPlan> kernels() const;
 };

@@ -5,6 +5,8 @@
 #include <limits>
 #include <vector>
 
+#include "gemm/host/plan/eight_bit.h"
+
 namespace fmha {
 namespace {
 
@@ -16,6 +18,10 @@ int resident_clusters(const Device& device, int size) {
 
 // For a stage of each slice, with so many of the tile's rows.
 double stage_clocks(const QuantizedTiling& tiling, int m, int blocks_per_sm) {
+  if (tiling.mma_dtype == DType::kInt8)
+    return tiling.k / 32 * (0.72 * m + (tiling.rounds_weights() ? 75 : 45)) + 125;
+  if (tiling.is_8bit())
+    return tiling.k / 32 * ((tiling.format.scale_granularity() < tiling.k ? 0.95 : 0.8) * m + 45) + 125;
   const int in_float32 = tiling.uses_lookup_table() ? 100 : 63;
   const int decode = (tiling.scales_in_float32() ? in_float32 : 40) + 15 * tiling.transposed;
   const double row = tiling.slices > 1 ? 0.81 : 0.72;  // Slices do not share x.
@@ -29,6 +35,10 @@ double likely_tiles_along_m(const QuantizedTiling& tiling, const QuantizedProble
   return used * (problem.usual_rows() <= tiling.m ? 1 : std::max(whole + (tiling.halves ? 0.3 : 0.5), 1.3));
 }
 
+int tiles_along_n(const QuantizedTiling& tiling, const QuantizedProblem& problem) {
+  return round_up(ceil_div(problem.n, tiling.n), tiling.blocks_together());
+}
+
 // Its constants were fitted to measurements on an H100.
 double estimated_clocks(const Sm90QuantizedConfig& config, const QuantizedProblem& problem,
                         const Device& device) {
@@ -36,7 +46,7 @@ double estimated_clocks(const Sm90QuantizedConfig& config, const QuantizedProble
   const QuantizedTiling& tiling = config.tiling;
   const int splits = config.k_splits, k_tiles = ceil_div(problem.k, tiling.k * splits * tiling.slices);
   const double tiles =
-      problem.batches * likely_tiles_along_m(tiling, problem) * ceil_div(problem.n, tiling.n);
+      problem.batches * likely_tiles_along_m(tiling, problem) * tiles_along_n(tiling, problem);
   const int resident = resident_clusters(device, splits);
   const double waves = std::ceil(tiles / resident), last_tiles = tiles - (waves - 1) * resident;
   const double weights = problem.batches * std::clamp<i64>(problem.groups, 1, problem.m);
@@ -59,7 +69,8 @@ double estimated_clocks(const Sm90QuantizedConfig& config, const QuantizedProble
                 clocks(last_tiles * parts, tiling.m / parts, 1, last_tiles * memory_of_tile);
   const double epilogue = tiling.m * (10 + 36.0 * (splits - 1) / splits);
   const double starts = config.has_partial_sums() ? std::ceil(waves / config.blocks_per_sm) : 1;
-  return mainloop + starts * kStartClocks + waves * epilogue;
+  const double rounding = kStartClocks + 3.0 * problem.x_batches * problem.m * problem.k / kBytesPerClock;
+  return mainloop + starts * kStartClocks + waves * epilogue + (tiling.is_8bit() ? rounding : 0);
 }
 
 // Four keep memory busy. With more, the first stages come late, some blocks run ahead of the others, and the
@@ -104,11 +115,23 @@ std::vector<Sm90QuantizedConfig> candidates(const QuantizedProblem& problem, con
   return configs;
 }
 
+// Problems that gain by 8 bits are large, so these are all persistent.
+std::vector<Sm90QuantizedConfig> eight_bit_candidates(const QuantizedProblem& problem, const Device& device,
+                                                      int m) {
+  if (m % 32 != 0 && m > 128) return {};
+  QuantizedTiling tiling = base_tiling(problem, m, RoundedOperands::kMultipleK);
+  tiling.mma_dtype = eight_bit_dtype(problem);
+  tiling.halves = m > 128;
+  tiling.paired = tiling.halves && device.largest_cluster > 1 && problem.n > tiling.n;
+  return {{tiling, 1, 1}};
+}
+
 }  // namespace
 
 int halved_tiles(const Sm90QuantizedConfig& config, const QuantizedProblem& problem, const Device& device) {
-  const int last_wave = problem.tiles(config.tiling.m, config.tiling.n) % device.multiprocessors;
-  return config.tiling.halves && !problem.groups && 2 * last_wave <= device.multiprocessors ? last_wave : 0;
+  const int together = config.tiling.blocks_together(), resident = device.multiprocessors / together;
+  const int last_wave = problem.tiles(config.tiling.m, config.tiling.n * together) % resident;
+  return config.tiling.halves && !problem.groups && 2 * last_wave <= resident ? last_wave : 0;
 }
 
 Sm90QuantizedConfig choose_sm90_quantized(const QuantizedProblem& problem, const Device& device) {
@@ -116,11 +139,16 @@ Sm90QuantizedConfig choose_sm90_quantized(const QuantizedProblem& problem, const
   Sm90QuantizedConfig best{};
   double least_clocks = std::numeric_limits<double>::infinity();
   for (int m = 16; m <= 256 && m - 16 < problem.m; m += 16) {
-    for (Sm90QuantizedConfig config : candidates(problem, device, m)) {
+    std::vector<Sm90QuantizedConfig> configs;
+    if (!problem.eight_bit || !forces_8_bits(problem)) configs = candidates(problem, device, m);
+    if (problem.eight_bit)
+      std::ranges::copy(eight_bit_candidates(problem, device, m), std::back_inserter(configs));
+    for (Sm90QuantizedConfig config : configs) {
       const int room =
           (device.shared_bytes_per_block + kReservedBytes) / config.blocks_per_sm - kReservedBytes;
       add_stages(config, useful_stages(config, problem, device), room);
-      const double clocks = estimated_clocks(config, problem, device);
+      // Rounding x must be worth its error.
+      const double clocks = estimated_clocks(config, problem, device) * (config.tiling.is_8bit() ? 1.05 : 1);
       if (config.tiling.stages >= 3 && clocks < least_clocks) least_clocks = clocks, best = config;
     }
   }

@@ -12,11 +12,14 @@ Verdict sm90_quantized_verdict(const QuantizedProblem&) {
 QuantizedPlan plan_sm90_quantized(const QuantizedProblem& problem, const Choice& choice,
                                   const Device& device) {
   Sm90QuantizedConfig config = choose_sm90_quantized(problem, device);
-  config.follows_gather = problem.has_order && !problem.transposed;
+  const bool is_8bit = config.tiling.is_8bit();
+  const int together = config.tiling.blocks_together();
+  config.follows_gather = problem.has_order && !problem.transposed && !is_8bit;
   const Schedule schedule = problem.schedule(config.tiling);
-  const i64 blocks = config.has_partial_sums()
-                         ? i64(schedule.size()) * config.k_splits
-                         : least(schedule.size(), device.multiprocessors * config.blocks_per_sm);
+  const i64 blocks =
+      config.has_partial_sums()
+          ? i64(schedule.size()) * config.k_splits
+          : least(schedule.size(), device.multiprocessors * config.blocks_per_sm / together) * together;
   const int halved = halved_tiles(config, problem, device);
   return {choice,
           config.tiling,
@@ -26,8 +29,10 @@ QuantizedPlan plan_sm90_quantized(const QuantizedProblem& problem, const Choice&
           instantiate(
               {"quantized_matmul_sm90", "gemm/sm90/quantized.h", "QuantizedMatmulSm90", source_of(config)},
               choice.target, blocks, sm90::threads(config.kConsumers), config.shared_bytes(),
-              {config.k_splits, config.blocks_per_sm,
-               config.follows_gather ? Start::kOverlapping : Start::kAfterPrevious})};
+              {config.k_splits * together, config.blocks_per_sm,
+               config.follows_gather ? Start::kOverlapping
+               : is_8bit             ? Start::kEarly
+                                     : Start::kAfterPrevious})};
 }
 
 void launch_sm90_quantized(const Call& call, const QuantizedPlan& plan, const QuantizedJob& job) {
