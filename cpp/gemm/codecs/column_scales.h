@@ -28,13 +28,15 @@ FMHA_DEVICE void find_column_scales(const QuantizedJob& job, int weight, int fir
   };
 
   FloatPair found = {kLeastScale, kLeastScale};
-  if constexpr (kFormat.has_mma_codes()) {
+  if constexpr (kFormat.is_int8_by_channel()) {
     found = affine_of(0).scales;
   } else {
     // Zero times a value is NaN unless that is finite. `fmaxf` would drop a NaN.
     float ends[2] = {0, kCodes - 1};
     FloatPair faults = {};
-    if constexpr (!kFormat.is_integer()) {
+    if constexpr (kFormat.codec == Codec::kFp8) {
+      ends[0] = -448, ends[1] = 448;
+    } else if constexpr (!kFormat.is_integer()) {
       const float* table = job.table + i64(job.table_batches.at<kBatchRuns>(weight)) * kCodes;
       ends[1] = 0;
 #pragma unroll

@@ -62,6 +62,9 @@ class Levels {
   FMHA_DEVICE auto of_bytes(u32 word, int low, int high) const {
     if constexpr (kLooksUp) {
       return FloatPair{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
+    } else if constexpr (kFormat.codec == Codec::kFp8 && !kInFloat32) {
+      // One permutation serves both of the word's pairs.
+      return ptx::e4m3_to_float16(ptx::half_of(ptx::byte_perm(word, 0, 0x3120), low));
     } else if constexpr (kFormat.codec == Codec::kFp8) {
       return widened_e4m3(ptx::byte_perm(word, 0, low + (high << 4)));
     } else if constexpr (kInFloat32) {
@@ -155,7 +158,7 @@ class Levels {
 
   char* entries_;
   u32 fixed_shifts_ = 0;
-  float unit_ = kIntegerUnit * kGain, inverse_ = 0;
+  float unit_ = kFormat.codec == Codec::kFp8 ? 1 : kIntegerUnit * kGain, inverse_ = 0;
 };
 
 }  // namespace fmha

@@ -71,7 +71,7 @@ class QuantizedEpilogue {
       for (int j = 0; j < 2; ++j) {
         const bool exists = i * kPatchM + j < rows;
         const float left = acc.x[j], right = acc.x[2 + j];
-        const u32 pair = ptx::pack<kType>(fmaf(left, 1 / kGain, bias[0]), fmaf(right, 1 / kGain, bias[1]));
+        const u32 pair = finished(left, right, bias);
         if (exists) store(to + j * job_.n, pair);
         not_finite[j] |= u32(exists & !is_finite(fabsf(left) + fabsf(right))) << i;
       }
@@ -87,7 +87,22 @@ class QuantizedEpilogue {
     }
   }
 
+  // For a caller that stores them itself: a function `(i, row)` that gives one of the two rows of `total(i)`.
+  template <class Total>
+  FMHA_DEVICE auto pairs(Total total) const {
+    return [total, left = widened_bias(0), right = widened_bias(1)](int i, int row) {
+      const AccumVector acc = total(i);
+      return finished(acc.x[row], acc.x[2 + row], {left, right});
+    };
+  }
+
  private:
+  static FMHA_DEVICE u32 finished(float left, float right, const float (&bias)[2]) {
+    // A plain sum can fuse with Rescaling's last product.
+    if constexpr (kTiling.is_8bit()) return ptx::pack<kType>(left + bias[0], right + bias[1]);
+    return ptx::pack<kType>(fmaf(left, 1 / kGain, bias[0]), fmaf(right, 1 / kGain, bias[1]));
+  }
+
   FMHA_DEVICE void store(u16* to, u32 pair) const {
     if constexpr (kTiling.odd_n) {
       to[0] = pair;

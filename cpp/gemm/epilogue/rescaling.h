@@ -5,17 +5,23 @@
 
 namespace fmha {
 
-// Construct it before the main loop, to prefetch them.
+// For one warpgroup. Construct it before the main loop, once all its warps are done with the last tile's.
 template <QuantizedTiling kTiling>
 class Rescaling {
   static constexpr bool kIsInteger = kTiling.mma_dtype == DType::kInt8;
 
  public:
-  FMHA_DEVICE Rescaling(const QuantizedJob& job, const QuantizedTile& tile, LaneCells cells, int thread) {
-    const RowScale* rows =
-        job.rounded.rows + i64(job.operands.x.batches.at<kTiling.batch_runs>(tile.batch)) * job.m;
-    if (thread < kTiling.m) ptx::prefetch(rows + tile.rows.begin + thread);
-    rows_ = rows + cells.m;
+  // `rows` is shared memory for the tile's.
+  FMHA_DEVICE Rescaling(const QuantizedJob& job, const QuantizedTile& tile, LaneCells cells, RowScale* rows)
+      : rows_(rows) {
+    const i64 first =
+        i64(job.operands.x.batches.at<kTiling.batch_runs>(tile.batch)) * job.m + tile.rows.begin;
+#pragma unroll
+    for (int i = 0; i < kTiling.m; i += kWarpgroupSize) {
+      const int row = i + u32(ptx::thread_index()) % kWarpgroupSize;
+      if (row < tile.rows.size())
+        ptx::cp_async<sizeof(RowScale)>(rows + row, job.rounded.rows + first + row, true);
+    }
     if constexpr (kIsInteger)
       scales_ = *reinterpret_cast<const FloatPair*>(job.rounded.scales_of(tile.batch, job.n) + cells.n);
   }
@@ -27,24 +33,25 @@ class Rescaling {
     for (int i = 0; i < weights.kSize; ++i) sums_[i % 2] = ptx::dp4a(sums_[i % 2], weights.x[i], 0x01010101);
   }
 
+  // After the main loop. A barrier must follow.
+  FMHA_DEVICE void prepare() {
+    ptx::cp_async_commit_and_wait();
+#pragma unroll
+    for (int i = 0; kIsInteger && i < 4; ++i) sums_[i % 2] += ptx::shuffle_xor(sums_[i % 2], 1 + i / 2);
+  }
+
   template <int kM, class T>
-  FMHA_DEVICE Accumulator<kM> applied(const Accumulator<kM, T>& acc) const {
-    int sums[2];
+  FMHA_DEVICE AccumVector total(const Accumulator<kM, T>& acc, int patch) const {
+    const auto rows =
+        *reinterpret_cast<const Vector<RowScale, 2>*>(rows_ + fragment::column(ptx::lane(), 2 * patch));
+    AccumVector found;
 #pragma unroll
-    for (int half = 0; kIsInteger && half < 2; ++half) {
-      sums[half] = sums_[half] + ptx::shuffle_xor(sums_[half], 1);
-      sums[half] += ptx::shuffle_xor(sums[half], 2);
-    }
-    Accumulator<kM> found;
-#pragma unroll
-    for (int slot = 0; slot < kM / 4; ++slot) {
-      const RowScale row = rows_[fragment::column(0, slot)];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float sum = acc.at(half, slot);
-        if constexpr (kIsInteger) sum = (acc.at(half, slot) - row.zero_point * sums[half]) * scales_.x[half];
-        found.x[fragment::element(half, slot)] = sum * row.scale;
-      }
+    for (int i = 0; i < 4; ++i) {
+      const RowScale row = rows.x[i % 2];
+      float sum = acc.x[4 * patch + i];
+      if constexpr (kIsInteger)
+        sum = (acc.x[4 * patch + i] - row.zero_point * sums_[i / 2]) * scales_.x[i / 2];
+      found.x[i] = sum * row.scale;
     }
     return found;
   }

@@ -32,13 +32,16 @@ struct QuantizedTiling {
   int k;               // Of a stage.
   int slices;          // Groups of warps that take alternate K tiles (sliced-K), each with its own pipeline.
   int stages;          // For each slice.
+  int staged_m;        // So many rows of y at a time go through shared memory, or none; see StagedStore.
   int table_copies;    // With one for each lane, lookups have no bank conflicts.
   int batch_runs;      // As in Sharing.
   FMHA_FIELDS(QuantizedTiling, dtype, mma_dtype, format, transposed, ragged, odd_n, halves, paired,
-              one_tile_high, m, n, k, slices, stages, table_copies, batch_runs);
+              one_tile_high, m, n, k, slices, stages, staged_m, table_copies, batch_runs);
 
   FMHA_CONSTEXPR bool is_8bit() const { return bytes_of(mma_dtype) == 1; }
-  FMHA_CONSTEXPR bool rounds_weights() const { return is_8bit() && !format.has_mma_codes(); }
+  FMHA_CONSTEXPR bool rounds_weights() const {
+    return mma_dtype == DType::kInt8 && !format.is_int8_by_channel();
+  }
   // Weights are rounded to int8 by way of float16.
   FMHA_CONSTEXPR DType decoded_dtype() const { return is_8bit() ? DType::kFloat16 : dtype; }
   FMHA_CONSTEXPR int blocks_together() const { return paired ? 2 : 1; }
@@ -63,6 +66,9 @@ struct QuantizedTiling {
   FMHA_CONSTEXPR Box extra_box() const {
     return {format.is_asymmetric() ? scale_box().rows : 1, outputs(), format.extra_bytes(), false};
   }
+
+  // A consumer warpgroup's share of y, for StagedStore.
+  FMHA_CONSTEXPR Box y_box() const { return {16, swizzle::kSlabColumns, 2, true}; }
 
   // As in RoundedOperands.
   FMHA_CONSTEXPR int inverse_bytes() const { return rounds_weights() ? n * int(sizeof(float)) : 0; }
@@ -94,7 +100,7 @@ struct QuantizedTiling {
   // Otherwise two levels are scaled at once, in 16 bits. Those cannot hold both 8-bit levels and the steps of
   // a wide offset.
   FMHA_CONSTEXPR bool scales_in_float32() const {
-    return format.bits == 8 &&
+    return !is_8bit() && format.bits == 8 &&
            (!format.is_integer() || (format.codec == Codec::kOffsets && has_wide_scales()));
   }
   // Decoded weights are multiplied by this, and the epilogue divides by it. Otherwise a small scale or offset
@@ -170,6 +176,7 @@ struct QuantizedJob {
 struct Sm90QuantizedParams {
   QuantizedJob job;
   QuantizedOperands<MappedMatrix> maps;
+  TensorMap y;  // For StagedStore.
 };
 
 struct Sm90QuantizedConfig {
@@ -186,9 +193,16 @@ struct Sm90QuantizedConfig {
   // Small ones have memory of their own, so that a warp can send them while others are in the main loop.
   FMHA_CONSTEXPR bool sums_reuse_stages() const { return tiling.m > 32; }
   FMHA_CONSTEXPR int partial_sum_offset() const { return sums_reuse_stages() ? 0 : tiling.mainloop_bytes(); }
+  // Each consumer has its own of these two.
+  FMHA_CONSTEXPR int staging_offset(int consumer) const {
+    return tiling.mainloop_bytes() + consumer * tiling.staged_m * swizzle::kRowBytes;
+  }
+  FMHA_CONSTEXPR int row_scales_offset(int consumer) const {
+    return staging_offset(kConsumers) + consumer * tiling.is_8bit() * tiling.m * int(sizeof(RowScale));
+  }
   FMHA_CONSTEXPR int control_offset() const {
     const int end = has_partial_sums() ? partial_sum_offset() + tiling.partial_sum_bytes(k_splits) : 0;
-    return greatest(tiling.mainloop_bytes(), end);
+    return greatest(row_scales_offset(kConsumers), end);
   }
   FMHA_CONSTEXPR int shared_bytes() const { return control_offset() + sm90::kControlBytes; }
 };

@@ -16,8 +16,8 @@ struct RoundedOperands {
   // The order along K changes within a run of so many values; see RoundOperands.
   static constexpr int kRunColumns = 16;
   static constexpr int kWarpOutputs = 16;  // A warp finds the scales of so many.
-  // Each array is padded, so that a tile needs no bounds to read it.
-  static constexpr int kPaddingM = 256, kMultipleN = 256, kMultipleK = 128;
+  // The arrays are padded, so that a tile needs no bounds along these.
+  static constexpr int kMultipleN = 256, kMultipleK = 128;
   // An int32 holds any sum of so many products of a code, less its zero point, and a weight.
   static constexpr int kMostK = 1 << 16;
 

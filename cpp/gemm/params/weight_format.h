@@ -43,10 +43,9 @@ struct WeightFormat {
   // Each aligned group of this many inputs, a power of two, shares a scale.
   FMHA_CONSTEXPR int scale_granularity() const { return (block_size | skew) & -(block_size | skew); }
 
-  // Whether 8-bit MMAs take its codes as they are. Others are decoded and rounded to int8; see
-  // find_column_scales.
-  FMHA_CONSTEXPR bool has_mma_codes() const {
-    return codec == Codec::kFp8 || (codec == Codec::kInteger && bits == 8 && block_size == kWholeRow);
+  // Whether int8 MMAs take its codes as they are. Others are decoded and rounded; see `find_column_scales`.
+  FMHA_CONSTEXPR bool is_int8_by_channel() const {
+    return codec == Codec::kInteger && bits == 8 && block_size == kWholeRow;
   }
 
   // The most rows of scales that an aligned group of `inputs`, a power of two, can touch.

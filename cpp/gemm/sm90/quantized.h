@@ -5,6 +5,7 @@
 #include "gemm/epilogue/rescaling.h"
 #include "gemm/scheduler/quantized.h"
 #include "gemm/sm90/block_scaled_mainloop.h"
+#include "gemm/sm90/staged_store.h"
 #include "tile/paired_pipeline.h"
 #include "tile/warp_specialization.h"
 
@@ -26,8 +27,10 @@ class QuantizedMatmulSm90 {
   static constexpr int kConsumerRegisters =
       sm90::consumer_registers(kConsumers, kProducerRegisters, kConfig.blocks_per_sm);
   static constexpr int kStartBarrier = PingPong<kConsumers>::kFirstFreeBarrier,
-                       kConsumersBarrier = kStartBarrier + 1;
+                       kConsumersBarrier = kStartBarrier + 1, kFirstWarpgroupBarrier = kStartBarrier + 2;
   static constexpr int kStartThreads = kThreads + kSlices * kWarpSize;
+  // Tiles are so short that the consumers would notice the time to find each, so the producer tells them.
+  static constexpr bool kQueuesTiles = kTiling.is_8bit();
   static constexpr int kTogether = kTiling.blocks_together();
   static_assert(kSlices * kSliceWarps * kWarpSize == kThreads);
   static_assert((kPersistent || !kTiling.is_8bit()) && (!kTiling.paired || (kPersistent && kTiling.halves)));
@@ -35,10 +38,14 @@ class QuantizedMatmulSm90 {
   using Stage = QuantizedStage<kTiling>;
   using StagePipeline = Conditional<kTiling.paired, PairedPipeline<Stage, kStages>, Pipeline<Stage, kStages>>;
   using Sums = PartialSums<kTiling, kSplits>;
+  template <int kM>
+  using TileSums = Accumulator<kM, AccumOf<kTiling.mma_dtype>>;
 
   struct Control {
     PipelineBarriers<kStages> pipelines[kSlices];
     ptx::Mbarrier sums_received;
+    PipelineBarriers<2> tile_queue;
+    QuantizedTile tiles[2];
   };
   static_assert(sizeof(Control) <= sm90::kControlBytes);
 
@@ -61,10 +68,9 @@ class QuantizedMatmulSm90 {
       if constexpr (kMovesRegisters) ptx::warpgroup_reg_alloc<kConsumerRegisters>();
       // Taking turns was measured to gain only here.
       if constexpr (kTiling.transposed && kTiling.format.bits == 4 && kTiling.m > 128 && kSlices == 1) {
-        consume(params.job, warp - kWarpgroupWarps,
-                PingPong<kConsumers>(floor_div(warp, kWarpgroupWarps) - 1));
+        consume(params, warp - kWarpgroupWarps, PingPong<kConsumers>(floor_div(warp, kWarpgroupWarps) - 1));
       } else {
-        consume(params.job, warp - kWarpgroupWarps);
+        consume(params, warp - kWarpgroupWarps);
       }
     }
   }
@@ -85,6 +91,28 @@ class QuantizedMatmulSm90 {
     return SharedView<kTiling.mma_dtype, kM, kK, kTiling.m>::at(stage.bytes).from_column(chunk * kK);
   }
 
+  // It ends with an empty tile.
+  static FMHA_DEVICE auto tile_queue() { return Pipeline(control().tiles, control().tile_queue); }
+
+  template <class Use>
+  static FMHA_DEVICE void for_each_consumed_tile(const QuantizedJob& job, int slice, Use use) {
+    if constexpr (kQueuesTiles) {
+      for (auto queue = tile_queue();;) {
+        const QuantizedTile& queued = queue.wait();
+        const QuantizedTile tile{queued.batch,
+                                 queued.y_batch,
+                                 {ptx::uniform(queued.rows.begin), ptx::uniform(queued.rows.end)},
+                                 queued.first_n,
+                                 ptx::uniform(queued.k)};
+        ptx::sync_warp(), queue.release();
+        if (tile.rows.empty()) return;
+        use(tile, KRange{0, kTiling.k, tile.k});
+      }
+    } else {
+      for_each_tile(job, slice, use);
+    }
+  }
+
   template <class Use>
   static FMHA_DEVICE void for_each_tile(const QuantizedJob& job, int slice, Use use) {
     int index = floor_div(ptx::block_index(), kSplits * kTogether);
@@ -96,6 +124,7 @@ class QuantizedMatmulSm90 {
   }
 
   static FMHA_DEVICE void produce(const Params& params, int slice) {
+    if (kQueuesTiles && ptx::elect_one()) control().tile_queue.init(kSliceWarps);
     if (ptx::elect_one()) control().pipelines[slice].init(kSliceWarps * kTogether), ptx::fence_async_proxy();
     ptx::sync_warp();
     ptx::named_arrive(kStartBarrier, kStartThreads);
@@ -105,7 +134,13 @@ class QuantizedMatmulSm90 {
     const bool weight_read_once =
         kTiling.ragged ? kTiling.m <= 32 : kTiling.one_tile_high || params.job.m <= kTiling.m;
     StagePipeline pipeline = pipeline_of(slice);
+    auto queue = tile_queue();
+    const auto enqueue = [&](QuantizedTile tile) {
+      if constexpr (kQueuesTiles)
+        queue.fill([&](QuantizedTile& place, ptx::Mbarrier& full) { place = tile, full.arrive(); });
+    };
     for_each_tile(params.job, slice, [&](const QuantizedTile& tile, KRange k_range) {
+      enqueue(tile);
       struct Source {
         const TensorMap& map;
         int batch;
@@ -143,11 +178,13 @@ class QuantizedMatmulSm90 {
         }
       });
     });
+    enqueue({});
     if constexpr (kTiling.paired) pipeline.drain();
   }
 
   template <class... Turns>
-  static FMHA_DEVICE void consume(const QuantizedJob& job, int warp, Turns... turns) {
+  static FMHA_DEVICE void consume(const Params& params, int warp, Turns... turns) {
+    const QuantizedJob& job = params.job;
     if constexpr (kSplits > 1) {
       if (warp == 0 && ptx::elect_one()) {
         control().sums_received.init(1);
@@ -166,7 +203,7 @@ class QuantizedMatmulSm90 {
     ptx::named_sync(kStartBarrier, kStartThreads);
 
     const float* filled = nullptr;
-    for_each_tile(job, slice, [&](const QuantizedTile& tile, KRange k_range) {
+    for_each_consumed_tile(job, slice, [&](const QuantizedTile& tile, KRange k_range) {
       const QuantizedEpilogue<kTiling> epilogue(job, tile, lane_cells(tile, first_n));
       if (const float* table = table_of<kTiling>(job, tile.batch); kHasTable && table != filled) {
         if (filled) sync_consumers();
@@ -176,34 +213,66 @@ class QuantizedMatmulSm90 {
       const auto decoder_of = [&](const Stage& stage, int k) {
         return Decoder<kTiling>(stage, stage.origin(tile, k), levels, place);
       };
-      const auto multiply = [&]<int kM>(Accumulator<kM> acc) {
-        if constexpr (!kTiling.is_8bit()) {
+      const auto multiply = [&]<int kM>(TileSums<kM> acc) {
+        if constexpr (kTiling.is_8bit()) {
+          multiply_in_8_bits(params, tile, warp, acc, epilogue, pipeline, decoder_of);
+        } else {
           accumulate<FragmentA<kTiling.dtype, kChunkK>>(
               acc, pipeline, k_range, decoder_of, [](auto&) {}, turns...);
-        } else if (tile.k > 0) {  // Rows of no group give zeros, even if their scales are NaN.
-          Rescaling<kTiling> rescaling(job, tile, lane_cells(tile, first_n), thread);
-          if constexpr (kTiling.mma_dtype == DType::kInt8) {
-            Accumulator<kM, int> sums = {};
-            accumulate<RegisterOperand<DType::kInt8, kChunkK>>(
-                sums, pipeline, k_range, decoder_of, [&](const auto& weights) { rescaling.count(weights); });
-            acc = rescaling.applied(sums);
+          if constexpr (kPersistent) {
+            epilogue.template finish<kM / kPatchM>([](int) { return true; },
+                                                   [&](int i) { return patch_of(acc, i); });
           } else {
-            accumulate_by_blocks(acc, pipeline, k_range, decoder_of);
-            acc = rescaling.applied(acc);
+            reduce_split_k(epilogue, Sums::source_of(split(), slice), first_n, acc);
           }
-        }
-        if constexpr (kPersistent) {
-          epilogue.template finish<kM / kPatchM>([](int) { return true; },
-                                                 [&](int i) { return patch_of(acc, i); });
-        } else {
-          reduce_split_k(epilogue, Sums::source_of(split(), slice), first_n, acc);
         }
       };
       if constexpr (kTiling.halves) {
-        if (Stage::x_boxes(tile) == 1) return multiply(Accumulator<kTiling.m / 2>{});
+        if (Stage::x_boxes(tile) == 1) return multiply(TileSums<kTiling.m / 2>{});
       }
-      multiply(Accumulator<kTiling.m>{});
+      multiply(TileSums<kTiling.m>{});
     });
+    if constexpr (kTiling.staged_m > 0) StagedStore<kTiling>::wait_until_read();
+  }
+
+  template <int kM, class DecoderOf>
+  static FMHA_DEVICE void multiply_in_8_bits(const Params& params, const QuantizedTile& tile, int warp,
+                                             TileSums<kM>& acc, const QuantizedEpilogue<kTiling>& epilogue,
+                                             StagePipeline& pipeline, DecoderOf decoder_of) {
+    const auto all = [](int) { return true; };
+    // Rows of no group give zeros, even if their scales are NaN.
+    if (kTiling.ragged && tile.k == 0)
+      return epilogue.template finish<kM / kPatchM>(all, [](int) { return AccumVector{}; });
+
+    constexpr int kRowScales = kConfig.row_scales_offset(0),
+                  kRowScaleBytes = kConfig.row_scales_offset(1) - kRowScales;
+    const int consumer = floor_div(warp, kWarpgroupWarps);
+    const auto sync = [&] { ptx::named_sync(kFirstWarpgroupBarrier + consumer, kWarpgroupSize); };
+    if constexpr (kTiling.staged_m == 0) sync();  // StagedStore ends with one.
+    Rescaling<kTiling> rescaling(
+        params.job, tile, lane_cells(tile, warp * fragment::kWarpRows),
+        reinterpret_cast<RowScale*>(ptx::dynamic_shared() + kRowScales + consumer * kRowScaleBytes));
+    const KRange k_range{0, kTiling.k, tile.k};
+    if constexpr (kTiling.mma_dtype == DType::kInt8) {
+      accumulate<RegisterOperand<DType::kInt8, kChunkK>>(
+          acc, pipeline, k_range, decoder_of, [&](const auto& weights) { rescaling.count(weights); });
+    } else {
+      accumulate_by_blocks(acc, pipeline, k_range, decoder_of);
+    }
+    rescaling.prepare();
+    const auto total = [&](int i) { return rescaling.total(acc, i); };
+    if constexpr (kTiling.staged_m == 0) {
+      sync(), epilogue.template finish<kM / kPatchM>(all, total);
+    } else {
+      constexpr int kStaging = kConfig.staging_offset(0),
+                    kStagingBytes = kConfig.staging_offset(1) - kStaging;
+      const StagedStore<kTiling> staged(ptx::dynamic_shared() + kStaging + consumer * kStagingBytes, params.y,
+                                        warp % kWarpgroupWarps);
+      staged.wait_until_read(), sync();
+      staged.template store<kM>(
+          {tile.y_batch, tile.rows.begin, 0, tile.first_n + consumer * fragment::kWarpgroupRows},
+          epilogue.pairs(total), sync);
+    }
   }
 
   // `see(weights)` gets each chunk's.

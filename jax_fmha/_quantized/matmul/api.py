@@ -41,8 +41,8 @@ def quantized_matmul(
             multiplies them by decoded slabs of the weight. float64 is accumulated in float64.
         w: one weight, `[in, out]`. Use `jax.vmap` or `jax.lax.scan` over a stack of them.
         bias: `[out]`; any of these floats.
-        precision: `"8bit"` rounds each row of x to 8 bits, and multiplies in 8 bits, where the GPU, the format
-            and the size gain by it. `explain` says whether they do. Derivatives are as without it.
+        precision: `"8bit"` rounds each row of x to 8 bits, and multiplies in 8 bits, where the GPU, the
+            format and the size gain by it. `explain` says whether they do. Derivatives are as without it.
         implementation: as in `attention`. `"cuda"` runs the kernels however many rows x has, and
             `"cuda:sm90"` also takes `precision="8bit"` at any size.
 

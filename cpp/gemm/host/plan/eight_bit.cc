@@ -36,7 +36,7 @@ DType eight_bit_dtype(const QuantizedProblem& p) {
 
 Size rounded_bytes(const QuantizedProblem& p, Size x_rows, Size weights) {
   return weights * (i64(Rounded::padded_n(p.n)) * column_bytes(p)) +
-         x_rows * (Rounded::padded_k(p.k) + sizeof(RowScale)) + Rounded::kPaddingM * sizeof(RowScale);
+         x_rows * (Rounded::padded_k(p.k) + sizeof(RowScale));
 }
 
 i64 rounded_bytes(const QuantizedProblem& p) {

@@ -123,6 +123,8 @@ std::vector<Sm90QuantizedConfig> eight_bit_candidates(const QuantizedProblem& pr
   tiling.mma_dtype = eight_bit_dtype(problem);
   tiling.halves = m > 128;
   tiling.paired = tiling.halves && device.largest_cluster > 1 && problem.n > tiling.n;
+  // TMA cannot stop at a group's last row.
+  if (!problem.groups && problem.n % 8 == 0) tiling.staged_m = least(m, 64);
   return {{tiling, 1, 1}};
 }
 

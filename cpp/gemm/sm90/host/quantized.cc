@@ -41,10 +41,14 @@ void launch_sm90_quantized(const Call& call, const QuantizedPlan& plan, const Qu
   // TMA loads no more rows than x has. The rest of the stage is stale, but its results are not stored.
   Box x_box = tiling.x_box();
   x_box.rows = least(x_box.rows, job.m);
+  const TensorMap y = tiling.staged_m ? runtime::make_tensor_map(
+                                            job.y, {job.schedule.batches, job.m, 1, job.n}, tiling.y_box())
+                                      : TensorMap{};
   launch(plan.matmul, call.stream,
          Sm90QuantizedParams{job,
                              {mapped(x, x_box), mapped(codes, tiling.code_box()),
-                              mapped(scales, tiling.scale_box()), mapped(extras, tiling.extra_box())}});
+                              mapped(scales, tiling.scale_box()), mapped(extras, tiling.extra_box())},
+                             y});
 }
 
 }  // namespace fmha
