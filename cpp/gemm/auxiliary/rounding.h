@@ -64,8 +64,7 @@ struct RoundOperands {
     const auto [low, high] = over_block(own);
 
     // With one step to spare, both ends fit int8 wherever zero falls.
-    const float step = kIsInteger ? ptx::mul_rn(high, 1.f / 254) - ptx::mul_rn(low, 1.f / 254)
-                                  : fmaxf(high, -low) * (1.f / 448);
+    const float step = kIsInteger ? (high / 2 - low / 2) * (1.f / 127) : fmaxf(high, -low) * (1.f / 448);
     const float scale = fmaxf(step, kLeastScale), inverse = 1 / scale;
     const float zero_point = kIsInteger ? -128 - rintf(low * inverse) : 0;
     if (ptx::thread_index() == 0) job.rounded.rows[row] = {fmaf(step, 0, scale), int(zero_point)};
