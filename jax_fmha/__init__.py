@@ -3,10 +3,11 @@
 from jax_fmha import flax
 from jax_fmha._attention.api import attention, qkv_attention, ring_attention
 from jax_fmha._attention.autodiff.primitives import CHECKPOINT_NAME, checkpoint_policy
-from jax_fmha._attention.explain import Explanation, explain
 from jax_fmha._attention.merge import merge_attention
 from jax_fmha._attention.paged import paged_attention, write_pages
+from jax_fmha._core.explanation import Explanation
 from jax_fmha._core.runtime import DISABLED_EXPORT_CHECKS
+from jax_fmha._explain import explain
 from jax_fmha._gemm.api import gemm
 from jax_fmha._quantized.formats.decode import dequantize
 from jax_fmha._quantized.formats.quantize import quantize

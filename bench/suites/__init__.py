@@ -19,6 +19,7 @@ SUITES = {
     "serving": ("serving", "time of a server's steps: mixed batches, 8-bit pools, MLA and top-k keys"),
     "quantized": ("quantized", "speed of matmuls with quantized weights, against 16-bit ones"),
     "imported": ("imported", "time of matmuls with the weights of checkpoints, against nf4 and int8"),
+    "w8a8": ("eight_bit.matmuls", 'speed of matmuls with precision="8bit", against bfloat16 and FP8 cuBLAS'),
     "dispatch": ("dispatch", "time of chains of small calls that Python dispatches once a step"),
     "experts": ("experts", "speed of quantized_ragged_dot, against Tokamax and jax.lax.ragged_dot"),
     "gemm": ("gemm", "speed of the dense GEMM for each dtype, against XLA's"),
@@ -26,6 +27,10 @@ SUITES = {
     "memory": ("memory", "temporary memory of training at long lengths"),
     "model": ("model", "step time and loss of the example transformer"),
     "llama": ("llama", "time of a Llama-3-8B-shaped model's decoding step, quantized and in 16 bits"),
+    "prefill": (
+        "eight_bit.prefill",
+        'time of its prefill of 4,096 tokens with precision="8bit", and in 16 bits',
+    ),
 }
 
 

@@ -84,7 +84,7 @@ def _draw(seed: int, shape: tuple[int, ...], deviation: float) -> Array:
     return (noise(seed, "float32", *shape) * deviation).astype(DTYPE)
 
 
-def _random_tensor(name: str, shape: tuple[int, ...]) -> Array:
+def random_tensor(name: str, shape: tuple[int, ...]) -> Array:
     if name.endswith("norm.weight"):
         return jnp.ones(shape, DTYPE)
     return _draw(zlib.crc32(name.encode()) >> 1, shape, shape[-1] ** -0.5)
@@ -130,7 +130,7 @@ def _float32_block(block: Block, x: Array, rotations: Array, cached: Sequence[Ar
 
 
 @functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
-def _float32_logits(ends: Ends, x: Array) -> Array:
+def float32_logits(ends: Ends, x: Array) -> Array:
     with jax.default_matmul_precision("highest"):
         return ends.logits(x[:, -1])
 
@@ -141,7 +141,7 @@ def _expected_logits(model: Llama, state: State) -> Array:
     x = x.astype(jnp.float32)
     for block, cached in zip(model.blocks, state.cache.layers, strict=True):
         x = _float32_block(block, x, rotations, cached, state.cache.length)
-    return _float32_logits(model.ends, x).block_until_ready()
+    return float32_logits(model.ends, x).block_until_ready()
 
 
 def _warm_up_matmul(layer: QuantizedLinear, batch: int) -> None:
@@ -203,7 +203,7 @@ def _measure(cases: Sequence[StepCase], settings: Settings) -> Iterator[Row]:
     } | settings.chosen(PEERS)
 
     def build(name: str) -> Llama:
-        return Llama(config, _random_tensor, field[name].quantization)
+        return Llama(config, random_tensor, field[name].quantization)
 
     def prepare(case: StepCase, name: str) -> jax.stages.Compiled:
         return _compile_step(case, field[name], models[name].result())

@@ -1,6 +1,7 @@
 """The command-line options for answering prompts, and what they choose."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from examples import arguments
@@ -39,7 +40,7 @@ def load_model(checkpoint: Checkpoint, args: argparse.Namespace) -> Llama:
         adapters.quantization_of(args.adapters) if args.adapters else options.quantization_for(args, format)
     )
     arguments.report(f"loading {args.model}")
-    model = checkpoint.load(args.dtype, quantization)
+    model = checkpoint.load(args.dtype, dataclasses.replace(quantization, precision=args.precision))
     if args.adapters:
         adapters.restore(args.adapters, model)
     arguments.report(options.describe(model, checkpoint))

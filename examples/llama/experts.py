@@ -1,6 +1,7 @@
 """A mixture of experts: each token goes through the few MLPs that a router chooses for it."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,14 @@ from examples.llama.weights import Weight
 class RaggedLinear(nnx.Module):
     """A frozen linear layer for each expert, for rows that are sorted by expert."""
 
-    def __init__(self, kernels: Weight) -> None:
+    def __init__(self, kernels: Weight, precision: Literal["8bit"] | None = None) -> None:
         self.kernels = nnx.Variable(kernels)  # [experts, in, out]
+        self.precision = precision
 
     def __call__(self, rows: Array, group_sizes: Array) -> Array:
         kernels = self.kernels.get_value()
         if isinstance(kernels, jax_fmha.QuantizedWeight):
-            return jax_fmha.quantized_ragged_dot(rows, kernels, group_sizes)
+            return jax_fmha.quantized_ragged_dot(rows, kernels, group_sizes, precision=self.precision)
         return jax.lax.ragged_dot(rows, kernels, group_sizes)
 
 

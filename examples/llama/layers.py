@@ -21,8 +21,9 @@ Layer = Callable[..., Array]
 @dataclasses.dataclass(frozen=True)
 class Quantization:
     format: str | None = None  # For float weights, which None leaves alone.
-    block_size: int | Literal["auto"] = "auto"
+    block_size: int | Literal["auto"] | None = "auto"
     lora_rank: int = 0  # For quantized linear layers, but not for experts.
+    precision: Literal["8bit"] | None = None  # Of the blocks' matmuls with quantized weights.
 
 
 class SideBySide(nnx.Module):
@@ -43,7 +44,7 @@ class Builder:
     rngs: nnx.Rngs
 
     def quantizing(self, format: str | None) -> "Builder":
-        """One with another format, and no adapters."""
+        """One with another format, no adapters and the usual precision."""
         return dataclasses.replace(self, quantization=Quantization(format, self.quantization.block_size))
 
     def read(self, name: str, *shape: int) -> Weight:
@@ -67,7 +68,12 @@ class Builder:
 
     def experts(self, count: int, inputs: int, outputs: dict[str, int]) -> Layer:
         """Like `linear`, for stacks of experts."""
-        return _as_one([RaggedLinear(kernel) for kernel in self._kernels((count,), inputs, outputs)])
+        return _as_one(
+            [
+                RaggedLinear(kernel, self.quantization.precision)
+                for kernel in self._kernels((count,), inputs, outputs)
+            ]
+        )
 
     def _kernels(self, stack: tuple[int, ...], inputs: int, outputs: dict[str, int]) -> list[Weight]:
         """`[..., in, out]`. Neighbours are fused if they can be, since one wide matmul beats several."""
@@ -86,8 +92,10 @@ class Builder:
 
     def _linear(self, kernel: Weight, bias: Array | None) -> Layer:
         if isinstance(kernel, QuantizedWeight):
-            rank = self.quantization.lora_rank
-            return jax_fmha.flax.QuantizedLinear.from_weight(kernel, bias, lora_rank=rank, rngs=self.rngs)
+            rank, precision = self.quantization.lora_rank, self.quantization.precision
+            return jax_fmha.flax.QuantizedLinear.from_weight(
+                kernel, bias, lora_rank=rank, precision=precision, rngs=self.rngs
+            )
         return nnx.Linear(
             *kernel.shape,
             use_bias=bias is not None,

@@ -34,11 +34,18 @@ def model_parser(program: str, description: str | None) -> argparse.ArgumentPars
         type=positive,
         help="inputs that share a scale (default: 64, or the format's standard size)",
     )
+    add(
+        "--precision",
+        choices=("8bit",),
+        help="multiply in 8 bits where a Hopper GPU gains by it, as on long prompts",
+    )
     return parser
 
 
 def quantization_for(args: argparse.Namespace, format: str | None, lora_rank: int = 0) -> Quantization:
-    return Quantization(None if format == AS_STORED else format, args.block_size or "auto", lora_rank)
+    return Quantization(
+        None if format == AS_STORED else format, args.block_size or "auto", lora_rank, args.precision
+    )
 
 
 def describe(model: Llama, checkpoint: Checkpoint) -> str:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 from flax import nnx
+from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jax_fmha._quantized.formats.quantize import BlockSize, FormatLike
@@ -68,6 +69,7 @@ def quantize_model(
     lora_rank: int = 0,
     lora_alpha: float | None = None,
     implementation: str | None = None,
+    precision: PrecisionLike = None,
     rngs: nnx.Rngs | None = None,
 ) -> Model:
     """Quantizes each `nnx.Linear`, `nnx.LinearGeneral` and `nnx.Einsum` in `model`, in place, and returns it.
@@ -83,6 +85,7 @@ def quantize_model(
             To it, every layer's `in_features` and `out_features` are ints: those of the matmul.
         dtype: what the new layers cast their input to; by default each keeps its own `dtype`.
         lora_rank, lora_alpha, implementation: as in `QuantizedLinear`.
+        precision: such as `"8bit"`; by default each layer keeps its own.
         rngs: needed only for adapters.
 
     Raises:
@@ -115,6 +118,7 @@ def quantize_model(
             lora_rank=lora_rank,
             lora_alpha=lora_alpha,
             implementation=implementation,
+            precision=node.precision if precision is None else precision,
             rngs=rngs,
         )
         replacement.bias = node.bias  # The variable itself, which may be tied.

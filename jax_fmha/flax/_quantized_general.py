@@ -34,7 +34,7 @@ class _GeneralMatmul(shared.Matmul):
         return x.astype(y.dtype), y
 
     def low_rank(self, x: Array, a: Array, b: Array) -> Array:
-        return self.contraction.low_rank(x, a, b, self.precision)
+        return self.contraction.low_rank(x, a, b, self.float_precision)
 
     def _fused(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> Array:
         return self.contraction.matmul(super()._fused, x, weight, bias)
@@ -64,6 +64,7 @@ class QuantizedGeneral(nnx.Module):
         lora_rank: int = 0,
         lora_alpha: float | None = None,
         implementation: str | None = None,
+        precision: lax.PrecisionLike = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         if not isinstance(layer, self.FLOAT_TYPE):
@@ -91,6 +92,7 @@ class QuantizedGeneral(nnx.Module):
         self.lora_rank = lora_rank
         self.lora_alpha = lora_alpha
         self.implementation = implementation
+        self.precision: lax.PrecisionLike = layer.precision if precision is None else precision
         copy_attributes(layer, self)
 
     @staticmethod
@@ -131,6 +133,7 @@ class QuantizedGeneral(nnx.Module):
     ) -> Array:
         layer: Any = object.__new__(self.FLOAT_TYPE)
         vars(layer).update(vars(self), kernel=kernel, bias=bias, dtype=self.float_dtype, **attributes)
+        vars(layer).update(precision=shared.float_precision(self.precision))
         return layer(x, **arguments)
 
 
@@ -141,7 +144,8 @@ class QuantizedLinearGeneral(QuantizedGeneral):
 
     Args:
         layer: the float layer, or a stack of them. Its options, attributes and metadata are kept.
-        format, block_size, dtype, lora_rank, lora_alpha, implementation, rngs: as in `quantize_model`.
+        format, block_size, dtype, lora_rank, lora_alpha, implementation, precision, rngs: as in
+            `quantize_model`.
     """
 
     FLOAT_TYPE = nnx.LinearGeneral
@@ -189,7 +193,8 @@ class QuantizedEinsum(QuantizedGeneral):
 
     Args:
         layer: the float layer, or a stack of them. Its options, attributes and metadata are kept.
-        format, block_size, dtype, lora_rank, lora_alpha, implementation, rngs: as in `quantize_model`.
+        format, block_size, dtype, lora_rank, lora_alpha, implementation, precision, rngs: as in
+            `quantize_model`.
     """
 
     FLOAT_TYPE = nnx.Einsum

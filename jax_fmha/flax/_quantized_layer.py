@@ -15,7 +15,7 @@ from jax_fmha._core.sharding import sharded_like
 from jax_fmha._quantized import checks
 from jax_fmha._quantized.formats.decode import dequantize
 from jax_fmha._quantized.formats.quantize import BlockSize, FormatLike, quantize
-from jax_fmha._quantized.matmul.api import quantized_matmul
+from jax_fmha._quantized.matmul.api import Precision, quantized_matmul
 from jax_fmha._quantized.weight import QuantizedWeight, checked_weight
 
 
@@ -51,17 +51,26 @@ def initial_lora_b(shape: tuple[int, ...], rank: int, dtype: DTypeLike) -> Array
     return jnp.zeros((*shape[:-2], rank, shape[-1]), dtype)
 
 
+def float_precision(precision: lax.PrecisionLike) -> lax.PrecisionLike:
+    """For a matmul with no quantized weight, such as the adapter's."""
+    return None if precision == "8bit" else precision
+
+
 @dataclasses.dataclass(frozen=True)
 class Matmul:
     """A layer's options for `x @ kernel + bias`. None stands for Flax's default."""
 
     dtype: DTypeLike | None
-    precision: lax.PrecisionLike
+    precision: lax.PrecisionLike  # Or "8bit".
     implementation: Any
     promote: Callable[[Array, Array, Array | None], Any] | None
     dot_general: Callable[..., Array] | None = None
     # For `dot_general`. Only those that Flax passes, since a custom one may take no others.
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def float_precision(self) -> lax.PrecisionLike:
+        return float_precision(self.precision)
 
     def __call__(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> tuple[Array, Array]:
         """Returns `x` in the dtype that it was multiplied in, and the result."""
@@ -85,10 +94,11 @@ class Matmul:
         return x, y.astype(result) if bias is None else y  # As in Flax, a bias promotes the result.
 
     def low_rank(self, x: Array, a: Array, b: Array) -> Array:
-        return jnp.dot(jnp.dot(x, a, precision=self.precision), b, precision=self.precision)
+        return jnp.dot(jnp.dot(x, a, precision=self.float_precision), b, precision=self.float_precision)
 
     def _fused(self, x: Array, weight: QuantizedWeight, bias: Array | None) -> Array:
-        return quantized_matmul(x, weight, bias, implementation=self.implementation)
+        precision: Precision = "8bit" if self.precision == "8bit" else None
+        return quantized_matmul(x, weight, bias, precision=precision, implementation=self.implementation)
 
     def _kernel(self, weight: QuantizedWeight, dtype: DTypeLike | None = None) -> Array:
         return dequantize(weight, dtype)
@@ -96,7 +106,7 @@ class Matmul:
     def _plain(self, x: Array, kernel: Array, bias: Array | None) -> Array:
         dot_general = lax.dot_general if self.dot_general is None else self.dot_general
         y = dot_general(
-            x, kernel, (((x.ndim - 1,), (0,)), ((), ())), precision=self.precision, **self.keywords
+            x, kernel, (((x.ndim - 1,), (0,)), ((), ())), precision=self.float_precision, **self.keywords
         )
         return y if bias is None else y + lax.expand_dims(bias, range(y.ndim - 1))
 
@@ -109,7 +119,7 @@ class Matmul:
         return None if dtype.name in checks.FLOAT_DTYPES else "dtype"
 
     def _precision_scope(self) -> contextlib.AbstractContextManager[Any]:
-        if self.precision is None:
+        if self.float_precision is None:
             return contextlib.nullcontext()
         precision: Any = current_precision(self.precision)
         highest = max(precision, key=lambda x: x.value) if isinstance(precision, tuple) else precision

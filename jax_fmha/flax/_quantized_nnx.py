@@ -135,7 +135,8 @@ class QuantizedLinear(nnx.Module):
 
     Args:
         in_features, out_features, use_bias, param_dtype, bias_init, rngs: as in `nnx.Linear`.
-        precision, preferred_element_type, kernel_metadata, bias_metadata: likewise.
+        preferred_element_type, kernel_metadata, bias_metadata: likewise.
+        precision: likewise, or `"8bit"` as in `jax_fmha.quantized_matmul`.
         dot_general, promote_dtype: likewise. A custom one gets the dequantized weight, in plain JAX.
         format, block_size: as in `jax_fmha.quantize`.
         dtype: the input is cast to it. With None the input's own dtype is that of the result.

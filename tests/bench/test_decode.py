@@ -74,7 +74,7 @@ def test_decode_chain_on_an_h100_holds_only_our_calls(case, name):
 @pytest.mark.parametrize("case", llama.LLAMA.cases, ids=lambda case: case.name)
 def test_step_on_an_h100_copies_no_cache_and_no_weight(case):
     contender = llama.Contender(Quantization("nf4"), causal_attention)
-    model = jax.eval_shape(lambda: Llama(case.config, llama._random_tensor, contender.quantization))
+    model = jax.eval_shape(lambda: Llama(case.config, llama.random_tensor, contender.quantization))
     with jax.default_device(programs.imagined_h100s()[0]):
         compiled = llama._compile_step(case, contender, model)
     config = case.config

@@ -15,13 +15,15 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 from examples import finetune, generate, perplexity
-from examples.llama import adapters, decoding, options, scoring
+from examples.llama import adapters, answering, decoding, options, scoring
 from examples.llama.checkpoint import Checkpoint
 from examples.llama.config import Config
 from examples.llama.decoding import Generation
 from examples.llama.layers import Quantization
 from examples.text import read_prose
+from jax_fmha._core.custom_call import equations
 from jax_fmha._quantized.formats.named import FORMATS
+from jax_fmha._quantized.matmul.primitive import quantized_matmul_p
 from jax_fmha.flax import QuantizedLinear
 from tests.examples.commands import IN_FLOAT32, refusal
 from tests.pretrained import tiny_llama
@@ -144,6 +146,20 @@ def test_experts_are_quantized_and_their_router_is_not(tmp_path):
         expected, axis=-1
     )
     assert 0.001 < np.median(errors) < 0.03  # A near tie may send a token to another expert.
+
+
+@pytest.mark.slow
+def test_precision_reaches_the_blocks_matmuls_and_not_the_head(tmp_path):
+    args = generate.make_parser().parse_args(["--precision", "8bit", *IN_FLOAT32])
+    model = answering.load_model(
+        Checkpoint(str(tiny_llama.write(tmp_path, "moe", num_hidden_layers=1))), args
+    )
+    program = jax.make_jaxpr(model)(jnp.array(TOKENS))
+    options = [x.params["options"] for x in equations(program) if x.primitive is quantized_matmul_p]
+    assert [(x.eight_bit, x.layout.outputs == model.config.vocabulary) for x in options] == [
+        *[(True, False)] * 4,
+        (False, True),
+    ]
 
 
 @pytest.mark.slow

@@ -11,14 +11,17 @@ import numpy as np
 import optax
 import pytest
 
+import jax_fmha
 from examples import serve
 from examples.llama.checkpoint import DEFAULT_MODEL, Checkpoint
 from examples.llama.decoding import Generation
 from examples.llama.layers import Quantization
 from examples.llama.scoring import cut_into_windows, perplexity
 from examples.text import read_prose
+from jax_fmha.flax import _quantized_layer
 from tests.examples.serving import paged_logits
 from tests.pretrained import make_gguf
+from tests.quantized import rounding
 from tests.support.paths import ROOT
 
 # It downloads 270 MB. `make test` holds a tiny model to transformers instead, in test_llama.py.
@@ -70,6 +73,27 @@ def test_8_bits_keep_the_perplexity_within_1_percent(checkpoint, format):
     windows = cut_into_windows(checkpoint.tokenizer().encode(read_prose(None)), 1024)[:4]
     plain, quantized = (perplexity(checkpoint.load(dtype, q), windows) for q in (None, Quantization(format)))
     assert quantized == pytest.approx(plain, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("format", "block_size"), [("int8", 64), ("int8", None), ("fp8", 64), ("fp8", 128), ("int4", 64)]
+)
+def test_8_bit_products_keep_the_perplexity_within_3_percent(checkpoint, format, block_size, monkeypatch):
+    """The model is too small to gain by them, so they are forced. Without a GPU, plain JAX rounds alike."""
+    on_gpu = jax.default_backend() == "gpu"
+
+    def forced(x, w, bias, precision, implementation):
+        return jax_fmha.quantized_matmul(x, w, bias, precision=precision, implementation="cuda:sm90")
+
+    monkeypatch.setattr(_quantized_layer, "quantized_matmul", forced if on_gpu else rounding.quantized_matmul)
+    windows = cut_into_windows(checkpoint.tokenizer().encode(read_prose(None)), 1024)[:8]
+    dtype = "bfloat16" if on_gpu else "float32"
+    plain, rounded = (
+        perplexity(checkpoint.load(dtype, Quantization(format, block_size, precision=x)), windows)
+        for x in (None, "8bit")
+    )
+    print(f"{format}, {block_size}: {plain:.3f}, in 8 bits {rounded:.3f} ({rounded / plain - 1:+.2%})")
+    assert rounded != plain and rounded == pytest.approx(plain, rel=0.03)
 
 
 def test_served_answers_are_those_of_each_prompt_alone(folder, checkpoint, capsys):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ Weight = Any  # In a contender's own encoding.
 class Format:
     name: str
     bits: int
-    block_size: int
+    block_size: int | None
+    stored_as: str | None = None  # What `quantize` calls it, if not by its name.
 
 
 NF4, INT8 = Format("nf4", 4, 64), Format("int8", 8, 128)
@@ -37,6 +38,7 @@ class Matmul:
     listed: bool = True
     dtype: str = "float16"
     gradient: bool = False  # That of x, whose input is the result's gradient `[M, N]`.
+    precision: Literal["8bit"] | None = None  # Of ours.
 
     @property
     def name(self) -> str:
@@ -91,3 +93,4 @@ class Encoding:
 class Contender:
     encoding: Encoding
     prepare: Callable[[Matmul], Chain]
+    encode_x: Callable[[Array], Array] = jnp.asarray  # Before the timing.

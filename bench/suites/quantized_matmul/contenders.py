@@ -21,7 +21,7 @@ from bench.suites.quantized_matmul.cases import (
 )
 from bench.suites.quantized_matmul.imported import IMPORTED, as_loaded
 
-CUBLAS = "cublas"
+CUBLAS, CUBLAS_FP8 = "cublas", "cublas-fp8"
 SIXTEEN_BIT = (CUBLAS, "xla-fp16")  # The faster of these is the baseline.
 
 # XLA autotunes a matmul of its own by compiling dozens of kernels, which would be most of the suite's time.
@@ -45,7 +45,7 @@ def quantized(format: Format) -> Encoding:
     def encode(weight: Array) -> Weight:
         if format in IMPORTED:
             return as_loaded(format, weight)
-        return jax_fmha.quantize(weight, format.name, block_size=format.block_size)
+        return jax_fmha.quantize(weight, format.stored_as or format.name, block_size=format.block_size)
 
     decode = functools.partial(jax_fmha.dequantize, dtype=jnp.float32)
     return Encoding(format.bits, jax.jit(encode), jax.jit(decode))
@@ -61,16 +61,27 @@ def _from_int8(weight: tuple[Array, Array]) -> Array:
     return codes.T.astype(jnp.float32) * scales.astype(jnp.float32)
 
 
+def _to_fp8(x: Array) -> Array:
+    return x.astype(jnp.float8_e4m3fn)
+
+
 # `[K, N]` as Flax stores a kernel, and `[N, K]` as PyTorch does: the baseline gets the better layout.
 PLAIN = Encoding(16, lambda weight: weight, jax.jit(lambda weight: weight.astype(jnp.float32)))
 TRANSPOSED = Encoding(
     16, jax.jit(jnp.matrix_transpose), jax.jit(lambda weight: weight.mT.astype(jnp.float32))
 )
+_FP8 = Encoding(8, jax.jit(lambda weight: _to_fp8(weight).mT), TRANSPOSED.decode)
 _INT8_PER_CHANNEL = Encoding(8, jax.jit(_to_int8), jax.jit(_from_int8))
 
 
+def our_matmul(matmul: Matmul) -> Link:
+    if matmul.precision is None:
+        return jax_fmha.quantized_matmul
+    return functools.partial(jax_fmha.quantized_matmul, precision=matmul.precision)
+
+
 def ours(case: QuantizedCase) -> Contender:
-    return _jax_contender(quantized(case.format), jax_fmha.quantized_matmul, {})
+    return _jax_contender(quantized(case.format), our_matmul(case.matmul), {})
 
 
 def dot_transposed(x: Array, weight: Array) -> Array:
@@ -79,6 +90,19 @@ def dot_transposed(x: Array, weight: Array) -> Array:
 
 def cublas(case: QuantizedCase) -> Contender:
     return _jax_contender(TRANSPOSED, dot_transposed, ONLY_CUBLAS)
+
+
+def cublas_fp8(case: QuantizedCase) -> Contender:
+    """A ceiling: its x is FP8 already, and it has no scales."""
+
+    def multiply(x: Array, weight: Array) -> Array:
+        return jnp.dot(x, weight.T, preferred_element_type=case.matmul.dtype)
+
+    def prepare(matmul: Matmul) -> JaxChain:
+        x, weight = (jax.ShapeDtypeStruct((n, matmul.k), jnp.float8_e4m3fn) for n in (matmul.m, matmul.n))
+        return JaxChain(multiply, x, weight, matmul.plan(8, 8), ONLY_CUBLAS)
+
+    return Contender(_FP8, prepare, _to_fp8)
 
 
 def _require_listed(case: QuantizedCase) -> None:

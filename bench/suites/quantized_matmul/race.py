@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-import jax_fmha
 from bench.harness import timing
 from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
 from bench.harness.chain import Chain, unwritten
@@ -27,6 +26,8 @@ from bench.suites.quantized_matmul.cases import (
 # Of the relative error in the 2-norm. Rounding the decoded weight and the result to float16 gives 0.0003.
 # bfloat16 has three bits fewer.
 TOLERANCES = {"float16": 0.003, "bfloat16": 0.015}
+# Rounding x to FP8 gives 0.027, and rounding x and the weight to int8 gives 0.012.
+TOLERANCE_IN_8_BITS = 0.035
 _COPIED_BYTES = 2**30
 # Up to this M a matmul is bound by memory, and does not draw the power that makes a GPU throttle.
 _LARGEST_COOL_M = 64
@@ -40,7 +41,9 @@ def _field(cases: Sequence[QuantizedCase], peers: Peers) -> Field:
     """A quantized contender's name ends with its format."""
     makers = {OURS: contenders.ours, **peers}
     return {
-        name if name in contenders.SIXTEEN_BIT else f"{name} {case.format.name}": attempt(make, case)
+        name
+        if name in (*contenders.SIXTEEN_BIT, contenders.CUBLAS_FP8)
+        else f"{name} {case.format.name}": attempt(make, case)
         for case in cases
         for name, make in makers.items()
     }
@@ -57,7 +60,7 @@ def _warm_up(matmul: Matmul, encoding: Encoding, is_ours: bool) -> None:
     x, weight = matmul.x(0), encoding.encode(matmul.weight(0))
     result = unwritten(matmul.result_type)
     if is_ours:
-        result = jax.jit(matmul.link(jax_fmha.quantized_matmul))(x, weight)
+        result = jax.jit(matmul.link(contenders.our_matmul(matmul)))(x, weight)
     _error(result, x, encoding.decode(weight), matmul.gradient).block_until_ready()
 
 
@@ -83,7 +86,7 @@ def _race(
         encoding, chain = field[name].result().encoding, chains[name].result()
         count, made = chain.plan.operands, weights.setdefault(encoding, [])
         made += (encoding.encode(matmul.weight(index)) for index in range(len(made), count))
-        runner = chain.bind([x(index) for index in range(count)], made[:count])
+        runner = chain.bind([field[name].result().encode_x(x(index)) for index in range(count)], made[:count])
         results = runner.results()
         error = max(
             float(_error(results[end], x(end), encoding.decode(made[end]), matmul.gradient))
@@ -122,5 +125,7 @@ def race_matmuls(cases: Sequence[QuantizedCase], settings: Settings, peers: Peer
         for matmul in (matmul for matmul in fields if (matmul.k, matmul.n, matmul.dtype) == size):
             formats = [case.format.name for case in by_matmul[matmul]]
             params = dataclasses.asdict(matmul) | {"formats": formats, "copy_bytes_a_second": bandwidth}
-            row = Row(matmul.name, params, TOLERANCES[matmul.dtype])
+            row = Row(
+                matmul.name, params, TOLERANCE_IN_8_BITS if matmul.precision else TOLERANCES[matmul.dtype]
+            )
             yield _race(row, matmul, fields[matmul], chains[(matmul,)].result(), weights, settings.rounds)

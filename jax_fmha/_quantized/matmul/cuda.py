@@ -63,18 +63,21 @@ def custom_call(operands: Operands, options: Options) -> CustomCall:
     if operands.input_order is not None:  # x or y, in the stored order.
         stored = jax.ShapeDtypeStruct((*y.shape[:-1], layout.inputs), y.dtype)
         results.append((stored, (*labels["y"][:-1], None)))
+    attributes = attributes_from(
+        runtime.QUANTIZED_MATMUL,
+        options,
+        bits=layout.bits,
+        block_size=layout.block_size if layout.blocks > 1 or layout.skew else 0,
+        skew=layout.skew,
+        float_codes=format_of(options.format, layout.bits).floats is not None,
+    )
+    if not options.eight_bit:  # So that the call is the one that earlier releases make.
+        del attributes["eight_bit"]
     return CustomCall(
         runtime.QUANTIZED_MATMUL,
         {name: as_matrix(name, x) for name, x in operands.present().items()},
         results,
-        attributes_from(
-            runtime.QUANTIZED_MATMUL,
-            options,
-            bits=layout.bits,
-            block_size=layout.block_size if layout.blocks > 1 or layout.skew else 0,
-            skew=layout.skew,
-            float_codes=format_of(options.format, layout.bits).floats is not None,
-        ),
+        attributes,
     )
 
 

@@ -45,7 +45,7 @@ def _sharded(backend: Matmul, operands: Operands, options: Options, takes_order:
     return explicit.on_each_shard(local, operands, options)
 
 
-def _lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
+def lower(uses_kernels: bool, *arrays: Array, options: Options) -> Array:
     operands = options.named(arrays)
     takes_order = uses_kernels and operands.input_order is not None and cuda.takes_order(operands, options)
     if takes_order:
@@ -119,7 +119,7 @@ def _transpose(d_y: Any, *arrays: Any, options: Options) -> list[Array | None]:
     return cotangents
 
 
-register_backends(quantized_matmul_p, _lower)
+register_backends(quantized_matmul_p, lower)
 batching.primitive_batchers[quantized_matmul_p] = _batch
 ad.primitive_jvps[quantized_matmul_p] = _jvp
 ad.primitive_transposes[quantized_matmul_p] = _transpose

@@ -1,0 +1,1 @@
+"""The suites of `precision="8bit"` for quantized weights."""
