@@ -11,9 +11,10 @@ from bench.suites.quantized_matmul.contenders import CUBLAS, CUBLAS_FP8, cublas,
 from bench.suites.quantized_matmul.imported import IMPORTED
 from bench.suites.quantized_matmul.race import race_matmuls
 
+_ALL_INPUTS = 2**30
 # As `quantize` makes them by default, and as checkpoints load. FP8 in blocks of 128 is "fp8" among those.
 _DEFAULTS = [Format("int8", 8, 64), Format("fp8-64", 8, 64, "fp8"), Format("int4", 4, 64)]
-_OTHERS = [Format(f"{x}-channel", 8, None, x) for x in ("int8", "fp8")] + [*IMPORTED, NF4]
+_OTHERS = [Format(f"{x}-channel", 8, _ALL_INPUTS, x) for x in ("int8", "fp8")] + [*IMPORTED, NF4]
 
 
 def _cases(formats: Sequence[Format], m: int, k: int, n: int) -> list[QuantizedCase]:

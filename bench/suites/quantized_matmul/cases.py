@@ -21,7 +21,7 @@ Weight = Any  # In a contender's own encoding.
 class Format:
     name: str
     bits: int
-    block_size: int | None
+    block_size: int
     stored_as: str | None = None  # What `quantize` calls it, if not by its name.
 
 
