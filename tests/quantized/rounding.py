@@ -38,8 +38,8 @@ def rounded_rows(x, in_fp8):
     steps, lowest = jax.lax.optimization_barrier((x * (1 / scale), low * (1 / scale)))
     if in_fp8:
         return _rounded_to(jnp.float8_e4m3fn, steps) * scale
-    is_odd = jnp.round(lowest) % 2  # The zero point. A tie goes to the even code.
-    return (jnp.round(steps - is_odd) + is_odd) * scale
+    zero = 1.5 * 2**23 - jnp.round(lowest)  # Around it, float32 counts in ones. A tie goes to the even code.
+    return (jax.lax.optimization_barrier(steps + zero) - zero) * scale
 
 
 @jax.jit

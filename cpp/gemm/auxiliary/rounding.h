@@ -106,7 +106,8 @@ struct RoundOperands {
     x = over_warp(x);
     if constexpr (kWarps == 1) return x;
     Range* of_warps = reinterpret_cast<Range*>(ptx::dynamic_shared());
-    if (ptx::lane() == 0) of_warps[ptx::warp_index()] = x;
+    const int warp = ptx::warp_index();
+    if (ptx::lane() == 0) of_warps[warp] = x;
     ptx::sync_block();
     return over_warp(of_warps[ptx::lane() % kWarps]);
   }
