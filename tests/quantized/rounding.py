@@ -18,7 +18,7 @@ _LEAST_SCALE = np.finfo(np.float32).tiny
 
 
 def multiplies_in_fp8(w):
-    return w.format == "fp8"
+    return w.format == "fp8" and (w.layout.blocks == 1 or w.layout.block_size % 128 == 0)
 
 
 def _rounded_to(dtype, x):

@@ -43,11 +43,12 @@ def counts(function, *arguments):
         ({}, {}, "in 8 bits, as int8"),
         ({"format": "int4", "m": 20_000}, {}, "in 8 bits, as int8"),
         ({"format": "fp8", "block_size": 128}, {}, "in 8 bits, as FP8"),
+        ({"format": "fp8"}, {}, "in 8 bits, as int8"),
         ({"m": 2}, {"implementation": "cuda:sm90"}, "in 8 bits"),
         ({"m": 16}, {}, "16 bits, because with so few rows"),
         ({"n": 256}, {}, "16 bits, because at this size"),
         ({"format": "dynamic8", "m": 2048}, {}, "16 bits, because a table of 256"),
-        ({"block_size": 32}, {}, "16 bits, because 8-bit codes need blocks of 64"),
+        ({"block_size": 32}, {}, "16 bits, because 8-bit integers need blocks of 64"),
         ({"k": 65_544}, {}, "16 bits, because the weight has more than 65,536"),
         ({"m": 1024}, {"device": "sm_89"}, "16 bits, because only the sm90"),
         ({}, {"device": "sm_80"}, "decode the weight once.*not rounded"),
@@ -151,7 +152,7 @@ def test_flax_layers_pass_it_on():
     assert counts(dense.apply, jax.eval_shape(dense.init, jax.random.key(0), x), x) == (1, 1)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("dynamic8", "fp8")])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "dynamic8"])
 @pytest.mark.slow_except("uint4")
 def test_reference_moves_a_weight_by_under_a_step_of_its_output(kind):
     w = random_weight(kind, 200, 24, block_size=64)

@@ -84,9 +84,10 @@ def excess(y, x, w, *others):
 
 
 CASES = [
-    Case(2100, 640, 2296, "int8", 64, bias="float32"),  # Blocks take several tiles, and the last are halved.
+    Case(2100, 640, 2296, "int8", 64, bias="float32"),  # Blocks take several tiles.
+    Case(4090, 640, 4600, "int8"),  # The last wave's are halved.
     Case(2100, 640, 2296, "fp8", bias="bfloat16"),
-    Case(2040, 1000, 2047, "fp8", 64, "float16", "float16"),  # TMA cannot store these rows.
+    Case(2040, 1000, 2047, "fp8", 64, "float16", "float16"),
     Case(2040, 640, 4088, "int4", 64),
     Case(2040, 640, 4088, "fp8", None),
     Case(300, 1001, 200, "int8", None, "float16"),
@@ -99,7 +100,7 @@ CASES = [
     Case(200, 300, 136, "uint4", 32),
     Case(200, 320, 136, "mxfp4"),
     Case(200, 320, 136, "nvfp4", dtype="float16"),
-    Case(97, 600, 264, "fp8", 192),
+    Case(97, 600, 264, "fp8", 256),
     Case(97, 600, 264, "int8+zeros", 100),
     Case(97, 600, 264, "uint8", None),
     Case(97, 600, 264, "fp4", 16),
@@ -125,6 +126,14 @@ def test_rows_and_outputs_that_are_zero_or_not_finite(kind):
     assert_same(np.delete(y[0], 10), np.delete(bias, 10).astype(y.dtype))
 
 
+@pytest.mark.parametrize("block_size", [64, 128], ids=["as-int8", "as-fp8"])
+def test_fp8_code_that_is_nan_reaches_its_output(block_size):
+    x, w, _ = Case(200, 384, 136, "fp8", block_size).operands()
+    w.codes[5, 6], w.codes[380, 131] = 0x7F, 0xFF
+    y = run(matmul, x, w)
+    assert excess(y, x, w, None) <= 1 and np.isnan(np.float32(y)).sum() == 2 * 200
+
+
 @each_mma_type
 def test_rows_of_no_group_and_weights_of_no_row_may_be_nan(kind):
     x, w, sizes, bias = Case(600, 256, 136, kind, sizes=(200, 0, 90), bias="float32").operands()
@@ -135,7 +144,10 @@ def test_rows_of_no_group_and_weights_of_no_row_may_be_nan(kind):
 
 @each_mma_type
 def test_long_sums_of_one_sign_keep_their_digits(kind):
-    x, w = np.ones((128, 65_536), np.float16), jax_fmha.quantize(np.full((65_536, 16), -1 / 64), kind)
+    x, w = (
+        np.ones((128, 65_536), np.float16),
+        jax_fmha.quantize(np.full((65_536, 16), -1 / 64), kind, block_size=128),
+    )
     np.testing.assert_allclose(run(matmul, x, w), -1024, rtol=2**-10)
 
 
@@ -177,11 +189,14 @@ def test_exported_program_rounds_for_any_number_of_rows():
     assert excess(np.asarray(exported.call(x, w)), x, w, None) <= 1
 
 
-@pytest.mark.parametrize(("format", "allowed"), [("int8", 0.015), ("int4", 0.015), ("fp8", 0.03)])
-def test_large_product_is_near_that_of_16_bits(format, allowed):
+@pytest.mark.parametrize(
+    ("format", "block_size", "allowed"),
+    [("int8", 64, 0.015), ("int4", 64, 0.015), ("fp8", 64, 0.015), ("fp8", 128, 0.03)],
+)
+def test_large_product_is_near_that_of_16_bits(format, block_size, allowed):
     """By its own choice, and with more rows than the 16-bit kernels take."""
     x = jax.random.normal(jax.random.key(0), (8200, 2048), jnp.bfloat16)
-    w = jax_fmha.quantize(jax.random.normal(jax.random.key(1), (2048, 4096)), format)
+    w = jax_fmha.quantize(jax.random.normal(jax.random.key(1), (2048, 4096)), format, block_size=block_size)
     y, want = (
         np.float32(jax_fmha.quantized_matmul(x, w, precision="8bit")[::41]),
         np.float64(x[::41]) @ by_definition(w),

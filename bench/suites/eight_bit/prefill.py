@@ -19,8 +19,8 @@ from bench.suites.llama import CUDNN, DTYPE, LLAMA_3_8B, Contender, float32_logi
 from examples.llama.config import Config
 from examples.llama.model import Block, Cache, Llama, Quantization, causal_attention
 
-# Of the logits' relative error in the 2-norm. Each matmul in FP8 adds 0.027, and a block has four.
-TOLERANCE = 0.3
+# Of the logits' relative error in the 2-norm. Rounding to FP8 through 32 narrow layers gives about 0.1.
+TOLERANCE = 0.25
 FORMATS = ("int8", "fp8", "int4")
 OURS_IN_16_BITS = f"{OURS} {DTYPE}"
 

@@ -40,6 +40,14 @@ struct LanePlace {
   }
 };
 
+// An FP8 code can be NaN, which int8 lacks. For each of a lane's two outputs, this is the OR of its weights
+// as they were in float16. Around 1,536 they all lack a bit that NaN has.
+struct NanMarks {
+  u32 bits[2] = {};
+
+  FMHA_DEVICE bool found(int half) const { return bits[half] & 0x10001000; }
+};
+
 template <QuantizedTiling kTiling>
 class Decoder {
   static constexpr WeightFormat kFormat = kTiling.format;
@@ -101,28 +109,30 @@ class Decoder {
   // The same for 8-bit MMAs. A register has what two of the 16-bit fragment would, so of each 16 inputs a
   // lane holds two pairs that are 8 apart. x was stored to match.
   template <int kK>
-  FMHA_DEVICE void decode(RegisterOperand<kTiling.mma_dtype, kK>& to, int first) const
+  FMHA_DEVICE NanMarks decode(RegisterOperand<kTiling.mma_dtype, kK>& to, int first) const
     requires(kTiling.is_8bit())
   {
+    NanMarks marks;
     FragmentA<kType, kK> pairs;
     if constexpr (kTiling.rounds_weights()) decode(pairs, first);
 #pragma unroll
     for (int i = 0; i < to.kSize; ++i) {
       const int run = i / 2, half = i % 2;
       if constexpr (kTiling.rounds_weights()) {
-        to.x[i] = ptx::byte_perm(pairs.x[4 * run + half], pairs.x[4 * run + 2 + half], 0x6420);
+        const u32 low = pairs.x[4 * run + half], high = pairs.x[4 * run + 2 + half];
+        to.x[i] = ptx::byte_perm(low, high, 0x6420);
+        if constexpr (kFormat.codec == Codec::kFp8) marks.bits[half] |= low | high;
       } else {
         const u32* words = words_ + first / kWordK + 2 * run;
         to.x[i] = ptx::byte_perm(words[0], words[1], half ? 0x7531 : 0x6420);
         if constexpr (kFormat.is_integer()) to.x[i] ^= 0x80808080;
       }
     }
+    return marks;
   }
 
-  // Of the lane's two outputs, at this input.
-  FMHA_DEVICE FloatPair scales(int k) const {
-    return stage_.affine(scale_row(k, 0), place_.first_n | lane_n(0)).scales;
-  }
+  // Of the lane's two outputs, if the stage lies in one block.
+  FMHA_DEVICE FloatPair scales() const { return stage_.affine(0, place_.first_n | lane_n(0)).scales; }
 
  private:
   // A word holds the lane's two outputs in two rows of bytes, those with its share of kWordK inputs.

@@ -87,15 +87,6 @@ class QuantizedEpilogue {
     }
   }
 
-  // For a caller that stores them itself: a function `(i, row)` that gives one of the two rows of `total(i)`.
-  template <class Total>
-  FMHA_DEVICE auto pairs(Total total) const {
-    return [total, left = widened_bias(0), right = widened_bias(1)](int i, int row) {
-      const AccumVector acc = total(i);
-      return finished(acc.x[row], acc.x[2 + row], {left, right});
-    };
-  }
-
  private:
   static FMHA_DEVICE u32 finished(float left, float right, const float (&bias)[2]) {
     // A plain sum can fuse with Rescaling's last product.

@@ -28,7 +28,8 @@ class Rescaling {
 
   // Each output's weights must be summed, to take out what x's zero points add.
   template <int kK>
-  FMHA_DEVICE void count(const RegisterOperand<DType::kInt8, kK>& weights) {
+  FMHA_DEVICE void count(const RegisterOperand<DType::kInt8, kK>& weights, NanMarks marks) {
+    marks_.bits[0] |= marks.bits[0], marks_.bits[1] |= marks.bits[1];
 #pragma unroll
     for (int i = 0; i < weights.kSize; ++i) sums_[i % 2] = ptx::dp4a(sums_[i % 2], weights.x[i], 0x01010101);
   }
@@ -37,7 +38,11 @@ class Rescaling {
   FMHA_DEVICE void prepare() {
     ptx::cp_async_commit_and_wait();
 #pragma unroll
-    for (int i = 0; kIsInteger && i < 4; ++i) sums_[i % 2] += ptx::shuffle_xor(sums_[i % 2], 1 + i / 2);
+    for (int half = 0; kIsInteger && half < 2; ++half) {
+      for (int bit = 1; bit < 4; bit *= 2) sums_[half] += ptx::shuffle_xor(sums_[half], bit);
+      if constexpr (kTiling.format.codec == Codec::kFp8)
+        scales_.x[half] += quad_sum(marks_.found(half) ? ptx::infinity() * 0 : 0);
+    }
   }
 
   template <int kM, class T>
@@ -60,6 +65,7 @@ class Rescaling {
   const RowScale* rows_;
   FloatPair scales_;
   int sums_[2] = {};
+  NanMarks marks_;
 };
 
 }  // namespace fmha

@@ -32,11 +32,10 @@ struct QuantizedTiling {
   int k;               // Of a stage.
   int slices;          // Groups of warps that take alternate K tiles (sliced-K), each with its own pipeline.
   int stages;          // For each slice.
-  int staged_m;        // So many rows of y at a time go through shared memory, or none; see StagedStore.
   int table_copies;    // With one for each lane, lookups have no bank conflicts.
   int batch_runs;      // As in Sharing.
   FMHA_FIELDS(QuantizedTiling, dtype, mma_dtype, format, transposed, ragged, odd_n, halves, paired,
-              one_tile_high, m, n, k, slices, stages, staged_m, table_copies, batch_runs);
+              one_tile_high, m, n, k, slices, stages, table_copies, batch_runs);
 
   FMHA_CONSTEXPR bool is_8bit() const { return bytes_of(mma_dtype) == 1; }
   FMHA_CONSTEXPR bool rounds_weights() const {
@@ -66,9 +65,6 @@ struct QuantizedTiling {
   FMHA_CONSTEXPR Box extra_box() const {
     return {format.is_asymmetric() ? scale_box().rows : 1, outputs(), format.extra_bytes(), false};
   }
-
-  // A consumer warpgroup's share of y, for StagedStore.
-  FMHA_CONSTEXPR Box y_box() const { return {16, swizzle::kSlabColumns, 2, true}; }
 
   // As in RoundedOperands.
   FMHA_CONSTEXPR int inverse_bytes() const { return rounds_weights() ? n * int(sizeof(float)) : 0; }
@@ -176,7 +172,6 @@ struct QuantizedJob {
 struct Sm90QuantizedParams {
   QuantizedJob job;
   QuantizedOperands<MappedMatrix> maps;
-  TensorMap y;  // For StagedStore.
 };
 
 struct Sm90QuantizedConfig {
@@ -193,12 +188,9 @@ struct Sm90QuantizedConfig {
   // Small ones have memory of their own, so that a warp can send them while others are in the main loop.
   FMHA_CONSTEXPR bool sums_reuse_stages() const { return tiling.m > 32; }
   FMHA_CONSTEXPR int partial_sum_offset() const { return sums_reuse_stages() ? 0 : tiling.mainloop_bytes(); }
-  // Each consumer has its own of these two.
-  FMHA_CONSTEXPR int staging_offset(int consumer) const {
-    return tiling.mainloop_bytes() + consumer * tiling.staged_m * swizzle::kRowBytes;
-  }
+  // Each consumer has its own; see Rescaling.
   FMHA_CONSTEXPR int row_scales_offset(int consumer) const {
-    return staging_offset(kConsumers) + consumer * tiling.is_8bit() * tiling.m * int(sizeof(RowScale));
+    return tiling.mainloop_bytes() + consumer * tiling.is_8bit() * tiling.m * int(sizeof(RowScale));
   }
   FMHA_CONSTEXPR int control_offset() const {
     const int end = has_partial_sums() ? partial_sum_offset() + tiling.partial_sum_bytes(k_splits) : 0;

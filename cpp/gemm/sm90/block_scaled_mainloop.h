@@ -6,14 +6,14 @@
 
 namespace fmha {
 
-// FP8 MMAs keep only about 14 bits of their sums. So each of a stage's kBlocks starts from zero, and is then
-// promoted: times its scales, it is added to `acc` in float32. Registers allow that for kPartN columns at a
+// FP8 MMAs keep only about 14 bits of their sums. So each stage's sums start from zero, and are then
+// promoted: times their scales, they are added to `acc` in float32. Registers allow that for 128 columns at a
 // time, and the other consumer's MMAs run meanwhile.
 //
-// `open(stage, k)` returns a function `(block, A&, FloatPair& scales)`, which returns the B operand.
-template <class A, int kBlocks, int kPartN, int kN, class Pipeline, class Open>
+// `open(stage, k, A&, FloatPair& scales)` sets those two, and returns the B operand.
+template <class A, int kN, class Pipeline, class Open>
 FMHA_DEVICE void block_scaled_mainloop(Accumulator<kN>& acc, Pipeline& pipeline, KRange k_range, Open open) {
-  constexpr int kParts = kN / kPartN;
+  constexpr int kParts = ceil_div(kN, 128), kPartN = kN / kParts;
   Accumulator<kPartN> partial = {};
   FloatPair pending = {};  // The scales of `partial`.
   const auto promote = [&](int part) {
@@ -24,20 +24,16 @@ FMHA_DEVICE void block_scaled_mainloop(Accumulator<kN>& acc, Pipeline& pipeline,
   };
 #pragma unroll 1
   for (int k = k_range.first; k < k_range.end; k += k_range.step) {
-    const auto operands = open(pipeline.wait(), k);
+    A a;
+    FloatPair scales;
+    const auto b = open(pipeline.wait(), k, a, scales);
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      A a;
-      FloatPair scales;
-      const auto b = operands(block, a, scales);
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        promote((part + kParts - 1) % kParts);  // The last part's comes a block late, while A loads.
-        pending = scales;
-        fence_operand(acc), fence_operand(partial), fence_operand(a);
-        start_mma(partial, a, b.template rows<kPartN>(part * kPartN).transposed());
-        wait_for_mma<0>(partial, a);
-      }
+    for (int part = 0; part < kParts; ++part) {
+      promote((part + kParts - 1) % kParts);  // The last part's comes a stage late, while A loads.
+      pending = scales;
+      fence_operand(acc), fence_operand(partial), fence_operand(a);
+      start_mma(partial, a, b.template rows<kPartN>(part * kPartN).transposed());
+      wait_for_mma<0>(partial, a);
     }
     pipeline.release();
   }

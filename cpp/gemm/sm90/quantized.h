@@ -5,7 +5,6 @@
 #include "gemm/epilogue/rescaling.h"
 #include "gemm/scheduler/quantized.h"
 #include "gemm/sm90/block_scaled_mainloop.h"
-#include "gemm/sm90/staged_store.h"
 #include "tile/paired_pipeline.h"
 #include "tile/warp_specialization.h"
 
@@ -68,9 +67,10 @@ class QuantizedMatmulSm90 {
       if constexpr (kMovesRegisters) ptx::warpgroup_reg_alloc<kConsumerRegisters>();
       // Taking turns was measured to gain only here.
       if constexpr (kTiling.transposed && kTiling.format.bits == 4 && kTiling.m > 128 && kSlices == 1) {
-        consume(params, warp - kWarpgroupWarps, PingPong<kConsumers>(floor_div(warp, kWarpgroupWarps) - 1));
+        consume(params.job, warp - kWarpgroupWarps,
+                PingPong<kConsumers>(floor_div(warp, kWarpgroupWarps) - 1));
       } else {
-        consume(params, warp - kWarpgroupWarps);
+        consume(params.job, warp - kWarpgroupWarps);
       }
     }
   }
@@ -183,8 +183,7 @@ class QuantizedMatmulSm90 {
   }
 
   template <class... Turns>
-  static FMHA_DEVICE void consume(const Params& params, int warp, Turns... turns) {
-    const QuantizedJob& job = params.job;
+  static FMHA_DEVICE void consume(const QuantizedJob& job, int warp, Turns... turns) {
     if constexpr (kSplits > 1) {
       if (warp == 0 && ptx::elect_one()) {
         control().sums_received.init(1);
@@ -215,10 +214,11 @@ class QuantizedMatmulSm90 {
       };
       const auto multiply = [&]<int kM>(TileSums<kM> acc) {
         if constexpr (kTiling.is_8bit()) {
-          multiply_in_8_bits(params, tile, warp, acc, epilogue, pipeline, decoder_of);
+          multiply_in_8_bits(job, tile, warp, acc, epilogue, pipeline, decoder_of);
         } else {
           accumulate<FragmentA<kTiling.dtype, kChunkK>>(
-              acc, pipeline, k_range, decoder_of, [](auto&) {}, turns...);
+              acc, pipeline, k_range, decoder_of,
+              [](const auto& decoder, auto& weights, int k) { decoder.decode(weights, k); }, turns...);
           if constexpr (kPersistent) {
             epilogue.template finish<kM / kPatchM>([](int) { return true; },
                                                    [&](int i) { return patch_of(acc, i); });
@@ -232,11 +232,10 @@ class QuantizedMatmulSm90 {
       }
       multiply(TileSums<kTiling.m>{});
     });
-    if constexpr (kTiling.staged_m > 0) StagedStore<kTiling>::wait_until_read();
   }
 
   template <int kM, class DecoderOf>
-  static FMHA_DEVICE void multiply_in_8_bits(const Params& params, const QuantizedTile& tile, int warp,
+  static FMHA_DEVICE void multiply_in_8_bits(const QuantizedJob& job, const QuantizedTile& tile, int warp,
                                              TileSums<kM>& acc, const QuantizedEpilogue<kTiling>& epilogue,
                                              StagePipeline& pipeline, DecoderOf decoder_of) {
     const auto all = [](int) { return true; };
@@ -248,40 +247,30 @@ class QuantizedMatmulSm90 {
                   kRowScaleBytes = kConfig.row_scales_offset(1) - kRowScales;
     const int consumer = floor_div(warp, kWarpgroupWarps);
     const auto sync = [&] { ptx::named_sync(kFirstWarpgroupBarrier + consumer, kWarpgroupSize); };
-    if constexpr (kTiling.staged_m == 0) sync();  // StagedStore ends with one.
+    sync();
     Rescaling<kTiling> rescaling(
-        params.job, tile, lane_cells(tile, warp * fragment::kWarpRows),
+        job, tile, lane_cells(tile, warp * fragment::kWarpRows),
         reinterpret_cast<RowScale*>(ptx::dynamic_shared() + kRowScales + consumer * kRowScaleBytes));
     const KRange k_range{0, kTiling.k, tile.k};
     if constexpr (kTiling.mma_dtype == DType::kInt8) {
       accumulate<RegisterOperand<DType::kInt8, kChunkK>>(
-          acc, pipeline, k_range, decoder_of, [&](const auto& weights) { rescaling.count(weights); });
+          acc, pipeline, k_range, decoder_of, [&](const auto& decoder, auto& weights, int k) {
+            rescaling.count(weights, decoder.decode(weights, k));
+          });
     } else {
       accumulate_by_blocks(acc, pipeline, k_range, decoder_of);
     }
-    rescaling.prepare();
-    const auto total = [&](int i) { return rescaling.total(acc, i); };
-    if constexpr (kTiling.staged_m == 0) {
-      sync(), epilogue.template finish<kM / kPatchM>(all, total);
-    } else {
-      constexpr int kStaging = kConfig.staging_offset(0),
-                    kStagingBytes = kConfig.staging_offset(1) - kStaging;
-      const StagedStore<kTiling> staged(ptx::dynamic_shared() + kStaging + consumer * kStagingBytes, params.y,
-                                        warp % kWarpgroupWarps);
-      staged.wait_until_read(), sync();
-      staged.template store<kM>(
-          {tile.y_batch, tile.rows.begin, 0, tile.first_n + consumer * fragment::kWarpgroupRows},
-          epilogue.pairs(total), sync);
-    }
+    rescaling.prepare(), sync();
+    epilogue.template finish<kM / kPatchM>(all, [&](int i) { return rescaling.total(acc, i); });
   }
 
-  // `see(weights)` gets each chunk's.
-  template <class Weights, int kM, class T, class DecoderOf, class See, class... Turns>
+  // `decode(decoder, weights, k)` sets a chunk's weights.
+  template <class Weights, int kM, class T, class DecoderOf, class Decode, class... Turns>
   static FMHA_DEVICE void accumulate(Accumulator<kM, T>& acc, StagePipeline& pipeline, KRange k_range,
-                                     DecoderOf decoder_of, See see, Turns... turns) {
+                                     DecoderOf decoder_of, Decode decode, Turns... turns) {
     const auto open = [&](const Stage& stage, int k) {
-      return [decoder = decoder_of(stage, k), &stage, see](int chunk, Weights& weights) {
-        decoder.decode(weights, chunk * kChunkK), see(weights);
+      return [decoder = decoder_of(stage, k), &stage, decode](int chunk, Weights& weights) {
+        decode(decoder, weights, chunk * kChunkK);
         return x_of<kM, kChunkK>(stage, chunk).transposed();
       };
     };
@@ -292,16 +281,14 @@ class QuantizedMatmulSm90 {
   template <int kM, class DecoderOf>
   static FMHA_DEVICE void accumulate_by_blocks(Accumulator<kM>& acc, StagePipeline& pipeline, KRange k_range,
                                                DecoderOf decoder_of) {
-    constexpr int kBlockK = least(kTiling.format.scale_granularity(), kTiling.k);
-    using Weights = RegisterOperand<kTiling.mma_dtype, kBlockK>;
-    const auto open = [&](const Stage& stage, int k) {
-      return [decoder = decoder_of(stage, k), &stage](int block, Weights& weights, FloatPair& scales) {
-        decoder.decode(weights, block * kBlockK), scales = decoder.scales(block * kBlockK);
-        return x_of<kM, kBlockK>(stage, block);
-      };
-    };
-    block_scaled_mainloop<Weights, kTiling.k / kBlockK, (kM > 128 ? kM / 2 : kM)>(acc, pipeline, k_range,
-                                                                                  open);
+    static_assert(kTiling.format.scale_granularity() >= kTiling.k);
+    using Weights = RegisterOperand<kTiling.mma_dtype, kTiling.k>;
+    block_scaled_mainloop<Weights>(acc, pipeline, k_range,
+                                   [&](const Stage& stage, int k, Weights& weights, FloatPair& scales) {
+                                     const auto decoder = decoder_of(stage, k);
+                                     decoder.decode(weights, 0), scales = decoder.scales();
+                                     return x_of<kM, kTiling.k>(stage, 0);
+                                   });
   }
 
   static FMHA_DEVICE void reduce_split_k(const QuantizedEpilogue<kTiling>& epilogue, int source, int first_n,

@@ -18,10 +18,9 @@ std::string obstacle_to_8_bits(const QuantizedProblem& p, bool knows_m) {
   const WeightFormat format = p.format();
   if (p.transposed) return "gradients are not rounded";
   if (format.bits == 8 && format.has_table()) return "a table of 256 takes longer to decode than 8 bits save";
-  if (format.codec == Codec::kFp8 && format.scale_granularity() < 64)
-    return "FP8 needs blocks of a multiple of 64 inputs";
   // GGUF's 5-bit and 6-bit types load as such weights, and would lose their last digits to a common scale.
-  if (format.bits == 8 && format.block_size < 64) return "8-bit codes need blocks of 64 inputs or more";
+  if (format.bits == 8 && format.is_integer() && format.block_size < 64)
+    return "8-bit integers need blocks of 64 inputs or more";
   if (p.k > Rounded::kMostK) return "the weight has more than 65,536 inputs";
   if (knows_m && p.usual_rows() < kLeastRows && !forces_8_bits(p))
     return "with so few rows, reading the weight takes most of the time";
@@ -31,7 +30,9 @@ std::string obstacle_to_8_bits(const QuantizedProblem& p, bool knows_m) {
 bool forces_8_bits(const QuantizedProblem& p) { return p.forced == kSm90.name; }
 
 DType eight_bit_dtype(const QuantizedProblem& p) {
-  return p.codec == Codec::kFp8 ? DType::kFloat8E4M3 : DType::kInt8;
+  // With smaller blocks, scaling the sums of FP8 MMAs is far slower than rounding the weight to int8.
+  const bool has_large_blocks = p.format().scale_granularity() >= Rounded::kMultipleK;
+  return p.codec == Codec::kFp8 && has_large_blocks ? DType::kFloat8E4M3 : DType::kInt8;
 }
 
 Size rounded_bytes(const QuantizedProblem& p, Size x_rows, Size weights) {

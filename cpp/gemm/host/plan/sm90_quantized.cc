@@ -20,8 +20,7 @@ int resident_clusters(const Device& device, int size) {
 double stage_clocks(const QuantizedTiling& tiling, int m, int blocks_per_sm) {
   if (tiling.mma_dtype == DType::kInt8)
     return tiling.k / 32 * (0.72 * m + (tiling.rounds_weights() ? 75 : 45)) + 125;
-  if (tiling.is_8bit())
-    return tiling.k / 32 * ((tiling.format.scale_granularity() < tiling.k ? 0.95 : 0.8) * m + 45) + 125;
+  if (tiling.is_8bit()) return tiling.k / 32 * (0.8 * m + 45) + 125;
   const int in_float32 = tiling.uses_lookup_table() ? 100 : 63;
   const int decode = (tiling.scales_in_float32() ? in_float32 : 40) + 15 * tiling.transposed;
   const double row = tiling.slices > 1 ? 0.81 : 0.72;  // Slices do not share x.
@@ -39,7 +38,7 @@ int tiles_along_n(const QuantizedTiling& tiling, const QuantizedProblem& problem
   return round_up(ceil_div(problem.n, tiling.n), tiling.blocks_together());
 }
 
-// Its constants were fitted to measurements on an H100.
+// Its constants were fitted to measurements on an H100, but for those of 8 bits, which are rough.
 double estimated_clocks(const Sm90QuantizedConfig& config, const QuantizedProblem& problem,
                         const Device& device) {
   constexpr double kStartClocks = 4650, kBytesPerClock = 1730;
@@ -123,8 +122,6 @@ std::vector<Sm90QuantizedConfig> eight_bit_candidates(const QuantizedProblem& pr
   tiling.mma_dtype = eight_bit_dtype(problem);
   tiling.halves = m > 128;
   tiling.paired = tiling.halves && device.largest_cluster > 1 && problem.n > tiling.n;
-  // TMA cannot stop at a group's last row.
-  if (!problem.groups && problem.n % 8 == 0) tiling.staged_m = least(m, 64);
   return {{tiling, 1, 1}};
 }
 
@@ -150,7 +147,7 @@ Sm90QuantizedConfig choose_sm90_quantized(const QuantizedProblem& problem, const
           (device.shared_bytes_per_block + kReservedBytes) / config.blocks_per_sm - kReservedBytes;
       add_stages(config, useful_stages(config, problem, device), room);
       // Rounding x must be worth its error.
-      const double clocks = estimated_clocks(config, problem, device) * (config.tiling.is_8bit() ? 1.05 : 1);
+      const double clocks = estimated_clocks(config, problem, device) * (config.tiling.is_8bit() ? 1.1 : 1);
       if (config.tiling.stages >= 3 && clocks < least_clocks) least_clocks = clocks, best = config;
     }
   }

@@ -16,11 +16,12 @@ QuantizedPlan plan_sm90_quantized(const QuantizedProblem& problem, const Choice&
   const int together = config.tiling.blocks_together();
   config.follows_gather = problem.has_order && !problem.transposed && !is_8bit;
   const Schedule schedule = problem.schedule(config.tiling);
+  const int halved = halved_tiles(config, problem, device);
   const i64 blocks =
       config.has_partial_sums()
           ? i64(schedule.size()) * config.k_splits
-          : least(schedule.size(), device.multiprocessors * config.blocks_per_sm / together) * together;
-  const int halved = halved_tiles(config, problem, device);
+          : least(schedule.size() + halved, device.multiprocessors * config.blocks_per_sm / together) *
+                together;
   return {choice,
           config.tiling,
           schedule,
@@ -41,14 +42,10 @@ void launch_sm90_quantized(const Call& call, const QuantizedPlan& plan, const Qu
   // TMA loads no more rows than x has. The rest of the stage is stale, but its results are not stored.
   Box x_box = tiling.x_box();
   x_box.rows = least(x_box.rows, job.m);
-  const TensorMap y = tiling.staged_m ? runtime::make_tensor_map(
-                                            job.y, {job.schedule.batches, job.m, 1, job.n}, tiling.y_box())
-                                      : TensorMap{};
   launch(plan.matmul, call.stream,
          Sm90QuantizedParams{job,
                              {mapped(x, x_box), mapped(codes, tiling.code_box()),
-                              mapped(scales, tiling.scale_box()), mapped(extras, tiling.extra_box())},
-                             y});
+                              mapped(scales, tiling.scale_box()), mapped(extras, tiling.extra_box())}});
 }
 
 }  // namespace fmha
