@@ -156,7 +156,7 @@ def test_flax_layers_pass_it_on():
 @pytest.mark.slow_except("uint4")
 def test_reference_moves_a_weight_by_under_a_step_of_its_output(kind):
     w = random_weight(kind, 200, 24, block_size=64)
-    largest = abs(weights.levels(w)).max((0, 2))
+    largest = np.nanmax(abs(weights.levels(w)), (0, 2))
     error = abs(np.float64(rounding.rounded_weight(w)) - by_definition(w)).max(0)
     assert (error <= 0.7 * largest / 127).all() and error.any()
 

@@ -76,14 +76,15 @@ class QuantizedEpilogue {
         not_finite[j] |= u32(exists & !is_finite(fabsf(left) + fabsf(right))) << i;
       }
     }
-    // In 8 bits no weight overflows.
-    if (kTiling.is_8bit() || (not_finite[0] | not_finite[1]) == 0) return;
+    if constexpr (!kTiling.is_8bit()) {  // In 8 bits no weight overflows.
+      if ((not_finite[0] | not_finite[1]) == 0) return;
 #pragma unroll 1
-    for (int cell = 0; cell < kCount * 4; ++cell) {
-      const int i = cell / 4, j = cell / 2 % 2, row = i * kPatchM + j, column = cell % 2;
-      if (((j ? not_finite[1] : not_finite[0]) >> i & 1) && cells_.n + column < job_.n)
-        recompute(first[i64(row) * job_.n + column], cells_.m + row, cells_.n + column,
-                  column ? bias[1] : bias[0]);
+      for (int cell = 0; cell < kCount * 4; ++cell) {
+        const int i = cell / 4, j = cell / 2 % 2, row = i * kPatchM + j, column = cell % 2;
+        if (((j ? not_finite[1] : not_finite[0]) >> i & 1) && cells_.n + column < job_.n)
+          recompute(first[i64(row) * job_.n + column], cells_.m + row, cells_.n + column,
+                    column ? bias[1] : bias[0]);
+      }
     }
   }
 

@@ -59,7 +59,7 @@ KernelPlan plan_rounding(const QuantizedProblem& p, const Target& target) {
   const i64 column_warps =
       has_column_scales(p) * weights_of(p) * (Rounded::padded_n(p.n) / Rounded::kWarpOutputs);
   return instantiate(
-      {"quantized_matmul_rounding", "gemm/auxiliary/rounding.h", "RoundOperands", source_of(config)}, target,
+      {"quantized_matmul_rounding", "gemm/codecs/rounding.h", "RoundOperands", source_of(config)}, target,
       (column_warps + warps - 1) / warps + p.x_batches * p.m, config.threads, warps * 2 * sizeof(float));
 }
 
