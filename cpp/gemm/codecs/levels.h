@@ -26,7 +26,7 @@ struct IntegerPair {
 template <QuantizedTiling kTiling>
 class Levels {
   static constexpr WeightFormat kFormat = kTiling.format;
-  static constexpr DType kType = kTiling.dtype;
+  static constexpr DType kType = kTiling.decoded_dtype();
   static constexpr bool kInFloat32 = kTiling.scales_in_float32(), kHasTable = kFormat.has_table();
   static constexpr bool kLooksUp = kTiling.uses_lookup_table();
   static constexpr float kGain = kTiling.gain();
@@ -62,6 +62,9 @@ class Levels {
   FMHA_DEVICE auto of_bytes(u32 word, int low, int high) const {
     if constexpr (kLooksUp) {
       return FloatPair{ptx::from_bits(entry(word, low)), ptx::from_bits(entry(word, high))};
+    } else if constexpr (kFormat.codec == Codec::kFp8 && !kInFloat32) {
+      // One permutation serves both of the word's pairs.
+      return ptx::e4m3_to_float16(ptx::half_of(ptx::byte_perm(word, 0, 0x3120), low));
     } else if constexpr (kFormat.codec == Codec::kFp8) {
       return widened_e4m3(ptx::byte_perm(word, 0, low + (high << 4)));
     } else if constexpr (kInFloat32) {
@@ -116,8 +119,9 @@ class Levels {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const FloatPair levels = times({high, low}, inverse_ * kJustUnder);
-        copies.x[i] =
-            ptx::pack<kType>(dithered<kType>(levels.x[0], 2 * i), dithered<kType>(levels.x[1], 2 * i + 1));
+        copies.x[i] = kTiling.is_8bit() ? packed<kType>(times({high, low}, inverse_))
+                                        : ptx::pack<kType>(dithered<kType>(levels.x[0], 2 * i),
+                                                           dithered<kType>(levels.x[1], 2 * i + 1));
       }
     }
     if (byte >= 256) return;
@@ -136,7 +140,7 @@ class Levels {
 #pragma unroll
       for (int bit = 1; bit < 16; bit *= 2) exponent = greatest(exponent, ptx::shuffle_xor(exponent, bit));
       unit_ = ptx::from_bits(exponent), inverse_ = ptx::from_bits(2 * kOne - exponent);
-      if (ptx::any_lane(loses_digits(own))) inverse_ = ptx::infinity();
+      if (!kTiling.is_8bit() && ptx::any_lane(loses_digits(own))) inverse_ = ptx::infinity();
     } else {
       unit_ = OwnCodec::kUnit, inverse_ = 1.f / OwnCodec::kUnit;
     }
@@ -154,7 +158,7 @@ class Levels {
 
   char* entries_;
   u32 fixed_shifts_ = 0;
-  float unit_ = kIntegerUnit * kGain, inverse_ = 0;
+  float unit_ = kFormat.codec == Codec::kFp8 ? 1 : kIntegerUnit * kGain, inverse_ = 0;
 };
 
 }  // namespace fmha

@@ -71,22 +71,30 @@ class QuantizedEpilogue {
       for (int j = 0; j < 2; ++j) {
         const bool exists = i * kPatchM + j < rows;
         const float left = acc.x[j], right = acc.x[2 + j];
-        const u32 pair = ptx::pack<kType>(fmaf(left, 1 / kGain, bias[0]), fmaf(right, 1 / kGain, bias[1]));
+        const u32 pair = finished(left, right, bias);
         if (exists) store(to + j * job_.n, pair);
         not_finite[j] |= u32(exists & !is_finite(fabsf(left) + fabsf(right))) << i;
       }
     }
-    if ((not_finite[0] | not_finite[1]) == 0) return;
+    if constexpr (!kTiling.is_8bit()) {  // In 8 bits no weight overflows.
+      if ((not_finite[0] | not_finite[1]) == 0) return;
 #pragma unroll 1
-    for (int cell = 0; cell < kCount * 4; ++cell) {
-      const int i = cell / 4, j = cell / 2 % 2, row = i * kPatchM + j, column = cell % 2;
-      if (((j ? not_finite[1] : not_finite[0]) >> i & 1) && cells_.n + column < job_.n)
-        recompute(first[i64(row) * job_.n + column], cells_.m + row, cells_.n + column,
-                  column ? bias[1] : bias[0]);
+      for (int cell = 0; cell < kCount * 4; ++cell) {
+        const int i = cell / 4, j = cell / 2 % 2, row = i * kPatchM + j, column = cell % 2;
+        if (((j ? not_finite[1] : not_finite[0]) >> i & 1) && cells_.n + column < job_.n)
+          recompute(first[i64(row) * job_.n + column], cells_.m + row, cells_.n + column,
+                    column ? bias[1] : bias[0]);
+      }
     }
   }
 
  private:
+  static FMHA_DEVICE u32 finished(float left, float right, const float (&bias)[2]) {
+    // A plain sum can fuse with Rescaling's last product.
+    if constexpr (kTiling.is_8bit()) return ptx::pack<kType>(left + bias[0], right + bias[1]);
+    return ptx::pack<kType>(fmaf(left, 1 / kGain, bias[0]), fmaf(right, 1 / kGain, bias[1]));
+  }
+
   FMHA_DEVICE void store(u16* to, u32 pair) const {
     if constexpr (kTiling.odd_n) {
       to[0] = pair;
