@@ -6,7 +6,7 @@
 
 namespace fmha {
 
-// The MMA instruction; tile/atoms.h has a class for each.
+// The MMA instruction; tile/atoms/float.h has a class for each.
 enum class Atom { kAmpere, kTuring, kVolta, kTf32, kFma, kDp4a };
 
 struct WarpTiling {

@@ -1,7 +1,7 @@
 // A warp's GEMM on one or more tiles of 16 rows, with any atom.
 #pragma once
 
-#include "tile/atoms.h"
+#include "tile/atoms/float.h"
 
 namespace fmha {
 

@@ -23,7 +23,7 @@ class Quantization:
     format: str | None = None  # For float weights, which None leaves alone.
     block_size: int | Literal["auto"] | None = "auto"
     lora_rank: int = 0  # For quantized linear layers, but not for experts.
-    precision: Literal["8bit"] | None = None  # Of the blocks' matmuls with quantized weights.
+    precision: Literal["8bit"] | None = None  # Of the blocks' attention, and of their quantized matmuls.
 
 
 class SideBySide(nnx.Module):

@@ -6,7 +6,7 @@ of a stack. Each piece is jitted, so a call outside `jit` compiles one block, ho
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from examples.llama.weights import Tensors, take_outputs
 # The LM head's error goes straight into the logits, so it keeps 8 bits whatever the blocks have.
 HEAD_FORMAT = "int8"
 
-Attend = Callable[[Array, Array, Array, Array | None], Array]  # Like `causal_attention`.
+Attend = Callable[..., Array]  # Like `causal_attention`.
 KeysAndValues = tuple[Array, Array]  # Each `[batch, size, key heads, head dim]`.
 
 
@@ -31,11 +31,11 @@ class Cache(NamedTuple):
     length: Array  # How many positions are filled, in every sequence.
 
 
-def causal_attention(query: Array, key: Array, value: Array, start: Array | None) -> Array:
+def causal_attention(query: Array, key: Array, value: Array, start: Array | None, **options: Any) -> Array:
     """With a `start`, the keys and values are a KV cache, and the first query has that position."""
     lengths = None if start is None else start + query.shape[1]
     return jax_fmha.attention(
-        query, key, value, is_causal=True, query_offset=start, key_value_seq_lengths=lengths
+        query, key, value, is_causal=True, query_offset=start, key_value_seq_lengths=lengths, **options
     )
 
 
@@ -58,6 +58,7 @@ class Block(nnx.Module):
         self.qkv = build.linear(width, qkv, config.attention_bias)
         self.query_norm = build.norm("self_attn.q_norm", head_dim, epsilon) if config.qk_norm else None
         self.key_norm = build.norm("self_attn.k_norm", head_dim, epsilon) if config.qk_norm else None
+        self.precision = build.quantization.precision
         self.mix = build.linear(queries, {"self_attn.o_proj": width}, config.attention_bias)
         self.mlp_norm = build.norm("post_attention_layernorm", width, epsilon)
 
@@ -102,7 +103,8 @@ class Block(nnx.Module):
                 jax.lax.dynamic_update_slice_in_dim(cached[0], key, start, axis=1),
                 jax.lax.dynamic_update_slice_in_dim(cached[1], value, start, axis=1),
             )
-        return self.after_attention(x, attend(query, key, value, start)), cached
+        options = {"precision": self.precision} if self.precision else {}
+        return self.after_attention(x, attend(query, key, value, start, **options)), cached
 
 
 class Ends(nnx.Module):

@@ -1,6 +1,5 @@
 """Says which kernels a call to `attention` would run, and why."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -17,80 +16,15 @@ from jax_fmha._attention.operands import Names, Shaped, primal, result_types, su
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.paged import paged_attention
 from jax_fmha._core.backends import is_concrete
-from jax_fmha._core.custom_call import equations, plans_of
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    """One launch. `source` is what NVRTC compiles; it holds the tile sizes."""
-
-    name: str
-    architecture: str
-    blocks: int
-    threads: int
-    shared_bytes: int
-    source: str = dataclasses.field(repr=False)
-
-    def __str__(self) -> str:
-        launch = f"{self.blocks} blocks of {self.threads} threads, {self.shared_bytes / 1024:.0f} KiB shared"
-        return f"{self.name} for {self.architecture}: {launch}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Explanation:
-    """What `explain` found. Print it for a summary."""
-
-    family: str  # "sm90", "warp", or "xla" for plain JAX.
-    atom: str | None  # The MMA instruction.
-    reason: str
-    forward: tuple[Kernel, ...] = ()
-    backward: tuple[Kernel, ...] = ()
-
-    def __str__(self) -> str:
-        lines = [f"{self.family}{f' ({self.atom})' if self.atom else ''}: {self.reason}"]
-        lines += [f"  forward   {kernel}" for kernel in self.forward]
-        lines += [f"  backward  {kernel}" for kernel in self.backward]
-        return "\n".join(lines)
-
-
-def _device_for(query: Any) -> Any:
-    if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer) and query.committed:
-        return next(iter(query.devices()))
-    default = jax.default_device.value  # A device, a platform or None.
-    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-
-
-def _describe(device: Any) -> _extension.Device | None:
-    """None for a device that is not an NVIDIA GPU."""
-    described = _extension.described_devices()
-    if isinstance(device, str) and device.removesuffix("a") in described:
-        return described[device.removesuffix("a")]
-    if not isinstance(device, jax.Device):
-        names = ", ".join(sorted(described, key=lambda name: described[name].compute_capability))
-        raise ValueError(f"device must be a jax.Device or one of {names}, but got {device!r}")
-    is_cuda = "cuda" in device.client.platform_version
-    return _extension.describe_device(device.local_hardware_id) if is_cuda else None
-
-
-def _kernels(plans: list[_extension.DryRun]) -> tuple[Kernel, ...]:
-    names = [field.name for field in dataclasses.fields(Kernel)]
-    return tuple(Kernel(*(getattr(x, name) for name in names)) for plan in plans for x in plan.kernels)
+from jax_fmha._core.custom_call import plans_of
+from jax_fmha._core.explanation import Explanation, describe, device_for, kernels_of, traced_call
 
 
 def _trace(
     function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> tuple[dict[str, jax.ShapeDtypeStruct], Options]:
     """The forward primitive's operands, by name and unpacked, and its options."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
-
-    def call(arrays: dict[int, jax.Array]) -> Any:
-        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return function(*args, **kwargs)
-
-    program = jax.make_jaxpr(call)(
-        {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
-    )
-    (forward,) = (equation for equation in equations(program) if equation.primitive is forward_p)
+    forward = traced_call(forward_p, function, *args, **kwargs)
     named, options = zip(forward.params["given"], forward.invars, strict=True), forward.params["options"]
     shapes = options.layout.unpacked_shapes({name: x.aval for name, x in named})
     return {name: checks.operand_type(name, x) for name, x in shapes.items()}, options
@@ -118,6 +52,9 @@ def explain(
 ) -> Explanation:
     """Says which kernels `attention` would run with these arguments, and why. Nothing is compiled or run.
 
+    `explain(x, w, ...)` with a `QuantizedWeight` takes the arguments of `quantized_matmul` instead, or for a
+    stack those of `quantized_ragged_dot`. Its reason says whether `precision="8bit"` takes effect.
+
     Args:
         query, key, value: arrays, or `jax.ShapeDtypeStruct`s. With only one, it explains `qkv_attention`.
         *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
@@ -130,7 +67,7 @@ def explain(
     Raises:
         What `attention` would raise, and ValueError for a forced kernel that the device cannot run.
     """
-    gpu = _describe(_device_for(query) if device is None else device)
+    gpu = describe(device_for(query) if device is None else device)
     if key is None and value is None:
         arrays, options = _trace(qkv_attention, checks.operand_type("qkv", query), *args, **kwargs)
     else:
@@ -157,5 +94,5 @@ def explain(
     backward = _backward_plans(arrays, options, gpu) if plain_call.is_plain(arrays, options) else []
     choice = forward.choice
     return Explanation(
-        choice.family, choice.instruction, choice.reason, _kernels([forward]), _kernels(backward)
+        choice.family, choice.instruction, choice.reason, kernels_of([forward]), kernels_of(backward)
     )

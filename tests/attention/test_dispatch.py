@@ -30,7 +30,7 @@ def explain(device, dtype="bfloat16", head_dim=64, value_dim=None, length=512, *
         (("sm_70",), "volta", "fma", "fma"),
         (("sm_75",), "turing", "fma", "fma"),
         (("sm_80", "sm_86", "sm_89", "sm_100", "sm_120"), "ampere", "ampere", "tf32"),
-        (("sm_90",), "wgmma", "wgmma", "tf32"),
+        (("sm_90",), "wgmma", "wgmma", "wgmma"),
     ],
 )
 def test_each_gpu_gets_its_fastest_atom(devices, float16, bfloat16, float32):
@@ -49,9 +49,9 @@ def test_each_gpu_gets_its_fastest_atom(devices, float16, bfloat16, float32):
     ],
 )  # fmt: skip
 def test_precision_is_read_as_jnp_dot_reads_it(precision, atom):
-    assert explain("sm_90", "float32", precision=precision).atom == atom
+    assert explain("sm_80", "float32", precision=precision).atom == atom
     with jax.default_matmul_precision(precision):
-        assert explain("sm_90", "float32").atom == atom
+        assert explain("sm_90", "float32").atom == {"tf32": "wgmma"}.get(atom, atom)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,24 @@ import pytest
 import jax_fmha
 from bench.harness.chain import Plan
 from bench.suites import llama
-from bench.suites.eight_bit import matmuls, prefill
+from bench.suites.attention.cases import Case
+from bench.suites.eight_bit import attention, matmuls, prefill
 from bench.suites.quantized_matmul import contenders, race
 from bench.suites.quantized_matmul.cases import Matmul, QuantizedCase
 from tests.bench.support import lines_of
 from tests.bench.test_decode import TINY_STEP
+
+
+@pytest.mark.slow
+def test_attention_is_in_int8_on_an_h100_and_is_checked(run, fix_times):
+    for case in attention.ATTENTION8.cases:
+        operands = jax.eval_shape(lambda case=case: attention._operands(case, case.dtype))
+        found = jax_fmha.explain(*operands, is_causal=case.causal, precision="8bit", device="sm_90")
+        assert found.reason.endswith("in int8"), case.name
+    fix_times(ours=4.0)
+    (row,) = run("attention8", [Case(1, 24, 2, 1, 32, causal=True)], peers=())
+    lines = lines_of(attention.ATTENTION8.tables([row])[0])
+    assert [(x[1], x[-1]) for x in lines[-2:]] == [("ours", ""), ("ours 16-bit", "1.50x")]
 
 
 @pytest.mark.slow

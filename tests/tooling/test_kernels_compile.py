@@ -249,6 +249,9 @@ PRODUCTS = [
     {"m": 512, "k": 2048, "n": 768, "groups": 128, "codec": "zero_points", "block_size": 128},
     {"m": 16384, "k": 2048, "n": 769, "groups": 32, "codec": "mxfp4", "block_size": 32, "dtype": "bfloat16"},
     {"m": 64, "n": 28672, "codec": "offsets", "block_size": 32, "dtype": "bfloat16", "has_order": True},
+    {"m": 4096, "bits": 8, "dtype": "bfloat16", "eight_bit": True} | INTEGERS,
+    {"m": 4096, "codec": "fp8", "block_size": 128, "scale_dtype": "float32", "eight_bit": True},
+    {"m": 8192, "groups": 8, "codec": "mxfp4", "block_size": 32, "eight_bit": True},
 ]
 
 

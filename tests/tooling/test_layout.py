@@ -9,12 +9,12 @@ import pytest
 from tests.support.paths import CPP, ROOT
 
 FILES = sorted(PurePath(path.relative_to(CPP)) for path in CPP.rglob("*") if path.is_file())
-TILE = {"base", "tile"}
+TILE = {"base", "tile", "tile/atoms"}
 # For device code, besides its own folder.
 MAY_INCLUDE = {
     "base": set(),
     "ptx": {"base"},
-    "tile": {"base", "ptx"},
+    **dict.fromkeys(("tile", "tile/atoms"), frozenset({*TILE, "ptx"})),
     "attention/params": {"base"},
     "attention/mods": TILE,
     "attention/softmax": {*TILE, "attention/params", "attention/mods"},

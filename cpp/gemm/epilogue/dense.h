@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-// Interleaved rows or columns are permuted within each 16; see tile/atoms_int8_float64.h.
+// Interleaved rows or columns are permuted within each 16; see tile/atoms/int8_float64.h.
 template <DenseConfig kConfig, bool kRowsInterleaved = false, bool kColumnsInterleaved = false>
 class DenseEpilogue {
   static constexpr DenseEpilogueConfig kEpilogue = kConfig.epilogue;

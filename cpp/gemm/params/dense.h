@@ -51,7 +51,7 @@ struct DenseConfig {
   bool stages_result = false;  // In the sm90 family, TMA stores the result from shared memory.
   FMHA_FIELDS(DenseConfig, atom, a, b, stages, epilogue, batch_runs, stages_result);
 
-  // Some atoms need an MN-major tile's rows paired; see tile/atoms.h.
+  // Some atoms need an MN-major tile's rows paired; see tile/atoms/float.h.
   FMHA_CONSTEXPR Box box_of(DenseOperand operand) const {
     Box box = operand.box();
     box.pairs_rows =

@@ -1,10 +1,10 @@
 // How 8-bit and TF32 tiles that are MN-major reach wgmma, which reads only K-major ones from shared memory.
 //
-// Both ways interleave each 16 lines, as tile/atoms_int8_float64.h does: line 2i is at i, and 2i + 1 at i
+// Both ways interleave each 16 lines, as tile/atoms/int8_float64.h does: line 2i is at i, and 2i + 1 at i
 // + 8.
 #pragma once
 
-#include "tile/atoms_int8_float64.h"
+#include "tile/atoms/int8_float64.h"
 #include "tile/shared.h"
 
 namespace fmha {

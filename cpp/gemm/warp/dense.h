@@ -3,8 +3,8 @@
 
 #include "gemm/epilogue/dense.h"
 #include "gemm/params/dense_stage.h"
-#include "gemm/warp/atoms_float8.h"
 #include "gemm/warp/mainloop.h"
+#include "tile/atoms/float8.h"
 #include "tile/warp_mma.h"
 
 namespace fmha {

@@ -77,6 +77,7 @@ MIXES = [
 PRODUCTS = [
     Product(3, 2100, 150, "nf4", bias="float16"),
     Product(150, 300, 37, "flat8"),
+    Product(130, 200, 136, "fp8", 128),
     Product(5, 264, 40, "int4+zeros+order", 32),
 ]
 
@@ -116,7 +117,8 @@ def program(forced):
         stack = jax.tree.map(lambda array: jax.numpy.stack([array] * 3), weight)
         sizes = jax.numpy.array([1, 0, len(x) // 2])
         ragged = jax_fmha.quantized_ragged_dot(x, stack, sizes, implementation=f"cuda:{forced}")
-        return y, pull_back(d_y), ragged
+        rounded = multiply(x, weight, bias, precision="8bit") if forced == "sm90" else None
+        return y, pull_back(d_y), ragged, rounded
 
     def dense(a):
         """Tails on every side, with K-major and MN-major operands."""
@@ -131,7 +133,15 @@ def program(forced):
             jax_fmha.paged_attention(*given, **functions.closed(chosen), implementation=f"cuda:{forced}")
             for given, chosen in zip(pages, paged_options, strict=True)
         ]
+        in_int8 = [
+            as_called(case)(
+                *own[:3], **functions.closed(its_options), precision="8bit", implementation="cuda:sm90"
+            )
+            for case, own, its_options in zip(cases, inputs, options, strict=True)
+            if forced == "sm90" and case in (SM90[1], OPTIONS[0])  # A derivative would stay in 16 bits.
+        ]
         return (
+            in_int8,
             list(map(both_passes, cases, inputs, options)),
             [product(*each) for each in operands],
             paged,

@@ -1,7 +1,7 @@
-// The atoms for int8 and float64; see tile/atoms.h. Their K is 8 "words", each a float64 or four int8.
+// The atoms for int8 and float64; see tile/atoms/float.h. Their K is 8 "words", each a float64 or four int8.
 #pragma once
 
-#include "tile/atoms.h"
+#include "tile/atoms/float.h"
 
 namespace fmha {
 

@@ -1,8 +1,8 @@
-// The atoms for FP8; see tile/atoms.h. Each widens its fragments to float16, which is exact, and multiplies
-// those. So A and B may be of either FP8 type.
+// The atoms for FP8; see tile/atoms/float.h. Each widens its fragments to float16, which is exact, and
+// multiplies those. So A and B may be of either FP8 type.
 #pragma once
 
-#include "tile/atoms_int8_float64.h"
+#include "tile/atoms/int8_float64.h"
 #include "tile/widen.h"
 
 namespace fmha {
