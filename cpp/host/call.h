@@ -50,6 +50,7 @@ struct Operands {
 struct DryRun {
   std::optional<Device> device;  // With none, only the buffers are sized and the limits checked.
   int devices = 1;               // That may share the batch.
+  int pieces = 1;  // The call is a piece of a larger one, of which each device has so many or more.
 
   Size scratch_bytes = 0;  // XLA fixes it before the device is known, so it has room for any device's plan.
   int result_splits = 1;   // How many partial sums the results should have, for the caller to add.

@@ -93,14 +93,14 @@ void make_array_type(Array* self, std::vector<i64> dims, int value_bytes, std::o
 }
 
 DryRun dry_run(const std::string& target, std::vector<Array> operands, std::vector<Array> results,
-               const std::map<std::string, nb::object>& attributes, std::optional<Device> device,
-               int devices) {
+               const std::map<std::string, nb::object>& attributes, std::optional<Device> device, int devices,
+               int pieces) {
   const auto read_attribute = [&](std::string_view name, AttributeField field) {
     const auto found = attributes.find(std::string(name));
     return found == attributes.end() ||
            std::visit([&](auto* value) { return nb::try_cast(found->second, *value); }, field);
   };
-  DryRun found{device, devices};
+  DryRun found{device, devices, pieces};
   operation_named(target).run({operands, results, read_attribute, nullptr, true, &found});
   return found;
 }
@@ -118,7 +118,7 @@ void bind_dry_run(nb::module_& m) {
       .def_ro("choice", &DryRun::choice)
       .def_ro("kernels", &DryRun::kernels);
   m.def("dry_run", &dry_run, "target"_a, "operands"_a, "results"_a, "attributes"_a, "device"_a = nb::none(),
-        "devices"_a = 1);
+        "devices"_a = 1, "pieces"_a = 1);
 }
 
 void bind_compiler(nb::module_& m) {

@@ -75,7 +75,9 @@ class CustomCall:
                 attributes[row.announced_by] = attributes.get(row.announced_by, 0) + present
         return operands, attributes
 
-    def _dry_run(self, splits: Splits, devices: int) -> tuple[_extension.DryRun, list[Any]]:
+    def _dry_run(
+        self, splits: Splits, devices: int = 1, pieces: int = 1
+    ) -> tuple[_extension.DryRun, list[Any]]:
         """Also gives the symbolic dims. The planner knows each by the complement of its index."""
         symbols: list[Any] = []
 
@@ -93,15 +95,16 @@ class CustomCall:
 
         operands, attributes = self._on_the_wire()
         types = ([type_of(*x) for x in xs] for xs in (operands.values(), (*self.results, (None, ()))))
-        return _extension.dry_run(self.target, next(types), next(types), attributes, None, devices), symbols
+        found = _extension.dry_run(self.target, next(types), next(types), attributes, None, devices, pieces)
+        return found, symbols
 
     def dry_run(self, devices: int = 1) -> _extension.DryRun:
         """Raises ValueError if no GPU would take the call. With `devices`, it has a share of the batch."""
         return self._dry_run({}, devices)[0]
 
-    def scratch_bytes(self, splits: Splits) -> Any:
-        """For one piece. A shard is a number of pieces, and needs no more memory than they would."""
-        found, symbols = self._dry_run(splits, 1)
+    def scratch_bytes(self, splits: Splits, pieces: int = 1) -> Any:
+        """For one piece. A shard is so many `pieces` or more, and needs no more memory than they would."""
+        found, symbols = self._dry_run(splits, pieces=pieces)
 
         def evaluated(size: _extension.Size) -> Any:
             if size.operation:

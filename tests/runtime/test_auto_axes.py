@@ -75,6 +75,14 @@ def test_memory_is_small_whatever_the_axis_is_called(name):
         assert collectives == ({"all-reduce": 1} if name == "weight-by-inputs" else {})
 
 
+@pytest.mark.parametrize("queries", [16, 128])
+@pytest.mark.slow
+def test_the_pieces_on_a_device_share_one_allowance_for_split_keys(queries):
+    mesh = programs.mesh_of(programs.imagined_h100s(), "auto", x=4)
+    query, key = (typed(mesh, (4, *x, 128), None, None, "x") for x in ((queries, 32), (65536, 4)))
+    assert SMALL < cost(attention, query, key, key)[0] < 32 * 2**20 + SMALL
+
+
 def test_gemm_over_a_sharded_depth_sums_once():
     mesh = programs.mesh_of(programs.imagined_h100s(), "auto", x=4)
     found = cost(gemm, typed(mesh, LEFT, None, "x"), typed(mesh, RIGHT, "x"))

@@ -25,7 +25,8 @@ void attention_forward(Call& call) {
   AttentionProblem& problem = given.problem;
   call.read("has_max_score", &problem.features.max_score);
   const ForwardPlan* plan = plan_to_launch<plan_forward>(call, problem);
-  if (call.dry_run) call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths());
+  if (call.dry_run)
+    call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths(), call.dry_run->pieces);
   if (!plan) return;
 
   given.layout.select(call.results[0], HeadLayout::kWhole);

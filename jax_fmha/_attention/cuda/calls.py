@@ -94,7 +94,9 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     arrays = with_key_heads(arrays, splits[HEADS])
     # A cache is never copied. Values that are some of the keys' columns are contiguous only in one row.
     in_place = ("key", "value") if math.prod(arrays["key"].shape[:-1]) != 1 else ()
-    results = _forward_call(arrays, names, wanted, options).run(splits, in_place=in_place)
+    call = _forward_call(arrays, names, wanted, options)
+    pieces = -(-math.prod(splits.values()) // options.auto_axes.devices)
+    results = call.run(splits, call.scratch_bytes(splits, pieces), in_place)
     return {name: stored.restored(name, x, options.layout) for name, x in zip(names, results, strict=True)}
 
 

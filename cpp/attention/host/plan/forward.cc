@@ -2,11 +2,13 @@
 
 namespace fmha {
 
-Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths) {
-  const Size listed = tile_list_bytes(problem, lengths);
-  const Size splits = problem.features.flat  ? listed
-                      : listed.may_exceed(0) ? greatest(listed, split_kv_bytes(problem, lengths))
-                                             : split_kv_bytes(problem, lengths);
+Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths, int sharers) {
+  const Size listed = tile_list_bytes(problem, lengths, sharers);
+  Size unlisted = problem.features.flat ? 0 : split_kv_bytes(problem, lengths);
+  if (sharers > 1) unlisted = least(unlisted, kMostSplitBytes / sharers);
+  const Size splits = !unlisted.may_exceed(0) ? listed
+                      : listed.may_exceed(0)  ? greatest(listed, unlisted)
+                                              : unlisted;
   return kForwardBlockMaskOffset + block_mask_bytes(problem, lengths) + splits;
 }
 

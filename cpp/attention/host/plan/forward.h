@@ -7,9 +7,9 @@
 namespace fmha {
 
 // The scratch memory has the tile counter, the block mask, and then what split-KV or the tile list needs.
-// Most calls can do without the last.
+// Most calls can do without the last, and so many `sharers` of a GPU have one allowance for it.
 constexpr i64 kForwardBlockMaskOffset = 16;
-Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths);
+Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths, int sharers);
 
 struct ForwardPlan {
   Choice choice;

@@ -24,11 +24,11 @@ Size pieces_of(const AttentionProblem& problem, const Lengths& lengths) {
 }
 
 // A block that the keys only reach into counts too.
-Size most_partial_rows(const AttentionProblem& problem, const Lengths& lengths) {
+Size most_partial_rows(const AttentionProblem& problem, const Lengths& lengths, int sharers = 1) {
   const Size rows = lengths.batches * lengths.queries;
   const Size keys = lengths.are_known() ? Size(problem.most_keys_seen()) : lengths.keys;
   if (!problem.reproducible) {
-    const Size fit = kMostSplitBytes / partial_row_bytes(problem);
+    const Size fit = kMostSplitBytes / sharers / partial_row_bytes(problem);
     return lengths.are_known() ? least(rows * (keys / kFewestSplitKeys), fit) : fit;
   }
   const Size splits = (keys + 2 * kMostShortRows) / reproducible_split_keys(problem);
@@ -72,14 +72,15 @@ bool gains_by_tile_list(const AttentionProblem& problem, const AttentionFamily& 
          4 * tiles <= (problem.features.bounds ? 8 : 3) * multiprocessors;
 }
 
-Size tile_list_bytes(const AttentionProblem& problem, const Lengths& lengths) {
+Size tile_list_bytes(const AttentionProblem& problem, const Lengths& lengths, int sharers) {
   const auto lists = [&](const AttentionFamily* family) {
     if (needs_tile_list(problem, *family)) return true;
     if (!lengths.are_known()) return problem.reproducible && problem.is_short() && !problem.features.dropout;
-    return family->may_take(problem) && gains_by_tile_list(problem, *family, kMostMultiprocessors);
+    return family->may_take(problem) &&
+           gains_by_tile_list(problem, *family, ceil_div(kMostMultiprocessors, sharers));
   };
   if (std::ranges::none_of(kAttentionFamilies, lists)) return 0;
-  const Size partial_rows = most_partial_rows(problem, lengths);
+  const Size partial_rows = most_partial_rows(problem, lengths, sharers);
   const Size tiles =
       (ceil_div(lengths.batches * lengths.queries, kFewestTileRows) + pieces_of(problem, lengths)) *
           problem.query_heads +

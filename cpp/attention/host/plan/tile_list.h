@@ -22,7 +22,7 @@ bool needs_tile_list(const AttentionProblem& problem, const AttentionFamily& fam
 bool gains_by_tile_list(const AttentionProblem& problem, const AttentionFamily& family, int multiprocessors);
 
 // Enough for any family and device, or zero if none would list the tiles.
-Size tile_list_bytes(const AttentionProblem& problem, const Lengths& lengths);
+Size tile_list_bytes(const AttentionProblem& problem, const Lengths& lengths, int sharers);
 
 // `tiled` is the forward kernel. Empty if the list does not fit `bytes`.
 std::optional<TileListPlan> plan_tile_list(const AttentionProblem& problem, const TiledKernel& tiled,
