@@ -37,7 +37,8 @@ void attention_forward(Call& call) {
   call.read("has_max_score", &problem.features.max_score);
   call.read("eight_bit", &problem.eight_bit);
   const ForwardPlan* plan = plan_to_launch<plan_forward>(call, problem);
-  if (call.dry_run) call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths());
+  if (call.dry_run)
+    call.dry_run->scratch_bytes = forward_scratch_bytes(problem, given.lengths(), call.dry_run->pieces);
   if (!plan) return;
 
   given.layout.select(call.results[0], HeadLayout::kWhole);

@@ -8,10 +8,11 @@
 namespace fmha {
 
 // The scratch memory has the tile counter, the block mask, Q and K in int8, and then what split-KV or the
-// tile list needs. Most calls can do without the last.
+// tile list needs. Most calls can do without the last, and so many `sharers` of a GPU have one allowance for
+// it.
 constexpr i64 kForwardBlockMaskOffset = 16;
 i64 int8_scores_offset(const AttentionProblem& problem);
-Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths);
+Size forward_scratch_bytes(const AttentionProblem& problem, const Lengths& lengths, int sharers);
 
 struct ForwardPlan {
   Choice choice;
