@@ -9,9 +9,9 @@ from tests.support.paths import ROOT
 
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for path in sorted((ROOT / "jax_fmha").rglob("*.py*"))
-    if path.suffix in (".py", ".pyi")
+    for path in sorted((ROOT / "jax_fmha").rglob("*.py"))
 }
+MODULES = {*FILES, "jax_fmha._extension"}
 
 
 def imports_of(path):
@@ -22,7 +22,7 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import, which these tests cannot follow"
             names = (f"{node.module}.{alias.name}" for alias in node.names)
-            yield from (name if name in FILES else node.module for name in names)
+            yield from (name if name in MODULES else node.module for name in names)
 
 
 IMPORTS = {module: set(imports_of(path)) for module, path in FILES.items()}
