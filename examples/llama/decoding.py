@@ -16,6 +16,13 @@ from examples.llama.model import Cache, Llama
 STEPS_A_DISPATCH = 4
 # Lets a block's small kernels (RoPE and the two KV cache writes) run concurrently in the CUDA graph.
 COMPILER_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+# A step takes the model as leaves, because flattening the modules would take longer than a GPU's step.
+jit_step = functools.partial(
+    jax.jit,
+    static_argnames=("structure", "temperature"),
+    donate_argnames="cache",
+    compiler_options=COMPILER_OPTIONS,
+)
 
 
 @functools.partial(jax.jit, static_argnames="temperature")
@@ -32,13 +39,7 @@ def _next_token(
     return sample(logits, key, cache.length, temperature), cache
 
 
-# It takes the model as leaves, because flattening the modules would take longer than a GPU's step.
-@functools.partial(
-    jax.jit,
-    static_argnames=("structure", "temperature"),
-    donate_argnames="cache",
-    compiler_options=COMPILER_OPTIONS,
-)
+@jit_step
 def _steps(
     structure: jax.tree_util.PyTreeDef,
     weights: list[Array],

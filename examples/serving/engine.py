@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jax_fmha
-from examples.llama.decoding import COMPILER_OPTIONS, sample
+from examples.llama.decoding import jit_step, sample
 from examples.llama.model import Block, Llama
 from examples.serving.pages import Pages
 from examples.serving.scheduler import Batch
@@ -43,13 +43,7 @@ def forward(model: Llama, cache: list[Pools], batch: Batch) -> tuple[Array, list
     return x[0], updated
 
 
-# It takes the model as leaves, because flattening the modules would take longer than a GPU's step.
-@functools.partial(
-    jax.jit,
-    static_argnames=("structure", "temperature"),
-    donate_argnames="cache",
-    compiler_options=COMPILER_OPTIONS,
-)
+@jit_step
 def _step(
     structure: jax.tree_util.PyTreeDef,
     weights: list[Array],

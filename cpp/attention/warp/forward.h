@@ -19,7 +19,7 @@ class ForwardWarp {
   static constexpr Features kFeatures = kConfig.features;
   static constexpr int kTiles = kTiling.row_tiles, kBlockKeys = kTiling.block_rows,
                        kHeads = kFeatures.packed_gqa_heads;
-  static constexpr int kTileRows = kTiling.stationary_rows(), kTileQueries = kConfig.tile_queries();
+  static constexpr int kTileQueries = kConfig.tile_queries();
   static constexpr int kWarpRows = kTiling.warp_rows(), kSlices = kConfig.slices();
   static constexpr int kStagesOffset = kConfig.qk.resident_bytes(kTiling),
                        kStageBytes = kConfig.stage_bytes();
