@@ -17,6 +17,8 @@ from jax_fmha._quantized.io.state_dict import from_state_dict, to_state_dict
 from jax_fmha._quantized.matmul.api import quantized_matmul, quantized_ragged_dot
 from jax_fmha._quantized.weight import QuantizedWeight
 
+__version__ = "0.2.0.dev0"  # The build reads it from here.
+
 __all__ = [
     "CHECKPOINT_NAME",
     "DISABLED_EXPORT_CHECKS",

@@ -4,12 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from jax_fmha import __version__
 from jax_fmha._cli import cache, doctor, precompile
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     parser = argparse.ArgumentParser(prog="python -m jax_fmha")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command")
     for name, module in {"doctor": doctor, "cache": cache, "precompile": precompile}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

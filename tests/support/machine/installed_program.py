@@ -1,5 +1,6 @@
 """Uses an installed package: its portable path, its planner and its kernels' source. Prints where it is."""
 
+import importlib.metadata
 import tempfile
 
 import jax
@@ -9,6 +10,7 @@ import jax_fmha
 from jax_fmha import _extension
 from jax_fmha._core import runtime
 
+assert jax_fmha.__version__ == importlib.metadata.version("jax_fmha")
 x = jnp.ones((1, 8, 2, 64), jnp.bfloat16)
 assert (jax.grad(lambda v: jax_fmha.attention(x, x, v).astype("float32").sum())(x) == 1).all()
 (kernel,) = jax_fmha.explain(x, x, x, device="sm_90").forward
