@@ -157,12 +157,15 @@ def cache_scale(name: str, x: Any, query: Any, key_heads: int) -> Array | None:
     return jax.lax.expand_dims(repeated, range(query.ndim - 3))
 
 
-def _segment_ids(name: str, x: Any, shape: Shape, meaning: str) -> Array:
+def ids_array(name: str, x: Any) -> Array:
     array = _array(name, x, "integers")
     if isinstance(array, np.ndarray) and (lost := array[array != array.astype(np.int32)]).size:
         raise ValueError(f"{name} must fit in int32, but got {lost[0]}")
-    ids = jnp.asarray(array, jnp.int32) if isinstance(array, np.ndarray) else array
-    return _aligned(name, ids, shape, meaning, whole_last_axis=True)
+    return jnp.asarray(array, jnp.int32) if isinstance(array, np.ndarray) else array
+
+
+def _segment_ids(name: str, x: Any, shape: Shape, meaning: str) -> Array:
+    return _aligned(name, ids_array(name, x), shape, meaning, whole_last_axis=True)
 
 
 def segments(

@@ -1,5 +1,7 @@
 """Argument checks that several operations share."""
 
+import difflib
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -23,3 +25,9 @@ def array(name: str, x: Any) -> Array:
 
 def broadcasts_to(own: Shape, shape: Shape) -> bool:
     return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False))
+
+
+def unknown_option(function: str, name: str, allowed: Collection[str]) -> TypeError:
+    nearest = difflib.get_close_matches(name, allowed, 1)
+    remedy = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(allowed))}"
+    return TypeError(f"{function} got the unknown option {name!r}; {remedy}")

@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 from jax_fmha.flax._attention import attention_fn, make_attention_fn
 
 if TYPE_CHECKING:
+    from jax_fmha.flax._multi_head.for_linen import MultiHeadDotProductAttention
+    from jax_fmha.flax._multi_head.for_nnx import MultiHeadAttention
     from jax_fmha.flax._quantize_model import quantize_model
     from jax_fmha.flax._quantized_general import QuantizedEinsum, QuantizedLinearGeneral
     from jax_fmha.flax._quantized_linen import QuantizedDense
     from jax_fmha.flax._quantized_nnx import QuantizedKernel, QuantizedLinear
 
 __all__ = [
+    "MultiHeadAttention",
+    "MultiHeadDotProductAttention",
     "QuantizedDense",
     "QuantizedEinsum",
     "QuantizedKernel",
@@ -24,6 +28,8 @@ __all__ = [
 
 # These import Flax, which is optional and slow to load, so they are imported lazily.
 _MODULE_OF = {
+    "MultiHeadAttention": "_multi_head.for_nnx",
+    "MultiHeadDotProductAttention": "_multi_head.for_linen",
     "QuantizedDense": "_quantized_linen",
     "QuantizedEinsum": "_quantized_general",
     "QuantizedKernel": "_quantized_nnx",

@@ -1,5 +1,6 @@
 """`attention` in the form that Flax's attention layers call."""
 
+import contextvars
 import functools
 import inspect
 import sys
@@ -9,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha._attention import array_options, checks
 from jax_fmha._attention.api import attention
+from jax_fmha._core.arguments import unknown_option
 from jax_fmha._core.backends import check_implementation
 from jax_fmha.flax._caller import calling_layer
 
@@ -34,14 +36,16 @@ _USABLE_OPTIONS = inspect.signature(attention).parameters.keys() - {
     *_UNUSABLE_OPTIONS,
 }
 
+# The keywords that the calling layer relies on. A user's wrapper in between could drop them unnoticed.
+required_keywords = contextvars.ContextVar[tuple[str, ...]]("required_keywords", default=())
+
 
 def _check_names(options: dict[str, Any]) -> None:
     for name in options:
         if name in _UNUSABLE_OPTIONS:
             raise TypeError(f"make_attention_fn cannot fix {name}: {_UNUSABLE_OPTIONS[name]}")
         if name not in _USABLE_OPTIONS:
-            allowed = ", ".join(sorted(_USABLE_OPTIONS))
-            raise TypeError(f"make_attention_fn got the unknown option {name!r}; it takes {allowed}")
+            raise unknown_option("make_attention_fn", name, _USABLE_OPTIONS)
 
 
 def _refuse_unfusable(module: object, **einsums: object) -> None:
@@ -114,15 +118,25 @@ def _set_up_linen_mods(options: dict[str, Any]) -> None:
             mod(*[jnp.float32(0)] * scores, *[jnp.int32(0)] * 4)
 
 
-def _new_attention_fn(**options: Any) -> Callable[..., Array]:
-    always_causal = checks.flag("is_causal", options.pop("is_causal", False))
-    fixed_bias, fixed_offset = options.pop("bias", None), options.pop("query_offset", None)
-    uses_positions = any(
-        options.get(name) is not None
-        for name in ("local_window_size", "alibi_slopes", "score_mod", "mask_mod")
-    )
+def _merged(fixed: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The options of `make_attention_fn` and those of a call, in which None is as good as absent."""
+    if unknown := sorted(given.keys() - _USABLE_OPTIONS - {"return_residual", "return_max_score"}):
+        raise unknown_option("attention_fn", unknown[0], _USABLE_OPTIONS)
+    given = {name: x for name, x in given.items() if x is not None}
+    if missing := [name for name in required_keywords.get() if name not in given]:
+        raise TypeError(
+            f"in decode mode the layer gives its attention_fn {missing[0]}, but a wrapper has dropped it; "
+            "pass query_offset and all other keywords on to jax_fmha.flax.attention_fn"
+        )
+    if twice := [name for name in given if fixed.get(name) is not None]:
+        raise ValueError(f"{twice[0]} was given both to make_attention_fn and to this call; give it once")
+    return fixed | given
 
-    # linen drops each keyword that this signature does not name, so `**kwargs` would lose the mask.
+
+def _new_attention_fn(**fixed: Any) -> Callable[..., Array]:
+    always_causal = checks.flag("is_causal", fixed.pop("is_causal", False))
+
+    # linen drops each keyword that this signature does not name, so `**options` alone would lose the mask.
     def attention_fn(
         query: Array,
         key: Array,
@@ -141,15 +155,16 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
         force_fp32_for_softmax: bool = False,  # Ignored: the softmax is always float32.
         qk_attn_weights_einsum: Callable[..., Array] | None = None,
         attn_weights_value_einsum: Callable[..., Array] | None = None,
+        query_offset: ArrayLike | None = None,
+        **options: Any,
     ) -> Array:
-        """`jax_fmha.attention` with the arguments of Flax's `dot_product_attention`."""
+        """`jax_fmha.attention` with the arguments of Flax's `dot_product_attention`, and its own options."""
         _refuse_unfusable(
             module,
             qk_attn_weights_einsum=qk_attn_weights_einsum,
             attn_weights_value_einsum=attn_weights_value_einsum,
         )
-        if bias is not None and fixed_bias is not None:
-            raise ValueError("bias was given both to make_attention_fn and to this call; give it once")
+        options = _merged(fixed, options | {"bias": bias, "query_offset": query_offset})
         _set_up_linen_mods(options)
         if _may_have_variables():
             from jax_fmha.flax import _variables
@@ -160,17 +175,19 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
                 dtype = jnp.result_type(query, key, value)
             dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
         # nnx passes is_causal=False unless told otherwise, which must not undo a fixed True.
-        is_causal, offset = checks.flag("is_causal", is_causal) or always_causal, fixed_offset
-        if (is_causal or uses_positions) and offset is None and query.shape[-3:-2] == (1,):
-            offset = _position(mask, query, key)
+        is_causal = checks.flag("is_causal", is_causal) or always_causal
+        uses_positions = is_causal or any(
+            options.get(name) is not None
+            for name in ("local_window_size", "alibi_slopes", "score_mod", "mask_mod")
+        )
+        if uses_positions and options.get("query_offset") is None and query.shape[-3:-2] == (1,):
+            options["query_offset"] = _position(mask, query, key)
         return attention(
             jnp.asarray(query, dtype),
             jnp.asarray(key, dtype),
             jnp.asarray(value, dtype),
-            bias=fixed_bias if bias is None else bias,
             mask=None if mask is None else jnp.asarray(mask, bool),  # Flax's masks are float32.
             is_causal=is_causal,
-            query_offset=offset,
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_rng=None if deterministic else dropout_rng,
             broadcast_dropout=broadcast_dropout,
@@ -184,3 +201,8 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
 _shared_attention_fn = functools.lru_cache(None, typed=True)(_new_attention_fn)
 
 attention_fn = make_attention_fn()
+"""Fused attention as the `attention_fn` of `nnx.MultiHeadAttention` or `linen.MultiHeadDotProductAttention`.
+
+It takes the arguments of Flax's `dot_product_attention`, and the options of `jax_fmha.attention`. The softmax
+is always in float32 or wider. A fully masked row gives zeros, where Flax gives the mean of the values.
+"""

@@ -20,10 +20,10 @@ _CACHES_TRACES = {"pjit", "ad_checkpoint", "control_flow"}  # `vmap`, `grad` and
 
 
 def stack() -> list[FrameType]:
-    """The call stack's frames outside this package, innermost first."""
+    """The call stack's frames, innermost first. Of this package's, only the call of its nnx layer counts."""
     frames, frame = [], inspect.currentframe().f_back  # type: ignore[union-attr]
     while frame is not None:
-        if _module_path(frame)[0] != "jax_fmha":
+        if _module_path(frame)[0] != "jax_fmha" or frame.f_code.co_qualname == _NNX:
             frames.append(frame)
         frame = frame.f_back
     return frames
@@ -97,6 +97,6 @@ class Caller:
 def calling_layer() -> Caller | None:
     frames = stack()
     for i, frame in enumerate(frames):
-        if frame.f_code.co_qualname in (_LINEN, _NNX) and _module_path(frame)[0] == "flax":
+        if frame.f_code.co_qualname in (_LINEN, _NNX) and _module_path(frame)[0] in ("flax", "jax_fmha"):
             return Caller(frames[: i + 1])
     return None

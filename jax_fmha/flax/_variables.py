@@ -42,7 +42,7 @@ def _child(x: Any, key: Any) -> Any:
     return x[key] if is_item else getattr(x, str(key))
 
 
-def _readable(options: Options) -> Options:
+def readable(options: Options) -> Options:
     """Unwraps variables, except inside functions. Mutable refs are copied: a CUDA kernel cannot read one."""
     references = _references(options, _is_variable)
     mutable = (x for x in references.found.values() if x.ref or x.hijax)
@@ -106,7 +106,7 @@ class _Binding:
                     "since it did not when make_attention_fn was called; call make_attention_fn in the "
                     "__init__ of the variable's module, or after the variable is set"
                 )
-        return _readable(references.replaced(new))
+        return readable(references.replaced(new))
 
 
 def check_wrapper() -> None:

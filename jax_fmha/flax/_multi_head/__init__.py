@@ -1,0 +1,1 @@
+"""The attention layers whose calls take `attention`'s options."""
