@@ -13,6 +13,7 @@ import jax
 from jax_fmha import _extension
 from jax_fmha._attention.api import attention
 from jax_fmha._cli import cache
+from jax_fmha._cli.parsing import size
 from jax_fmha._cli.program_kernels import kernels_of
 from jax_fmha._core import runtime
 from jax_fmha._core.sharding import Shape
@@ -28,16 +29,10 @@ _MODELS = {
 }
 
 
-def _size(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) < 2**31):
-        raise argparse.ArgumentTypeError(f"expected a positive int under 2^31, but got {text!r}")
-    return int(text)
-
-
 def _attention_sizes(text: str) -> Shape:
     if text.count(",") != 5:
         raise argparse.ArgumentTypeError(f"expected six sizes, B,T,S,N,K,H, but got {text!r}")
-    return tuple(map(_size, text.split(",")))
+    return tuple(map(size, text.split(",")))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--gpu", required=True, choices=(*_MODELS, *targets), metavar="GPU", help="%(choices)s"
     )
     parser.add_argument(
-        "--multiprocessors", type=_size, metavar="COUNT", help="if your model has another number, such as 114"
+        "--multiprocessors", type=size, metavar="COUNT", help="if your model has another number, such as 114"
     )
     parser.add_argument(
         "--largest-cluster",

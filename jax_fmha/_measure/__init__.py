@@ -1,0 +1,1 @@
+"""Timing, inputs and errors, for `python -m jax_fmha bench` and the project's own benchmarks."""
