@@ -9,6 +9,8 @@ from jax_fmha._core.explanation import Explanation
 from jax_fmha._core.runtime import DISABLED_EXPORT_CHECKS
 from jax_fmha._explain import explain
 from jax_fmha._gemm.api import gemm
+from jax_fmha._override.api import Override, override
+from jax_fmha._override.report import OverrideReport
 from jax_fmha._quantized.formats.decode import dequantize
 from jax_fmha._quantized.formats.quantize import quantize
 from jax_fmha._quantized.io.bitsandbytes import from_bitsandbytes
@@ -24,6 +26,8 @@ __all__ = [
     "DISABLED_EXPORT_CHECKS",
     "Checkpoint",
     "Explanation",
+    "Override",
+    "OverrideReport",
     "QuantizedWeight",
     "attention",
     "checkpoint_policy",
@@ -35,6 +39,7 @@ __all__ = [
     "gemm",
     "load_checkpoint",
     "merge_attention",
+    "override",
     "paged_attention",
     "qkv_attention",
     "quantize",

@@ -45,6 +45,11 @@ def test_imports_only_itself_the_core_and_the_extension(name):
     assert not {(a, b) for a, b in imports if is_in(b, "jax_fmha", "flax") and not is_in(b, *allowed)}
 
 
+def test_override_imports_no_framework():
+    forbidden = "flax", "keras", "equinox", "jax_fmha.flax"
+    assert not {(a, b) for a, b in imported_by("jax_fmha._override") if is_in(b, *forbidden)}
+
+
 def test_plain_jax_attention_imports_neither_the_kernels_nor_parallelism():
     forbidden = "jax_fmha._attention.cuda", "jax_fmha._attention.parallel"
     assert not {(a, b) for a, b in imported_by("jax_fmha._attention.xla") if is_in(b, *forbidden)}
