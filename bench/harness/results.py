@@ -12,7 +12,9 @@ import jax
 
 OURS = "ours"  # The name of each contender that is under test starts with this.
 
-_PACKAGES = re.compile(r"jax|flax|optax|torch$|flash.attn|tokamax|bitsandbytes|nvidia.(cudnn|cuda.nvrtc)")
+_PACKAGES = re.compile(
+    r"jax|flax|keras|equinox|optax|torch$|flash.attn|tokamax|bitsandbytes|nvidia.(cudnn|cuda.nvrtc)"
+)
 
 
 @dataclasses.dataclass(frozen=True)

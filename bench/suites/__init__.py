@@ -27,6 +27,10 @@ SUITES = {
     "startup": ("startup", "time of a kernel's first call, cold and from the disk cache"),
     "memory": ("memory", "temporary memory of training at long lengths"),
     "model": ("model", "step time and loss of the example transformer"),
+    "override": (
+        "frameworks.race",
+        "step time of Keras, Equinox, linen and nnx transformers under override()",
+    ),
     "llama": ("llama", "time of a Llama-3-8B-shaped model's decoding step, quantized and in 16 bits"),
     "prefill": (
         "eight_bit.prefill",
