@@ -75,9 +75,10 @@ BatchMap batch_map(std::span<const i64> own, std::span<const i64> batch) {
     if (own[axis] == 1) continue;
     if (repeats != run_end) {
       if (count == BatchMap::kMostRuns) {
-        throw std::invalid_argument("the CUDA kernels take an array whose batch dims fall in up to " +
-                                    std::to_string(BatchMap::kMostRuns) +
-                                    " runs between broadcast dims, but got more");
+        throw std::invalid_argument(
+            "the CUDA kernels take an array whose batch dims fall in up to " +
+            std::to_string(BatchMap::kMostRuns) +
+            " runs between broadcast dims, but got more; merge some with reshape, or broadcast the array");
       }
       map.runs[count++].repeats = repeats;
     }

@@ -45,13 +45,16 @@ std::string version(int compute_capability) {
   return std::to_string(compute_capability / 10) + "." + std::to_string(compute_capability % 10);
 }
 
-std::string cannot_force(const Needs& needs) { return "cannot force \"" + needs.forced + "\": "; }
+std::string cannot_force(const Needs& needs, const std::string& why) {
+  return "cannot force \"" + needs.forced + "\": " + why +
+         "; leave implementation out, and a kernel is chosen";
+}
 
 // A forced atom runs as it would on the weakest GPU that has it, so that a newer GPU tests that one's plans.
 Choice force(const AtomFacts& atom, const Needs& needs, const Device& device) {
   require(device.compute_capability >= atom.compute_capability,
-          cannot_force(needs) + "it needs compute capability " + version(atom.compute_capability) +
-              ", and this GPU has " + version(device.compute_capability));
+          cannot_force(needs, "it needs compute capability " + version(atom.compute_capability) +
+                                  ", and this GPU has " + version(device.compute_capability)));
   const int shared_bytes = std::min(device.shared_bytes_per_block,
                                     described_devices().at(atom.weakest_device).shared_bytes_per_block);
   return {&kWarp,
@@ -93,19 +96,19 @@ std::vector<std::string> forcible_names() {
 void check_forced(const Needs& needs) {
   if (needs.forced.empty() || needs.forced == kWarp.name) return;
   for (const Verdict& verdict : needs.verdicts) {
-    if (needs.forced == verdict.family->name)
-      return require(verdict.takes, cannot_force(needs) + verdict.why);
+    if (needs.forced == verdict.family->name) return require(verdict.takes, cannot_force(needs, verdict.why));
   }
   const AtomFacts* atom = forced_atom(needs);
-  require(atom, cannot_force(needs) + "no family or atom has that name");
-  require(atom->takes(needs), cannot_force(needs) + "that atom takes only " + atom->what_it_takes);
+  require(atom, cannot_force(needs, "no family or atom has that name"));
+  require(atom->takes(needs), cannot_force(needs, "that atom takes only " + atom->what_it_takes));
 }
 
 Choice dispatch(const Needs& needs, const Device& device) {
   check_forced(needs);
   const int capability = device.compute_capability;
-  require(capability >= 50,
-          "the CUDA kernels need compute capability 5.0 or later, and this GPU has " + version(capability));
+  require_for_kernels(
+      capability >= 50,
+      "the CUDA kernels need compute capability 5.0 or later, and this GPU has " + version(capability));
   if (const AtomFacts* atom = forced_atom(needs)) return force(*atom, needs, device);
 
   const Target target{capability, capability, device.shared_bytes_per_block,
@@ -116,7 +119,7 @@ Choice dispatch(const Needs& needs, const Device& device) {
     const std::string obstacle = obstacle_to(verdict, needs, capability);
     if (obstacle.empty())
       return {family, {}, target, std::string("the GPU is a ") + family->architecture + ", " + verdict.why};
-    require(needs.forced != family->name, cannot_force(needs) + obstacle);
+    require(needs.forced != family->name, cannot_force(needs, obstacle));
     obstacles += obstacle + "; ";
   }
   const AtomFacts& atom = *std::ranges::find_if(atoms(), [&](const AtomFacts& candidate) {

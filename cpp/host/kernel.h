@@ -13,6 +13,11 @@ inline void require(bool condition, const std::string& message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// For a limit that only the kernels have.
+inline void require_for_kernels(bool condition, const std::string& limit) {
+  if (!condition) throw std::invalid_argument(limit + "; implementation=\"xla\" has no such limit");
+}
+
 // What a kernel is compiled for, and what of that GPU it may use.
 struct Target {
   int compute_capability;

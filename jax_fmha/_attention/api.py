@@ -21,6 +21,7 @@ from jax_fmha._attention.mods.trace import Mods, traced
 from jax_fmha._attention.operands import BIASES, SCALES, Shaped, key_count
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import explicit
+from jax_fmha._core.arguments import suggestion
 from jax_fmha._core.backends import (
     Implementation,
     check_implementation,
@@ -185,7 +186,8 @@ def with_defaults(*args: Any, **kwargs: Any) -> SimpleNamespace:
     signature = inspect.signature(attention)
     if unknown := kwargs.keys() - signature.parameters.keys():
         raise TypeError(
-            f"the options are those of `attention`, but got an unexpected keyword argument {min(unknown)!r}"
+            f"the options are those of `attention`, but got an unexpected keyword argument {min(unknown)!r}; "
+            f"{suggestion(min(unknown), signature.parameters.keys() - set(QKV))}"
         )
     arguments = signature.bind(*args, **kwargs)
     arguments.apply_defaults()

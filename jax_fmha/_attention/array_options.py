@@ -24,6 +24,21 @@ _DTYPES = {
 }
 
 
+def _remedy_for_dtype(name: str, x: Array | np.ndarray, holding: str) -> str:
+    if holding == "bools":
+        remedy = f"use {name} != 0 if a nonzero entry keeps a key"
+        if x.ndim == 2:
+            remedy += f". One of [B, S] also needs {name}[:, None, None, :]"
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            remedy += ". One of 0 and -inf, to be added to the scores, goes in bias"
+        return remedy
+    if name.startswith("bias") and x.dtype == bool:
+        return "give bools as mask, in which True keeps a key"
+    if name.startswith("segment_ids") and x.dtype == bool:
+        return "if False marks padding, use jnp.where(kept, 0, -1)"
+    return f"cast it with .astype(jnp.{'int32' if holding == 'integers' else 'float32'})"
+
+
 def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
     """What is not yet a JAX array stays in NumPy, where 64-bit integers keep their values."""
     is_jax = hasattr(x, "__jax_array__") or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
@@ -32,8 +47,10 @@ def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}") from error
     if not any(jnp.issubdtype(array.dtype, kind) for kind in _DTYPES[holding]):
-        came = array.dtype if array.dtype.kind not in "OUS" else type(x).__name__
-        raise TypeError(f"{name} must be an array of {holding}, but got {came}")
+        if array.dtype.kind in "OUS":
+            raise TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}")
+        remedy = _remedy_for_dtype(name, array, holding)
+        raise TypeError(f"{name} must be an array of {holding}, but got {array.dtype}; {remedy}")
     return array
 
 
@@ -54,15 +71,22 @@ def biases(x: Any) -> dict[str, Array | None]:
         )
     for i, item in enumerate(x):
         if not hasattr(item, "shape"):  # A tuple of numbers could also be meant as one array.
-            raise TypeError(f"bias[{i}] must be an array of floats, but got {type(item).__name__}")
+            raise TypeError(
+                f"bias[{i}] must be an array of floats, but got {type(item).__name__}; convert it with "
+                "jnp.asarray, or leave it out of the tuple"
+            )
     return {BIASES[i]: as_given(f"bias[{i}]", item, "floats") for i, item in enumerate(x)}
 
 
-def _aligned(name: str, x: Array, shape: Shape, meaning: str, whole_last_axis: bool = False) -> Array:
+def _aligned(
+    name: str, x: Array, shape: Shape, meaning: str, remedy: str, whole_last_axis: bool = False
+) -> Array:
     """`x` with leading dims of size 1, up to the rank of the shape that it must broadcast to."""
     if not broadcasts_to(x.shape, shape) or (whole_last_axis and x.shape[-1:] != shape[-1:]):
         last = f", with a last dim of {shape[-1]}" if whole_last_axis else ""
-        raise ValueError(f"{name} must broadcast to {meaning}, {shape}{last}, but got shape {x.shape}")
+        raise ValueError(
+            f"{name} must broadcast to {meaning}, {shape}{last}, but got shape {x.shape}; {remedy}"
+        )
     return x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
 
 
@@ -70,7 +94,17 @@ def _for_cells(name: str, x: Array, cells: Shape) -> Array:
     """JAX and Flax give a mask or a bias a batch dim of size 1 even where the query has none."""
     if set(x.shape[: -len(cells)]) == {1}:
         x = x.reshape(x.shape[-len(cells) :])
-    return _aligned(name, x, cells, "[..., N, T, S]")
+    return _aligned(name, x, cells, "[..., N, T, S]", _remedy_for_cells(name, x.shape, cells))
+
+
+def _remedy_for_cells(name: str, shape: Shape, cells: Shape) -> str:
+    *batch, _, queries, keys = cells
+    if shape == (*batch, keys):
+        lengths = ". For padding at the end, key_value_seq_lengths is faster" * (name == "mask")
+        return f"for one entry for each key of each example, use {name}[..., None, None, :]{lengths}"
+    if shape in ((*batch, queries, keys), (*batch, 1, keys)):
+        return f"add a dim for the heads, with {name}[..., None, :, :]"
+    return "order its dims as batch, heads, queries, keys, with a size of 1 where it does not vary"
 
 
 def bias(name: str, x: Array, cells: Shape, widest: np.dtype) -> Array:
@@ -94,18 +128,24 @@ def _saturated(name: str, x: Any) -> Array:
 
 def per_example(name: str, x: Any, batch: Shape) -> Array | None:
     """A length or an offset."""
-    return None if x is None else _aligned(name, _saturated(name, x), batch, "the batch dims")
+    return None if x is None else _for_examples(name, x, batch)
+
+
+def _for_examples(name: str, x: Any, batch: Shape) -> Array:
+    remedy = "give one int for each example, or one for all"
+    return _aligned(name, _saturated(name, x), batch, "the batch dims", remedy)
 
 
 def lengths(name: str, x: Any, batch: Shape, most: int) -> Array:
-    return _aligned(name, _saturated(name, x), batch, "the batch dims").clip(0, most)
+    return _for_examples(name, x, batch).clip(0, most)
 
 
 def page_table(x: Any, batch: Shape) -> Array:
     table = _saturated("page_table", x)
+    remedy = "give a row of page numbers for each example"
     if not table.ndim:
-        raise ValueError("page_table must have shape [..., max_pages], but got a scalar")
-    return _aligned("page_table", table, (*batch, table.shape[-1]), "[..., max_pages]")
+        raise ValueError(f"page_table must have shape [..., max_pages], but got a scalar; {remedy}")
+    return _aligned("page_table", table, (*batch, table.shape[-1]), "[..., max_pages]", remedy)
 
 
 def query_starts(x: Any, tokens: int) -> Array:
@@ -113,7 +153,8 @@ def query_starts(x: Any, tokens: int) -> Array:
     starts = _saturated("query_starts", x)
     if starts.ndim != 1 or starts.shape[0] == 0:
         raise ValueError(
-            f"query_starts must have shape [B + 1], with the end of the last example, but got {starts.shape}"
+            "query_starts must have shape [B + 1], with the end of the last example, but got "
+            f"{starts.shape}; give 0 and then the running sum of the examples' numbers of rows"
         )
     return jax.lax.cummax(replicated(starts).clip(0, tokens))
 
@@ -133,7 +174,9 @@ def per_head(name: str, x: Any, batch: Shape, heads: int, dtype: np.dtype) -> Ar
     if x is None:
         return None
     array = jnp.asarray(_array(name, x, "floats")).astype(dtype)
-    return _aligned(name, array, (*batch, heads), "[..., N]", whole_last_axis=True)
+    return _aligned(
+        name, array, (*batch, heads), "[..., N]", "give one value for each query head", whole_last_axis=True
+    )
 
 
 def per_key_head(name: str, x: Any, heads: int, dtype: np.dtype) -> Array | None:
@@ -160,12 +203,14 @@ def cache_scale(name: str, x: Any, query: Any, key_heads: int) -> Array | None:
 def ids_array(name: str, x: Any) -> Array:
     array = _array(name, x, "integers")
     if isinstance(array, np.ndarray) and (lost := array[array != array.astype(np.int32)]).size:
-        raise ValueError(f"{name} must fit in int32, but got {lost[0]}")
+        raise ValueError(f"{name} must fit in int32, but got {lost[0]}; number the segments from 0")
     return jnp.asarray(array, jnp.int32) if isinstance(array, np.ndarray) else array
 
 
 def _segment_ids(name: str, x: Any, shape: Shape, meaning: str) -> Array:
-    return _aligned(name, ids_array(name, x), shape, meaning, whole_last_axis=True)
+    return _aligned(
+        name, ids_array(name, x), shape, meaning, "give one id for each token", whole_last_axis=True
+    )
 
 
 def segments(
@@ -179,7 +224,10 @@ def segments(
         return tuple(ids.astype(jnp.int32) for ids in pair)
     if in_ring or pair[0].dtype != pair[1].dtype:
         allowed = "int32 or narrower" + (" in ring_attention" if in_ring else ", or of one dtype")
-        raise TypeError(f"segment_ids must be {allowed}, but got {pair[0].dtype} and {pair[1].dtype}")
+        raise TypeError(
+            f"segment_ids must be {allowed}, but got {pair[0].dtype} and {pair[1].dtype}; cast them with "
+            ".astype(jnp.int32)"
+        )
     return sharded_like(pair[0], _ranks, *pair)
 
 
@@ -194,7 +242,8 @@ def _segment_pair(x: Any, batch: Shape, queries: int, keys: int, is_flat: bool) 
         if len(x) != 2 or not all(hasattr(ids, "shape") for ids in x):
             raise TypeError(
                 f"segment_ids must be an array or a pair of arrays, but got a {type(x).__name__} of "
-                f"{len(x)} items: {', '.join(sorted({type(item).__name__ for item in x}))}"
+                f"{len(x)} items: {', '.join(sorted({type(item).__name__ for item in x}))}; convert a "
+                "list of ids with jnp.asarray"
             )
         rows = ((1, queries), "[tokens]") if is_flat else ((*batch, queries), "[..., T]")
         return (
@@ -203,7 +252,8 @@ def _segment_pair(x: Any, batch: Shape, queries: int, keys: int, is_flat: bool) 
         )
     if is_flat or queries != keys:
         raise ValueError(
-            f"segment_ids must be a pair, for {queries} queries and for {keys} keys, but got one array"
+            f"segment_ids must be a pair, for {queries} queries and for {keys} keys, but got one array; give "
+            "(query_ids, key_ids)"
         )
     ids = _segment_ids("segment_ids", x, (*batch, queries), "[..., T]")
     return ids, ids
@@ -218,11 +268,15 @@ def origins(batch: Shape, heads: int) -> Array:
 
 def dropout_seeds(rng: Any, batch: Shape, heads: int, shared: bool) -> Array:
     if rng is None:
-        raise ValueError("dropout_rng must be a JAX key when dropout_rate is above 0, but got None")
+        raise ValueError(
+            "dropout_rng must be a JAX key when dropout_rate is above 0, but got None; give a new key in "
+            "each step, or dropout_rate=0 outside training"
+        )
     is_array = isinstance(rng, jax.Array | np.ndarray)
     complaint = "dropout_rng must be one key, as from jax.random.key or jax.random.PRNGKey, but got " + (
         f"{rng.dtype}{list(rng.shape)}" if is_array else type(rng).__name__
     )
+    complaint += "; make one with jax.random.key(seed), or take one of several by its index"
     if not is_array:
         raise TypeError(complaint)
     try:

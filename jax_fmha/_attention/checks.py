@@ -1,4 +1,4 @@
-"""Checks of `attention`'s arguments. Each error names the argument, what came and what is allowed."""
+"""Checks of `attention`'s arguments. Each error names the argument, what came, and the remedy."""
 
 import math
 from typing import Any
@@ -10,13 +10,14 @@ from jax import Array
 
 from jax_fmha._attention.layout import Layout
 from jax_fmha._attention.operands import MAX_OFFSET
-from jax_fmha._core.arguments import array, in_jax
+from jax_fmha._core.arguments import array, in_jax, traced_error
 from jax_fmha._core.dtypes import sum_dtype
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 CACHE_DTYPES = ("float8_e4m3fn", "int8")  # Further ones for keys and values.
 # No key lies further than this from a query's position, and it fits in int32.
 MAX_DISTANCE = 2 * MAX_OFFSET
+_SCALE_REMEDY = "; to scale each head or row differently, multiply the query"
 
 
 def layout(x: Any) -> Layout:
@@ -32,9 +33,15 @@ def _rows(name: str, x: Any, axes: str = "length, heads", is_cache: bool = False
     x = array(name, x)
     if x.dtype.name not in DTYPES + CACHE_DTYPES * is_cache:
         narrow = f", or in 8 bits {' or '.join(CACHE_DTYPES)}" * is_cache
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64{narrow}, but got {x.dtype}")
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64{narrow}, but got {x.dtype}; cast it, as "
+            "with .astype(jnp.bfloat16)"
+        )
     if x.ndim < 3:
-        raise ValueError(f"{name} must have shape [..., {axes}, head_dim], but got {x.shape}")
+        raise ValueError(
+            f"{name} must have shape [..., {axes}, head_dim], but got {x.shape}; split the features into "
+            "heads with reshape, or give a single head its own dim of size 1"
+        )
     return x
 
 
@@ -43,11 +50,13 @@ def operand(name: str, x: Any, heads_first: bool = False, is_cache: bool = False
     fixed = x.shape[-3 if heads_first else -2], x.shape[-1]
     if any(map(jax.export.is_symbolic_dim, fixed)):
         raise ValueError(
-            f"{name} can have symbolic batch dims and length, but not heads or head dim, and got {x.shape}"
+            f"{name} can have symbolic batch dims and length, but not heads or head dim, and got {x.shape}; "
+            "export a program for each"
         )
     if 0 in fixed:
         raise ValueError(
-            f"{name} must have at least one head, and a head dim of 1 or more, but got shape {x.shape}"
+            f"{name} must have at least one head, and a head dim of 1 or more, but got shape {x.shape}; "
+            "check the order of its dims"
         )
     return x
 
@@ -84,7 +93,8 @@ def operands_agree(query: Any, key: Any, value: Any) -> None:
     for name, x in (("key", key), ("value", value)):
         if x.shape[:-3] != query.shape[:-3]:
             raise ValueError(
-                f"{name} must have query's batch dims, {query.shape[:-3]}, but got {x.shape[:-3]}"
+                f"{name} must have query's batch dims, {query.shape[:-3]}, but got {x.shape[:-3]}; to share "
+                "it among examples, use jnp.broadcast_to, or jax.vmap over the query"
             )
 
 
@@ -97,17 +107,25 @@ def heads_agree(query: Array, key: Array, value: Array, key_name: str, value_nam
                     "cast the query"
                 )
         elif x.dtype != query.dtype:
-            raise TypeError(f"{name} must have query's dtype, {query.dtype}, but got {x.dtype}")
+            raise TypeError(
+                f"{name} must have query's dtype, {query.dtype}, but got {x.dtype}; cast them to one dtype, "
+                f"as with {name}.astype(query.dtype). The kernels are fastest in bfloat16 or float16"
+            )
     if key.shape[-1] != query.shape[-1]:
-        raise ValueError(f"{key_name} must have query's head dim, {query.shape[-1]}, but got {key.shape[-1]}")
+        raise ValueError(
+            f"{key_name} must have query's head dim, {query.shape[-1]}, but got {key.shape[-1]}; only the "
+            "values may have a head dim of their own. Check that it is the last dim"
+        )
     if value.shape[-3:-1] != key.shape[-3:-1]:
         raise ValueError(
-            f"{value_name} must have {key_name}'s length and heads, {key.shape[-3:-1]}, "
-            f"but got {value.shape[-3:-1]}"
+            f"{value_name} must have {key_name}'s length and heads, {key.shape[-3:-1]}, but got "
+            f"{value.shape[-3:-1]}; give one value for each key"
         )
     if query.shape[-2] % key.shape[-2]:
         raise ValueError(
-            f"query's heads must be a multiple of {key_name}'s, {key.shape[-2]}, but got {query.shape[-2]}"
+            f"query's heads must be a multiple of {key_name}'s, {key.shape[-2]}, but got {query.shape[-2]}; "
+            'check that the arrays are [..., length, heads, head_dim], or for layout="BNTH", '
+            "[..., heads, length, head_dim]"
         )
 
 
@@ -116,7 +134,8 @@ def parts(outputs: Any, residuals: Any) -> tuple[Any, Any]:
     for name, x in (("outputs", outputs), ("residuals", residuals)):
         if not isinstance(x, tuple | list) and not getattr(x, "ndim", 0):
             raise TypeError(
-                f"{name} must be a sequence of arrays or a stack of them, but got {type(x).__name__}"
+                f"{name} must be a sequence of arrays or a stack of them, but got {type(x).__name__}; put "
+                "the parts in a list"
             )
     return (
         [_rows(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
@@ -129,37 +148,39 @@ def parts(outputs: Any, residuals: Any) -> tuple[Any, Any]:
 def partial_results(outputs: Any, residuals: Any) -> tuple[list[Array], list[Array]]:
     if not 0 < len(outputs) == len(residuals):
         raise ValueError(
-            "outputs and residuals must have equally many parts, 1 or more, "
-            f"but got {len(outputs)} and {len(residuals)}"
+            f"outputs and residuals must have equally many parts, 1 or more, but got {len(outputs)} and "
+            f"{len(residuals)}; call attention with return_residual=True for each part, and give both its "
+            "results"
         )
     outputs = [_rows(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
     first = outputs[0]
     for i, (output, residual) in enumerate(zip(outputs, residuals, strict=True)):
         if (output.shape, output.dtype) != (first.shape, first.dtype):
             raise ValueError(
-                f"outputs[{i}] must be like outputs[0], {first.dtype}{list(first.shape)}, "
-                f"but got {output.dtype}{list(output.shape)}"
+                f"outputs[{i}] must be like outputs[0], {first.dtype}{list(first.shape)}, but got "
+                f"{output.dtype}{list(output.shape)}; compute every part with the same query"
             )
         if np.shape(residual) != first.shape[:-1]:
             raise ValueError(
-                f"residuals[{i}] must have shape {first.shape[:-1]}, but got {np.shape(residual)}"
+                f"residuals[{i}] must have shape {first.shape[:-1]}, but got {np.shape(residual)}; give the "
+                "residual as attention returns it with return_residual=True"
             )
     return outputs, [x.astype(sum_dtype(first.dtype)) for x in residuals]
 
 
 def traced_scale(x: Array, dtype: np.dtype) -> Array:
     if x.ndim or not jnp.isdtype(x.dtype, ("real floating", "integral")):
-        raise TypeError(f"scale must be a number, but got {x.dtype}{list(x.shape)}")
+        raise TypeError(f"scale must be a number, but got {x.dtype}{list(x.shape)}{_SCALE_REMEDY}")
     return x.astype(dtype)
 
 
 def _concrete_scalar(name: str, x: Any, kinds: str, allowed: str) -> Any:
     if isinstance(x, jax.core.Tracer):
-        raise TypeError(f"{name} must be {allowed} that is known when tracing, but got a traced value")
+        raise traced_error(name, allowed)
     array = np.asarray(x)
     kind = "f" if array.dtype == jnp.bfloat16 else array.dtype.kind
     if array.ndim or kind not in kinds:
-        raise TypeError(f"{name} must be {allowed}, but got {x!r}")
+        raise TypeError(f"{name} must be {allowed}, but got {x!r}{_SCALE_REMEDY * (name == 'scale')}")
     return array.item()
 
 
@@ -178,6 +199,12 @@ def finite_number(name: str, x: Any) -> float:
     return number
 
 
+def _how_to_open(sides: tuple[Any, ...]) -> str:
+    """Other libraries mark an open side with None, -1 or infinity."""
+    example = (str(x) if isinstance(x, int | np.integer) and x >= 0 else "2**30" for x in sides)
+    return f"a large number leaves a side open, as in ({', '.join(example)})"
+
+
 def window_sides(x: Any) -> tuple[int | Array, ...]:
     """None, or two: each an int, or a traced scalar."""
     if x is None:
@@ -185,20 +212,21 @@ def window_sides(x: Any) -> tuple[int | Array, ...]:
     allowed = "an int or a pair of ints"
     sides = tuple(x) if isinstance(x, tuple | list) or getattr(x, "shape", None) == (2,) else (x, x)
     if len(sides) != 2:
-        raise TypeError(f"local_window_size must be {allowed}, but got {x!r}")
+        raise TypeError(f"local_window_size must be {allowed}, but got {x!r}; give (left, right)")
 
     def checked(side: Any) -> int | Array:
+        if side is None or (isinstance(side, float) and side == math.inf):
+            raise TypeError(f"local_window_size must be {allowed}, but got {x!r}; {_how_to_open(sides)}")
         if isinstance(side, jax.core.Tracer):
             if side.ndim or not jnp.issubdtype(side.dtype, jnp.integer):
                 raise TypeError(
-                    f"local_window_size must be {allowed}, but got a side of {side.dtype}{list(side.shape)}"
+                    f"local_window_size must be {allowed}, but got a side of {side.dtype}{list(side.shape)}; "
+                    "cast it to an int, and for a window in each example, use jax.vmap"
                 )
             return side
         size = _concrete_scalar("local_window_size", side, "iu", allowed)
         if size < 0:
-            raise ValueError(
-                f"local_window_size must be 0 or more (a large number leaves a side open), but got {x!r}"
-            )
+            raise ValueError(f"local_window_size must be 0 or more, but got {x!r}; {_how_to_open(sides)}")
         return min(size, MAX_DISTANCE)
 
     return tuple(map(checked, sides))
@@ -225,7 +253,10 @@ def cap(name: str, x: Any) -> float:
 def dropout_rate(x: Any) -> float:
     rate = finite_number("dropout_rate", x)
     if not 0 <= rate <= 1:
-        raise ValueError(f"dropout_rate must be from 0 to 1, but got {rate}")
+        raise ValueError(
+            f"dropout_rate must be from 0 to 1, but got {rate}; give the share of weights to drop, such as "
+            "0.1"
+        )
     return rate
 
 
@@ -253,6 +284,7 @@ def ring(axis_name: Any, **given: bool) -> None:
         name for name in mesh.axis_names if name in axes and name in mesh.manual_axes
     ):
         raise ValueError(
-            f"axis_name must be among the axes of an enclosing jax.shard_map, {mesh.manual_axes}, "
-            f"in the mesh's order, but got {axis_name!r}"
+            f"axis_name must be among the axes of an enclosing jax.shard_map, {mesh.manual_axes}, in the "
+            f"mesh's order, but got {axis_name!r}; call ring_attention inside a jax.shard_map that shards "
+            "the length over that axis"
         )

@@ -19,7 +19,8 @@ def in_jax(x: Any) -> Array:
 
 def array(name: str, x: Any) -> Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic) and not hasattr(x, "__jax_array__"):
-        raise TypeError(f"{name} must be an array, but got {type(x).__name__}")
+        remedy = "give a JAX or NumPy one" if x is None else "convert it with jnp.asarray"
+        raise TypeError(f"{name} must be an array, but got {type(x).__name__}; {remedy}")
     return in_jax(x)
 
 
@@ -27,7 +28,14 @@ def broadcasts_to(own: Shape, shape: Shape) -> bool:
     return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False))
 
 
-def unknown_option(function: str, name: str, allowed: Collection[str]) -> TypeError:
+def suggestion(name: str, allowed: Collection[str]) -> str:
+    """The remedy for an unknown option."""
     nearest = difflib.get_close_matches(name, allowed, 1)
-    remedy = f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(allowed))}"
-    return TypeError(f"{function} got the unknown option {name!r}; {remedy}")
+    return f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(allowed))}"
+
+
+def traced_error(name: str, allowed: str) -> TypeError:
+    return TypeError(
+        f"{name} must be {allowed} that is known when tracing, but got a traced value; give a Python value, "
+        "and if it is an argument of jax.jit, list it in static_argnames"
+    )

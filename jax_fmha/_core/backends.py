@@ -72,7 +72,9 @@ class BackendOptions:
     def uses_kernels(self, on_cuda: bool) -> bool:
         if self.needs_cuda and not on_cuda:
             raise ValueError(
-                f'implementation="{self.implementation}" needs a CUDA device, but got another platform'
+                f'implementation="{self.implementation}" needs a CUDA device, but got another platform; '
+                "leave implementation out to run on any platform. If you expected a GPU, run `python -m "
+                "jax_fmha doctor`"
             )
         return on_cuda and self.implementation != "xla"
 
@@ -84,8 +86,12 @@ def is_concrete(*arrays: Any) -> bool:
 
 def check_implementation(x: Any) -> None:
     if x is not None and x not in typing.get_args(Implementation):
+        remedy = "leave it out, and jax_fmha's own kernels run on an NVIDIA GPU"
+        if x == "cudnn":
+            remedy += ". For cuDNN itself, call jax.nn.dot_product_attention"
         raise ValueError(
-            f"implementation must be None or one of {typing.get_args(Implementation)}, but got {x!r}"
+            f"implementation must be None or one of {typing.get_args(Implementation)}, but got {x!r}; "
+            + remedy
         )
 
 
@@ -107,7 +113,10 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
     try:
         (dot,) = jax.make_jaxpr(lambda a: jax.lax.dot(a, a, precision=x))(operand).eqns
     except ValueError as error:
-        raise ValueError(f"precision must be one that jnp.dot takes, but got {x!r}") from error
+        raise ValueError(
+            f'precision must be one that jnp.dot takes, but got {x!r}; leave it out, or give "highest" for '
+            "float32 products without TF32"
+        ) from error
     return dot.params["precision"] or jax.lax.Precision.DEFAULT
 
 

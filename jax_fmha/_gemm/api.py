@@ -60,7 +60,9 @@ def gemm(
     a, b = _matrix("a", a), _matrix("b", b)
     if b.dtype != a.dtype and not {a.dtype.name, b.dtype.name}.issubset(FLOAT8):
         wanted = "an FP8 dtype, as a has" if a.dtype.name in FLOAT8 else f"a's dtype, {a.dtype}"
-        raise TypeError(f"b must have {wanted}, but got {b.dtype}")
+        raise TypeError(
+            f"b must have {wanted}, but got {b.dtype}; cast one of them, as with b.astype(a.dtype)"
+        )
     has_scales = isinstance(alpha, tuple | list)
     options = Options(
         precision=current_precision(precision),
@@ -95,9 +97,14 @@ def _array(name: str, x: Any) -> Array:
 def _matrix(name: str, x: Any) -> Array:
     array = _array(name, x)
     if array.dtype.name not in _RESULTS:
-        raise TypeError(f"{name} must be one of {', '.join(_RESULTS)}, but got {array.dtype}")
+        raise TypeError(
+            f"{name} must be one of {', '.join(_RESULTS)}, but got {array.dtype}; cast it with .astype"
+        )
     if array.ndim < 2:
-        raise ValueError(f"{name} must have two dims or more, but got shape {array.shape}")
+        raise ValueError(
+            f"{name} must have two dims or more, but got shape {array.shape}; make a vector a row with "
+            "x[None], or a column with x[:, None]"
+        )
     return array
 
 
@@ -106,7 +113,10 @@ def _result_dtype(dtype: np.dtype, given: DTypeLike | None, has_scales: bool) ->
     allowed = _FLOATS if is_int8 and has_scales else _RESULTS[dtype.name]
     default = "int32" if is_int8 and not has_scales else "bfloat16" if dtype.itemsize == 1 else dtype
     if (found := jnp.dtype(default if given is None else given)).name not in allowed:
-        raise TypeError(f"out_dtype must be one of {', '.join(allowed)} for these operands, but got {found}")
+        raise TypeError(
+            f"out_dtype must be one of {', '.join(allowed)} for these operands, but got {found}; cast the "
+            "result instead"
+        )
     return found
 
 
@@ -114,12 +124,16 @@ def _result_shape(a: Array, b: Array, options: Options) -> Shape:
     m, n, k = options.sizes({"a": a, "b": b})
     if b.shape[-2 + options.transpose_b] != k:
         wanted = f"[..., N, {k}]" if options.transpose_b else f"[..., {k}, N]"
-        raise ValueError(f"b must have shape {wanted} to go with a, {a.shape}, but got {b.shape}")
+        raise ValueError(
+            f"b must have shape {wanted} to go with a, {a.shape}, but got {b.shape}; if an operand is stored "
+            "transposed, set transpose_a or transpose_b"
+        )
     try:
         return *jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, n
     except ValueError:
         raise ValueError(
-            f"the batch dims of a and b must broadcast, but got shapes {a.shape} and {b.shape}"
+            f"the batch dims of a and b must broadcast, but got shapes {a.shape} and {b.shape}; give a size "
+            "of 1 to each dim that only the other operand has"
         ) from None
 
 
@@ -132,7 +146,10 @@ def _number(name: str, x: Any, dtype: np.dtype) -> Array:
         return jnp.asarray(x, dtype)
     array = _array(name, float(x) if isinstance(x, int) else x)
     if array.ndim or not jnp.isdtype(array.dtype, ("integral", "real floating")):
-        raise TypeError(f"{name} must be a number, but got {array.dtype}{list(array.shape)}")
+        raise TypeError(
+            f"{name} must be a number, but got {array.dtype}{list(array.shape)}; multiply by an array "
+            "outside gemm, or for int8 and FP8 give alpha as a pair of scales"
+        )
     if dtype == jnp.int32 and not jnp.isdtype(array.dtype, "integral"):
         raise TypeError(f"{name} must be an int32 for an int32 result, but got {x}; give a float out_dtype")
     return array.astype(dtype)
@@ -140,13 +157,19 @@ def _number(name: str, x: Any, dtype: np.dtype) -> Array:
 
 def _addend(c: Any, shape: Shape, epilogue_dtype: np.dtype) -> Array:
     if c is None:
-        raise ValueError("beta must be 0 when there is no c")
+        raise ValueError("beta must be 0 when there is no c; give c, or leave beta out")
     array = _number("c", c, epilogue_dtype) if isinstance(c, int | float) else _array("c", c)
     allowed = ("int32",) if epilogue_dtype == jnp.int32 else (*_FLOATS, "float64", "int32")
     if array.dtype.name not in allowed:
-        raise TypeError(f"c must be one of {', '.join(allowed)} for this result, but got {array.dtype}")
+        raise TypeError(
+            f"c must be one of {', '.join(allowed)} for this result, but got {array.dtype}; cast it with "
+            ".astype"
+        )
     if not arguments.broadcasts_to(array.shape, shape):
-        raise ValueError(f"c must broadcast to {shape}, but got shape {array.shape}")
+        raise ValueError(
+            f"c must broadcast to {shape}, but got shape {array.shape}; a vector is added to each row, and "
+            "c[:, None] to each column"
+        )
     return array
 
 
@@ -154,19 +177,23 @@ def _scale(name: str, given: Any, shape: Shape, kept: Sequence[tuple[int, int]])
     """As a vector that broadcasts to `shape`. `kept` lists the (rank, axis) where `keepdims` leaves a 1."""
     x = _array(name, given)
     if not jnp.isdtype(x.dtype, ("integral", "real floating")):
-        raise TypeError(f"{name} must be real, but got {x.dtype}")
+        raise TypeError(f"{name} must be real, but got {x.dtype}; cast it to float32")
     axis = next((axis for rank, axis in kept if x.ndim == rank and x.shape[axis] == 1), None)
     vector = jnp.atleast_1d(x if axis is None else x.squeeze(axis))
     fits = arguments.broadcasts_to(vector.shape, shape)
     if not fits or (axis is None and x.size != 1 and vector.shape[-1] != shape[-1]):
-        raise ValueError(f"{name} must be a number or have shape [..., {shape[-1]}], but got {x.shape}")
+        raise ValueError(
+            f"{name} must be a number or have shape [..., {shape[-1]}], but got {x.shape}; give alpha as "
+            "(the rows' scales, the columns' scales)"
+        )
     return vector.astype(jnp.float32)
 
 
 def _scales(alpha: Any, a: Array, b: Array, shape: Shape, options: Options) -> Named:
     if a.dtype.itemsize != 1 or len(alpha) != 2:
         raise TypeError(
-            f"alpha must be a number or, for int8 and FP8, a pair, but got {len(alpha)} items for {a.dtype}"
+            f"alpha must be a number or, for int8 and FP8, a pair, but got {len(alpha)} items for {a.dtype}; "
+            "for other dtypes, scale the operands or the result"
         )
     (*batch, m, n), rank = shape, len(shape)
     of_rows = _scale("alpha[0]", alpha[0], (*batch, m), [(a.ndim, -1 - options.transpose_a), (rank, -1)])

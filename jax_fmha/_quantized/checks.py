@@ -1,4 +1,4 @@
-"""Checks of quantization's arguments. Each error names the argument, what came and what is allowed."""
+"""Checks of quantization's arguments. Each error names the argument, what came, and the remedy."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_fmha._core.arguments import array as array
+from jax_fmha._core.arguments import traced_error
 from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
@@ -16,7 +17,10 @@ FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 def float_array(name: str, x: Any) -> Array:
     x = array(name, x)
     if x.dtype.name not in (*FLOAT_DTYPES, "float64"):
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}")
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64, but got {x.dtype}; cast it, as with "
+            ".astype(jnp.bfloat16)"
+        )
     return x
 
 
@@ -24,15 +28,17 @@ def float_dtype(name: str, x: Any) -> np.dtype:
     try:
         dtype = jnp.dtype(x)
     except TypeError as error:
-        raise TypeError(f"{name} must be a float dtype, but got {x!r}") from error
+        raise TypeError(
+            f"{name} must be a float dtype, but got {x!r}; give one such as jnp.bfloat16"
+        ) from error
     if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"{name} must be a float dtype, but got {dtype}")
+        raise TypeError(f"{name} must be a float dtype, but got {dtype}; give one such as jnp.bfloat16")
     return dtype
 
 
 def integer(name: str, x: Any, least: int) -> int:
     if isinstance(x, jax.core.Tracer):
-        raise TypeError(f"{name} must be an int that is known when tracing, but got a traced value")
+        raise traced_error(name, "an int")
     if np.ndim(x) or np.asarray(x).dtype.kind not in "iu":
         raise TypeError(f"{name} must be an int, but got {x!r}")
     if x < least:
@@ -75,7 +81,10 @@ def table(name: str, x: Any) -> Array:
     if not (jnp.issubdtype(values.dtype, jnp.floating) or jnp.issubdtype(values.dtype, jnp.integer)):
         raise TypeError(f"{name} must be a table of 256 or 16 real numbers, but got {x!r}")
     if values.ndim != 1 or values.size not in BITS_OF_TABLE_SIZE:
-        raise ValueError(f"{name} must be a table of 256 or 16 values, but got shape {values.shape}")
+        raise ValueError(
+            f"{name} must be a table of 256 or 16 values, but got shape {values.shape}; for fewer values, "
+            "repeat one to fill the table"
+        )
     values = values.astype(np.float32)
     if not traced and not (np.isfinite(values).all() and values.any()):
         raise ValueError(f"{name} must hold finite values that are not all zero, but got {values}")

@@ -41,7 +41,9 @@ class Part(NamedTuple):
 
 def _check_alike(parts: list[Part]) -> None:
     if not parts:
-        raise ValueError("weights must have at least one weight, but is empty")
+        raise ValueError(
+            "weights must have at least one weight, but is empty; give a list of the weights to join"
+        )
     first = parts[0]
     for i, part in enumerate(parts):
         for (trait, own), expected in zip(part.traits().items(), first.traits().values(), strict=True):

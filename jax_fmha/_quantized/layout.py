@@ -39,8 +39,8 @@ class Layout:
             raise ValueError(f"skew must be 0 or {self.inputs % self.block_size}, but got {self.skew}")
         if self.block_size * self.skew >= 2**31:
             raise ValueError(
-                f"block_size * (inputs % block_size) must be under 2**31 where blocks straddle outputs, "
-                f"but got block_size {self.block_size} with {self.inputs} inputs"
+                "block_size * (inputs % block_size) must be under 2**31 where blocks straddle outputs, but "
+                f"got block_size {self.block_size} with {self.inputs} inputs; use smaller blocks"
             )
 
     @classmethod
@@ -82,8 +82,9 @@ class Layout:
     def checked_shard(self, name: str, input_shards: int, output_shards: int) -> "Layout":
         if (layout := self.shard(input_shards, output_shards)) is None:
             raise ValueError(
-                f"{name} must be sharded into equal pieces of whole blocks, "
-                f"but got {input_shards} x {output_shards} pieces of {self}"
+                f"{name} must be sharded into equal pieces of whole blocks, but got {input_shards} x "
+                f"{output_shards} pieces of {self}; use fewer shards or a smaller block_size, or shard its "
+                "other dim"
             )
         return layout
 

@@ -32,6 +32,9 @@ class Stored(NamedTuple):
 ARRAY_FIELDS = (*Stored._fields, "input_order")
 # These have a column for each output.
 MATRIX_FIELDS = ("codes", "scales", "offsets", "zero_points", "output_scales")
+_LEAVE_ARRAYS = (
+    "leave a weight's arrays as they are; in jax.tree.map, use an is_leaf that stops at a QuantizedWeight"
+)
 
 
 @jax.tree_util.register_dataclass
@@ -97,7 +100,10 @@ class QuantizedWeight:
             weights: with the same format, dtype, block size, inputs, stack dims, table and input order.
         """
         if isinstance(weights, QuantizedWeight) or not isinstance(weights, Iterable):
-            raise TypeError(f"weights must be a list of QuantizedWeights, but got {type(weights).__name__}")
+            raise TypeError(
+                f"weights must be a list of QuantizedWeights, but got {type(weights).__name__}; call "
+                "QuantizedWeight.concatenate([a, b])"
+            )
         weights = [checked_weight(f"weights[{i}]", x) for i, x in enumerate(weights)]
         parts = [concatenation.Part(arrays_of(x), x.layout, x.format, x.dtype) for x in weights]
         arrays, layout, format, dtype = concatenation.concatenate(parts)
@@ -147,15 +153,22 @@ class QuantizedWeight:
             if field in format.arrays or (field in optional and x is not None):
                 self._check_array(f"{name}.{field}", x, shape, (dtype,))
             elif x is not None:
-                raise ValueError(f"{name}.{field} must be None for {self.format}, but got {type(x).__name__}")
+                raise ValueError(
+                    f"{name}.{field} must be None for {self.format}, but got {type(x).__name__}; "
+                    f"{_LEAVE_ARRAYS}"
+                )
 
     def _check_array(self, name: str, x: Any, own_shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         if not hasattr(x, "shape") or not hasattr(x, "dtype"):
-            raise TypeError(f"{name} must be an array for {self.format}, but got {type(x).__name__}")
+            raise TypeError(
+                f"{name} must be an array for {self.format}, but got {type(x).__name__}; {_LEAVE_ARRAYS}"
+            )
         if x.dtype.name not in dtypes:
-            raise TypeError(f"{name} must be {' or '.join(dtypes)}, but got {x.dtype}")
+            raise TypeError(f"{name} must be {' or '.join(dtypes)}, but got {x.dtype}; {_LEAVE_ARRAYS}")
         if x.shape != (shape := (*self.shape[:-2], *own_shape)):
-            raise ValueError(f"{name} must have shape {shape} for {self.layout}, but got {x.shape}")
+            raise ValueError(
+                f"{name} must have shape {shape} for {self.layout}, but got {x.shape}; {_LEAVE_ARRAYS}"
+            )
 
 
 @jax.tree_util.register_dataclass
@@ -230,7 +243,8 @@ def _as_shard(name: str, x: QuantizedWeight) -> QuantizedWeight:
 def checked_weight(name: str, x: Any) -> QuantizedWeight:
     if not isinstance(x, QuantizedWeight):
         raise TypeError(
-            f"{name} must be a QuantizedWeight, such as jax_fmha.quantize gives, but got {type(x).__name__}"
+            f"{name} must be a QuantizedWeight, such as jax_fmha.quantize gives, but got {type(x).__name__}; "
+            "quantize an array first, or multiply by it with @"
         )
     if jax.sharding.get_abstract_mesh().manual_axes:
         x = _as_shard(name, x)

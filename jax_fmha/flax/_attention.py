@@ -14,15 +14,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha._attention import array_options, checks
 from jax_fmha._attention.api import attention
-from jax_fmha._core.arguments import unknown_option
+from jax_fmha._core.arguments import suggestion
 from jax_fmha._core.backends import check_implementation
 from jax_fmha.flax._caller import calling_layer
 
 _LAYER_OWNS_DROPOUT = "set dropout on the layer, which knows when it is training"
+_LAYER_TAKES_OUTPUT = "Flax's layers take only the output; give it to a call of one of jax_fmha.flax's"
 _UNUSABLE_OPTIONS = {
-    "return_residual": "a Flax layer takes only the output",
-    "return_max_score": "a Flax layer takes only the output",
-    "layout": "a Flax layer gives [..., length, heads, head_dim]",
+    "return_residual": _LAYER_TAKES_OUTPUT,
+    "return_max_score": _LAYER_TAKES_OUTPUT,
+    "layout": "a Flax layer gives [..., length, heads, head_dim], so leave it out",
     "mask": "pass it when you call the layer",
     "precision": "set it on the layer",
     "dropout_rate": _LAYER_OWNS_DROPOUT,
@@ -40,12 +41,16 @@ _USABLE_OPTIONS = inspect.signature(attention).parameters.keys() - {
 required_keywords = contextvars.ContextVar[tuple[str, ...]]("required_keywords", default=())
 
 
+def _unknown_option(function: str, name: str) -> TypeError:
+    return TypeError(f"{function} got the unknown option {name!r}; {suggestion(name, _USABLE_OPTIONS)}")
+
+
 def _check_names(options: dict[str, Any]) -> None:
     for name in options:
         if name in _UNUSABLE_OPTIONS:
             raise TypeError(f"make_attention_fn cannot fix {name}: {_UNUSABLE_OPTIONS[name]}")
         if name not in _USABLE_OPTIONS:
-            raise unknown_option("make_attention_fn", name, _USABLE_OPTIONS)
+            raise _unknown_option("make_attention_fn", name)
 
 
 def _refuse_unfusable(module: object, **einsums: object) -> None:
@@ -56,7 +61,10 @@ def _refuse_unfusable(module: object, **einsums: object) -> None:
         )
     for name, einsum in einsums.items():
         if einsum is not None:
-            raise ValueError(f"{name} must be None: fused attention computes its own products")
+            raise ValueError(
+                f"{name} must be None: fused attention computes its own products; leave {name}_cls out, or "
+                "use Flax's own attention_fn"
+            )
 
 
 def _position(mask: Array | None, query: Array, key: Array) -> Array | int:
@@ -121,7 +129,7 @@ def _set_up_linen_mods(options: dict[str, Any]) -> None:
 def _merged(fixed: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The options of `make_attention_fn` and those of a call, in which None is as good as absent."""
     if unknown := sorted(given.keys() - _USABLE_OPTIONS - {"return_residual", "return_max_score"}):
-        raise unknown_option("attention_fn", unknown[0], _USABLE_OPTIONS)
+        raise _unknown_option("attention_fn", unknown[0])
     given = {name: x for name, x in given.items() if x is not None}
     if missing := [name for name in required_keywords.get() if name not in given]:
         raise TypeError(

@@ -43,7 +43,10 @@ class Subscripts(NamedTuple):
     def of_einsum(cls, einsum_str: str, x_rank: int | None, kernel_rank: int) -> Self:
         """Without `x_rank`, an ellipsis in x stands for as many dims as the kernel's."""
         if not (match := re.fullmatch("([^,]*),([^,]*)->([^,]*)", einsum_str.replace(" ", ""))):
-            raise ValueError(f"einsum_str must have two operands and a '->', but got {einsum_str!r}")
+            raise ValueError(
+                f"einsum_str must have two operands and a '->', but got {einsum_str!r}; write the result "
+                'out, as in "ab,bc->ac"'
+            )
         x, kernel, y = match.groups()
         in_kernel = max(kernel_rank - len(kernel) + 3, 0) * ("..." in kernel)
         in_x = (in_kernel if x_rank is None else max(x_rank - len(x) + 3, 0)) * ("..." in x)
@@ -55,7 +58,10 @@ class Subscripts(NamedTuple):
     def of_dot(cls, x_rank: int, batch: int, contracted: Sequence[int], outputs: int) -> Self:
         """Of `nnx.LinearGeneral`, which pairs x's contracted axes with the kernel's in ascending order."""
         if not all(-x_rank <= axis < x_rank for axis in contracted):
-            raise ValueError(f"inputs must have the axes {tuple(contracted)}, but has {x_rank} dims")
+            raise ValueError(
+                f"inputs must have the axes {tuple(contracted)}, but has {x_rank} dims; give inputs with the "
+                "dims that the float layer takes"
+            )
         x, features = string.ascii_lowercase[:x_rank], string.ascii_uppercase[:outputs]
         summed = "".join(sorted(x[axis] for axis in contracted))
         return cls(x, x[:batch] + summed + features, "".join(c for c in x if c not in summed) + features)

@@ -92,7 +92,10 @@ def quantize_model(
         ValueError: if there is no layer to replace.
     """
     if not isinstance(model, nnx.Module):
-        raise TypeError(f"model must be an nnx.Module, but got {type(model).__name__}")
+        raise TypeError(
+            f"model must be an nnx.Module, but got {type(model).__name__}; in linen, use QuantizedDense, and "
+            "for plain arrays, jax_fmha.quantize"
+        )
     if type(model) is nnx.Linear or type(model) in _GENERAL:
         remedy = _GENERAL[type(model)].__name__ if type(model) in _GENERAL else "QuantizedLinear.from_linear"
         raise TypeError(f"model must contain its layers, but is one nnx.{type(model).__name__}; use {remedy}")
@@ -102,7 +105,8 @@ def quantize_model(
         raise ValueError(
             f"model must contain an nnx.Linear, nnx.LinearGeneral or nnx.Einsum, but this "
             f"{type(model).__name__} has none to replace; subclasses, layers that are already quantized, and "
-            "a LinearGeneral or Einsum that is no matmul or has a tied kernel are left alone"
+            "a LinearGeneral or Einsum that is no matmul or has a tied kernel are left alone. For those, "
+            "call jax_fmha.quantize on the kernel yourself"
         )
     replacements: dict[int, nnx.Module] = {}
     for path, node in layers:
@@ -125,7 +129,7 @@ def quantize_model(
     if not replacements:
         raise ValueError(
             f"filter must choose a layer, but {filter!r} chooses none of the model's {len(layers)}, whose "
-            f"paths are such as {layers[0][0]}"
+            f"paths are such as {layers[0][0]}; use a part of one, as in nnx.PathContains(name)"
         )
     for holder in (replacements.get(id(x), x) for _, x in nodes):
         for name, value in list(vars(holder).items()):

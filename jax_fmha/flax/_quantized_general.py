@@ -69,12 +69,13 @@ class QuantizedGeneral(nnx.Module):
     ) -> None:
         if not isinstance(layer, self.FLOAT_TYPE):
             raise TypeError(
-                f"layer must be an nnx.{self.FLOAT_TYPE.__name__}, but got {type(layer).__name__}"
+                f"layer must be an nnx.{self.FLOAT_TYPE.__name__}, but got {type(layer).__name__}; "
+                "quantize_model picks the right class for each layer of a model"
             )
         if (folding := self.folding_of(layer)) is None:
             raise ValueError(
-                f"layer must multiply by a matrix of real floats, or by a batch of them, but its kernel is "
-                f"{layer.kernel.dtype} in {self._subscripts(layer)}"
+                "layer must multiply by a matrix of real floats, or by a batch of them, but its kernel is "
+                f"{layer.kernel.dtype} in {self._subscripts(layer)}; leave this layer in floats"
             )
         check_rngs(rngs, lora_rank)
         self.folding = folding

@@ -32,7 +32,9 @@ def bias_shape(weight: QuantizedWeight) -> tuple[int, ...]:
 def checked_bias(bias: Any, weight: QuantizedWeight) -> Array:
     bias = checks.float_array("bias", bias)
     if bias.shape != bias_shape(weight):
-        raise ValueError(f"bias must have shape {bias_shape(weight)}, but got {bias.shape}")
+        raise ValueError(
+            f"bias must have shape {bias_shape(weight)}, but got {bias.shape}; give one value for each output"
+        )
     return bias
 
 
@@ -132,7 +134,7 @@ class Matmul:
         if self.implementation not in (None, "xla"):
             raise ValueError(
                 f"implementation must be None or 'xla' for a layer whose {reason} needs the decoded weight, "
-                f"but got {self.implementation!r}"
+                f"but got {self.implementation!r}; leave implementation out"
             )
         return x, self._plain(x, kernel, bias)
 

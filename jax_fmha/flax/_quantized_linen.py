@@ -94,7 +94,8 @@ class QuantizedDense(linen.Module):
         self._check_outputs(weight)
         if self.use_bias != (bias is not None):
             raise ValueError(
-                f"bias must be {'an array' if self.use_bias else 'None'} with use_bias={self.use_bias}"
+                f"bias must be {'an array' if self.use_bias else 'None'} with use_bias={self.use_bias}; or "
+                f"make the layer with use_bias={not self.use_bias}"
             )
         params = {}
         if bias is not None:
@@ -102,7 +103,9 @@ class QuantizedDense(linen.Module):
             params["bias"] = bias.replace_boxed(value) if isinstance(bias, linen.Partitioned) else value
         if layer.has_lora(self.lora_rank):
             if rng is None:
-                raise ValueError("rng must be a key when lora_rank is given, but got None")
+                raise ValueError(
+                    "rng must be a key when lora_rank is given, but got None; give rng=jax.random.key(seed)"
+                )
             params["lora_a"] = layer.initial_lora_a(rng, weight.shape, self.lora_rank, self.param_dtype)
             params["lora_b"] = layer.initial_lora_b(weight.shape, self.lora_rank, self.param_dtype)
         return {"params": params, COLLECTION: {"kernel": stored}}
@@ -119,4 +122,7 @@ class QuantizedDense(linen.Module):
     @linen.nowrap
     def _check_outputs(self, weight: QuantizedWeight) -> None:
         if weight.shape[-1] != self.features:
-            raise ValueError(f"kernel must have shape [..., in, {self.features}], but got {weight.shape}")
+            raise ValueError(
+                f"kernel must have shape [..., in, {self.features}], but got {weight.shape}; transpose one "
+                "of PyTorch's, or correct the layer's features"
+            )

@@ -100,7 +100,9 @@ def quantized_kernel(
 def check_rngs(rngs: Any, lora_rank: Any) -> None:
     if layer.has_lora(lora_rank) and not isinstance(rngs, nnx.Rngs):
         got = None if rngs is None else type(rngs).__name__
-        raise ValueError(f"rngs must be an nnx.Rngs when lora_rank is given, but got {got}")
+        raise ValueError(
+            f"rngs must be an nnx.Rngs when lora_rank is given, but got {got}; give rngs=nnx.Rngs(seed)"
+        )
 
 
 def copy_attributes(old: nnx.Module, new: nnx.Module) -> None:
@@ -182,7 +184,10 @@ class QuantizedLinear(nnx.Module):
         )
         weight = self.kernel.get_value()
         if weight.shape[-2:] != shape:
-            raise ValueError(f"kernel_init must give shape {shape}, but gave {weight.shape}")
+            raise ValueError(
+                f"kernel_init must give shape {shape}, but gave {weight.shape}; a kernel is [in_features, "
+                "out_features]"
+            )
         bias = lora_a = lora_b = None
         if use_bias:
             bias = nnx.Param(bias_init(rngs.params(), layer.bias_shape(weight), param_dtype), **bias_metadata)
@@ -246,7 +251,10 @@ class QuantizedLinear(nnx.Module):
     ) -> Self:
         """A copy of `linear` with its kernel quantized. `options` are as in `from_weight`."""
         if not isinstance(linear, nnx.Linear):
-            raise TypeError(f"linear must be an nnx.Linear, but got {type(linear).__name__}")
+            raise TypeError(
+                f"linear must be an nnx.Linear, but got {type(linear).__name__}; quantize_model picks the "
+                "right class for each layer of a model"
+            )
         old = linear.kernel
         kernel = quantized_kernel(old.get_value(), metadata_of(old), format, block_size, old.eager_sharding)
         bias = None if linear.bias is None else linear.bias[...]

@@ -1,5 +1,7 @@
 """Bad arguments get an error that names the cause, and no option is ignored."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,10 +87,45 @@ def test_bad_argument(arguments, error, message):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ({"implementation": "cudnn"}, "leave it out, .* call jax.nn.dot_product_attention"),
+        ({"implementation": "cuda:volta"}, "leave implementation out"),
+        ({"value": np.ones((2, 9, 2, 64), np.float32)}, r"value\.astype\(query\.dtype\)"),
+        ({"query": (8, 64)}, "split the features into heads"),
+        ({"query": (2, 4, 8, 64), "key": (2, 2, 9, 64), "value": (2, 2, 9, 64)}, 'layout="BNTH"'),
+        ({"mask": np.ones((2, 9), np.int32)}, r"mask != 0 .* also needs mask\[:, None, None, :\]$"),
+        ({"mask": np.zeros((2, 1, 1, 9))}, "to be added to the scores, goes in bias"),
+        ({"bias": np.ones((8, 9), bool)}, "give bools as mask"),
+        ({"segment_ids": (np.ones(8, bool), np.ones(9, bool))}, r"jnp\.where\(kept, 0, -1\)"),
+        *(({"local_window_size": (4, x)}, r"as in \(4, 2\*\*30\)") for x in (None, -1, np.inf)),
+        ({"local_window_size": (None, 0)}, r"as in \(2\*\*30, 0\)"),
+        ({"scale": np.ones(4)}, "multiply the query"),
+        ({"dropout_rate": 0.5, "dropout_rng": 7}, r"jax\.random\.key\(seed\)"),
+    ],
+)
+def test_error_gives_the_remedy(arguments, remedy):
+    with pytest.raises((TypeError, ValueError), match=f"; .*{remedy}"):
+        call(**arguments)
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.parametrize(
+    ("shape", "remedy", "mended"),
+    [((2, 9), "[..., None, None, :]", (2, 1, 1, 9)), ((2, 8, 9), "[..., None, :, :]", (2, 1, 8, 9))],
+)
+def test_remedy_for_a_missing_dim_works(name, shape, remedy, mended):
+    dtype = bool if name == "mask" else np.float32
+    with pytest.raises(ValueError, match=re.escape(name + remedy)):
+        jax.eval_shape(lambda: call(**{name: np.ones(shape, dtype)}))
+    assert jax.eval_shape(lambda: call(**{name: np.ones(mended, dtype)})).shape == (2, 8, 4, 64)
+
+
+@pytest.mark.parametrize(
     "name", ["reproducible", "is_causal", "softcap", "dropout_rate", "broadcast_dropout"]
 )
 def test_static_option_cannot_be_traced(name):
-    with pytest.raises(TypeError, match=f"{name} must be .* known when tracing"):
+    with pytest.raises(TypeError, match=f"{name} must be .* known when tracing.* static_argnames"):
         jax.jit(lambda x: call(**{name: x}))(1)
 
 
@@ -103,6 +140,7 @@ def test_static_option_cannot_be_traced(name):
         (6, {"layout": "BNTH"}, ValueError, "5 heads do not split"),
         (6, {"key_heads": 2.0}, TypeError, "key_heads must be an int"),
         (6, {"key": 0}, TypeError, "takes key from qkv"),
+        (6, {"causal": True}, TypeError, "'causal'; did you mean is_causal"),
     ],
 )
 def test_bad_qkv(heads, options, error, message):

@@ -30,7 +30,10 @@ def is_float(dtype: Any) -> bool:
 
 
 def too_long(role: str) -> ValueError:
-    return ValueError(f"{role} can take {MAX_LINES} scalar operations for each score, but takes more")
+    return ValueError(
+        f"{role} can take {MAX_LINES} scalar operations for each score, but takes more; compute the rest "
+        "beforehand, as an array that it indexes"
+    )
 
 
 class Code:

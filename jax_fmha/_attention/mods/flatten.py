@@ -121,7 +121,8 @@ class _Flattener:
         name = next((name for name, x in self.tables.items() if x is value.outer), f"table{len(self.tables)}")
         if name not in TABLES:
             raise ValueError(
-                f"score_mod and mask_mod can close over {len(TABLES)} arrays in all, but got more"
+                f"score_mod and mask_mod can close over {len(TABLES)} arrays in all, but got more; stack "
+                "some into one, and index that"
             )
         self.tables[name] = value.outer
         return name

@@ -53,7 +53,10 @@ class Mods:
 
 def _call_mod(role: str, function: Any, inputs: Named) -> Array:
     if not callable(function):
-        raise TypeError(f"{role} must be a function or None, but got {type(function).__name__}")
+        raise TypeError(
+            f"{role} must be a function or None, but got {type(function).__name__}; an array goes in bias or "
+            "mask"
+        )
     is_mask = role == "mask_mod"
     arguments = [inputs[name] for name in ARGS[is_mask:]]
     try:
@@ -81,7 +84,10 @@ def _call_mod(role: str, function: Any, inputs: Named) -> Array:
         or not jnp.isdtype(found.dtype, "bool" if is_mask else ("real floating", "integral"))
     ):
         came = type(result).__name__ if found is None else f"{found.dtype}{list(found.shape)}"
-        raise TypeError(f"{role} must return one {'bool' if is_mask else 'number'}, but got {came}")
+        raise TypeError(
+            f"{role} must return one {'bool' if is_mask else 'number'}, but got {came}; it is called for a "
+            "single score, so index arrays with b, h, p and j, and end a mask_mod in a comparison"
+        )
     return found if is_mask else found.astype(inputs["score"].dtype)
 
 
@@ -97,7 +103,7 @@ def _add_size_table(tables: Named) -> translate.Sizes:
     if len(tables) == len(TABLES):
         raise ValueError(
             f"with symbolic sizes, score_mod and mask_mod can close over {len(TABLES) - 1} arrays, but got "
-            f"{len(TABLES)}"
+            f"{len(TABLES)}; stack two into one, and index that"
         )
     tables[name := TABLES[len(tables)]] = jnp.array(sizes, jnp.int32)
     return name, sizes
@@ -107,8 +113,8 @@ def _replicated_table(x: Any, score_dtype: np.dtype) -> Array:
     size = math.prod(x.shape)
     if isinstance(size, int) and not 0 < size < 2**31:
         raise ValueError(
-            f"an array that score_mod or mask_mod reads can have 1 to 2^31 - 1 values, but got shape "
-            f"{x.shape}"
+            "an array that score_mod or mask_mod reads can have 1 to 2^31 - 1 values, but got shape "
+            f"{x.shape}; leave an empty one out, and split a larger one"
         )
     if x.dtype == jnp.float64 != score_dtype:
         raise TypeError(

@@ -26,7 +26,8 @@ class _Translator:
         table, sizes = self._sizes
         if size not in sizes:
             raise ValueError(
-                f"{self.code.role} can slice by no symbolic size but an array's own, and got {size}"
+                f"{self.code.role} can slice by no symbolic size but an array's own, and got {size}; slice "
+                "the array outside the function"
             )
         return self._read(table, INT32, self.code.constant(sizes.index(size), INT32))
 

@@ -61,7 +61,7 @@ def _jax_nn(problem: Problem, arrays: Arrays, implementation: Literal["cudnn", "
 
 
 def _ours(problem: Problem, arrays: Arrays) -> Array:
-    return attention(**arrays | problem.options())
+    return attention(**problem.options() | arrays)
 
 
 def _cudnn(problem: Problem, arrays: Arrays) -> Array:

@@ -206,7 +206,10 @@ def _read_block_size(block_size: Any, format: str, bits: int, inputs: int) -> in
     if block_size is not None:
         block_size = checks.integer("block_size", block_size, least=min(MIN_BLOCK_SIZE, max(inputs, 1)))
     if fixed and block_size != fixed:
-        raise ValueError(f'block_size must be {fixed} or "auto" for {format}, but got {block_size}')
+        raise ValueError(
+            f'block_size must be {fixed} or "auto" for {format}, but got {block_size}; its standard fixes '
+            "the size, so leave block_size out"
+        )
     return block_size
 
 
@@ -226,7 +229,10 @@ def quantize(
     """
     weight = checks.float_array("weight", weight)
     if weight.ndim < 2:
-        raise ValueError(f"weight must have shape [..., in, out], but got {weight.shape}")
+        raise ValueError(
+            f"weight must have shape [..., in, out], but got {weight.shape}; leave vectors, such as biases "
+            "and norms, in floats"
+        )
     name, bits, table = _read_format(format)
     inputs, outputs = weight.shape[-2:]
     layout = Layout.blocked(inputs, outputs, bits, _read_block_size(block_size, name, bits, inputs))

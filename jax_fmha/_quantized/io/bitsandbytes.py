@@ -17,9 +17,15 @@ def _read(state_dict: Mapping[str, Any], key: str, size: int | None = None, dtyp
     # PyTorch does not convert bfloat16 to NumPy.
     x = np.asarray(jnp.from_dlpack(x) if str(getattr(x, "dtype", "")) == "torch.bfloat16" else x)
     if dtype is not None and x.dtype != dtype:
-        raise TypeError(f"{key} must be {np.dtype(dtype)}, but got {x.dtype}")
+        raise TypeError(
+            f"{key} must be {np.dtype(dtype)}, but got {x.dtype}; load the file again, and do not cast its "
+            "arrays"
+        )
     if size is not None and x.size != size:
-        raise ValueError(f"{key} must have {size} values, but got {x.size}")
+        raise ValueError(
+            f"{key} must have {size} values, but got {x.size}; give the whole layer as it was saved, not a "
+            "shard of it"
+        )
     return x
 
 
@@ -51,10 +57,15 @@ def _from_4bit(state_dict: Mapping[str, Any], key: str, format: str) -> Quantize
 def _from_8bit(state_dict: Mapping[str, Any], prefix: str) -> QuantizedWeight:
     key, scales_key, order_key = (join(prefix, name) for name in ("weight", "SCB", "weight_format"))
     if (order := np.asarray(state_dict.get(order_key, 0)).ravel().tolist()) not in ([0], ["row"]):
-        raise ValueError(f"{order_key} must be 0, for row-major codes, but got {order}, a GPU's tiled order")
+        raise ValueError(
+            f"{order_key} must be 0, for row-major codes, but got {order}, a GPU's tiled order; save the "
+            "model again with a current bitsandbytes"
+        )
     codes = _read(state_dict, key, dtype=np.int8)
     if codes.ndim != 2:
-        raise ValueError(f"{key} must have shape [out, in], but got {codes.shape}")
+        raise ValueError(
+            f"{key} must have shape [out, in], but got {codes.shape}; give the layer as it was saved"
+        )
     scales = _read(state_dict, scales_key, size=len(codes)).astype(np.float32) / np.float32(127)
     stored_codes, stored_scales, layout = flat_blocks.rearrange(
         codes.view(np.uint8) ^ 128, scales, 8, codes.shape, codes.shape[1], names=(key, scales_key)
@@ -71,7 +82,10 @@ def from_bitsandbytes(state_dict: Mapping[str, Any], prefix: str = "") -> Quanti
     """
     check_mapping(state_dict)
     if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a str, but got {prefix!r}")
+        raise TypeError(
+            f"prefix must be a str, but got {prefix!r}; give the layer's name, such as "
+            '"model.layers.0.mlp.up_proj"'
+        )
     prefix = prefix.removesuffix(".")
     key = join(prefix, "weight")
     for format in ("nf4", "fp4"):
@@ -82,5 +96,6 @@ def from_bitsandbytes(state_dict: Mapping[str, Any], prefix: str = "") -> Quanti
     entry(state_dict, key)  # A wrong prefix is the likeliest cause, and this error suggests the right one.
     raise ValueError(
         f"state_dict must have '{key}.quant_state.bitsandbytes__nf4' (or __fp4) for a Linear4bit, or "
-        f"{join(prefix, 'SCB')!r} for a Linear8bitLt, but has neither"
+        f"{join(prefix, 'SCB')!r} for a Linear8bitLt, but has neither; this layer is in floats, or in "
+        "another format, which load_checkpoint may read"
     )

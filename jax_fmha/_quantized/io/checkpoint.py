@@ -59,7 +59,9 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             disagrees with its tensors.
     """
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a str or a path, but got {type(path).__name__}")
+        raise TypeError(
+            f"path must be a str or a path, but got {type(path).__name__}; give a model's folder or GGUF file"
+        )
     # Links are not followed: in the hub's cache, only the link has the file's name and its neighbours.
     path = Path(path).expanduser().absolute()
     if not path.exists():

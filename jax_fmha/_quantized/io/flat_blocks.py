@@ -59,15 +59,17 @@ def rearrange(
 
     codes, scales = checks.array(names[0], codes), checks.float_array(names[1], scales)
     if codes.dtype != np.uint8:
-        raise TypeError(f"{names[0]} must be uint8, but got {codes.dtype}")
+        raise TypeError(
+            f"{names[0]} must be uint8, but got {codes.dtype}; reinterpret its bytes with .view(np.uint8)"
+        )
     if codes.size != (size := -(-inputs * outputs * bits // 8)):
         raise ValueError(
-            f"{names[0]} must have {size} bytes for shape {(outputs, inputs)} at {bits} bits, "
-            f"but got {codes.size}"
+            f"{names[0]} must have {size} bytes for shape {(outputs, inputs)} at {bits} bits, but got "
+            f"{codes.size}; check the shape, and the size of the table"
         )
     if scales.size != (size := -(-inputs * outputs // block_size)):
         raise ValueError(
             f"{names[1]} must have {size} values for shape {(outputs, inputs)} in blocks of {block_size}, "
-            f"but got {scales.size}"
+            f"but got {scales.size}; check the block size"
         )
     return _codes(codes, layout), rearrange_scales(scales, layout, block_size), layout

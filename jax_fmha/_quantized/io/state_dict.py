@@ -55,7 +55,10 @@ def _named_leaves(tree: Any) -> dict[str, Any]:
     leaves = {}
     for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight):
         if (name := _name(path)) in leaves:
-            raise ValueError(f"the tree's paths must give distinct names, but two give {name!r}")
+            raise ValueError(
+                f"the tree's paths must give distinct names, but two give {name!r}; rename a key that has a "
+                "dot in it"
+            )
         leaves[name] = leaf
     return leaves
 
@@ -139,7 +142,8 @@ def _in_place_of(name: str, saved: Any, like: Any) -> Any:
         saved = jax.random.wrap_key_data(saved, dtype=like.dtype)
     if saved.shape != np.shape(like):
         raise ValueError(
-            f"{name or 'weight'} must have shape {np.shape(like)}, but state_dict has {saved.shape}"
+            f"{name or 'weight'} must have shape {np.shape(like)}, but state_dict has {saved.shape}; build "
+            "like with the sizes of the model that was saved"
         )
     return saved
 
@@ -164,5 +168,8 @@ def from_state_dict(state_dict: Mapping[str, Any], like: Any = None) -> Any:
     wanted = _named_leaves(like)
     leaves = [_in_place_of(name, entry(saved, name), leaf) for name, leaf in wanted.items()]
     if extra := sorted(saved.keys() - wanted.keys()):
-        raise ValueError(f"like must have a place for all of state_dict, but has none for {extra}")
+        raise ValueError(
+            f"like must have a place for all of state_dict, but has none for {extra}; build like as the "
+            "saved model was, or remove those entries"
+        )
     return jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_weight), leaves)

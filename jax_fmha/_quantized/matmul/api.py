@@ -57,7 +57,10 @@ def quantized_matmul(
     if len(w.shape) != 2:
         raise ValueError(f"w must have shape [in, out], but got {w.shape}; use jax.vmap over a stack")
     if x.shape[-1:] != w.shape[:1]:
-        raise ValueError(f"x must have shape [..., {w.shape[0]}] for a weight {w.shape}, but got {x.shape}")
+        raise ValueError(
+            f"x must have shape [..., {w.shape[0]}] for a weight {w.shape}, but got {x.shape}; a weight is "
+            "[in, out], so transpose one of PyTorch's before you quantize it"
+        )
     return _checked_matmul(x, w, None, bias, precision, implementation)
 
 
@@ -94,7 +97,10 @@ def quantized_ragged_dot(
         remedy = "quantized_matmul for one weight" if len(w.shape) == 2 else "jax.vmap over further dims"
         raise ValueError(f"w must have shape [G, in, out], but got {w.shape}; use {remedy}")
     if x.shape[1:] != w.shape[1:2]:
-        raise ValueError(f"x must have shape [M, {w.shape[1]}] for a weight {w.shape}, but got {x.shape}")
+        raise ValueError(
+            f"x must have shape [M, {w.shape[1]}] for a weight {w.shape}, but got {x.shape}; flatten x's "
+            "batch dims, and check that each weight is [in, out]"
+        )
     return _checked_matmul(
         x, w, _checked_sizes(group_sizes, w.shape[0], x.shape[0]), bias, precision, implementation
     )
@@ -104,13 +110,17 @@ def _checked_sizes(given: Any, count: int, m: int) -> Array:
     on_device = any(isinstance(x, Array) for x in jax.tree.leaves(given))
     sizes = jnp.asarray(given) if on_device else np.asarray(given)
     if sizes.dtype.kind not in "iu" and sizes.size:
-        raise TypeError(f"group_sizes must be ints, but got {sizes.dtype}")
+        raise TypeError(f"group_sizes must be ints, but got {sizes.dtype}; cast them with .astype(jnp.int32)")
     if sizes.shape != (count,):
         raise ValueError(
-            f"group_sizes must have shape ({count},), one for each weight, but got {sizes.shape}"
+            f"group_sizes must have shape ({count},), one for each weight, but got {sizes.shape}; count the "
+            f"rows with jnp.bincount(experts, length={count})"
         )
     if not on_device and ((sizes < 0).any() or (isinstance(m, int) and sum(sizes.tolist()) > m)):
-        raise ValueError(f"group_sizes must be at least 0 and sum to at most x's {m} rows, but got {sizes}")
+        raise ValueError(
+            f"group_sizes must be at least 0 and sum to at most x's {m} rows, but got {sizes}; give each "
+            "group's size, not its start or end"
+        )
     if on_device and not np.can_cast(sizes.dtype, np.int32):
         sizes = jnp.clip(sizes, 0, np.iinfo(np.int32).max)
     return jnp.asarray(sizes, np.int32)
@@ -128,7 +138,10 @@ def _checked_matmul(
     if bias is not None:
         bias = checks.float_array("bias", bias)
         if bias.shape != (shape := (*w.shape[:-2], w.shape[-1])):
-            raise ValueError(f"bias must have shape {shape} for a weight {w.shape}, but got {bias.shape}")
+            raise ValueError(
+                f"bias must have shape {shape} for a weight {w.shape}, but got {bias.shape}; give one value "
+                "for each output, or add it to the result"
+            )
         bias = bias.astype(sum_dtype(x.dtype)) if bias.dtype == jnp.float64 else bias
     precision = current_precision(None) if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     implementation = implementation_for("x", x.dtype, implementation)

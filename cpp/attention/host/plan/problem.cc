@@ -16,8 +16,7 @@ Needs needs_of(const AttentionProblem& problem) {
 void check_limits(const AttentionProblem& p) {
   using std::to_string;
   const auto refuse = [](const std::string& limit, const std::string& got) {
-    throw std::invalid_argument("the CUDA kernels take " + limit + ", but got " + got +
-                                "; implementation=\"xla\" has no such limit");
+    require_for_kernels(false, "the CUDA kernels take " + limit + ", but got " + got);
   };
   require(std::min({p.batches, p.queries, p.keys, p.query_heads, p.key_heads, p.head_dim, p.value_dim}) > 0,
           "the CUDA kernels take no empty array");

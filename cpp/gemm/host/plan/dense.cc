@@ -48,9 +48,10 @@ void check_supported(const DenseProblem& p) {
   require(operands_agree && p.a_dtype != DType::kInt32 && bytes_of(p.result_dtype) > 1,
           "gemm's kernels take no such dtypes");
   const i64 size = std::max({p.batches, p.m, p.n, p.k});
-  require(size <= kMostSize, "gemm's kernels take sizes up to 2^30, but got " + std::to_string(size));
-  require(double(p.batches) * ceil_div(p.m, 64) * ceil_div(p.n, 64) <= kMostSize,
-          "gemm's kernels take a result of up to 2^30 tiles of 64 x 64");
+  require_for_kernels(size <= kMostSize,
+                      "gemm's kernels take sizes up to 2^30, but got " + std::to_string(size));
+  require_for_kernels(double(p.batches) * ceil_div(p.m, 64) * ceil_div(p.n, 64) <= kMostSize,
+                      "gemm's kernels take a result of up to 2^30 tiles of 64 x 64");
   check_forced(needs_of(p));
 }
 

@@ -69,24 +69,26 @@ Schedule QuantizedProblem::schedule(const QuantizedTiling& tiling) const {
 
 void check_supported(const QuantizedProblem& p) {
   using std::to_string;
-  require(bytes_of(p.dtype) == 2,
-          "quantized_matmul's kernels take float16 and bfloat16, but got float32 or another dtype");
+  require_for_kernels(
+      bytes_of(p.dtype) == 2,
+      "quantized_matmul's kernels take float16 and bfloat16, but got float32 or another dtype");
   const bool has_small_scales = p.codec == Codec::kMxfp4 || p.codec == Codec::kNvfp4;
   require(has_small_scales ? p.scale_dtype == DType::kInt8 : p.scale_dtype <= DType::kFloat32,
           "scales must be float16, bfloat16 or float32, or bytes for 4-bit floats");
   require(std::min({p.batches, p.m, p.n, p.k}) > 0, "the CUDA kernels take no empty array");
   const i64 size = std::max({p.batches * std::max<i64>(p.groups, 1), p.m, p.n, p.k, p.block_size});
-  require(size <= WeightFormat::kWholeRow,
-          "quantized_matmul's kernels take sizes up to 2^30, but got " + to_string(size));
+  require_for_kernels(size <= WeightFormat::kWholeRow,
+                      "quantized_matmul's kernels take sizes up to 2^30, but got " + to_string(size));
   require(p.bits == 4 || p.bits == 8, "codes must have 4 or 8 bits, but got " + to_string(p.bits));
-  require(!p.groups || p.m <= RaggedGroups::kMostRows,
-          "quantized_ragged_dot's kernels take up to 2^25 rows, but got " + to_string(p.m));
-  require(double(p.batches) * p.tiles_along_m(16) * ceil_div(p.n, 64) <= WeightFormat::kWholeRow,
-          "quantized_matmul's kernels take a result of up to 2^30 tiles of 16 x 64");
+  require_for_kernels(!p.groups || p.m <= RaggedGroups::kMostRows,
+                      "quantized_ragged_dot's kernels take up to 2^25 rows, but got " + to_string(p.m));
+  require_for_kernels(double(p.batches) * p.tiles_along_m(16) * ceil_div(p.n, 64) <= WeightFormat::kWholeRow,
+                      "quantized_matmul's kernels take a result of up to 2^30 tiles of 16 x 64");
   require(p.format().block_size >= 16,
           "blocks must have 16 inputs or more, but got " + to_string(p.block_size));
-  require(p.skew == 0 || (p.skew > 0 && p.skew < p.block_size && p.block_size <= 1 << 16),
-          "blocks that straddle rows can have up to 65536 inputs, but got " + to_string(p.block_size));
+  require_for_kernels(
+      p.skew == 0 || (p.skew > 0 && p.skew < p.block_size && p.block_size <= 1 << 16),
+      "blocks that straddle rows can have up to 65536 inputs, but got " + to_string(p.block_size));
   require(!p.has_order || (!p.groups && p.inputs() % ReorderConfig::kVectorColumns == 0 &&
                            p.inputs() <= ReorderConfig::kMostColumns),
           "the kernels take an input order only for a multiple of 8 inputs, up to " +
