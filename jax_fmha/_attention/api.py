@@ -66,71 +66,91 @@ def attention(
 ) -> Any:
     """Computes `softmax(scale * query @ key.T) @ value` for each head, in memory linear in the lengths.
 
+    It takes the arguments of `jax.nn.dot_product_attention`, and more. It runs as fused kernels on an NVIDIA
+    GPU and as plain JAX elsewhere, and `explain` says which.
+
+    `T` and `S` are the lengths of the query and the key, `N` and `K` their numbers of heads, and `H` and `Hv`
+    the head dims of the key and the value. `...` is any number of batch dims. Query row `i` has the position
+    `p = i + query_offset`, and `j` is a key's position.
+
     Any options combine, in this order: scale, softcap, ALiBi and bias, `score_mod`, masks, softmax, dropout.
 
     Args:
-        query: `[..., T, N, H]`; float16, bfloat16, float32, or float64, which has no kernels: it runs as
-            plain JAX on every platform, and all that is otherwise float32 is then float64.
-        key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`. It has the query's dtype or,
-            for a 16-bit query, float8_e4m3fn or int8, which gets no gradient.
-        value: `[..., S, K, Hv]`, likewise.
-        bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded. Of a
-            tuple of up to four such arrays, all are added, and each has its own gradient.
-        mask: bools that broadcast likewise; True keeps a key.
-        scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work. It may
-            be traced, and then has a gradient.
+        query: `[..., T, N, H]`, in float16, bfloat16, float32 or float64. float64 has no kernels: it runs as
+            plain JAX on every platform, and what is otherwise float32 is then float64.
+        key: `[..., S, K, H]`. Query head `n` uses key head `n // (N / K)`, as in grouped-query attention. It
+            has the query's dtype or, for a 16-bit query, float8_e4m3fn or int8, which get no gradient.
+        value: `[..., S, K, Hv]`, with the same choice of dtypes as the key.
+        bias: floats that broadcast to `[..., N, T, S]`, added to the scores. It is never expanded in memory.
+            A tuple of up to four such arrays adds them all, and each has its own gradient.
+        mask: bools that broadcast to `[..., N, T, S]`; True keeps a key. Give a padding mask of `[B, S]` as
+            `mask[:, None, None, :]`, since two dims are read as `[T, S]`.
+        scale: multiplies the scores; `H ** -0.5` by default. Zero and negative values work. It may be traced,
+            and then has a gradient.
         is_causal: the query at position `p` sees keys `j <= p`.
-        query_seq_lengths, key_value_seq_lengths: ints `[...]`, clamped to the arrays' lengths. What lies past
-            them, NaN included, reaches no result or gradient.
-        local_window_size: `(left, right)`, or one int for both: keeps `p - left <= j <= p + right`.
-            A large number leaves a side open. Either side may be traced.
+        query_seq_lengths: ints `[...]`, clamped to `T`: each example's number of queries. Later rows give
+            zeros.
+        key_value_seq_lengths: ints `[...]`, clamped to `S`: each example's number of keys. What lies past
+            either length, NaN included, reaches no result or gradient.
+        local_window_size: `(left, right)`, or one int for both: keeps the keys with
+            `p - left <= j <= p + right`. A large number, such as `2**30`, leaves a side open. Either side may
+            be traced.
         return_residual: also return each row's log-sum-exp (LSE): `[..., T, N]`, float32, differentiable.
         return_max_score: also return each head's largest visible score, as the softmax gets it, without
             sinks: `[..., N]`, float32, `-inf` if there is none. It has no gradient.
-        query_offset: an int or ints `[...]`: row `i` has position `p = i + query_offset`. `S - T` aligns the
-            last query with the last key.
-        segment_ids: ints `[..., T]`, or a pair for the queries and the keys. Equal ids see each other, and a
-            negative id is padding.
+        query_offset: the first query's position: an int or ints `[...]`, 0 by default. `S - T` aligns the
+            last query with the last key, as after a KV cache.
+        segment_ids: for packed sequences: ints `[..., T]`, or a pair of arrays for the queries and the keys.
+            Equal ids see each other, and a negative id is padding.
         softcap: replaces each score with `softcap * tanh(score / softcap)`.
-        alibi_slopes: `[N]`: adds `-slope * abs(p - j)`.
-        sinks: `[N]`: one more logit in each row's softmax, with a value of zero.
-        key_scale, value_scale: a scalar or `[K]`, which may be traced: a stored key or value stands for
-            itself times its scale. The product is never rounded to 16 bits.
+        alibi_slopes: `[N]`: adds `-slope * abs(p - j)` to each score.
+        sinks: `[N]`: one more logit in each row's softmax, whose value is zero. It has a gradient.
+        key_scale: a scalar or `[K]`, which may be traced: a stored key stands for itself times its scale. The
+            product is never rounded to 16 bits.
+        value_scale: likewise, for the values.
         dropout_rate: the share of weights to drop, from 0 to 1. The rest are divided by `1 - dropout_rate`.
-        dropout_rng: a JAX key. It gives the same pattern on every back end.
+        dropout_rng: a JAX key, needed if `dropout_rate` is above 0. It gives the same pattern on every back
+            end.
         broadcast_dropout: share one pattern over the batch and the heads.
-        score_mod: `(score, b, h, p, j) -> score`, a JAX function of scalars, compiled into the kernels.
-            `b` counts the flattened batch. It may index arrays that it closes over, which get gradients.
+        score_mod: `(score, b, h, p, j) -> score`, a JAX function of scalars, compiled into the kernels. `b`
+            is the index in the flattened batch, and `h` the query head. It may index arrays that it closes
+            over, which get gradients.
         mask_mod: `(b, h, p, j) -> bool`, likewise; True keeps a key.
-        layout: with `"BNTH"`, the query, key, value and output have their heads before their length, and
-            the residual is `[..., N, T]`. Nothing is copied. The other arrays keep their shapes.
-        precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`.
-            With `"8bit"`, 16-bit queries and keys are multiplied in int8 where that is faster, which moves
-            the output by about 1%. A call that is differentiated stays in 16 bits.
+        layout: with `"BNTH"`, the query, key, value and output have their heads before their length, and the
+            residual is `[..., N, T]`. Nothing is copied. The other arrays keep their shapes.
+        precision: for float32 inputs, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`. With
+            `"8bit"`, 16-bit queries and keys are multiplied in int8 where that is faster, which moves the
+            output by about 1%. A call that is differentiated stays in 16 bits.
         reproducible: make gradients equal bit for bit from run to run, as the output always is. Outside a
             derivative, an example's results then also do not depend on the rest of the batch. With the
             kernels they do depend on `T`, but not on the number of rows in a flat batch.
-        implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"`
-            forces one. On CUDA, a call that the kernels do not take raises rather than falls back.
-            `"cuda:NAME"` also forces a family (`sm90`, `warp`) or one of the warp family's atoms (`ampere`,
-            `tf32`, `turing`, `volta`, `fma`).
-
-    `explain` says which kernels a call would run.
+        implementation: `None` takes the kernels on CUDA and plain JAX elsewhere; `"cuda"` or `"xla"` forces
+            one. On CUDA, a call that the kernels do not take raises rather than falls back. `"cuda:NAME"`
+            also forces a family (`sm90`, `warp`) or one of the warp family's atoms (`ampere`, `tf32`,
+            `turing`, `volta`, `fma`).
 
     Returns:
         The output, `[..., T, N, Hv]` in the query's dtype, or a tuple of it and those of the residual and the
-        max score that are asked for. A row that sees no key gives zeros, zero gradients and a residual
-        of `-inf`.
+            max score that are asked for. A row that sees no key gives zeros, zero gradients and a residual of
+            `-inf`.
 
     Raises:
-        TypeError, ValueError: for a bad argument.
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value, or a size beyond the kernels' limits.
+
+    Example:
+        ```python
+        query = key = value = jnp.ones((2, 1024, 8, 64), jnp.bfloat16)
+        output = jax_fmha.attention(query, key, value, is_causal=True)
+        ```
     """
     return _attend(SimpleNamespace(**locals()))
 
 
 def qkv_attention(qkv: ArrayLike, *, key_heads: int | None = None, **options: Any) -> Any:
-    """Self-`attention` on the result of a fused projection. The kernels read it in place, and write its
-    gradient as one array.
+    """Self-attention on the result of a fused QKV projection.
+
+    The kernels read the three parts in place, and write their gradient as one array.
 
     Args:
         qkv: `[..., T, N + 2K, H]`, or `[..., N + 2K, T, H]` with `layout="BNTH"`: the query's heads, then the
@@ -140,6 +160,10 @@ def qkv_attention(qkv: ArrayLike, *, key_heads: int | None = None, **options: An
 
     Returns:
         What `attention` would return for the three parts.
+
+    Raises:
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value.
     """
     if parts := [name for name in QKV if name in options]:
         raise TypeError(f"qkv_attention takes {parts[0]} from qkv; for separate arrays, use attention")
@@ -159,7 +183,9 @@ def ring_attention(
     Keys and values go round the devices while these compute, so each needs memory for its own rows only.
 
     Args:
-        query, key, value: this device's rows, as `attention` takes them, but not in 8 bits.
+        query: this device's rows, `[..., T, N, H]`.
+        key: this device's rows, `[..., S, K, H]`, in the query's dtype.
+        value: this device's rows, `[..., S, K, Hv]`, in the query's dtype.
         axis_name: the mesh axis, or a tuple of them in the mesh's order.
         **options: those of `attention`, except `bias`, `mask`, dropout, `key_scale` and `value_scale`.
             Lengths, the window and the offset count in the whole sequence, and `segment_ids` are this
@@ -167,7 +193,11 @@ def ring_attention(
 
     Returns:
         This device's rows of what `attention` would return for the whole sequence. The max score is the whole
-        sequence's, on every device.
+            sequence's, on every device.
+
+    Raises:
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value, or outside a `jax.shard_map` over `axis_name`.
     """
     given = with_defaults(query, key, value, **options)
     checks.no_cache(

@@ -50,23 +50,7 @@ def _backward_plans(arrays: Shaped, options: Options, gpu: _extension.Device) ->
 def explain(
     query: Any, key: Any = None, value: Any = None, *args: Any, device: Any = None, **kwargs: Any
 ) -> Explanation:
-    """Says which kernels `attention` would run with these arguments, and why. Nothing is compiled or run.
-
-    `explain(x, w, ...)` with a `QuantizedWeight` takes the arguments of `quantized_matmul` instead, or for a
-    stack those of `quantized_ragged_dot`. Its reason says whether `precision="8bit"` takes effect.
-
-    Args:
-        query, key, value: arrays, or `jax.ShapeDtypeStruct`s. With only one, it explains `qkv_attention`.
-        *args, **kwargs: the other arguments of `attention`, whose arrays may also be given so. The backward
-            kernels are those that also give the gradients of a bias, a traced scale and what `score_mod`
-            reads. With the keywords `page_table` and `lengths` they are those of `paged_attention`.
-            For that, and for 8-bit or scaled keys and values, only the forward pass is explained.
-        device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU.
-            By default, the one that the query is committed to, or else JAX's default device.
-
-    Raises:
-        What `attention` would raise, and ValueError for a forced kernel that the device cannot run.
-    """
+    """The public `explain`, for the arguments of `attention`, `qkv_attention` or `paged_attention`."""
     gpu = describe(device_for(query) if device is None else device)
     if key is None and value is None:
         arrays, options = _trace(qkv_attention, checks.operand_type("qkv", query), *args, **kwargs)

@@ -48,7 +48,11 @@ def merge_attention(
 
     Returns:
         The output, in the outputs' dtype, and the residual, as `attention` gives it. Both are differentiable.
-        A row that saw no key in any part gives zeros and `-inf`.
+            A row that saw no key in any part gives zeros and `-inf`.
+
+    Raises:
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value.
     """
     return _run(*checks.parts(outputs, residuals))
 

@@ -63,15 +63,21 @@ def paged_attention(
             no example give zeros. A `bias` or `mask` then broadcasts to `[N, tokens, S]`, `segment_ids` is a
             pair of `[tokens]` and `[B, S]`, the residual is `[tokens, N]` and the max score is `[N]`. There
             is no dropout.
-        key_scale, value_scale: as in `attention`.
+        key_scale: a scalar or `[K]`: a stored key stands for itself times its scale.
+        value_scale: likewise, for the values.
         value_dim: the values are the first so many columns of `key_pages`, which is read once, as in latent
             attention (MLA). `value_scale` is then `key_scale` by default.
-        **options: those of `attention`, except `is_causal=False`, `key_value_seq_lengths` and `query_offset`.
-            With `query_seq_lengths`, an example's first so many rows are its last positions.
+        **options: those of `attention`, except `is_causal=False`, `layout="BNTH"`, `key_value_seq_lengths`
+            and `query_offset`. With `query_seq_lengths`, only that many of an example's first rows are
+            queries.
 
     Returns:
         What `attention` would return for the gathered cache. Derivatives do gather it, and give each example
-        of a flat batch all the rows.
+            of a flat batch all the rows.
+
+    Raises:
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value, or a size beyond the kernels' limits.
     """
     cache_checks.paged_options(options, is_flat=query_starts is not None)
     query = checks.operand("query", query)
@@ -107,17 +113,23 @@ def write_pages(
     entry is outside the pool. If two rows go to one slot, each of its numbers may come from either.
 
     Args:
-        pages: the pool, `[pages, page_size, K, H]`. If it is donated, it is updated in place.
-            On a CPU, XLA still converts all of a bfloat16 or FP8 pool and back.
+        pages: the pool, `[pages, page_size, K, H]`. If it is donated, it is updated in place. On a CPU, XLA
+            still converts all of a bfloat16 or FP8 pool and back.
         new: `[..., T, K, H]`, or `[tokens, K, H]` with `query_starts`: floats, or of the pool's dtype.
-        page_table: ints `[..., max_pages]`.
-        lengths: ints `[...]`, which count the new rows.
-        query_starts, query_seq_lengths: as in `paged_attention`.
+        page_table: ints `[..., max_pages]`: each example's pages, in order.
+        lengths: ints `[...]`: each example's length, with the new rows counted.
+        query_starts: ints `[B + 1]`, for a flat batch: rows `query_starts[b]` up to `query_starts[b + 1]` are
+            example `b`'s.
+        query_seq_lengths: ints `[...]`: only that many of an example's first rows are stored.
         scale: a scalar or `[K]`, which `new` is divided by. For an 8-bit pool the quotient is rounded to
             nearest and saturates. NaN stays NaN in FP8, and becomes 0 in int8.
 
     Returns:
         The updated pool.
+
+    Raises:
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value.
     """
     pages = cache_checks.pool("pages", pages)
     new = cache_checks.new_rows(new, pages, is_scaled=scale is not None)

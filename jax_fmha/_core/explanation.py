@@ -29,10 +29,19 @@ class Kernel:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What `explain` found. Print it for a summary."""
+    """What `explain` found. Print it for a summary.
 
-    family: str  # "sm90", "warp", or "xla" for plain JAX.
-    atom: str | None  # The MMA instruction.
+    Attributes:
+        family: the kernel family: `"sm90"` for Hopper's own, `"warp"` for any GPU, or `"xla"` for plain JAX.
+        atom: the matrix instruction that the kernels use, or None for plain JAX.
+        reason: why they were chosen.
+        forward: the forward pass's kernel launches. Each has a `name`, an `architecture`, its numbers of
+            `blocks`, `threads` and `shared_bytes`, and the `source` that is compiled.
+        backward: likewise, for the backward pass.
+    """
+
+    family: str
+    atom: str | None
     reason: str
     forward: tuple[Kernel, ...] = ()
     backward: tuple[Kernel, ...] = ()

@@ -17,8 +17,8 @@ QUANTIZED_MATMUL = "jax_fmha_quantized_product"
 DENSE_GEMM = "jax_fmha_dense_product"
 _HANDLERS = _extension.handlers()
 
-# `jax.export` refuses a custom call that is not JAX's own, unless these are its `disabled_checks`.
 DISABLED_EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, _HANDLERS))
+"""The `disabled_checks` for `jax.export.export`, which otherwise refuses calls of our kernels."""
 
 KERNEL_SOURCES = Path(_extension.__file__).with_name("_kernels")
 

@@ -44,17 +44,23 @@ def gemm(
         a: `[..., M, K]`; float16, bfloat16, float32, float64, int8, float8_e4m3fn or float8_e5m2.
         b: `[..., K, N]`, of the same dtype or, for FP8, of either. The batch dims of the two broadcast.
         c: broadcasts to `[..., M, N]`. It is not read if `beta` is the Python number 0, as by default.
-        alpha, beta: numbers, which may be traced. For int8 and FP8, `alpha` may be a pair of scales,
-            `[..., M]` for the rows and `[..., N]` for the columns.
-        transpose_a, transpose_b: the operand is stored with its last two dims swapped. It is not copied.
+        alpha: a number, which may be traced. For int8 and FP8 it may be a pair of scales, `[..., M]` for the
+            rows and `[..., N]` for the columns.
+        beta: a number, which may be traced.
+        transpose_a: `a` is stored as `[..., K, M]`. It is not copied.
+        transpose_b: `b` is stored as `[..., N, K]`. It is not copied.
         precision: for float32, as `jnp.dot` reads it: on a GPU, TF32 unless it is `"highest"`. For FP8,
             `"highest"` keeps every sum in float32, which Hopper's FP8 instructions do not.
-        out_dtype: the operands' by default. For int8 it is int32 or, with a pair of scales, bfloat16.
-            For FP8 it is bfloat16.
-        implementation: as for `attention`, with one more atom, `dp4a`.
+        out_dtype: the operands' by default. For int8 it is int32 or, with a pair of scales, bfloat16. For FP8
+            it is bfloat16.
+        implementation: as in `attention`, with one more atom, `dp4a`.
+
+    Returns:
+        `[..., M, N]`, in `out_dtype`.
 
     Raises:
-        TypeError, ValueError: for a bad argument.
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value, or a size beyond the kernels' limits.
     """
     check_implementation(implementation)
     a, b = _matrix("a", a), _matrix("b", b)

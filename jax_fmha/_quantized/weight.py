@@ -40,9 +40,10 @@ _LEAVE_ARRAYS = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A weight `[..., in, out]` as codes and block scales. Make one with `jax_fmha.quantize`.
+    """A weight `[..., in, out]` as codes and block scales. Make one with `quantize` or `load_checkpoint`.
 
-    The arrays may all have the same leading dims, for a stack of weights.
+    It is a pytree, so it passes through `jit`, `vmap` and `scan`. Its arrays may all have the same leading
+    dims, for a stack of weights, and `w[i]` is then one of them.
 
     Attributes:
         codes: uint8 `[..., layout.rows, layout.width]`.
@@ -98,6 +99,12 @@ class QuantizedWeight:
 
         Args:
             weights: with the same format, dtype, block size, inputs, stack dims, table and input order.
+
+        Returns:
+            One weight with all their outputs, in order.
+
+        Raises:
+            ValueError: if there are none, or they differ in one of those respects.
         """
         if isinstance(weights, QuantizedWeight) or not isinstance(weights, Iterable):
             raise TypeError(
@@ -121,6 +128,13 @@ class QuantizedWeight:
             table: 256 or 16 values.
             shape: `(out, in)`. The result has the transposed shape, as Flax stores a kernel.
             block_size: 16 or more, or a multiple of `in`.
+
+        Returns:
+            A weight `[in, out]` with the same values, in the format `"table"`.
+
+        Raises:
+            TypeError: for an argument of the wrong type or dtype.
+            ValueError: for a bad shape or value.
         """
         table = checks.table("table", table)
         bits = BITS_OF_TABLE_SIZE[table.size]
@@ -128,7 +142,15 @@ class QuantizedWeight:
         return cls(codes, scales, None, table, layout, OWN_TABLE, np.dtype(np.float32))
 
     def check(self, name: str = "weight") -> None:
-        """Raises ValueError or TypeError if the arrays do not fit the layout. The error calls it `name`."""
+        """Checks that the arrays fit the format and the layout.
+
+        Args:
+            name: what an error calls the weight.
+
+        Raises:
+            TypeError: for an array that is missing or has the wrong dtype.
+            ValueError: for a wrong shape, an unknown format, or an array that the format does not have.
+        """
         layout = self.layout
         if self.format not in (allowed := [*FORMATS, OWN_TABLE]):
             raise ValueError(f"{name}.format must be one of {', '.join(allowed)}, but got {self.format!r}")

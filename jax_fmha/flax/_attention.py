@@ -86,7 +86,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def make_attention_fn(**options: Any) -> Callable[..., Array]:
-    """Makes an `attention_fn` for `linen.MultiHeadDotProductAttention` or `nnx.MultiHeadAttention`.
+    """Makes an `attention_fn` with fixed options, for a linen or nnx attention layer.
 
     Args:
         **options: arguments of `jax_fmha.attention` to fix for every call, such as `is_causal=True`. The
@@ -94,11 +94,17 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
             `score_mod` and `mask_mod` may read some.
 
     Returns:
-        A function, or an `nnx.Module` if the options have variables that belong to no module whose
-        `__init__` is running. Either way the variables are trained and saved with the model.
+        A function, or an `nnx.Module` if the options have variables that belong to no module whose `__init__`
+            is running. Either way the variables are trained and saved with the model.
 
     Raises:
         TypeError: for an option that is unknown or that a layer cannot use.
+
+    Example:
+        ```python
+        attend = jax_fmha.flax.make_attention_fn(is_causal=True, local_window_size=(255, 0))
+        layer = nnx.MultiHeadAttention(8, 512, attention_fn=attend, decode=False, rngs=nnx.Rngs(0))
+        ```
     """
     _check_names(options)
     check_implementation(options.get("implementation"))

@@ -72,7 +72,7 @@ def quantize_model(
     precision: PrecisionLike = None,
     rngs: nnx.Rngs | None = None,
 ) -> Model:
-    """Quantizes each `nnx.Linear`, `nnx.LinearGeneral` and `nnx.Einsum` in `model`, in place, and returns it.
+    """Quantizes each `nnx.Linear`, `nnx.LinearGeneral` and `nnx.Einsum` in a model, in place.
 
     Shared layers stay shared and stacked ones stacked. Subclasses are left alone, since they may compute
     something else, as is a `LinearGeneral` or `Einsum` that is no matmul or whose kernel is tied. Each new
@@ -80,15 +80,22 @@ def quantize_model(
 
     Args:
         model: an nnx module. Pass `nnx.clone(model)` to keep the original.
-        format, block_size: as in `jax_fmha.quantize`.
+        format: as in `jax_fmha.quantize`.
+        block_size: as in `jax_fmha.quantize`.
         filter: which layers: an nnx filter, such as `nnx.PathContains("mlp")` or `lambda path, layer: ...`.
             To it, every layer's `in_features` and `out_features` are ints: those of the matmul.
         dtype: what the new layers cast their input to; by default each keeps its own `dtype`.
-        lora_rank, lora_alpha, implementation: as in `QuantizedLinear`.
+        lora_rank: the rank of a trainable LoRA adapter, or 0 for none.
+        lora_alpha: the adapter is scaled by `lora_alpha / lora_rank`; by default it is not scaled.
+        implementation: as in `jax_fmha.quantized_matmul`.
         precision: such as `"8bit"`; by default each layer keeps its own.
         rngs: needed only for adapters.
 
+    Returns:
+        The same model.
+
     Raises:
+        TypeError: if `model` is not an nnx module, or is itself one of those layers.
         ValueError: if there is no layer to replace.
     """
     if not isinstance(model, nnx.Module):

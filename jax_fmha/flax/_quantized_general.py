@@ -145,8 +145,14 @@ class QuantizedLinearGeneral(QuantizedGeneral):
 
     Args:
         layer: the float layer, or a stack of them. Its options, attributes and metadata are kept.
-        format, block_size, dtype, lora_rank, lora_alpha, implementation, precision, rngs: as in
-            `quantize_model`.
+        format: as in `jax_fmha.quantize`.
+        block_size: as in `jax_fmha.quantize`.
+        dtype: the input is cast to it; by default the layer's own `dtype`.
+        lora_rank: the rank of a trainable LoRA adapter, or 0 for none.
+        lora_alpha: the adapter is scaled by `lora_alpha / lora_rank`; by default it is not scaled.
+        implementation: as in `jax_fmha.quantized_matmul`.
+        precision: such as `"8bit"`; by default the layer's own.
+        rngs: needed only for an adapter.
     """
 
     FLOAT_TYPE = nnx.LinearGeneral
@@ -163,6 +169,7 @@ class QuantizedLinearGeneral(QuantizedGeneral):
         return Subscripts.of_dot(x_rank, batch, axes, len(layer.out_features))
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        """As a call of `nnx.LinearGeneral`, plus any adapter."""
         is_usual = self.dot_general_cls is None and self.dot_general in (None, lax.dot_general)
         subscripts = self._subscripts(self, inputs.ndim)
         y = self._apply(inputs, subscripts, None if is_usual else "dot_general", out_sharding=out_sharding)
@@ -194,8 +201,14 @@ class QuantizedEinsum(QuantizedGeneral):
 
     Args:
         layer: the float layer, or a stack of them. Its options, attributes and metadata are kept.
-        format, block_size, dtype, lora_rank, lora_alpha, implementation, precision, rngs: as in
-            `quantize_model`.
+        format: as in `jax_fmha.quantize`.
+        block_size: as in `jax_fmha.quantize`.
+        dtype: the input is cast to it; by default the layer's own `dtype`.
+        lora_rank: the rank of a trainable LoRA adapter, or 0 for none.
+        lora_alpha: the adapter is scaled by `lora_alpha / lora_rank`; by default it is not scaled.
+        implementation: as in `jax_fmha.quantized_matmul`.
+        precision: such as `"8bit"`; by default the layer's own.
+        rngs: needed only for an adapter.
     """
 
     FLOAT_TYPE = nnx.Einsum
@@ -207,6 +220,7 @@ class QuantizedEinsum(QuantizedGeneral):
         return Subscripts.of_einsum(layer.einsum_str, x_rank, len(layer.kernel_shape))
 
     def __call__(self, inputs: Array, einsum_str: str | None = None, out_sharding: Any = None) -> Array:
+        """As a call of `nnx.Einsum`, plus any adapter."""
         equation = self.einsum_str if einsum_str is None else einsum_str
         subscripts = Subscripts.of_einsum(equation, inputs.ndim, len(self.folding.shape))
         custom = None if self.einsum_op is jnp.einsum else "einsum_op"

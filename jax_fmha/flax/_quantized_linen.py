@@ -31,8 +31,24 @@ def _unboxed(tree: Any) -> Any:
 class QuantizedDense(linen.Module):
     """`linen.Dense` with a frozen, quantized kernel, and optionally a LoRA adapter.
 
-    The kernel is in the collection "quantized"; "params" has only `bias`, `lora_a` and `lora_b`. The
-    attributes mean what `QuantizedLinear`'s arguments and `linen.Dense`'s attributes do.
+    The kernel is in the collection `"quantized"`, and `"params"` has only `bias`, `lora_a` and `lora_b`.
+
+    Attributes:
+        features: the number of outputs.
+        format: as in `jax_fmha.quantize`.
+        block_size: as in `jax_fmha.quantize`.
+        use_bias: whether to add a bias.
+        dtype: the input is cast to it. With None the input's own dtype is that of the result.
+        param_dtype: the dtype of the bias, the adapter, and the kernel before it is quantized.
+        kernel_init: gives a float kernel, which is quantized, or a `QuantizedWeight`.
+        bias_init: gives the bias.
+        lora_rank: the rank of a trainable LoRA adapter, or 0 for none.
+        lora_alpha: the adapter is scaled by `lora_alpha / lora_rank`; by default it is not scaled.
+        implementation: as in `jax_fmha.quantized_matmul`.
+        precision: as in `linen.Dense`, or `"8bit"` as in `jax_fmha.quantized_matmul`.
+        promote_dtype: as in `linen.Dense`. A custom one gets the dequantized weight, in plain JAX.
+        dot_general: likewise.
+        dot_general_cls: likewise.
     """
 
     features: int
@@ -53,6 +69,7 @@ class QuantizedDense(linen.Module):
 
     @linen.compact
     def __call__(self, inputs: Array) -> Array:
+        """Multiplies `inputs`, `[..., in]`, by the kernel, and adds any bias and adapter."""
         shape, rank, dtype = (jnp.shape(inputs)[-1], self.features), self.lora_rank, self.param_dtype
         weight = self.variable(
             COLLECTION,
@@ -82,12 +99,15 @@ class QuantizedDense(linen.Module):
     def variables_from(
         self, kernel: ArrayLike | QuantizedWeight, bias: ArrayLike | None = None, *, rng: Array | None = None
     ) -> dict[str, Any]:
-        """What `init` gives, but from existing weights, such as `**variables["params"]` of a `linen.Dense`.
+        """Makes the layer's variables from existing weights, such as the `"params"` of a `linen.Dense`.
 
         Args:
             kernel: `[..., in, features]`, float or already quantized. Leading dims are for `linen.scan`.
             bias: `[..., features]`, if and only if the layer uses one.
             rng: a key; needed only for an adapter.
+
+        Returns:
+            What `init` would give, with the collections `"params"` and `"quantized"`.
         """
         stored = self._quantized(kernel)
         weight = _unboxed(stored)

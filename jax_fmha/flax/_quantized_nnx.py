@@ -25,9 +25,11 @@ class QuantizedKernel(nnx.Variable[QuantizedWeight]):
     """Holds a `QuantizedWeight`. It is not an `nnx.Param`, so gradients and optimizers skip it."""
 
     def replace(self, *args: Any, **updates: Any) -> Any:
+        """As in `nnx.Variable`. One sharding for the weight becomes one for each of its arrays."""
         return super().replace(*map(self._for_each_array, args), **updates)
 
     def set_value(self, value: Any, **options: Any) -> None:
+        """As in `nnx.Variable`. One sharding for the weight becomes one for each of its arrays."""
         super().set_value(self._for_each_array(value), **options)
 
     def update_from_state(self, variable_state: Any) -> None:
@@ -136,16 +138,25 @@ class QuantizedLinear(nnx.Module):
     It computes `x @ kernel + bias + x @ lora_a @ lora_b * lora_alpha / lora_rank`.
 
     Args:
-        in_features, out_features, use_bias, param_dtype, bias_init, rngs: as in `nnx.Linear`.
-        preferred_element_type, kernel_metadata, bias_metadata: likewise.
-        precision: likewise, or `"8bit"` as in `jax_fmha.quantized_matmul`.
-        dot_general, promote_dtype: likewise. A custom one gets the dequantized weight, in plain JAX.
-        format, block_size: as in `jax_fmha.quantize`.
+        in_features: the number of inputs.
+        out_features: the number of outputs.
+        format: as in `jax_fmha.quantize`.
+        block_size: as in `jax_fmha.quantize`.
+        use_bias: whether to add a bias.
         dtype: the input is cast to it. With None the input's own dtype is that of the result.
+        param_dtype: the dtype of the bias, the adapter, and the kernel before it is quantized.
         kernel_init: gives a float kernel, which is quantized, or a `QuantizedWeight`.
-        lora_rank: 0 for no adapter. The factors are `nnx.LoRAParam`s.
-        lora_alpha: by default `lora_rank`, which leaves the adapter unscaled.
+        bias_init: gives the bias.
+        lora_rank: the rank of a trainable LoRA adapter, or 0 for none. Its factors are `nnx.LoRAParam`s.
+        lora_alpha: the adapter is scaled by `lora_alpha / lora_rank`; by default it is not scaled.
         implementation: as in `jax_fmha.quantized_matmul`.
+        precision: as in `nnx.Linear`, or `"8bit"` as in `jax_fmha.quantized_matmul`.
+        dot_general: as in `nnx.Linear`. A custom one gets the dequantized weight, in plain JAX.
+        promote_dtype: as in `nnx.Linear`. A custom one also gets the dequantized weight.
+        preferred_element_type: as in `nnx.Linear`.
+        kernel_metadata: as in `nnx.Linear`.
+        bias_metadata: as in `nnx.Linear`.
+        rngs: for the initial values.
     """
 
     def __init__(
@@ -219,12 +230,16 @@ class QuantizedLinear(nnx.Module):
         rngs: nnx.Rngs | None = None,
         **options: Any,
     ) -> Self:
-        """A layer around a weight that is already quantized.
+        """Makes a layer around a weight that is already quantized.
 
         Args:
-            weight, bias: `[..., in, out]` and `[..., out]`. Leading dims make a stack of layers.
+            weight: `[..., in, out]`. Leading dims make a stack of layers.
+            bias: `[..., out]`, or None.
             rngs: needed only for an adapter.
             **options: the constructor's, except those that `weight` and `bias` determine.
+
+        Returns:
+            The new layer.
         """
         weight = checked_weight("weight", weight)
         check_rngs(rngs, options.get("lora_rank", 0))
@@ -249,7 +264,17 @@ class QuantizedLinear(nnx.Module):
         block_size: BlockSize = "auto",
         **options: Any,
     ) -> Self:
-        """A copy of `linear` with its kernel quantized. `options` are as in `from_weight`."""
+        """Makes a copy of an `nnx.Linear` with its kernel quantized.
+
+        Args:
+            linear: the float layer. Its options, attributes and metadata are kept.
+            format: as in `jax_fmha.quantize`.
+            block_size: as in `jax_fmha.quantize`.
+            **options: as in `from_weight`, such as `lora_rank` and `rngs`.
+
+        Returns:
+            The new layer.
+        """
         if not isinstance(linear, nnx.Linear):
             raise TypeError(
                 f"linear must be an nnx.Linear, but got {type(linear).__name__}; quantize_model picks the "
@@ -268,6 +293,7 @@ class QuantizedLinear(nnx.Module):
         return new
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        """Multiplies `inputs`, `[..., in_features]`, by the kernel, and adds any bias and adapter."""
         dot_general = None if self.dot_general is jax.lax.dot_general else self.dot_general
         matmul = layer.Matmul(**matmul_options(self, out_sharding), dot_general=dot_general)
         bias = None if self.bias is None else self.bias[...]

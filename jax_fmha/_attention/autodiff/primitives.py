@@ -33,8 +33,10 @@ from jax_fmha._core.backends import register_backends
 from jax_fmha._core.sharding import Named, summed_to, varying_alike
 
 CHECKPOINT_NAME = "jax_fmha_attention"
-# For `jax.checkpoint`: it keeps attention's output and LSE, so that the forward kernel runs only once.
+"""The name of attention's saved results, for a policy of your own such as `save_only_these_names`."""
+
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(CHECKPOINT_NAME)
+"""A `policy` for `jax.checkpoint` that saves attention's results, so its forward kernel runs only once."""
 
 
 def _bind(primitive: Primitive, given: Mapping[str, Any], wanted: Iterable[str], options: Options) -> Named:

@@ -77,11 +77,14 @@ def _dequantize(weight: QuantizedWeight, dtype: np.dtype) -> Array:
 
 
 def dequantize(weight: QuantizedWeight, dtype: DTypeLike | None = None) -> Array:
-    """The weight as an array `[..., in, out]`, computed in float32 and rounded once.
+    """Decodes a quantized weight to an array.
 
     Args:
         weight: a quantized weight, or a stack of them.
         dtype: any float dtype; by default that of the weight that was quantized.
+
+    Returns:
+        `[..., in, out]`, computed in float32 and rounded once to `dtype`.
     """
     weight = checked_weight("weight", weight)
     dtype = checks.float_dtype("dtype", weight.dtype if dtype is None else dtype)

@@ -216,16 +216,23 @@ def _read_block_size(block_size: Any, format: str, bits: int, inputs: int) -> in
 def quantize(
     weight: ArrayLike, format: FormatLike = "dynamic8", *, block_size: BlockSize = "auto"
 ) -> QuantizedWeight:
-    """Rounds each value of a weight to the nearest one that the format has.
+    """Quantizes a weight: rounds each value to the nearest one that the format has.
 
     A block of zeros decodes to zeros. A block with a NaN or an infinity decodes to NaN throughout.
 
     Args:
         weight: floats `[..., in, out]`, as Flax stores a kernel. float64 is first rounded to float32.
-        format: "dynamic8", "nf4", "fp4", "int8", "int4", "uint8", "uint4", "fp8", "mxfp4", "nvfp4", or a
-            table of 256 or 16 values.
-        block_size: how many inputs of one output share a scale: 16 or more, or None for all of them.
-            "auto" is 64, but for "mxfp4" and "nvfp4", whose standards allow only 32 and 16.
+        format: `"dynamic8"`, `"int8"`, `"uint8"` or `"fp8"` for 8 bits; `"nf4"`, `"fp4"`, `"int4"`,
+            `"uint4"`, `"mxfp4"` or `"nvfp4"` for 4; or your own table of 256 or 16 values.
+        block_size: how many inputs of one output share a scale: 16 or more, or None for all of them. `"auto"`
+            is 64, except that the standards fix 32 for `"mxfp4"` and 16 for `"nvfp4"`.
+
+    Returns:
+        The quantized weight, with the same shape. Leading dims make it a stack of weights.
+
+    Raises:
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value.
     """
     weight = checks.float_array("weight", weight)
     if weight.ndim < 2:

@@ -74,11 +74,18 @@ def _from_8bit(state_dict: Mapping[str, Any], prefix: str) -> QuantizedWeight:
 
 
 def from_bitsandbytes(state_dict: Mapping[str, Any], prefix: str = "") -> QuantizedWeight:
-    """The weight of a `Linear4bit` or a `Linear8bitLt`, as `[in, out]`, with its codes unchanged.
+    """Imports the weight of a bitsandbytes `Linear4bit` or `Linear8bitLt`.
 
     Args:
         state_dict: names to arrays, as from `safetensors.numpy.load_file`, or to PyTorch's CPU tensors.
         prefix: the layer's name, with or without its final dot.
+
+    Returns:
+        The weight as `[in, out]`, with its codes unchanged.
+
+    Raises:
+        TypeError: for an entry of the wrong dtype.
+        ValueError: if the layer is missing or is not one of these two, or its entries disagree.
     """
     check_mapping(state_dict)
     if not isinstance(prefix, str):

@@ -13,7 +13,9 @@ from jax_fmha._quantized.weight import QuantizedWeight
 
 
 class Checkpoint(Mapping[str, QuantizedWeight | Array]):
-    """A model's tensors by name. Each look-up reads its entry from the files, and nothing is kept.
+    """A model's tensors by name, as `load_checkpoint` gives them.
+
+    It is a read-only mapping. Each look-up reads its entry from the files, and nothing is kept.
 
     Attributes:
         config: the folder's `config.json`, or a GGUF file's metadata, as plain Python values.
@@ -40,10 +42,12 @@ class Checkpoint(Mapping[str, QuantizedWeight | Array]):
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
-    """Opens a model's files, and checks their headers against each other and against the config.
+    """Opens a Hugging Face or GGUF checkpoint, quantized or not.
 
-    A quantized layer `NAME` becomes one `QuantizedWeight`, `NAME.weight`, of shape `[..., in, out]`, with
-    its codes unchanged. GGUF tensors keep their names. Other tensors come as they are stored.
+    It checks the files' headers against each other and against the config, and reads a tensor only when it is
+    asked for. A quantized layer `NAME` becomes one `QuantizedWeight`, `NAME.weight`, of shape
+    `[..., in, out]`, with its codes unchanged. GGUF tensors keep their names. Other tensors come as they are
+    stored, so a float layer's weight is usually `[out, in]`.
 
     Args:
         path: a folder as Hugging Face stores a model, one `.safetensors` file in such a folder, or a GGUF
@@ -51,7 +55,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     Returns:
         A mapping that reads an entry onto the default device when it is asked for. Its `config` holds the
-        model's metadata.
+            model's metadata.
 
     Raises:
         FileNotFoundError: if the path, the config or a shard is missing.

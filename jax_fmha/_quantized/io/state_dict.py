@@ -84,10 +84,16 @@ def _weight_entries(name: str, weight: QuantizedWeight) -> dict[str, Array]:
 
 
 def to_state_dict(tree: Any) -> dict[str, Array]:
-    """Flattens a `QuantizedWeight`, or any pytree of them and of arrays, for saving.
+    """Flattens a pytree with quantized weights into plain arrays, which safetensors or Orbax can save.
 
-    Each array is named by its path, joined with dots. Each quantized weight also gets a description, which
-    holds the format version. For an nnx model, pass `nnx.state(model)`.
+    Args:
+        tree: a `QuantizedWeight`, or any pytree of them and of arrays. For an nnx model, `nnx.state(model)`.
+
+    Returns:
+        Each array by its path, joined with dots. Each quantized weight also has an entry that describes it.
+
+    Raises:
+        ValueError: if two paths give the same name.
     """
     state_dict = {}
     for name, leaf in _named_leaves(tree).items():
@@ -149,15 +155,20 @@ def _in_place_of(name: str, saved: Any, like: Any) -> Any:
 
 
 def from_state_dict(state_dict: Mapping[str, Any], like: Any = None) -> Any:
-    """The inverse of `to_state_dict`.
+    """Restores what `to_state_dict` flattened.
 
     Args:
         state_dict: what `to_state_dict` gave, as safetensors or Orbax reads it back.
         like: a pytree with the structure and shapes to restore; it may be abstract. Formats and dtypes come
-            from `state_dict`. Without it the result is the lone weight, or else a flat dict by name.
-            A quantized `LinearGeneral` or `Einsum` that was saved in floats is restored in floats.
+            from `state_dict`. A quantized `LinearGeneral` or `Einsum` that was saved in floats is restored in
+            floats.
+
+    Returns:
+        A pytree with the structure of `like`. Without `like`, the weight if only one was saved bare, and
+            otherwise a flat dict by name.
 
     Raises:
+        TypeError: if an entry is quantized in only one of `state_dict` and `like`.
         ValueError: for a newer format version, a wrong shape, or an entry that is missing or left over.
     """
     check_mapping(state_dict)

@@ -37,10 +37,10 @@ def quantized_matmul(
     """Computes `x @ dequantize(w) + bias`, accumulated in float32 and rounded once.
 
     Args:
-        x: `[..., in]`; float16 or bfloat16. float32 and float64 work too, but have no kernel: XLA
-            multiplies them by decoded slabs of the weight. float64 is accumulated in float64.
+        x: `[..., in]`; float16 or bfloat16. float32 and float64 work too, but have no kernel: XLA multiplies
+            them by decoded slabs of the weight. float64 is accumulated in float64.
         w: one weight, `[in, out]`. Use `jax.vmap` or `jax.lax.scan` over a stack of them.
-        bias: `[out]`; any of these floats.
+        bias: floats `[out]`.
         precision: `"8bit"` rounds each row of x to 8 bits, and multiplies in 8 bits, where the GPU, the
             format and the size gain by it. `explain` says whether they do. Derivatives are as without it.
         implementation: as in `attention`. `"cuda"` runs the kernels however many rows x has, and
@@ -50,7 +50,14 @@ def quantized_matmul(
         `[..., out]`, in x's dtype.
 
     Raises:
-        TypeError, ValueError: for a bad argument.
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value, or a size beyond the kernels' limits.
+
+    Example:
+        ```python
+        w = jax_fmha.quantize(jnp.ones((512, 256)), "int4")
+        y = jax_fmha.quantized_matmul(jnp.ones((8, 512), jnp.bfloat16), w)
+        ```
     """
     x, w = checks.float_array("x", x), checked_weight("w", w)
     check_implementation(implementation)
@@ -73,7 +80,7 @@ def quantized_ragged_dot(
     precision: Precision = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.lax.ragged_dot` for a stack of quantized experts: multiplies each group of rows by its own.
+    """`jax.lax.ragged_dot` for quantized experts: multiplies each group of rows by its own weight.
 
     Rows past the last group give zeros. An empty group's weight is not read.
 
@@ -82,14 +89,16 @@ def quantized_ragged_dot(
         w: a stack `[G, in, out]`.
         group_sizes: ints `[G]`, which may be traced. In a JAX array, a negative size counts as 0, and the
             groups are cut off at row M.
-        bias: `[G, out]`.
-        precision, implementation: as in `quantized_matmul`.
+        bias: floats `[G, out]`.
+        precision: None or `"8bit"`, as in `quantized_matmul`.
+        implementation: as in `quantized_matmul`.
 
     Returns:
         `[M, out]`, in x's dtype.
 
     Raises:
-        TypeError, ValueError: for a bad argument.
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: for a bad shape or value, or a size beyond the kernels' limits.
     """
     x, w = checks.float_array("x", x), checked_weight("w", w)
     check_implementation(implementation)

@@ -79,7 +79,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         Returns:
             The output, `[..., T, out_features]`. With `return_residual` or `return_max_score`, a tuple of it
-            and those results.
+                and those results.
 
         Raises:
             TypeError: for an unknown option, or one of the wrong type.
