@@ -61,7 +61,8 @@ def _jax_nn(problem: Problem, arrays: Arrays, implementation: Literal["cudnn", "
 
 
 def _ours(problem: Problem, arrays: Arrays) -> Array:
-    return attention(**problem.options() | arrays)
+    arguments: dict[str, Any] = problem.options() | arrays
+    return attention(**arguments)
 
 
 def _cudnn(problem: Problem, arrays: Arrays) -> Array:
