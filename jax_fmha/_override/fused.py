@@ -94,6 +94,8 @@ def attend(query: Array, key: Array, value: Array, hidden: Hidden, **options: An
         raise TypeError("no kernel takes float64")
     if 0 in (*query.shape, *value.shape):
         raise ValueError("an operand is empty")
+    if jax.debug_infs.value:
+        raise ValueError("jax.debug_infs is on, and would stop at the LSE of a row that sees no key")
     reproducible = CURRENT.value.reproducible
     output, lse = attention(query, key, value, return_residual=True, reproducible=reproducible, **options)
     if hidden is Hidden.NO_WEIGHT:

@@ -152,6 +152,11 @@ def test_call_that_we_cannot_take_runs_as_before(options, dtype, because):
         assert_left(attend(**options), *operands(dtype), because=because)
 
 
+def test_debug_infs_finds_none_that_the_original_lacks():
+    with jax.debug_infs(True):
+        assert_left(attend(**OPTIONS["mask"]), *operands(), because="debug_infs")
+
+
 @pytest.mark.parametrize(
     "options",
     [{"query_seq_lengths": np.int8([1, 2])}, {"implementation": "cuda"}, {"softcap": 1.0}],
