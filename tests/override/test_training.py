@@ -31,7 +31,7 @@ def assert_same_losses(train):
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["equinox", "linen", "nnx"])
 def test_losses_stay(framework):
-    model = training.build(framework, CONFIG)
+    model = training.builder(framework)(CONFIG)
     step = training.training_step(model)
 
     def train():
@@ -67,7 +67,7 @@ def test_losses_of_keras_fit_stay():
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("framework", training.FRAMEWORKS)
 def test_cuda_lowering_of_a_step_holds_our_kernels(framework, dropout):
-    model = training.build(framework, dataclasses.replace(CONFIG, dtype="bfloat16", dropout=dropout))
+    model = training.builder(framework)(dataclasses.replace(CONFIG, dtype="bfloat16", dropout=dropout))
     arguments = training.first_state(model.parameters), TOKENS[0], jax.random.key(0)
     with jax_fmha.override() as fused:
         assert kernels_in(training.training_step(model), *arguments) == {"forward", "backward"}

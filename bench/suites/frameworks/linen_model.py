@@ -27,6 +27,6 @@ class Transformer(linen.Module):
 def build(config: Config) -> Model:
     model = Transformer(config)
     return Model(
-        model.lazy_init(jax.random.key(0), jax.ShapeDtypeStruct((1, config.length), jnp.int32)),
+        jax.jit(model.init)(jax.random.key(0), jnp.zeros((1, 1), jnp.int32)),
         lambda parameters, tokens, key: model.apply(parameters, tokens, rngs={"dropout": key}),
     )

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import jax_fmha
-from bench.harness.race import Checked, Settings, attempt, in_threads, progress, race
+from bench.harness.race import Checked, Settings, attempt, in_threads, race
 from bench.harness.report import MIB, MILLISECONDS, Line, cell, table, times
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite
@@ -46,8 +46,7 @@ _CASES = [
 
 def _lowered(case: Case) -> tuple[dict[str, jax.stages.Lowered], tuple[Any, ...]]:
     """Each contender's step, and their arguments."""
-    progress(f"{case.name}: building and tracing")
-    model = training.build(case.framework, case.config)
+    model = training.builder(case.framework)(case.config)
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(case.batch, case.config.length + 1))
     arguments = training.first_state(model.parameters), jnp.asarray(tokens, jnp.int32), jax.random.key(0)
     step = training.training_step(model)
@@ -73,11 +72,13 @@ def _errors(case: Case, results: Any, originals: Any) -> dict[str, float]:
 
 
 def _measure(cases: Sequence[Case], settings: Settings) -> Iterator[Row]:
-    lowered = {case: attempt(_lowered, case) for case in cases}  # In turn: Keras has global state.
+    for case in cases:  # Imports on several threads can deadlock.
+        attempt(training.builder, case.framework)
+    lowered = in_threads("building and tracing the models", _lowered, zip(cases), settings)
     jobs = [(case, name) for case in cases for name in (OURS, ORIGINAL)]
 
     def runner(case: Case, name: str) -> Runner:
-        return jax_runner(functools.partial(programs[case, name].result(), *lowered[case].result()[1]))
+        return jax_runner(functools.partial(programs[case, name].result(), *lowered[case,].result()[1]))
 
     def check(case: Case, name: str) -> Checked:
         own, figures = runner(case, name), {"temporary_bytes": temporary_bytes(programs[case, name].result())}
@@ -86,7 +87,10 @@ def _measure(cases: Sequence[Case], settings: Settings) -> Iterator[Row]:
         return Checked(own.repeat, errors, figures)
 
     programs = in_threads(
-        "compiling the programs", lambda case, name: lowered[case].result()[0][name].compile(), jobs, settings
+        "compiling the programs",
+        lambda case, name: lowered[case,].result()[0][name].compile(),
+        jobs,
+        settings,
     )
     in_threads("compiling our kernels", lambda case: runner(case, OURS).repeat(1), zip(cases), settings)
     for case in cases:

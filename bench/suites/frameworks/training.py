@@ -41,9 +41,9 @@ class State(NamedTuple):
 _OPTIMIZER = optax.adam(1e-3)
 
 
-def build(framework: str, config: Config) -> Model:
+def builder(framework: str) -> Callable[[Config], Model]:
     """Imports the framework only now, so that the other suites run without it."""
-    return importlib.import_module(f"bench.suites.frameworks.{framework}_model").build(config)
+    return importlib.import_module(f"bench.suites.frameworks.{framework}_model").build
 
 
 @jax.jit
