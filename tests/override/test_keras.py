@@ -125,10 +125,23 @@ def test_layer_that_needs_the_weights_runs_as_before(name):
     assert_left(*functional(make(), *inputs, **options), because=because)
 
 
-def test_keras_with_other_conventions_runs_as_before(monkeypatch):
-    monkeypatch.setattr(keras, "__version__", "3.9.2")
-    layer = layers.MultiHeadAttention(2, 4, dropout=0.1, **CHEAP)
-    assert_left(*functional(layer, X, X), because="needs Keras 3.10")
+@pytest.mark.parametrize(
+    ("version", "make", "inputs", "options"),
+    [
+        ("3.9.2", lambda: layers.MultiHeadAttention(2, 4, dropout=0.1, **CHEAP), (X, X), {}),
+        (
+            "3.13.2",
+            lambda: layers.GroupQueryAttention(4, 2, 1, dropout=0.1, **CHEAP),
+            (X, MEMORY),
+            {"attention_mask": MASK.astype(np.float32)},
+        ),
+        ("3.15.0", layers.Attention, ([X, MEMORY],), {"mask": [None, MASK[:, 0]]}),
+    ],
+    ids=["dropout", "float_mask", "masked_value"],
+)
+def test_keras_with_other_conventions_runs_as_before(version, make, inputs, options, monkeypatch):
+    monkeypatch.setattr(keras, "__version__", version)
+    assert_left(*functional(make(), *inputs, **options), because=r"needs Keras 3\.\d+ or later")
 
 
 def test_other_back_end_is_not_touched(monkeypatch):

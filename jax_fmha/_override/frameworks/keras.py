@@ -88,16 +88,15 @@ def _compute_attention(
 
     expected, _ = result_of(original, training=False)  # In training it would draw a seed.
     mask = None if attention_mask is None else jnp.asarray(attention_mask)
-    if mask is not None:
-        mask = _cells(
-            mask.astype(bool) if use_causal_mask or mask.dtype == bool else mask > 0.5, query, key, axes
-        )
+    if mask is not None and mask.dtype != bool:
+        _require_version((3, 14), "a mask that is not boolean")  # Earlier ones multiply by it.
+        mask = mask.astype(bool) if use_causal_mask else mask > 0.5
     output, _ = attend(
         _rows(query, axes),
         _rows(key, axes),
         _rows(value, axes),
         Hidden.NO_WEIGHT,
-        mask=mask,
+        mask=None if mask is None else _cells(mask, query, key, axes),
         scale=scale,
         is_causal=use_causal_mask,
         **_dropout(dropout.rate if self.dropout > 0 else 0, dropout, training),
