@@ -10,7 +10,8 @@ if TYPE_CHECKING:  # Or whoever imports the recipes would need matplotlib.
 SUITES = {
     "dense": ("throughput", "speed of plain and causal attention, forward and training"),
     "warp": ("throughput", "the dense cases with the mma.sync kernels, against FlashAttention-2"),
-    "shapes": ("throughput", "speed at the head dims, lengths and types of real models"),
+    "shapes": ("throughput", "speed at the head dims and lengths of real models"),
+    "float32": ("throughput", "speed of float32 attention, which multiplies in TF32"),
     "options": ("throughput", "speed with packing, a window, a softcap, a bias and dropout"),
     "training": ("training", "time and memory of scanned layers, jvp, wide heads and short sequences"),
     "functions": ("functions", "score_mod and mask_mod, against the built-in options and flex_attention"),

@@ -43,8 +43,6 @@ _SHAPE_CASES = [
     _mha(label="latent", batch=1, length=8192, heads=32, head_dim=192, value_dim=128, causal=True),
     _mha(label="ViT", batch=256, length=197, heads=12, head_dim=64),
     _mha(label="DiT", batch=32, length=1024, heads=16, head_dim=72),
-    # At JAX's default precision, which multiplies in TF32.
-    _mha(dtype="float32", batch=8, length=2048, heads=16, head_dim=64),
     _mha(label="wide", batch=4, length=4096, heads=1, head_dim=512, fused_yardstick=True),
 ]
 _OPTION_CASES = [
@@ -55,6 +53,22 @@ _OPTION_CASES = [
     _encoder(label="triangle", batch=384, length=384, heads=4, head_dim=32, bias=True),
     _encoder(label="dropout", batch=32, length=512, heads=12, head_dim=64, dropout_rate=0.1),
 ]
+# At JAX's default precision, which multiplies in TF32.
+_FLOAT32_CASES = [
+    dataclasses.replace(case, dtype="float32")
+    for case in (
+        _mha(label="plain", batch=8, length=2048, heads=16, head_dim=64),
+        _decoder(label="decoder", batch=2, length=4096),
+        _mha(label="ViT", batch=256, length=197, heads=12, head_dim=64, outpaced_peers=("xla",)),
+        *(case for case in _OPTION_CASES if case.bias or case.dropout_rate),
+    )
+]
+
+
+def _race_float32(cases: Sequence[Case], settings: Settings) -> Iterator[Row]:
+    warp = functools.partial(contenders.ours, implementation="cuda:warp")
+    ours: dict[str, Prepare] = {OURS: contenders.ours, "warp": warp}
+    return race_attention(ours, ("xla", "efficient"), cases, settings)
 
 
 def _race_reproducible(cases: Sequence[Case], settings: Settings) -> Iterator[Row]:
@@ -69,6 +83,7 @@ DENSE = dataclasses.replace(
 )
 WARP = _suite(_DENSE_CASES, ["fa2"], tables.by_size, implementation="cuda:warp")  # Both use mma.sync.
 SHAPES = _suite(_SHAPE_CASES, [*PEERS, "efficient"], tables.by_case)
+FLOAT32 = Suite(_FLOAT32_CASES, _race_float32, TFLOPS, tables.by_case, tables.draw)
 OPTIONS = _suite(_OPTION_CASES, [*PEERS, "tokamax"], tables.by_case)
 REPRODUCIBLE = Suite(
     [case for case in _DENSE_CASES if case.length >= 4096 and case.head_dim <= 128],

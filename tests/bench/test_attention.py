@@ -63,9 +63,9 @@ def test_names_show_what_is_unusual():
         "latent-H192-Hv128-T8192-B1-N32-causal",
         "ViT-H64-T197-B256-N12-full",
         "DiT-H72-T1024-B32-N16-full",
-        "float32-H64-T2048-B8-N16-full",
         "wide-H512-T4096-B4-N1-full",
     ]
+    assert throughput.FLOAT32.cases[0].name == "plain-float32-H64-T2048-B8-N16-full"
 
 
 def test_reference_in_chunks_passes_right_results_and_no_others(monkeypatch):
