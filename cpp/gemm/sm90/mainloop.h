@@ -50,33 +50,50 @@ FMHA_DEVICE Pipeline consumer_mainloop(Acc& acc, Pipeline& pipeline, KRange k_ra
   return trailing;
 }
 
+// An A operand whose products are yet to be multiplied by a scale for each of the lane's two rows.
+template <class A>
+struct Scaled : A {
+  Vector<float, 2> scales;
+};
+
 // The same for FP8, whose MMAs keep only about 14 bits of their sums. So the sums of each kGroup stages start
-// from zero, and are then promoted: added to `acc` in float32. Registers allow that for 128 columns at a
-// time, and the other consumer's MMAs run meanwhile. A stage is one chunk, B is K-major, and every stage is
-// released.
+// from zero, and are then promoted: added to `acc` in float32, times their scales if A is Scaled. Registers
+// allow that for 128 columns at a time, and the other consumer's MMAs run meanwhile. A stage is one chunk, B
+// is K-major, and every stage is released.
 template <class A, int kGroup, int kN, class Pipeline, class Open>
 FMHA_DEVICE void promoting_mainloop(Accumulator<kN>& acc, Pipeline& pipeline, KRange k_range, Open open) {
-  static_assert(kGroup <= 2);
-  constexpr int kPartN = least(kN, 128), kParts = kN / kPartN;
-  Pipeline trailing = pipeline;
+  constexpr bool kScaled = requires(A a) { a.scales; };
+  static_assert(kGroup <= (kScaled ? 1 : 2));
+  constexpr int kParts = ceil_div(kN, 128), kPartN = kN / kParts;
+  Pipeline trailing = pipeline;  // Not used with scales, where a second count costs instructions.
   Accumulator<kPartN> partial = {};
+  Vector<float, 2> scales = {};  // Of `partial`.
+  const auto promote = [&](int part) {
+    float* sums = acc.x + part * partial.kSize;
+#pragma unroll
+    for (int i = 0; i < partial.kSize; ++i)
+      sums[i] =
+          kScaled ? fmaf(partial.x[i], scales.x[fragment::half_of(i)], sums[i]) : sums[i] + partial.x[i];
+  };
   const auto add_stages = [&]<int kCount>(int k) {
     A a[kCount];
     decltype(open(pipeline.current(), k)(0, a[0])) b[kCount];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      fence_operand(acc), fence_operand(partial);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if (part == 0) b[i] = open(pipeline.wait(), k + i * k_range.step)(0, a[i]), pipeline.advance();
+        if (part == 0) b[i] = open(pipeline.wait(), k + i * k_range.step)(0, a[i]);
+        if (part == 0 && !kScaled) pipeline.advance();
+        // With scales, the last part's promotion comes a stage late, while A loads.
+        if constexpr (kScaled) promote((part + kParts - 1) % kParts), scales = a[i].scales;
+        if (i == 0) fence_operand(acc), fence_operand(partial);
         fence_operand(a[i]);
         start_mma(partial, a[i], b[i].transposed().template rows<kPartN>(part * kPartN).transposed(), i > 0);
       }
       if (part == kParts - 1 && kCount == 2) wait_for_mma<1>(a[0]), trailing.release();
       wait_for_mma<0>(partial, a[kCount - 1]);
-      if (part == kParts - 1) trailing.release();
-#pragma unroll
-      for (int i = 0; i < partial.kSize; ++i) acc.x[part * partial.kSize + i] += partial.x[i];
+      if (part == kParts - 1) (kScaled ? pipeline : trailing).release();
+      if constexpr (!kScaled) promote(part);
     }
   };
   int k = k_range.first;
@@ -84,6 +101,7 @@ FMHA_DEVICE void promoting_mainloop(Accumulator<kN>& acc, Pipeline& pipeline, KR
   for (; k + (kGroup - 1) * k_range.step < k_range.end; k += kGroup * k_range.step)
     add_stages.template operator()<kGroup>(k);
   if (kGroup == 2 && k < k_range.end) add_stages.template operator()<1>(k);
+  if constexpr (kScaled) promote(kParts - 1);
 }
 
 }  // namespace fmha

@@ -4,7 +4,7 @@
 #include "gemm/epilogue/partial_sums.h"
 #include "gemm/epilogue/rescaling.h"
 #include "gemm/scheduler/quantized.h"
-#include "gemm/sm90/block_scaled_mainloop.h"
+#include "gemm/sm90/mainloop.h"
 #include "tile/paired_pipeline.h"
 #include "tile/warp_specialization.h"
 
@@ -282,13 +282,13 @@ class QuantizedMatmulSm90 {
   static FMHA_DEVICE void accumulate_by_blocks(Accumulator<kM>& acc, StagePipeline& pipeline, KRange k_range,
                                                DecoderOf decoder_of) {
     static_assert(kTiling.format.scale_granularity() >= kTiling.k);
-    using Weights = RegisterOperand<kTiling.mma_dtype, kTiling.k>;
-    block_scaled_mainloop<Weights>(acc, pipeline, k_range,
-                                   [&](const Stage& stage, int k, Weights& weights, FloatPair& scales) {
-                                     const auto decoder = decoder_of(stage, k);
-                                     decoder.decode(weights, 0), scales = decoder.scales();
-                                     return x_of<kM, kTiling.k>(stage, 0);
-                                   });
+    using Weights = Scaled<RegisterOperand<kTiling.mma_dtype, kTiling.k>>;
+    promoting_mainloop<Weights, 1>(acc, pipeline, k_range, [&](const Stage& stage, int k) {
+      return [decoder = decoder_of(stage, k), &stage](int, Weights& weights) {
+        decoder.decode(weights, 0), weights.scales = decoder.scales();
+        return x_of<kM, kTiling.k>(stage, 0).transposed();
+      };
+    });
   }
 
   static FMHA_DEVICE void reduce_split_k(const QuantizedEpilogue<kTiling>& epilogue, int source, int first_n,
