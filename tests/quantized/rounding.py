@@ -18,7 +18,8 @@ _LEAST_SCALE = np.finfo(np.float32).tiny
 
 
 def multiplies_in_fp8(w):
-    return w.format == "fp8" and (w.layout.blocks == 1 or w.layout.block_size % 128 == 0)
+    layout = w.layout
+    return w.format == "fp8" and not layout.skew and (layout.blocks == 1 or layout.block_size % 128 == 0)
 
 
 def _rounded_to(dtype, x):

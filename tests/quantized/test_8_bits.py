@@ -67,6 +67,12 @@ def test_explain_says_whether_x_is_rounded(changes, options, reason):
     assert ROUNDING_KERNEL not in [x.name for x in found.backward]
 
 
+def test_fp8_blocks_that_straddle_outputs_are_rounded_to_int8():
+    x, w = jax.ShapeDtypeStruct((200, 384), "bfloat16"), random_weight("fp8+skew", 384, 136, block_size=256)
+    found = explain(x, w, precision="8bit", implementation="cuda:sm90", device="sm_90")
+    assert w.layout.skew == 128 and found.reason.endswith("as int8") and not rounding.multiplies_in_fp8(w)
+
+
 @pytest.mark.parametrize(("m", "bits"), [(8192, 8), (64, 16)])
 def test_ragged_product_counts_the_rows_of_each_expert(m, bits):
     x, w = operands(m, format="mxfp4", stack=(8,))

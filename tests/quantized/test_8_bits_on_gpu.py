@@ -97,6 +97,7 @@ CASES = [
     Case(3000, 384, 1400, "int4+zeros", sizes=(700, 0, 1, 129, 257, 1500), bias="float32"),
     Case(900, 256, 520, "fp8", sizes=(0, 300, 40, 700)),
     Case(200, 576, 136, "nf4+skew", 128),
+    Case(200, 384, 136, "fp8+skew", 256),
     Case(200, 300, 136, "uint4", 32),
     Case(200, 320, 136, "mxfp4"),
     Case(200, 320, 136, "nvfp4", dtype="float16"),

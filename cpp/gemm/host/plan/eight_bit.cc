@@ -32,7 +32,9 @@ bool forces_8_bits(const QuantizedProblem& p) { return p.forced == kSm90.name; }
 DType eight_bit_dtype(const QuantizedProblem& p) {
   // With smaller blocks, scaling the sums of FP8 MMAs is far slower than rounding the weight to int8.
   const bool has_large_blocks = p.format().scale_granularity() >= Rounded::kMultipleK;
-  return p.codec == Codec::kFp8 && has_large_blocks ? DType::kFloat8E4M3 : DType::kInt8;
+  // With a skew, a stage's outputs have their scales in different rows, and the FP8 loop reads only the
+  // first.
+  return p.codec == Codec::kFp8 && has_large_blocks && p.skew == 0 ? DType::kFloat8E4M3 : DType::kInt8;
 }
 
 Size rounded_bytes(const QuantizedProblem& p, Size x_rows, Size weights) {
