@@ -9,20 +9,20 @@
 
 namespace fmha {
 
+// Where an accumulator's element goes.
+FMHA_CONSTEXPR int tf32_register_of(int element) {
+  return element / 4 * 4 + element % 2 * 2 + fragment::half_of(element);
+}
+
 // Rounded to nearest, where the tensor core would truncate.
 template <int kColumns>
 struct Tf32FragmentA : RegisterOperand<DType::kFloat32, kColumns> {
   FMHA_DEVICE void assign(const Accumulator<kColumns>& source) {
 #pragma unroll
-    for (int i = 0; i < source.kSize; ++i) this->x[register_of(i)] = ptx::round_to_tf32(source.x[i]);
+    for (int i = 0; i < source.kSize; ++i) this->x[tf32_register_of(i)] = ptx::round_to_tf32(source.x[i]);
   }
 
-  FMHA_DEVICE float get(int element) const { return ptx::from_bits(this->x[register_of(element)]); }
-
- private:
-  static FMHA_CONSTEXPR int register_of(int element) {
-    return element / 4 * 4 + element % 2 * 2 + fragment::half_of(element);
-  }
+  FMHA_DEVICE float get(int element) const { return ptx::from_bits(this->x[tf32_register_of(element)]); }
 };
 
 // Weights that are rounded already, in that order. Those of 16 bits are an operand as they are.
@@ -31,8 +31,7 @@ FMHA_DEVICE decltype(auto) as_operand(const FragmentA<kType, kColumns>& weights)
   if constexpr (kType == DType::kFloat32) {
     RegisterOperand<kType, kColumns> operand;
 #pragma unroll
-    for (int i = 0; i < operand.kSize; ++i)
-      operand.x[i / 4 * 4 + i % 2 * 2 + fragment::half_of(i)] = ptx::to_bits(weights.x[i]);
+    for (int i = 0; i < operand.kSize; ++i) operand.x[tf32_register_of(i)] = ptx::to_bits(weights.x[i]);
     return operand;
   } else {
     return weights;
@@ -52,8 +51,9 @@ class TransposedTile {
 
   // The warps take turns at pieces of 16 rows of a slab. One ldmatrix reads four rows, and gives each lane a
   // column of them, which is 16 bytes of the copy. No access has a bank conflict.
-  template <int kWarps>
-  FMHA_DEVICE void write(const Source& source, int warp) {
+  template <int kWarps, class Tile>
+  FMHA_DEVICE void write(const Tile& source, int warp) {
+    static_assert(Tile::kHeight == kRows && Tile::kColumns == Source::kColumns);
     constexpr u32 kPiecesInSlab = kRows / 16;
     const int lane = ptx::lane();
     const int even = Source::offset(lane / 8 * 2, lane % 8 * 4),

@@ -33,7 +33,7 @@ def sm90_requests():
         yield "sm_90", "bfloat16", head_dim, fields
     for head_dim in (8, 64, 72, 96, 128, 160):
         yield "sm_90", "float16", head_dim, {}
-    for head_dim, fields in ((32, {}), (64, {}), (64, ONE_KEY_HEAD), (96, {}), (128, {})):
+    for head_dim, fields in ((32, {}), (64, {}), (64, ONE_KEY_HEAD), (72, {}), (96, {}), (128, {})):
         yield "sm_90", "float32", head_dim, fields
     yield "sm_90", "bfloat16", 64, {"queries": 197, "keys": 197}
     yield "sm_90", "bfloat16", 128, {"queries": 1024, "keys": 1024}

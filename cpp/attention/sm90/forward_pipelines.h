@@ -36,13 +36,14 @@ struct TmaLoader {
   static FMHA_CONSTEXPR int registers(int consumers) { return sm90::producer_registers(consumers); }
 };
 
-// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers. In TF32, the
-// producer's last two warps pass V on through kTransposedStages.
+// Each consumer has its own Q pipeline, so that its next tile need not wait for the other consumers. In TF32,
+// the producer's last two warps pass V on through kTransposedStages.
 template <int kConsumers, class Queries, int kQueryStages, class Keys, int kKeyStages, class Values,
           int kValueStages, class Biases, class Loader = TmaLoader, int kTransposedStages = 0>
 class ForwardPipelines {
   static constexpr bool kGathers = Loader::kArrivals > 1;
-  static constexpr int kHelpers = kGathers ? kWarpgroupWarps - 1 : 1, kTransposers = kTransposedStages ? 2 : 0;
+  static constexpr int kHelpers = kGathers ? kWarpgroupWarps - 1 : 1,
+                       kTransposers = kTransposedStages ? 2 : 0;
   using Transposed = TransposedTile<Values::kHeight, Values::kColumns>;
   using TransposedTiles = Transposed[greatest(kTransposedStages, 1)];
 
@@ -66,7 +67,8 @@ class ForwardPipelines {
     FMHA_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpgroupWarps;
       for (auto& barriers : queries) barriers.init(kWarpgroupWarps);
-      keys.init(kWarps, Loader::kArrivals), values.init(kTransposers ? kTransposers : kWarps, Loader::kArrivals), bias.init(kWarps);
+      keys.init(kWarps, Loader::kArrivals),
+          values.init(kTransposers ? kTransposers : kWarps, Loader::kArrivals), bias.init(kWarps);
       scheduler.barriers.init(kWarps + kHelpers + kTransposers);
       if constexpr (kTransposers > 0) transposed.init(kWarps, kTransposers);
     }
@@ -106,8 +108,8 @@ class ForwardPipelines {
         [&](int helper) {
           if (helper < kHelpers) load_biases_and_values(loads_of);
           if constexpr (kTransposers > 0) {
- if (helper >= kHelpers) transpose_values(loads_of, helper - kHelpers);
-}
+            if (helper >= kHelpers) transpose_values(loads_of, helper - kHelpers);
+          }
         });
   }
 

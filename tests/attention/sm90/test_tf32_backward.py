@@ -48,6 +48,7 @@ def test_head_dims(head_dim, value_dim, lengths):
         pytest.param(tf32(700, 300, is_causal=True, offset=-400, heads=(8, 8), batch=(5,)), id="no-step"),
         pytest.param(tf32(500, 500, window=(0, 0), heads=(8, 8), batch=(5,)), id="few-steps"),
         pytest.param(tf32(600, 200, heads=(8, 1), batch=(1,)), id="split-main-loop"),
+        pytest.param(tf32(130, 5000, heads=(8, 2), batch=(1,), lengths="k"), id="listed-tiles"),
         pytest.param(tf32(239, 1), id="one-key"),
         pytest.param(tf32(300, 264, bias="nts", batch=(5,)), id="shared-bias"),
         pytest.param(

@@ -6,6 +6,10 @@
 namespace fmha {
 namespace {
 
+i64 padded_queries(const AttentionProblem& problem, int consumers) {
+  return round_up(problem.queries, consumers * fragment::kWarpgroupRows);
+}
+
 Features features_of(const AttentionProblem& problem, Tiles tiles) {
   Features features = problem.features;
   features.listed = tiles == Tiles::kListed;
@@ -44,10 +48,10 @@ Sm90ForwardConfig choose_wide_forward(const AttentionProblem& problem, const Fea
 Sm90ForwardConfig fit_tf32_forward(Sm90ForwardConfig config, const AttentionProblem& problem,
                                    const Target& target) {
   const bool is_narrow = config.head_dim <= 64 && config.value_dim <= 64;
-  const auto padded = [&](int consumers) {
-    return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows));
-  };
-  config.consumers = is_narrow && !config.features.listed && 8 * padded(3) <= 9 * padded(2) ? 3 : 2;
+  config.consumers =
+      is_narrow && !config.features.listed && 8 * padded_queries(problem, 3) <= 9 * padded_queries(problem, 2)
+          ? 3
+          : 2;
   config.block_keys = 64, config.staging_columns = 0;
   config.key_stages = config.transposed_stages = is_narrow ? 3 : 2;
   if (config.shared_bytes() > target.shared_bytes) config.value_stages = 1;
@@ -91,10 +95,8 @@ Sm90ForwardConfig choose_forward(const AttentionProblem& problem, const Features
     // Exponentials and loads take as long as the MMAs here. More consumers overlap the first better, and
     // share the second. With three, a row takes an eighth longer than with four, but fewer may be padding.
     // Four leave too few registers for a producer that gathers.
-    const auto padded = [&](int consumers) {
-      return i64(round_up(problem.queries, consumers * fragment::kWarpgroupRows));
-    };
-    config.consumers = config.gathers() || 9 * padded(3) < 8 * padded(4) ? 3 : 4;
+    config.consumers =
+        config.gathers() || 9 * padded_queries(problem, 3) < 8 * padded_queries(problem, 4) ? 3 : 4;
     config.block_keys = value_dim <= 64 ? 64 : 48;
     config.query_stages = head_dim <= 64 && value_dim <= 64 && !problem.may_stage_bias() ? 2 : 1;
     config.key_stages = config.value_stages = 4;
