@@ -22,7 +22,6 @@ _UNUSABLE_OPTIONS = {
     "return_max_score": "a Flax layer takes only the output",
     "layout": "a Flax layer gives [..., length, heads, head_dim]",
     "mask": "pass it when you call the layer",
-    "precision": "set it on the layer",
     "dropout_rate": _LAYER_OWNS_DROPOUT,
     "dropout_rng": _LAYER_OWNS_DROPOUT,
     "broadcast_dropout": _LAYER_OWNS_DROPOUT,
@@ -78,8 +77,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 
     Args:
         **options: arguments of `jax_fmha.attention` to fix for every call, such as `is_causal=True`. The
-            mask, dropout and precision come from the layer. An array may be an `nnx.Variable`, and
-            `score_mod` and `mask_mod` may read some.
+            mask and dropout come from the layer, and so does the precision unless it is `"8bit"`. An array
+            may be an `nnx.Variable`, and `score_mod` and `mask_mod` may read some.
 
     Returns:
         A function, or an `nnx.Module` if the options have variables that belong to no module whose
@@ -89,6 +88,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
         TypeError: for an option that is unknown or that a layer cannot use.
     """
     _check_names(options)
+    if options.get("precision", "8bit") != "8bit":
+        raise TypeError('make_attention_fn cannot fix precision, but for "8bit": set it on the layer')
     check_implementation(options.get("implementation"))
     checks.flag("is_causal", options.get("is_causal", False))
     # Flax compares functions by identity, so equal options must give the same one, or jit retraces.
@@ -174,8 +175,7 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_rng=None if deterministic else dropout_rng,
             broadcast_dropout=broadcast_dropout,
-            precision=precision,
-            **options,
+            **{"precision": precision} | options,
         )
 
     return attention_fn

@@ -197,6 +197,12 @@ def test_mask_dropout_and_precision_reach_attention(make_layer, received):
     assert [received[name] for name in names] == [0.25, False, "highest", 0.5]
 
 
+@both_layers
+def test_8_bits_take_the_place_of_the_layers_precision(make_layer, received):
+    call(make_layer(attention_fn=make_attention_fn(precision="8bit"), precision="highest"))
+    assert received["precision"] == "8bit"
+
+
 def test_bias_comes_from_the_call_or_the_options_but_not_both(received):
     fixed, given = normal(HEADS, LENGTH, LENGTH, seed=0), normal(HEADS, LENGTH, LENGTH, seed=1)
     attention_fn(*operands(), given)

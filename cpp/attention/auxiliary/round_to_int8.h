@@ -37,6 +37,14 @@ class RoundToInt8 {
     length_ = params.length<kConfig>(batch_, of_keys);
     const i64 key_head = i64(batch_) * params.keys.heads + head_ / (side_.heads / params.keys.heads);
     channels_ = params.statistics + key_head * kConfig.channels() + kConfig.place_of(column());
+    // A hidden key may hold anything, so it must not set the scale that it shares.
+    const int* used = of_keys ? side_.used_of(key_head) : nullptr;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int at = row(i);
+      counts_[i] =
+          at < length_ && (!used || load_operand(used + at) > (at ? load_operand(used + at - 1) : 0));
+    }
   }
 
   static FMHA_DEVICE int column() { return ptx::lane() % kLanes * kColumns; }
@@ -90,7 +98,7 @@ class RoundToInt8 {
     for (int i = 0; i < kRows; ++i) {
       const u32 rounded_up = (ptx::to_bits(rotate(x_[i]) / kLargestCode) + 0xffff) & 0xffff0000;
       addends[i] = row_sum(addends[i]);
-      if (row(i) < length_)
+      if (counts_[i])
         largest = greatest(largest, ptx::to_bits(fabsf(fmaf(addends[i], 0, ptx::from_bits(rounded_up)))));
     }
     const u32 scale = over_sharers(largest);
@@ -98,7 +106,7 @@ class RoundToInt8 {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       KeyTerms terms{.origin = u16(ptx::to_bits(kIntegerOrigin) >> 16), .scale = u16(scale >> 16)};
-      float left = row(i) < length_ ? addends[i] * inverse : 0;
+      float left = counts_[i] ? addends[i] * inverse : 0;
 #pragma unroll
       for (u16& part : terms.addend)
         part = ptx::to_bits(left) >> 16, left -= ptx::unpack<DType::kBFloat16>(part, 0);
@@ -114,7 +122,7 @@ class RoundToInt8 {
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
       for (int j = 0; j < kColumns; j += kRun) {
-        if (row(i) < length_ && column() + j < kConfig.head_dim)
+        if (counts_[i] && column() + j < kConfig.head_dim)
           runs[i][j / kRun] = load_operand(reinterpret_cast<const Run*>(source.at(row(i)) + column() + j));
       }
     }
@@ -184,6 +192,7 @@ class RoundToInt8 {
   const Int8Side& side_;
   int head_, batch_, first_row_, length_;
   const ChannelStatistics* channels_;  // This lane's first.
+  bool counts_[kRows];
   float x_[kRows][kColumns];
 };
 

@@ -19,9 +19,11 @@ PageTable page_table(const AttentionCall& given) {
 }
 
 Int8Params round_to_int8(const AttentionCall& given, const Int8ScoresPlan& plan, char* scratch) {
-  const auto side = [](const Array& x) { return Int8Side{x.data, x.extents(), int(x.last(2))}; };
-  Int8Params params{.queries = side(given["query"]),
-                    .keys = side(given["key"]),
+  const auto side = [](const Array& x, const Array& used) {
+    return Int8Side{x.data, x.extents(), int(x.last(2)), used.as<int>()};
+  };
+  Int8Params params{.queries = side(given["query"], given["used_queries"]),
+                    .keys = side(given["key"], given["used_keys"]),
                     .bounds = given["bounds"].as<Bounds>(),
                     .query_blocks = plan.query_blocks};
   place_int8_scores(given.problem, scratch + int8_scores_offset(given.problem), params);

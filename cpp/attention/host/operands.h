@@ -73,6 +73,9 @@ inline constexpr Operand kAttentionOperands[] = {
     // What a stored key and value are multiplied by. The query heads of a group have the same.
     {.name = "key_scale", .axes = "N", .dtype = "float32", .announced_by = "has_key_scale"},
     {.name = "value_scale", .axes = "N", .dtype = "float32", .announced_by = "has_value_scale"},
+    // For rounding to int8: how many rows, up to each and with it, are not known to be hidden throughout.
+    {.name = "used_queries", .axes = "KT", .dtype = "int32", .announced_by = "has_used_queries"},
+    {.name = "used_keys", .axes = "KS", .dtype = "int32", .announced_by = "has_used_keys"},
 };
 
 // One that a call lacks is zero, so for a new one zero must mean what calls did before.

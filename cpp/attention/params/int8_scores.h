@@ -50,7 +50,7 @@ struct Int8Config {
     return column % kLaneColumns * row_lanes() + column / kLaneColumns;
   }
   FMHA_CONSTEXPR int sampling_shared_bytes() const {
-    return kSamplingWarps * (2 * columns() + 1) * sizeof(float);
+    return kSamplingWarps * (2 * columns() + 3) * sizeof(float);
   }
 };
 
@@ -59,10 +59,14 @@ struct Int8Side {
   const void* source;
   Extents extents;
   int heads;
+  const int* used;     // [batch, key head, row], as the operand `used_keys`, or null if every row is.
   signed char* codes;  // [batch, head, row, column]
   void* terms;         // [batch, head, row]
 
   FMHA_CONSTEXPR Extents head_major() const { return Extents::dense(extents.rows, heads, true); }
+  FMHA_CONSTEXPR const int* used_of(i64 key_head) const {
+    return used ? used + key_head * extents.rows : nullptr;
+  }
   template <class Terms>
   FMHA_CONSTEXPR Terms* terms_of(int batch, int head) const {
     return static_cast<Terms*>(terms) + head_major().index(batch, 0, head);

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fmha._attention.cuda import stored
+from jax_fmha._attention.cuda import stored, used_rows
 from jax_fmha._attention.cuda.sharding import for_each_sharding, splits_of, with_key_heads
 from jax_fmha._attention.layout import in_parts, with_parts_joined
 from jax_fmha._attention.mods.program import TABLES
@@ -96,6 +96,10 @@ def forward(arrays: Named, wanted: Names, options: Options) -> Named:
     # A cache is never copied. Values that are some of the keys' columns are contiguous only in one row.
     in_place = ("key", "value") if math.prod(arrays["key"].shape[:-1]) != 1 else ()
     call = _forward_call(arrays, names, wanted, options)
+    if options.eight_bit:
+        usual = _forward_call(arrays, names, wanted, dataclasses.replace(options, eight_bit=False))
+        if call.scratch_bytes(splits) != usual.scratch_bytes(splits):  # Otherwise no GPU will round.
+            call = _forward_call(arrays | used_rows.counts(arrays, options), names, wanted, options)
     pieces = -(-math.prod(splits.values()) // options.auto_axes.devices)
     results = call.run(splits, call.scratch_bytes(splits, pieces), in_place)
     return {name: stored.restored(name, x, options.layout) for name, x in zip(names, results, strict=True)}

@@ -15,6 +15,7 @@ from tests.support import plans, ptxas
 from tests.support.attention import combinations, int8
 from tests.support.attention.calls import as_called
 from tests.support.attention.case import Case
+from tests.support.attention.int8 import hard_operands
 from tests.support.backends import UnderJax
 from tests.support.paths import ROOT
 
@@ -82,6 +83,18 @@ def test_a_program_with_symbolic_sizes_has_the_scratch_memory():
         assert len(kernels_of(text.encode(), plans.H100)) == count
 
 
+def test_an_exported_operand_is_no_longer_shared_in_a_batch_of_one():
+    def arguments(batch):
+        return [jax.ShapeDtypeStruct((*x, 8192, 4, 128), "bfloat16") for x in ((batch,), (), ())]
+
+    attend = jax.jit(jax.vmap(functools.partial(jax_fmha.attention, precision="8bit"), (0, None, None)))
+    export = jax.export.export(attend, platforms=["cuda"], disabled_checks=jax_fmha.DISABLED_EXPORT_CHECKS)
+    call = jax.jit(export(*arguments(*jax.export.symbolic_shape("b"))).call)
+    for batch, count in (2, 1), (1, 3):
+        text = call.trace(*arguments(batch)).lower(lowering_platforms=("cuda",)).as_text()
+        assert len(kernels_of(text.encode(), plans.H100)) == count
+
+
 @pytest.mark.parametrize("dim", [128, 72, 256])
 @pytest.mark.slow_except("128")
 def test_no_spill_and_no_serialised_wgmma(dim, tmp_path):
@@ -90,25 +103,9 @@ def test_no_spill_and_no_serialised_wgmma(dim, tmp_path):
         assert " 0 bytes stack frame" in log and not re.search(r"warning|\(C75\d\d\)", log), log
 
 
-def hard_operands(kind, queries, keys, dim):
-    rng = np.random.default_rng(0)
-    query, key, value = (
-        rng.standard_normal((1, *x, dim), np.float32) for x in ((queries, 4), (keys, 2), (keys, 2))
-    )
-    if kind == "outlier-channels":
-        query[..., 3::50] /= 100
-        key[..., 3::50] *= 100
-        query[..., 7] *= 30
-        key[..., 7] /= 30
-    if kind == "common-parts":
-        query += rng.standard_normal((1, 1, 2, dim), np.float32).repeat(2, 2) * 2
-        key += rng.standard_normal((1, 1, 2, dim), np.float32) * 30
-    return [x.astype(jnp.bfloat16) for x in (query, key, value)]
-
-
 KINDS = "plain", "outlier-channels", "common-parts"
 
-# The stand-in gives a kernel two arrays, so one has Q and K, and the other all the results.
+# The stand-in gives a kernel two arrays, so one has Q, K and `used_keys`, and the other all the results.
 ON_STANDIN = """#define FMHA_INSTRUCTION_SET 90
 #include "attention/auxiliary/channel_statistics.h"
 #include "attention/auxiliary/round_to_int8.h"
@@ -118,45 +115,60 @@ constexpr int kRows = {rows}, kColumns = kConfig.columns();
 struct Kernel {{ struct Params {{ const u16* operands; signed char* codes; }}; }};
 extern "C" __global__ void kernel(const Kernel::Params x) {{
   auto* terms = reinterpret_cast<KeyTerms*>(x.codes + 6 * kRows * kColumns);
-  const auto side = [&](int heads, int before) {{
-    return Int8Side{{x.operands + before * {dim}, Extents::dense(kRows, heads), heads,
+  const auto side = [&](int heads, int before, const int* used) {{
+    return Int8Side{{x.operands + before * {dim}, Extents::dense(kRows, heads), heads, used,
                     x.codes + before * kColumns, terms + before}};
   }};
-  {kernel}<kConfig>::run({{side(4, 0), side(2, 4 * kRows), (ChannelStatistics*)(terms + 6 * kRows), nullptr,
+  const auto* used = reinterpret_cast<const int*>(x.operands + 6 * kRows * {dim});
+  {kernel}<kConfig>::run({{side(4, 0, nullptr), side(2, 4 * kRows, used),
+                          (ChannelStatistics*)(terms + 6 * kRows), nullptr,
                           4 * ceil_div(kRows, kConfig.block_rows())}});
 }}
 """
 
 
-@pytest.mark.slow
-def test_the_rounding_kernels_on_the_standin(standin):
-    rows, dim, columns = 270, 72, 96
-    query, key, _ = hard_operands("common-parts", rows, rows, dim)
-    operands = np.concatenate([query.ravel(), key.ravel()])
+def scores_on_standin(standin, query, key, used):
+    rows, dim, columns = query.shape[1], 72, 96
+    counts = np.tile(used.cumsum(dtype=np.int32), 2).view(query.dtype)
+    operands = np.concatenate([query.ravel(), key.ravel(), counts])
     results = np.full(6 * rows * (columns + 16) + 2 * 128 * 16, -1, np.int8)
     for kernel, blocks, threads in ("FindChannelStatistics", 2, 512), ("RoundToInt8", 18, 256):
         source = ON_STANDIN.format(kernel=kernel, rows=rows, dim=dim)
         launch = {"blocks": blocks, "threads": threads, "shared_bytes": 2**14}
         standin.call("kernel", [operands], [results], name="kernel", source=source, **launch)
     codes, of_queries, _, of_keys, _ = np.split(results, np.cumsum([6 * columns, 32, 32, 32]) * rows)
-    codes, of_queries = (
-        np.float64(codes).reshape(6, rows, -1),
-        of_queries.view(np.float32).reshape(4, rows, 2),
-    )
-    of_keys = np.float64(of_keys.view(jnp.bfloat16)).reshape(2, rows, 8)
-    for head, (inverse_scale, addend) in enumerate(of_queries.transpose(0, 2, 1)[..., None]):
-        terms = of_keys[head // 2].T
-        sums = codes[head] @ codes[4 + head // 2].T + inverse_scale * terms[1:4].sum(0)
-        assert np.abs(sums).max() < 2**22 and (terms[0] == 1.5 * 2**23).all()
-        exact, emulated = (
-            np.float64(q[0, :, head]) @ np.float64(k[0, :, head // 2]).T
-            for q, k in ((query, key), int8.rounded(query, key))
-        )
-        # Only a value at a tie may round the other way.
-        assert (
-            np.linalg.norm(sums * terms[4] / inverse_scale + addend - emulated)
-            < np.linalg.norm(emulated - exact) / 10
-        )
+    codes = np.float64(codes).reshape(6, rows, -1)
+    of_keys = np.float64(of_keys.view(jnp.bfloat16)).reshape(2, rows, 8).repeat(2, 0)[:, None]
+    inverse_scale, addend = np.split(of_queries.view(np.float32).reshape(4, rows, 2), 2, -1)
+    sums = codes[:4] @ codes[4:].repeat(2, 0).swapaxes(1, 2) + inverse_scale * of_keys[..., 1:4].sum(-1)
+    assert np.abs(sums).max() < 2**22 and (of_keys[..., 0] == 1.5 * 2**23).all()
+    return sums * of_keys[..., 4] / inverse_scale + addend
+
+
+def scores(query, key):
+    return np.einsum("tnh,snh->nts", np.float64(query[0]), np.float64(key[0]).repeat(2, 1))
+
+
+@pytest.mark.slow
+def test_the_rounding_kernels_on_the_standin(standin):
+    query, key, _ = hard_operands("common-parts", 270, 270, 72)
+    query[:, 0] *= 50  # It is sampled, and left out.
+    found = scores_on_standin(standin, query, key, np.ones(270, bool))
+    exact, emulated = (x[:, 1:] for x in (scores(query, key), scores(*int8.rounded(query, key))))
+    # Only a value at a tie may round the other way.
+    assert np.linalg.norm(found[:, 1:] - emulated) < np.linalg.norm(emulated - exact) / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("garbage", [0, 3e4, np.nan])
+def test_hidden_keys_do_not_coarsen_the_others_on_the_standin(standin, garbage):
+    query, key, _ = hard_operands("common-parts", 270, 270, 72)
+    used = np.random.default_rng(0).random(270) < 0.3
+    exact, emulated = (x[..., used] for x in (scores(query, key), scores(*int8.rounded(query, key))))
+    key[:, ~used] = garbage
+    found = scores_on_standin(standin, query, key, used)
+    assert np.isfinite(found).all()
+    assert np.linalg.norm(found[..., used] - exact) < 1.1 * np.linalg.norm(emulated - exact)
 
 
 def on(implementation):
@@ -202,6 +214,15 @@ def test_128k_keys(kind, dim):
     print(f"off by up to {errors.max():.2%}")
     assert errors.max() < int8.BOUND, errors
     assert int8.errors(found, int8.float32_attention(*operands, in_int8=True)).max() < errors.max() / 2
+
+
+@each_implementation
+@pytest.mark.slow
+def test_a_huge_query_does_not_coarsen_the_others(implementation):
+    query, key, value = hard_operands("plain", 300, 2000, 128)
+    query[:, 0] *= 1000  # The sample has it.
+    found, expected = on(implementation)(query, key, value), int8.float32_attention(query, key, value)
+    assert int8.errors(found[:, 1:], expected[:, 1:]).max() < int8.BOUND
 
 
 @pytest.mark.gpu

@@ -20,8 +20,10 @@ def _moments(x):
     """Of [batch, row, key head, group, column]."""
     index = np.arange(SAMPLES)
     sample = jnp.moveaxis(x, 3, 2)[:, index * x.shape[1] // SAMPLES, index % x.shape[3]][:, :, :, None]
-    variance = sample.var(1, keepdims=True)
-    return sample.mean(1, keepdims=True), variance / variance.mean(-1, keepdims=True) + 2.0**-12
+    logarithms = jnp.log2(jnp.square(sample).sum(-1, keepdims=True))
+    among = {"axis": 1, "keepdims": True, "where": logarithms <= logarithms.mean(1, keepdims=True) + 4}
+    variance = sample.var(**among)
+    return sample.mean(**among), variance / variance.mean(-1, keepdims=True) + 2.0**-12
 
 
 def _rotated(x):
@@ -75,6 +77,22 @@ def float32_attention(query, key, value, is_causal=False, *, in_int8=False):
     scores = jnp.einsum("btnh,bsnh->bnts", query, key) * scale
     visible = jnp.tri(*scores.shape[2:], dtype=bool) if is_causal else None
     return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores, where=visible), value)
+
+
+def hard_operands(kind, queries, keys, dim):
+    rng = np.random.default_rng(0)
+    query, key, value = (
+        rng.standard_normal((1, *x, dim), np.float32) for x in ((queries, 4), (keys, 2), (keys, 2))
+    )
+    if kind == "outlier-channels":
+        query[..., 3::50] /= 100
+        key[..., 3::50] *= 100
+        query[..., 7] *= 30
+        key[..., 7] /= 30
+    if kind == "common-parts":
+        query += rng.standard_normal((1, 1, 2, dim), np.float32).repeat(2, 2) * 2
+        key += rng.standard_normal((1, 1, 2, dim), np.float32) * 30
+    return [x.astype(jnp.bfloat16) for x in (query, key, value)]
 
 
 def errors(found, expected):

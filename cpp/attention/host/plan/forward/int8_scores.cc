@@ -20,7 +20,6 @@ Int8Config int8_config(const AttentionProblem& problem) {
 std::string fixed_obstacle(const AttentionProblem& problem) {
   if (bytes_of(problem.dtype) != 2) return "the operands are not 16-bit";
   if (problem.is_forward_only()) return "the keys are in pages, or scaled";
-  if (problem.features.sharing.operands) return "an operand is shared by several examples";
   if (problem.is_wide()) return "a head dim is over 256";
   if (problem.ignores_capacity())
     return "with lengths, reproducible=True keeps the cache's size from choosing";
@@ -43,6 +42,8 @@ std::array<Size, 5> int8_array_bytes(const AttentionProblem& problem, const Leng
 
 std::string obstacle_to_int8_scores(const AttentionProblem& problem) {
   if (const std::string fixed = fixed_obstacle(problem); !fixed.empty()) return fixed;
+  // Not so once a symbolic batch is 1.
+  if (problem.features.sharing.operands) return "an operand is shared by several examples";
   const double queries = double(problem.queries) * problem.group();
   // With an offset, a causal mask may hide as few keys as there are queries.
   const i64 keys = problem.features.bounds && !problem.windowed()
