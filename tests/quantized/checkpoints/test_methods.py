@@ -18,6 +18,7 @@ from tests.quantized.checkpoints.writers import (
     named,
     write_folder,
 )
+from tests.quantized.rounding import rounded_weight
 
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
 INT8 = {"type": "int", "num_bits": 8, "strategy": "channel"}
@@ -140,6 +141,19 @@ def test_config_that_quantizes_only_the_cache(tmp_path):
 def test_gptq_without_act_order_needs_no_groups(g_idx, tmp_path):
     parts, values = writers.gptq()
     assert_all_decode(tmp_path, GPTQ, {"a": (changed(parts, {".g_idx": g_idx}), values)})
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptqs_group_of_zeros_does_not_coarsen_its_output_in_8_bits(bits, tmp_path):
+    parts, values = writers.gptq(bits=bits, sym=True)
+    parts[".qweight"][bits:, 1:] = writers.words(np.full((32, 23), 2 ** (bits - 1)), bits, 0)
+    parts[".qweight"][-1, -1] += 1  # Nearly a group of zeros.
+    parts[".scales"][1, 1:-1] = 0.5
+    values[32:, 1:], values[-32 // bits, -1] = 0, parts[".scales"][1, -1]
+    weight = assert_all_decode(tmp_path, GPTQ | {"bits": bits, "sym": True}, {"a": (parts, values)})[
+        "a.weight"
+    ]
+    assert np.linalg.norm(rounded_weight(weight) - values) < 0.02 * np.linalg.norm(values)
 
 
 def test_parts_that_compressed_tensors_left_unused(tmp_path):

@@ -48,6 +48,18 @@ def _read_zero_points(qzeros: Tensor, scheme: _Scheme, outputs: int) -> np.ndarr
     return values
 
 
+def _clear_scales_of_zeros(arrays: repack.Arrays, zero_points: np.ndarray, layout: Layout) -> None:
+    """GPTQ gives a group of zeros, such as padding, the range -1 to 1. An int8 MMA would round the output's
+    other weights to steps of that range."""
+    if layout.blocks == 1 or layout.block_size % 2:
+        return
+    rows = layout.block_size * layout.bits // 8
+    for block, zeros in enumerate(zero_points * np.uint8(255 // (2**layout.bits - 1))):
+        codes = arrays["codes"][block * rows : (block + 1) * rows, : layout.outputs]
+        (likely,) = (codes[:4] == zeros).all(0).nonzero()
+        arrays["scales"][block, likely[(codes[:, likely] == zeros[likely]).all(0)]] = 0
+
+
 def _open(scheme: _Scheme, layer: Layer) -> Reader:
     bits, per_word = scheme.bits, 32 // scheme.bits
     qweight = layer.matrix(".qweight", ["int32"])
@@ -80,6 +92,7 @@ def _open(scheme: _Scheme, layer: Layer) -> Reader:
             repack.sort_by_group(arrays, g_idx, layout)
         if scheme.act_order:
             repack.keep_order(arrays, layout)
+        _clear_scales_of_zeros(arrays, zero_points, layout)
         return repack.on_device(layout, f"int{bits}", arrays)
 
     return read
