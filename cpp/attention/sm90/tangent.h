@@ -13,6 +13,8 @@ namespace fmha {
 // A pipeline's stage: a tile of an operand, and the same tile of its tangent if it has one.
 template <class Tile, bool kHasTangent>
 struct DualTile {
+  static constexpr int kHeight = Tile::kHeight, kColumns = Tile::kColumns;
+
   Tile of[1 + kHasTangent];
 
   template <int kStages>
