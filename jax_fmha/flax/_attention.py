@@ -118,6 +118,7 @@ def _set_up_linen_mods(options: dict[str, Any]) -> None:
 def _new_attention_fn(**options: Any) -> Callable[..., Array]:
     always_causal = checks.flag("is_causal", options.pop("is_causal", False))
     fixed_bias, fixed_offset = options.pop("bias", None), options.pop("query_offset", None)
+    fixed_precision = options.pop("precision", None)
     uses_positions = any(
         options.get(name) is not None
         for name in ("local_window_size", "alibi_slopes", "score_mod", "mask_mod")
@@ -175,7 +176,8 @@ def _new_attention_fn(**options: Any) -> Callable[..., Array]:
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_rng=None if deterministic else dropout_rng,
             broadcast_dropout=broadcast_dropout,
-            **{"precision": precision} | options,
+            precision=fixed_precision or precision,
+            **options,
         )
 
     return attention_fn

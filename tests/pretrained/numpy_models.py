@@ -157,7 +157,9 @@ class SmolLM2(Model):
             low, high = np.split(x, 2, -1)
             return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
 
-        query, key, value = (self._linear(f"{name}.{y}", x).reshape(*x.shape[:2], -1, HEAD_DIM) for y in "qkv")
+        query, key, value = (
+            self._linear(f"{name}.{y}", x).reshape(*x.shape[:2], -1, HEAD_DIM) for y in "qkv"
+        )
         operands = rotated(query), rotated(key).repeat(self.GROUP, 2), value.repeat(self.GROUP, 2)
         return self._linear(f"{name}.o", self.attend("smollm", operands, HEAD_DIM**-0.5, is_causal=True))
 
@@ -187,12 +189,16 @@ class ViT(Model):
         """They are [batch, row, column, channel], from -1 to 1."""
         count = self.SIDE // self.PATCH
         patches = images.reshape(-1, count, self.PATCH, count, self.PATCH, 3).transpose(0, 1, 3, 5, 2, 4)
-        x = self._linear("vit.embeddings.patch_embeddings.projection", patches.reshape(len(images), count**2, -1))
+        x = self._linear(
+            "vit.embeddings.patch_embeddings.projection", patches.reshape(len(images), count**2, -1)
+        )
         x = np.concatenate([self.weights["vit.embeddings.cls_token"].repeat(len(x), 0), x], 1)
         x += self.weights["vit.embeddings.position_embeddings"]
         for layer in (f"vit.encoder.layer.{index}" for index in range(self.LAYERS)):
             normed = self._norm(f"{layer}.layernorm_before", x)
-            operands = (self._linear(f"{layer}.attention.attention.{y}", normed) for y in ("query", "key", "value"))
+            operands = (
+                self._linear(f"{layer}.attention.attention.{y}", normed) for y in ("query", "key", "value")
+            )
             x += self._linear(f"{layer}.attention.output.dense", self.attend("vit", operands, HEAD_DIM**-0.5))
             up = self._linear(f"{layer}.intermediate.dense", self._norm(f"{layer}.layernorm_after", x))
             x += self._linear(f"{layer}.output.dense", up / 2 * (1 + erf(up * 0.5**0.5)))
