@@ -10,6 +10,7 @@ from bench.harness.results import OURS, Entry, Row
 _TITLES = {
     "cudnn": "cuDNN",
     "cublas": "cuBLAS",
+    "cublas-fp8": "cuBLAS in FP8",
     "xla": "XLA",
     "fa2": "FA2",
     "fa3": "FA3",

@@ -48,7 +48,7 @@ def test_matmuls_race_both_kinds_of_cublas(run, fix_times, monkeypatch):
     assert lines_of(matmuls.W8A8.tables([row])[0])[2:] == [["cuBLAS, FP8", "3.00x"], ["`fp8-64`", "2.00x"]]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_prefill_is_checked_and_compared_with_16_bits(run, fix_times, monkeypatch):
     monkeypatch.setattr(prefill, "FORMATS", ["int4"])
     fix_times(**{prefill.OURS_IN_16_BITS: 9.0})

@@ -36,8 +36,10 @@ class PrefillCase:
         return f"{self.label}-T{self.tokens}"
 
 
-def _jax_attention(query: Array, key: Array, value: Array, start: Array | None, **options: Any) -> Array:
-    """The prompt fills the cache."""
+def _jax_attention(
+    query: Array, key: Array, value: Array, start: Array | None, precision: str | None = None, **options: Any
+) -> Array:
+    """The prompt fills the cache. As the reference for a model in 8 bits, it rounds nothing."""
     return jax.nn.dot_product_attention(query, key, value, is_causal=True, **options)
 
 
