@@ -25,7 +25,6 @@ _UNUSABLE_OPTIONS = {
     "return_max_score": _LAYER_TAKES_OUTPUT,
     "layout": "a Flax layer gives [..., length, heads, head_dim], so leave it out",
     "mask": "pass it when you call the layer",
-    "precision": "set it on the layer",
     "dropout_rate": _LAYER_OWNS_DROPOUT,
     "dropout_rng": _LAYER_OWNS_DROPOUT,
     "broadcast_dropout": _LAYER_OWNS_DROPOUT,
@@ -90,8 +89,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 
     Args:
         **options: arguments of `jax_fmha.attention` to fix for every call, such as `is_causal=True`. The
-            mask, dropout and precision come from the layer. An array may be an `nnx.Variable`, and
-            `score_mod` and `mask_mod` may read some.
+            mask and dropout come from the layer, and so does the precision unless it is `"8bit"`. An array
+            may be an `nnx.Variable`, and `score_mod` and `mask_mod` may read some.
 
     Returns:
         A function, or an `nnx.Module` if the options have variables that belong to no module whose `__init__`
@@ -107,6 +106,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
         ```
     """
     _check_names(options)
+    if options.get("precision", "8bit") != "8bit":
+        raise TypeError('make_attention_fn cannot fix precision, but for "8bit": set it on the layer')
     check_implementation(options.get("implementation"))
     checks.flag("is_causal", options.get("is_causal", False))
     # Flax compares functions by identity, so equal options must give the same one, or jit retraces.
@@ -149,6 +150,7 @@ def _merged(fixed: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def _new_attention_fn(**fixed: Any) -> Callable[..., Array]:
     always_causal = checks.flag("is_causal", fixed.pop("is_causal", False))
+    fixed_precision = fixed.pop("precision", None)
 
     # linen drops each keyword that this signature does not name, so `**options` alone would lose the mask.
     def attention_fn(
@@ -205,7 +207,7 @@ def _new_attention_fn(**fixed: Any) -> Callable[..., Array]:
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_rng=None if deterministic else dropout_rng,
             broadcast_dropout=broadcast_dropout,
-            precision=precision,
+            precision=fixed_precision or precision,
             **options,
         )
 
