@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CPP := $(shell find cpp tests -name '*.h' -o -name '*.cc')
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo generate serve finetune test test-slow test-exhaustive test-install test-fusion test-soak bench lint format
+.PHONY: demo generate serve finetune test test-slow test-exhaustive test-install test-fusion test-soak bench docs docs-serve lint format
 
 demo: .venv/installed
 	$(BIN)/python -m examples.train_transformer $(ARGS)
@@ -42,6 +42,12 @@ test-soak: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
+
+docs-serve: .venv/installed
+	$(BIN)/mkdocs serve
 
 lint: jax_fmha/_extension.pyi
 	$(BIN)/ruff check

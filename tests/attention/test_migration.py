@@ -1,4 +1,4 @@
-"""The differences that docs/guide/migration.md lists are real, on both sides."""
+"""The differences that docs/reference/differences.md lists are real, on both sides."""
 
 import functools
 

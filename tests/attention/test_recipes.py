@@ -1,4 +1,4 @@
-"""Each recipe of docs/guide/recipes.md gives what its dense definition does.
+"""Each recipe of docs/examples/recipes.md gives what its dense definition does.
 
 tests/bench/test_functions.py checks that the module tested here holds the page's functions. The recipes for
 decoding are taken from the page itself.
@@ -163,7 +163,7 @@ def test_masked_attention(name, implementation):
 @pytest.fixture(scope="module")
 def shown():
     """The page's functions, without running its examples."""
-    blocks = Page(ROOT / "docs/guide/recipes.md").blocks
+    blocks = Page(ROOT / "docs/examples/recipes.md").blocks
     module, names = ast.parse("".join(x.text for x in blocks if x.language == "python")), {}
     module.body = [x for x in module.body if isinstance(x, ast.Import | ast.ImportFrom | ast.FunctionDef)]
     exec(compile(module, "recipes.md", "exec"), names)

@@ -105,7 +105,7 @@ def functions_without_annotations(source):
 
 
 def test_timed_recipes_are_those_of_the_docs():
-    blocks = Page(ROOT / "docs/guide/recipes.md").blocks
+    blocks = Page(ROOT / "docs/examples/recipes.md").blocks
     shown = functions_without_annotations("".join(x.text for x in blocks if x.language == "python"))
     timed = functions_without_annotations(inspect.getsource(recipes))
     assert timed

@@ -14,8 +14,8 @@ import pytest
 
 from tests.support.paths import ROOT
 
-# .ci/run runs these, through `make lint`.
-_LINTERS = "ruff", "clang-format", "mypy"
+# .ci/run runs these, through `make lint docs`.
+_TOOLS = "ruff", "clang-format", "mypy", "mkdocs"
 
 
 class _Parsed(BaseException):
@@ -83,4 +83,4 @@ def check_command(line):
         case ["python", "-m", module, *arguments]:
             _check_module(module, arguments)
         case [program, *_]:
-            assert program in _LINTERS, f"nothing checks the command {line!r}"
+            assert program in _TOOLS, f"nothing checks the command {line!r}"

@@ -1,4 +1,4 @@
-"""The README and the pages of docs/, taken apart."""
+"""The README, CONTRIBUTING.md and the pages of docs/, taken apart."""
 
 import dataclasses
 import re
@@ -40,11 +40,20 @@ class Page:
         return [((self.path.parent / (file or self.path)).resolve(), anchor) for file, anchor in found]
 
     @property
+    def api_names(self):
+        return re.findall(r"^::: (.*)", self.prose, re.MULTILINE)
+
+    @property
     def anchors(self):
-        """As GitHub makes them from the headings."""
+        """As GitHub makes them from the headings, and mkdocstrings from the names."""
         headings = re.findall(r"^#+ (.*)", self.prose, re.MULTILINE)
-        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        return [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ] + self.api_names
 
 
-README = Page((ROOT / "README.md").resolve())
-PAGES = [README, *(Page(path.resolve()) for path in sorted((ROOT / "docs").rglob("*.md")))]
+README, CONTRIBUTING, CHANGELOG = (
+    Page((ROOT / f"{name}.md").resolve()) for name in ("README", "CONTRIBUTING", "CHANGELOG")
+)
+DOCS = [Page(path.resolve()) for path in sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [README, CONTRIBUTING, *DOCS]

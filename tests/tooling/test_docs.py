@@ -9,14 +9,22 @@ import sys
 import jax
 import pytest
 
+import jax_fmha
+from bench.harness.plot import digest
+from bench.harness.results import Result
+from docs._site import headline
 from tests.support.commands import check_command
-from tests.support.pages import PAGES, README, Page
+from tests.support.pages import CHANGELOG, CONTRIBUTING, DOCS, PAGES, README, Page
 from tests.support.paths import ROOT
+
+
+def name_of(page):
+    return "-".join(page.path.relative_to(ROOT.resolve()).with_suffix("").parts[-2:])
 
 
 def pages_with(language=None):
     pages = [page for page in PAGES if not language or any(x.language == language for x in page.blocks)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.path.stem)
+    return pytest.mark.parametrize("page", pages, ids=name_of)
 
 
 @pages_with()
@@ -84,23 +92,52 @@ def test_wrong_command_is_caught(command):
         check_command(command)
 
 
-@pages_with()
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=name_of)
 def test_links_and_named_files_exist(page):
     for file, anchor in page.links:
         assert file.exists()
         assert not anchor or anchor in Page(file).anchors, f"{file.name} has no heading {anchor}"
     for span in page.code_spans:
-        if re.fullmatch(r"(bench|cpp|examples|jax_fmha|tests|\.ci|\.github)/[\w/.-]*", span):
+        if re.fullmatch(r"(bench|cpp|docs|examples|jax_fmha|tests|\.ci|\.github)/[\w/.-]*", span):
             assert (ROOT / span).exists()
 
 
-def test_readme_links_every_page():
-    assert {page.path for page in PAGES[1:]} <= {file for file, _ in README.links}
+def test_pages_that_comments_name_exist():
+    folders = "bench", "cpp", "examples", "jax_fmha", "tests"
+    sources = [
+        x for folder in folders for x in (ROOT / folder).rglob("*") if x.suffix in (".py", ".h", ".cc")
+    ]
+    named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert not {name for name in named if not (ROOT / name).exists()}
+
+
+def test_readme_leads_to_every_page():
+    """The API's pages show only in the site, and `make docs` checks that its menu has every page."""
+    starts = README, CONTRIBUTING, Page(ROOT / "docs/internals/architecture.md")
+    linked = {file for page in starts for file, _ in page.links}
+    assert not {page.path for page in DOCS if not page.api_names} - linked
+
+
+def test_api_reference_has_every_public_name_once():
+    public = {f"{module.__name__}.{name}" for module in (jax_fmha, jax_fmha.flax) for name in module.__all__}
+    shown = [name for page in DOCS for name in page.api_names]
+    assert sorted(shown) == sorted(public - {"jax_fmha.flax", "jax_fmha.__version__"})
+
+
+def test_guide_can_be_read_in_twenty_minutes():
+    guide = [page for page in DOCS if page.path.parent.name == "guide"]
+    assert sum(len(page.path.read_text().split()) for page in guide) <= 20 * 200
+
+
+def test_readmes_plot_shows_the_kept_result():
+    is_current = digest(Result.load(headline.RESULT)).encode() in headline.PLOT.read_bytes()
+    assert is_current, "run `python -m docs._site.headline`"
 
 
 def test_guide_to_a_new_feature_lists_the_files_that_its_model_is_in():
     rows = re.findall(r"^\|.*", Page(ROOT / "docs/internals/adding-a-feature.md").prose, re.MULTILINE)
     listed = set(re.findall(r"`((?:cpp|jax_fmha)/.*?)`", "\n".join(rows)))
     sources = [*ROOT.glob("cpp/**/*.*"), *ROOT.glob("jax_fmha/**/*.py")]
-    using = [path for path in sources if "softcap" in path.read_text().lower()]
+    using = [path for path in sources if "softcap" in path.read_text().lower() and "_cli" not in path.parts]
     assert listed == {str(path.relative_to(ROOT)) for path in using}

@@ -1,4 +1,4 @@
-"""Each recipe of docs/guide/training.md gives the gradients that it does with dense attention."""
+"""Each recipe of docs/examples/training.md gives the gradients that it does with dense attention."""
 
 import ast
 import types
