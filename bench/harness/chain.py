@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.timing import Runner, jax_runner, temporary_bytes
+from jax_fmha._measure.timing import Runner, jax_runner, temporary_bytes
 
 L2_BYTES = 50 * 2**20
 L2_OVERFLOWS = 4

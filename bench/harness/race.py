@@ -16,8 +16,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.harness import timing
 from bench.harness.results import OURS, Entry, Row
+from jax_fmha._measure import timing
 
 T = TypeVar("T")
 _START = time.monotonic()

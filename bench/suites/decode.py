@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 
 import jax_fmha
-from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
 from bench.harness.chain import JaxChain, Link, plan_chain
 from bench.harness.race import Checked, Settings, in_threads, race
 from bench.harness.report import GB_A_SECOND, Line, table, times, title, versus
@@ -21,6 +20,7 @@ from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite
 from bench.suites.attention.reference import TOLERANCE
 from bench.suites.kv_cache import DTYPE, PAGE_SIZE, attend_contiguous, dense_output, shuffled_table
+from jax_fmha._measure.arrays import QUICK_COMPILE, noise, relative_error
 
 DISPATCHES = 16  # Of about 10 ms.
 PAGED, EIGHTH = f"{OURS} paged", f"{OURS} 1/8 full"

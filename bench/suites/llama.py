@@ -13,16 +13,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
 from bench.harness.race import Checked, Settings, in_threads, race
 from bench.harness.report import MILLISECONDS, Line, cell, table, times
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite
-from bench.harness.timing import jax_runner
 from bench.suites.quantized_matmul.cases import FORMATS
 from examples.llama.config import Config
 from examples.llama.decoding import COMPILER_OPTIONS, STEPS_A_DISPATCH
 from examples.llama.model import Attend, Block, Cache, Ends, Llama, Quantization, causal_attention
+from jax_fmha._measure.arrays import QUICK_COMPILE, noise, relative_error
+from jax_fmha._measure.timing import jax_runner
 from jax_fmha.flax import QuantizedLinear
 
 DTYPE = "bfloat16"

@@ -11,9 +11,9 @@ from bench.harness.race import Checked, Pass, Settings, race
 from bench.harness.report import MIB, MILLISECONDS, TFLOPS, cell, table, title
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite, each_case
-from bench.harness.timing import temporary_bytes
 from bench.suites.attention import contenders
 from bench.suites.attention.cases import Case
+from jax_fmha._measure.timing import temporary_bytes
 
 _CASES = [
     Case(batch=1, length=length, query_heads=16, key_heads=16, head_dim=128, causal=True)

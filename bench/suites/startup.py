@@ -20,9 +20,9 @@ from bench.harness.race import Pass, Settings
 from bench.harness.report import MILLISECONDS, Unit, cell, table
 from bench.harness.results import OURS, Entry, Row
 from bench.harness.suite import Suite
-from bench.harness.timing import seconds_a_call
 from bench.suites.attention import contenders
 from bench.suites.attention.cases import Case
+from jax_fmha._measure.timing import seconds_a_call
 
 COLD, CACHED = f"{OURS} cold", f"{OURS} cached"
 _CACHE_VARIABLE = "JAX_FMHA_CACHE_DIR"

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
 from bench.harness.race import Checked, Settings, in_threads, race
 from bench.harness.report import MIB, MILLISECONDS, Line, cell, table, times, title
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite
-from bench.harness.timing import Runner, jax_runner, temporary_bytes
 from bench.suites.attention.cases import Case
 from bench.suites.attention.contenders import PEERS
 from bench.suites.attention.reference import TOLERANCE
 from bench.suites.attention.workloads import WORKLOADS, Contender, Workload
+from jax_fmha._measure.arrays import QUICK_COMPILE, noise, relative_error
+from jax_fmha._measure.timing import Runner, jax_runner, temporary_bytes
 
 Program = jax.stages.Compiled
 

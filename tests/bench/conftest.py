@@ -4,10 +4,11 @@ import json
 import pytest
 
 from bench import cli
-from bench.harness import suite, timing
+from bench.harness import suite
 from bench.harness.race import Settings
 from bench.harness.results import Result
 from bench.suites import load_suite
+from jax_fmha._measure import timing
 
 
 @pytest.fixture

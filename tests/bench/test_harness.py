@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from bench import cli
-from bench.harness import report, suite, timing
+from bench.harness import report, suite
 from bench.harness.race import Checked, Pass, Skip, attempt, race
 from bench.harness.results import Entry, Result, Row
 from bench.suites.attention import contenders
 from bench.suites.throughput import DENSE
+from jax_fmha._measure import timing
 from tests.bench.support import PNG
 from tests.support.paths import ROOT
 

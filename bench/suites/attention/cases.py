@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bench.harness.arrays import noise
 from bench.harness.race import Pass
 from bench.suites.attention.variants import Mask, T5Bias
+from jax_fmha._measure.arrays import noise
 
 _USUAL_DTYPE = "bfloat16"
 

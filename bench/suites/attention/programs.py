@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bench.harness.race import Pass, Skip, progress, reason
-from bench.harness.timing import Runner, jax_runner, median_seconds
 from bench.suites.attention.cases import Case, Inputs
+from jax_fmha._measure.timing import Runner, jax_runner, median_seconds
 
 # In a CUDA graph, independent calls could run side by side, and new results' addresses mean recording again.
 _NO_GRAPHS: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.arrays import QUICK_COMPILE
 from bench.suites.attention.cases import Case, Inputs
 from bench.suites.attention.dense_formula import dense_results, slices_of
+from jax_fmha._measure.arrays import QUICK_COMPILE
 
 RESULT_NAMES = ("output", "d_query", "d_key", "d_value", "d_bias")
 # Of the relative error in the 2-norm. Rounding to bfloat16 gives 0.002 to 0.005.

@@ -11,10 +11,10 @@ from jax import Array
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.harness.race import Pass, Skip
-from bench.harness.timing import Runner
 from bench.harness.torch_interop import to_jax, wait_for_torch
 from bench.suites.attention.cases import Case, Inputs
 from bench.suites.attention.programs import require_16_bits, require_only
+from jax_fmha._measure.timing import Runner
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
 from bench.harness.chain import JaxChain, Plan
 from bench.harness.race import Checked, Settings, in_threads, race
 from bench.harness.results import Row
-from bench.harness.timing import Runner, jax_runner
 from bench.suites.dispatched.cases import Call, Layer, Step
 from bench.suites.quantized_matmul.cases import Encoding, Weight
+from jax_fmha._measure.arrays import QUICK_COMPILE, noise, relative_error
+from jax_fmha._measure.timing import Runner, jax_runner
 
 LOOP = " loop"  # Ends the name of a contender in a device loop.
 # Of the relative error in the 2-norm. The roundings of 128 matmuls in bfloat16 add up to about 0.03.

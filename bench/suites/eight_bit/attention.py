@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_fmha
-from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
 from bench.harness.race import Checked, Pass, Settings, in_threads, race
 from bench.harness.report import TFLOPS, Line, cell, table, times, title
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite
-from bench.harness.timing import Runner, jax_runner
 from bench.suites.attention.cases import Case
 from bench.suites.attention.workloads import formula
+from jax_fmha._measure.arrays import QUICK_COMPILE, noise, relative_error
+from jax_fmha._measure.timing import Runner, jax_runner
 
 TOLERANCE = 0.03
 USUAL, CUDNN = f"{OURS} 16-bit", "cudnn"

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.arrays import QUICK_COMPILE, relative_error
 from bench.harness.race import Checked, Settings, in_threads, race
 from bench.harness.report import MILLISECONDS, Line, cell, table, times
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite, each_case
-from bench.harness.timing import jax_runner
 from bench.suites.llama import CUDNN, DTYPE, LLAMA_3_8B, Contender, float32_logits, random_tensor
 from examples.llama.config import Config
 from examples.llama.model import Block, Cache, Llama, Quantization, causal_attention
+from jax_fmha._measure.arrays import QUICK_COMPILE, relative_error
+from jax_fmha._measure.timing import jax_runner
 
 # Of the logits' relative error in the 2-norm. Rounding to FP8 through 32 narrow layers gives about 0.1.
 TOLERANCE = 0.25

@@ -15,9 +15,9 @@ from bench.harness.race import Checked, Settings, attempt, in_threads, race
 from bench.harness.report import MIB, MILLISECONDS, Line, cell, table, times
 from bench.harness.results import OURS, Row
 from bench.harness.suite import Suite
-from bench.harness.timing import Runner, jax_runner, temporary_bytes
 from bench.suites.frameworks import training
 from bench.suites.frameworks.training import FRAMEWORKS, VOCABULARY, Config
+from jax_fmha._measure.timing import Runner, jax_runner, temporary_bytes
 
 ORIGINAL = "original"
 _TOLERANCE = 0.05  # Both compute a whole model in bfloat16, and some originals their softmax too.

@@ -12,9 +12,9 @@ from jax import Array
 
 from bench.harness.chain import Plan
 from bench.harness.race import Skip
-from bench.harness.timing import Runner
 from bench.harness.torch_interop import to_jax, wait_for_torch
 from bench.suites.quantized_matmul.cases import Contender, Encoding, Format, Matmul, Weight
+from jax_fmha._measure.timing import Runner
 
 
 @dataclasses.dataclass(frozen=True)

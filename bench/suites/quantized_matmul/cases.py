@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.arrays import noise
 from bench.harness.chain import Chain, Link, Plan, plan_chain
+from jax_fmha._measure.arrays import noise
 
 DTYPES = ("float16", "bfloat16")
 _FIRST_WEIGHT_SEED = 1 << 20  # Beyond the activations' seeds.

@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness import timing
-from bench.harness.arrays import QUICK_COMPILE, noise, relative_error
 from bench.harness.chain import Chain, unwritten
 from bench.harness.race import Checked, Settings, attempt, in_threads, race
 from bench.harness.results import OURS, Row
@@ -22,6 +20,8 @@ from bench.suites.quantized_matmul.cases import (
     QuantizedCase,
     Weight,
 )
+from jax_fmha._measure import timing
+from jax_fmha._measure.arrays import QUICK_COMPILE, noise, relative_error
 
 # Of the relative error in the 2-norm. Rounding the decoded weight and the result to float16 gives 0.0003.
 # bfloat16 has three bits fewer.

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from bench.harness.arrays import noise
 from bench.harness.chain import L2_BYTES, L2_OVERFLOWS, Plan, plan_chain
 from bench.suites.quantized_matmul.cases import Encoding, Format, Weight
+from jax_fmha._measure.arrays import noise
 
 DTYPE = "bfloat16"
 FORMAT = Format("int4", 4, 128)

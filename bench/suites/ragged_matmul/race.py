@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.arrays import QUICK_COMPILE, relative_error
 from bench.harness.chain import JaxChain
 from bench.harness.race import Checked, Settings, attempt, in_threads, race
 from bench.harness.results import OURS, Row
@@ -16,6 +15,7 @@ from bench.suites.quantized_matmul.cases import Encoding, Weight
 from bench.suites.quantized_matmul.race import TOLERANCES
 from bench.suites.ragged_matmul import contenders
 from bench.suites.ragged_matmul.cases import DTYPE, Contender, Experts, RaggedCase
+from jax_fmha._measure.arrays import QUICK_COMPILE, relative_error
 
 _CHECKED_ROWS = 2048  # About this many at most, since the reference multiplies each by every expert.
 

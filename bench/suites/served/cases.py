@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bench.harness.arrays import noise
 from bench.suites.kv_cache import DTYPE
+from jax_fmha._measure.arrays import noise
 
 
 class Request(NamedTuple):

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench.harness.arrays import noise
 from bench.suites.kv_cache import DTYPE
+from jax_fmha._measure.arrays import noise
 
 FP8, INT8 = "float8_e4m3fn", "int8"
 

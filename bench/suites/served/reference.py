@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bench.harness.arrays import QUICK_COMPILE, relative_error
 from bench.suites.kv_cache import dense_output
 from bench.suites.served.cases import Step
 from bench.suites.served.pools import Pool
+from jax_fmha._measure.arrays import QUICK_COMPILE, relative_error
 
 BLOCK_ROWS = 128
 

@@ -1,4 +1,4 @@
-// How a quantized weight, [inputs, outputs], is stored; see docs/guide/quantization.md.
+// How a quantized weight, [inputs, outputs], is stored; see docs/reference/quantization.md.
 #pragma once
 
 #include "base/base.h"
