@@ -192,6 +192,7 @@ def test_the_hardest_heads_of_real_models(model, implementation):
         operands, is_causal = [file[name] for name in ("query", "key", "value")], model == "smollm"
     found = on(implementation)(*operands, is_causal=is_causal)
     errors = int8.errors(found, int8.float32_attention(*operands, is_causal))
+    print(f"off by up to {errors.max():.2%}")
     assert 0.002 < errors.max() < int8.BOUND, errors
 
 
