@@ -37,7 +37,7 @@ class ImportHook:
         if name not in self.names or self not in sys.meta_path:
             return None
         # Only the later ones: an earlier finder may be a hook like this, and have called us.
-        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = (x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec"))
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is not None:
             spec.loader = _Loader(spec, self.on_import)

@@ -160,10 +160,11 @@ def test_report_names_the_line_the_operand_and_the_reason():
 
 
 IMPORTED_LATER = """
-import sys, warnings
+import sys, types, warnings
 import jax, numpy as np, jax_fmha
 
 warnings.filterwarnings("error", "jax_fmha")
+sys.meta_path.insert(0, types.SimpleNamespace(find_module=lambda *_: None))  # A finder of the old kind.
 fused = jax_fmha.override().start()
 x = np.ones((1, 4, 8), np.float32)
 jax.eval_shape(jax.nn.dot_product_attention, x, x, x)
