@@ -4,7 +4,6 @@ They do not drop a hidden key, but give it a very low score. That shows only in 
 which then averages the values of hidden keys, where `attention` gives zeros.
 """
 
-import enum
 from typing import Any
 
 import jax
@@ -16,17 +15,6 @@ from jax_fmha._attention import checks
 from jax_fmha._attention.api import attention
 from jax_fmha._core.eager import one_program
 from jax_fmha._override.settings import CURRENT
-
-# The score of a hidden key in `jax.nn`. Only a bias that stands for a mask gives a lower one.
-HIDDEN_SCORE = np.float32(-0.7 * float(np.finfo(np.float32).max))
-
-
-class Hidden(enum.Enum):
-    """What a formula makes of a hidden key."""
-
-    NO_WEIGHT = enum.auto()
-    LOW_SCORE = enum.auto()  # `HIDDEN_SCORE`, which is above that of a key whose bias is the lowest float.
-    LOWEST_SCORE = enum.auto()  # The lowest float, so it ties with such a key.
 
 
 def _mean(value: Array, output: Array) -> Array:
@@ -57,18 +45,21 @@ def _visible(queries: int, keys: int, hiding: dict[str, Any], is_causal: bool) -
     return visible
 
 
-@one_program("is_causal", "hidden", "reproducible")
+@one_program("is_causal", "hidden_score", "reproducible")
 def _with_biased_rows_filled(
     output: Array,
     lse: Array,
     value: Array,
     hiding: dict[str, Any],
     is_causal: bool,
-    hidden: Hidden,
+    hidden_score: np.floating,
     reproducible: bool,
 ) -> Array:
     """With a bias, a row may see keys and still prefer the hidden ones, as left padding does."""
-    low = lse < HIDDEN_SCORE
+    # Scores tie if they round to the same number. The LSE may itself be off by a few bits.
+    margin = -float(hidden_score) * max(float(jnp.finfo(hidden_score.dtype).eps) / 4, 2**-20)
+    excess = lse - float(hidden_score)
+    low = excess <= margin
 
     @jax.checkpoint  # Or the backward pass would keep a mask of T x S.
     def filled(output: Array, value: Array) -> Array:
@@ -81,15 +72,19 @@ def _with_biased_rows_filled(
             return_residual=True,
             reproducible=reproducible,
         )
-        if hidden is Hidden.LOWEST_SCORE:
-            mean = jnp.where((lse > -jnp.inf)[..., None], _mean(value, output), mean)
+        mean = jnp.where((excess >= -margin)[..., None], _mean(value, output), mean)
         return jnp.where((low & (log_count > -jnp.inf))[..., None], mean, output)
 
     return jax.lax.cond(low.any(), filled, lambda output, _: output, output, value)
 
 
-def attend(query: Array, key: Array, value: Array, hidden: Hidden, **options: Any) -> tuple[Array, Array]:
-    """The output, and `attention`'s own LSE. A row past its length is left to the caller."""
+def attend(
+    query: Array, key: Array, value: Array, hidden_score: np.floating | None, **options: Any
+) -> tuple[Array, Array]:
+    """The output, and `attention`'s own LSE. A row past its length is left to the caller.
+
+    `hidden_score` is what the formula gives a hidden key, in its dtype, or None if such a key has no weight.
+    """
     if query.dtype == jnp.float64:
         raise TypeError("no kernel takes float64")
     if 0 in (*query.shape, *value.shape):
@@ -98,7 +93,7 @@ def attend(query: Array, key: Array, value: Array, hidden: Hidden, **options: An
         raise ValueError("jax.debug_infs is on, and would stop at the LSE of a row that sees no key")
     reproducible = CURRENT.value.reproducible
     output, lse = attention(query, key, value, return_residual=True, reproducible=reproducible, **options)
-    if hidden is Hidden.NO_WEIGHT:
+    if hidden_score is None:
         return output, lse
 
     window = checks.window_sides(options.get("local_window_size"))
@@ -108,7 +103,8 @@ def attend(query: Array, key: Array, value: Array, hidden: Hidden, **options: An
     is_causal = checks.flag("is_causal", options.get("is_causal", False))
     if options.get("bias") is not None and (hiding or window or is_causal):
         hiding |= {"local_window_size": window} if window else {}
-        return _with_biased_rows_filled(output, lse, value, hiding, is_causal, hidden, reproducible), lse
+        filled = _with_biased_rows_filled(output, lse, value, hiding, is_causal, hidden_score, reproducible)
+        return filled, lse
     # Under the causal mask a row sees the first key, and in a fixed window its own, if there is one.
     has_own_key = query.shape[-3] == key.shape[-3] and all(isinstance(side, int) for side in window)
     if hiding or (window and not has_own_key):

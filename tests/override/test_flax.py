@@ -54,14 +54,25 @@ def test_linen_decodes_from_its_cache():
     assert_taken(decode, X, by=LINEN)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fill", [np.finfo(np.float32).min, -np.inf])
-def test_row_whose_visible_keys_have_a_masking_bias(fill, float32_matmuls):
-    bias = np.where(np.arange(T) < 3, fill, 0).astype(np.float32)
+MASKING_BIASES = {  # The operands' dtype, the bias, and the tolerance.
+    "lowest": (np.float32, jnp.finfo(np.float32).min, 2e-5),
+    "infinite": (np.float32, np.float32(-np.inf), 2e-5),
+    "above_lowest": (np.float32, jnp.finfo(jnp.bfloat16).min, 2e-5),
+    "below_bfloat16": (jnp.bfloat16, jnp.finfo(np.float32).min, 2**-6),
+    "lowest_float16": (np.float16, jnp.finfo(np.float16).min, 2**-9),
+    "below_float16": (np.float16, np.float32(-1e9), 2**-9),
+}
+
+
+@pytest.mark.slow_except("below_float16")
+@pytest.mark.parametrize("name", MASKING_BIASES)
+def test_row_whose_visible_keys_have_a_masking_bias(name, float32_matmuls):
+    dtype, fill, tolerance = MASKING_BIASES[name]
+    bias = np.where(np.arange(T) < 3, fill, 0).astype(fill.dtype)
     function = functools.partial(
-        linen.dot_product_attention, bias=bias, mask=np.tri(T) * mask_with_empty_rows(T, T)
+        linen.dot_product_attention, dtype=dtype, bias=bias, mask=np.tri(T) * mask_with_empty_rows(T, T)
     )
-    assert_taken(function, *OPERANDS, by=LINEN, jit=jax.jit)
+    assert_taken(function, *OPERANDS, by=LINEN, tolerance=tolerance, jit=jax.jit)
 
 
 @pytest.mark.parametrize(

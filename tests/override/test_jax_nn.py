@@ -84,6 +84,12 @@ def test_bias_and_traced_scale_get_their_gradients():
     assert_taken(function, *operands(), normal(N, T, S), np.float32(0.4), by=NAME)
 
 
+@pytest.mark.slow
+def test_bias_that_equals_the_score_of_a_hidden_key_ties_with_it(float32_matmuls):
+    function = attend(bias=left_padding(0.7 * float(LOWEST)), is_causal=True)
+    assert_taken(function, *operands(), by=NAME, jit=jax.jit)
+
+
 def test_bfloat16_keeps_its_dtypes_without_a_batch_dim():
     unbatched = [x[0] for x in operands(jnp.bfloat16)]
     assert_taken(attend(**OPTIONS["window"]), *unbatched, by=NAME, tolerance=2**-6, jit=jax.jit)
@@ -110,6 +116,27 @@ def test_any_implementation_lowers_to_our_kernels(implementation):
     with jax_fmha.override():
         run = with_gradients(attend(implementation=implementation))
         assert kernels_in(run, *operands(jnp.bfloat16)) == {"forward", "backward"}
+
+
+CUDNN = {
+    "bfloat16": (jnp.bfloat16, {}),
+    "causal": (jnp.bfloat16, {"is_causal": True}),
+    "lengths": (jnp.bfloat16, {"key_value_seq_lengths": np.int32([0, 5])}),
+    "float16": (jnp.float16, {"bias": normal(1, N, T, S, dtype=np.float16), "scale": 0.5}),
+    "window": (jnp.float16, {"is_causal": True, "local_window_size": (2, 0)}),
+}
+
+
+@pytest.mark.slow_except("causal")
+@pytest.mark.parametrize("name", CUDNN)
+def test_call_for_cudnn_has_its_mask_as_the_finite_bias_that_jax_makes_of_it(name):
+    (dtype, options), mask = CUDNN[name], mask_with_empty_rows(B, 1, T, S)
+    added = np.where(mask, 0, -(2.0**41 if dtype == jnp.bfloat16 else 2.0**15)) + options.get("bias", 0)
+    formula = functools.partial(jax_fmha.attention, **options | {"bias": added.astype(np.float32)})
+    run = functools.partial(jax.nn.dot_product_attention, mask=mask, implementation="cudnn", **options)
+    with jax_fmha.override():
+        got = jax.jit(run)(*operands(dtype))
+    assert_like(got, jax.jit(formula)(*operands(dtype)), 2**-6)
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,14 @@ def test_dropout_keeps_its_rate_and_draws_one_seed_a_call(name):
     assert [list(np.asarray(state)) for state in layer.non_trainable_variables] == [[0, 2]]
 
 
+def test_call_that_is_left_draws_only_the_originals_seed():
+    layer = layers.Attention(dropout=0.25, seed=0)
+    with jax_fmha.override() as fused:
+        layer([X[:1], MEMORY], training=True)
+    assert "batch dims" in fused.report().left[0].reason
+    assert list(np.asarray(layer.seed_generator.state)) == [0, 1]
+
+
 class Capped(layers.MultiHeadAttention):
     def _masked_softmax(self, scores, attention_mask=None):
         return super()._masked_softmax(keras.ops.tanh(scores), attention_mask)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fmha._override.fused import Hidden, attend
+from jax_fmha._override.fused import attend
 from jax_fmha._override.target import Original, Target, result_of
 
 
@@ -34,7 +34,8 @@ def _dot_product_attention(
     rate, expected = _dropout_rate(dropout, inference), result_of(original)
     query, key_, value = (jnp.asarray(x, expected.dtype)[:, None] for x in (query, key_, value))
     mask = None if mask is None else jnp.asarray(mask, bool)
-    output, _ = attend(query, key_, value, Hidden.LOWEST_SCORE, mask=mask, dropout_rate=rate, dropout_rng=key)
+    lowest = jnp.finfo(query.dtype).min
+    output, _ = attend(query, key_, value, lowest, mask=mask, dropout_rate=rate, dropout_rng=key)
     return output.squeeze(1)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_fmha._override.fused import Hidden, attend
+from jax_fmha._override.fused import attend
 from jax_fmha._override.target import Original, Target, result_of
 
 
@@ -38,7 +38,7 @@ def _dot_product_attention(
         return NotImplemented  # nnx calls `jax.nn`.
     expected = result_of(original)
     if promote_dtype is None:
-        dtype = dtype or jnp.result_type(query, key, value)
+        dtype = dtype or jnp.result_type(query, key, value, float)
         query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
     else:
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
@@ -46,7 +46,7 @@ def _dot_product_attention(
         query,
         key,
         value,
-        Hidden.LOWEST_SCORE,
+        jnp.finfo(query.dtype).min,
         bias=None if bias is None else jnp.asarray(bias),
         mask=None if mask is None else jnp.asarray(mask, bool),
         is_causal=is_causal,

@@ -1,18 +1,21 @@
 """`jax.nn.dot_product_attention`, which Keras's and nnx's layers also call if they have no dropout."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fmha._attention.padding import fill_past
 from jax_fmha._core.explanation import describe, device_for
-from jax_fmha._override.fused import HIDDEN_SCORE, Hidden, attend
+from jax_fmha._override import cudnn, fused
 from jax_fmha._override.target import Original, Target, result_of
 
 _BLACKWELL = 100
+_HIDDEN_SCORE = np.float32(-0.7 * float(np.finfo(np.float32).max))
 
 
 def _is_on_blackwell(query: ArrayLike) -> bool:
@@ -41,16 +44,18 @@ def _dot_product_attention(
 ) -> Any:
     if implementation == "cudnn" and _is_on_blackwell(query):
         raise ValueError("it asks for cuDNN on Blackwell, where our kernels use only older instructions")
-    # cuDNN's path cannot be traced without cuDNN, and it computes the same.
+    # cuDNN's path cannot be traced without cuDNN, and it gives the same types.
     expected = result_of(original, implementation="xla" if implementation == "cudnn" else implementation)
     query_lengths, key_lengths = (
         None if x is None else jnp.asarray(x) for x in (query_seq_lengths, key_value_seq_lengths)
     )
+    query, key, value = map(_with_batch, (query, key, value))
+    as_cudnn = implementation == "cudnn" and query.dtype in cudnn.MASK_BIAS
+    attend = cudnn.attend if as_cudnn else functools.partial(fused.attend, hidden_score=_HIDDEN_SCORE)
     output, lse = attend(
-        _with_batch(query),
-        _with_batch(key),
-        _with_batch(value),
-        Hidden.LOW_SCORE,
+        query,
+        key,
+        value,
         bias=None if bias is None else _with_batch(bias),
         mask=None if mask is None else _with_batch(mask),
         scale=scale,
@@ -63,8 +68,10 @@ def _dot_product_attention(
     if not return_residual:
         return output.reshape(expected.shape)
     lse = jax.lax.stop_gradient(lse)
-    if is_causal or any(x is not None for x in (mask, query_lengths, key_lengths, local_window_size)):
-        lse = jnp.maximum(lse, HIDDEN_SCORE)
+    if as_cudnn and mask is not None:
+        lse = jnp.maximum(lse, cudnn.MASK_BIAS[query.dtype])
+    elif is_causal or any(x is not None for x in (mask, query_lengths, key_lengths, local_window_size)):
+        lse = jnp.maximum(lse, _HIDDEN_SCORE)
     return output.reshape(expected[0].shape), lse.reshape(expected[1].shape).astype(expected[1].dtype)
 
 

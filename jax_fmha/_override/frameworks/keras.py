@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fmha._override.fused import Hidden, attend
+from jax_fmha._override.fused import attend
 from jax_fmha._override.target import Original, Target, result_of
 
 _WANTS_WEIGHTS = "return_attention_scores=True asks for the weights, which fused attention never stores"
@@ -30,11 +30,20 @@ def _require_own_methods(layer: Any, base: type, *names: str) -> None:
             raise TypeError(f"{type(layer).__name__} has its own {name}, which needs the attention weights")
 
 
-def _dropout(rate: float, generator_owner: Any, training: bool | None) -> dict[str, Any]:
-    """The options of `attention`. It draws one seed, as Keras does."""
-    if not (training and rate > 0):
-        return {}
-    return {"dropout_rate": rate, "dropout_rng": generator_owner.seed_generator.next()}
+def _attend(
+    query: Array, key: Array, value: Array, rate: float, generator_owner: Any, **options: Any
+) -> Array:
+    """It draws one seed, as Keras does, and none if the call is left: the original will then draw its own."""
+    if rate == 0:
+        return attend(query, key, value, None, **options)[0]
+    generator = generator_owner.seed_generator
+    state = generator.state.value
+    try:
+        options |= {"dropout_rate": rate, "dropout_rng": generator.next()}
+        return attend(query, key, value, None, **options)[0]
+    except (TypeError, ValueError):
+        generator.state.assign(state)
+        raise
 
 
 def _rows(x: Array, axes: tuple[int, ...]) -> Array:
@@ -91,15 +100,15 @@ def _compute_attention(
     if mask is not None and mask.dtype != bool:
         _require_version((3, 14), "a mask that is not boolean")  # Earlier ones multiply by it.
         mask = mask.astype(bool) if use_causal_mask else mask > 0.5
-    output, _ = attend(
+    output = _attend(
         _rows(query, axes),
         _rows(key, axes),
         _rows(value, axes),
-        Hidden.NO_WEIGHT,
+        dropout.rate if training and self.dropout > 0 else 0,
+        dropout,
         mask=None if mask is None else _cells(mask, query, key, axes),
         scale=scale,
         is_causal=use_causal_mask,
-        **_dropout(dropout.rate if self.dropout > 0 else 0, dropout, training),
     )
     output = output.reshape(*output.shape[:-3], *(query.shape[axis] for axis in axes), *output.shape[-2:])
     return jnp.moveaxis(output, range(-2 - len(axes), -2), axes).astype(expected.dtype), None
@@ -132,15 +141,15 @@ def _single_head(
         _require_version((3, 16), "a masked value")  # Earlier ones give a fully masked row other weights.
         if key_mask.ndim != 2:
             raise ValueError(f"its value's mask has {key_mask.ndim} dims, not [batch, length]")
-    output, _ = attend(
+    output = _attend(
         query,
         key,
         value,
-        Hidden.NO_WEIGHT,
+        self.dropout if training else 0,
+        self,
         mask=None if key_mask is None else key_mask[:, None, None],
         scale=1.0 if self.scale is None else _keras().ops.convert_to_tensor(self.scale),
         is_causal=use_causal_mask,
-        **_dropout(self.dropout, self, training),
     )
     output = output.squeeze(-2).astype(expected.dtype)
     return output if query_mask is None else jnp.where(query_mask[..., None], output, 0)
