@@ -34,9 +34,26 @@ def _remedy_for_dtype(name: str, x: Array | np.ndarray, holding: str) -> str:
         return remedy
     if name.startswith("bias") and x.dtype == bool:
         return "give bools as mask, in which True keeps a key"
+    if name.startswith("bias"):  # A cast would turn a tokenizer's mask into a bias of 0 and 1.
+        return "if it is a mask of 0 and 1, give mask=(x != 0) instead. Otherwise cast it to a float"
+    if name.endswith("lengths") and x.dtype == bool:
+        return "for a mask with its padding at the end, give mask.sum(-1)"
+    if name == "alibi_slopes" and x.dtype == bool:
+        return "give each head's slope, such as 2.0 ** (-8 * jnp.arange(1, N + 1) / N)"
     if name.startswith("segment_ids") and x.dtype == bool:
         return "if False marks padding, use jnp.where(kept, 0, -1)"
     return f"cast it with .astype(jnp.{'int32' if holding == 'integers' else 'float32'})"
+
+
+def _type_error(name: str, x: Any, holding: str) -> TypeError:
+    remedy = "give a JAX or NumPy one"
+    if isinstance(x, list | tuple):
+        remedy = "its items must be numbers, and its rows padded to one length"
+    elif name in ("mask", "bias") and callable(x):
+        remedy = f"a function goes in {'mask_mod' if name == 'mask' else 'score_mod'}"
+    elif name == "mask" and isinstance(x, str):
+        remedy = "for a causal mask, give is_causal=True"
+    return TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}; {remedy}")
 
 
 def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
@@ -45,10 +62,10 @@ def _array(name: str, x: Any, holding: str) -> Array | np.ndarray:
     try:
         array = in_jax(x) if is_jax else np.asarray(x)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}") from error
+        raise _type_error(name, x, holding) from error
     if not any(jnp.issubdtype(array.dtype, kind) for kind in _DTYPES[holding]):
         if array.dtype.kind in "OUS":
-            raise TypeError(f"{name} must be an array of {holding}, but got {type(x).__name__}")
+            raise _type_error(name, x, holding)
         remedy = _remedy_for_dtype(name, array, holding)
         raise TypeError(f"{name} must be an array of {holding}, but got {array.dtype}; {remedy}")
     return array
@@ -104,6 +121,8 @@ def _remedy_for_cells(name: str, shape: Shape, cells: Shape) -> str:
         return f"for one entry for each key of each example, use {name}[..., None, None, :]{lengths}"
     if shape in ((*batch, queries, keys), (*batch, 1, keys)):
         return f"add a dim for the heads, with {name}[..., None, :, :]"
+    if shape and shape[-1] not in (1, keys):
+        return "its last dim must be the keys' length: for a KV cache, the whole cache's"
     return "order its dims as batch, heads, queries, keys, with a size of 1 where it does not vary"
 
 
@@ -145,6 +164,11 @@ def page_table(x: Any, batch: Shape) -> Array:
     remedy = "give a row of page numbers for each example"
     if not table.ndim:
         raise ValueError(f"page_table must have shape [..., max_pages], but got a scalar; {remedy}")
+    if not batch:
+        remedy = (
+            "the rows have no batch dim. If they are one token for each example, give x[:, None], and if "
+            "they are a flat batch, query_starts"
+        )
     return _aligned("page_table", table, (*batch, table.shape[-1]), "[..., max_pages]", remedy)
 
 

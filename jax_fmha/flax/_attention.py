@@ -36,12 +36,16 @@ _USABLE_OPTIONS = inspect.signature(attention).parameters.keys() - {
     *_UNUSABLE_OPTIONS,
 }
 
-# The keywords that the calling layer relies on. A user's wrapper in between could drop them unnoticed.
-required_keywords = contextvars.ContextVar[tuple[str, ...]]("required_keywords", default=())
+# The keywords that the calling layer relies on, or None if it is not one of ours. A user's wrapper in between
+# could drop them unnoticed.
+required_keywords = contextvars.ContextVar[tuple[str, ...] | None]("required_keywords", default=None)
 
 
 def _unknown_option(function: str, name: str) -> TypeError:
-    return TypeError(f"{function} got the unknown option {name!r}; {suggestion(name, _USABLE_OPTIONS)}")
+    remedy = suggestion(name, _USABLE_OPTIONS)
+    if name == "input_positions":
+        remedy = "for rotary embeddings, wrap attention_fn in a function that takes it and rotates"
+    return TypeError(f"{function} got the unknown option {name!r}; {remedy}")
 
 
 def _check_names(options: dict[str, Any]) -> None:
@@ -138,7 +142,7 @@ def _merged(fixed: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if unknown := sorted(given.keys() - _USABLE_OPTIONS - {"return_residual", "return_max_score"}):
         raise _unknown_option("attention_fn", unknown[0])
     given = {name: x for name, x in given.items() if x is not None}
-    if missing := [name for name in required_keywords.get() if name not in given]:
+    if missing := [name for name in required_keywords.get() or () if name not in given]:
         raise TypeError(
             f"in decode mode the layer gives its attention_fn {missing[0]}, but a wrapper has dropped it; "
             "pass query_offset and all other keywords on to jax_fmha.flax.attention_fn"
@@ -196,7 +200,9 @@ def _new_attention_fn(**fixed: Any) -> Callable[..., Array]:
             options.get(name) is not None
             for name in ("local_window_size", "alibi_slopes", "score_mod", "mask_mod")
         )
-        if uses_positions and options.get("query_offset") is None and query.shape[-3:-2] == (1,):
+        # Our own layers give the offset if they have one.
+        lacks_offset = options.get("query_offset") is None and required_keywords.get() is None
+        if uses_positions and lacks_offset and query.shape[-3:-2] == (1,):
             options["query_offset"] = _position(mask, query, key)
         return attention(
             jnp.asarray(query, dtype),

@@ -1,6 +1,7 @@
 """The two attention layers, against Flax's own and against a full pass."""
 
 import dataclasses
+import functools
 
 import flax.serialization
 import jax
@@ -99,6 +100,53 @@ def test_options_equal_flaxs_mask(make):
     mask = (ids[:, None, :, None] == ids[:, None, None]) & (DISTANCE >= 0) & (DISTANCE <= 2)
     found = make()(TOKENS, is_causal=True, segment_ids=ids, local_window_size=2)
     close(found, make(make.FLAX)(TOKENS, mask=mask))
+
+
+@both
+def test_single_query_is_at_position_zero_whatever_the_mask(make):
+    mask = np.ones((1, 1, 1, LENGTH))
+    found = make()(TOKENS[:, :1], MEMORY, mask=mask, is_causal=True)
+    close(found, make(make.FLAX)(TOKENS[:, :1], MEMORY[:, :1]))
+
+
+@both
+def test_call_keeps_what_it_does_not_set(make):
+    def check(query, key, value, *, is_causal, precision, **options):
+        assert (is_causal, precision) == (True, "highest") and "input_positions" not in options
+        return query
+
+    layer = make(attention_fn=functools.partial(check, is_causal=True), precision="highest")
+    layer(TOKENS, precision=None, input_positions=None)
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+@pytest.mark.parametrize("to_layer", [False, True])
+def test_8_bit_precision_reaches_attention(api, to_layer, monkeypatch):
+    found = []
+
+    def attention(*args, **options):
+        found.append(options["precision"])
+        return jax_fmha.attention(*args, **options)
+
+    def run(x):
+        fields, options = ({"precision": "8bit"}, {})[:: 1 if to_layer else -1]
+        fields["dtype"] = jnp.bfloat16
+        if api == "linen":
+            return Linen.OURS(HEADS, **fields).init_with_output(jax.random.key(0), x, **options)[0]
+        return Nnx(**fields).layer(x, **options)
+
+    monkeypatch.setattr("jax_fmha.flax._attention.attention", attention)
+    assert jax.eval_shape(run, TOKENS).dtype == jnp.bfloat16 and found == ["8bit"]
+
+
+def test_linen_captures_the_intermediates_that_flax_does():
+    def captured(kind):
+        layer = kind(HEADS, attention_fn=linen.dot_product_attention)
+        variables = layer.init(jax.random.key(0), TOKENS)
+        return layer.apply(variables, TOKENS, sow_weights=True, capture_intermediates=True)
+
+    ours, theirs = (jax.eval_shape(functools.partial(captured, x)) for x in (Linen.OURS, Linen.FLAX))
+    assert ours == theirs
 
 
 @both
@@ -317,6 +365,8 @@ class Bad:
 
 BAD = {
     "name": Bad("unknown option 'causal'; did you mean is_causal", {"causal": True}),
+    "rope": Bad("for rotary embeddings, wrap", {"input_positions": np.arange(2)}),
+    "mask": Bad("for a KV cache, the whole cache's", {"mask": np.tri(2)[None, None]}),
     "layout": Bad("takes no layout", {"layout": "BNTH"}),
     "dropout": Bad("give it to the layer's constructor", {"dropout_rate": 0.1}),
     "weights": Bad("use Flax's own attention_fn", {"sow_weights": True}),

@@ -1,6 +1,5 @@
 """The attention layer for linen."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -14,8 +13,22 @@ from jax_fmha.flax import _attention
 from jax_fmha.flax._multi_head import kv_cache
 from jax_fmha.flax._multi_head import options as call_options
 from jax_fmha.flax._multi_head.kv_cache import KVCache
+from jax_fmha.flax._multi_head.options import Options, Results
 
-_FLAX_FIELDS = [field.name for field in dataclasses.fields(linen.MultiHeadDotProductAttention) if field.init]
+# Flax's own code makes the projections, so they get its names and initial values. Without linen's wrapper,
+# interceptors and `capture_intermediates` see one call of the layer rather than two.
+_flax_call: Callable[..., Array] = inspect.unwrap(linen.MultiHeadDotProductAttention.__call__)
+
+
+class _WithFields:
+    """A view of a layer in which some fields have other values."""
+
+    def __init__(self, layer: linen.Module, **fields: Any) -> None:
+        vars(self).update(fields)
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
@@ -29,6 +42,7 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
             `make_attention_fn` to fix options for every call. To add rotary embeddings, wrap
             `jax_fmha.flax.attention_fn`. In decode mode a wrapper gets the whole cache, and must name the
             argument `query_offset`, which is the first query's position.
+        precision: as in Flax, or `"8bit"` as in `jax_fmha.attention`, which leaves the projections alone.
 
     Example:
         ```python
@@ -80,8 +94,8 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
             TypeError: for an unknown option, or one of the wrong type.
             ValueError: for a bad shape.
         """
-        call_options.check(options)
-        others: tuple[Array, ...] = ()
+        options = call_options.checked(options)
+        others: list[Array] = []
 
         # linen passes only the keywords that the signature names. With `**kwargs` it would lose the mask.
         @functools.wraps(
@@ -89,14 +103,14 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         )
         def attention_fn(query: Array, key: Array, value: Array, **keywords: Any) -> Array:
             nonlocal others
-            heads, others = call_options.split_results(self._attend(query, key, value, keywords | options))
+            if "precision" in keywords:
+                keywords["precision"] = self.precision
+            heads, *others = self._attend(query, key, value, keywords | options)
             return heads
 
-        # Flax's own layer makes the projections. In this scope, they get its names and initial values.
-        fields: dict[str, Any] = {name: getattr(self, name) for name in _FLAX_FIELDS}
-        fields |= {"attention_fn": attention_fn, "decode": False, "parent": self.scope}
-        flax_layer: Callable[..., Array] = linen.MultiHeadDotProductAttention(**fields)
-        output = flax_layer(
+        precision = call_options.projections_precision(self.precision)
+        output = _flax_call(
+            _WithFields(self, attention_fn=attention_fn, decode=False, precision=precision),
             inputs_q,
             inputs_k,
             inputs_v,
@@ -109,9 +123,9 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         return (output, *others) if others else output
 
     @linen.nowrap
-    def _attend(self, query: Array, key: Array, value: Array, keywords: call_options.Options) -> Any:
+    def _attend(self, query: Array, key: Array, value: Array, keywords: Options) -> Results:
         if not self.decode:
-            return self.attention_fn(query, key, value, **keywords)
+            return call_options.attend(self.attention_fn, (query, key, value), keywords)
         kv_cache.check(self.attention_fn, query, key, keywords)
         exists = self.has_variable("cache", "cached_key")
         variables = (

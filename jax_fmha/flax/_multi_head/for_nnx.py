@@ -12,6 +12,7 @@ from jax_fmha.flax import _attention, _variables
 from jax_fmha.flax._multi_head import kv_cache
 from jax_fmha.flax._multi_head import options as call_options
 from jax_fmha.flax._multi_head.kv_cache import KVCache
+from jax_fmha.flax._multi_head.options import Options, Results
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -25,6 +26,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             `make_attention_fn` to fix options for every call. To add rotary embeddings, wrap
             `jax_fmha.flax.attention_fn`. In decode mode a wrapper gets the whole cache, and must name the
             argument `query_offset`, which is the first query's position.
+        precision: as in Flax, or `"8bit"` as in `jax_fmha.attention`, which leaves the projections alone.
         **kwargs: those of `nnx.MultiHeadAttention`.
 
     Example:
@@ -35,9 +37,15 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     """
 
     def __init__(
-        self, *args: Any, attention_fn: Callable[..., Array] = _attention.attention_fn, **kwargs: Any
+        self,
+        *args: Any,
+        attention_fn: Callable[..., Array] = _attention.attention_fn,
+        precision: Any = None,
+        **kwargs: Any,
     ) -> None:
+        kwargs["precision"] = call_options.projections_precision(precision)
         super().__init__(*args, attention_fn=attention_fn, **kwargs)
+        self.precision = precision
 
     def __call__(
         self,
@@ -50,7 +58,6 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
         decode: bool | None = None,
-        is_causal: bool = False,
         out_sharding: Any = None,
         qkv_sharding: Any = None,
         **options: Any,
@@ -70,12 +77,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             rngs: for dropout; the layer's own by default.
             sow_weights: needs Flax's own `attention_fn`, since fused attention never stores the weights.
             decode: whether to use the cache. By default, the layer's attribute decides.
-            is_causal: a query sees no later key. Decode mode is always causal.
             out_sharding: the output's sharding, as in Flax.
             qkv_sharding: the projections' sharding, as in Flax.
-            **options: those of `jax_fmha.attention`, such as `segment_ids`, `local_window_size` or `sinks`,
-                except `layout` and those of dropout. An array may be an `nnx.Variable`. In decode mode the
-                cache gives the offset and the lengths, and `segment_ids` cover the cache's whole length.
+            **options: those of `jax_fmha.attention`, such as `is_causal`, `segment_ids` or `sinks`, except
+                `layout` and those of dropout. An array may be an `nnx.Variable`. In decode mode the cache
+                gives the offset and the lengths, and `segment_ids` cover the cache's whole length.
 
         Returns:
             The output, `[..., T, out_features]`. With `return_residual` or `return_max_score`, a tuple of it
@@ -85,12 +91,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             TypeError: for an unknown option, or one of the wrong type.
             ValueError: for a bad shape, or if `decode` or a needed `deterministic` is set nowhere.
         """
-        call_options.check(options)
+        options = call_options.checked(options)
         decode = self._setting("decode", decode)
         query, key, value = self._projected(inputs_q, inputs_k, inputs_v, qkv_sharding)
         keywords = {
             "mask": mask,
-            "is_causal": is_causal,
             "dtype": self.dtype,
             "precision": self.precision,
             "module": self if sow_weights else None,
@@ -98,10 +103,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             **_variables.readable(options),
         }
         if decode:
-            results = self._decode(query, key, value, keywords)
+            heads, *others = self._decode(query, key, value, keywords)
         else:
-            results = self.attention_fn(query, key, value, **keywords)
-        heads, others = call_options.split_results(results)
+            heads, *others = call_options.attend(self.attention_fn, (query, key, value), keywords)
         output = self.out(heads, out_sharding=out_sharding)
         return (output, *others) if others else output
 
@@ -152,7 +156,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             "broadcast_dropout": self.broadcast_dropout,
         }
 
-    def _decode(self, query: Array, key: Array, value: Array, keywords: call_options.Options) -> Any:
+    def _decode(self, query: Array, key: Array, value: Array, keywords: Options) -> Results:
         kv_cache.check(self.attention_fn, query, key, keywords)
         variables = [getattr(self, name) for name in KVCache._fields]
         if any(x is None for x in variables):

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fmha._attention import array_options, checks
-from jax_fmha.flax._attention import required_keywords
-from jax_fmha.flax._multi_head.options import Options, split_results
+from jax_fmha.flax._multi_head.options import Options, Results, attend
 
 _POSITIONS = "query_offset", "query_seq_lengths", "key_value_seq_lengths"
 
@@ -50,7 +49,7 @@ class KVCache(NamedTuple):
                 "for inputs of [*batch, max_length, features], with a larger max_length"
             )
 
-    def attend(self, attention_fn: Callable[..., Any], query: Array, options: Options) -> Any:
+    def attend(self, attention_fn: Callable[..., Any], query: Array, options: Options) -> Results:
         """The query's rows are the last filled positions."""
         filled, (tokens, room) = self.cache_index, (query.shape[-3], self.cached_key.shape[-3])
         # The cache's dtype decides, since a cast of the cache would read all of it, filled or not.
@@ -58,15 +57,10 @@ class KVCache(NamedTuple):
         own |= {"query_offset": filled - tokens, "key_value_seq_lengths": filled}
         if (ids := options.get("segment_ids")) is not None and not isinstance(ids, tuple | list):
             own["segment_ids"] = _segment_pair(ids, filled - tokens, tokens, room)
-        token = required_keywords.set(("query_offset", "key_value_seq_lengths"))
-        try:
-            results = attention_fn(query, self.cached_key, self.cached_value, **options | own)
-        finally:
-            required_keywords.reset(token)
-        output, others = split_results(results)
+        qkv = query, self.cached_key, self.cached_value
+        output, *others = attend(attention_fn, qkv, options | own, ("query_offset", "key_value_seq_lengths"))
         # A traced write past the end cannot raise, and has replaced earlier keys.
-        output, *rest = (jnp.where(filled <= room, x, jnp.nan) for x in (output.astype(query.dtype), *others))
-        return (output, *rest) if rest else output
+        return tuple(jnp.where(filled <= room, x, jnp.nan) for x in (output.astype(query.dtype), *others))
 
 
 def check(attention_fn: Callable[..., Any], query: Array, key: Array, options: Options) -> None:
@@ -85,7 +79,7 @@ def check(attention_fn: Callable[..., Any], query: Array, key: Array, options: O
         raise TypeError(
             "in decode mode attention_fn must name the argument query_offset, the first query's position. "
             "Write it as `def f(query, key, value, *, query_offset=0, **options)`, and pass both on to "
-            "jax_fmha.flax.attention_fn"
+            "jax_fmha.flax.attention_fn. To decode with Flax's own attention_fn, use Flax's own layer"
         )
 
 
