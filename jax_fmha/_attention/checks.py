@@ -67,7 +67,7 @@ def key_heads(x: Any, heads: int) -> int:
         if heads % 3:
             raise ValueError(
                 f"qkv's {heads} heads do not split into thirds for the query, key and value; for grouped "
-                "heads, give key_heads"
+                "heads, give key_heads, and reshape a qkv of [..., T, 3, N, H] to [..., T, 3 * N, H]"
             )
         return heads // 3
     count = integer("key_heads", x)
@@ -92,9 +92,11 @@ def operands_agree(query: Any, key: Any, value: Any) -> None:
     heads_agree(query, key, value, "key", "value")
     for name, x in (("key", key), ("value", value)):
         if x.shape[:-3] != query.shape[:-3]:
+            remedy = "to share it among examples, use jnp.broadcast_to, or jax.vmap over the query"
+            if len(query.shape) < len(x.shape):
+                remedy = "give the query as many dims as the key. A single token needs a length dim of 1"
             raise ValueError(
-                f"{name} must have query's batch dims, {query.shape[:-3]}, but got {x.shape[:-3]}; to share "
-                "it among examples, use jnp.broadcast_to, or jax.vmap over the query"
+                f"{name} must have query's batch dims, {query.shape[:-3]}, but got {x.shape[:-3]}; {remedy}"
             )
 
 
@@ -201,8 +203,13 @@ def finite_number(name: str, x: Any) -> float:
 
 def _how_to_open(sides: tuple[Any, ...]) -> str:
     """Other libraries mark an open side with None, -1 or infinity."""
-    example = (str(x) if isinstance(x, int | np.integer) and x >= 0 else "2**30" for x in sides)
-    return f"a large number leaves a side open, as in ({', '.join(example)})"
+
+    def shown(side: Any, name: str) -> str:
+        if not isinstance(side, int | float | np.number | None):
+            return name
+        return "2**30" if side is None or not 0 <= side < math.inf else str(int(side))
+
+    return f"a large number leaves a side open, as in ({', '.join(map(shown, sides, ('left', 'right')))})"
 
 
 def window_sides(x: Any) -> tuple[int | Array, ...]:
@@ -215,7 +222,7 @@ def window_sides(x: Any) -> tuple[int | Array, ...]:
         raise TypeError(f"local_window_size must be {allowed}, but got {x!r}; give (left, right)")
 
     def checked(side: Any) -> int | Array:
-        if side is None or (isinstance(side, float) and side == math.inf):
+        if side is None or (isinstance(side, float) and math.isinf(side)):
             raise TypeError(f"local_window_size must be {allowed}, but got {x!r}; {_how_to_open(sides)}")
         if isinstance(side, jax.core.Tracer):
             if side.ndim or not jnp.issubdtype(side.dtype, jnp.integer):

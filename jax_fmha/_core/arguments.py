@@ -1,7 +1,7 @@
 """Argument checks that several operations share."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -17,10 +17,17 @@ def in_jax(x: Any) -> Array:
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
+def _how_to_make_array(x: Any) -> str:
+    if type(x).__name__ == "QuantizedWeight":  # Its module imports this one.
+        return "multiply by it with quantized_matmul(x, w), or decode it with dequantize"
+    if isinstance(x, Mapping):
+        return "give one of its arrays at a time"
+    return "give a JAX or NumPy one" if x is None else "convert it with jnp.asarray"
+
+
 def array(name: str, x: Any) -> Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic) and not hasattr(x, "__jax_array__"):
-        remedy = "give a JAX or NumPy one" if x is None else "convert it with jnp.asarray"
-        raise TypeError(f"{name} must be an array, but got {type(x).__name__}; {remedy}")
+        raise TypeError(f"{name} must be an array, but got {type(x).__name__}; {_how_to_make_array(x)}")
     return in_jax(x)
 
 
@@ -28,8 +35,28 @@ def broadcasts_to(own: Shape, shape: Shape) -> bool:
     return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False))
 
 
+# Other libraries' names. By spelling, `softmax_scale` is nearest to `softcap`, which would take its value.
+_OUR_NAMES = {
+    "attention_mask": "mask",
+    "attn_bias": "bias",
+    "attn_mask": "mask",
+    "cache_seqlens": "key_value_seq_lengths",
+    "dropout": "dropout_rate",
+    "dropout_p": "dropout_rate",
+    "logits_soft_cap": "softcap",
+    "return_lse": "return_residual",
+    "return_softmax_lse": "return_residual",
+    "sliding_window": "local_window_size",
+    "sm_scale": "scale",
+    "softmax_scale": "scale",
+    "window": "local_window_size",
+}
+
+
 def suggestion(name: str, allowed: Collection[str]) -> str:
-    """The remedy for an unknown option."""
+    """The remedy for an unknown option of attention."""
+    if name in _OUR_NAMES:
+        return f"the nearest that jax_fmha has is {_OUR_NAMES[name]}"
     nearest = difflib.get_close_matches(name, allowed, 1)
     return f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(allowed))}"
 
@@ -37,5 +64,6 @@ def suggestion(name: str, allowed: Collection[str]) -> str:
 def traced_error(name: str, allowed: str) -> TypeError:
     return TypeError(
         f"{name} must be {allowed} that is known when tracing, but got a traced value; give a Python value, "
-        "and if it is an argument of jax.jit, list it in static_argnames"
+        "and if it is an argument of jax.jit, list it in static_argnames, or of jax.checkpoint, in "
+        "static_argnums"
     )

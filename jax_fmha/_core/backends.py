@@ -88,7 +88,7 @@ def check_implementation(x: Any) -> None:
     if x is not None and x not in typing.get_args(Implementation):
         remedy = "leave it out, and jax_fmha's own kernels run on an NVIDIA GPU"
         if x == "cudnn":
-            remedy += ". For cuDNN itself, call jax.nn.dot_product_attention"
+            remedy += ". For cuDNN's attention, call jax.nn.dot_product_attention"
         raise ValueError(
             f"implementation must be None or one of {typing.get_args(Implementation)}, but got {x!r}; "
             + remedy
@@ -115,7 +115,7 @@ def current_precision(x: Any) -> jax.lax.PrecisionLike:
     except ValueError as error:
         raise ValueError(
             f'precision must be one that jnp.dot takes, but got {x!r}; leave it out, or give "highest" for '
-            "float32 products without TF32"
+            'float32 products without TF32. Only attention and quantized products take "8bit"'
         ) from error
     return dot.params["precision"] or jax.lax.Precision.DEFAULT
 

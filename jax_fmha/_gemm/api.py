@@ -67,14 +67,14 @@ def gemm(
     if b.dtype != a.dtype and not {a.dtype.name, b.dtype.name}.issubset(FLOAT8):
         wanted = "an FP8 dtype, as a has" if a.dtype.name in FLOAT8 else f"a's dtype, {a.dtype}"
         raise TypeError(
-            f"b must have {wanted}, but got {b.dtype}; cast one of them, as with b.astype(a.dtype)"
+            f"b must have {wanted}, but got {b.dtype}; cast the narrower one to the other's dtype"
         )
     has_scales = isinstance(alpha, tuple | list)
     options = Options(
         precision=current_precision(precision),
         implementation=implementation,
-        transpose_a=bool(transpose_a),
-        transpose_b=bool(transpose_b),
+        transpose_a=_flag("transpose_a", transpose_a),
+        transpose_b=_flag("transpose_b", transpose_b),
         out_dtype=_result_dtype(a.dtype, out_dtype, has_scales),
     )
     shape, epilogue_dtype = _result_shape(a, b, options), options.epilogue_dtype(a.dtype)
@@ -94,6 +94,12 @@ def _run(arrays: Named, options: Options, rank: int) -> Array:
     if options.needs_cuda and arrays["a"].size and arrays["b"].size:
         cuda.custom_call(arrays, options).dry_run()  # Raises at trace time, not when lowering.
     return matmul(arrays, options)
+
+
+def _flag(name: str, x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer):
+        raise arguments.traced_error(name, "a bool")
+    return bool(x)
 
 
 def _array(name: str, x: Any) -> Array:

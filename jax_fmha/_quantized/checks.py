@@ -36,13 +36,13 @@ def float_dtype(name: str, x: Any) -> np.dtype:
     return dtype
 
 
-def integer(name: str, x: Any, least: int) -> int:
+def integer(name: str, x: Any, least: int, remedy: str = "") -> int:
     if isinstance(x, jax.core.Tracer):
         raise traced_error(name, "an int")
     if np.ndim(x) or np.asarray(x).dtype.kind not in "iu":
-        raise TypeError(f"{name} must be an int, but got {x!r}")
+        raise TypeError(f"{name} must be an int, but got {x!r}{remedy}")
     if x < least:
-        raise ValueError(f"{name} must be at least {least}, but got {x}")
+        raise ValueError(f"{name} must be at least {least}, but got {x}{remedy}")
     return int(x)
 
 

@@ -181,6 +181,8 @@ def test_explain_takes_pages():
         ({"key_pages": KEY_PAGES[..., :8]}, "key_pages must have query's head dim"),
         ({"page_table": TABLE.astype(np.float32)}, "page_table must be an array of integers"),
         ({"page_table": TABLE[:3]}, r"page_table must broadcast to \[..., max_pages\]"),
+        ({"query": QUERY[:, 0]}, r"one token for each example, give x\[:, None\]"),
+        ({"page_table": [[0, 1], [2]]}, "rows padded to one length"),
         ({"page_table": 0}, "page_table must have shape"),
         ({"lengths": LENGTHS[:3]}, "lengths must broadcast to the batch dims"),
         ({"lengths": None}, "lengths must be an array of integers"),

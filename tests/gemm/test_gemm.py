@@ -338,3 +338,10 @@ HALF, BYTES = np.ones((4, 4), np.float16), np.ones((4, 4), np.int8)
 def test_bad_arguments_are_named(operands, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax_fmha.gemm(*operands, **options)
+
+
+def test_traced_flag_and_quantized_weight_get_their_remedies():
+    with pytest.raises(TypeError, match=r"transpose_b must be a bool .* static_argnames"):
+        jax.jit(jax_fmha.gemm)(HALF, HALF, transpose_b=True)
+    with pytest.raises(TypeError, match="multiply by it with quantized_matmul"):
+        jax_fmha.gemm(HALF, jax.eval_shape(jax_fmha.quantize, HALF))

@@ -195,6 +195,11 @@ def _read_format(format: Any) -> tuple[str, int, ArrayLike | None]:
     if isinstance(format, str):
         named = FORMATS[checks.format_name(format)]
         return str(format), named.bits, named.table
+    if isinstance(format, int | type | np.dtype):
+        raise TypeError(
+            f"format must be a name or a table of 256 or 16 values, but got {format!r}; give a name, such as "
+            '"int8" or "nf4"'
+        )
     table = checks.table("format", format)
     return OWN_TABLE, BITS_OF_TABLE_SIZE[table.size], table
 
@@ -204,7 +209,8 @@ def _read_block_size(block_size: Any, format: str, bits: int, inputs: int) -> in
     if isinstance(block_size, str) and block_size == "auto":
         return fixed or _USUAL_BLOCK_SIZE
     if block_size is not None:
-        block_size = checks.integer("block_size", block_size, least=min(MIN_BLOCK_SIZE, max(inputs, 1)))
+        remedy = "; it counts inputs of one output, and None stands for all of them"
+        block_size = checks.integer("block_size", block_size, min(MIN_BLOCK_SIZE, max(inputs, 1)), remedy)
     if fixed and block_size != fixed:
         raise ValueError(
             f'block_size must be {fixed} or "auto" for {format}, but got {block_size}; its standard fixes '
