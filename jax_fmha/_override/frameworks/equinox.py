@@ -39,7 +39,7 @@ def _dot_product_attention(
     return output.squeeze(1)
 
 
-TARGETS = (
+TARGETS: tuple[Target, ...] = (
     Target(
         "equinox.nn.MultiheadAttention",
         "equinox.nn._attention",

@@ -58,7 +58,7 @@ def _dot_product_attention(
     return output.reshape(expected.shape).astype(expected.dtype)
 
 
-TARGETS = tuple(
+TARGETS: tuple[Target, ...] = tuple(
     Target(f"flax.{api}.dot_product_attention", module, "dot_product_attention", _dot_product_attention)
     for api, module in (("linen", "flax.linen.attention"), ("nnx", "flax.nnx.nn.attention"))
 )

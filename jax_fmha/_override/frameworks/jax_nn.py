@@ -75,4 +75,6 @@ def _dot_product_attention(
     return output.reshape(expected[0].shape), lse.reshape(expected[1].shape).astype(expected[1].dtype)
 
 
-TARGETS = (Target("jax.nn.dot_product_attention", "jax.nn", "dot_product_attention", _dot_product_attention),)
+TARGETS: tuple[Target, ...] = (
+    Target("jax.nn.dot_product_attention", "jax.nn", "dot_product_attention", _dot_product_attention),
+)

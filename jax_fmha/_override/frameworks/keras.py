@@ -156,7 +156,7 @@ def _single_head(
 
 
 _LAYERS = "keras.src.layers.attention"
-TARGETS = (
+TARGETS: tuple[Target, ...] = (
     Target(
         "keras.layers.MultiHeadAttention",
         f"{_LAYERS}.multi_head_attention",
