@@ -21,7 +21,6 @@ from jax_fmha._attention.mods.trace import Mods, traced
 from jax_fmha._attention.operands import BIASES, SCALES, Shaped, key_count
 from jax_fmha._attention.options import Options
 from jax_fmha._attention.parallel import explicit
-from jax_fmha._core.arguments import suggestion
 from jax_fmha._core.backends import (
     Implementation,
     check_implementation,
@@ -30,6 +29,7 @@ from jax_fmha._core.backends import (
 )
 from jax_fmha._core.dtypes import sum_dtype
 from jax_fmha._core.eager import one_program
+from jax_fmha._core.option_names import suggestion
 from jax_fmha._core.sharding import Named, varying_alike
 
 

@@ -1,7 +1,6 @@
 """Argument checks that several operations share."""
 
-import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -33,32 +32,6 @@ def array(name: str, x: Any) -> Array:
 
 def broadcasts_to(own: Shape, shape: Shape) -> bool:
     return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False))
-
-
-# Other libraries' names. By spelling, `softmax_scale` is nearest to `softcap`, which would take its value.
-_OUR_NAMES = {
-    "attention_mask": "mask",
-    "attn_bias": "bias",
-    "attn_mask": "mask",
-    "cache_seqlens": "key_value_seq_lengths",
-    "dropout": "dropout_rate",
-    "dropout_p": "dropout_rate",
-    "logits_soft_cap": "softcap",
-    "return_lse": "return_residual",
-    "return_softmax_lse": "return_residual",
-    "sliding_window": "local_window_size",
-    "sm_scale": "scale",
-    "softmax_scale": "scale",
-    "window": "local_window_size",
-}
-
-
-def suggestion(name: str, allowed: Collection[str]) -> str:
-    """The remedy for an unknown option of attention."""
-    if name in _OUR_NAMES:
-        return f"the nearest that jax_fmha has is {_OUR_NAMES[name]}"
-    nearest = difflib.get_close_matches(name, allowed, 1)
-    return f"did you mean {nearest[0]}?" if nearest else f"it takes {', '.join(sorted(allowed))}"
 
 
 def traced_error(name: str, allowed: str) -> TypeError:

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha._attention import array_options, checks
 from jax_fmha._attention.api import attention
-from jax_fmha._core.arguments import suggestion
 from jax_fmha._core.backends import check_implementation
+from jax_fmha._core.option_names import suggestion
 from jax_fmha.flax._caller import calling_layer
 
 _LAYER_OWNS_DROPOUT = "set dropout on the layer, which knows when it is training"

@@ -139,5 +139,6 @@ def test_guide_to_a_new_feature_lists_the_files_that_its_model_is_in():
     rows = re.findall(r"^\|.*", Page(ROOT / "docs/internals/adding-a-feature.md").prose, re.MULTILINE)
     listed = set(re.findall(r"`((?:cpp|jax_fmha)/.*?)`", "\n".join(rows)))
     sources = [*ROOT.glob("cpp/**/*.*"), *ROOT.glob("jax_fmha/**/*.py")]
-    using = [path for path in sources if "softcap" in path.read_text().lower() and "_cli" not in path.parts]
+    optional = {"_cli", "option_names.py"}  # A feature needs no flag, and no name from another library.
+    using = [x for x in sources if "softcap" in x.read_text().lower() and optional.isdisjoint(x.parts)]
     assert listed == {str(path.relative_to(ROOT)) for path in using}
