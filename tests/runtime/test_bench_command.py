@@ -1,5 +1,6 @@
 """`python -m jax_fmha bench` gives all three the same problem, and a reason for each that cannot run."""
 
+import functools
 import re
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from jax_fmha.__main__ import main
-from jax_fmha._cli.bench import contenders, formula, race
+from jax_fmha._cli.bench import command, contenders, formula, race
 from jax_fmha._measure import timing
 
 SHAPE = "--batch 2 --length 16 --heads 4 --key-heads 2 --head-dim 8"
@@ -20,6 +21,9 @@ def bench(monkeypatch, capsys):
     """Returns what follows each name in each table."""
     monkeypatch.setattr(timing, "BURST_SECONDS", 0)
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(command, "gpu_name", lambda: "a CPU")
+        monkeypatch.setattr(contenders, "free_bytes", lambda: 2**30)
 
     def run(flags, status=0):
         assert main(["bench", *f"{SHAPE} --rounds 1 {flags}".split()]) == status
@@ -41,7 +45,12 @@ def test_both_passes(bench):
     for rows in tables.values():
         assert ROW.fullmatch(rows["jax_fmha"])[2] == "1.00"
         assert all(1e-4 < error_in(rows[name]) < 0.01 for name in ("jax_fmha", "XLA"))  # That of bfloat16.
-        assert jax.default_backend() == "gpu" or "cuDNN needs an NVIDIA GPU" in rows["cuDNN"]
+
+
+def test_cpu_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "local_devices", functools.partial(jax.local_devices, backend="cpu"))
+    assert main(["bench"]) == 1
+    assert "need an NVIDIA GPU, but JAX runs on cpu" in capsys.readouterr().err
 
 
 OPTIONS = {

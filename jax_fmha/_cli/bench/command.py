@@ -12,6 +12,7 @@ from jax_fmha._cli.bench.contenders import OURS
 from jax_fmha._cli.bench.problem import Problem
 from jax_fmha._cli.bench.race import Row, race
 from jax_fmha._cli.parsing import size
+from jax_fmha._core.explanation import describe
 
 _PASSES = "forward", "training"
 _LEGEND = """\
@@ -99,11 +100,21 @@ def _table(title: str, rows: dict[str, Row]) -> str:
     return "\n".join(lines)
 
 
+def gpu_name() -> str:
+    device = jax.local_devices()[0]
+    if describe(device) is None:
+        raise RuntimeError(
+            f"the kernels need an NVIDIA GPU, but JAX runs on {device.device_kind}. If you have one, "
+            "`python -m jax_fmha doctor` says why it is not used"
+        )
+    return device.device_kind
+
+
 def run(args: argparse.Namespace) -> int:
     problem, status = _problem(args), 0
     # This also refuses a bad option, before anything is compiled.
     explanation = explain(**jax.eval_shape(problem.arrays) | problem.options())
-    print(f"{jax.local_devices()[0].device_kind}, jax {jax.__version__}, jax_fmha {__version__}\n{problem}")
+    print(f"{gpu_name()}, jax {jax.__version__}, jax_fmha {__version__}\n{problem}")
     print(f"{OURS} runs as {str(explanation).splitlines()[0]}", flush=True)
     for name in [args.only] if args.only else _PASSES:
         rows, missing_reference = race(problem, name == "training", args.rounds)

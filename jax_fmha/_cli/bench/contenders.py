@@ -1,6 +1,5 @@
 """The three ways to compute a problem. Each raises `Refusal`, or its library's own error, if it cannot."""
 
-import os
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -20,13 +19,14 @@ class Refusal(Exception):
     """A contender cannot run the problem, for the reason given."""
 
 
+def free_bytes() -> int:
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
 def check_room(what: str, needed: int) -> None:
-    """Asking first matters on a CPU, where the system ends a process that runs out of memory."""
-    if stats := jax.local_devices()[0].memory_stats():
-        free = stats["bytes_limit"] - stats["bytes_in_use"]
-    else:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    if needed > free:
+    """An allocation that fails would first wait, and then fill the screen with XLA's log."""
+    if needed > (free := free_bytes()):
         raise Refusal(
             f"out of memory: {what} {needed / 2**30:.1f} GiB, and there is room for {free / 2**30:.1f}"
         )
@@ -70,8 +70,6 @@ def _cudnn(problem: Problem, arrays: Arrays) -> Array:
         raise Refusal(f"jax.nn.dot_product_attention has no {' and no '.join(missing)}")
     if problem.dtype == "float32":
         raise Refusal("cuDNN's attention takes no float32")
-    if jax.default_backend() != "gpu":  # JAX's own error need not name this cause.
-        raise Refusal("cuDNN needs an NVIDIA GPU")
     return _jax_nn(problem, arrays, "cudnn")
 
 
