@@ -1,6 +1,6 @@
 """Fused attention and quantized matmuls for JAX."""
 
-from jax_fmha import flax
+from jax_fmha import _require_extension, flax  # noqa: F401
 from jax_fmha._attention.api import attention, qkv_attention, ring_attention
 from jax_fmha._attention.autodiff.primitives import CHECKPOINT_NAME, checkpoint_policy
 from jax_fmha._attention.merge import merge_attention

@@ -23,7 +23,7 @@ def explain(*args: Any, device: Any = None, **kwargs: Any) -> Explanation:
 
     Args:
         *args: the positional arguments of that function.
-        device: a `jax.Device`, or the name of a GPU's target, such as `"sm_86"`, which needs no such GPU. By
+        device: a `jax.Device`, or a GPU's name, such as `"H100"` or `"sm_86"`, which needs no such GPU. By
             default, the device that the first array is committed to, or else JAX's default one.
         **kwargs: the keyword arguments of that function.
 

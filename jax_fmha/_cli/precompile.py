@@ -16,17 +16,8 @@ from jax_fmha._cli import cache
 from jax_fmha._cli.parsing import size
 from jax_fmha._cli.program_kernels import kernels_of
 from jax_fmha._core import runtime
+from jax_fmha._core.explanation import named_gpus
 from jax_fmha._core.sharding import Shape
-
-# GPU models that match one of the planner's device descriptions.
-_MODELS = {
-    "V100": "sm_70",
-    "T4": "sm_75",
-    "A100": "sm_80",
-    "H100": "sm_90",
-    "H200": "sm_90",
-    "B200": "sm_100",
-}
 
 
 def _attention_sizes(text: str) -> Shape:
@@ -36,14 +27,11 @@ def _attention_sizes(text: str) -> Shape:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    described = _extension.described_devices()
-    targets = sorted(described, key=lambda name: described[name].compute_capability)
+    described = named_gpus()
     parser.add_argument(
         "programs", nargs="*", type=Path, metavar="PROGRAM", help="a file of StableHLO, lowered for CUDA"
     )
-    parser.add_argument(
-        "--gpu", required=True, choices=(*_MODELS, *targets), metavar="GPU", help="%(choices)s"
-    )
+    parser.add_argument("--gpu", required=True, choices=described, metavar="GPU", help="%(choices)s")
     parser.add_argument(
         "--multiprocessors", type=size, metavar="COUNT", help="if your model has another number, such as 114"
     )
@@ -69,7 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _device(name: str, multiprocessors: int | None, largest_cluster: int | None) -> _extension.Device:
-    like = _extension.described_devices()[_MODELS.get(name, name)]
+    like = named_gpus()[name]
     return _extension.Device(
         like.compute_capability,
         multiprocessors or like.multiprocessors,

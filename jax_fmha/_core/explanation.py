@@ -10,6 +10,16 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax_fmha import _extension
 from jax_fmha._core.custom_call import equations
 
+# GPU models that match one of the planner's device descriptions.
+_MODELS = {
+    "V100": "sm_70",
+    "T4": "sm_75",
+    "A100": "sm_80",
+    "H100": "sm_90",
+    "H200": "sm_90",
+    "B200": "sm_100",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
@@ -60,14 +70,19 @@ def device_for(x: Any) -> Any:
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 
+def named_gpus() -> dict[str, _extension.Device]:
+    """By target, from the oldest, and then by model."""
+    targets = dict(sorted(_extension.described_devices().items(), key=lambda x: x[1].compute_capability))
+    return targets | {model: targets[target] for model, target in _MODELS.items()}
+
+
 def describe(device: Any) -> _extension.Device | None:
     """None for a device that is not an NVIDIA GPU."""
-    described = _extension.described_devices()
+    described = named_gpus()
     if isinstance(device, str) and device.removesuffix("a") in described:
         return described[device.removesuffix("a")]
     if not isinstance(device, jax.Device):
-        names = ", ".join(sorted(described, key=lambda name: described[name].compute_capability))
-        raise ValueError(f"device must be a jax.Device or one of {names}, but got {device!r}")
+        raise ValueError(f"device must be a jax.Device or one of {', '.join(described)}, but got {device!r}")
     is_cuda = "cuda" in device.client.platform_version
     return _extension.describe_device(device.local_hardware_id) if is_cuda else None
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +92,12 @@ class QuantizedWeight:
         for x, size in zip(indices, stack, strict=False):
             checks.index("index", x, size)
         return jax.tree.map(lambda x: x[indices], self)
+
+    def __rmatmul__(self, _: Any) -> NoReturn:
+        raise TypeError(
+            "a QuantizedWeight is not an array; multiply by it with quantized_matmul(x, w), or decode it "
+            "with dequantize"
+        )
 
     @classmethod
     def concatenate(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":

@@ -106,6 +106,10 @@ def test_refusals(device, options, message):
         explain(device, **options)
 
 
+def test_gpu_may_be_named_by_its_model():
+    assert explain("H100") == explain("sm_90") != explain("A100")
+
+
 def test_gpu_before_maxwell_is_refused():
     with pytest.raises(ValueError, match=r"5\.0 or later, and this GPU has 3\.7"):
         plans.kernels(plans.problem(), _extension.Device(37, 13, 48 << 10, 1 << 20))

@@ -89,6 +89,11 @@ def test_bad_index(index, error, message):
         weight(3, 33, 5)[index]
 
 
+def test_matmul_operator_names_the_remedy():
+    with pytest.raises(TypeError, match=r"quantized_matmul\(x, w\)"):
+        jnp.ones((2, 33)) @ weight(33, 5)
+
+
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "skew" not in kind])
 def test_concatenation_of_each_kind(kind):
     weights = alike(kind, 2, 33, outputs=(5, 0, 8))

@@ -2,6 +2,9 @@
 
 import ast
 import graphlib
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -57,6 +60,15 @@ def test_plain_jax_attention_imports_neither_the_kernels_nor_parallelism():
 
 def test_package_imports_nothing_that_the_wheel_lacks():
     assert not {(a, b) for a, b in imported_by("jax_fmha") if is_in(b, "bench", "examples", "tests")}
+
+
+def test_unbuilt_source_says_what_to_do(tmp_path):
+    shutil.copytree(
+        ROOT / "jax_fmha", tmp_path / "jax_fmha", ignore=shutil.ignore_patterns("*.so", "_kernels")
+    )
+    command = sys.executable, "-ES", "-c", "import jax_fmha"  # With no installed package in sight.
+    error = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert f"unbuilt source in {tmp_path}" in error and "from another folder" in error
 
 
 def test_no_import_cycle():
