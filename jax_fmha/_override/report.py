@@ -53,8 +53,8 @@ class OverrideReport:
     def __str__(self) -> str:
         lines = [f"taken  {call}" for call in self.taken] + [f"left   {call}" for call in self.left]
         return "\n".join(lines) or (
-            "No attention was traced. Either the model computes it with its own code, or jit reused a trace "
-            "from an earlier override."
+            "No attention was traced. The model computes it with its own code, or already calls jax_fmha, or "
+            "jit reused a trace from an earlier override."
         )
 
 

@@ -139,6 +139,27 @@ def test_call_for_cudnn_has_its_mask_as_the_finite_bias_that_jax_makes_of_it(nam
     assert_like(got, jax.jit(formula)(*operands(dtype)), 2**-6)
 
 
+LEFT_PADDED = np.arange(256) >= np.array([[0], [40]])
+EMPTIED_BY = {
+    "mask": {"mask": LEFT_PADDED[:, None, None, :] & LEFT_PADDED[:, None, :, None]},
+    "causal": {"mask": np.broadcast_to(LEFT_PADDED[:, None, None, :], (2, 1, 256, 256)), "is_causal": True},
+    "lengths": {"key_value_seq_lengths": np.int32([256, 0])},
+    "window": {"key_value_seq_lengths": np.int32([256, 9]), "is_causal": True, "local_window_size": (3, 0)},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("name", EMPTIED_BY)
+def test_rows_with_no_key_are_those_of_cudnn_itself(name, dtype):
+    query, key, value = normal(3, 2, 256, 2, 64, dtype=dtype)
+    run = jax.jit(functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **EMPTIED_BY[name]))
+    with jax_fmha.override() as fused:
+        got = run(query, key, value + 1)  # So that a mean is not near zero.
+    assert fused.report().taken
+    assert_like(got, run(query, key, value + 1), 2**-6)
+
+
 @pytest.mark.parametrize(
     ("gpu", "implementation", "is_taken"),
     [
