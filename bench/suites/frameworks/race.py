@@ -61,9 +61,8 @@ def _errors(case: Case, results: Any, originals: Any) -> dict[str, float]:
     """Relative to the original, in the 2-norm. With dropout each has its own pattern, and so its gradient."""
 
     def compared(state: training.State, loss: Array) -> dict[str, np.ndarray]:
-        moments = jax.tree.leaves(
-            state.optimizer[0].mu
-        )  # After Adam's first step, a multiple of the gradient.
+        # After Adam's first step, they are a multiple of the gradient.
+        moments = jax.tree.leaves(state.optimizer[0].mu)
         gradient = {} if case.config.dropout else {"gradient": np.concatenate(jax.device_get(moments), None)}
         return {"loss": np.asarray(loss), **gradient}
 
@@ -75,7 +74,9 @@ def _measure(cases: Sequence[Case], settings: Settings) -> Iterator[Row]:
     for case in cases:  # Imports on several threads can deadlock.
         attempt(training.builder, case.framework)
     lowered = in_threads("building and tracing the models", _lowered, zip(cases), settings)
-    jobs = [(case, name) for case in cases for name in (OURS, ORIGINAL)]
+    # A framework's programs share most matmuls, and XLA reuses only finished autotuning. So they take turns.
+    jobs = [(case, name) for name in (OURS, ORIGINAL) for case in cases]
+    jobs.sort(key=lambda job: job[0].config.dropout)
 
     def runner(case: Case, name: str) -> Runner:
         return jax_runner(functools.partial(programs[case, name].result(), *lowered[case,].result()[1]))
@@ -90,7 +91,7 @@ def _measure(cases: Sequence[Case], settings: Settings) -> Iterator[Row]:
         "compiling the programs",
         lambda case, name: lowered[case,].result()[0][name].compile(),
         jobs,
-        settings,
+        dataclasses.replace(settings, jobs=min(settings.jobs, len(FRAMEWORKS))),
     )
     in_threads("compiling our kernels", lambda case: runner(case, OURS).repeat(1), zip(cases), settings)
     for case in cases:
