@@ -41,6 +41,8 @@ _CASES = [
     Case(framework, Config(layers=2, heads=8, head_dim=128, length=4096, dtype="bfloat16", dropout=rate), 2)
     for rate in (0.0, 0.1)
     for framework in FRAMEWORKS
+    # With dropout Keras makes its causal mask by cumsum, which XLA takes over three minutes to fold.
+    if not (rate and framework == "keras")
 ]
 
 
