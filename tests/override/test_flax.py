@@ -9,7 +9,9 @@ import pytest
 from flax import linen, nnx
 
 import jax_fmha
+from jax_fmha._cli.program_kernels import kernels_of
 from tests.override.support import assert_drops, assert_left, assert_taken, mask_with_empty_rows
+from tests.support import plans
 from tests.support.arrays import normal
 
 LINEN, NNX = "flax.linen.dot_product_attention", "flax.nnx.dot_product_attention"
@@ -35,6 +37,23 @@ def test_nnx_layer_with_padded_rows_and_grouped_heads(rate, by):
     options = {"num_kv_heads": 1, "dropout_rate": rate, "deterministic": True, "keep_rngs": False}
     layer = random_like(nnx.eval_shape(lambda: nnx.MultiHeadAttention(N, N * H, rngs=nnx.Rngs(0), **options)))
     assert_taken(lambda layer, x: layer(x, mask=PADDING, is_causal=True, decode=False), layer, X, by=by)
+
+
+@pytest.mark.parametrize(("precision", "by"), [("highest", NNX), ("default", "jax.nn.dot_product_attention")])
+def test_nnx_keeps_its_results_at_any_precision(precision, by):
+    function = functools.partial(nnx.dot_product_attention, mask=PADDING, is_causal=True, precision=precision)
+    assert_taken(function, *OPERANDS, by=by)
+
+
+@pytest.mark.parametrize("api", [linen, nnx], ids=["linen", "nnx"])
+def test_highest_precision_reaches_the_kernels(api):
+    def lowered(function):
+        call = jax.jit(functools.partial(function, precision="highest")).trace(*OPERANDS)
+        program = call.lower(lowering_platforms=("cuda",)).as_text().encode()
+        return [kernel.source for kernel in kernels_of(program, plans.H100)]
+
+    with jax_fmha.override():
+        assert lowered(api.dot_product_attention) == lowered(jax_fmha.attention) != []
 
 
 @pytest.mark.slow

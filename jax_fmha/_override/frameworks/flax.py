@@ -8,8 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_fmha._core.backends import BackendOptions, current_precision
+from jax_fmha._override.frameworks.jax_nn import HIDDEN_SCORE
 from jax_fmha._override.fused import attend
 from jax_fmha._override.target import Original, Target, result_of
+
+
+def _asks_for_full(precision: jax.lax.PrecisionLike) -> bool:
+    return precision is not None and BackendOptions(current_precision(precision), None).full_precision
 
 
 def _dot_product_attention(
@@ -34,8 +40,10 @@ def _dot_product_attention(
         raise ValueError(
             "sow_weights=True asks for the attention weights, which fused attention never stores"
         )
-    if promote_dtype is not None and dropout_rate == 0:
-        return NotImplemented  # nnx calls `jax.nn`.
+    # On the way to `jax.nn`, nnx drops its precision. We would then use TF32 where the layer forbids it.
+    calls_jax_nn = promote_dtype is not None and dropout_rate == 0
+    if calls_jax_nn and not _asks_for_full(precision):
+        return NotImplemented
     expected = result_of(original)
     if promote_dtype is None:
         dtype = dtype or jnp.result_type(query, key, value, float)
@@ -46,7 +54,7 @@ def _dot_product_attention(
         query,
         key,
         value,
-        jnp.finfo(query.dtype).min,
+        HIDDEN_SCORE if calls_jax_nn else jnp.finfo(query.dtype).min,
         bias=None if bias is None else jnp.asarray(bias),
         mask=None if mask is None else jnp.asarray(mask, bool),
         is_causal=is_causal,

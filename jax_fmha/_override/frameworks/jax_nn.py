@@ -15,7 +15,7 @@ from jax_fmha._override import cudnn, fused
 from jax_fmha._override.target import Original, Target, result_of
 
 _BLACKWELL = 100
-_HIDDEN_SCORE = np.float32(-0.7 * float(np.finfo(np.float32).max))
+HIDDEN_SCORE = np.float32(-0.7 * float(np.finfo(np.float32).max))
 
 
 def _is_on_blackwell(query: ArrayLike) -> bool:
@@ -51,7 +51,7 @@ def _dot_product_attention(
     )
     query, key, value = map(_with_batch, (query, key, value))
     as_cudnn = implementation == "cudnn" and query.dtype in cudnn.MASK_BIAS
-    attend = cudnn.attend if as_cudnn else functools.partial(fused.attend, hidden_score=_HIDDEN_SCORE)
+    attend = cudnn.attend if as_cudnn else functools.partial(fused.attend, hidden_score=HIDDEN_SCORE)
     output, lse = attend(
         query,
         key,
@@ -71,7 +71,7 @@ def _dot_product_attention(
     if as_cudnn and mask is not None:
         lse = jnp.maximum(lse, cudnn.MASK_BIAS[query.dtype])
     elif is_causal or any(x is not None for x in (mask, query_lengths, key_lengths, local_window_size)):
-        lse = jnp.maximum(lse, _HIDDEN_SCORE)
+        lse = jnp.maximum(lse, HIDDEN_SCORE)
     return output.reshape(expected[0].shape), lse.reshape(expected[1].shape).astype(expected[1].dtype)
 
 
