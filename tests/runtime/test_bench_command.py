@@ -23,7 +23,6 @@ def bench(monkeypatch, capsys):
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(command, "gpu_name", lambda: "a CPU")
-        monkeypatch.setattr(contenders, "free_bytes", lambda: 2**30)
 
     def run(flags, status=0):
         assert main(["bench", *f"{SHAPE} --rounds 1 {flags}".split()]) == status
@@ -98,6 +97,7 @@ def test_wrong_results_and_failures_stay_in_their_rows(bench, monkeypatch):
 
 def test_what_cannot_fit_is_not_run(bench, monkeypatch):
     check_room = contenders.check_room
+    monkeypatch.setattr(contenders, "free_bytes", lambda: 2**30)
     monkeypatch.setattr(contenders, "check_room", lambda what, needed: check_room(what, needed << 40))
     monkeypatch.setattr(formula, "in_chunks", lambda *_: check_room("it takes", 2**60))
     rows = bench("--only forward")["forward"]

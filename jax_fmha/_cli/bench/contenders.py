@@ -1,5 +1,6 @@
 """The three ways to compute a problem. Each raises `Refusal`, or its library's own error, if it cannot."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -19,9 +20,9 @@ class Refusal(Exception):
     """A contender cannot run the problem, for the reason given."""
 
 
-def free_bytes() -> int:
-    stats = jax.local_devices()[0].memory_stats()
-    return stats["bytes_limit"] - stats["bytes_in_use"]
+def free_bytes() -> float:
+    stats = jax.local_devices()[0].memory_stats()  # None with XLA's "platform" allocator.
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats else math.inf
 
 
 def check_room(what: str, needed: int) -> None:
