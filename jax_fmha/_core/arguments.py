@@ -10,6 +10,8 @@ from jax import Array
 
 from jax_fmha._core.sharding import Shape
 
+HOW_TO_USE_QUANTIZED = "multiply by it with quantized_matmul(x, w), or decode it with dequantize"
+
 
 def in_jax(x: Any) -> Array:
     """Under an eager `grad` or `vmap`, `jnp.asarray` would copy what is already a JAX array."""
@@ -18,7 +20,7 @@ def in_jax(x: Any) -> Array:
 
 def _how_to_make_array(x: Any) -> str:
     if type(x).__name__ == "QuantizedWeight":  # Its module imports this one.
-        return "multiply by it with quantized_matmul(x, w), or decode it with dequantize"
+        return HOW_TO_USE_QUANTIZED
     if isinstance(x, Mapping):
         return "give one of its arrays at a time"
     return "give a JAX or NumPy one" if x is None else "convert it with jnp.asarray"

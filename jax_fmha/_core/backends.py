@@ -40,6 +40,12 @@ _ALLOW_TF32 = (
 )
 
 
+def forbids_tf32(precision: jax.lax.PrecisionLike) -> bool:
+    """For a precision as `current_precision` gives it."""
+    precisions = precision if isinstance(precision, tuple) else (precision,)
+    return not all(x in _ALLOW_TF32 for x in precisions)
+
+
 @dataclasses.dataclass(frozen=True)
 class BackendOptions:
     """The fields that every primitive's `options` param has."""
@@ -59,9 +65,7 @@ class BackendOptions:
 
     @property
     def full_precision(self) -> bool:
-        """Whether float32 operands must not be rounded to TF32."""
-        precisions = self.precision if isinstance(self.precision, tuple) else (self.precision,)
-        return not all(precision in _ALLOW_TF32 for precision in precisions)
+        return forbids_tf32(self.precision)
 
     def with_axes(self, axes: AutoAxes) -> Self:
         return dataclasses.replace(self, auto_axes=axes)

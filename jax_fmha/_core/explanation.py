@@ -78,13 +78,13 @@ def named_gpus() -> dict[str, _extension.Device]:
 
 def describe(device: Any) -> _extension.Device | None:
     """None for a device that is not an NVIDIA GPU."""
+    if isinstance(device, jax.Device):
+        is_cuda = "cuda" in device.client.platform_version
+        return _extension.describe_device(device.local_hardware_id) if is_cuda else None
     described = named_gpus()
-    if isinstance(device, str) and device.removesuffix("a") in described:
-        return described[device.removesuffix("a")]
-    if not isinstance(device, jax.Device):
+    if not isinstance(device, str) or device.removesuffix("a") not in described:
         raise ValueError(f"device must be a jax.Device or one of {', '.join(described)}, but got {device!r}")
-    is_cuda = "cuda" in device.client.platform_version
-    return _extension.describe_device(device.local_hardware_id) if is_cuda else None
+    return described[device.removesuffix("a")]
 
 
 def kernels_of(plans: list[_extension.DryRun]) -> tuple[Kernel, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_fmha._core.arguments import HOW_TO_USE_QUANTIZED
 from jax_fmha._quantized import checks, concatenation
 from jax_fmha._quantized.formats.named import BITS_OF_TABLE_SIZE, FORMATS, OWN_TABLE, format_of
 from jax_fmha._quantized.io import flat_blocks
@@ -94,10 +95,7 @@ class QuantizedWeight:
         return jax.tree.map(lambda x: x[indices], self)
 
     def __rmatmul__(self, _: Any) -> NoReturn:
-        raise TypeError(
-            "a QuantizedWeight is not an array; multiply by it with quantized_matmul(x, w), or decode it "
-            "with dequantize"
-        )
+        raise TypeError(f"a QuantizedWeight is not an array; {HOW_TO_USE_QUANTIZED}")
 
     @classmethod
     def concatenate(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":

@@ -8,14 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_fmha._core.backends import BackendOptions, current_precision
+from jax_fmha._core.backends import current_precision, forbids_tf32
 from jax_fmha._override.frameworks.jax_nn import HIDDEN_SCORE
 from jax_fmha._override.fused import attend
 from jax_fmha._override.target import Original, Target, result_of
-
-
-def _asks_for_full(precision: jax.lax.PrecisionLike) -> bool:
-    return precision is not None and BackendOptions(current_precision(precision), None).full_precision
 
 
 def _dot_product_attention(
@@ -42,7 +38,7 @@ def _dot_product_attention(
         )
     # On the way to `jax.nn`, nnx drops its precision. We would then use TF32 where the layer forbids it.
     calls_jax_nn = promote_dtype is not None and dropout_rate == 0
-    if calls_jax_nn and not _asks_for_full(precision):
+    if calls_jax_nn and (precision is None or not forbids_tf32(current_precision(precision))):
         return NotImplemented
     expected = result_of(original)
     if promote_dtype is None:
